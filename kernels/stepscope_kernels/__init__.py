@@ -1,0 +1,1 @@
+"""The operations of a forward pass, in Triton and as torch references."""

@@ -1,0 +1,1 @@
+"""A catalog of runs, and one SQLite file for each run."""

@@ -1,0 +1,170 @@
+"""The facts that the engine hands to the store. Plain tuples: the engine loads no database code.
+
+Times in seconds count from the start of the run's clock, which starts after warm-up.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple, Protocol
+
+FinishReason = Literal["eos", "stop", "length", "rejected", "cancelled"]
+WaitReason = Literal["no_blocks", "no_slot", "step_budget", "static_batch"]
+RequestEventKind = Literal["arrived", "admitted", "paused", "resumed", "evicted", "finished"]
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    """What the settings came to on this model and device."""
+
+    device: str
+    dtype: str
+    attention: Literal["triton", "sdpa"]
+    graphs: bool
+    overlap: bool
+    block_size: int
+    """For the static cache a block is a whole slot of `max_length` tokens."""
+    blocks: int
+    reserve_blocks: int
+    warm_blocks: int
+    """Blocks cached from the previous run when this one began."""
+    max_length: int
+    max_batch: int
+    step_tokens: int
+    kv_bytes_per_token: int
+    weight_bytes: int
+    step_weight_bytes: int
+    """The weights that every step reads: all but an untied embedding table."""
+    bandwidth_bytes_per_s: float
+    """The device's read bandwidth, measured before the run."""
+    load_s: float
+    warmup_s: float
+
+
+class StepRow(NamedTuple):
+    """Counts are those at the end of the forward pass, before finished requests are released."""
+
+    step: int
+    time_s: float
+    """When the host had the step's tokens."""
+    step_ms: float
+    """Wall time since the step before, or since this one began if the engine was idle."""
+    device_ms: float
+    host_cpu_ms: float
+    prefill_tokens: int
+    decode_tokens: int
+    recomputed_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    running: int
+    waiting: int
+    paused: int
+    kv_capacity_tokens: int
+    kv_allocated_tokens: int
+    kv_filled_tokens: int
+    kv_cached_tokens: int
+    state_slots_used: int
+    memory_bytes: int
+    memory_free_bytes: int
+    output_tokens: int
+    kv_active_tokens: int
+    """Allocated to requests that are not paused; a shared block counts once."""
+    kv_read_tokens: int
+    """Cache entries that attention had to read."""
+    wait_reason: WaitReason | None
+    """Why the head of the queue was not admitted."""
+    gc_ms: float
+    recorder_wait_ms: float
+    compiled: bool
+    """A kernel was compiled inside the step."""
+    profiled: bool
+
+
+class TokenRow(NamedTuple):
+    request: int
+    position: int
+    """Among the request's generated tokens, from 0."""
+    step: int
+    token_id: int
+    logprob: float
+    gap: float
+    """Lead over the runner-up in logits; when sampling, with the noise of both included."""
+    text: str
+    """What became safe to show. A split character or a possible stop string comes later."""
+    top_logprobs: list[tuple[int, float]] | None
+
+
+class BlockChange(IntEnum):
+    TAKE = 0
+    """The request got a free block, or overwrote a cached one."""
+    SHARE = 1
+    """The request found the block in the prefix cache."""
+    FREE = 2
+    """The request let go, and the contents are of no more use."""
+    KEEP = 3
+    """The request let go, and the contents stay in the prefix cache."""
+
+
+NO_REQUEST = -1
+"""The holder in the KEEP events that open a run with a warm prefix cache."""
+
+
+class StepRecord(NamedTuple):
+    row: StepRow
+    spans: list[int]
+    """Flat (request, start, count) for every running or paused request. It has `start + count`
+    tokens in the cache after the step; `count` is 0 if it sat the step out."""
+    block_events: list[int]
+    """Flat (change, request, index in the request's block table, block), in order, since the
+    forward pass before. Applying them gives the pool as this step's forward pass saw it."""
+    tokens: list[TokenRow]
+
+
+class RequestRow(NamedTuple):
+    request: int
+    """Its place in the input, from 0."""
+    messages: list[dict[str, str]] | None
+    """The chat, if the chat template was used."""
+    prompt: str | None
+    """The raw prompt or the chat's last message; None if only token ids were given."""
+    prompt_token_ids: list[int]
+    settings: dict[str, Any]
+    """Its output settings, with `max_tokens` worked out."""
+
+
+class RequestEvent(NamedTuple):
+    request: int
+    kind: RequestEventKind
+    step: int
+    """The first step that it bears on; for "finished", the request's last step."""
+    time_s: float
+    tokens: int = 0
+    """Admitted: tokens found in the prefix cache. Evicted: computed tokens thrown away."""
+    because_of: int | None = None
+    """Evicted: the request that needed the block, which may be this one."""
+
+
+class RequestEnd(NamedTuple):
+    request: int
+    finish_reason: FinishReason
+    error: str | None
+    text: str
+    output_tokens: int
+    arrival_s: float | None
+    first_token_s: float | None
+    """For a prefill-only request, when its prompt was scored."""
+    last_token_s: float | None
+    prompt_logprobs: list[float] | None
+
+
+class Sink(Protocol):
+    """Where the engine sends its facts. A request is added before anything else names it."""
+
+    def add_request(self, request: RequestRow) -> None: ...
+
+    def add_event(self, event: RequestEvent) -> None: ...
+
+    def end_request(self, end: RequestEnd) -> None: ...
+
+    def add_step(self, record: StepRecord) -> float:
+        """Returns the seconds spent waiting for a writer that fell behind, nearly always 0."""
+        ...

@@ -1,0 +1,1 @@
+"""An LLM inference workbench that records and explains every step."""

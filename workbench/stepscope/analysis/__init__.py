@@ -1,0 +1,1 @@
+"""Metrics and explanations derived from recorded facts, for the pages and the command line."""

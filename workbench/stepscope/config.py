@@ -1,0 +1,200 @@
+"""RunConfig: the one description of a run behind the flags, the form, the store and Python.
+
+Each base class is a group of settings, titled by its docstring.
+"""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, model_validator
+
+from stepscope.request import OutputSettings, RequestSpec, Texts
+from stepscope.settings import Settings
+
+FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# An eager step adds up to 5 MB of JSON to a trace.
+MOST_PROFILED_STEPS = 50
+
+CacheKind = Literal["dynamic", "static", "none"]
+DType = Literal["float32", "bfloat16", "float16"]
+PathText = Annotated[str, BeforeValidator(str)]
+
+
+def _step_window(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if window := re.fullmatch(r"(\d+):(\d+)", value):
+        return window.groups()
+    raise ValueError(f"profile cannot be {value!r}. Write FIRST:END; 10:14 is steps 10 to 13.")
+
+
+class ModelSettings(Settings):
+    """Model"""
+
+    model: PathText = Field(
+        FIRST_RUN_MODEL,
+        description="A hub id, a folder or, with random weights, a built-in shape.",
+    )
+    random_weights: bool = Field(
+        False, description="Download no weights: speed and memory are real, the text is noise."
+    )
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    dtype: DType | None = Field(
+        None, description="Number format (default: float32 on a CPU, bfloat16 on a GPU)."
+    )
+
+
+class InputSettings(Settings):
+    """Input"""
+
+    prompts: Texts = Field((), description="Prompts, each a request of its own.")
+    requests: tuple[RequestSpec, ...] = Field((), description="Requests given in full.")
+    raw: bool = Field(False, description="Use prompts as they are, with no chat template.")
+    system: str | None = Field(None, description="A system message for every chat.")
+    workload: PathText | None = Field(None, description="A workload file, or a built-in's name.")
+    limit: PositiveInt | None = Field(None, description="Use only the first N requests.")
+    clip: bool = Field(False, description="Shorten requests that do not fit; do not reject them.")
+    rate: PositiveFloat | None = Field(None, description="Poisson arrivals, in requests a second.")
+    concurrency: PositiveInt | None = Field(
+        None, description="Most requests in flight; the next is sent when one ends."
+    )
+    time_scale: float = Field(
+        1.0, ge=0, description="Multiply arrival times: 0.5 is twice as fast, 0 all at once."
+    )
+
+
+class CacheSettings(Settings):
+    """Cache"""
+
+    cache: CacheKind = Field(
+        "dynamic",
+        description="dynamic: blocks on demand. static: a full-length slot for each request. "
+        "none: recompute everything for each token.",
+    )
+    kv_tokens: PositiveInt | None = Field(
+        None, description="Capacity in tokens (default: fits the workload and the free memory)."
+    )
+    kv_memory: ByteSize | None = Field(None, gt=0, description="Capacity in bytes, such as 2GiB.")
+    block_size: PositiveInt = Field(16, description="Tokens in a block of the dynamic cache.")
+    max_length: PositiveInt | None = Field(
+        None,
+        description="Most tokens in a prompt and its answer together (default: the least of the "
+        "model's limit, the capacity and what the workload needs).",
+    )
+    prefix_cache: bool = Field(False, description="Share blocks between prompts that begin alike.")
+    warm_prefix: bool = Field(
+        False, description="Start with the blocks that the worker's previous run left cached."
+    )
+    pressure: Literal["evict", "reserve"] = Field(
+        "evict",
+        description="When the cache is full. evict: drop the newest request and recompute it "
+        "later. reserve: pause requests, and keep blocks back so that the oldest can finish.",
+    )
+    reserve_fraction: float = Field(
+        0.1, ge=0, le=1, description="Share of the blocks that the reserve policy keeps back."
+    )
+
+
+class SchedulingSettings(Settings):
+    """Scheduling"""
+
+    max_batch: PositiveInt = Field(256, description="Most requests running at once.")
+    step_tokens: PositiveInt | None = Field(
+        None,
+        description="Token budget of a step; longer prompts are chunked "
+        "(default: 512 on a CPU, 4096 on a GPU).",
+    )
+    batching: Literal["continuous", "static"] = Field(
+        "continuous",
+        description="continuous: requests join whenever there is room. "
+        "static: the next batch waits for the whole of this one.",
+    )
+
+
+class ExecutionSettings(Settings):
+    """Execution"""
+
+    attention: Literal["auto", "triton", "sdpa"] = Field(
+        "auto", description="Attention kernel (auto: Triton on a GPU, torch's SDPA on a CPU)."
+    )
+    graphs: bool = Field(True, description="On a GPU, replay steps as CUDA graphs.")
+    overlap: bool = Field(True, description="On a GPU, launch a step before reading the last.")
+    profile: Annotated[tuple[int, int] | None, BeforeValidator(_step_window)] = Field(
+        None, description="Steps to trace with torch.profiler: 10:14 is steps 10 to 13."
+    )
+
+
+class LabelSettings(Settings):
+    """Labels"""
+
+    name: str | None = Field(None, description="A name for the run.")
+    tag: Texts = Field((), description="A tag; repeats that share one can be compared as a group.")
+
+
+SETTING_GROUPS = (
+    ModelSettings,
+    InputSettings,
+    OutputSettings,
+    CacheSettings,
+    SchedulingSettings,
+    ExecutionSettings,
+    LabelSettings,
+)
+
+
+class RunConfig(
+    LabelSettings,
+    ExecutionSettings,
+    SchedulingSettings,
+    CacheSettings,
+    OutputSettings,
+    InputSettings,
+    ModelSettings,
+):
+    """Every setting of a run. Combinations that cannot work are refused here."""
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        if not self.model.strip():
+            raise ValueError(f"The model is empty. Give a folder or a hub id: {FIRST_RUN_MODEL}.")
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise ValueError(f"There is no device {self.device!r}. Use auto, cpu, cuda or cuda:N.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_input(self) -> Self:
+        sources = [name for name in ("prompts", "requests", "workload") if getattr(self, name)]
+        if not sources:
+            raise ValueError("There is nothing to run. Give a prompt or a workload.")
+        if len(sources) > 1:
+            raise ValueError(f"Both {sources[0]} and {sources[1]} are given. Keep one of them.")
+        if not all(self.prompts):
+            raise ValueError("The prompt is empty. Write something for the model to answer.")
+        if self.raw and self.system is not None:
+            raise ValueError("A system message needs the chat template. Drop raw or system.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_cache(self) -> Self:
+        if self.kv_tokens and self.kv_memory:
+            raise ValueError("kv_tokens and kv_memory both set the capacity. Keep one of them.")
+        if self.cache != "dynamic" and (self.prefix_cache or self.pressure != "evict"):
+            setting = "prefix_cache" if self.prefix_cache else "pressure"
+            raise ValueError(
+                f"{setting} is for the dynamic cache only, and cache is {self.cache}. "
+                f"Drop {setting}, or use the dynamic cache."
+            )
+        if self.warm_prefix and not self.prefix_cache:
+            raise ValueError("warm_prefix needs prefix_cache. Turn that on too.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_profile(self) -> Self:
+        if self.profile:
+            first, end = self.profile
+            if first < 0 or not 0 < end - first <= MOST_PROFILED_STEPS:
+                raise ValueError(
+                    f"profile {first}:{end} must cover 1 to {MOST_PROFILED_STEPS} steps. "
+                    "10:14 is steps 10 to 13."
+                )
+        return self

@@ -1,0 +1,1 @@
+"""The generation loop: a scheduler in plain Python, and a runner that drives the device."""

@@ -1,0 +1,1 @@
+"""Decoder architectures, their checkpoints and their forward pass."""

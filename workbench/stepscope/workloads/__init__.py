@@ -1,0 +1,1 @@
+"""Where requests come from: files, traces and generators."""
