@@ -1,0 +1,92 @@
+"""What the operations are told about a step, its weights and its requests."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class StepLayout:
+    """Where a step's tokens sit in the batch and in the cache.
+
+    A request's token `i` lives in cache slot
+    `block_table[row, i // block_size] * block_size + i % block_size`.
+
+    CUDA graphs pad a step. Padding spans come last, with a count of 0 and the number of real
+    tokens as their offset. Padding tokens come last too, with a slot of -1.
+    """
+
+    spans: Tensor
+    """int32 [spans, 4]: a request's row, its first token in this step, the count of tokens, and
+    their offset in the batch."""
+    block_table: Tensor
+    """int32 [rows, blocks]. Entries past a request's length are stale."""
+    block_size: int
+    positions: Tensor
+    """int32 [tokens], filled by `embed`."""
+    slots: Tensor
+    """int64 [tokens], filled by `embed`."""
+    last_tokens: Tensor
+    """int64 [spans], filled by `embed`: the batch offset of each span's last token, or 0."""
+    single_tokens: bool
+    """No span has more than one token, so span `i` is token `i`."""
+
+    @property
+    def contiguous(self) -> bool:
+        """Each request has a single block, of any size: the static cache."""
+        return self.block_table.shape[1] == 1
+
+    @cached_property
+    def contexts(self) -> list[tuple[int, int, slice | Tensor]]:
+        """Each span's offset, count and the slots of its whole context. Waits for the device."""
+        return [
+            (offset, count, self._context_slots(row, start + count))
+            for row, start, count, offset in self.spans.tolist()
+            if count
+        ]
+
+    def _context_slots(self, row: int, length: int) -> slice | Tensor:
+        size = self.block_size
+        blocks = self.block_table[row, : -(-length // size)].long()
+        first, *rest = blocks.tolist()
+        if rest == list(range(first + 1, first + 1 + len(rest))):
+            return slice(first * size, first * size + length)  # a view, not a copy
+        within = blocks.new_tensor(range(size))
+        return (blocks[:, None] * size + within).flatten()[:length]
+
+
+class LayerCache(NamedTuple):
+    """One layer's keys and values, each [kv_heads, slots, head_size]. Unwritten slots hold junk."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Norm(NamedTuple):
+    """Root-mean-square normalisation over the last axis."""
+
+    weight: Tensor
+    eps: float
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    """[outputs, inputs]"""
+    bias: Tensor | None = None
+
+
+class SamplingTable(NamedTuple):
+    """Every row's sampling settings, each of shape [rows]."""
+
+    temperature: Tensor
+    """float32; 0 is greedy, whatever the filters say."""
+    top_k: Tensor
+    """int32; 0 keeps all."""
+    top_p: Tensor
+    """float32"""
+    min_p: Tensor
+    """float32"""
+    seed: Tensor
+    """int64, not negative."""

@@ -1,0 +1,83 @@
+"""The embedding and the products of a decoder layer, grouped as the Triton kernels fuse them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stepscope_kernels.inputs import LayerCache, Linear, Norm, StepLayout
+
+
+def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> None:
+    """Write the step's embeddings to `hidden`, and fill in the layout's per-token tensors.
+
+    `tokens` is int32 [rows, max_length]: every request's tokens so far. Padding rows become 0.
+    """
+    span_rows, starts, counts, offsets = layout.spans.long().unbind(1)
+    span = torch.repeat_interleave(counts)
+    real = len(span)
+    rows = span_rows[span]
+    positions = (starts - offsets)[span] + torch.arange(real, device=span.device)
+    blocks = layout.block_table[rows, positions // layout.block_size].long()
+
+    hidden[:real] = table[tokens[rows, positions]]
+    layout.positions[:real] = positions
+    layout.slots[:real] = blocks * layout.block_size + positions % layout.block_size
+    layout.last_tokens[:] = (offsets + counts - 1) * (counts > 0)
+    if real < len(hidden):
+        hidden[real:], layout.positions[real:], layout.slots[real:] = 0, 0, -1
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def normed_linear(x: Tensor, norm: Norm, weight: Tensor, out: Tensor) -> None:
+    """out = norm(x) @ weight.T"""
+    torch.mm(rms_norm(x, norm), weight.T, out=out)
+
+
+def gated_linear(x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
+    """silu(gate) * up, where the first half of the product's outputs is the gate."""
+    gate, up = F.linear(rms_norm(x, norm), *gate_up).chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
+
+
+def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
+    """residual += linear(x)"""
+    residual.addmm_(x, linear.weight.T)
+    if linear.bias is not None:
+        residual += linear.bias
+
+
+def project_qkv(
+    x: Tensor,
+    norm: Norm,
+    qkv: Linear,
+    head_norms: tuple[Norm, Norm] | None,
+    rotary: Tensor,
+    cache: LayerCache,
+    layout: StepLayout,
+) -> Tensor:
+    """Write the tokens' keys and values to the cache; return queries [tokens, heads, head_size].
+
+    `head_norms` apply to each query head and each key head before the rotation. `rotary` is
+    float32 [positions, head_size]: cosines, then sines.
+    """
+    kv_heads, _, head_size = cache.keys.shape
+    projected = F.linear(rms_norm(x, norm), *qkv).unflatten(1, (-1, head_size))
+    heads = projected.shape[1] - 2 * kv_heads
+    queries, keys, values = projected.split([heads, kv_heads, kv_heads], dim=1)
+    if head_norms:
+        queries, keys = rms_norm(queries, head_norms[0]), rms_norm(keys, head_norms[1])
+    cos, sin = rotary[layout.positions, None].chunk(2, dim=-1)
+    queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
+
+    real = layout.slots >= 0
+    cache.keys[:, layout.slots[real]] = keys[real].transpose(0, 1)
+    cache.values[:, layout.slots[real]] = values[real].transpose(0, 1)
+    return queries
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
