@@ -1,0 +1,1 @@
+"""Was that change better, and did it alter the output?"""

@@ -1,0 +1,101 @@
+"""What an experiment is to run: the settings it varies, and how often."""
+
+import csv
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from stepscope.config import LabelSettings, RunConfig
+from stepscope.errors import InputError
+from stepscope.settings import Settings
+
+MOST_RUNS = 2000
+DEFAULT = "default"
+"""The value that leaves a varied setting unset."""
+VARIABLE_SETTINGS = tuple(
+    name for name in RunConfig.model_fields if name not in (*LabelSettings.model_fields, "requests")
+)
+
+
+@dataclass(frozen=True)
+class Combination:
+    """One point of the grid. It has either a config or the reason why it cannot run."""
+
+    values: dict[str, str]
+    config: RunConfig | None
+    error: str | None
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.values.items())
+
+
+class Plan(Settings):
+    base: dict[str, Any]
+    """The settings that all runs share. They may lack what `vary` supplies, such as a workload."""
+    vary: dict[str, tuple[str, ...]]
+    repeats: int = Field(5, ge=1)
+    warmups: int = Field(1, ge=0)
+
+    @model_validator(mode="after")
+    def _check_grid(self) -> Self:
+        for name, values in self.vary.items():
+            if name not in VARIABLE_SETTINGS:
+                raise ValueError(
+                    f"There is no setting called {name!r} to vary. "
+                    f"Choose from {', '.join(VARIABLE_SETTINGS)}."
+                )
+            if not values:
+                raise ValueError(f"{name} has no values. List them with commas between.")
+            if len(set(values)) < len(values):
+                raise ValueError(f"A value of {name} is given twice. Use repeats to run it again.")
+        if self.run_count > MOST_RUNS:
+            raise ValueError(
+                f"This experiment has {self.run_count:,} runs, and the limit is {MOST_RUNS:,}. "
+                "Use fewer values or repeats."
+            )
+        return self
+
+    @property
+    def run_count(self) -> int:
+        return math.prod(map(len, self.vary.values())) * (self.warmups + self.repeats)
+
+    def combinations(self) -> list[Combination]:
+        """The grid, with the last setting changing fastest."""
+        points = itertools.product(*self.vary.values())
+        return [self._combination(dict(zip(self.vary, point, strict=True))) for point in points]
+
+    def _combination(self, values: dict[str, str]) -> Combination:
+        shared = {name: value for name, value in self.base.items() if name not in values}
+        given = {name: value for name, value in values.items() if value != DEFAULT}
+        try:
+            return Combination(values, RunConfig.parse(shared | given), None)
+        except InputError as error:
+            return Combination(values, None, str(error))
+
+
+def split_values(text: str) -> tuple[str, ...]:
+    """Split at commas. As in CSV, double quotes keep a value with commas whole."""
+    try:
+        rows = list(csv.reader([text], skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise InputError(
+            f'The values {text!r} cannot be read. Put a value with commas in quotes: "a, b",c.'
+        ) from None
+    return tuple(value.strip() for value in rows[0] if value.strip())
+
+
+def parse_vary(options: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """Read options such as `cache=static,dynamic`. Naming a setting again adds values to it."""
+    vary: dict[str, tuple[str, ...]] = {}
+    for option in options:
+        flag, equals, values = option.partition("=")
+        if not equals:
+            raise InputError(f"Cannot vary {option!r}. Write it like cache=static,dynamic.")
+        name = flag.strip().lstrip("-").replace("-", "_")
+        vary[name] = vary.get(name, ()) + split_values(values)
+    return vary
