@@ -1,0 +1,96 @@
+"""Fixtures that drive the real page in Chromium: a server with its worker, and a tab on it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import Error, expect, sync_playwright
+
+PATIENCE_S = 60
+STEPSCOPE = [sys.executable, "-m", "stepscope", "--port", "0"]
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    home: Path
+    process: subprocess.Popen
+    log: Path
+
+
+@contextmanager
+def serving(folder, command=STEPSCOPE):
+    """Run a command that serves the page, with its data and its log in `folder`."""
+    home, log = folder / "home", folder / "server.log"
+    environment = {**os.environ, "STEPSCOPE_HOME": str(home), "OMP_NUM_THREADS": "1"}
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT
+        )
+    try:
+        yield Server(_printed_address(process, log), home, process, log)
+    finally:
+        process.terminate()
+        try:
+            process.wait(PATIENCE_S)
+        finally:
+            process.kill()
+
+
+def _printed_address(process, log):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (address := re.search(r"http://[\d.]+:\d+(?=\s)", log.read_text())):
+        assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+        time.sleep(0.05)
+    return address.group()
+
+
+@contextmanager
+def visiting(chromium, url, **options):
+    """A tab that must ask for nothing outside `url` and must end with no exception showing."""
+    requested = []
+    options = {"viewport": {"width": 1400, "height": 1000}, **options}
+    with chromium.new_context(base_url=url, **options) as context:
+        context.set_default_timeout(PATIENCE_S * 1000)
+        context.on("request", lambda request: requested.append(request.url))
+        page = context.new_page()
+        page.on("websocket", lambda socket: requested.append(socket.url.replace("ws", "http", 1)))
+        yield page
+        assert page.get_by_test_id("stException").all_inner_texts() == []
+    assert [link for link in requested if not link.startswith((f"{url}/", "data:", "blob:"))] == []
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    expect.set_options(timeout=PATIENCE_S * 1000)
+    installed = shutil.which("chromium") or shutil.which("chromium-browser")
+    with sync_playwright() as playwright:
+        try:
+            browser = playwright.chromium.launch(executable_path=installed)
+        except Error as error:
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            reason = error.message.splitlines()[0]
+            give_up(f"No Chromium; `playwright install chromium` gets one. {reason}")
+        with browser:
+            yield browser
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+@pytest.fixture
+def page(chromium, server, monkeypatch):
+    """A blank tab. Runs that the test records itself go into the server's store."""
+    monkeypatch.setenv("STEPSCOPE_HOME", str(server.home))
+    with visiting(chromium, server.url) as tab:
+        yield tab

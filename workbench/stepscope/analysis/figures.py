@@ -1,0 +1,63 @@
+"""The look of every chart. These colours read well on a light and on a dark background."""
+
+import html
+from typing import Any
+
+import plotly.graph_objects as go
+
+BLUE = "#3b82f6"
+ORANGE = "#f28c28"
+TEAL = "#14b8a6"
+PINK = "#ec5f9b"
+VIOLET = "#9b7bf5"
+GREEN = "#65b32e"
+YELLOW = "#d9b310"
+RED = "#ef4e4e"
+GREY = "#8a93a3"
+PALETTE = (BLUE, ORANGE, TEAL, PINK, VIOLET, GREEN, YELLOW, RED)
+"""For things that only need telling apart: runs, requests, kinds of kernel."""
+
+# One colour for each meaning, on every page.
+FILLED = DECODE = BLUE
+ALLOCATED = YELLOW
+CACHED = TEAL
+PREFILL = ORANGE
+MEMORY = VIOLET
+PROFILED = PINK
+
+
+def translucent(colour: str, opacity: float) -> str:
+    red, green, blue = bytes.fromhex(colour.removeprefix("#"))
+    return f"rgba({red},{green},{blue},{opacity})"
+
+
+def chart_text(text: str) -> str:
+    """Users' text for a legend, a label or a tooltip, where Plotly would interpret tags."""
+    return html.escape(text, quote=False)
+
+
+_AXIS = {
+    "automargin": True,
+    "gridcolor": translucent(GREY, 0.18),
+    "linecolor": translucent(GREY, 0.4),
+    "zeroline": False,
+    "title": {"standoff": 8},
+}
+TEMPLATE = {
+    "layout": {
+        "colorway": PALETTE,
+        "font": {"color": GREY, "size": 13},
+        "paper_bgcolor": translucent(GREY, 0),
+        "plot_bgcolor": translucent(GREY, 0),
+        "margin": {"l": 8, "r": 8, "t": 32, "b": 8},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "hoverlabel": {"namelength": -1},
+        "xaxis": _AXIS,
+        "yaxis": _AXIS,
+    }
+}
+
+
+def base_figure(height: int = 320, **layout: Any) -> go.Figure:
+    """An empty figure in the project's style; `layout` is as for `Figure.update_layout`."""
+    return go.Figure(layout=go.Layout(template=TEMPLATE, height=height, **layout))

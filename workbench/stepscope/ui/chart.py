@@ -1,0 +1,52 @@
+"""A Plotly chart that redraws in place: it never blanks, keeps its zoom and follows the theme."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import plotly.graph_objects as go
+import plotly.io as pio
+import streamlit as st
+
+_mount = st.components.v2.component(
+    "live_chart",
+    html='<div class="live-chart"></div>',
+    js=(Path(__file__).parent / "static" / "chart.js").read_text(encoding="utf-8"),
+    # Plotly puts its styles in the document's head, which a shadow root would not see.
+    isolate_styles=False,
+)
+
+
+class Click(NamedTuple):
+    x: Any
+    y: Any
+    trace: int
+    data: Any
+    """The point's `customdata`, if it has any."""
+
+
+def chart(
+    figure: go.Figure | dict[str, Any], *, key: str, clicks: bool = False, zooms: bool = False
+) -> Click | None:
+    """Draw `figure`, which must have a height. A new `key` or `layout.uirevision` resets the zoom.
+
+    With `clicks`, a click on a point reruns the script and is returned, once.
+    With `zooms`, zooming reruns it too, so that it can draw what `zoomed_range` asks for.
+    """
+    events = _mount(
+        key=key,
+        data={
+            "figure": pio.to_json(figure, validate=False),
+            "height": figure["layout"]["height"],
+            "clicks": clicks,
+            "zooms": zooms,
+        },
+        on_click_change=lambda: None,
+        on_zoom_change=lambda: None,
+    )
+    return Click(**events.click) if events.click else None
+
+
+def zoomed_range(key: str) -> tuple[float, float] | None:
+    """The part of the x axis that the user has zoomed in on; None while all of it shows."""
+    zoom = st.session_state.get(key, {}).get("zoom")
+    return (zoom[0], zoom[1]) if zoom else None

@@ -1,0 +1,25 @@
+"""The pages, and the frame around them."""
+
+from pathlib import Path
+
+import streamlit as st
+
+from stepscope.ui.links import register_pages
+from stepscope.ui.new_run import new_run_page
+from stepscope.ui.text import input_errors_shown
+
+STATIC = Path(__file__).with_name("static")
+
+
+def show_current_page() -> None:
+    # A Material icon here would be fetched from Google.
+    st.set_page_config(page_icon=STATIC / "icon.svg", layout="wide")
+    st.logo(STATIC / "icon.svg", size="large")
+    pages = [
+        st.Page(new_run_page, title="New run", default=True),
+    ]
+    register_pages(pages)
+    page = st.navigation(pages, position="top")
+    st.set_page_config(page_title=f"{page.title} · Stepscope")
+    with input_errors_shown():
+        page.run()

@@ -1,0 +1,109 @@
+// Redraws one Plotly chart in place. st.plotly_chart remounts whenever its data changes,
+// which blanks the chart and loses the zoom.
+
+const CONFIG = {
+  displaylogo: false,
+  showSendToCloud: false,
+  modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "toImage"]],
+  doubleClick: "autosize",
+  showTips: false,
+};
+
+function loadPlotly() {
+  window.plotlyLoaded ??= new Promise((resolve, reject) => {
+    const script = document.createElement("script");
+    Object.assign(script, { src: "/assets/plotly/plotly.min.js", onload: resolve, onerror: reject });
+    document.head.append(script);
+  });
+  return window.plotlyLoaded;
+}
+
+function themed(layout, element) {
+  const style = getComputedStyle(element);
+  const theme = (name) => style.getPropertyValue(`--st-${name}`).trim();
+  const color = theme("text-color");
+  return {
+    uirevision: "keep",
+    ...layout,
+    font: { ...layout.font, color, family: theme("font") },
+    modebar: { bgcolor: "transparent", color: theme("gray-color"), activecolor: color },
+    hoverlabel: {
+      bgcolor: theme("background-color"),
+      bordercolor: theme("border-color"),
+      font: { color },
+      ...layout.hoverlabel,
+    },
+  };
+}
+
+class Chart {
+  constructor(element) {
+    this.element = element;
+    this.zoom = null;
+    this.listeners = new AbortController();
+    const options = { signal: this.listeners.signal, capture: true };
+    element.addEventListener("pointerdown", () => (this.held = true), options);
+    window.addEventListener("pointerup", () => this.release(), options);
+    window.addEventListener("pointercancel", () => this.release(), options);
+    this.resizing = new ResizeObserver(() => {
+      if (this.drawn && element.offsetWidth) Plotly.Plots.resize(element);
+    });
+    this.resizing.observe(element);
+  }
+
+  update(component) {
+    this.component = component;
+    this.stale = true;
+    this.element.style.height = `${component.data.height}px`;
+    loadPlotly().then(() => this.draw());
+  }
+
+  // A redraw under the pointer would abort the drag or click that Plotly is about to report.
+  release() {
+    if (!this.held) return;
+    setTimeout(() => {
+      this.held = false;
+      loadPlotly().then(() => this.draw());
+    });
+  }
+
+  draw() {
+    if (!this.stale || this.held || this.listeners.signal.aborted) return;
+    this.stale = false;
+    const { data, layout } = JSON.parse(this.component.data.figure);
+    Plotly.react(this.element, data, themed(layout, this.element), CONFIG);
+    if (this.drawn) return;
+    this.drawn = true;
+    this.element.on("plotly_click", ({ points }) => this.reportClick(points[0]));
+    this.element.on("plotly_relayout", () => this.reportZoom());
+  }
+
+  reportClick({ x, y, curveNumber, customdata }) {
+    if (!this.component.data.clicks) return;
+    this.component.setTriggerValue("click", { x, y, trace: curveNumber, data: customdata ?? null });
+  }
+
+  reportZoom() {
+    const { autorange, range } = this.element.layout.xaxis;
+    const zoom = autorange ? null : [...range];
+    if (!this.component.data.zooms || String(zoom) === String(this.zoom)) return;
+    this.zoom = zoom;
+    this.component.setStateValue("zoom", zoom);
+  }
+
+  remove() {
+    this.listeners.abort();
+    this.resizing.disconnect();
+    if (this.drawn) Plotly.purge(this.element);
+  }
+}
+
+export default function (component) {
+  const element = component.parentElement.querySelector(".live-chart");
+  element.chart ??= new Chart(element);
+  element.chart.update(component);
+  return () => {
+    element.chart.remove();
+    delete element.chart;
+  };
+}
