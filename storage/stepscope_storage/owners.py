@@ -1,0 +1,41 @@
+"""Who is alive. A process that carries runs holds a file lock, which the system frees at its death.
+
+Unlike a heartbeat, a lock cannot be late: a busy process is never taken for a dead one.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from stepscope_storage.records import new_id
+
+
+class Owners:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @contextmanager
+    def hold(self) -> Iterator[str]:
+        """A new owner, alive until the block or the process ends."""
+        owner = new_id()
+        try:
+            with FileLock(self._path(owner), thread_local=False):
+                yield owner
+        finally:
+            self._path(owner).unlink(missing_ok=True)
+
+    def alive(self, owner: str) -> bool:
+        path = self._path(owner)
+        if not path.exists():
+            return False
+        try:
+            with FileLock(path, blocking=False):
+                path.unlink(missing_ok=True)
+        except Timeout:
+            return True
+        return False
+
+    def _path(self, owner: str) -> Path:
+        return self._folder / f"{owner}.lock"

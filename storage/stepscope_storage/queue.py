@@ -1,0 +1,113 @@
+"""The way of a run from submission to its first step, and the user's requests to it."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import insert, literal_column, or_, select, update
+
+from stepscope_storage.database import Database
+from stepscope_storage.records import NewRun, RunInfo, new_id
+from stepscope_storage.rows import RunSetup
+from stepscope_storage.schema import runs
+
+INSERTION_ORDER = literal_column("rowid", runs.c.priority.type)
+_QUEUE_ORDER = (runs.c.priority.desc(), INSERTION_ORDER)
+_QUEUED = runs.c.status == "queued"
+_RUNNING = runs.c.status == "running"
+
+
+class Queue:
+    def __init__(self, catalog: Database) -> None:
+        self._catalog = catalog
+
+    def submit(self, new_runs: Sequence[NewRun], owner: str | None = None) -> list[str]:
+        """Queue runs in this order. While `owner` lives, nobody else can claim them."""
+        fresh = {
+            "status": "queued",
+            "notes": "",
+            "environment": {},
+            "created_at": time.time(),
+            "owner": owner,
+            "cancel_requested": False,
+            "profile_steps": 0,
+        }
+        rows = [asdict(run) | fresh | {"id": new_id()} for run in new_runs]
+        if rows:
+            with self._catalog.write() as connection:
+                connection.execute(insert(runs), rows)
+        return [row["id"] for row in rows]
+
+    def waiting(self) -> list[str]:
+        """The ids of the queued runs, next first."""
+        with self._catalog.read() as connection:
+            query = select(runs.c.id).where(_QUEUED).order_by(*_QUEUE_ORDER)
+            return list(connection.scalars(query))
+
+    def claim(
+        self,
+        owner: str,
+        *,
+        run_id: str | None = None,
+        devices: Collection[str] | None = None,
+        except_devices: Collection[str] = (),
+    ) -> RunInfo | None:
+        """Take the next queued run that matches. One statement, so no run is taken twice."""
+        candidates = select(runs.c.id).where(
+            _QUEUED,
+            or_(runs.c.owner.is_(None), runs.c.owner == owner),
+            runs.c.device.not_in(except_devices),
+        )
+        if devices is not None:
+            candidates = candidates.where(runs.c.device.in_(devices))
+        if run_id is not None:
+            candidates = candidates.where(runs.c.id == run_id)
+        first = candidates.order_by(*_QUEUE_ORDER).limit(1).scalar_subquery()
+        claim = (
+            update(runs)
+            .where(runs.c.id == first)
+            .values(status="running", owner=owner, started_at=time.time(), stage="starting")
+            .returning(runs)
+        )
+        with self._catalog.write() as connection:
+            row = connection.execute(claim).first()
+        return RunInfo(*row) if row else None
+
+    def cancel(self, *run_ids: str) -> None:
+        """A queued run ends at once, a running one when its process next looks."""
+        chosen = update(runs).where(runs.c.id.in_(run_ids)).values(cancel_requested=True)
+        with self._catalog.write() as connection:
+            connection.execute(chosen.where(_RUNNING))
+            connection.execute(
+                chosen.where(_QUEUED).values(status="cancelled", ended_at=time.time(), owner=None)
+            )
+
+    def request_profile(self, run_id: str, steps: int) -> None:
+        """Ask a running run to profile its next steps."""
+        self._update_running(run_id, profile_steps=steps)
+
+    def take_requests(self, run_id: str) -> tuple[bool, int]:
+        """Whether to cancel, and how many steps to profile; the latter is told only once."""
+        query = select(runs.c.cancel_requested, runs.c.profile_steps).where(runs.c.id == run_id)
+        with self._catalog.read() as connection:
+            cancel, profile_steps = connection.execute(query).first() or (True, 0)
+        if profile_steps:
+            self._update_running(run_id, profile_steps=0)
+        return cancel, profile_steps
+
+    def report(self, run_id: str, stage: str, fraction: float | None = None) -> None:
+        self._update_running(run_id, stage=stage, fraction=fraction)
+
+    def resolve(self, run_id: str, config: dict[str, Any], device: str) -> None:
+        """Replace the settings as given by those that the process filled in."""
+        self._update_running(run_id, config=config, device=device)
+
+    def begin(self, run_id: str, setup: RunSetup, environment: dict[str, Any]) -> None:
+        self._update_running(
+            run_id, setup=setup, environment=environment, stage=None, fraction=None
+        )
+
+    def _update_running(self, run_id: str, **values: Any) -> None:
+        with self._catalog.write() as connection:
+            connection.execute(update(runs).where(runs.c.id == run_id, _RUNNING).values(values))

@@ -1,0 +1,211 @@
+"""Queries on one run's file, the same for a live, a finished and a crashed run."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from sqlalchemy import Boolean, ColumnElement, Float, Integer, Select, and_, func, select
+
+from stepscope_storage import schema
+from stepscope_storage.database import RUN_FILE, Database
+from stepscope_storage.records import RunInfo
+from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, StepRow, TokenRow
+
+Int32s = NDArray[np.int32]
+_DTYPES: dict[type, str] = {Integer: "int64", Float: "float64", Boolean: "bool"}
+
+
+class RunReader:
+    """A run that has not started has no file, and reads as empty.
+
+    `first` and `end` choose the steps first <= step < end. Each call sees one consistent state
+    of the file; a later call may see more of a live run.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = Database(path, RUN_FILE)
+        self._checked = False
+
+    def description(self) -> RunInfo | None:
+        """The file's own copy of the run's entry in the catalog."""
+        rows = self._rows(select(schema.description))
+        return RunInfo(*rows[0]) if rows else None
+
+    def step_count(self) -> int:
+        last = self.last_step()
+        return last.step + 1 if last else 0
+
+    def last_step(self) -> StepRow | None:
+        rows = self._rows(select(schema.steps).order_by(schema.steps.c.step.desc()).limit(1))
+        return StepRow(*rows[0]) if rows else None
+
+    def step(self, step: int) -> StepRow | None:
+        rows = self._rows(select(schema.steps).where(schema.steps.c.step == step))
+        return StepRow(*rows[0]) if rows else None
+
+    def steps(
+        self, first: int = 0, end: int | None = None, columns: Sequence[str] = StepRow._fields
+    ) -> pd.DataFrame:
+        table = schema.steps
+        query = select(*(table.c[name] for name in columns))
+        return self.frame(query.where(_within(table.c.step, first, end)).order_by(table.c.step))
+
+    def steps_at(
+        self, steps: Iterable[int], columns: Sequence[str] = StepRow._fields
+    ) -> pd.DataFrame:
+        """The given steps, in step order: a sample such as range(0, count, 100), say."""
+        table = schema.steps
+        query = select(*(table.c[name] for name in columns))
+        return self.frame(query.where(_among(table.c.step, steps)).order_by(table.c.step))
+
+    def slowest_steps(self, count: int) -> pd.DataFrame:
+        """Slowest first. They can only lie in the `count` rollups with the slowest steps."""
+        table, rollups = schema.steps, schema.rollups
+        top = select(rollups.c.first_step).order_by(rollups.c.step_ms_max.desc()).limit(count)
+        first = top.subquery().c.first_step
+        query = select(table).where(table.c.step.between(first, first + schema.ROLLUP_STEPS - 1))
+        return self.frame(query.order_by(table.c.step_ms.desc()).limit(count))
+
+    def rollups(
+        self,
+        first: int = 0,
+        end: int | None = None,
+        measures: Sequence[str] = tuple(schema.MEASURES),
+    ) -> pd.DataFrame:
+        """A row for each ROLLUP_STEPS steps that the range touches; the last may hold fewer.
+
+        Columns: first_step, steps, slowest_step, and <measure>_min, _max and _sum.
+        """
+        table = schema.rollups
+        names = [f"{measure}_{how}" for measure in measures for how in schema.AGGREGATES]
+        query = select(*(table.c[name] for name in ("first_step", "steps", "slowest_step", *names)))
+        touched = _within(table.c.first_step, first - first % schema.ROLLUP_STEPS, end)
+        return self.frame(query.where(touched).order_by(table.c.first_step))
+
+    def spans(self, first: int = 0, end: int | None = None) -> Int32s:
+        """Rows of (step, request, start, count)."""
+        return self._spans(_within(schema.spans.c.step, first, end))
+
+    def spans_at(self, steps: Iterable[int]) -> Int32s:
+        return self._spans(_among(schema.spans.c.step, steps))
+
+    def _spans(self, chosen: ColumnElement[bool]) -> Int32s:
+        rows = self._rows(select(schema.spans).where(chosen).order_by(schema.spans.c.step))
+        spans = _int32s([data for _, data in rows]).reshape(-1, 3)
+        steps = np.array([step for step, _ in rows], np.int32)
+        return np.column_stack([steps.repeat([len(data) // 12 for _, data in rows]), spans])
+
+    def block_events(self, first: int = 0, end: int | None = None) -> Int32s:
+        """Rows of (step, change, request, index in the request's table, block), in order."""
+        table = schema.block_events
+        chunks = select(table.c.data).where(
+            table.c.last_step >= first, _within(table.c.first_step, 0, end)
+        )
+        rows = self._rows(chunks.order_by(table.c.last_step))
+        events = _int32s([data for (data,) in rows]).reshape(-1, 5)
+        stop = None if end is None else np.searchsorted(events[:, 0], end)
+        return events[np.searchsorted(events[:, 0], first) : stop]
+
+    def request_count(self) -> int:
+        rows = self._rows(select(func.count()).select_from(schema.requests))
+        return int(rows[0][0]) if rows else 0
+
+    def requests(self, first: int = 0, end: int | None = None) -> list[RequestRow]:
+        """Requests first <= request < end, with their whole prompts."""
+        table = schema.requests
+        query = select(*(table.c[name] for name in RequestRow._fields))
+        rows = self._rows(query.where(_within(table.c.request, first, end)).order_by("request"))
+        return [
+            RequestRow(request, messages, prompt, _int32s([ids]).tolist(), settings)
+            for request, messages, prompt, ids, settings in rows
+        ]
+
+    def prompt_lengths(self) -> dict[int, int]:
+        table = schema.requests
+        return dict(self._rows(select(table.c.request, table.c.prompt_tokens).order_by("request")))
+
+    def request_ends(self, first: int = 0, end: int | None = None) -> dict[int, RequestEnd]:
+        """By request. One that is in flight, or was when its process died, has none."""
+        table = schema.request_ends
+        query = select(table).where(_within(table.c.request, first, end))
+        return {row.request: RequestEnd(*row) for row in self._rows(query)}
+
+    def request_events(self, first: int = 0, end: int | None = None) -> list[RequestEvent]:
+        """In the order in which they happened."""
+        table = schema.request_events
+        query = select(*(table.c[name] for name in RequestEvent._fields))
+        query = query.where(_within(table.c.step, first, end)).order_by(table.c.event)
+        return list(map(RequestEvent._make, self._rows(query)))
+
+    def tokens(self, request: int, first_position: int = 0) -> list[TokenRow]:
+        """A log-probability or gap that was not a number reads as NaN."""
+        table, others = schema.tokens, schema.alternatives
+        same = and_(table.c.request == others.c.request, table.c.position == others.c.position)
+        query = (
+            select(table, others.c.top_logprobs)
+            .select_from(table.outerjoin(others, same))
+            .where(table.c.request == request, table.c.position >= first_position)
+            .order_by(table.c.position)
+        )
+        return [_token(*row) for row in self._rows(query)]
+
+    def token_table(self, columns: Sequence[str] = ("request", "position", "step")) -> pd.DataFrame:
+        """Every token by request and position; any of TokenRow's fields but top_logprobs."""
+        table = schema.tokens
+        query = select(*(table.c[name] for name in columns))
+        return self.frame(query.order_by(table.c.request, table.c.position))
+
+    def text(self, request: int) -> str:
+        """The request's answer so far."""
+        if ends := self.request_ends(request, request + 1):
+            return ends[request].text
+        table = schema.tokens
+        query = select(table.c.text).where(table.c.request == request).order_by(table.c.position)
+        return "".join(text for (text,) in self._rows(query))
+
+    def frame(self, query: Select[Any]) -> pd.DataFrame:
+        """The result of any query on the run tables in `schema`."""
+        columns = query.selected_columns
+        values = list(zip(*self._rows(query), strict=True)) or [()] * len(columns)
+        return pd.DataFrame(
+            {
+                column.name: pd.Series(np.array(data, dtype), dtype=dtype)
+                for column, data in zip(columns, values, strict=True)
+                for dtype in [_DTYPES.get(type(column.type), "object")]
+            }
+        )
+
+    def _rows(self, query: Select[Any]) -> Sequence[Any]:
+        if not self._checked:
+            if not self._file.path.exists():
+                return []
+            self._file.upgrade()
+            self._checked = True
+        with self._file.connect() as connection:
+            return connection.execute(query).all()
+
+
+def _within(column: ColumnElement[int], first: int, end: int | None) -> ColumnElement[bool]:
+    return column >= int(first) if end is None else column.between(int(first), int(end) - 1)
+
+
+def _among(column: ColumnElement[int], values: Iterable[int]) -> ColumnElement[bool]:
+    """As one JSON parameter, since a statement takes only so many."""
+    listed = func.json_each(json.dumps(list(map(int, values)))).table_valued("value")
+    return column.in_(select(listed.c.value))
+
+
+def _int32s(blobs: Sequence[bytes]) -> Int32s:
+    return np.frombuffer(bytearray().join(blobs), "<i4")
+
+
+def _token(*row: Any) -> TokenRow:
+    request, position, step, token_id, logprob, gap, text, top = row
+    logprob, gap = (np.nan if value is None else value for value in (logprob, gap))
+    return TokenRow(
+        request, position, step, token_id, logprob, gap, text, top and [*map(tuple, top)]
+    )

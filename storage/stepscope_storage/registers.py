@@ -1,0 +1,58 @@
+"""The catalog's small tables: experiments and workers."""
+
+import time
+from typing import Any
+
+from sqlalchemy import delete, insert, select
+
+from stepscope_storage.database import Database
+from stepscope_storage.errors import StoreError
+from stepscope_storage.owners import Owners
+from stepscope_storage.records import Experiment, WorkerInfo, new_id
+from stepscope_storage.schema import experiments, workers
+
+
+class Experiments:
+    def __init__(self, catalog: Database) -> None:
+        self._catalog = catalog
+
+    def create(
+        self, name: str | None, config: dict[str, Any], varied: dict[str, list[Any]], repeats: int
+    ) -> Experiment:
+        experiment = Experiment(new_id(), name, config, varied, repeats, time.time())
+        with self._catalog.write() as connection:
+            connection.execute(insert(experiments), experiment._asdict())
+        return experiment
+
+    def get(self, experiment_id: str) -> Experiment:
+        query = select(experiments).where(experiments.c.id == experiment_id)
+        with self._catalog.read() as connection:
+            if row := connection.execute(query).first():
+                return Experiment(*row)
+        raise StoreError(f"There is no experiment {experiment_id!r}.")
+
+    def all(self) -> list[Experiment]:
+        """Newest first."""
+        query = select(experiments).order_by(experiments.c.created_at.desc())
+        with self._catalog.read() as connection:
+            return [Experiment(*row) for row in connection.execute(query)]
+
+    def delete(self, experiment_id: str) -> None:
+        """Forget the experiment. Its runs stay until they are deleted themselves."""
+        with self._catalog.write() as connection:
+            connection.execute(delete(experiments).where(experiments.c.id == experiment_id))
+
+
+class Workers:
+    def __init__(self, catalog: Database, owners: Owners) -> None:
+        self._catalog = catalog
+        self._owners = owners
+
+    def beat(self, worker: WorkerInfo) -> None:
+        with self._catalog.write() as connection:
+            connection.execute(insert(workers).prefix_with("OR REPLACE"), worker._asdict())
+
+    def alive(self) -> list[WorkerInfo]:
+        with self._catalog.read() as connection:
+            rows = connection.execute(select(workers).order_by(workers.c.device)).all()
+        return [WorkerInfo(*row) for row in rows if self._owners.alive(row.owner)]

@@ -1,0 +1,148 @@
+"""The tables of the catalog and of a run's file. A change here needs a migration beside it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Column,
+    Dialect,
+    Float,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+from stepscope_storage.rows import RunSetup, StepRow
+
+ROLLUP_STEPS = 128
+Json = JSON(none_as_null=True)
+
+
+class SetupJson(TypeDecorator[RunSetup]):
+    impl = Json
+    cache_ok = True
+
+    def process_bind_param(self, value: RunSetup | None, dialect: Dialect) -> Any:
+        return value and asdict(value)
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> RunSetup | None:
+        return RunSetup(**value) if value else None
+
+
+def _key(name: str, kind: Any = Integer) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _columns(**kinds: Any) -> list[Column[Any]]:
+    return [Column(name, kind) for name, kind in kinds.items()]
+
+
+catalog = MetaData()
+
+runs = Table(
+    "runs",
+    catalog,
+    _key("id", Text),
+    *_columns(status=Text, error=Text, name=Text, notes=Text, tags=Json, device=Text),
+    *_columns(config=Json, environment=Json, setup=SetupJson, summary=Json),
+    *_columns(created_at=Float, started_at=Float, ended_at=Float),
+    *_columns(experiment_id=Text, combination=Integer, repeat=Integer, warmup=Boolean),
+    *_columns(priority=Integer, owner=Text, stage=Text, fraction=Float),
+    *_columns(cancel_requested=Boolean, profile_steps=Integer),
+)
+experiments = Table(
+    "experiments",
+    catalog,
+    _key("id", Text),
+    *_columns(name=Text, config=Json, varied=Json, repeats=Integer, created_at=Float),
+)
+workers = Table(
+    "workers",
+    catalog,
+    _key("device", Text),
+    *_columns(description=Text, memory_total_bytes=Integer, memory_free_bytes=Integer),
+    *_columns(model=Text, owner=Text, pid=Integer, heartbeat_at=Float),
+)
+
+run_file = MetaData()
+
+# One row, a copy of the catalog's: with it the file describes itself.
+description = runs.to_metadata(run_file, name="run")
+
+# Declared after the copy above, which has no use for them.
+Index("runs_by_status", runs.c.status)
+Index("runs_by_age", runs.c.created_at)
+Index("runs_by_experiment", runs.c.experiment_id)
+
+_STEP_KINDS = {int: Integer, float: Float, bool: Boolean}
+steps = Table(
+    "steps",
+    run_file,
+    _key("step"),
+    *(
+        Column(name, _STEP_KINDS.get(kind, Text))
+        for name, kind in StepRow.__annotations__.items()
+        if name != "step"
+    ),
+)
+
+# Each measure as SQL over `steps`. Step time is also split by kind, so that a chart of
+# rollups can still tell prefill apart.
+MEASURES = {
+    **{name: name for name in StepRow._fields if name not in ("step", "wait_reason")},
+    "prefill_step_ms": "iif(prefill_tokens > 0, step_ms, NULL)",
+    "decode_step_ms": "iif(prefill_tokens > 0, NULL, step_ms)",
+}
+AGGREGATES = ("min", "max", "sum")
+rollups = Table(
+    "rollups",
+    run_file,
+    _key("first_step"),
+    *_columns(steps=Integer, slowest_step=Integer),
+    *(Column(f"{name}_{aggregate}", Float) for name in MEASURES for aggregate in AGGREGATES),
+)
+
+# Every blob is little-endian int32.
+spans = Table("spans", run_file, _key("step"), *_columns(data=LargeBinary))
+block_events = Table(
+    "block_events", run_file, _key("last_step"), *_columns(first_step=Integer, data=LargeBinary)
+)
+tokens = Table(
+    "tokens",
+    run_file,
+    _key("request"),
+    _key("position"),
+    *_columns(step=Integer, token_id=Integer, logprob=Float, gap=Float, text=Text),
+    sqlite_with_rowid=False,
+)
+alternatives = Table(
+    "alternatives", run_file, _key("request"), _key("position"), *_columns(top_logprobs=Json)
+)
+requests = Table(
+    "requests",
+    run_file,
+    _key("request"),
+    *_columns(prompt_tokens=Integer, settings=Json, prompt=Text, messages=Json),
+    *_columns(prompt_token_ids=LargeBinary),
+)
+request_ends = Table(
+    "request_ends",
+    run_file,
+    _key("request"),
+    *_columns(finish_reason=Text, error=Text, text=Text, output_tokens=Integer),
+    *_columns(arrival_s=Float, first_token_s=Float, last_token_s=Float, prompt_logprobs=Json),
+)
+request_events = Table(
+    "request_events",
+    run_file,
+    _key("event"),
+    *_columns(request=Integer, kind=Text, step=Integer, time_s=Float),
+    *_columns(tokens=Integer, because_of=Integer),
+    Index("request_events_by_step", "step"),
+)

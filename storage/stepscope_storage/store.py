@@ -1,0 +1,182 @@
+"""A data folder: the catalog, a file for each run that started, and traces."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_data_path
+from sqlalchemy import Connection, delete, insert, select, update
+
+from stepscope_storage.database import CATALOG, RUN_FILE, Database
+from stepscope_storage.errors import StoreError
+from stepscope_storage.owners import Owners
+from stepscope_storage.queue import INSERTION_ORDER, Queue
+from stepscope_storage.reader import RunReader
+from stepscope_storage.recorder import Recorder
+from stepscope_storage.records import RunInfo, Status
+from stepscope_storage.registers import Experiments, Workers
+from stepscope_storage.schema import description, runs
+
+Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
+DIED = "The process that carried this run died, perhaps killed for lack of memory. Run it again."
+
+
+def default_home() -> Path:
+    home = os.environ.get("STEPSCOPE_HOME") or user_data_path("stepscope", appauthor=False)
+    return Path(home).expanduser().absolute()
+
+
+class Store:
+    """Safe to share between threads. `summarize` is called for each run as it ends."""
+
+    def __init__(self, home: Path, summarize: Summarize) -> None:
+        self.home = home
+        self._summarize = summarize
+        self.catalog = Database(home / "catalog.db", CATALOG)
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            self.catalog.create()
+            for folder in ("runs", "locks"):
+                (home / folder).mkdir(exist_ok=True)
+        except OSError as error:
+            raise StoreError(
+                f"Cannot keep data in {home}: {error.strerror}. Set STEPSCOPE_HOME to another folder."
+            ) from error
+        self.owners = Owners(home / "locks")
+        self.queue = Queue(self.catalog)
+        self.experiments = Experiments(self.catalog)
+        self.workers = Workers(self.catalog, self.owners)
+
+    def run_path(self, run_id: str) -> Path:
+        return self.home / "runs" / f"{run_id}.db"
+
+    def trace_folder(self, run_id: str) -> Path:
+        """It exists only once the run has a trace."""
+        return self.home / "traces" / run_id
+
+    def run(self, run_id: str) -> RunInfo:
+        self.fail_orphans()
+        with self.catalog.read() as connection:
+            return _fetch(connection, run_id)
+
+    def runs(
+        self,
+        *,
+        status: Status | None = None,
+        experiment_id: str | None = None,
+        limit: int | None = None,
+    ) -> list[RunInfo]:
+        """Newest first."""
+        self.fail_orphans()
+        query = select(runs).order_by(runs.c.created_at.desc(), INSERTION_ORDER.desc())
+        if status is not None:
+            query = query.where(runs.c.status == status)
+        if experiment_id is not None:
+            query = query.where(runs.c.experiment_id == experiment_id)
+        with self.catalog.read() as connection:
+            return list(map(RunInfo._make, connection.execute(query.limit(limit)).all()))
+
+    def reader(self, run_id: str) -> RunReader:
+        return RunReader(self.run_path(run_id))
+
+    def recorder(self, run: RunInfo) -> Recorder:
+        """Create the file of a claimed run, and start its one writer."""
+        # Built aside, so that no reader meets a file without tables.
+        draft = Database(self.run_path(run.id).with_suffix(".new"), RUN_FILE)
+        draft.create()
+        describe(draft, run)
+        draft.path.replace(self.run_path(run.id))
+        return Recorder(Database(self.run_path(run.id), RUN_FILE))
+
+    def finish(self, run_id: str, status: Status, error: str | None = None) -> None:
+        """End a running run whose recorder has stopped. A run that has ended stays as it is."""
+        with self.catalog.read() as connection:
+            run = _fetch(connection, run_id)
+        if run.ended:
+            return
+        try:
+            summary = self._summarize(run, self.reader(run_id))
+        except StoreError as damage:
+            summary, status, error = None, "failed", error or str(damage)
+        ending = (
+            update(runs)
+            .where(runs.c.id == run_id, runs.c.status == "running")
+            .values(status=status, error=error, summary=summary, ended_at=time.time())
+            .values(owner=None, stage=None, fraction=None)
+        )
+        with self.catalog.write() as connection:
+            if connection.execute(ending).rowcount:
+                self._copy_to_file(_fetch(connection, run_id))
+
+    def fail_orphans(self) -> None:
+        """Fail the runs whose process died, and free for others those that it had reserved."""
+        query = select(runs.c.owner).where(
+            runs.c.status.in_(("queued", "running")), runs.c.owner.is_not(None)
+        )
+        with self.catalog.read() as connection:
+            owners = connection.scalars(query.distinct()).all()
+        for owner in owners:
+            if not self.owners.alive(owner):
+                self.abandon(owner, DIED)
+
+    def abandon(self, owner: str, reason: str) -> None:
+        """End what a dead owner left. A run that the user had cancelled is no failure."""
+        owned = runs.c.owner == owner
+        with self.catalog.write() as connection:
+            connection.execute(
+                update(runs).where(owned, runs.c.status == "queued").values(owner=None)
+            )
+            left = connection.execute(select(runs.c.id, runs.c.cancel_requested).where(owned)).all()
+        for run_id, cancelled in left:
+            self.finish(run_id, *(("cancelled", None) if cancelled else ("failed", reason)))
+
+    def rename(self, run_id: str, name: str | None) -> None:
+        self._label(run_id, name=name or None)
+
+    def set_notes(self, run_id: str, notes: str) -> None:
+        self._label(run_id, notes=notes)
+
+    def set_tags(self, run_id: str, tags: Sequence[str]) -> None:
+        self._label(run_id, tags=list(dict.fromkeys(tags)))
+
+    def delete(self, run_id: str) -> None:
+        """Remove a run that is not running, with its file and its traces."""
+        self.fail_orphans()
+        with self.catalog.write() as connection:
+            if _fetch(connection, run_id).status == "running":
+                raise StoreError(f"Run {run_id} is still running. Cancel it first.")
+            connection.execute(delete(runs).where(runs.c.id == run_id))
+        for suffix in (".db", ".db-wal", ".db-shm", ".new", ".new-wal", ".new-shm"):
+            self.run_path(run_id).with_suffix(suffix).unlink(missing_ok=True)
+        if self.trace_folder(run_id).exists():
+            shutil.rmtree(self.trace_folder(run_id))
+
+    def _label(self, run_id: str, **labels: Any) -> None:
+        with self.catalog.write() as connection:
+            connection.execute(update(runs).where(runs.c.id == run_id).values(labels))
+            run = _fetch(connection, run_id)
+            if run.ended:  # otherwise the recorder is the file's writer, and `finish` copies them
+                self._copy_to_file(run)
+
+    def _copy_to_file(self, run: RunInfo) -> None:
+        """Called under the catalog's write lock, which keeps the file to one writer."""
+        file = Database(self.run_path(run.id), RUN_FILE)
+        # The catalog must tell the truth even of a run whose file is missing, damaged or full.
+        with suppress(StoreError):
+            file.upgrade()
+            describe(file, run)
+
+
+def describe(file: Database, run: RunInfo) -> None:
+    with file.write() as connection:
+        connection.execute(insert(description).prefix_with("OR REPLACE"), run._asdict())
+
+
+def _fetch(connection: Connection, run_id: str) -> RunInfo:
+    if row := connection.execute(select(runs).where(runs.c.id == run_id)).first():
+        return RunInfo(*row)
+    raise StoreError(f"There is no run {run_id!r}. `stepscope runs` lists them.")

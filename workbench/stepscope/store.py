@@ -1,0 +1,43 @@
+"""The data folder as the rest of Stepscope uses it: runs go in and come out as RunConfigs."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope_storage.records import NewRun, RunInfo
+from stepscope_storage.store import Store, default_home
+
+
+def open_store() -> Store:
+    """The store in $STEPSCOPE_HOME, or else in the user's data folder. Cheap to call again."""
+    return _store_at(default_home())
+
+
+@cache
+def _store_at(home: Path) -> Store:
+    return Store(home, lambda run, reader: {})
+
+
+def new_run(config: RunConfig) -> NewRun:
+    """What `store.queue.submit` takes."""
+    return NewRun(stored_config(config), config.device, config.name, [*dict.fromkeys(config.tag)])
+
+
+def submit(config: RunConfig) -> str:
+    """Queue a run for the workers, ahead of any experiment. Returns its id."""
+    return open_store().queue.submit([new_run(config)])[0]
+
+
+def stored_config(config: RunConfig) -> dict[str, Any]:
+    try:
+        config.model_dump_json()
+    except ValueError:  # a terminal in another encoding leaves lone surrogates in the arguments
+        raise InputError("A prompt or a setting is not valid text. Give it in UTF-8.") from None
+    return config.model_dump(mode="json")
+
+
+def config_of(run: RunInfo) -> RunConfig:
+    """The run's settings, with its name and tags as they are now."""
+    return RunConfig.parse(run.config | {"name": run.name, "tag": run.tags})
