@@ -1,0 +1,104 @@
+"""Finding a model's files in a folder, in the hub's cache or on the hub, in that order."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from tqdm import tqdm
+
+from stepscope.errors import InputError
+
+Progress = Callable[[float], None]
+
+DESCRIPTION_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "vocab.json",
+    "merges.txt",
+]
+
+
+def local_folder(model: str) -> Path | None:
+    """The model's folder if it is on this machine, though its weights may not be."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    try:
+        config = try_to_load_from_cache(model, "config.json")
+    except errors.HFValidationError:
+        raise InputError(
+            f"The model {model!r} is neither a folder nor a hub id. "
+            "Give the folder that holds config.json, or an id of the form owner/name."
+        ) from None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def fetch_description(model: str) -> Path:
+    """The folder with the config and the tokenizer. A complete copy is used without asking."""
+    folder = local_folder(model)
+    if folder and (Path(model).expanduser().is_dir() or _is_complete(folder)):
+        return folder
+    return _download(model, DESCRIPTION_FILES, None, lambda _: None)
+
+
+def fetch_weights(model: str, folder: Path, progress: Progress) -> list[Path]:
+    """The safetensors files of the model whose description is in `folder`."""
+    files = _weight_files(folder)
+    if not Path(model).expanduser().is_dir() and not all(map(Path.exists, files)):
+        # The snapshot's name is its commit: the weights must match the config already read.
+        _download(model, [file.name for file in files], folder.name, progress)
+    for file in files:
+        if not file.exists():
+            raise InputError(
+                f"{model} has no {file.name}. Weights must be complete and in safetensors files; "
+                "transformers' save_pretrained converts other formats."
+            )
+    return files
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [folder / "model.safetensors"]
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{index} is damaged ({error}). Fetch the model again.") from None
+    return [folder / name for name in sorted(names)]
+
+
+def _is_complete(folder: Path) -> bool:
+    return all(map(Path.exists, [folder / "tokenizer_config.json", *_weight_files(folder)]))
+
+
+def _download(model: str, files: list[str], revision: str | None, progress: Progress) -> Path:
+    class Bar(tqdm):  # type: ignore[misc]
+        def display(self, *_: Any, **__: Any) -> None:
+            if self.unit == "B" and self.total:
+                progress(min(self.n / self.total, 1.0))
+
+        def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": False, "leave": False})
+
+    try:
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=Bar)
+        )
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{model} is gated. Accept its terms on the model hub, then run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.LocalEntryNotFoundError) as error:
+        missing = isinstance(error, errors.RepositoryNotFoundError)
+        cause = "has no such model" if missing else "could not be reached or would not serve it"
+        raise InputError(
+            f"The model {model!r} is not a folder here, and the model hub {cause}. "
+            "Check the spelling and the network; for a private model, run `hf auth login`."
+        ) from None

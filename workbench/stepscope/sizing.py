@@ -1,0 +1,147 @@
+"""How large the cache and the batch are, given the settings, the model and the free memory."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydantic import ByteSize
+
+from stepscope.config import DType, RunConfig
+from stepscope.errors import InputError
+from stepscope.models.shape import ELEMENT_BYTES, ModelShape
+from stepscope.request import DEFAULT_MAX_TOKENS
+
+# A step on a CPU should stay short enough to watch, and to cancel.
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
+# What a cache of no stated size may take. A CPU's memory is shared with everything else.
+CPU_MEMORY_SHARE, GPU_MEMORY_SHARE = 0.25, 0.9
+# Library workspaces, compiled kernels and graphs.
+FIXED_WORKSPACE_BYTES = 512 * 2**20
+
+
+class RequestSize(NamedTuple):
+    prompt_tokens: int
+    max_tokens: int | None
+    """None for the default, 0 for a request that generates nothing."""
+
+    @property
+    def tokens(self) -> int:
+        wanted = DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
+        return self.prompt_tokens + wanted
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    block_size: int
+    blocks: int
+    max_length: int
+    max_batch: int
+    step_tokens: int
+    kv_bytes_per_token: int
+    limit: str
+    """What bounds a request's length, as a clause: "the cache holds 64 tokens"."""
+
+    @property
+    def capacity_tokens(self) -> int:
+        return self.blocks * self.block_size
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.capacity_tokens * self.kv_bytes_per_token
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+
+def default_dtype(on_gpu: bool) -> DType:
+    return "bfloat16" if on_gpu else "float32"
+
+
+def plan_cache(
+    config: RunConfig,
+    shape: ModelShape,
+    sizes: Sequence[RequestSize],
+    free_bytes: int,
+    on_gpu: bool,
+) -> CachePlan:
+    """`free_bytes` is what the device has left once the weights are on it."""
+    dtype = config.dtype or default_dtype(on_gpu)
+    token_bytes = shape.kv_bytes_per_token(dtype)
+    needs = [size.tokens for size in sizes]
+    max_batch = min(config.max_batch, config.concurrency or len(needs), len(needs))
+    step_tokens = config.step_tokens or (GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS)
+
+    room = free_bytes - _workspace_bytes(shape, dtype, min(step_tokens, sum(needs)), max_batch)
+    if room < token_bytes * config.block_size:
+        raise InputError(
+            f"The model does not fit: its weights take {_bytes(shape.weight_bytes(dtype))} in "
+            f"{dtype}, and the device is {_bytes(token_bytes * config.block_size - room)} short. "
+            "Use a smaller model, dtype or step_tokens, or free some memory."
+        )
+    stated = _stated_capacity(config, token_bytes, room)
+    capacity = (
+        stated or int(room * (GPU_MEMORY_SHARE if on_gpu else CPU_MEMORY_SHARE)) // token_bytes
+    )
+    if config.cache != "static":
+        capacity = _whole_blocks(capacity, config.block_size)
+    longest, limit = _length_limit(config, shape, capacity)
+    max_length = longest if config.max_length else min(longest, max(needs))
+
+    block_size = max_length if config.cache == "static" else config.block_size
+    blocks = capacity // block_size
+    if not stated:
+        wanted = [-(-min(need, max_length) // block_size) for need in needs]
+        # Finished requests leave their blocks in the prefix cache, so all of them count.
+        blocks = min(
+            blocks, sum(wanted if config.prefix_cache else heapq.nlargest(max_batch, wanted))
+        )
+        blocks = max(blocks, -(-max_length // block_size))
+    return CachePlan(block_size, blocks, max_length, max_batch, step_tokens, token_bytes, limit)
+
+
+def _workspace_bytes(shape: ModelShape, dtype: DType, tokens: int, rows: int) -> int:
+    activations = tokens * (3 * shape.mlp_size + 2 * shape.qkv_size + 3 * shape.hidden_size)
+    return (
+        FIXED_WORKSPACE_BYTES + 2 * (activations + rows * shape.vocab_size) * ELEMENT_BYTES[dtype]
+    )
+
+
+def _stated_capacity(config: RunConfig, token_bytes: int, room: int) -> int | None:
+    tokens = config.kv_memory // token_bytes if config.kv_memory else config.kv_tokens
+    if tokens == 0:
+        raise InputError(f"kv_memory holds no token: one takes {_bytes(token_bytes)}. Raise it.")
+    if tokens and tokens * token_bytes > room:
+        raise InputError(
+            f"A cache of {tokens:,} tokens takes {_bytes(tokens * token_bytes)}, and only "
+            f"{_bytes(room)} is free beside the model. Ask for {room // token_bytes:,} tokens "
+            "or fewer."
+        )
+    return tokens
+
+
+def _whole_blocks(capacity: int, block_size: int) -> int:
+    if capacity < block_size:
+        raise InputError(
+            f"A cache of {capacity:,} tokens holds no block of {block_size:,}. "
+            "Raise the capacity, or lower block_size."
+        )
+    return capacity - capacity % block_size
+
+
+def _length_limit(config: RunConfig, shape: ModelShape, capacity: int) -> tuple[int, str]:
+    limits = [
+        (shape.max_positions, f"the model's limit is {shape.max_positions:,} tokens"),
+        (capacity, f"the cache holds {capacity:,} tokens"),
+    ]
+    if config.max_length:
+        # A static slot is max_length long; a dynamic cache merely stops short of it.
+        for tokens, clause in limits if config.cache == "static" else limits[:1]:
+            if config.max_length > tokens:
+                raise InputError(f"max_length is {config.max_length:,}, but {clause}. Lower it.")
+        limits.insert(0, (config.max_length, f"max_length is {config.max_length:,} tokens"))
+    return min(limits, key=lambda limit: limit[0])
+
+
+def _bytes(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")
