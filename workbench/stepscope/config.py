@@ -4,12 +4,14 @@ Each base class is a group of settings, titled by its docstring.
 """
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, model_validator
 
 from stepscope.request import OutputSettings, RequestSpec, Texts
 from stepscope.settings import Settings
+from stepscope.workloads.builtin import with_builtin_settings
 
 FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # An eager step adds up to 5 MB of JSON to a trace.
@@ -51,8 +53,15 @@ class InputSettings(Settings):
     requests: tuple[RequestSpec, ...] = Field((), description="Requests given in full.")
     raw: bool = Field(False, description="Use prompts as they are, with no chat template.")
     system: str | None = Field(None, description="A system message for every chat.")
-    workload: PathText | None = Field(None, description="A workload file, or a built-in's name.")
+    workload: PathText | None = Field(
+        None,
+        description="A workload file, a built-in's name, or lengths such as "
+        "synthetic:requests=256,input=100-1024,output=100-1024.",
+    )
     limit: PositiveInt | None = Field(None, description="Use only the first N requests.")
+    turns: PositiveInt = Field(
+        1, description="Turns of each conversation to send, each after the model's own answer."
+    )
     clip: bool = Field(False, description="Shorten requests that do not fit; do not reject them.")
     rate: PositiveFloat | None = Field(None, description="Poisson arrivals, in requests a second.")
     concurrency: PositiveInt | None = Field(
@@ -152,6 +161,11 @@ class RunConfig(
     ModelSettings,
 ):
     """Every setting of a run. Combinations that cannot work are refused here."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_builtin_settings(cls, given: Any) -> Any:
+        return with_builtin_settings(given) if isinstance(given, Mapping) else given
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:

@@ -2,12 +2,22 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from stepscope.settings import Settings
 
 DEFAULT_MAX_TOKENS = 128
 MOST_LOGPROBS = 20
+LONGEST_REQUEST = 16_000_000
+PREFIX_ID_TOKENS = 512
+PROMPT_FORMS = ("prompt", "messages", "prompt_token_ids", "prompt_length")
 
 
 def _listed(value: Any) -> Any:
@@ -63,8 +73,48 @@ class RequestSpec(Settings):
     prompt: str | None = None
     messages: tuple[Message, ...] | None = None
     prompt_token_ids: tuple[NonNegativeInt, ...] | None = None
-    prompt_length: PositiveInt | None = None
+    prompt_length: int | None = Field(None, gt=0, le=LONGEST_REQUEST)
     """For traces without text: a prompt of this many arbitrary tokens."""
+    prefix_ids: tuple[int, ...] = ()
+    """With `prompt_length`, an id for each 512 tokens. Equal leading ids mean a shared prefix."""
+    raw: bool = False
+    """Use `prompt` with no chat template, whatever the run's setting."""
+    later_turns: tuple[str, ...] = ()
+    """The user's next messages, each sent after the model's answer to the one before."""
+    output_length: int | None = Field(None, gt=0, le=LONGEST_REQUEST)
+    """Generate this many tokens, through any EOS. The run's `max_tokens` caps it."""
+    recorded_answer: str | None = None
+    """An answer whose length in tokens serves as `output_length`."""
     arrival_s: float | None = Field(None, ge=0)
-    output: dict[str, Any] = {}
+    output: dict[str, Any] = Field(default_factory=dict)
     """The output settings in which this request departs from the run's."""
+
+    @field_validator("output")
+    @classmethod
+    def _check_output(cls, output: dict[str, Any]) -> dict[str, Any]:
+        return OutputSettings.parse(output).model_dump(exclude_unset=True) if output else output
+
+    @model_validator(mode="after")
+    def _check_prompt(self) -> Self:
+        given = [form for form in PROMPT_FORMS if getattr(self, form) is not None]
+        if not given:
+            raise ValueError("There is no prompt. Give prompt, messages or prompt_token_ids.")
+        if len(given) > 1:
+            raise ValueError(f"Both {given[0]} and {given[1]} are given. Keep one of them.")
+        if not getattr(self, given[0]):
+            raise ValueError(f"{given[0]} is empty. Give the model something to answer.")
+        if self.later_turns and self.prompt is None and self.messages is None:
+            raise ValueError("later_turns continue a chat. Give prompt or messages with them.")
+        if "" in self.later_turns:
+            raise ValueError("A later turn is empty. Give it some text, or leave it out.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_prefix_ids(self) -> Self:
+        length = self.prompt_length or 0
+        if (len(self.prefix_ids) - 1) * PREFIX_ID_TOKENS >= length:
+            raise ValueError(
+                f"{len(self.prefix_ids)} prefix ids are too many for a length of {length} tokens. "
+                f"Give one id for each {PREFIX_ID_TOKENS} tokens."
+            )
+        return self

@@ -1,0 +1,49 @@
+"""Whether a request fits the cache plan, and what clipping makes of one that does not."""
+
+from typing import NamedTuple
+
+from stepscope.request import DEFAULT_MAX_TOKENS
+from stepscope.sizing import CachePlan, RequestSize
+
+# Clipping shortens the answer first, but leaves it this share of the room.
+ANSWER_SHARE = 0.25
+
+
+class Fit(NamedTuple):
+    prompt_tokens: int
+    max_tokens: int
+    """0 for a prefill-only request."""
+
+
+def wanted_output(size: RequestSize) -> int:
+    return DEFAULT_MAX_TOKENS if size.max_tokens is None else size.max_tokens
+
+
+def fits(size: RequestSize, max_length: int) -> bool:
+    least_output = 1 if size.max_tokens is None else size.max_tokens
+    return size.prompt_tokens + least_output <= max_length
+
+
+def fit(size: RequestSize, max_length: int, clip: bool) -> Fit | None:
+    """The lengths with which the request runs, or None if it cannot."""
+    prompt, output = size.prompt_tokens, wanted_output(size)
+    if fits(size, max_length):
+        return Fit(prompt, min(output, max_length - prompt))
+    output = min(output, max(max_length - prompt, int(max_length * ANSWER_SHARE), 1))
+    return Fit(max_length - output, output) if clip and output < max_length else None
+
+
+def rejection(size: RequestSize, plan: CachePlan) -> str:
+    prompt = size.prompt_tokens
+    if prompt > plan.max_length:
+        need, shorten = f"The prompt has {prompt:,} tokens", "Shorten the prompt"
+    elif size.max_tokens is None:
+        need = f"The prompt has {prompt:,} tokens and its answer needs at least one more"
+        shorten = "Shorten the prompt"
+    else:
+        need = (
+            f"The prompt's {prompt:,} tokens and the answer's {size.max_tokens:,} "
+            f"come to {prompt + size.max_tokens:,}"
+        )
+        shorten = "Lower max_tokens"
+    return f"{need}, but {plan.limit}. {shorten}, allow more tokens, or turn on clip."

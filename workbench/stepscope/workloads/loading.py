@@ -1,0 +1,30 @@
+"""Find the requests that a run's settings name."""
+
+from pathlib import Path
+
+from stepscope.config import RunConfig
+from stepscope.request import RequestSpec
+from stepscope.workloads.builtin import BUILTINS
+from stepscope.workloads.readers.files import read_file
+from stepscope.workloads.source import Entry, Source
+from stepscope.workloads.synthetic import SyntheticLengths, is_synthetic
+
+
+def load_source(config: RunConfig) -> Source:
+    """The first `limit` requests of the run's prompts, built-in, synthetic lengths or file."""
+    name = config.workload
+    if not name:
+        specs = config.requests or [RequestSpec.parse({"prompt": text}) for text in config.prompts]
+        return _numbered("", "prompts", list(specs[: config.limit]))
+    if name in BUILTINS:
+        return _numbered(name, "built-in", BUILTINS[name].requests()[: config.limit])
+    if is_synthetic(name):
+        specs = SyntheticLengths.from_spelling(name).draw(config.seed, config.limit)
+        return _numbered("", "synthetic lengths", specs)
+    return read_file(Path(name).expanduser(), config.limit)
+
+
+def _numbered(name: str, layout: str, specs: list[RequestSpec]) -> Source:
+    if len(specs) == 1:
+        return Source(name, layout, [Entry("", specs[0])])
+    return Source(name, layout, [Entry(f"request {n}", spec) for n, spec in enumerate(specs)])

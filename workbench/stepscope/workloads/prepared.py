@@ -1,0 +1,24 @@
+"""A request as the engine receives it."""
+
+from dataclasses import dataclass
+
+from stepscope.request import OutputSettings
+
+Chat = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    index: int
+    """Its place in the input, from 0. A conversation's turns are neighbours."""
+    prompt_token_ids: list[int]
+    """Empty for a request that will not run, if its tokens would have had to be made up."""
+    settings: OutputSettings
+    """`max_tokens` is always set."""
+    prompt: str | None
+    """The raw prompt or the chat's last message."""
+    messages: Chat | None
+    """The chat, if the chat template was used."""
+    arrival_s: float
+    error: str | None
+    """Why it is rejected."""

@@ -1,0 +1,1 @@
+"""Workload files: one reader for each family of layouts."""

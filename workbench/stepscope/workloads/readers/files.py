@@ -1,0 +1,100 @@
+"""Open a workload file, recognise its layout by its content, and read it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from stepscope.errors import InputError
+from stepscope.request import RequestSpec
+from stepscope.workloads.builtin import BUILTINS
+from stepscope.workloads.readers.json_files import looks_like_json, read_json
+from stepscope.workloads.readers.records import Reading, Record
+from stepscope.workloads.readers.tables import find_header, read_table
+from stepscope.workloads.source import MOST_REQUESTS, Entry, Skip, Source, faults_at
+
+LARGEST_FILE_BYTES = 2 * 2**30
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
+HEAD_CHARACTERS = 2**16
+NOT_TEXT = "It is not UTF-8 text. Unpack it, or save it again as UTF-8 text, CSV or JSON."
+
+
+def read_file(path: Path, limit: int | None = None) -> Source:
+    """The file's first `limit` requests, or an InputError that names the line and the cause."""
+    if not path.is_file():
+        raise InputError(
+            f"There is no workload file {str(path)!r}. Give a file, synthetic, or a built-in: "
+            f"{', '.join(BUILTINS)}."
+        )
+    with faults_at(path.name):
+        if path.stat().st_size > LARGEST_FILE_BYTES:
+            raise InputError(f"It is over {LARGEST_FILE_BYTES >> 30} GiB. Use a part of it.")
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                reading = _recognise(file, path.suffix.lower())
+                if reading.by_line and (limit is None or limit > MOST_REQUESTS):
+                    _refuse_too_many_lines(path)
+                return _collect(path.name, reading, limit)
+        except UnicodeDecodeError:
+            raise InputError(NOT_TEXT) from None
+        except OSError as error:
+            raise InputError(f"It cannot be read: {error.strerror}.") from None
+
+
+def _recognise(file: TextIO, suffix: str) -> Reading:
+    head = file.read(HEAD_CHARACTERS)
+    file.seek(0)
+    if "\0" in head:
+        raise InputError(NOT_TEXT)
+    if not head.strip():
+        raise InputError("It is empty. Write a prompt on each line.")
+    if suffix in JSON_SUFFIXES or looks_like_json(head):
+        return read_json(file, head)
+    if header := find_header(head, is_surely_table=suffix in TABLE_SUFFIXES):
+        return read_table(file, header)
+    return Reading("plain text", _lines(file))
+
+
+def _lines(file: TextIO) -> Iterator[Record]:
+    for number, line in enumerate(file, 1):
+        if prompt := line.strip():
+            yield Record(f"line {number}", RequestSpec(prompt=prompt))
+
+
+def _refuse_too_many_lines(path: Path) -> None:
+    lines = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            lines += chunk.count(b"\n")
+            if lines > MOST_REQUESTS:
+                raise InputError(
+                    f"It has over {MOST_REQUESTS:,} lines. Set limit to that many or fewer."
+                )
+
+
+def _collect(name: str, reading: Reading, limit: int | None) -> Source:
+    skipped: Counter[str] = Counter()
+
+    def usable() -> Iterator[Record]:
+        for record in reading.records:
+            if isinstance(record.request, Skip):
+                skipped[record.request.reason] += 1
+            else:
+                yield record
+
+    records = list(islice(usable(), min(limit or MOST_REQUESTS, MOST_REQUESTS)))
+    if not records:
+        reasons = "".join(f" Skipped {count:,}: {why}." for why, count in skipped.items())
+        raise InputError(f"It holds no requests.{reasons}")
+    start = min((r.clock_s for r in records if r.clock_s is not None), default=0.0)
+    return Source(name, reading.layout, [_entry(record, start) for record in records], skipped)
+
+
+def _entry(record: Record, start_s: float) -> Entry:
+    spec = record.request
+    assert isinstance(spec, RequestSpec)
+    if record.clock_s is not None:
+        spec = spec.model_copy(update={"arrival_s": round(record.clock_s - start_s, 6)})
+    return Entry(record.place, spec)

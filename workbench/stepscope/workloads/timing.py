@@ -1,0 +1,20 @@
+"""The time at which each conversation opens."""
+
+import numpy as np
+
+from stepscope.config import RunConfig
+from stepscope.workloads.source import Source
+
+# Keeps these draws apart from the others that the run's seed feeds.
+_ARRIVAL_STREAM = 1
+
+
+def opening_times(config: RunConfig, source: Source) -> list[float]:
+    """Poisson arrivals if a rate is given, else the source's own times; either way scaled."""
+    if config.rate is None:
+        times = [entry.spec.arrival_s or 0.0 for entry in source.entries]
+    else:
+        random = np.random.default_rng([config.seed, _ARRIVAL_STREAM])
+        gaps = random.exponential(1 / config.rate, len(source.entries) - 1)
+        times = [0.0, *gaps.cumsum().tolist()]
+    return [time * config.time_scale for time in times]

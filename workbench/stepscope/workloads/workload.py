@@ -1,0 +1,175 @@
+"""A run's requests, measured in one model's tokens."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.request import OutputSettings, RequestSpec
+from stepscope.sizing import CachePlan, RequestSize
+from stepscope.workloads.arrivals import Arrivals
+from stepscope.workloads.builtin import BUILTINS
+from stepscope.workloads.encoding import NO_PROMPT, ByteTokenizer, Prompt, PromptEncoder, Tokenizer
+from stepscope.workloads.filler import Filler, Piece
+from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
+from stepscope.workloads.loading import load_source
+from stepscope.workloads.prepared import Chat, PreparedRequest
+from stepscope.workloads.source import Source, faults_at
+from stepscope.workloads.timing import opening_times
+
+
+class Turn(NamedTuple):
+    spec: RequestSpec
+    prompt: Prompt
+    """For a later turn, its message alone: the rest depends on the model's answers."""
+    outline: tuple[Piece, ...] = ()
+    """For a request that gives only a length."""
+    is_later: bool = False
+
+
+class Workload:
+    def __init__(
+        self, config: RunConfig, source: Source, tokenizer: Tokenizer | None, vocab_size: int
+    ) -> None:
+        self._config = config
+        self._settings = OutputSettings.parse(
+            {name: getattr(config, name) for name in OutputSettings.model_fields}
+        )
+        self._encoder = PromptEncoder(config, tokenizer, vocab_size)
+        self._filler = Filler(config.seed, vocab_size)
+        self.turns: list[Turn] = []
+        self.sizes: list[RequestSize] = []
+        """Of every request, in input order. `max_tokens` is 0 for a prefill-only one."""
+        self.times: dict[int, float] = {}
+        """The time at which each first turn is due, by its index."""
+        for entry, time in zip(source.entries, opening_times(config, source), strict=True):
+            self.times[len(self.turns)] = time
+            with faults_at(source.name, entry.place):
+                self._add_conversation(entry.spec)
+
+    def arrivals(self, plan: CachePlan) -> Arrivals:
+        return Arrivals(self, plan, self._config.concurrency)
+
+    def why_nothing_fits(self, plan: CachePlan) -> str | None:
+        sizes = [self.sizes[index] for index in self.times]
+        if any(fit(size, plan.max_length, self._config.clip) for size in sizes):
+            return None
+        if len(sizes) == 1:
+            return rejection(sizes[0], plan)
+        shortest = min(sizes, key=lambda size: size.prompt_tokens + wanted_output(size))
+        return f"None of the {len(sizes):,} requests fits. Shortest: {rejection(shortest, plan)}"
+
+    def continues(self, index: int) -> bool:
+        """Whether another turn follows this request."""
+        return index + 1 < len(self.turns) and self.turns[index + 1].is_later
+
+    def prepare(self, index: int, plan: CachePlan, arrival_s: float) -> PreparedRequest:
+        """The first turn of a conversation."""
+        prompt = self.turns[index].prompt
+        return self._fitted(index, prompt, self.sizes[index], plan, self._config.clip, arrival_s)
+
+    def next_turn(
+        self, before: PreparedRequest, answer: str, plan: CachePlan, arrival_s: float
+    ) -> PreparedRequest:
+        index = before.index + 1
+        if before.error or before.messages is None:
+            error = f"The turn before it, request {before.index}, was rejected."
+            return self._not_running(index, self.turns[index].prompt, arrival_s, error)
+        chat = _continued(before.messages, answer, self.turns[index].prompt.text or "")
+        prompt = self._encoder.encode_chat(chat)
+        planned = self.sizes[index]
+        # Read back as text, an answer can take more tokens than were generated and planned for.
+        clip = self._config.clip or fits(planned, plan.max_length)
+        size = RequestSize(len(prompt.token_ids), planned.max_tokens)
+        return self._fitted(index, prompt, size, plan, clip, arrival_s)
+
+    def unsent(self, index: int) -> Iterator[PreparedRequest]:
+        """This request and the turns after it, for the record of a cancelled run."""
+        yield self._not_running(index, self.turns[index].prompt, self.times.get(index, 0.0))
+        if self.continues(index):
+            yield from self.unsent(index + 1)
+
+    def _add_conversation(self, spec: RequestSpec) -> None:
+        max_tokens = self._max_tokens(spec)
+        if spec.prompt_length:
+            self.turns.append(Turn(spec, NO_PROMPT, self._filler.outline(spec.prefix_ids)))
+            self.sizes.append(RequestSize(spec.prompt_length, max_tokens))
+            return
+        prompt = self._encoder.encode(spec)
+        self.turns.append(Turn(spec, prompt))
+        self.sizes.append(RequestSize(len(prompt.token_ids), max_tokens))
+        answer_tokens = 0
+        for message in spec.later_turns[: self._config.turns - 1]:
+            if prompt.chat is None:
+                raise InputError("Later turns need a chat template. Drop raw, or set turns to 1.")
+            prompt = self._encoder.encode_chat(_continued(prompt.chat, "", message))
+            answer_tokens += wanted_output(self.sizes[-1])
+            self.turns.append(Turn(spec, Prompt((), message), is_later=True))
+            self.sizes.append(RequestSize(len(prompt.token_ids) + answer_tokens, max_tokens))
+
+    def _max_tokens(self, spec: RequestSpec) -> int | None:
+        if spec.output.get("prefill_only", self._settings.prefill_only):
+            return 0
+        if own := spec.output.get("max_tokens"):
+            return int(own)
+        length = spec.output_length
+        if spec.recorded_answer:
+            length = self._encoder.count(spec.recorded_answer)
+        return min(filter(None, (length, self._settings.max_tokens)), default=None)
+
+    def _fitted(
+        self,
+        index: int,
+        prompt: Prompt,
+        size: RequestSize,
+        plan: CachePlan,
+        clip: bool,
+        arrival_s: float,
+    ) -> PreparedRequest:
+        lengths = fit(size, plan.max_length, clip)
+        if lengths is None:
+            return self._not_running(index, prompt, arrival_s, rejection(size, plan))
+        if outline := self.turns[index].outline:
+            token_ids = self._filler.tokens(outline, lengths.prompt_tokens)
+        elif lengths.prompt_tokens < size.prompt_tokens:
+            token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
+        else:
+            token_ids = list(prompt.token_ids)
+        settings = self._settings_of(index, lengths.max_tokens)
+        return PreparedRequest(
+            index, token_ids, settings, prompt.text, prompt.chat, arrival_s, None
+        )
+
+    def _not_running(
+        self, index: int, prompt: Prompt, arrival_s: float, error: str | None = None
+    ) -> PreparedRequest:
+        settings = self._settings_of(index, wanted_output(self.sizes[index]))
+        return PreparedRequest(
+            index, list(prompt.token_ids), settings, prompt.text, prompt.chat, arrival_s, error
+        )
+
+    def _settings_of(self, index: int, max_tokens: int) -> OutputSettings:
+        spec = self.turns[index].spec
+        has_set_length = spec.prompt_length or spec.output_length or spec.recorded_answer
+        changes = {
+            "ignore_eos": self._settings.ignore_eos or bool(has_set_length),
+            **spec.output,
+            "max_tokens": max(max_tokens, 1),
+        }
+        return self._settings.model_copy(update=changes)
+
+
+def _continued(chat: Chat, answer: str, message: str) -> Chat:
+    return [*chat, {"role": "assistant", "content": answer}, {"role": "user", "content": message}]
+
+
+def reads_bytes(config: RunConfig) -> bool:
+    """Whether text runs even with no tokenizer, because only its length matters."""
+    return config.random_weights or config.workload in BUILTINS
+
+
+def load_workload(config: RunConfig, tokenizer: Tokenizer | None, vocab_size: int) -> Workload:
+    """Read and tokenize the run's input, or raise an InputError that says where it is faulty."""
+    if tokenizer is None and reads_bytes(config):
+        tokenizer = ByteTokenizer()
+    return Workload(config, load_source(config), tokenizer, vocab_size)
