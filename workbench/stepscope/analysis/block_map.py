@@ -6,12 +6,14 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stepscope_storage.rows import NO_REQUEST, BlockChange
+from stepscope_storage.reader import RunReader
+from stepscope_storage.rows import NO_REQUEST, BlockChange, RunSetup, StepRow
 
 Ints = NDArray[np.int32]
 Flags = NDArray[np.bool_]
 
 STEP, CHANGE, REQUEST, INDEX, BLOCK = range(5)
+FIRST_WINDOW_STEPS = 1024
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,23 @@ class BlockMap:
 
     def owners(self, block: int) -> list[int]:
         return [int(request) for request in self.holdings[self.holdings[:, 2] == block, 0]]
+
+
+def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
+    """The map at a recorded step. It reads back only until every block in use is accounted for."""
+    spans = reader.spans(row.step, row.step + 1)[:, 1:]
+    window = FIRST_WINDOW_STEPS
+    while True:
+        first = max(row.step - window, 0)
+        events = reader.block_events(first, row.step + 1)
+        found = BlockMap.replay(
+            events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
+        )
+        # A request gets the first block of its table first, so the rest are in the window too.
+        whole_tables = np.count_nonzero(found.holdings[:, 1] == 0) == len(spans)
+        if first == 0 or (whole_tables and found.cached_tokens == row.kv_cached_tokens):
+            return found
+        window *= 4
 
 
 def _holdings(history: Ints, blocks: int) -> Ints:

@@ -1,0 +1,61 @@
+"""Where the memory went at one step, and how near the step came to the memory's speed."""
+
+from typing import NamedTuple
+
+from stepscope_storage.rows import RunSetup, StepRow
+
+
+class MemoryAccount(NamedTuple):
+    """Bytes. They add up to exactly the step's measured `memory_bytes`."""
+
+    weights: int
+    filled: int
+    allocated_empty: int
+    cached: int
+    free_in_pool: int
+    everything_else: int
+    """Negative on a CPU when the system has yet to give the process pages that it never touched."""
+
+    @property
+    def pool(self) -> int:
+        return self.filled + self.allocated_empty + self.cached + self.free_in_pool
+
+
+def memory_account(setup: RunSetup, row: StepRow) -> MemoryAccount:
+    per_token = setup.kv_bytes_per_token
+    free = row.kv_capacity_tokens - row.kv_allocated_tokens - row.kv_cached_tokens
+    return MemoryAccount(
+        weights=setup.weight_bytes,
+        filled=row.kv_filled_tokens * per_token,
+        allocated_empty=(row.kv_allocated_tokens - row.kv_filled_tokens) * per_token,
+        cached=row.kv_cached_tokens * per_token,
+        free_in_pool=free * per_token,
+        everything_else=row.memory_bytes - setup.weight_bytes - row.kv_capacity_tokens * per_token,
+    )
+
+
+class CacheUsage(NamedTuple):
+    allocated_share: float
+    """Of the capacity: what other engines call KV usage."""
+    filled_share: float
+    wasted_tokens: int
+    """Slots that requests hold and have not written."""
+
+
+def cache_usage(row: StepRow) -> CacheUsage:
+    capacity = max(row.kv_capacity_tokens, 1)
+    return CacheUsage(
+        row.kv_allocated_tokens / capacity,
+        row.kv_filled_tokens / capacity,
+        row.kv_allocated_tokens - row.kv_filled_tokens,
+    )
+
+
+def bytes_read(setup: RunSetup, row: StepRow) -> int:
+    """The least that the step had to read: the weights once, and its requests' cache entries."""
+    return setup.step_weight_bytes + row.kv_read_tokens * setup.kv_bytes_per_token
+
+
+def ceiling_share(setup: RunSetup, row: StepRow) -> float:
+    """The time that reading alone would take at the measured bandwidth, over the step's time."""
+    return bytes_read(setup, row) / setup.bandwidth_bytes_per_s / (row.step_ms / 1000)
