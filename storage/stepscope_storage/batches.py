@@ -1,6 +1,6 @@
-"""Turns a batch of the engine's facts into rows, holding the interpreter's lock as little as can be.
+"""Turns a batch of the engine's facts into rows.
 
-The driver gives that lock up for every statement, and a busy loop takes 5 ms to hand it back.
+The driver gives the interpreter's lock up for every statement, and a busy loop takes 5 ms to hand it back.
 So each table gets one INSERT of many rows, not one for each row.
 """
 

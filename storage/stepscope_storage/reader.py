@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ class RunReader:
         return StepRow(*rows[0]) if rows else None
 
     def step(self, step: int) -> StepRow | None:
-        rows = self._rows(select(schema.steps).where(schema.steps.c.step == step))
+        rows = self._rows(select(schema.steps).where(schema.steps.c.step == int(step)))
         return StepRow(*rows[0]) if rows else None
 
     def steps(
@@ -143,13 +144,21 @@ class RunReader:
 
     def tokens(self, request: int, first_position: int = 0) -> list[TokenRow]:
         """A log-probability or gap that was not a number reads as NaN."""
+        token = schema.tokens.c
+        return self._tokens(token.request == int(request), token.position >= int(first_position))
+
+    def tokens_by_request(self) -> dict[int, list[TokenRow]]:
+        groups = groupby(self._tokens(), lambda token: token.request)
+        return {request: list(tokens) for request, tokens in groups}
+
+    def _tokens(self, *chosen: ColumnElement[bool]) -> list[TokenRow]:
         table, others = schema.tokens, schema.alternatives
         same = and_(table.c.request == others.c.request, table.c.position == others.c.position)
         query = (
             select(table, others.c.top_logprobs)
             .select_from(table.outerjoin(others, same))
-            .where(table.c.request == request, table.c.position >= first_position)
-            .order_by(table.c.position)
+            .where(*chosen)
+            .order_by(table.c.request, table.c.position)
         )
         return [_token(*row) for row in self._rows(query)]
 

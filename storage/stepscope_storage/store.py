@@ -44,7 +44,8 @@ class Store:
                 (home / folder).mkdir(exist_ok=True)
         except OSError as error:
             raise StoreError(
-                f"Cannot keep data in {home}: {error.strerror}. Set STEPSCOPE_HOME to another folder."
+                f"Cannot keep data in {home}: {error.strerror}. "
+                "Set STEPSCOPE_HOME to another folder."
             ) from error
         self.owners = Owners(home / "locks")
         self.queue = Queue(self.catalog)

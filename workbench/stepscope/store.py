@@ -1,9 +1,11 @@
 """The data folder as the rest of Stepscope uses it: runs go in and come out as RunConfigs."""
 
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from stepscope.analysis.summary import summarize
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope_storage.records import NewRun, RunInfo
@@ -17,7 +19,7 @@ def open_store() -> Store:
 
 @cache
 def _store_at(home: Path) -> Store:
-    return Store(home, lambda run, reader: {})
+    return Store(home, lambda run, reader: asdict(summarize(run, reader)))
 
 
 def new_run(config: RunConfig) -> NewRun:

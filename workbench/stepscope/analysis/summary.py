@@ -1,0 +1,150 @@
+"""A run in a few figures. They are stored as it ends, so that history need not open its file."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import pandas as pd
+
+from stepscope.analysis.latency import (
+    percentiles,
+    profiled_steps,
+    request_latencies,
+    without_profiling,
+)
+from stepscope_storage.reader import RunReader
+from stepscope_storage.records import RunInfo
+from stepscope_storage.rows import RequestEvent, RunSetup
+
+_MEASURES = (
+    "time_s",
+    "output_tokens",
+    "accepted_tokens",
+    "recomputed_tokens",
+    "recorder_wait_ms",
+    "kv_allocated_tokens",
+    "kv_filled_tokens",
+    "kv_capacity_tokens",
+    "memory_bytes",
+)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """None stands for a figure that the run did not get far enough to have."""
+
+    steps: int = 0
+    duration_s: float = 0.0
+    """From the end of warm-up to the last step."""
+    requests: int = 0
+    rejected_requests: int = 0
+    prompt_tokens: int = 0
+    """Of the requests that were admitted."""
+    output_tokens: int = 0
+    output_tokens_per_s: float | None = None
+    tokens_per_step: float = 1.0
+    kv_bytes_per_token: int | None = None
+    prefix_hit_tokens: int = 0
+    """Found at each request's first admission; not its own blocks, found again after eviction."""
+    evictions: int = 0
+    recomputed_tokens: int = 0
+    ttft_p50_ms: float | None = None
+    ttft_p90_ms: float | None = None
+    ttft_p99_ms: float | None = None
+    tpot_p50_ms: float | None = None
+    tpot_p90_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    e2e_p50_ms: float | None = None
+    e2e_p90_ms: float | None = None
+    e2e_p99_ms: float | None = None
+    peak_kv_allocated_bytes: int | None = None
+    peak_kv_filled_bytes: int | None = None
+    kv_capacity_bytes: int | None = None
+    peak_memory_bytes: int | None = None
+    profiled_steps: int = 0
+    """They are left out of the rate and the percentiles."""
+    recorder_wait_ms: float = 0.0
+    """How long the loop waited for a recorder that had fallen behind."""
+    load_s: float | None = None
+    warmup_s: float | None = None
+
+    @classmethod
+    def stored(cls, values: dict[str, Any]) -> Self:
+        """From the catalog, where another version may have kept more figures or fewer."""
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+
+def summary_of(run: RunInfo, reader: RunReader) -> Summary:
+    """The stored summary, or that of a live run so far."""
+    return Summary.stored(run.summary) if run.summary else summarize(run, reader)
+
+
+def summarize(run: RunInfo, reader: RunReader) -> Summary:
+    latencies = request_latencies(reader)
+    summary = Summary(
+        **_request_figures(latencies, reader.request_events()),
+        **_latency_figures(without_profiling(latencies, reader)),
+    )
+    rollups = reader.rollups(measures=_MEASURES)
+    if not rollups.empty:
+        answered = int((latencies["output_tokens"] > 0).sum())
+        summary = replace(summary, **_step_figures(rollups, profiled_steps(reader), answered))
+    if run.setup:
+        summary = replace(summary, **_setup_figures(run.setup, rollups))
+    return summary
+
+
+def _request_figures(latencies: pd.DataFrame, events: list[RequestEvent]) -> dict[str, Any]:
+    first_hits = {e.request: e.tokens for e in reversed(events) if e.kind == "admitted"}
+    return {
+        "requests": len(latencies),
+        "rejected_requests": int((latencies["finish_reason"] == "rejected").sum()),
+        "prompt_tokens": int(latencies["prompt_tokens"][latencies["admitted_s"].notna()].sum()),
+        "prefix_hit_tokens": sum(first_hits.values()),
+        "evictions": sum(event.kind == "evicted" for event in events),
+    }
+
+
+def _latency_figures(latencies: pd.DataFrame) -> dict[str, Any]:
+    return {
+        f"{metric}_{rank}_ms": getattr(spread, rank)
+        for metric in ("ttft", "tpot", "e2e")
+        if (spread := percentiles(latencies[f"{metric}_ms"]))
+        for rank in ("p50", "p90", "p99")
+    }
+
+
+def _step_figures(rollups: pd.DataFrame, profiled: pd.DataFrame, answered: int) -> dict[str, Any]:
+    total = rollups.sum()
+    steps, duration_s = int(total["steps"]), float(rollups["time_s_max"].max())
+    output_tokens, accepted = int(total["output_tokens_sum"]), int(total["accepted_tokens_sum"])
+    timed_tokens = output_tokens - int(profiled["output_tokens"].sum())
+    timed_s = duration_s - float(profiled["step_ms"].sum()) / 1000
+    timed = steps > len(profiled) and timed_s > 0
+    # Prefill gives a request its first token; each decode step gives one, and its accepted drafts.
+    decode_steps = output_tokens - answered - accepted
+    return {
+        "steps": steps,
+        "duration_s": duration_s,
+        "output_tokens": output_tokens,
+        "output_tokens_per_s": timed_tokens / timed_s if timed else None,
+        "tokens_per_step": 1 + accepted / max(decode_steps, 1),
+        "recomputed_tokens": int(total["recomputed_tokens_sum"]),
+        "peak_memory_bytes": int(rollups["memory_bytes_max"].max()),
+        "profiled_steps": len(profiled),
+        "recorder_wait_ms": float(total["recorder_wait_ms_sum"]),
+    }
+
+
+def _setup_figures(setup: RunSetup, rollups: pd.DataFrame) -> dict[str, Any]:
+    def peak_bytes(measure: str) -> int | None:
+        peak = rollups[f"{measure}_max"].max()
+        return None if rollups.empty else int(peak) * setup.kv_bytes_per_token
+
+    return {
+        "kv_bytes_per_token": setup.kv_bytes_per_token,
+        "peak_kv_allocated_bytes": peak_bytes("kv_allocated_tokens"),
+        "peak_kv_filled_bytes": peak_bytes("kv_filled_tokens"),
+        "kv_capacity_bytes": peak_bytes("kv_capacity_tokens"),
+        "load_s": setup.load_s,
+        "warmup_s": setup.warmup_s,
+    }

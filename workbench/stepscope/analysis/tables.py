@@ -1,0 +1,85 @@
+"""A run's tables, and the file formats in which they leave."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from typing import Any
+
+import pandas as pd
+from pydantic_core import to_json
+
+from stepscope.analysis.causes import step_causes
+from stepscope.analysis.latency import request_latencies
+from stepscope.analysis.megatron import megatron_table
+from stepscope.analysis.report import RequestReport, request_reports
+from stepscope.errors import InputError
+from stepscope_storage.reader import RunReader
+from stepscope_storage.records import RunInfo
+from stepscope_storage.store import Store
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@]")
+
+
+def _steps(run: RunInfo, reader: RunReader) -> pd.DataFrame:
+    steps = reader.steps()
+    return steps.assign(cause=step_causes(reader, steps))
+
+
+def _requests(run: RunInfo, reader: RunReader) -> pd.DataFrame:
+    reports = request_reports(reader)
+    latencies = request_latencies(reader).head(len(reports)).reset_index()
+    columns = [field.name for field in fields(RequestReport) if field.name not in latencies]
+    return latencies.join(pd.DataFrame(map(asdict, reports), columns=columns))
+
+
+def _megatron(run: RunInfo, reader: RunReader) -> pd.DataFrame:
+    if run.setup is None:
+        raise InputError(f"Run {run.id} is {run.status} and has taken no step, so has no table.")
+    steps = reader.steps()
+    spans = reader.spans_at(steps["step"][steps["prefill_tokens"] > 0])
+    return megatron_table(steps, run.setup, spans, reader.prompt_lengths())
+
+
+def _json(value: Any) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def _csv_cell(value: Any) -> Any:
+    """Lists as JSON, and an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(value, list | tuple | dict):
+        return _json(value).decode()
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _csv(frame: pd.DataFrame) -> bytes:
+    texts = frame.select_dtypes(exclude=["number", "bool"])
+    safe = frame.assign(**{name: texts[name].map(_csv_cell) for name in texts.columns})
+    return safe.to_csv(index=False, lineterminator="\r\n").encode()
+
+
+def _json_lines(frame: pd.DataFrame) -> bytes:
+    return b"".join(_json(row) + b"\n" for row in frame.to_dict("records"))
+
+
+def _parquet(frame: pd.DataFrame) -> bytes:
+    return frame.to_parquet(index=False)
+
+
+TABLES: dict[str, Callable[[RunInfo, RunReader], pd.DataFrame]] = {
+    "steps": _steps,
+    "requests": _requests,
+    "megatron": _megatron,
+}
+FORMATS: dict[str, Callable[[pd.DataFrame], bytes]] = {
+    "csv": _csv,
+    "jsonl": _json_lines,
+    "parquet": _parquet,
+}
+
+
+def encode_table(frame: pd.DataFrame, file_format: str) -> bytes:
+    return FORMATS[file_format](frame)
+
+
+def export_table(store: Store, run_id: str, table: str, file_format: str) -> bytes:
+    return encode_table(TABLES[table](store.run(run_id), store.reader(run_id)), file_format)
