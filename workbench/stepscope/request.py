@@ -17,6 +17,7 @@ DEFAULT_MAX_TOKENS = 128
 MOST_LOGPROBS = 20
 LONGEST_REQUEST = 16_000_000
 PREFIX_ID_TOKENS = 512
+ROLES = ("system", "user", "assistant", "tool")
 PROMPT_FORMS = ("prompt", "messages", "prompt_token_ids", "prompt_length")
 
 
@@ -65,6 +66,15 @@ class OutputSettings(Settings):
 class Message(Settings):
     role: str
     content: str
+
+    @field_validator("role")
+    @classmethod
+    def _check_role(cls, given: str) -> str:
+        """Chat templates drop a message of an unknown role, or write the role out as it is."""
+        role = given.strip().lower().replace("developer", "system")
+        if role not in ROLES:
+            raise ValueError(f"There is no role {given!r}. Use one of {', '.join(ROLES)}.")
+        return role
 
 
 class RequestSpec(Settings):

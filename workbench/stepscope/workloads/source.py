@@ -1,7 +1,7 @@
 """Requests as they were read, before any model is involved."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -31,6 +31,7 @@ class Source:
     entries: list[Entry]
     skipped: Counter[str] = field(default_factory=Counter)
     """How many records were left out for each reason."""
+    unused_columns: Sequence[str] = ()
 
 
 @contextmanager

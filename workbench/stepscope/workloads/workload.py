@@ -163,13 +163,13 @@ def _continued(chat: Chat, answer: str, message: str) -> Chat:
     return [*chat, {"role": "assistant", "content": answer}, {"role": "user", "content": message}]
 
 
-def reads_bytes(config: RunConfig) -> bool:
-    """Whether text runs even with no tokenizer, because only its length matters."""
-    return config.random_weights or config.workload in BUILTINS
+def stand_in_tokenizer(config: RunConfig) -> Tokenizer | None:
+    """For a model with no tokenizer: bytes will do where only the text's length matters."""
+    return ByteTokenizer() if config.random_weights or config.workload in BUILTINS else None
 
 
 def load_workload(config: RunConfig, tokenizer: Tokenizer | None, vocab_size: int) -> Workload:
     """Read and tokenize the run's input, or raise an InputError that says where it is faulty."""
-    if tokenizer is None and reads_bytes(config):
-        tokenizer = ByteTokenizer()
+    if tokenizer is None:
+        tokenizer = stand_in_tokenizer(config)
     return Workload(config, load_source(config), tokenizer, vocab_size)

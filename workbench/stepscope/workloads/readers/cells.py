@@ -2,67 +2,95 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from dateutil import parser as date_parser
 
 from stepscope.errors import InputError
 
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,. '’_\u00a0\u202f])\d{3}(\1\d{3})*")
-_EITHER_MARK = re.compile(r"[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,. '’\u00a0\u202f])\d{3}(?:\1\d{3})*(?!\1)([.,]\d+)?")
+_EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+_FRACTION = re.compile(r"\d+([.,])\d+")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
-_HAS_SECONDS = re.compile(r"\d:\d\d:\d\d")
+_HAS_SECONDS = re.compile(r"\d:\d\d:\d\d|\dT\d{6}")
 
 
-def decimal(column: str, cell: str) -> float:
-    """A number with a decimal point or a decimal comma."""
-    if _EITHER_MARK.fullmatch(cell):
-        raise InputError(
-            f"{column} is {cell!r}, which could be {cell.replace(',', '')} or "
-            f"{cell.replace(',', '.')}. Write it one of those ways."
-        )
+def find_decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
+    """The mark in the first number that can be read only one way."""
+    for cell in map(str.strip, cells):
+        if (fraction := _FRACTION.fullmatch(cell)) and not _EITHER_WAY.fullmatch(cell):
+            return fraction[1]
+    # Spreadsheets part cells with commas only where numbers have a decimal point.
+    return "." if delimiter == "," else None
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: Mapping[str, str]
+    decimal_mark: str | None
+    """What tells 1.250 from 1,250 in this file, if anything does."""
+
+    def decimal(self, column: str) -> float:
+        cell = self.cells[column]
+        either_way = _EITHER_WAY.fullmatch(cell)
+        if either_way and self.decimal_mark is None:
+            raise InputError(
+                f"{column} is {cell!r}, which could be {cell.replace(either_way[1], '')} or "
+                f"{cell.replace(',', '.')}0. Write it one of those ways."
+            )
+        is_fraction = either_way and either_way[1] == self.decimal_mark
+        value = _number(cell if is_fraction else _ungrouped(cell))
+        if not math.isfinite(value):
+            raise self._unreadable(column, "a number, such as 12.5")
+        return value
+
+    def count(self, column: str) -> int:
+        """Tokens come whole, so three digits after a mark are thousands."""
+        value = _number(_ungrouped(self.cells[column]))
+        if value < 0 or not value.is_integer():
+            raise self._unreadable(column, "a whole number")
+        return int(value)
+
+    def moment(self, column: str) -> float:
+        """A date and time, in seconds since 1970. Without an offset it is taken as UTC."""
+        cell = self.cells[column]
+        if not _HAS_SECONDS.search(cell):
+            raise self._unreadable(column, "a date and a time with seconds: 2023-11-16 18:15:46")
+        try:
+            time = datetime.fromisoformat(cell)
+        except ValueError:
+            time = self._spelled_time(column)
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+
+    def _spelled_time(self, column: str) -> datetime:
+        cell = self.cells[column]
+        date = _DAY_AND_MONTH.match(cell)
+        has_dots = bool(date and date[2] == ".")  # with dots, the day always comes first
+        numbers = {int(date[1]), int(date[3])} if date else set()
+        if len(numbers) == 2 and max(numbers) <= 12 and not has_dots:
+            raise InputError(
+                f"{column} is {cell!r}, where the day and the month could be either way round. "
+                "Write dates like 2023-11-16."
+            )
+        try:
+            return date_parser.parse(cell, dayfirst=has_dots)  # type: ignore[no-any-return]
+        except (ValueError, OverflowError):
+            raise self._unreadable(column, "a date and a time: 2023-11-16 18:15:46") from None
+
+    def _unreadable(self, column: str, expected: str) -> InputError:
+        cell = self.cells[column]
+        return InputError(f"{column} is {repr(cell[:40]) if cell else 'empty'}. Give {expected}.")
+
+
+def _ungrouped(cell: str) -> str:
+    grouped = _GROUPED.fullmatch(cell)
+    return cell.replace(grouped[1], "") if grouped else cell
+
+
+def _number(cell: str) -> float:
     try:
-        value = float(cell.replace(",", "."))
+        return float(cell.replace(",", "."))
     except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise _unreadable(column, cell, "a number, such as 12.5")
-    return value
-
-
-def count(column: str, cell: str) -> int:
-    """A whole number. Tokens come whole, so three digits after a mark are thousands."""
-    if _GROUPED.fullmatch(cell):
-        return int(re.sub(r"\D", "", cell))
-    value = decimal(column, cell)
-    if value < 0 or not value.is_integer():
-        raise _unreadable(column, cell, "a whole number of tokens")
-    return int(value)
-
-
-def moment(column: str, cell: str) -> float:
-    """A date and time, in seconds since 1970. Without an offset it is taken as UTC."""
-    if not _HAS_SECONDS.search(cell):
-        raise _unreadable(column, cell, "a date and a time with seconds: 2023-11-16 18:15:46.68")
-    try:
-        time = datetime.fromisoformat(cell)
-    except ValueError:
-        time = _spelled_time(column, cell)
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
-
-
-def _spelled_time(column: str, cell: str) -> datetime:
-    date = _DAY_AND_MONTH.match(cell)
-    if date and date[2] != "." and int(date[1]) != int(date[3]) <= 12 >= int(date[1]):
-        raise InputError(
-            f"{column} is {cell!r}, where the day and the month could be either way round. "
-            "Write dates like 2023-11-16."
-        )
-    try:
-        return date_parser.parse(cell, dayfirst=bool(date and date[2] == "."))
-    except (ValueError, OverflowError):
-        raise _unreadable(column, cell, "a date and a time: 2023-11-16 18:15:46.68") from None
-
-
-def _unreadable(column: str, cell: str, expected: str) -> InputError:
-    return InputError(f"{column} is {repr(cell[:40]) if cell else 'empty'}. Give {expected}.")
+        return math.nan

@@ -53,7 +53,7 @@ def _recognise(file: TextIO, suffix: str) -> Reading:
     if suffix in JSON_SUFFIXES or looks_like_json(head):
         return read_json(file, head)
     if header := find_header(head, is_surely_table=suffix in TABLE_SUFFIXES):
-        return read_table(file, header)
+        return read_table(file, head, header)
     return Reading("plain text", _lines(file))
 
 
@@ -69,9 +69,11 @@ def _refuse_too_many_lines(path: Path) -> None:
         while chunk := file.read(2**20):
             lines += chunk.count(b"\n")
             if lines > MOST_REQUESTS:
-                raise InputError(
-                    f"It has over {MOST_REQUESTS:,} lines. Set limit to that many or fewer."
-                )
+                raise _too_many("lines")
+
+
+def _too_many(things: str) -> InputError:
+    return InputError(f"It has over {MOST_REQUESTS:,} {things}. Set limit to that many or fewer.")
 
 
 def _collect(name: str, reading: Reading, limit: int | None) -> Source:
@@ -84,12 +86,15 @@ def _collect(name: str, reading: Reading, limit: int | None) -> Source:
             else:
                 yield record
 
-    records = list(islice(usable(), min(limit or MOST_REQUESTS, MOST_REQUESTS)))
+    records = list(islice(usable(), min(limit or MOST_REQUESTS + 1, MOST_REQUESTS + 1)))
+    if len(records) > MOST_REQUESTS:
+        raise _too_many("requests")
     if not records:
-        reasons = "".join(f" Skipped {count:,}: {why}." for why, count in skipped.items())
+        reasons = "".join(f" Skipped {count:,} with {why}." for why, count in skipped.items())
         raise InputError(f"It holds no requests.{reasons}")
     start = min((r.clock_s for r in records if r.clock_s is not None), default=0.0)
-    return Source(name, reading.layout, [_entry(record, start) for record in records], skipped)
+    entries = [_entry(record, start) for record in records]
+    return Source(name, reading.layout, entries, skipped, reading.unused)
 
 
 def _entry(record: Record, start_s: float) -> Entry:

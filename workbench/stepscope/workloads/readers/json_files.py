@@ -13,8 +13,7 @@ from stepscope.workloads.source import faults_at
 
 _OPENING = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
-# Objects that begin and end on the first line.
-_ONE_A_LINE = re.compile(r"\s*\{.*\}[ \t]*(\n|\Z)|\s*\{.*\Z")
+_SPREAD_OVER_LINES = re.compile(r"\s*(\[|\{[ \t]*\n)")
 
 Objects = Iterator[tuple[int, Any]]
 
@@ -24,7 +23,7 @@ def looks_like_json(head: str) -> bool:
 
 
 def read_json(file: TextIO, head: str) -> Reading:
-    by_line = _ONE_A_LINE.match(head) is not None
+    by_line = _SPREAD_OVER_LINES.match(head) is None
     objects = _line_objects(file) if by_line else _spread_objects(file.read())
     first = next(objects, None)
     if first is None:

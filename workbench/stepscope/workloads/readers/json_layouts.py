@@ -8,13 +8,13 @@ from pydantic import ConfigDict, Field, NonNegativeInt
 from stepscope.errors import InputError
 from stepscope.request import PROMPT_FORMS, RequestSpec
 from stepscope.settings import Settings
-from stepscope.workloads.readers.records import length_request, own_request
+from stepscope.workloads.readers.records import Read, length_request, own_request
 from stepscope.workloads.source import Skip
 
 Fields = dict[str, Any]
-Read = tuple[RequestSpec | Skip, float | None]
-"""A request, and its time on the trace's clock."""
 
+# Any other unknown key in our own layout is refused, because it may be a misspelled setting.
+LABELS = ("id", "request_id", "custom_id", "prompt_id", "name", "category", "source", "metadata")
 SHAREGPT_USERS = ("human", "user")
 SHAREGPT_MODELS = ("gpt", "assistant", "chatgpt", "bing", "bard", "model")
 OPENAI_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos")
@@ -48,7 +48,7 @@ class MtBenchLine(Foreign):
 
 class ShareGptMessage(Foreign):
     speaker: str = Field(alias="from")
-    value: str | None
+    value: str | None = None
 
 
 class ShareGptRecord(Foreign):
@@ -62,15 +62,16 @@ class OpenAiPart(Foreign):
 
 class OpenAiMessage(Foreign):
     role: str
-    content: str | tuple[OpenAiPart, ...]
+    content: str | tuple[OpenAiPart, ...] | None = None
 
     def plain(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
         if isinstance(self.content, str):
-            return {"role": role, "content": self.content}
+            return {"role": self.role, "content": self.content}
+        if self.content is None:
+            raise InputError("A message has no content. Give it some text, or leave it out.")
         if other := next((part.type for part in self.content if part.type != "text"), None):
             raise InputError(f"A message has a part of type {other!r}. Keep only text parts.")
-        return {"role": role, "content": "\n".join(part.text for part in self.content)}
+        return {"role": self.role, "content": "\n".join(part.text for part in self.content)}
 
 
 class OpenAiChat(Foreign):
@@ -83,7 +84,7 @@ class OpenAiLine(Foreign):
 
 
 def _own(fields: Fields) -> Read:
-    return own_request(fields), None
+    return own_request({key: fields[key] for key in fields if key not in LABELS}), None
 
 
 def _mooncake(fields: Fields) -> Read:
@@ -100,17 +101,19 @@ def _mt_bench(fields: Fields) -> Read:
 def _sharegpt(fields: Fields) -> Read:
     """The first question; the answer that it got sets the output length."""
     messages = ShareGptRecord.parse(fields).conversations or ()
-    said = [(message.speaker.lower(), message.value or "") for message in messages]
-    asked = [n for n, (who, text) in enumerate(said) if who in SHAREGPT_USERS and text.strip()]
-    if not asked:
-        return Skip("no message from the user"), None
+    said = [(message.speaker.strip().lower(), message.value or "") for message in messages]
+    asked = [n for n, (who, _) in enumerate(said) if who in SHAREGPT_USERS]
+    if not asked or not said[asked[0]][1]:
+        return Skip("no question from a speaker called human or user"), None
     first = asked[0]
+    if any(who not in ("system", *SHAREGPT_MODELS) for who, _ in said[:first]):
+        return Skip("an unknown speaker before the first question"), None
     answers = [text for who, text in said[first + 1 : first + 2] if who in SHAREGPT_MODELS]
     if not any(answers):
         return Skip("no answer to the first question"), None
     request: Fields = {
         "recorded_answer": answers[0],
-        "later_turns": [said[n][1] for n in asked[1:]],
+        "later_turns": [said[n][1] for n in asked[1:] if said[n][1]],
     }
     if said[0][0] == "system" and said[0][1]:
         chat = (("system", said[0][1]), ("user", said[first][1]))

@@ -1,6 +1,6 @@
 """What every reader yields."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stepscope.request import OutputSettings, RequestSpec
@@ -8,18 +8,23 @@ from stepscope.workloads.source import Skip
 
 OUTPUT_NAMES = frozenset(OutputSettings.model_fields)
 
+Read = tuple[RequestSpec | Skip, float | None]
+"""What a layout makes of a record: the request, and its time on a trace's own clock."""
+
 
 class Record(NamedTuple):
     place: str
     request: RequestSpec | Skip
     clock_s: float | None = None
-    """Its time on a trace's own clock. The run starts with the earliest."""
+    """The run starts with the earliest."""
 
 
 class Reading(NamedTuple):
     layout: str
     records: Iterator[Record]
     by_line: bool = True
+    unused: Sequence[str] = ()
+    """Columns that the user may expect to have an effect, and that have none."""
 
 
 def own_request(fields: Mapping[str, Any]) -> RequestSpec:

@@ -1,65 +1,24 @@
-"""CSV files: a prompt column, and the Azure and BurstGPT traces."""
+"""CSV files: finding the header, and reading the rows below it."""
 
 import csv
+import difflib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple, TextIO
 
 from stepscope.errors import InputError
-from stepscope.workloads.readers import cells
-from stepscope.workloads.readers.records import (
-    OUTPUT_NAMES,
-    Reading,
-    Record,
-    length_request,
-    own_request,
-)
+from stepscope.workloads.readers.cells import Row, find_decimal_mark
+from stepscope.workloads.readers.records import Reading, Record
+from stepscope.workloads.readers.table_layouts import LAYOUTS, PROMPTS, Layout
 from stepscope.workloads.source import faults_at
 
 DELIMITERS = ",;\t|"
+# A table of one column has no delimiter, so its text may hold any of them unquoted.
+NO_DELIMITER = "\x1f"
 MOST_TITLE_LINES = 50
 LONGEST_CELL = 2**26
-DECIMAL_SETTINGS = ("arrival_s", "temperature", "top_p", "min_p")
-COUNT_SETTINGS = ("max_tokens", "output_length", "top_k", "logprobs")
-
-Row = dict[str, str]
-
-
-def _prompt_row(place: str, row: Row) -> Record:
-    fields: dict[str, str | float] = {"prompt": row["prompt"]}
-    for name, cell in row.items():
-        if cell:
-            read = cells.decimal if name in DECIMAL_SETTINGS else cells.count
-            fields[name] = read(name, cell) if name in DECIMAL_SETTINGS + COUNT_SETTINGS else cell
-    return Record(place, own_request(fields))
-
-
-def _azure_row(place: str, row: Row) -> Record:
-    lengths = (cells.count(name, row[name]) for name in ("ContextTokens", "GeneratedTokens"))
-    return Record(place, length_request(*lengths), cells.moment("TIMESTAMP", row["TIMESTAMP"]))
-
-
-def _burstgpt_row(place: str, row: Row) -> Record:
-    lengths = (cells.count(name, row[name]) for name in ("Request tokens", "Response tokens"))
-    return Record(place, length_request(*lengths), cells.decimal("Timestamp", row["Timestamp"]))
-
-
-class Layout(NamedTuple):
-    name: str
-    required: tuple[str, ...]
-    read: Callable[[str, Row], Record]
-    optional: tuple[str, ...] = ()
-
-
-PROMPTS = Layout(
-    "CSV of prompts", ("prompt",), _prompt_row, ("arrival_s", "output_length", *OUTPUT_NAMES)
-)
-LAYOUTS = (
-    PROMPTS,
-    Layout("Azure trace", ("TIMESTAMP", "ContextTokens", "GeneratedTokens"), _azure_row),
-    Layout("BurstGPT trace", ("Timestamp", "Request tokens", "Response tokens"), _burstgpt_row),
-)
+MISSPELLING_LIKENESS = 0.85
 
 
 class Header(NamedTuple):
@@ -72,55 +31,76 @@ class Header(NamedTuple):
 def find_header(head: str, is_surely_table: bool) -> Header | None:
     """The first line that names a layout's columns. Titles may stand above it."""
     for number, line in enumerate(head.split("\n")[:MOST_TITLE_LINES], 1):
-        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
-            names = [_key(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            for layout in LAYOUTS:
-                # Deep in a text file, a line that mentions a prompt is no header.
-                is_plausible = is_surely_table or layout is not PROMPTS or number == 1
-                if is_plausible and all(_key(name) in names for name in layout.required):
-                    return Header(layout, number, delimiter, names)
+        delimiter = max(NO_DELIMITER + DELIMITERS, key=line.count)
+        names = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+        keys = set(map(_key, names))
+        for layout in LAYOUTS:
+            is_plausible = is_surely_table or layout is not PROMPTS or _is_bare(names, number)
+            if is_plausible and keys.issuperset(map(_key, layout.required)):
+                return Header(layout, number, delimiter, names)
     if is_surely_table:
-        expected = "; ".join(", ".join(layout.required) for layout in LAYOUTS)
-        raise InputError(f"No line names the columns. Add a header with one of these: {expected}.")
+        expected = "; or ".join(", ".join(layout.required) for layout in LAYOUTS)
+        raise InputError(f"No line names the columns. Add a header with {expected}.")
     return None
 
 
-def read_table(file: TextIO, header: Header) -> Reading:
-    return Reading(header.layout.name, _records(file, header))
+def read_table(file: TextIO, head: str, header: Header) -> Reading:
+    with faults_at(f"line {header.line}"):
+        columns = _columns(header)
+    sample = csv.reader(head.split("\n")[header.line :], delimiter=header.delimiter)
+    cells = [cell for row in sample for at, cell in enumerate(row) if at in columns.values()]
+    records = _records(file, header, columns, find_decimal_mark(cells, header.delimiter))
+    unused = [name for at, name in enumerate(header.names) if name and at not in columns.values()]
+    return Reading(header.layout.name, records, unused=unused if header.layout is PROMPTS else ())
+
+
+def _is_bare(names: list[str], line: int) -> bool:
+    """In a text file, a sentence that mentions a prompt is no header."""
+    return line == 1 and all(re.fullmatch(r"\w*", name) for name in names)
 
 
 def _key(name: str) -> str:
+    """Case, spaces and punctuation make no difference."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
 def _columns(header: Header) -> dict[str, int]:
-    columns = {}
-    for name in header.layout.required + header.layout.optional:
-        if header.names.count(_key(name)) > 1:
-            raise InputError(f"line {header.line}: Two columns are called {name}. Keep one.")
-        if _key(name) in header.names:
-            columns[name] = header.names.index(_key(name))
+    known = {_key(name): name for name in header.layout.required + header.layout.optional}
+    columns: dict[str, int] = {}
+    for at, key in enumerate(map(_key, header.names)):
+        if key not in known:
+            continue
+        if known[key] in columns:
+            raise InputError(f"Two columns are called {known[key]}. Keep one of them.")
+        columns[known[key]] = at
+    absent = [key for key, name in known.items() if name not in columns]
+    for name in header.names:
+        alike = difflib.get_close_matches(_key(name), absent, 1, MISSPELLING_LIKENESS)
+        if alike and _key(name) not in known:
+            raise InputError(f"The column {name!r} looks like {known[alike[0]]}. Rename it.")
     return columns
 
 
-def _records(file: TextIO, header: Header) -> Iterator[Record]:
-    columns = _columns(header)
+def _records(
+    file: TextIO, header: Header, columns: dict[str, int], decimal_mark: str | None
+) -> Iterator[Record]:
     width = max(number for number, name in enumerate(header.names, 1) if name)
-    for line, row in _rows(file, header):
+    for line, cells in _rows(file, header):
         place = f"line {line}"
         with faults_at(place):
-            if any(row[width:]):
+            if any(cells[width:]):
                 raise InputError(
-                    f"There are {len(row)} cells, but the header has {width}. "
+                    f"There are {len(cells)} cells, but the header has {width}. "
                     f"Put text that holds {header.delimiter!r} in double quotes."
                 )
-            row += [""] * (width - len(row))
-            record = header.layout.read(place, {name: row[at] for name, at in columns.items()})
+            cells += [""] * (width - len(cells))
+            row = Row({name: cells[at] for name, at in columns.items()}, decimal_mark)
+            record = Record(place, *header.layout.read(row))
         yield record
 
 
 def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, each with the line on which it starts."""
+    """The rows that hold anything but the header again, each with the line on which it starts."""
     csv.field_size_limit(LONGEST_CELL)
     reader = csv.reader(
         islice(file, header.line, None),
@@ -131,9 +111,9 @@ def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
     line = header.line + 1
     try:
         for row in reader:
-            row = [cell.strip() for cell in row]
-            if any(row):
-                yield line, row
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells != header.names:
+                yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
