@@ -88,6 +88,7 @@ class BlockMap:
 def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
     """The map at a recorded step. It reads back only until every block in use is accounted for."""
     spans = reader.spans(row.step, row.step + 1)[:, 1:]
+    tables = np.count_nonzero(spans[:, 1] + spans[:, 2])
     window = FIRST_WINDOW_STEPS
     while True:
         first = max(row.step - window, 0)
@@ -96,7 +97,7 @@ def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
             events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
         )
         # A request gets the first block of its table first, so the rest are in the window too.
-        whole_tables = np.count_nonzero(found.holdings[:, 1] == 0) == len(spans)
+        whole_tables = np.count_nonzero(found.holdings[:, 1] == 0) == tables
         if first == 0 or (whole_tables and found.cached_tokens == row.kv_cached_tokens):
             return found
         window *= 4

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from stepscope_storage.reader import RunReader
 from stepscope_storage.rows import RunSetup, StepRow
+from stepscope_storage.schema import ROLLUP_STEPS
 
 
 class MemoryAccount(NamedTuple):
@@ -49,6 +51,14 @@ def cache_usage(row: StepRow) -> CacheUsage:
         row.kv_filled_tokens / capacity,
         row.kv_allocated_tokens - row.kv_filled_tokens,
     )
+
+
+def fullest_step(reader: RunReader) -> int:
+    """The first step at which requests held the most of the cache."""
+    rollups = reader.rollups(measures=["kv_allocated_tokens"])
+    first = int(rollups["first_step"][rollups["kv_allocated_tokens_max"].idxmax()])
+    steps = reader.steps(first, first + ROLLUP_STEPS, ["kv_allocated_tokens"])
+    return first + int(steps["kv_allocated_tokens"].argmax())
 
 
 def bytes_read(setup: RunSetup, row: StepRow) -> int:

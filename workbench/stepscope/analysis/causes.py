@@ -1,0 +1,131 @@
+"""Why each step took as long as it did, in words, and never more than the record supports.
+
+A cause names the step's work, then whatever disturbed it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from stepscope.analysis.spans import span_work
+from stepscope.analysis.units import format_count, format_ms, format_number
+from stepscope.analysis.usual import SLOW, Usual, bulk_tokens, busy_ms, context
+from stepscope_storage.reader import RunReader
+
+NOTABLE_SHARE = 0.2
+"""An interruption is named when it took this much of its step."""
+MOST_NAMED_REQUESTS = 3
+_STEPS_AT_ONCE = 20_000
+
+Phrases = Iterator[tuple[int, str]]
+"""Step numbers, each with some words."""
+
+
+def step_causes(
+    reader: RunReader, steps: pd.DataFrame, usual: Usual | None = None
+) -> "pd.Series[str]":
+    """A cause for each of `steps`, which may be any of the run's rows, with all their columns."""
+    usual = usual or Usual.of(reader)
+    rows = steps.set_index("step")
+    rows = rows.assign(busy_ms=busy_ms(rows), explained_ms=usual.explained_ms(rows))
+
+    bulk = bulk_tokens(rows) > 0
+    causes = dict(_decoding(rows[~bulk], usual))
+    causes.update(_bulk_work(reader, rows[bulk]) if keeps_cache(reader) else _uncached(rows[bulk]))
+    for step, disturbance in _disturbances(rows, usual):
+        causes[step] = f"{causes[step].removeprefix('ordinary ')}; {disturbance}"
+    return pd.Series([causes[step] for step in rows.index.tolist()], steps.index, str)
+
+
+def keeps_cache(reader: RunReader) -> bool:
+    run = reader.description()
+    return run is None or run.config["cache"] != "none"
+
+
+def _decoding(rows: pd.DataFrame, usual: Usual) -> Phrases:
+    """A step is heavy when it was slow beside the whole run, and its work accounts for that."""
+    heavy = np.minimum(rows["explained_ms"], rows["busy_ms"]) > SLOW * usual.step_ms
+    batches = rows.loc[~heavy, "decode_tokens"]
+    plain = {n: f"ordinary decoding for {format_count(n, 'request')}" for n in batches.unique()}
+    yield from zip(batches.index.tolist(), batches.map(plain).tolist(), strict=True)
+
+    rows = rows[heavy]
+    for step, batch, length in zip(rows.index, rows["decode_tokens"], context(rows), strict=True):
+        if batch / usual.batch >= length / usual.context:
+            yield step, f"a bigger batch: {batch:,} requests, where {usual.batch:,.0f} is usual"
+        else:
+            tokens = f"{length:,.0f} tokens a request"
+            yield step, f"a long context: {tokens}, where {usual.context:,.0f} is usual"
+
+
+def _bulk_work(reader: RunReader, rows: pd.DataFrame) -> Phrases:
+    for first in range(0, len(rows), _STEPS_AT_ONCE):
+        some = rows.iloc[first : first + _STEPS_AT_ONCE]
+        work = span_work(reader, some.index)
+        prefills, recomputations = _by_step(work, "prefill"), _by_step(work, "recomputed")
+        for step, decoded in zip(some.index.tolist(), some["decode_tokens"].tolist(), strict=True):
+            parts = [*_prefills(prefills[step]), *_recomputations(recomputations[step])]
+            yield step, ("shared with " if decoded else "") + " and ".join(parts)
+
+
+def _by_step(work: pd.DataFrame, part: str) -> dict[int, list[tuple[int, int]]]:
+    shares = defaultdict(list)
+    for step, request, tokens in work.loc[work[part] > 0, ["step", "request", part]].to_numpy():
+        shares[int(step)].append((int(request), int(tokens)))
+    return shares
+
+
+def _prefills(shares: list[tuple[int, int]]) -> list[str]:
+    if len(shares) <= MOST_NAMED_REQUESTS:
+        return [f"request {request}'s {tokens:,}-token prefill" for request, tokens in shares]
+    return [f"the prefill of {_crowd(shares)}"]
+
+
+def _recomputations(shares: list[tuple[int, int]]) -> list[str]:
+    if len(shares) <= MOST_NAMED_REQUESTS:
+        return [
+            f"request {request}'s {tokens:,}-token recomputation after its eviction"
+            for request, tokens in shares
+        ]
+    return [f"the recomputation of {_crowd(shares)} after their eviction"]
+
+
+def _crowd(shares: list[tuple[int, int]]) -> str:
+    request, most = max(shares, key=lambda share: share[1])
+    total = sum(tokens for _, tokens in shares)
+    return f"{len(shares):,} requests ({total:,} tokens, {most:,} of them request {request}'s)"
+
+
+def _uncached(rows: pd.DataFrame) -> Phrases:
+    for step, prefill, recomputed in rows[["prefill_tokens", "recomputed_tokens"]].itertuples():
+        parts = [f"a {prefill:,}-token prefill"] if prefill else []
+        if recomputed:
+            parts.append(f"recomputing {format_count(recomputed, 'token')}, as there is no cache")
+        yield step, " and ".join(parts)
+
+
+def _disturbances(rows: pd.DataFrame, usual: Usual) -> Phrases:
+    for column, words in (
+        ("gc_ms", "garbage collection took"),
+        ("recorder_wait_ms", "the recorder fell behind and held it for"),
+    ):
+        notable = rows.loc[rows[column] > NOTABLE_SHARE * rows["step_ms"], column]
+        yield from ((step, f"{words} {format_ms(ms)}") for step, ms in _pairs(notable))
+    yield from ((step, "a kernel was compiled") for step in rows.index[rows["compiled"]])
+    yield from ((step, "the profiler was on") for step in rows.index[rows["profiled"]])
+
+    calm = rows[~(rows["compiled"] | rows["profiled"])]
+    slow = calm[calm["busy_ms"] > SLOW * calm["explained_ms"]]
+    outside = slow["busy_ms"] - slow["device_ms"]
+    on_host = outside - usual.outside_device_ms > (slow["busy_ms"] - slow["explained_ms"]) / 2
+    for step, ms in _pairs(outside[on_host]):
+        yield step, f"held up by the host, not the device: {format_ms(ms)} outside the forward pass"
+    for step, times in _pairs((slow["busy_ms"] / slow["explained_ms"])[~on_host]):
+        slower = f"{format_number(round(times, 1))}× as long as its work accounts for"
+        yield step, f"{slower}, and the record does not say why"
+
+
+def _pairs(values: "pd.Series[float]") -> Iterator[tuple[int, float]]:
+    return zip(values.index.tolist(), values.tolist(), strict=True)

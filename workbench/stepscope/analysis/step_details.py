@@ -1,0 +1,63 @@
+"""Who took part in one step, and what changed for requests in it."""
+
+from typing import NamedTuple
+
+from stepscope.analysis.causes import keeps_cache
+from stepscope.analysis.spans import span_work
+from stepscope.analysis.timeline import describe_eviction
+from stepscope.analysis.units import format_count
+from stepscope.analysis.waits import PAUSED, REASONS, paused_at
+from stepscope_storage.reader import RunReader
+from stepscope_storage.rows import RequestEvent, StepRow
+
+_ENDINGS = {
+    "eos": "finished with an end-of-sequence token",
+    "stop": "finished at a stop string",
+    "length": "finished at its token limit",
+    "rejected": "rejected",
+    "cancelled": "cancelled",
+}
+
+
+class Participant(NamedTuple):
+    request: int
+    activity: str
+    computed_tokens: int
+    cache_tokens: int
+
+
+def participants(reader: RunReader, row: StepRow) -> list[Participant]:
+    """The requests that were running or paused, those with the most to compute first."""
+    paused = paused_at(reader, row)
+    cached = keeps_cache(reader)
+    found = []
+    spans = span_work(reader, [row.step]).drop(columns="step").to_numpy().tolist()
+    for request, start, count, prompt, prefill, recomputed in spans:
+        if not count:
+            activity = PAUSED if request in paused else REASONS["step_budget"]
+        elif not cached:
+            activity = "computing all its tokens, as there is no cache"
+        elif recomputed:
+            activity = "recomputing what it lost when it was evicted"
+        elif prefill:
+            activity = f"prefill of prompt tokens {start + 1:,} to {start + count:,} of {prompt:,}"
+        else:
+            activity = f"decoding output token {start + count - prompt + 1:,}"
+        found.append(Participant(request, activity, count, start + count))
+    return sorted(found, key=lambda each: (-each.computed_tokens, each.request))
+
+
+def changes(reader: RunReader, step: int) -> list[tuple[int, str]]:
+    """Requests, each with what became of it, in the order in which it happened."""
+    return [(e.request, _describe(reader, e)) for e in reader.request_events(step, step + 1)]
+
+
+def _describe(reader: RunReader, event: RequestEvent) -> str:
+    if event.kind == "admitted" and event.tokens:
+        return f"admitted, with {format_count(event.tokens, 'token')} from the prefix cache"
+    if event.kind == "evicted":
+        return f"evicted: {describe_eviction(event.request, event.tokens, event.because_of)}"
+    if event.kind == "finished":
+        end = reader.request_ends(event.request, event.request + 1).get(event.request)
+        return _ENDINGS[end.finish_reason] if end else "finished"
+    return event.kind

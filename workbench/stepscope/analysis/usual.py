@@ -1,0 +1,90 @@
+"""What a step usually takes in a given run, so that "slow" has something to be measured against."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from stepscope_storage.reader import RunReader
+
+SLOW = 1.5
+"""A step is slow when it takes more than this many times what is usual for it."""
+FEWEST_PEERS = 5
+SAMPLED_STEPS = 5_000
+_COLUMNS = (
+    *("step_ms", "device_ms", "gc_ms", "recorder_wait_ms", "compiled", "profiled"),
+    *("prefill_tokens", "recomputed_tokens", "decode_tokens", "kv_read_tokens"),
+)
+
+
+@dataclass(frozen=True)
+class Usual:
+    """Medians over the steps that only decoded and that nothing on record disturbed.
+
+    They are NaN in a run with too few such steps, and then no step counts as slow.
+    """
+
+    step_ms: float
+    batch: float
+    context: float
+    """Cache entries read for each decoded token."""
+    outside_device_ms: float
+    by_work: "pd.Series[float]"
+    """Median step time for each kind of work that the run did often enough, prefill included."""
+
+    @classmethod
+    def of(cls, reader: RunReader) -> Self:
+        count = reader.step_count()
+        # An odd stride does not keep time with block sizes.
+        sample = reader.steps_at(range(0, count, count // SAMPLED_STEPS | 1), _COLUMNS)
+        calm = sample[~(sample["compiled"] | sample["profiled"])]
+        peers = busy_ms(calm).groupby(_work(calm)).agg(["median", "size"])
+        plain = calm[(bulk_tokens(calm) == 0) & (calm["decode_tokens"] > 0)]
+        if len(plain) < FEWEST_PEERS:
+            plain = plain.iloc[:0]
+        return cls(
+            step_ms=float(busy_ms(plain).median()),
+            batch=float(plain["decode_tokens"].median()),
+            context=float(context(plain).median()),
+            outside_device_ms=float((busy_ms(plain) - plain["device_ms"]).clip(lower=0).median()),
+            by_work=peers.loc[peers["size"] >= FEWEST_PEERS, "median"],
+        )
+
+    def peers_ms(self, steps: pd.DataFrame) -> "pd.Series[float]":
+        """The median time of steps with much the same work, or NaN if the run has too few."""
+        return pd.Series(self.by_work.reindex(_work(steps)).to_numpy(), steps.index, float)
+
+    def explained_ms(self, steps: pd.DataFrame) -> "pd.Series[float]":
+        """The time that each step's work accounts for.
+
+        Peers can all be slow together, say while another program runs. So their time counts only
+        as far as the work grew: twice the batch or the context cannot take more than twice as long,
+        and a prompt token cannot cost more than a whole step.
+        """
+        batch = (steps["decode_tokens"] / self.batch).clip(lower=1)
+        reading = (steps["kv_read_tokens"] / (self.batch * self.context)).clip(lower=1)
+        most = self.step_ms * (np.maximum(batch, reading) + bulk_tokens(steps))
+        return pd.Series(np.fmin(self.peers_ms(steps), most), steps.index, float)
+
+
+def bulk_tokens(steps: pd.DataFrame) -> "pd.Series[int]":
+    """Tokens computed in bulk, whether for the first time or again."""
+    return steps["prefill_tokens"] + steps["recomputed_tokens"]
+
+
+def context(steps: pd.DataFrame) -> "pd.Series[float]":
+    return steps["kv_read_tokens"] / steps["decode_tokens"].clip(lower=1)
+
+
+def busy_ms(steps: pd.DataFrame) -> "pd.Series[float]":
+    """Step time less the interruptions that were measured."""
+    return (steps["step_ms"] - steps["gc_ms"] - steps["recorder_wait_ms"]).clip(lower=0)
+
+
+def _work(steps: pd.DataFrame) -> NDArray[np.int64]:
+    """One number for steps whose prompt tokens, batch and cache reads agree within a factor √2."""
+    sizes = np.stack([bulk_tokens(steps), steps["decode_tokens"], steps["kv_read_tokens"]], 1)
+    classes = np.ceil(2 * np.log2(sizes.astype(float) + 1)).astype(np.int64)
+    return classes @ np.array([1 << 16, 1 << 8, 1], np.int64)
