@@ -1,0 +1,1 @@
+"""torch.profiler traces: read once, summarised by step, and compared."""

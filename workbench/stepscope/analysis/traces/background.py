@@ -1,0 +1,44 @@
+"""Parsing in a process of its own, which takes no time or memory from the page's."""
+
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from stepscope.analysis.traces.cache import trace_summary
+from stepscope.errors import InputError
+from stepscope.store import open_store
+
+REFUSED = "refused: "
+
+
+class Parse:
+    """Once `ended`, the summary is in the cache, or else `error` says why not."""
+
+    def __init__(self, path: Path) -> None:
+        self.done = 0.0
+        self.ended = False
+        self.error: str | None = None
+        threading.Thread(target=self._follow, args=[path], daemon=True).start()
+
+    def _follow(self, path: Path) -> None:
+        command = [sys.executable, "-P", "-X", "utf8", "-m", __name__, str(path)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
+            for line in process.stdout or ():
+                if line.startswith(REFUSED):
+                    self.error = line.removeprefix(REFUSED).strip()
+                else:
+                    self.done = float(line)
+        if process.returncode:
+            self.error = (
+                f"Reading {path.name} stopped early, perhaps for lack of memory. "
+                "Free some and try again, or profile fewer steps."
+            )
+        self.ended = True
+
+
+if __name__ == "__main__":
+    try:
+        trace_summary(open_store(), Path(sys.argv[1]), lambda done: print(done, flush=True))
+    except InputError as error:
+        print(f"{REFUSED}{error}")

@@ -1,0 +1,48 @@
+"""Summaries kept on disk, so that a trace is parsed once."""
+
+import hashlib
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from stepscope.analysis.traces.library import traces_folder, write_whole
+from stepscope.analysis.traces.reading import Progress, no_progress, unreadable
+from stepscope.analysis.traces.records import TraceSummary
+from stepscope_storage.store import Store
+
+SUMMARY_VERSION = 1
+"""Raise it whenever the same trace would be summarised differently."""
+
+_SUMMARY = TypeAdapter(TraceSummary)
+
+
+def trace_summary(store: Store, path: Path, progress: Progress = no_progress) -> TraceSummary:
+    kept_at = summary_path(store, path)
+    if kept := read_summary(kept_at):
+        return kept
+    # Only now: torch-tb-profiler takes a second to load.
+    from stepscope.analysis.traces.summarise import summarise
+
+    summary = summarise(path, progress)
+    write_whole(kept_at, _SUMMARY.dump_json(summary))
+    return summary
+
+
+def summary_path(store: Store, path: Path) -> Path:
+    """Beside a trace of the data folder, so that it goes when the trace does. A file that
+    changes gets a new path."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    identity = (SUMMARY_VERSION, path.resolve(), status.st_size, status.st_mtime_ns)
+    name = f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.summary.json"
+    is_ours = path.parent.parent == traces_folder(store)
+    return (path.parent if is_ours else store.home / "trace-summaries") / name
+
+
+def read_summary(kept_at: Path) -> TraceSummary | None:
+    try:
+        return _SUMMARY.validate_json(kept_at.read_bytes())
+    except (OSError, ValidationError):
+        return None

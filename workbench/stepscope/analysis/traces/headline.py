@@ -1,0 +1,56 @@
+"""A trace in one sentence, and the words for its parts."""
+
+from statistics import fmean
+
+from stepscope.analysis.traces.kinds import Kind
+from stepscope.analysis.traces.records import StepSource, TraceSummary
+
+HOST_BOUND_BELOW = 0.5
+GPU_BOUND_FROM = 0.8
+
+STEP_NOTES: dict[StepSource, str] = {
+    "stepscope": "Steps are numbered as the trace labels them.",
+    "profiler": "Steps are the trace's ProfilerStep ranges.",
+    "inferred": "The trace labels no steps, so each is taken to begin where a token just picked "
+    "is embedded.",
+    "none": "The trace has no steps, so the whole of it counts as one.",
+}
+
+
+def headline(trace: TraceSummary) -> str:
+    per = "in all" if trace.step_source == "none" else "a step"
+    if not trace.on_gpu:
+        calls = fmean(sum(row.calls for row in step.operators) for step in trace.steps)
+        facts = f"CPU in operators {trace.busy:.0%} of the time, {_count(calls, 'call')} {per}"
+        if trace.busy < HOST_BOUND_BELOW:
+            return f"{facts}: the time between operators is the bottleneck."
+        return f"{facts}: {_largest_kind(trace)}."
+    launches = fmean(step.launches for step in trace.steps)
+    facts = f"GPU busy {trace.busy:.0%}, {_count(launches, 'launch', 'launches')} {per}"
+    if trace.busy < HOST_BOUND_BELOW:
+        return f"{facts}: the host is the bottleneck."
+    if trace.busy < GPU_BOUND_FROM:
+        return f"{facts}: the GPU often waits for the host, and {_largest_kind(trace)}."
+    return f"{facts}: the GPU is the bottleneck, and {_largest_kind(trace)}."
+
+
+def kind_label(kind: Kind, on_gpu: bool) -> str:
+    """A CPU outside operators is rarely idle: it runs Python."""
+    return "between operators" if kind is Kind.IDLE and not on_gpu else kind.value
+
+
+def device_label(trace: TraceSummary) -> str:
+    return ", ".join(trace.gpus.values()) or "CPU"
+
+
+def _largest_kind(trace: TraceSummary) -> str:
+    work = {kind: time for kind, time in trace.kinds_us.items() if kind is not Kind.IDLE}
+    if not work:
+        return "none of its work was launched inside a step"
+    kind = max(work, key=lambda kind: work[kind])
+    name = "elementwise or other" if kind is Kind.OTHER else kind.value
+    return f"{work[kind] / sum(work.values()):.0%} of its work is {name}"
+
+
+def _count(mean: float, one: str, many: str | None = None) -> str:
+    return f"1 {one}" if round(mean) == 1 else f"{mean:,.0f} {many or one + 's'}"

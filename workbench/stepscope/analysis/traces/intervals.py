@@ -1,0 +1,49 @@
+"""Questions about stretches of time."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+from stepscope.analysis.traces.events import Event
+
+T = TypeVar("T")
+
+
+class Labelled(Generic[T]):
+    """Intervals that do not overlap, each with a value."""
+
+    def __init__(self, intervals: Iterable[tuple[int, int, T]]) -> None:
+        self._intervals = sorted(intervals, key=lambda interval: interval[0])
+        self._starts = [start for start, _, _ in self._intervals]
+
+    def at(self, time: int) -> T | None:
+        index = bisect_right(self._starts, time) - 1
+        if index < 0:
+            return None
+        _, end, value = self._intervals[index]
+        return value if time <= end else None
+
+
+class Coverage:
+    """The time that events cover, counting once where they overlap."""
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._covered_before: list[int] = []
+        for start, end in sorted((event.start, event.end) for event in events):
+            if self._ends and start <= self._ends[-1]:
+                self._ends[-1] = max(self._ends[-1], end)
+            else:
+                self._covered_before.append(self._until(start))
+                self._starts.append(start)
+                self._ends.append(end)
+
+    def between(self, start: int, end: int) -> int:
+        return self._until(end) - self._until(start)
+
+    def _until(self, time: int) -> int:
+        index = bisect_right(self._starts, time) - 1
+        if index < 0:
+            return 0
+        return self._covered_before[index] + min(time, self._ends[index]) - self._starts[index]

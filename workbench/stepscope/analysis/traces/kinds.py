@@ -1,0 +1,51 @@
+"""What kind of work a kernel or an operator does, judged by its name."""
+
+import re
+from enum import StrEnum
+from functools import cache
+
+
+class Kind(StrEnum):
+    MATRIX = "matrix products"
+    ATTENTION = "attention"
+    CACHE = "cache"
+    SAMPLING = "sampling"
+    COMMUNICATION = "communication"
+    COPIES = "copies"
+    OTHER = "other"
+    IDLE = "idle"
+
+
+# The first match wins: attention and collective kernels often have "gemm" in their names too.
+KERNEL_PATTERNS = {
+    Kind.COMMUNICATION: r"nccl|rccl|cross_device_reduce|all_?(reduce|gather)|reduce_?scatter",
+    Kind.CACHE: r"cache|store_kv|write_kv",
+    Kind.ATTENTION: r"attention|attn|flash(?!infer)|fmha|sdpa|with_?paged_?kv",
+    Kind.SAMPLING: r"sampl(e|er|ing)(?<!upsample)(?<!grid_sampler)|multinomial|gumbel",
+    Kind.MATRIX: r"gemm|gemv|nvjet|matmul|cublas|marlin|triton_tem_fused.*mm",
+}
+OPERATOR_PATTERNS = {
+    Kind.COMMUNICATION: r"c10d|^nccl:|^gloo:|record_param_comms",
+    Kind.CACHE: r"cache|^aten::(index|index_put_?|index_copy_?)$",
+    Kind.ATTENTION: r"attention|attn",
+    Kind.SAMPLING: r"^aten::(argmax|multinomial)$",
+    Kind.MATRIX: r"^aten::(linear|matmul|einsum|_\w+_mm|(add|b|badd|addb)?mm|(add)?mv)$",
+}
+
+
+@cache
+def kernel_kind(label: str) -> Kind:
+    return _first_match(KERNEL_PATTERNS, label)
+
+
+@cache
+def operator_kind(stack: tuple[str, ...]) -> Kind:
+    """`stack` runs from the outermost operator inwards. The outermost of a known kind decides,
+    so that a matrix product inside attention is attention."""
+    kinds = (_first_match(OPERATOR_PATTERNS, name) for name in stack)
+    return next((kind for kind in kinds if kind is not Kind.OTHER), Kind.OTHER)
+
+
+def _first_match(patterns: dict[Kind, str], name: str) -> Kind:
+    matches = (kind for kind, pattern in patterns.items() if re.search(pattern, name, re.I))
+    return next(matches, Kind.OTHER)

@@ -1,0 +1,31 @@
+"""Short labels for kernels, whose C++ names run to a thousand characters."""
+
+import re
+from functools import cache
+
+# What a generic kernel really does is among its template arguments.
+GENERIC_KERNEL = re.compile(r"elementwise|^reduce(?=_kernel$)")
+OPERATION = re.compile(
+    r"CUDAFunctor\w*?_(\w+)|\b(?!gpu_|A?B?Unary|Binary)(\w+?)(?:_kernel|_cuda|_?[Ff]unctor|Ops\b)"
+)
+CUTLASS_WRAPPER = re.compile(r"cutlass::(?:Kernel2?|device_kernel)<(.*)", re.S)
+NUMBER_FORMAT = re.compile(r"\b(BFloat16|Half|float|double|long|bool)\b")
+FORMAT_NAMES = {"BFloat16": "bf16", "Half": "fp16", "float": "fp32", "double": "fp64"}
+
+
+@cache
+def kernel_label(name: str) -> str:
+    """`void at::native::elementwise_kernel<4, MulFunctor<float>>(…)` is `elementwise mul, fp32`."""
+    signature = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    if wrapped := CUTLASS_WRAPPER.match(signature):
+        signature = wrapped[1]
+    function, *arguments = re.split(r"[<>(]", signature, maxsplit=1)
+    function = function.rpartition("::")[2].strip()
+    generic = GENERIC_KERNEL.search(function)
+    operation = OPERATION.search("".join(arguments))
+    if not (generic and operation):
+        return function or name
+    label = f"{generic[0]} {(operation[1] or operation[2]).lower()}"
+    if number_format := NUMBER_FORMAT.search(arguments[0]):
+        label += f", {FORMAT_NAMES.get(number_format[1], number_format[1])}"
+    return label

@@ -1,0 +1,87 @@
+"""A trace file's bytes, plain or gzipped, within the size limit."""
+
+import gzip
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from stepscope.errors import InputError
+
+LARGEST_TRACE_BYTES = 2**30
+"""Unpacked."""
+LIMIT_TEXT = "1 GiB"
+CHUNK_BYTES = 2**22
+EVENTS_KEY = b'"traceEvents"'
+GZIP_MAGIC = b"\x1f\x8b"
+
+Progress = Callable[[float], None]
+"""Told the share of the work that is done, from 0 to 1."""
+
+
+def no_progress(done: float) -> None:
+    pass
+
+
+def is_gzipped(path: Path) -> bool:
+    """By content: browsers unpack a download and keep its name."""
+    with path.open("rb") as file:
+        return file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
+
+
+def unpacked_chunks(path: Path, progress: Progress = no_progress) -> Iterator[bytes]:
+    packed, size = is_gzipped(path), path.stat().st_size
+    if size > LARGEST_TRACE_BYTES:
+        raise _too_big(path)
+    with path.open("rb") as file:
+        stream = gzip.GzipFile(fileobj=file) if packed else file
+        unpacked = 0
+        while chunk := stream.read(CHUNK_BYTES):
+            unpacked += len(chunk)
+            if unpacked > LARGEST_TRACE_BYTES:
+                raise _too_big(path)
+            yield chunk
+            progress(file.tell() / size)
+
+
+def read_text(path: Path, progress: Progress = no_progress) -> str:
+    """The trace's JSON. What its first and last bytes rule out is refused before any parsing."""
+    try:
+        chunks = unpacked_chunks(path, progress)
+        data = bytearray(next(chunks, b""))
+        if EVENTS_KEY not in data:
+            raise not_a_trace(path)
+        for chunk in chunks:
+            data += chunk
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise damaged(path) from None
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if not data[-CHUNK_BYTES:].rstrip().endswith(b"}"):
+        raise damaged(path)
+    # The profiler copies names into the file whatever their bytes.
+    return data.decode("utf-8-sig", errors="replace")
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path} cannot be read: {error.strerror}. Give a trace file's path.")
+
+
+def not_a_trace(path: Path) -> InputError:
+    return InputError(
+        f"{path.name} is not a torch.profiler trace: it lists no operators or kernels under "
+        '"traceEvents". Give the file that export_chrome_trace wrote, plain or gzipped.'
+    )
+
+
+def damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path.name} is truncated or damaged. Copy it again, or export it again and let the "
+        "profiler finish writing."
+    )
+
+
+def _too_big(path: Path) -> InputError:
+    return InputError(
+        f"{path.name} is over {LIMIT_TEXT} unpacked, the limit for a trace. Profile fewer steps, "
+        "or turn with_stack off."
+    )

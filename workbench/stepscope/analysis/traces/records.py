@@ -1,0 +1,110 @@
+"""What is known of a trace once it has been read. Times are in microseconds."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from stepscope.analysis.traces.kinds import Kind
+
+StepSource = Literal["stepscope", "profiler", "inferred", "none"]
+
+
+@dataclass(frozen=True)
+class KernelRow:
+    name: str
+    label: str
+    kind: Kind
+    launched_by: str
+    calls: int
+    device_time_us: float
+    longest_us: float
+
+
+@dataclass(frozen=True)
+class OperatorRow:
+    """Times leave out the operators that this one called; totals include them."""
+
+    name: str
+    shapes: str | None
+    """None in a row that covers inputs of every shape."""
+    calls: int
+    host_time_us: float
+    host_total_us: float
+    device_time_us: float
+    device_total_us: float
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Each table is ordered by time, most first."""
+
+    kernels: list[KernelRow]
+    operators: list[OperatorRow]
+    operators_by_shape: list[OperatorRow]
+
+    @property
+    def kernel_count(self) -> int:
+        return sum(row.calls for row in self.kernels)
+
+    @property
+    def kernel_time_us(self) -> float:
+        return round(sum(row.device_time_us for row in self.kernels), 3)
+
+
+@dataclass(frozen=True)
+class Step(Tables):
+    number: int
+    start_us: float
+    """When the host began it, on the trace's own clock."""
+    end_us: float
+    wall_us: float
+    """Since the step before ended, less any wait for requests."""
+    busy_us: float
+    """The part of `wall_us` with work on the GPU or, in a CPU trace, inside an operator."""
+    launches: int
+    """Calls that started kernels. A CUDA graph's replay is one."""
+    kinds_us: dict[Kind, float]
+    host_parts_us: dict[str, float]
+    """The host's time in schedule, forward, sample and collect, where the trace labels them."""
+
+    @property
+    def busy(self) -> float:
+        return self.busy_us / self.wall_us if self.wall_us else 0.0
+
+
+@dataclass(frozen=True)
+class MemoryCurve:
+    device: str
+    time_us: list[float]
+    allocated_bytes: list[int]
+    reserved_bytes: list[int]
+
+
+@dataclass(frozen=True)
+class TraceSummary(Tables):
+    """Its own tables cover the whole trace, with whatever lies outside the steps."""
+
+    gpus: dict[str, str]
+    """The name of each GPU that did any work, by index."""
+    step_source: StepSource
+    steps: list[Step]
+    """Never empty: a trace without steps is taken as one."""
+    memory: list[MemoryCurve]
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.gpus)
+
+    @property
+    def step_us(self) -> float:
+        return fmean(step.wall_us for step in self.steps)
+
+    @property
+    def busy(self) -> float:
+        return fmean(step.busy_us for step in self.steps) / self.step_us if self.step_us else 0.0
+
+    @property
+    def kinds_us(self) -> dict[Kind, float]:
+        """For the mean step, without the kinds that never occur."""
+        means = {kind: fmean(step.kinds_us[kind] for step in self.steps) for kind in Kind}
+        return {kind: time for kind, time in means.items() if time}

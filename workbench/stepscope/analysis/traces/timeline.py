@@ -1,0 +1,57 @@
+"""A trace as Perfetto should see it: its GPUs named, and counters added as tracks."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stepscope.analysis.traces.reading import EVENTS_KEY, unpacked_chunks
+from stepscope.analysis.traces.records import TraceSummary
+from stepscope_storage.reader import RunReader
+
+# Just past Linux's largest process id.
+COUNTERS_PROCESS = 2**22 + 1
+KV_TRACKS = {
+    "kv_allocated_tokens": "KV allocated",
+    "kv_filled_tokens": "KV filled",
+    "kv_cached_tokens": "KV cached",
+}
+
+
+def timeline_chunks(path: Path, trace: TraceSummary, reader: RunReader | None) -> Iterator[bytes]:
+    """The file's JSON, unparsed, with our events put at the head of its list."""
+    added = [*_names(trace), *_memory_counters(trace)]
+    if reader:
+        added += _kv_counters(trace, reader)
+    chunks = unpacked_chunks(path)
+    head = next(chunks)
+    inside = head.index(b"[", head.index(EVENTS_KEY)) + 1
+    yield head[head.index(b"{") : inside]
+    yield "".join(f"{json.dumps(event)}," for event in added).encode()
+    yield head[inside:]
+    yield from chunks
+
+
+def _names(trace: TraceSummary) -> Iterator[dict[str, Any]]:
+    """The profiler calls every GPU "python". Perfetto keeps the name with the latest time."""
+    metadata = {"ph": "M", "tid": 0, "ts": trace.steps[-1].end_us}
+    names = {int(index): f"GPU: {name}" for index, name in trace.gpus.items() if index.isdecimal()}
+    for process, name in (names | {COUNTERS_PROCESS: "Counters"}).items():
+        yield metadata | {"name": "process_name", "pid": process, "args": {"name": name}}
+
+
+def _memory_counters(trace: TraceSummary) -> Iterator[dict[str, Any]]:
+    for curve in trace.memory:
+        for time_us, allocated in zip(curve.time_us, curve.allocated_bytes, strict=True):
+            yield _counter(f"{curve.device} memory", time_us, bytes=allocated)
+
+
+def _kv_counters(trace: TraceSummary, reader: RunReader) -> Iterator[dict[str, Any]]:
+    for step in trace.steps:
+        if row := reader.step(step.number):
+            for column, track in KV_TRACKS.items():
+                yield _counter(track, step.start_us, tokens=getattr(row, column))
+
+
+def _counter(name: str, time_us: float, **values: int) -> dict[str, Any]:
+    return {"ph": "C", "name": name, "pid": COUNTERS_PROCESS, "ts": time_us, "args": values}

@@ -1,0 +1,1 @@
+"""Profiler traces: their page, their timeline and their panel on the page of a run."""

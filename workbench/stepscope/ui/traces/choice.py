@@ -1,0 +1,145 @@
+"""Choosing traces, by the address, from a list or by upload, and waiting for their summaries."""
+
+from pathlib import Path
+
+import streamlit as st
+
+from stepscope.analysis.traces.background import Parse
+from stepscope.analysis.traces.cache import read_summary, summary_path
+from stepscope.analysis.traces.library import (
+    all_traces,
+    find_trace,
+    keep_upload,
+    key_of,
+    remove_upload,
+    run_of,
+    run_trace,
+    stem_of,
+    window_of,
+)
+from stepscope.analysis.traces.reading import LARGEST_TRACE_BYTES, LIMIT_TEXT
+from stepscope.analysis.traces.records import TraceSummary
+from stepscope.errors import InputError
+from stepscope.store import open_store
+from stepscope.ui.links import selected_step
+from stepscope.ui.text import literal, show_error
+from stepscope_storage.errors import StoreError
+
+# Prefixes of the address's parameters: `run` or `file`, and `other_run` or `other_file`.
+FIRST, SECOND = "", "other_"
+POLL_S = 0.4
+
+_parses: dict[Path, Parse] = {}
+"""Shared by all sessions, so that a reload or a second tab joins the parse under way."""
+
+
+def choose_traces() -> tuple[Path | None, Path | None]:
+    first_column, second_column, upload_column = st.columns(3)
+    with upload_column:
+        _upload()
+    traces = all_traces(open_store())
+    first = _addressed(FIRST, default=next(iter(traces.values()), None))
+    second = _addressed(SECOND, default=None)
+    labels = {key: trace_label(path) for key, path in traces.items()}
+    with first_column:
+        _select("Trace", FIRST, first, labels, placeholder="None yet")
+    with second_column:
+        _select("Compare with", SECOND, second, labels, placeholder="Another trace")
+    if refusal := st.session_state.pop("trace_refusal", None):
+        show_error(refusal)
+    return first, second
+
+
+def trace_label(path: Path) -> str:
+    run_id, steps = run_of(path), window_of(path)
+    if run_id is None or not steps:
+        return f"{stem_of(path.name)} · {path.parent.name}"
+    return f"Run {run_id} · {window_text(steps)}"
+
+
+def window_text(steps: range) -> str:
+    return f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+
+
+def summary_when_ready(path: Path) -> TraceSummary | None:
+    """None, with a progress bar, while the trace is being parsed. The page reruns when it is."""
+    kept_at = summary_path(open_store(), path)
+    if kept_at not in _parses:
+        if trace := read_summary(kept_at):
+            return trace
+        _parses[kept_at] = Parse(path)
+    parse = _parses[kept_at]
+    if not parse.ended:
+        _progress(parse, path.name)
+        return None
+    _parses.pop(kept_at, None)
+    if parse.error and run_of(path) is None:
+        st.session_state["trace_refusal"] = parse.error
+        discard_upload(path)
+    if parse.error:
+        raise InputError(parse.error)
+    return read_summary(kept_at)
+
+
+def discard_upload(path: Path) -> None:
+    remove_upload(path)
+    for side in (FIRST, SECOND):
+        if st.query_params.get(f"{side}file") == key_of(path):
+            _address(side, None)
+    st.rerun()
+
+
+@st.fragment(run_every=POLL_S)
+def _progress(parse: Parse, name: str) -> None:
+    if parse.ended:
+        st.rerun()
+    st.progress(parse.done, text=literal(f"Reading {name}"))
+
+
+def _addressed(side: str, default: Path | None) -> Path | None:
+    try:
+        if key := st.query_params.get(f"{side}file"):
+            return find_trace(open_store(), key)
+        if run_id := st.query_params.get(f"{side}run"):
+            return run_trace(open_store(), run_id, selected_step())
+    except (InputError, StoreError) as error:
+        st.session_state["trace_refusal"] = str(error)
+        return None
+    return default
+
+
+def _address(side: str, key: str | None) -> None:
+    for name in (f"{side}run", f"{side}file", "step"):
+        st.query_params.pop(name, None)
+    if key:
+        st.query_params[f"{side}file"] = key
+
+
+def _select(
+    label: str, side: str, chosen: Path | None, labels: dict[str, str], placeholder: str
+) -> None:
+    widget = f"{side}trace_choice"
+    st.session_state[widget] = key_of(chosen) if chosen else None
+    st.selectbox(
+        label,
+        list(labels),
+        index=None,
+        format_func=labels.__getitem__,
+        key=widget,
+        placeholder=placeholder,
+        on_change=lambda: _address(side, st.session_state[widget]),
+    )
+
+
+def _upload() -> None:
+    # A new key empties the widget, and lets Streamlit drop the file from memory.
+    uploads = st.session_state.setdefault("trace_uploads", 0)
+    file = st.file_uploader(
+        f"Upload a torch.profiler trace, plain or gzipped, up to {LIMIT_TEXT} unpacked",
+        key=f"trace_upload_{uploads}",
+        max_upload_size=LARGEST_TRACE_BYTES // 2**20,
+    )
+    if file:
+        st.session_state["trace_uploads"] += 1
+        _address(FIRST, key_of(keep_upload(open_store(), file.name, file.getbuffer())))
+        st.rerun()

@@ -1,0 +1,180 @@
+"""The trace page: one trace from its summary down to its timeline, or two side by side."""
+
+from pathlib import Path
+from statistics import fmean
+
+import streamlit as st
+
+from stepscope.analysis.traces.difference import SAME_WITHIN, difference
+from stepscope.analysis.traces.headline import STEP_NOTES, device_label, headline
+from stepscope.analysis.traces.library import run_of
+from stepscope.analysis.traces.records import Step, Tables, TraceSummary
+from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
+from stepscope.ui.chart import chart
+from stepscope.ui.links import page_link, select_step, selected_step
+from stepscope.ui.text import literal
+from stepscope.ui.traces.choice import (
+    choose_traces,
+    discard_upload,
+    summary_when_ready,
+    trace_label,
+)
+from stepscope.ui.traces.figures import mean_steps_figure, memory_figure, steps_figure
+from stepscope.ui.traces.tables import changes_table, kernels_table, kinds_table, operators_table
+from stepscope.ui.traces.timeline import timeline
+
+OVERHEAD_NOTE = "The profiler slows the host, so steps are longer here than without it."
+
+
+def trace_page() -> None:
+    st.title("Traces")
+    first, second = choose_traces()
+    if first is None:
+        st.info(
+            "A trace shows the kernels and operators behind each step. Upload one, or open a "
+            "run, pick a step and use its **Profile** tab."
+        )
+        return
+    trace = summary_when_ready(first)
+    other = summary_when_ready(second) if second and trace else None
+    if trace and second and other:
+        _side_by_side((first, trace), (second, other))
+    elif trace and not second:
+        _one_trace(first, trace)
+
+
+def _one_trace(path: Path, trace: TraceSummary) -> None:
+    step = next((step for step in trace.steps if step.number == selected_step()), None)
+    st.header(literal(headline(trace)), anchor=False)
+    st.caption(literal(f"{device_label(trace)}. {STEP_NOTES[trace.step_source]} {OVERHEAD_NOTE}"))
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        _step_choice(trace, step)
+        st.space("stretch")
+        _actions(path, step)
+    _figures(trace, step)
+    chart_column, table_column = st.columns([3, 2], gap="large")
+    with chart_column:
+        if click := chart(steps_figure(trace, step), key="trace_steps", clicks=True):
+            select_step(int(click.x))
+            st.rerun()
+    with table_column:
+        kinds_table(step.kinds_us if step else trace.kinds_us, trace.on_gpu)
+        _host_parts([step] if step else trace.steps)
+    _details(path, trace, step)
+
+
+def _step_choice(trace: TraceSummary, step: Step | None) -> None:
+    numbers = {"All steps": None} | {f"Step {step.number}": step.number for step in trace.steps}
+
+    def choose() -> None:
+        number = numbers[st.session_state["trace_step"]]
+        if number is None:
+            st.query_params.pop("step", None)
+        else:
+            select_step(number)
+
+    st.session_state["trace_step"] = f"Step {step.number}" if step else "All steps"
+    st.selectbox("Step", list(numbers), key="trace_step", on_change=choose, width=220)
+
+
+def _actions(path: Path, step: Step | None) -> None:
+    if run_id := run_of(path):
+        page_link("run", "Open the run", id=run_id, step=step.number if step else None)
+    elif st.button("Delete this upload", icon=":material/delete:"):
+        discard_upload(path)
+    st.download_button(
+        "Download", path.read_bytes, path.name, icon=":material/download:", on_click="ignore"
+    )
+
+
+def _figures(trace: TraceSummary, step: Step | None) -> None:
+    tables: Tables = step or trace
+    figures = {
+        "Step time" if step else "Mean step time": format_ms(
+            (step.wall_us if step else trace.step_us) / 1000
+        ),
+        "GPU busy" if trace.on_gpu else "In operators": format_share((step or trace).busy),
+    }
+    scope = "in the step" if step else "in all"
+    if trace.on_gpu:
+        figures[f"Kernels {scope}"] = f"{tables.kernel_count:,}"
+        figures[f"Kernel time {scope}"] = format_ms(tables.kernel_time_us / 1000)
+    figures[f"Operator calls {scope}"] = f"{sum(row.calls for row in tables.operators):,}"
+    for column, (label, value) in zip(st.columns(len(figures)), figures.items(), strict=True):
+        column.metric(label, value)
+
+
+def _host_parts(steps: list[Step]) -> None:
+    parts = dict.fromkeys(part for step in steps for part in step.host_parts_us)
+    times = {part: fmean(step.host_parts_us.get(part, 0) for step in steps) for part in parts}
+    if times:
+        listed = ", ".join(f"{part} {format_ms(time / 1000)}" for part, time in times.items())
+        st.caption(f"On the host: {listed}.")
+
+
+def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
+    tables: Tables = step or trace
+    panels = {
+        "Kernels": lambda: kernels_table(tables.kernels),
+        "Operators": lambda: _operators(tables, trace.on_gpu),
+        "Timeline": lambda: _timeline(path, trace, step),
+        "Memory": lambda: _memory(trace, step),
+    }
+    if not trace.on_gpu:
+        del panels["Kernels"]
+    tabs = st.tabs(list(panels), key=f"trace_tabs_{len(panels)}", on_change="rerun")
+    for tab, panel in zip(tabs, panels.values(), strict=True):
+        if tab.open:
+            with tab:
+                panel()
+
+
+def _operators(tables: Tables, on_gpu: bool) -> None:
+    by_shape = st.toggle("Split by input shapes")
+    operators_table(tables.operators_by_shape if by_shape else tables.operators, on_gpu)
+    note = "A time leaves out the operators that this one calls; a total includes them."
+    if on_gpu:
+        note += " Kernels of CUDA graphs and direct Triton launches belong to no operator."
+    st.caption(note)
+
+
+def _timeline(path: Path, trace: TraceSummary, step: Step | None) -> None:
+    timeline(path, trace, step)
+    st.caption("Click the timeline, then zoom with W and S and pan with A and D.")
+
+
+def _memory(trace: TraceSummary, step: Step | None) -> None:
+    if not trace.memory:
+        st.info(
+            "The trace has no memory events: its steps allocated nothing, or it was made "
+            "without `profile_memory=True`."
+        )
+    for index, curve in enumerate(trace.memory):
+        since = ", counting from the start of profiling" if curve.device == "CPU" else ""
+        peak = format_bytes(max(curve.allocated_bytes))
+        st.caption(literal(f"Tensors on the {curve.device} peak at {peak}{since}."))
+        chart(memory_figure(curve, trace.steps, step), key=f"trace_memory_{index}")
+
+
+def _side_by_side(first: tuple[Path, TraceSummary], second: tuple[Path, TraceSummary]) -> None:
+    changes = difference(first[1], second[1])
+    st.header(literal(changes.headline), anchor=False)
+    for warning in changes.warnings:
+        st.warning(literal(warning))
+    sides = {"First": first, "Second": second}
+    for column, (which, (path, trace)) in zip(st.columns(2), sides.items(), strict=True):
+        with column.container(border=True, height="stretch"):
+            st.markdown(f"**{which}** · {literal(trace_label(path))}")
+            st.markdown(literal(headline(trace)))
+            st.caption(literal(f"{format_count(len(trace.steps), 'step')}, {device_label(trace)}"))
+    chart(mean_steps_figure(first[1], second[1]), key="trace_means")
+    tables = {
+        "Kernels": ("Kernel", changes.kernels),
+        "Operators on the GPU": ("Operator", changes.operators_on_device),
+        "Operators on the host": ("Operator", changes.operators_on_host),
+    }
+    tables = {title: table for title, table in tables.items() if table[1]}
+    for tab, (subject, rows) in zip(st.tabs(list(tables)), tables.values(), strict=True):
+        with tab:
+            changes_table(rows, subject)
+    st.caption(f"Figures are for the mean step. A time within {SAME_WITHIN:.0%} is the same.")

@@ -1,0 +1,96 @@
+"""The sortable tables of a trace. A dataframe shows names as they are, with no Markdown."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from stepscope.analysis.traces.difference import Change
+from stepscope.analysis.traces.headline import kind_label
+from stepscope.analysis.traces.kinds import Kind
+from stepscope.analysis.traces.records import KernelRow, OperatorRow
+
+TEXT_WIDTHS = {"Kernel": 280, "Kind": 120, "Full name": 160}
+
+
+def kinds_table(kinds_us: dict[Kind, float], on_gpu: bool) -> None:
+    times = {kind_label(kind, on_gpu): time for kind, time in kinds_us.items() if time}
+    _show(
+        {"Kind": list(times), "µs a step": list(times.values()), "Share": _shares(times.values())}
+    )
+
+
+def kernels_table(rows: Sequence[KernelRow]) -> None:
+    times = [row.device_time_us for row in rows]
+    _show(
+        {
+            "Kernel": [row.label for row in rows],
+            "Kind": [row.kind.value for row in rows],
+            "Launched by": [row.launched_by for row in rows],
+            "Calls": [row.calls for row in rows],
+            "Total µs": times,
+            "Share": _shares(times),
+            "Mean µs": [row.device_time_us / row.calls for row in rows],
+            "Longest µs": [row.longest_us for row in rows],
+            "Full name": [row.name for row in rows],
+        }
+    )
+
+
+def operators_table(rows: Sequence[OperatorRow], on_gpu: bool) -> None:
+    shapes = [row.shapes for row in rows]
+    device = {
+        "GPU µs": [row.device_time_us for row in rows],
+        "GPU total µs": [row.device_total_us for row in rows],
+    }
+    _show(
+        {
+            "Operator": [row.name for row in rows],
+            **({"Input shapes": shapes} if any(shapes) else {}),
+            "Calls": [row.calls for row in rows],
+            **(device if on_gpu else {}),
+            "Host µs": [row.host_time_us for row in rows],
+            "Host total µs": [row.host_total_us for row in rows],
+            "Share of host": _shares([row.host_time_us for row in rows]),
+        }
+    )
+
+
+def changes_table(changes: Sequence[Change], subject: str) -> None:
+    has_full_names = any(change.name != change.label for change in changes)
+    _show(
+        {
+            subject: [change.label for change in changes],
+            "Change": [change.change for change in changes],
+            "Difference µs": [change.difference_us for change in changes],
+            "First µs": [change.first_us for change in changes],
+            "Second µs": [change.second_us for change in changes],
+            "First calls": [change.first_calls for change in changes],
+            "Second calls": [change.second_calls for change in changes],
+            **({"Full name": [change.name for change in changes]} if has_full_names else {}),
+        }
+    )
+
+
+def _shares(times: Collection[float]) -> list[float]:
+    total = sum(times) or 1
+    return [100 * time / total for time in times]
+
+
+def _show(columns: dict[str, list[Any]]) -> None:
+    st.dataframe(
+        pd.DataFrame(columns),
+        hide_index=True,
+        column_config={name: _column(name) for name in columns},
+    )
+
+
+def _column(name: str) -> Any:
+    if name.startswith("Share"):
+        return st.column_config.ProgressColumn(format="%.1f%%", min_value=0, max_value=100)
+    if "µs" in name:
+        return st.column_config.NumberColumn(format="%+,.1f" if "Difference" in name else "%,.1f")
+    if "calls" in name.lower():
+        return st.column_config.NumberColumn(format="localized")
+    return st.column_config.TextColumn(width=TEXT_WIDTHS.get(name))
