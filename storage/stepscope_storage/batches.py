@@ -1,7 +1,7 @@
 """Turns a batch of the engine's facts into rows.
 
-The driver gives the interpreter's lock up for every statement, and a busy loop takes 5 ms to hand it back.
-So each table gets one INSERT of many rows, not one for each row.
+The driver gives the interpreter's lock up for every statement, and a busy loop takes 5 ms to
+hand it back. So each table gets one INSERT of many rows, not one for each row.
 """
 
 import json

@@ -17,9 +17,9 @@ class Owners:
         self._folder = folder
 
     @contextmanager
-    def hold(self) -> Iterator[str]:
+    def hold(self, owner: str | None = None) -> Iterator[str]:
         """A new owner, alive until the block or the process ends."""
-        owner = new_id()
+        owner = owner or new_id()
         try:
             with FileLock(self._path(owner), thread_local=False):
                 yield owner

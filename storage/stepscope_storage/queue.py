@@ -97,7 +97,10 @@ class Queue:
         return cancel, profile_steps
 
     def report(self, run_id: str, stage: str, fraction: float | None = None) -> None:
-        self._update_running(run_id, stage=stage, fraction=fraction)
+        """Progress before the first step. A report that comes after `begin` is stale."""
+        preparing = update(runs).where(runs.c.id == run_id, _RUNNING, runs.c.setup.is_(None))
+        with self._catalog.write() as connection:
+            connection.execute(preparing.values(stage=stage, fraction=fraction))
 
     def resolve(self, run_id: str, config: dict[str, Any], device: str) -> None:
         """Replace the settings as given by those that the process filled in."""

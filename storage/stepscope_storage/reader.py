@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sqlalchemy import Boolean, ColumnElement, Float, Integer, Select, and_, func, select
+from sqlalchemy import Boolean, ColumnElement, Float, Integer, Select, Table, and_, func, select
 
 from stepscope_storage import schema
 from stepscope_storage.database import RUN_FILE, Database
@@ -112,7 +112,13 @@ class RunReader:
         return events[np.searchsorted(events[:, 0], first) : stop]
 
     def request_count(self) -> int:
-        rows = self._rows(select(func.count()).select_from(schema.requests))
+        return self._count(schema.requests)
+
+    def ended_request_count(self) -> int:
+        return self._count(schema.request_ends)
+
+    def _count(self, table: Table) -> int:
+        rows = self._rows(select(func.count()).select_from(table))
         return int(rows[0][0]) if rows else 0
 
     def requests(self, first: int = 0, end: int | None = None) -> list[RequestRow]:

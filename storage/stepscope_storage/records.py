@@ -62,7 +62,7 @@ class RunInfo(NamedTuple):
     warmup: bool
     priority: int
     owner: str | None
-    """The process that carries the run, or has reserved it."""
+    """The process that reserved or claimed the run."""
     stage: str | None
     fraction: float | None
     cancel_requested: bool
@@ -94,3 +94,5 @@ class WorkerInfo(NamedTuple):
     owner: str
     pid: int
     heartbeat_at: float
+    gpus: int = 0
+    """How many the machine has. Their workers start a little after the CPU's."""

@@ -67,7 +67,7 @@ workers = Table(
     catalog,
     _key("device", Text),
     *_columns(description=Text, memory_total_bytes=Integer, memory_free_bytes=Integer),
-    *_columns(model=Text, owner=Text, pid=Integer, heartbeat_at=Float),
+    *_columns(model=Text, owner=Text, pid=Integer, heartbeat_at=Float, gpus=Integer),
 )
 
 run_file = MetaData()

@@ -22,7 +22,7 @@ from stepscope_storage.registers import Experiments, Workers
 from stepscope_storage.schema import description, runs
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
-DIED = "The process that carried this run died, perhaps killed for lack of memory. Run it again."
+DIED = "The process that carried this run died: it was killed, or it crashed. Run it again."
 
 
 def default_home() -> Path:
@@ -107,7 +107,7 @@ class Store:
             update(runs)
             .where(runs.c.id == run_id, runs.c.status == "running")
             .values(status=status, error=error, summary=summary, ended_at=time.time())
-            .values(owner=None, stage=None, fraction=None)
+            .values(stage=None, fraction=None)
         )
         with self.catalog.write() as connection:
             if connection.execute(ending).rowcount:
@@ -122,27 +122,35 @@ class Store:
             owners = connection.scalars(query.distinct()).all()
         for owner in owners:
             if not self.owners.alive(owner):
-                self.abandon(owner, DIED)
+                self.abandon(owner)
 
-    def abandon(self, owner: str, reason: str) -> None:
+    def abandon(self, owner: str, reason: str = DIED) -> None:
         """End what a dead owner left. A run that the user had cancelled is no failure."""
         owned = runs.c.owner == owner
+        release = update(runs).where(owned, runs.c.status == "queued").values(owner=None)
+        running = select(runs.c.id, runs.c.cancel_requested).where(
+            owned, runs.c.status == "running"
+        )
         with self.catalog.write() as connection:
-            connection.execute(
-                update(runs).where(owned, runs.c.status == "queued").values(owner=None)
-            )
-            left = connection.execute(select(runs.c.id, runs.c.cancel_requested).where(owned)).all()
+            connection.execute(release)
+            left = connection.execute(running).all()
         for run_id, cancelled in left:
             self.finish(run_id, *(("cancelled", None) if cancelled else ("failed", reason)))
+        # A reader may have noticed the death first, without knowing its cause.
+        unexplained = select(runs.c.id).where(owned, runs.c.error == DIED, runs.c.error != reason)
+        with self.catalog.read() as connection:
+            run_ids = connection.scalars(unexplained).all()
+        for run_id in run_ids:
+            self._amend(run_id, error=reason)
 
     def rename(self, run_id: str, name: str | None) -> None:
-        self._label(run_id, name=name or None)
+        self._amend(run_id, name=name or None)
 
     def set_notes(self, run_id: str, notes: str) -> None:
-        self._label(run_id, notes=notes)
+        self._amend(run_id, notes=notes)
 
     def set_tags(self, run_id: str, tags: Sequence[str]) -> None:
-        self._label(run_id, tags=list(dict.fromkeys(tags)))
+        self._amend(run_id, tags=list(dict.fromkeys(tags)))
 
     def delete(self, run_id: str) -> None:
         """Remove a run that is not running, with its file and its traces."""
@@ -156,9 +164,9 @@ class Store:
         if self.trace_folder(run_id).exists():
             shutil.rmtree(self.trace_folder(run_id))
 
-    def _label(self, run_id: str, **labels: Any) -> None:
+    def _amend(self, run_id: str, **values: Any) -> None:
         with self.catalog.write() as connection:
-            connection.execute(update(runs).where(runs.c.id == run_id).values(labels))
+            connection.execute(update(runs).where(runs.c.id == run_id).values(values))
             run = _fetch(connection, run_id)
             if run.ended:  # otherwise the recorder is the file's writer, and `finish` copies them
                 self._copy_to_file(run)

@@ -1,1 +1,75 @@
-"""The `stepscope` command."""
+"""The command line. A command is a module here with `add_arguments(parser)` and `execute(args)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from stepscope.cli.output import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain
+from stepscope.errors import InputError
+from stepscope_storage.errors import StoreError
+
+# Only the chosen command's module is imported, which keeps --help quick.
+COMMANDS = {
+    "run": "Run and record one job in this process.",
+    "runs": "List past runs.",
+    "show": "Show one run.",
+    "export": "Write one of a run's tables.",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except (InputError, StoreError) as error:
+        complain(str(error))
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`; Python would flush again on exit, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    return status
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0].startswith("-"):
+        return _serve_page(argv)
+    name, *rest = argv
+    if name not in COMMANDS:
+        raise InputError(f"There is no command {name!r}. Use one of: {', '.join(COMMANDS)}.")
+    command = import_module(f"stepscope.cli.{name.replace('-', '_')}")
+    parser = Parser(f"stepscope {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    # Intermixed parsing lets prompts stand between flags, but loses the meaning of `--`.
+    args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
+    return int(command.execute(args))
+
+
+def _serve_page(argv: list[str]) -> int:
+    commands = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
+    parser = Parser(
+        "stepscope",
+        usage="stepscope [--host HOST] [--port PORT]\n       stepscope COMMAND [--help] ...",
+        description="With no command: start the page and a worker for each device.",
+        epilog=f"commands:\n{commands}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--host", help="The address to listen on (default: 127.0.0.1).")
+    parser.add_argument("--port", type=int, help="The port (default: 8501; 0 takes a free one).")
+    args = parser.parse_args(argv)
+
+    from stepscope.ui.server import serve
+
+    serve(**vars(args))
+    return DONE

@@ -1,0 +1,38 @@
+"""`stepscope export`"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from stepscope.analysis.tables import FORMATS, TABLES, export_table
+from stepscope.cli.output import DONE, printable
+from stepscope.errors import InputError
+from stepscope.store import open_store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="A run's id, as `stepscope runs` lists it.")
+    parser.add_argument("--table", choices=TABLES, default="steps", help="Default: steps.")
+    parser.add_argument("--format", choices=FORMATS, help="Default: the file's suffix, or csv.")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="Default: standard output.")
+
+
+def execute(args: argparse.Namespace) -> int:
+    suffix = args.output.suffix[1:].lower() if args.output else None
+    file_format = args.format or (suffix if suffix in FORMATS else "csv")
+    to_terminal = args.output is None and sys.stdout.isatty()
+    if to_terminal and file_format == "parquet":
+        raise InputError("Parquet is not text. Give --output FILE, or redirect standard output.")
+    data = export_table(open_store(), args.run, args.table, file_format)
+    if args.output:
+        try:
+            args.output.write_bytes(data)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {args.output}: {error.strerror}. Give --output another file."
+            ) from None
+    elif to_terminal:
+        print(printable(data.decode().replace("\r\n", "\n")), end="")
+    else:
+        sys.stdout.buffer.write(data)
+    return DONE

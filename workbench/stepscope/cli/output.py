@@ -1,0 +1,47 @@
+"""What commands print, and their exit statuses. Text from users and models stays text."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pydantic_core import to_json
+
+DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+# Control characters but tab and newline: they can move the cursor, or command the terminal.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def one_line(text: str, width: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def complain(message: str) -> None:
+    print(f"stepscope: {printable(message)}", file=sys.stderr)
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json", action="store_true", default=False, help="Print one JSON document, nothing else."
+    )
+
+
+def print_json(document: Any, exclude: set[str] | None = None) -> None:
+    """Takes dataclasses and pydantic models too. NaN and infinities become null."""
+    text = to_json(document, exclude=exclude, inf_nan_mode="null").decode()
+    print(_CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text))
+
+
+def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] | None = None) -> None:
+    lines = [header, *rows] if header else rows
+    cells = [[printable(" ".join(str(cell).split())) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -1,0 +1,58 @@
+"""`stepscope run`"""
+
+import argparse
+import sys
+from contextlib import redirect_stdout, suppress
+
+from stepscope.cli.flags import add_settings, config_from
+from stepscope.cli.output import (
+    BAD_INPUT,
+    DONE,
+    FAILED,
+    INTERRUPTED,
+    add_json_flag,
+    complain,
+    print_json,
+)
+from stepscope.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [PROMPT ...] [settings] [--json]"
+    add_json_flag(parser)
+    add_settings(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    config = config_from(args)
+
+    # These take seconds, which --help and a mistyped flag should not wait for.
+    from stepscope.analysis.report import run_report
+    from stepscope.api import reserved_run, run_here
+    from stepscope.cli.follow import following
+    from stepscope.cli.show import closing_line, print_report
+    from stepscope.store import open_store
+
+    store, outcome = open_store(), None
+    streams = len(config.prompts) == 1 and not (args.json or config.prefill_only)
+    with (
+        reserved_run(config) as (run_id, owner),
+        following(store, run_id, sys.stdout if streams else None),
+        redirect_stdout(sys.stderr),  # what a library prints is neither the answer nor JSON
+        suppress(KeyboardInterrupt),
+    ):
+        outcome = run_here(run_id, owner)
+
+    report = run_report(store, run_id)
+    refused = outcome is not None and isinstance(outcome.error, InputError)
+    if args.json and (report.requests or not refused):
+        print_json(report, exclude={"logits"})
+    elif streams and not refused:
+        print(closing_line(report), file=sys.stderr)
+    elif not refused:
+        print_report(report)
+    if report.error:
+        complain(report.error)
+    if outcome is None:
+        return INTERRUPTED
+    return BAD_INPUT if refused else DONE if report.status == "finished" else FAILED

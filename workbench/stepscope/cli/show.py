@@ -1,0 +1,116 @@
+"""`stepscope show`, and a run's report as text."""
+
+import argparse
+from statistics import fmean
+
+from stepscope.analysis.report import RequestReport, RunOverview, RunReport, run_report
+from stepscope.analysis.summary import Summary
+from stepscope.analysis.units import format_bytes, format_count, format_ms, format_number
+from stepscope.cli.flags import command_line
+from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table, printable
+from stepscope.store import open_store
+
+MOST_REQUESTS_SHOWN = 8
+PROMPT_WIDTH = 80
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="A run's id, as `stepscope runs` lists it.")
+    add_json_flag(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    report = run_report(open_store(), args.run)
+    if args.json:
+        print_json(report, exclude={"logits"})
+        return DONE
+    print_report(report)
+    if report.error:
+        print(f"\nError: {printable(report.error)}")
+    print(f"\nTo run it again:\n{printable(command_line(report.config))}")
+    return DONE
+
+
+def model_label(run: RunOverview) -> str:
+    return run.config.model + (" (random weights)" if run.config.random_weights else "")
+
+
+def closing_line(run: RunOverview) -> str:
+    summary = run.summary
+    return (
+        f"Run {run.id} {run.status}{' (random weights)' if run.config.random_weights else ''}: "
+        f"{format_count(summary.output_tokens, 'token')}, "
+        f"{format_number(summary.output_tokens_per_s)} tokens/s, "
+        f"first token in {format_ms(summary.ttft_p50_ms)}"
+    )
+
+
+def print_report(report: RunReport) -> None:
+    for number, request in enumerate(report.requests[:MOST_REQUESTS_SHOWN]):
+        print(printable(_request_text(number, request)), end="\n\n")
+    if (more := len(report.requests) - MOST_REQUESTS_SHOWN) > 0:
+        print(f"…and {more:,} more: stepscope export {report.id} --table requests\n")
+    rows = _identity(report) + (_figures(report.summary) if report.summary.steps else [])
+    print_table([(label, text) for label, text in rows if text])
+
+
+def _request_text(number: int, request: RequestReport) -> str:
+    prompt = request.prompt or f"({format_count(len(request.prompt_token_ids), 'token')})"
+    if request.prompt_logprobs:
+        answer = f"Mean log-probability: {format_number(fmean(request.prompt_logprobs))}"
+    else:
+        answer = (
+            request.error or request.text or f"({format_count(len(request.token_ids), 'token')})"
+        )
+    ending = request.finish_reason or "unfinished"
+    return f"[{number}, {ending}] {one_line(prompt, PROMPT_WIDTH)}\n{answer}"
+
+
+def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
+    setup = run.setup
+    return [
+        ("Run", f"{run.id}, {run.status}"),
+        ("Name", run.name),
+        ("Tags", ", ".join(run.tags)),
+        ("Notes", run.notes),
+        ("Model", model_label(run)),
+        ("Device", setup and f"{setup.device}, {setup.dtype}, {setup.attention} attention"),
+        ("Hardware", run.environment.get("device_name")),
+    ]
+
+
+def _figures(summary: Summary) -> list[tuple[str, str | None]]:
+    def spread(metric: str) -> str:
+        ranks = ("p50", "p90", "p99") if summary.requests > 1 else ("p50",)
+        times = [format_ms(getattr(summary, f"{metric}_{rank}_ms")) for rank in ranks]
+        return ", ".join(map("{} {}".format, ranks, times)) if len(ranks) > 1 else times[0]
+
+    waited, profiled = summary.recorder_wait_ms, summary.profiled_steps
+    return [
+        (
+            "Before the run",
+            f"loading {_seconds(summary.load_s)}, warm-up {_seconds(summary.warmup_s)}",
+        ),
+        ("Steps", f"{summary.steps:,} in {_seconds(summary.duration_s)}"),
+        ("Profiled steps", f"{profiled}, left out of speed figures" if profiled else None),
+        ("Waited for the recorder", format_ms(waited) if waited else None),
+        ("Requests", f"{summary.requests:,}, {summary.rejected_requests:,} rejected"),
+        ("Tokens", f"{summary.prompt_tokens:,} in, {summary.output_tokens:,} out"),
+        ("Output tokens/s", format_number(summary.output_tokens_per_s)),
+        ("First token", spread("ttft")),
+        ("Per token", spread("tpot")),
+        ("Whole request", spread("e2e")),
+        (
+            "KV cache at peak",
+            f"{format_bytes(summary.peak_kv_filled_bytes)} filled, "
+            f"{format_bytes(summary.peak_kv_allocated_bytes)} allocated, "
+            f"of {format_bytes(summary.kv_capacity_bytes)}",
+        ),
+        ("Reuse", f"{format_count(summary.prefix_hit_tokens, 'token')} from the prefix cache"),
+        ("Evictions", f"{summary.evictions:,}"),
+        ("Memory at peak", format_bytes(summary.peak_memory_bytes)),
+    ]
+
+
+def _seconds(seconds: float | None) -> str:
+    return format_ms(None if seconds is None else 1000 * seconds)

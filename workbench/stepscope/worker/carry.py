@@ -1,0 +1,89 @@
+"""Carries out one claimed run and records how it ended: in a worker, or in the user's process."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from stepscope.errors import InputError
+from stepscope.store import config_of, stored_config
+from stepscope.worker.executor import Executor, resolve
+from stepscope.worker.recorded_job import Cancelled, RecordedJob
+from stepscope_storage.errors import StoreError
+from stepscope_storage.records import RunInfo
+from stepscope_storage.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    error: Exception | None = None
+    """What failed the run; an InputError if the user can put it right."""
+    logits: dict[int, Tensor] = field(default_factory=dict)
+
+
+def carry_out(
+    store: Store,
+    run: RunInfo,
+    executor: Executor,
+    *,
+    keep_logits: bool = False,
+    on_stuck: Callable[[], None] | None = None,
+) -> Outcome:
+    """Ctrl-C cancels the run, and is raised once that is recorded."""
+    try:
+        with closing(store.recorder(run)) as recorder:
+            job = RecordedJob(store, run, recorder)
+            with job.watched(on_stuck), _interrupt_cancels(job):
+                config = resolve(config_of(run))
+                store.queue.resolve(run.id, stored_config(config), config.device)
+                logits = executor.execute(config, job, keep_logits)
+    except Cancelled:
+        store.finish(run.id, "cancelled")
+        return Outcome()
+    except KeyboardInterrupt:
+        store.finish(run.id, "cancelled")
+        raise
+    except Exception as error:
+        store.finish(run.id, "failed", _reason(error))
+        return Outcome(error)
+    store.finish(run.id, "cancelled" if job.cancelled() else "finished")
+    return Outcome(logits=logits)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, InputError | StoreError):
+        return str(error)
+    log.error("The run failed.", exc_info=error)
+    return f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def _interrupt_cancels(job: RecordedJob) -> Iterator[None]:
+    """The first Ctrl-C lets the step in flight end, so that the record is whole."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    interrupted = False
+
+    def interrupt(*_: Any) -> None:
+        nonlocal interrupted
+        at_once, interrupted = interrupted or not job.begun, True
+        job.cancel()
+        if at_once:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if interrupted:
+            raise KeyboardInterrupt

@@ -1,0 +1,90 @@
+"""The Job of a claimed run. A thread keeps it in step with the catalog, so the loop never asks."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from stepscope_storage.errors import StoreError
+from stepscope_storage.recorder import Recorder
+from stepscope_storage.records import RunInfo
+from stepscope_storage.rows import RunSetup
+from stepscope_storage.store import Store
+
+POLL_S = 0.2
+# How long a cancelled run may go on. A download or a load can block for minutes; a step should not.
+GRACE_BEFORE_BEGIN_S = 0.5
+GRACE_AFTER_BEGIN_S = 15.0
+
+
+class Cancelled(BaseException):
+    """Unwinds a download or a load. Not an Exception, so that no library takes it for a fault."""
+
+
+class RecordedJob:
+    def __init__(self, store: Store, run: RunInfo, recorder: Recorder) -> None:
+        self.sink = recorder
+        self.trace_folder: Path = store.trace_folder(run.id)
+        self.begun = False
+        self._store = store
+        self._run_id = run.id
+        self._cancelled_at: float | None = None
+        self._profile_requests: deque[int] = deque(maxlen=1)
+        self._progress: deque[tuple[str, float | None]] = deque(maxlen=1)
+
+    def cancel(self) -> None:
+        if self._cancelled_at is None:
+            self._cancelled_at = time.monotonic()
+
+    def cancelled(self) -> bool:
+        return self._cancelled_at is not None
+
+    def take_profile_request(self) -> int:
+        return self._profile_requests.pop() if self._profile_requests else 0
+
+    def report(self, stage: str, fraction: float | None = None) -> None:
+        if self.cancelled():
+            raise Cancelled
+        self._progress.append((stage, fraction))
+
+    def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
+        self.begun = True
+        self._store.queue.begin(self._run_id, setup, environment)
+        self.sink.describe(self._store.run(self._run_id))
+
+    @contextmanager
+    def watched(self, on_stuck: Callable[[], None] | None) -> Iterator[None]:
+        """`on_stuck` is called, from the thread, when the run does not heed its cancellation."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(POLL_S):
+                # A catalog that stays unusable fails the run when its end is written.
+                with suppress(StoreError):
+                    self._exchange()
+                if on_stuck and self._stuck():
+                    on_stuck()
+
+        thread = threading.Thread(target=watch, name="job watcher", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _exchange(self) -> None:
+        cancel, profile_steps = self._store.queue.take_requests(self._run_id)
+        if cancel:
+            self.cancel()
+        if profile_steps:
+            self._profile_requests.append(profile_steps)
+        if self._progress:
+            self._store.queue.report(self._run_id, *self._progress.pop())
+
+    def _stuck(self) -> bool:
+        grace = GRACE_AFTER_BEGIN_S if self.begun else GRACE_BEFORE_BEGIN_S
+        return self._cancelled_at is not None and time.monotonic() - self._cancelled_at > grace
