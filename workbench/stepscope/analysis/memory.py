@@ -40,6 +40,7 @@ class CacheUsage(NamedTuple):
     allocated_share: float
     """Of the capacity: what other engines call KV usage."""
     filled_share: float
+    cached_share: float
     wasted_tokens: int
     """Slots that requests hold and have not written."""
 
@@ -49,6 +50,7 @@ def cache_usage(row: StepRow) -> CacheUsage:
     return CacheUsage(
         row.kv_allocated_tokens / capacity,
         row.kv_filled_tokens / capacity,
+        row.kv_cached_tokens / capacity,
         row.kv_allocated_tokens - row.kv_filled_tokens,
     )
 

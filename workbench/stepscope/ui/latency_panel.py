@@ -1,0 +1,111 @@
+"""How long requests took, and how many kept within the user's limits."""
+
+from dataclasses import astuple
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import streamlit as st
+
+from stepscope.analysis import figures
+from stepscope.analysis.latency import (
+    LatencyLimits,
+    goodput,
+    percentiles,
+    request_latencies,
+    without_profiling,
+)
+from stepscope.analysis.units import format_count, format_ms, format_number, format_share
+from stepscope.ui.chart import chart
+from stepscope.ui.run_view import RunView
+
+METRICS = {
+    "ttft_ms": ("First token", "TTFT: from arrival to the first token.", figures.PREFILL),
+    "tpot_ms": ("Per token", "TPOT: the mean gap between an answer's tokens.", figures.DECODE),
+    "e2e_ms": ("Total", "E2E: from arrival to the last token.", figures.VIOLET),
+}
+MOST_POINTS = 400
+
+
+def latency_panel(view: RunView) -> None:
+    latencies = request_latencies(view.reader)
+    timed = without_profiling(latencies, view.reader)
+    limits = {}
+    for column, metric in zip(st.columns(len(METRICS), gap="large"), METRICS, strict=True):
+        with column, st.container(key=metric):
+            limits[metric] = _metric(view, metric, timed[metric].dropna())
+    _goodput(view, latencies, LatencyLimits(**limits))
+
+
+def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | None:
+    """Returns the user's limit."""
+    title, meaning, colour = METRICS[metric]
+    st.subheader(title, anchor=False)
+    st.caption(meaning)
+    shown = st.container()
+    limit = st.number_input(
+        f"{title} limit, ms",
+        min_value=0.0,
+        value=None,
+        step=10.0,
+        format="%g",
+        placeholder="No limit",
+        key=f"limit-{metric}",
+        persist_state="session",
+    )
+    with shown:
+        if spread := percentiles(values):
+            figures_row = " | ".join(map(format_ms, astuple(spread)))
+            st.markdown(f"| Mean | Median | p90 | p99 |\n|-|-|-|-|\n| {figures_row} |")
+            chart(_distribution(values, colour, limit), key=f"{metric}-{view.run.id}")
+        else:
+            st.caption("No request has one yet." if view.live else "No request has one.")
+    return limit
+
+
+def _distribution(values: "pd.Series[float]", colour: str, limit: float | None) -> go.Figure:
+    """The share of requests that took at most each time."""
+    ordered = np.sort(values)
+    ranks = np.unique(np.linspace(0, len(ordered) - 1, MOST_POINTS).round().astype(int))
+    figure = figures.base_figure(
+        220,
+        margin={"t": 8},
+        xaxis={"title": {"text": "ms"}, "rangemode": "tozero"},
+        yaxis={"title": {"text": "Requests within"}, "tickformat": ".0%", "range": [0, 1.04]},
+    )
+    figure.add_scatter(
+        x=np.append(ordered[0], ordered[ranks]),
+        y=np.append(0, (ranks + 1) / len(ordered)),
+        mode="lines",
+        line={"color": colour, "shape": "hv"},
+        fill="tozeroy",
+        fillcolor=figures.translucent(colour, 0.15),
+        hovertemplate="%{y:.0%} within %{x:,.3~r} ms<extra></extra>",
+    )
+    if limit is not None:
+        figure.add_vline(limit, line={"color": figures.RED, "dash": "dash", "width": 1.5})
+    return figure
+
+
+def _goodput(view: RunView, latencies: pd.DataFrame, limits: LatencyLimits) -> None:
+    last = view.reader.last_step()
+    duration_s = last.time_s if last else 0.0
+    good = goodput(latencies, duration_s, limits)
+    completed = goodput(latencies, duration_s, LatencyLimits())
+    ended = int(latencies["finish_reason"].notna().sum())
+    with st.container(horizontal=True, border=True, key="goodput"):
+        st.metric(
+            "Goodput",
+            f"{format_number(good.requests_per_s)} requests/s",
+            delta_description="completed within every limit above",
+        )
+        st.metric(
+            "Within the limits",
+            format_share(good.requests / ended if ended else None),
+            delta_description=f"{good.requests:,} of {format_count(ended, 'ended request')}",
+        )
+        st.metric(
+            "Request throughput",
+            f"{format_number(completed.requests_per_s)} requests/s",
+            delta_description="completed, however slowly",
+        )

@@ -1,0 +1,130 @@
+"""Where the memory is at one step: the map of the blocks, and the account in bytes."""
+
+import plotly.graph_objects as go
+import streamlit as st
+
+from stepscope.analysis import figures
+from stepscope.analysis.block_figure import block_map_figure
+from stepscope.analysis.block_map import block_map_at
+from stepscope.analysis.memory import MemoryAccount, cache_usage, fullest_step, memory_account
+from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
+from stepscope.ui.chart import chart
+from stepscope.ui.run_view import RunView
+from stepscope.ui.scrubber import scrubber
+from stepscope_storage.rows import RunSetup, StepRow
+
+# In the order of MemoryAccount's fields.
+PARTS = {
+    "Weights": (figures.MEMORY, "the model's parameters"),
+    "Filled KV": (figures.FILLED, "keys and values of the tokens so far"),
+    "Allocated, empty": (figures.ALLOCATED, "held by requests, not yet written"),
+    "Cached": (figures.CACHED, "kept for later prompts, held by nobody"),
+    "Free in the pool": (figures.translucent(figures.GREY, 0.25), "set aside for the cache"),
+    "Everything else": (figures.GREY, "activations, libraries, the allocator's spare"),
+}
+
+
+def memory_panel(view: RunView) -> None:
+    row = scrubber(view, "memory", "Fullest step", lambda: fullest_step(view.reader))
+    _usage(view.setup, row)
+    st.subheader(f"Blocks at step {row.step:,}", anchor=False)
+    st.caption(_about_the_map(view, row))
+    blocks = block_map_at(view.reader, view.setup, row)
+    chart(block_map_figure(blocks), key=f"block-map-{view.run.id}")
+
+    account = memory_account(view.setup, row)
+    st.subheader(f"Where the {format_bytes(row.memory_bytes)} went", anchor=False)
+    chart(_account_figure(account), key=f"memory-account-{view.run.id}")
+    st.markdown(_account_table(account))
+    measured = "the whole process's" if view.setup.device == "cpu" else "measured on the device"
+    st.caption(f"Memory is {measured}; {format_bytes(row.memory_free_bytes)} more was free.")
+    if account.everything_else < 0:
+        st.caption(
+            "The last part is negative because the system gives a process its pages only when "
+            "it first touches them, so some of the pool or the weights takes no memory yet."
+        )
+
+
+def _usage(setup: RunSetup, row: StepRow) -> None:
+    usage = cache_usage(row)
+    shown = {
+        "Allocated": (
+            format_share(usage.allocated_share),
+            row.kv_allocated_tokens,
+            "The share of the cache that requests hold. Other engines call this KV usage.",
+        ),
+        "Filled": (
+            format_share(usage.filled_share),
+            row.kv_filled_tokens,
+            "The share of the cache that holds requests' tokens. A shared block counts once.",
+        ),
+        "Wasted": (
+            format_count(usage.wasted_tokens, "slot"),
+            usage.wasted_tokens,
+            "Allocated but empty: no other request can use these slots.",
+        ),
+        "Cached": (
+            format_share(usage.cached_share),
+            row.kv_cached_tokens,
+            "Held by no request. Reused by a prompt that begins alike, or else overwritten.",
+        ),
+        "Capacity": (
+            format_count(setup.blocks, "block"),
+            row.kv_capacity_tokens,
+            f"A slot holds one token's keys and values: {format_bytes(setup.kv_bytes_per_token)}.",
+        ),
+    }
+    with st.container(horizontal=True, border=True, key="cache-usage"):
+        for label, (value, tokens, explanation) in shown.items():
+            size = format_bytes(tokens * setup.kv_bytes_per_token)
+            amount = f"{size} · {format_count(tokens, 'token')}"
+            st.metric(label, value, delta_description=amount, help=explanation)
+
+
+def _about_the_map(view: RunView, row: StepRow) -> str:
+    size = format_count(view.setup.block_size, "token")
+    cell = {
+        "static": f"Each bar is room for {size}, which a request holds whole from start to end.",
+        "dynamic": f"Each cell is a block of {size}; a request takes one when its last is full.",
+        "none": f"Each cell is a block of {size}, used within a step and then let go.",
+    }[view.config.cache]
+    return (
+        f"{format_ms(1000 * row.time_s)} into the run: {row.running:,} running, "
+        f"{row.paused:,} paused, {row.waiting:,} waiting. {cell} Point at one to see who holds it."
+    )
+
+
+def _account_figure(account: MemoryAccount) -> go.Figure:
+    """The pool has a bar of its own, since beside the weights it is often a sliver."""
+    figure = figures.base_figure(
+        130,
+        barmode="stack",
+        barnorm="fraction",
+        legend={"traceorder": "normal", "itemclick": False, "itemdoubleclick": False},
+        xaxis={"visible": False, "fixedrange": True, "range": [0, 1]},
+        yaxis={"autorange": "reversed", "fixedrange": True, "ticksuffix": "  "},
+    )
+    bars = ["All memory", f"KV pool, {format_bytes(account.pool)}"]
+    for (name, (colour, _)), size in zip(PARTS.items(), account, strict=True):
+        within = bars[:1] if name in ("Weights", "Everything else") else bars
+        figure.add_bar(
+            name=name,
+            orientation="h",
+            y=within,
+            x=[max(size, 0)] * len(within),
+            marker={"color": colour, "line_width": 0},
+            hovertemplate=f"{name}: {format_bytes(size)}<extra></extra>",
+        )
+    return figure
+
+
+def _account_table(account: MemoryAccount) -> str:
+    total = sum(account)
+    rows = [
+        (name, what, size) for (name, (_, what)), size in zip(PARTS.items(), account, strict=True)
+    ]
+    lines = [
+        f"| {name} | {what} | {format_bytes(size)} | {format_share(size / total)} | {size:,} |"
+        for name, what, size in [*rows, ("**Measured**", "the sum of the above", total)]
+    ]
+    return "\n".join(["| Part | What it is | Size | Share | Bytes |", "|-|-|-:|-:|-:|", *lines])

@@ -1,0 +1,103 @@
+"""One step under the lens, beside a list of the run's slowest."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+import streamlit as st
+
+from stepscope.analysis.causes import step_causes
+from stepscope.analysis.memory import bytes_read, ceiling_share
+from stepscope.analysis.step_details import changes, participants
+from stepscope.analysis.units import format_bytes, format_ms, format_share
+from stepscope.analysis.usual import Usual
+from stepscope.analysis.waits import queue_at
+from stepscope.ui.links import page_link
+from stepscope.ui.run_view import RunView
+from stepscope.ui.scrubber import scrubber, show_step
+from stepscope_storage.rows import RunSetup, StepRow
+
+SLOWEST_LISTED = 8
+
+
+def step_panel(view: RunView) -> None:
+    reader = view.reader
+    slowest = reader.slowest_steps(SLOWEST_LISTED)
+    row = scrubber(view, "inspector", "Slowest step", lambda: int(slowest["step"].iloc[0]))
+    usual = Usual.of(reader)
+    steps = pd.concat([reader.steps_at([row.step]), slowest], ignore_index=True)
+    cause, *causes = step_causes(reader, steps, usual)
+
+    inspector, aside = st.columns([7, 3], gap="large")
+    with inspector, st.container(key="inspector"):
+        st.subheader(f"Step {row.step:,} took {format_ms(row.step_ms)}", anchor=False)
+        st.info(f"{cause[0].upper()}{cause[1:]}.")
+        if row.profiled:
+            page_link("trace", "Open its trace", run=view.run.id, step=row.step)
+        _times(view.setup, row, usual)
+        _requests(view, row)
+    with aside, st.container(key="slowest-steps", gap="xsmall"):
+        st.subheader("Slowest steps", anchor=False)
+        for step, ms, why in zip(slowest["step"].tolist(), slowest["step_ms"], causes, strict=True):
+            label = f"**Step {step:,}** · {format_ms(ms)}"
+            kind = "primary" if step == row.step else "secondary"
+            st.button(label, key=f"slowest-{step}", type=kind, on_click=show_step, args=[step])
+            st.caption(why)
+
+
+def _times(setup: RunSetup, row: StepRow, usual: Usual) -> None:
+    read = format_bytes(bytes_read(setup, row))
+    bandwidth = f"{format_bytes(setup.bandwidth_bytes_per_s)}/s"
+    with st.container(horizontal=True, border=True):
+        st.metric(
+            "Step time",
+            format_ms(row.step_ms),
+            delta_description=f"usual decode: {format_ms(usual.step_ms)}",
+            help="Wall time. Usual is the median of this run's steps that only decoded.",
+        )
+        st.metric(
+            "Device time",
+            format_ms(row.device_ms),
+            delta_description=f"{format_share(row.device_ms / row.step_ms)} of the step",
+            help="The forward pass and sampling.",
+        )
+        st.metric(
+            "Host CPU time",
+            format_ms(row.host_cpu_ms),
+            delta_description=f"{format_share(row.host_cpu_ms / row.step_ms)} of the step",
+            help="CPU time of the engine's thread. On a CPU it includes the forward pass.",
+        )
+        st.metric(
+            "Bandwidth ceiling",
+            format_share(ceiling_share(setup, row)),
+            delta_description=f"{read} at {bandwidth}",
+            help=f"The step had to read {read} of weights and cache, and the memory was measured "
+            f"at {bandwidth}. At 100% it did nothing but wait for memory. Prefill is far lower, "
+            "since arithmetic limits it.",
+        )
+
+
+def _requests(view: RunView, row: StepRow) -> None:
+    running = participants(view.reader, row)
+    _table("Who ran", running, ["Request", "Doing", "Tokens computed", "Tokens in the cache"])
+    _table("What changed", changes(view.reader, row.step), ["Request", "Event"])
+    waiting = [
+        (
+            waiter.request,
+            waiter.cause,
+            format_ms(1000 * (row.time_s - waiter.since_s)),
+            "its eviction" if waiter.evicted else "its arrival",
+        )
+        for waiter in queue_at(view.reader, row)
+    ]
+    _table("Who waited, and why", waiting, ["Request", "Why", "Waited", "Since"])
+
+
+def _table(title: str, rows: Sequence[Sequence[object]], columns: list[str]) -> None:
+    st.markdown(f"**{title}** :gray[{f'{len(rows):,}' if rows else 'none'}]")
+    if rows:
+        st.dataframe(
+            pd.DataFrame(rows, columns=columns),
+            hide_index=True,
+            column_config={"Request": st.column_config.NumberColumn(width=70, alignment="left")},
+            key=title,
+        )

@@ -1,0 +1,65 @@
+"""The requests over time, and the story of any one of them."""
+
+import streamlit as st
+
+from stepscope.analysis.series import step_series
+from stepscope.analysis.throughput import throughput
+from stepscope.analysis.timeline import Phase, explain_phase, request_phases
+from stepscope.analysis.timeline_figure import (
+    QUEUES,
+    queues_figure,
+    throughput_figure,
+    timeline_figure,
+)
+from stepscope.analysis.units import format_ms
+from stepscope.ui.chart import chart
+from stepscope.ui.run_view import RunView
+
+MOST_ROWS = 2000
+MOST_TOLD_PHASES = 30
+
+
+def timeline_panel(view: RunView) -> None:
+    reader, run_id = view.reader, view.run.id
+    st.subheader("Requests", anchor=False)
+    first = _first_request(reader.request_count())
+    phases = request_phases(reader, first, first + MOST_ROWS)
+    chosen = f"chosen-request-{run_id}"
+    if click := chart(timeline_figure(phases), key=f"timeline-{run_id}-{first}", clicks=True):
+        st.session_state[chosen] = int(click.y)
+    st.caption("Click a request to see why it waited. Drag to zoom; double-click to see all.")
+    if story := [phase for phase in phases if phase.request == st.session_state.get(chosen)]:
+        _tell(view, story)
+
+    queues, rates = st.columns(2, gap="large")
+    with queues:
+        st.subheader("Queue lengths", anchor=False)
+        chart(queues_figure(step_series(reader, list(QUEUES))), key=f"queues-{run_id}")
+    with rates:
+        st.subheader("Throughput", anchor=False)
+        chart(throughput_figure(throughput(reader)), key=f"throughput-{run_id}")
+
+
+def _first_request(requests: int) -> int:
+    if requests <= MOST_ROWS:
+        return 0
+    return st.selectbox(
+        "Requests shown",
+        range(0, requests, MOST_ROWS),
+        format_func=lambda first: f"{first:,} to {first + MOST_ROWS - 1:,}",
+        key="timeline-first",
+        width=220,
+    )
+
+
+def _tell(view: RunView, story: list[Phase]) -> None:
+    lines = [
+        f"| {phase.name} | {format_ms(1000 * phase.start_s)} | {phase.first_step:,} "
+        f"| {format_ms(phase.ms)} | {explain_phase(view.reader, phase)} |"
+        for phase in story[:MOST_TOLD_PHASES]
+    ]
+    header = f"| Request {story[0].request} | From | Step | Lasted | What happened |"
+    with st.container(key="request-story"):
+        st.markdown("\n".join([header, "|-|-:|-:|-:|-|", *lines]))
+        if len(story) > MOST_TOLD_PHASES:
+            st.caption(f"The first {MOST_TOLD_PHASES} of its {len(story):,} phases.")
