@@ -152,17 +152,19 @@ class Store:
     def set_tags(self, run_id: str, tags: Sequence[str]) -> None:
         self._amend(run_id, tags=list(dict.fromkeys(tags)))
 
-    def delete(self, run_id: str) -> None:
-        """Remove a run that is not running, with its file and its traces."""
+    def delete(self, *run_ids: str) -> None:
+        """Remove runs, with their files and their traces; none if any of them is running."""
         self.fail_orphans()
         with self.catalog.write() as connection:
-            if _fetch(connection, run_id).status == "running":
-                raise StoreError(f"Run {run_id} is still running. Cancel it first.")
-            connection.execute(delete(runs).where(runs.c.id == run_id))
-        for suffix in (".db", ".db-wal", ".db-shm", ".new", ".new-wal", ".new-shm"):
-            self.run_path(run_id).with_suffix(suffix).unlink(missing_ok=True)
-        if self.trace_folder(run_id).exists():
-            shutil.rmtree(self.trace_folder(run_id))
+            for run_id in run_ids:
+                if _fetch(connection, run_id).status == "running":
+                    raise StoreError(f"Run {run_id} is still running. Cancel it first.")
+            connection.execute(delete(runs).where(runs.c.id.in_(run_ids)))
+        for run_id in run_ids:
+            for suffix in (".db", ".db-wal", ".db-shm", ".new", ".new-wal", ".new-shm"):
+                self.run_path(run_id).with_suffix(suffix).unlink(missing_ok=True)
+            if self.trace_folder(run_id).exists():
+                shutil.rmtree(self.trace_folder(run_id))
 
     def _amend(self, run_id: str, **values: Any) -> None:
         with self.catalog.write() as connection:

@@ -23,6 +23,8 @@ class Alternative:
 
 @dataclass(frozen=True)
 class RequestReport:
+    request: int
+    """Its place in the input, from 0."""
     prompt: str | None
     prompt_token_ids: list[int]
     token_ids: list[int]
@@ -59,7 +61,7 @@ class RunOverview:
 @dataclass(frozen=True)
 class RunReport(RunOverview):
     requests: list[RequestReport]
-    """In input order."""
+    """In input order. A live or crashed run has only those that had arrived."""
     logits: dict[int, Any] = field(default_factory=dict, repr=False, compare=False)
     """From `run(config, logits=True)`: a [prompt tokens, vocabulary] tensor by request."""
 
@@ -105,6 +107,7 @@ def _report(
     scored = row.settings.get("logprobs") is not None
     top = [[Alternative(*pair) for pair in token.top_logprobs or ()] for token in tokens if scored]
     return RequestReport(
+        request=row.request,
         prompt=row.prompt,
         prompt_token_ids=row.prompt_token_ids,
         token_ids=[token.token_id for token in tokens],

@@ -27,9 +27,10 @@ def _steps(run: RunInfo, reader: RunReader) -> pd.DataFrame:
 
 def _requests(run: RunInfo, reader: RunReader) -> pd.DataFrame:
     reports = request_reports(reader)
-    latencies = request_latencies(reader).head(len(reports)).reset_index()
+    latencies = request_latencies(reader)
     columns = [field.name for field in fields(RequestReport) if field.name not in latencies]
-    return latencies.join(pd.DataFrame(map(asdict, reports), columns=columns))
+    answers = pd.DataFrame(map(asdict, reports), columns=columns).set_index("request")
+    return latencies.join(answers, how="inner").reset_index()
 
 
 def _megatron(run: RunInfo, reader: RunReader) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 
 from stepscope.config import SETTING_GROUPS, RunConfig
 from stepscope.errors import InputError
+from stepscope.workloads.builtin import with_builtin_settings
 
 UNSET = "default"
 """The value that leaves a number to Stepscope, where a built-in workload would set it."""
@@ -75,21 +76,23 @@ def config_from(args: argparse.Namespace) -> RunConfig:
 
 def command_line(config: RunConfig) -> str:
     """The shell command that runs `config`, with no flag that changes nothing."""
-    source = (
-        {"workload": config.workload} if config.workload else {"prompts": config.prompts or "-"}
-    )
-    implied = RunConfig.parse(source).model_dump(mode="json") | {"workload": None}
-    values = config.model_dump(mode="json", exclude={"prompts"})
-    values["requests"] = [each.model_dump(exclude_defaults=True) for each in config.requests]
-    flags = [
-        word
-        for name, value in values.items()
-        if value != implied[name]
-        for word in _words(name, value)
-    ]
+    flags = [word for name, value in _departures(config).items() for word in _words(name, value)]
     if any(prompt.startswith("-") for prompt in config.prompts):
         return shlex.join(["stepscope", "run", *flags, "--", *config.prompts])
     return shlex.join(["stepscope", "run", *config.prompts, *flags])
+
+
+def _departures(config: RunConfig) -> dict[str, Any]:
+    """The fewest settings that give `config`. What a built-in workload implies depends on them."""
+    values = config.model_dump(mode="json", exclude={"prompts"})
+    values["requests"] = [each.model_dump(exclude_defaults=True) for each in config.requests]
+    defaults = RunConfig(prompts=("any",)).model_dump(mode="json")
+    given: dict[str, Any] = {"workload": config.workload} if config.workload else {}
+    while True:
+        implied = defaults | with_builtin_settings(given)
+        if not (more := {name: value for name, value in values.items() if value != implied[name]}):
+            return given
+        given |= more
 
 
 def _words(name: str, value: Any) -> list[str]:

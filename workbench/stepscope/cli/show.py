@@ -46,15 +46,15 @@ def closing_line(run: RunOverview) -> str:
 
 
 def print_report(report: RunReport) -> None:
-    for number, request in enumerate(report.requests[:MOST_REQUESTS_SHOWN]):
-        print(printable(_request_text(number, request)), end="\n\n")
+    for request in report.requests[:MOST_REQUESTS_SHOWN]:
+        print(printable(_request_text(request)), end="\n\n")
     if (more := len(report.requests) - MOST_REQUESTS_SHOWN) > 0:
         print(f"…and {more:,} more: stepscope export {report.id} --table requests\n")
     rows = _identity(report) + (_figures(report.summary) if report.summary.steps else [])
     print_table([(label, text) for label, text in rows if text])
 
 
-def _request_text(number: int, request: RequestReport) -> str:
+def _request_text(request: RequestReport) -> str:
     prompt = request.prompt or f"({format_count(len(request.prompt_token_ids), 'token')})"
     if request.prompt_logprobs:
         answer = f"Mean log-probability: {format_number(fmean(request.prompt_logprobs))}"
@@ -63,7 +63,7 @@ def _request_text(number: int, request: RequestReport) -> str:
             request.error or request.text or f"({format_count(len(request.token_ids), 'token')})"
         )
     ending = request.finish_reason or "unfinished"
-    return f"[{number}, {ending}] {one_line(prompt, PROMPT_WIDTH)}\n{answer}"
+    return f"[{request.request}, {ending}] {one_line(prompt, PROMPT_WIDTH)}\n{answer}"
 
 
 def _identity(run: RunOverview) -> list[tuple[str, str | None]]:

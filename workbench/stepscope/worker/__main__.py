@@ -13,9 +13,9 @@ def exit_with_supervisor() -> None:
 
 def main(device: str, owner: str) -> None:
     threading.Thread(target=exit_with_supervisor, name="lifeline", daemon=True).start()
-    from stepscope.worker.service import serve_device  # after the lifeline: torch loads for seconds
+    from stepscope.worker.service import Worker  # after the lifeline: torch loads for seconds
 
-    serve_device(device, owner)
+    Worker(device, owner).serve()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from torch import Tensor
 from stepscope.errors import InputError
 from stepscope.store import config_of, stored_config
 from stepscope.worker.executor import Executor, resolve
-from stepscope.worker.recorded_job import Cancelled, RecordedJob
+from stepscope.worker.recorded_job import RecordedJob
 from stepscope_storage.errors import StoreError
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
@@ -44,9 +44,6 @@ def carry_out(
                 config = resolve(config_of(run))
                 store.queue.resolve(run.id, stored_config(config), config.device)
                 logits = executor.execute(config, job, keep_logits)
-    except Cancelled:
-        store.finish(run.id, "cancelled")
-        return Outcome()
     except KeyboardInterrupt:
         store.finish(run.id, "cancelled")
         raise
@@ -58,8 +55,8 @@ def carry_out(
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, InputError | StoreError):
-        return str(error)
+    if isinstance(error, InputError | StoreError | MemoryError):
+        return str(error) or "The machine ran out of memory."
     log.error("The run failed.", exc_info=error)
     return f"{type(error).__name__}: {error}"
 

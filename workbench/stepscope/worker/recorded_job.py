@@ -20,10 +20,6 @@ GRACE_BEFORE_BEGIN_S = 0.5
 GRACE_AFTER_BEGIN_S = 15.0
 
 
-class Cancelled(BaseException):
-    """Unwinds a download or a load. Not an Exception, so that no library takes it for a fault."""
-
-
 class RecordedJob:
     def __init__(self, store: Store, run: RunInfo, recorder: Recorder) -> None:
         self.sink = recorder
@@ -46,8 +42,6 @@ class RecordedJob:
         return self._profile_requests.pop() if self._profile_requests else 0
 
     def report(self, stage: str, fraction: float | None = None) -> None:
-        if self.cancelled():
-            raise Cancelled
         self._progress.append((stage, fraction))
 
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
