@@ -1,0 +1,33 @@
+"""A preview in words, the same on the page and in the terminal."""
+
+from stepscope.analysis.units import format_bytes, format_count, format_ms
+from stepscope.workloads.preview import Prediction, Preview
+
+NO_PREDICTION = "Memory is predicted once the model's config has been downloaded."
+
+
+def headline(preview: Preview) -> str:
+    span = f", arriving over {format_ms(preview.duration_s * 1000)}" if preview.duration_s else ""
+    return f"{format_count(preview.requests, 'request')} ({preview.layout}){span}."
+
+
+def cache_line(fit: Prediction) -> str:
+    each = f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {fit.dtype}."
+    if fit.plan is None:
+        return each
+    return f"The cache holds {format_count(fit.plan.capacity_tokens, 'token')}. {each}"
+
+
+def fits_line(fit: Prediction) -> str:
+    return f"Fits in the {format_bytes(fit.free_bytes)} that is free."
+
+
+def too_long_line(preview: Preview) -> str | None:
+    """What happens to the requests that do not fit, if there are some and the run goes ahead."""
+    fit = preview.fit
+    if not (fit and fit.plan and fit.too_long and fit.fits):
+        return None
+    which = f"{fit.too_long:,} of {format_count(preview.requests, 'request')}"
+    if preview.clip:
+        return f"{which} will be clipped, because {fit.plan.limit}."
+    return f"{which} will be rejected, because {fit.plan.limit}. Turn on clip to shorten them."

@@ -1,0 +1,101 @@
+"""Before a run: what its workload holds, and whether it will fit."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import streamlit as st
+
+from stepscope.analysis import figures
+from stepscope.analysis.preview_text import (
+    NO_PREDICTION,
+    cache_line,
+    fits_line,
+    headline,
+    too_long_line,
+)
+from stepscope.analysis.units import format_bytes
+from stepscope.config import RunConfig
+from stepscope.store import open_store
+from stepscope.ui.chart import chart
+from stepscope.ui.text import literal, show_error
+from stepscope.workloads.preview import Preview, preview
+
+HEIGHT = 215
+MOST_BARS = 40
+# Free memory changes all the time; reading a large file again for each change would be slow.
+FRESH_FOR_S = 60
+
+
+def predict(config: RunConfig) -> Preview:
+    """For the device that the run would get. Until its worker reports, memory is not judged."""
+    workers = sorted(open_store().workers.alive(), key=lambda w: (w.device == "cpu", w.device))
+    wanted = "" if config.device == "auto" else config.device
+    worker = next((w for w in workers if w.device.startswith(wanted)), None)
+    if worker is None:
+        return _preview(repr(config), wanted, False, config, None)
+    return _preview(repr(config), worker.device, True, config, worker.memory_free_bytes)
+
+
+@st.cache_resource(ttl=FRESH_FOR_S, max_entries=8, show_spinner="Reading the workload")
+def _preview(
+    settings: str, device: str, has_worker: bool, _config: RunConfig, _free_bytes: int | None
+) -> Preview:
+    return preview(_config, _free_bytes, on_gpu=device.startswith("cuda"))
+
+
+def show_fit(preview: Preview) -> None:
+    fit = preview.fit
+    if fit is None:
+        st.caption(NO_PREDICTION)
+        return
+    with st.container(horizontal=True):
+        st.metric("KV cache", format_bytes(fit.kv_bytes))
+        st.metric("Weights", format_bytes(fit.weight_bytes))
+    st.caption(literal(cache_line(fit)))
+    if fit.problem:
+        show_error(fit.problem)
+        return
+    if fit.free_bytes is not None:
+        st.success(fits_line(fit), icon=":material/check_circle:")
+    if line := too_long_line(preview):
+        (st.info if preview.clip else st.warning)(literal(line), icon=":material/content_cut:")
+
+
+def show_preview(preview: Preview, key: str = "preview") -> None:
+    with st.container(border=True):
+        st.markdown(f"**{literal(headline(preview))}**")
+        lengths, first = st.columns([2, 3])
+        with lengths:
+            chart(_lengths_figure(preview), key=f"{key}_lengths")
+        first.dataframe(_first_requests(preview), hide_index=True, placeholder="")
+        if preview.notes:
+            st.caption(literal(" ".join(preview.notes)))
+
+
+def _lengths_figure(preview: Preview) -> go.Figure:
+    longest = max(max(preview.prompt_tokens), max(preview.output_tokens))
+    width = longest // MOST_BARS + 1
+    figure = figures.base_figure(
+        HEIGHT, barmode="overlay", bargap=0.05, xaxis_title="tokens", yaxis_title="requests"
+    )
+    for name, lengths, colour in (
+        ("Prompt", preview.prompt_tokens, figures.PREFILL),
+        ("Answer", preview.output_tokens, figures.DECODE),
+    ):
+        counts = np.bincount(np.array(lengths) // width)
+        starts = np.arange(len(counts)) * width
+        figure.add_bar(
+            name=name,
+            x=(starts + width / 2).tolist(),
+            y=counts.tolist(),
+            customdata=np.stack([starts, starts + width - 1], axis=1).tolist(),
+            marker_color=figures.translucent(colour, 0.7),
+            hovertemplate="%{y:,} of %{customdata[0]:,} to %{customdata[1]:,} tokens",
+        )
+    return figure
+
+
+def _first_requests(preview: Preview) -> pd.DataFrame:
+    table = pd.DataFrame(preview.first).round(2).dropna(axis="columns", how="all")
+    titles = ("Request", "Arrives, s", "Prompt", "Answer", "Text")
+    return table.rename(columns=dict(zip(preview.first[0]._fields, titles, strict=True)))

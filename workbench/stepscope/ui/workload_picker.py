@@ -1,0 +1,85 @@
+"""Choosing a workload: a built-in, a file or synthetic lengths."""
+
+from pathlib import Path
+
+import streamlit as st
+
+from stepscope.store import open_store
+from stepscope.ui.text import input_errors_shown, literal
+from stepscope.workloads.builtin import BUILTINS
+from stepscope.workloads.synthetic import NAME, SyntheticLengths, is_synthetic
+from stepscope.workloads.uploads import store_upload
+
+BUILT_IN, FILE, SYNTHETIC = KINDS = ("Built-in", "File", "Synthetic")
+# Small enough to finish within a minute on a CPU.
+FIRST_LENGTHS = SyntheticLengths(requests=16, input=(32, 256), output=(16, 64))
+LAYOUTS = (
+    "Text with a prompt on each line, CSV with a prompt column, JSON Lines, ShareGPT, "
+    "OpenAI batch, MT-Bench, or an Azure, BurstGPT or Mooncake trace."
+)
+
+
+def choose_workload(key: str, before: str | None) -> str | None:
+    """The value of the `workload` setting; None until a file is uploaded."""
+    first_kind = _kind(before)
+    kind = st.radio(
+        "Kind of workload",
+        KINDS,
+        KINDS.index(first_kind),
+        horizontal=True,
+        label_visibility="collapsed",
+        key=f"{key}.kind",
+        persist_state="session",
+    )
+    choose = {BUILT_IN: _built_in, FILE: _file, SYNTHETIC: _synthetic}[kind]
+    return choose(before if kind == first_kind else None, key)
+
+
+def _kind(workload: str | None) -> str:
+    if not workload or workload in BUILTINS:
+        return BUILT_IN
+    return SYNTHETIC if is_synthetic(workload) else FILE
+
+
+def _built_in(before: str | None, key: str) -> str:
+    names = list(BUILTINS)
+    name = st.selectbox(
+        "Built-in workload",
+        names,
+        names.index(before) if before else 0,
+        lambda name: BUILTINS[name].title,
+        label_visibility="collapsed",
+        key=f"{key}.built_in",
+        persist_state="session",
+    )
+    st.caption(literal(f"{BUILTINS[name].point} {BUILTINS[name].then_try}"))
+    return name
+
+
+def _file(before: str | None, key: str) -> str | None:
+    upload = st.file_uploader(LAYOUTS, key=f"{key}.upload")
+    # The uploader forgets its file when the user visits another page; the stored copy stays.
+    upload_id, path = st.session_state.get(f"{key}.stored", (None, before))
+    if upload and upload.file_id != upload_id:
+        path = None
+        with input_errors_shown():
+            path = str(store_upload(open_store().home, upload.name, upload.getvalue()))
+            st.session_state[f"{key}.stored"] = upload.file_id, path
+    if path and not upload:
+        st.caption(literal(f"Using {Path(path).name}, until you upload another file."))
+    return str(path) if path else None
+
+
+def _synthetic(before: str | None, key: str) -> str:
+    start = SyntheticLengths.from_spelling(before) if before else FIRST_LENGTHS
+    fields = {
+        "requests": ("Requests", str(start.requests)),
+        "input": ("Prompt tokens", "{}-{}".format(*start.input)),
+        "output": ("Answer tokens", "{}-{}".format(*start.output)),
+    }
+    parts = []
+    for column, (name, (label, value)) in zip(st.columns(len(fields)), fields.items(), strict=True):
+        entered = column.text_input(label, value, key=f"{key}.{name}", persist_state="session")
+        parts.append(f"{name}={entered.replace(',', '')}")
+    st.caption("Give a length, or a range from which lengths are drawn uniformly.")
+    return f"{NAME}:{','.join(parts)}"
