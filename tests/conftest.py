@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["browser"]
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -43,7 +43,7 @@ _AXIS = {
     "zeroline": False,
     "title": {"standoff": 8},
 }
-TEMPLATE = {
+TEMPLATE: dict[str, Any] = {
     "layout": {
         "colorway": PALETTE,
         "font": {"color": GREY, "size": 13},

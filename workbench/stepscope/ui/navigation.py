@@ -6,7 +6,9 @@ import streamlit as st
 
 from stepscope.ui.links import register_pages
 from stepscope.ui.new_run import new_run_page
+from stepscope.ui.run_page import run_page
 from stepscope.ui.text import input_errors_shown
+from stepscope.ui.traces.page import trace_page
 
 STATIC = Path(__file__).with_name("static")
 
@@ -17,6 +19,8 @@ def show_current_page() -> None:
     st.logo(STATIC / "icon.svg", size="large")
     pages = [
         st.Page(new_run_page, title="New run", default=True),
+        st.Page(run_page, title="Run", url_path="run", visibility="hidden"),
+        st.Page(trace_page, title="Traces", url_path="trace"),
     ]
     register_pages(pages)
     page = st.navigation(pages, position="top")

@@ -2,6 +2,49 @@
 
 import streamlit as st
 
+from stepscope.config import RunConfig
+from stepscope.store import open_store, submit
+from stepscope.ui.activity import show_devices, show_recent_runs
+from stepscope.ui.links import open_page
+from stepscope.ui.preview_panel import predict, show_fit, show_preview
+from stepscope.ui.settings_form import run_form
+from stepscope.ui.text import input_errors_shown
+
+ACTIVITY_REFRESH_S = 2
+
 
 def new_run_page() -> None:
-    st.title("Stepscope")
+    st.title("Stepscope", anchor=False)
+    st.caption("Watch a language model answer, and see where its memory and its time go.")
+    form_column, side_column = st.columns([2, 1], gap="medium")
+    with side_column:
+        fit_card = st.container(border=True, key="fit")
+        fit_card.subheader("Predicted memory", anchor=False)
+        with st.container(border=True, key="devices"):
+            _devices(known=_device_names())
+    with form_column, st.container(border=True):
+        values = run_form(None, key="new")
+        with st.container(horizontal=True):
+            generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
+        with input_errors_shown():
+            config = RunConfig.parse(values)
+            preview = predict(config)
+            if generate:
+                open_page("run", id=submit(config))
+            if config.workload:
+                show_preview(preview)
+            with fit_card:
+                show_fit(preview)
+    with st.container(gap="xsmall", key="recent"):
+        st.fragment(show_recent_runs, run_every=ACTIVITY_REFRESH_S)()
+
+
+@st.fragment(run_every=ACTIVITY_REFRESH_S)
+def _devices(known: list[str]) -> None:
+    if _device_names() != known:
+        st.rerun()  # the prediction was made without this device's memory
+    show_devices()
+
+
+def _device_names() -> list[str]:
+    return [worker.device for worker in open_store().workers.alive()]

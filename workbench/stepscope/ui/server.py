@@ -17,6 +17,8 @@ from starlette.staticfiles import StaticFiles
 from stepscope.errors import InputError
 from stepscope.ui.guard import SameOriginOnly
 from stepscope.ui.options import apply_options
+from stepscope.ui.traces.perfetto import perfetto_routes
+from stepscope.worker.supervisor import supervised_workers
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8501
@@ -26,12 +28,14 @@ def routes() -> list[BaseRoute]:
     plotly_files = StaticFiles(directory=str(files("plotly") / "package_data"))
     return [
         Mount("/assets/plotly", plotly_files),
+        perfetto_routes(),
     ]
 
 
 @asynccontextmanager
 async def _workers(_: st.App) -> AsyncIterator[None]:
-    yield
+    with supervised_workers():
+        yield
 
 
 def prepare_app(host: str) -> dict[str, Any]:

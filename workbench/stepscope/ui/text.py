@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import streamlit as st
 
 from stepscope.errors import InputError
+from stepscope_storage.errors import StoreError
 
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 # Streamlit finds links, emoji, icons and arrows after parsing, when the escapes are gone.
@@ -27,8 +28,8 @@ def show_error(message: object) -> None:
 
 @contextmanager
 def input_errors_shown() -> Iterator[None]:
-    """Show an InputError where it happened, and go on with the rest of the page."""
+    """Show what the user can put right where it happened, and go on with the rest of the page."""
     try:
         yield
-    except InputError as error:
+    except (InputError, StoreError) as error:
         show_error(error)

@@ -1,0 +1,71 @@
+"""A run's steps, reduced to as many points as a chart can show, with their spikes intact."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from stepscope_storage.reader import RunReader
+from stepscope_storage.schema import ROLLUP_STEPS
+
+MOST_POINTS = 1000
+# Past this, the rollups make enough buckets by themselves, and no step need be read.
+MOST_STEPS_READ = 150 * ROLLUP_STEPS
+_BY_KIND = ("prefill_step_ms", "decode_step_ms")
+
+
+def step_series(
+    reader: RunReader, measures: Sequence[str], first: int = 0, end: int | None = None
+) -> pd.DataFrame:
+    """The columns step, time_s, bucket_steps and `measures`, for the steps first <= step < end.
+
+    A measure is a number in a step's row, or prefill_step_ms or decode_step_ms, which are NaN
+    in steps of the other kind. Up to MOST_POINTS steps, each row is a step. Past that, each
+    bucket of steps has two rows, with every measure's lowest and highest value in the bucket.
+    Both carry the number of its slowest step.
+    """
+    count = reader.step_count()
+    first, end = max(first, 0), count if end is None else min(end, count)
+    needed = list(dict.fromkeys(["time_s", "step_ms", *measures]))
+    if end - first > MOST_STEPS_READ:
+        series = _envelope(reader.rollups(first, end, needed), needed)
+    elif end - first > MOST_POINTS:
+        series = _envelope(_as_rollups(_steps(reader, needed, first, end), needed), needed)
+    else:
+        series = _steps(reader, needed, first, end).assign(bucket_steps=1)
+    return series[list(dict.fromkeys(["step", "time_s", "bucket_steps", *measures]))]
+
+
+def _steps(reader: RunReader, measures: list[str], first: int, end: int) -> pd.DataFrame:
+    stored = {"step", "prefill_tokens", *measures}.difference(_BY_KIND)
+    steps = reader.steps(first, end, sorted(stored))
+    prefill = steps["prefill_tokens"] > 0
+    return steps.assign(
+        prefill_step_ms=steps["step_ms"].where(prefill),
+        decode_step_ms=steps["step_ms"].mask(prefill),
+    )
+
+
+def _as_rollups(steps: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
+    extremes = {
+        f"{name}_{how}": steps[name].astype(float) for name in measures for how in ("min", "max")
+    }
+    return pd.DataFrame({"slowest_step": steps["step"], "steps": 1, **extremes})
+
+
+def _envelope(rollups: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
+    # Doubling the width, and only now and then, keeps a live chart's old points still.
+    width = 1 << ((len(rollups) - 1) // (MOST_POINTS // 2)).bit_length()
+    starts = np.arange(0, len(rollups), width)
+    slowest = rollups["step_ms_max"].groupby(rollups.index // width).idxmax()
+    series = {
+        "step": rollups["slowest_step"].to_numpy()[slowest].repeat(2),
+        "bucket_steps": np.add.reduceat(rollups["steps"].to_numpy(), starts).repeat(2),
+    }
+    for name in measures:
+        low = np.fmin.reduceat(rollups[f"{name}_min"].to_numpy(), starts)
+        high = np.fmax.reduceat(rollups[f"{name}_max"].to_numpy(), starts)
+        # High before low where the curve falls, or a smooth descent would be drawn as a saw.
+        falling = np.gradient(low + high) < 0
+        series[name] = np.where(falling, [high, low], [low, high]).T.ravel()
+    return pd.DataFrame(series)

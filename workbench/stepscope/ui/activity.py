@@ -1,0 +1,52 @@
+"""Beside the first screen's form: what the devices are doing, and the latest runs."""
+
+import streamlit as st
+
+from stepscope.analysis.naming import model_label, run_title
+from stepscope.analysis.units import format_bytes, format_number
+from stepscope.store import open_store
+from stepscope.ui.links import page_link
+from stepscope.ui.run_status import holder_link, status_badge
+from stepscope.ui.text import literal
+from stepscope_storage.records import RunInfo
+
+RECENT_RUNS = 6
+
+
+def show_devices() -> None:
+    store = open_store()
+    workers, running = store.workers.alive(), store.runs(status="running")
+    st.subheader("Devices" if len(workers) > 1 else "Device", anchor=False)
+    if not workers:
+        st.caption("The worker is starting. A run can be queued already.")
+    for worker in workers:
+        busy = any(run.device == worker.device for run in running)
+        state = ":blue-badge[Busy]" if busy else ":green-badge[Idle]"
+        st.markdown(f"{state} **{worker.device}** · {literal(worker.description)}")
+        loaded = f" {worker.model} is loaded." if worker.model else ""
+        free, total = map(format_bytes, (worker.memory_free_bytes, worker.memory_total_bytes))
+        st.caption(literal(f"A new run can use {free} of {total}.{loaded}"))
+    for run in running:
+        holder_link(run)
+    if waiting := store.queue.waiting():
+        st.caption(f"{len(waiting):,} in the queue. A run started here goes ahead of experiments.")
+
+
+def show_recent_runs() -> None:
+    st.subheader("Recent runs", anchor=False)
+    runs = open_store().runs(limit=RECENT_RUNS)
+    if not runs:
+        st.caption("None yet. Press Generate, and every step of the run is recorded.")
+    for run in runs:
+        link, facts, status = st.columns([5, 5, 1.2], vertical_alignment="center")
+        with link:
+            page_link("run", literal(run_title(run)), id=run.id)
+        facts.caption(literal(" · ".join(_facts(run))))
+        with status:
+            status_badge(run)
+
+
+def _facts(run: RunInfo) -> list[str]:
+    rate = (run.summary or {}).get("output_tokens_per_s")
+    facts = [model_label(run), f"cache: {run.config['cache']}"]
+    return [*facts, f"{format_number(rate)} tokens/s"] if rate else facts

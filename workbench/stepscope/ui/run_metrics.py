@@ -1,0 +1,83 @@
+"""The few figures at the top of a run."""
+
+import time
+
+import streamlit as st
+
+from stepscope.analysis.summary import Summary, summary_of
+from stepscope.analysis.units import format_bytes, format_count, format_ms, format_number
+from stepscope.ui.run_view import RunView
+
+# A summary costs more as requests pile up. It may take this share of the time, and no more.
+LIVE_SUMMARY_SHARE = 0.05
+
+
+def run_metrics(view: RunView) -> None:
+    summary = _live_summary(view) if view.live else summary_of(view.run, view.reader)
+    median = " The median over the requests." if summary.requests > 1 else ""
+    unprofiled = " Profiled steps are left out." if summary.profiled_steps else ""
+    metrics = {
+        "Time to first token": (
+            format_ms(summary.ttft_p50_ms),
+            f"From a request's arrival to its first token, queueing included.{median}{unprofiled}",
+        ),
+        "Time per token": (
+            format_ms(summary.tpot_p50_ms),
+            f"The mean gap between an answer's tokens.{median}{unprofiled}",
+        ),
+        "Output tokens/s": (
+            format_number(summary.output_tokens_per_s),
+            f"Of all requests together, from the end of warm-up, prefill included.{unprofiled}",
+        ),
+        "Output tokens": (
+            f"{summary.output_tokens:,}",
+            f"Generated in {format_count(summary.steps, 'step')}, from "
+            f"{format_count(summary.prompt_tokens, 'prompt token')}.",
+        ),
+        "Peak KV allocated": (
+            format_bytes(summary.peak_kv_allocated_bytes),
+            "The most cache memory that requests held, of "
+            f"{format_bytes(summary.kv_capacity_bytes)}.",
+        ),
+        "Peak memory": (
+            format_bytes(summary.peak_memory_bytes),
+            "Measured on the GPU; on a CPU, the whole process's.",
+        ),
+    }
+    with st.container(horizontal=True, border=True, key="metrics"):
+        for label, (value, explanation) in metrics.items():
+            st.metric(label, value, help=explanation)
+    if notes := _notes(summary):
+        st.caption(" ".join(notes))
+
+
+def _notes(summary: Summary) -> list[str]:
+    notes = []
+    if summary.rejected_requests:
+        rejected = format_count(summary.rejected_requests, "request")
+        notes.append(f":red[Rejected {rejected}; the Outputs tab says why.]")
+    if summary.prefix_hit_tokens:
+        notes.append(
+            f"The prefix cache supplied {summary.prefix_hit_tokens:,} of "
+            f"{summary.prompt_tokens:,} prompt tokens."
+        )
+    if summary.evictions:
+        notes.append(
+            f"{format_count(summary.evictions, 'eviction')} cost "
+            f"{format_count(summary.recomputed_tokens, 'recomputed token')}."
+        )
+    if summary.recorder_wait_ms:
+        notes.append(f"Waiting for the recorder cost {format_ms(summary.recorder_wait_ms)}.")
+    return notes
+
+
+def _live_summary(view: RunView) -> Summary:
+    key = f"summary-{view.run.id}"
+    summary: Summary
+    due, summary = st.session_state.get(key, (0.0, None))
+    if time.monotonic() >= due:
+        began, cpu_before = time.monotonic(), time.thread_time()
+        summary = summary_of(view.run, view.reader)
+        due = began + (time.thread_time() - cpu_before) / LIVE_SUMMARY_SHARE
+        st.session_state[key] = due, summary
+    return summary

@@ -1,0 +1,94 @@
+"""A run, the same while it goes and afterwards: its text, its charts, and a tab for each view."""
+
+from collections.abc import Callable
+
+import streamlit as st
+
+from stepscope.store import open_store
+from stepscope.ui.conversation import conversation, outputs_panel
+from stepscope.ui.latency_panel import latency_panel
+from stepscope.ui.links import page_link
+from stepscope.ui.memory_panel import memory_panel
+from stepscope.ui.run_facts import run_facts
+from stepscope.ui.run_metrics import run_metrics
+from stepscope.ui.run_status import run_heading, run_outcome, run_progress
+from stepscope.ui.run_view import RunView, view_of
+from stepscope.ui.step_charts import step_charts
+from stepscope.ui.step_panel import step_panel
+from stepscope.ui.text import input_errors_shown, show_error
+from stepscope.ui.timeline_panel import timeline_panel
+from stepscope.ui.traces.panel import profile_panel
+from stepscope_storage.errors import StoreError
+from stepscope_storage.records import RunInfo
+
+OVERVIEW_REFRESH_S = 0.25
+PANEL_REFRESH_S = 1.0
+PANELS: dict[str, Callable[[RunView], None]] = {
+    "Memory": memory_panel,
+    "Step": step_panel,
+    "Timeline": timeline_panel,
+    "Latency": latency_panel,
+    "Outputs": outputs_panel,
+    "Profile": profile_panel,
+    "Settings": lambda view: run_facts(view.run),
+}
+
+
+def run_page() -> None:
+    try:
+        run = open_store().run(st.query_params.get("id", ""))
+    except StoreError as error:
+        show_error(error)
+        page_link("", "Start a new run", icon=":material/add:")
+        return
+    started = view_of(run) is not None
+    _header(run)
+    refresh_s = None if run.ended else OVERVIEW_REFRESH_S
+    st.fragment(_overview, run_every=refresh_s, key="overview")(run, started)
+    if started:
+        st.fragment(_panels, run_every=None if run.ended else PANEL_REFRESH_S, key="panels")(run.id)
+    elif run.ended:
+        run_facts(run)
+
+
+def _header(run: RunInfo) -> None:
+    with st.container(horizontal=True, vertical_alignment="center"):
+        with st.container(gap="xsmall"):
+            run_heading(run)
+        if not run.ended:
+            st.button(
+                "Cancel",
+                icon=":material/stop_circle:",
+                disabled=run.cancel_requested,
+                on_click=open_store().queue.cancel,
+                args=[run.id],
+            )
+
+
+def _overview(before: RunInfo, started: bool) -> None:
+    with input_errors_shown():
+        run = open_store().run(before.id)
+        view = view_of(run)
+        if run.status != before.status or (view is not None) != started:
+            # Only a run of the whole page renews the header and stops the refreshing.
+            st.rerun()
+        if run.ended:
+            run_outcome(run)
+        elif view is None:
+            run_progress(run)
+        if view:
+            run_metrics(view)
+            text_column, chart_column = st.columns([1, 2], gap="medium")
+            with text_column:
+                conversation(view)
+            with chart_column:
+                step_charts(view)
+
+
+def _panels(run_id: str) -> None:
+    tabs = st.tabs(list(PANELS), key="tab", bind="query-params")
+    for tab, panel in zip(tabs, PANELS.values(), strict=True):
+        if tab.open:
+            with tab, input_errors_shown():
+                if view := view_of(open_store().run(run_id)):
+                    panel(view)

@@ -1,0 +1,73 @@
+"""Where a run stands: what it is, what it waits for, and how it ended."""
+
+from typing import Literal
+
+import streamlit as st
+
+from stepscope.analysis.naming import model_label, path_label, run_title
+from stepscope.store import open_store
+from stepscope.ui.links import page_link
+from stepscope.ui.text import literal, show_error
+from stepscope_storage.records import RunInfo, Status
+
+Colour = Literal["gray", "blue", "green", "orange", "red"]
+STATUS_COLOURS: dict[Status, Colour] = {
+    "queued": "gray",
+    "running": "blue",
+    "finished": "green",
+    "cancelled": "orange",
+    "failed": "red",
+}
+
+
+def status_badge(run: RunInfo) -> None:
+    st.badge(run.status.capitalize(), color=STATUS_COLOURS[run.status])
+
+
+def run_heading(run: RunInfo) -> None:
+    st.title(literal(run_title(run)), anchor=False)
+    cache = run.config["cache"]
+    facts = [model_label(run), "no cache" if cache == "none" else f"{cache} cache"]
+    if run.setup:
+        facts += [run.setup.dtype, path_label(run.setup)]
+    with st.container(horizontal=True, vertical_alignment="center", key="run-status"):
+        status_badge(run)
+        st.caption(literal(" · ".join([*facts, f"run {run.id}"])))
+
+
+def run_progress(run: RunInfo) -> None:
+    """Before the first step."""
+    with st.container(border=True):
+        if run.status == "queued":
+            _queue_place(run)
+            return
+        stage = "computing the first step" if run.setup else run.stage or "starting"
+        stage = "cancelling" if run.cancel_requested else stage
+        label = literal(stage[0].upper() + stage[1:])
+        if run.fraction is None:
+            st.markdown(f":shimmer[{label}…]")
+        else:
+            st.progress(min(run.fraction, 1.0), f"{label}: {run.fraction:.0%}")
+
+
+def _queue_place(run: RunInfo) -> None:
+    store = open_store()
+    waiting = store.queue.waiting()
+    place = waiting.index(run.id) + 1 if run.id in waiting else 1
+    st.markdown(f":shimmer[{'Next' if place == 1 else f'Number {place:,}'} in the queue…]")
+    if not store.workers.alive():
+        st.caption("The worker is starting.")
+    for holder in store.runs(status="running"):
+        holder_link(holder)
+
+
+def holder_link(run: RunInfo) -> None:
+    label = literal(f"{run.device} is busy with: {run_title(run)}")
+    page_link("run", label, icon=":material/hourglass_top:", id=run.id)
+
+
+def run_outcome(run: RunInfo) -> None:
+    if run.error:
+        show_error(run.error)
+    elif run.status == "cancelled" and not (run.summary or {}).get("steps"):
+        st.info("This run was cancelled before its first step.")

@@ -1,0 +1,42 @@
+"""What each part of the run page is given."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from stepscope.config import RunConfig
+from stepscope.store import config_of, open_store
+from stepscope.ui.links import selected_step
+from stepscope_storage.reader import RunReader
+from stepscope_storage.records import RunInfo
+from stepscope_storage.rows import RunSetup
+
+
+@dataclass(frozen=True)
+class RunView:
+    """A run that has made at least one step, as it is at this refresh."""
+
+    run: RunInfo
+    reader: RunReader
+    setup: RunSetup
+    steps: int
+
+    @property
+    def live(self) -> bool:
+        return not self.run.ended
+
+    @property
+    def step(self) -> int:
+        """The step that the user selected, or else the latest."""
+        selected = selected_step()
+        return self.steps - 1 if selected is None else min(selected, self.steps - 1)
+
+    @cached_property
+    def config(self) -> RunConfig:
+        return config_of(self.run)
+
+
+def view_of(run: RunInfo) -> RunView | None:
+    """None until the run's first step."""
+    reader = open_store().reader(run.id)
+    steps = reader.step_count()
+    return RunView(run, reader, run.setup, steps) if run.setup and steps else None

@@ -1,0 +1,112 @@
+"""The settings of a run: model, input and cache in view, and all the others folded away."""
+
+from collections.abc import Collection
+from typing import Any, get_args
+
+import streamlit as st
+
+from stepscope.config import FIRST_RUN_MODEL, SETTING_GROUPS, CacheKind, RunConfig
+from stepscope.models.shape import SHAPES
+from stepscope.store import open_store
+from stepscope.ui.setting_fields import default_of, setting_field, widget_options
+from stepscope.ui.workload_picker import ARRIVAL_SETTINGS, choose_workload
+
+FIRST_PROMPT = "Explain in a few sentences why the sky is blue."
+SOURCES = ("prompts", "requests", "workload")
+DYNAMIC_ONLY = ("block_size", "prefix_cache", "warm_prefix", "pressure", "reserve_fraction")
+FIELDS_IN_A_ROW = 3
+RECENT_RUNS_FOR_MODELS = 50
+
+
+def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
+    """Draw the form, and return values for `RunConfig.parse`."""
+    start = {name: default_of(name) for name in RunConfig.model_fields} | dict(initial or {})
+    model_column, cache_column = st.columns([3, 2])
+    with model_column:
+        values = _model(start["model"], key)
+    with cache_column:
+        values["cache"] = _cache(start["cache"], key)
+    entered, suggested = _input(initial, key)
+    values |= entered
+    unused = () if values["cache"] == "dynamic" else DYNAMIC_ONLY
+    with st.expander("More settings", icon=":material/tune:"):
+        return _other_settings(start | suggested, values, unused, key) | values
+
+
+def _model(initial: str, key: str) -> dict[str, Any]:
+    recent = [
+        run.config["model"] for run in open_store().runs(limit=RECENT_RUNS_FOR_MODELS) if run.setup
+    ]
+    models = list(dict.fromkeys([initial, FIRST_RUN_MODEL, *sorted(recent), *SHAPES]))
+    model = st.selectbox(
+        "Model",
+        models,
+        format_func=lambda name: f"{name} (random weights)" if name in SHAPES else name,
+        accept_new_options=True,
+        **widget_options("model", initial, key)
+        | {"help": "Choose one, or type a hub id or the path of a folder and press Enter."},
+    ).strip()
+    return {"model": model, "random_weights": True} if model in SHAPES else {"model": model}
+
+
+def _cache(initial: str, key: str) -> Any:
+    return st.segmented_control(
+        "Cache",
+        get_args(CacheKind),
+        default=initial,
+        required=True,
+        width="stretch",
+        **widget_options("cache", initial, key),
+    )
+
+
+def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that were entered here, and initial values that suit them for the others."""
+    nothing = {name: default_of(name) for name in SOURCES}
+    typed = initial is None or len(initial.prompts) == 1
+    kinds = ["Prompt", "Workload"] if typed else ["Same requests", "Prompt", "Workload"]
+    kind = st.segmented_control(
+        "Input",
+        kinds,
+        default=kinds[0],
+        required=True,
+        label_visibility="collapsed",
+        key=f"{key}.input",
+        persist_state="session",
+    )
+    if kind == "Workload":
+        chosen = choose_workload(initial, f"{key}.workload")
+        entered = {name: chosen.get(name, default_of(name)) for name in (*ARRIVAL_SETTINGS, "clip")}
+        return nothing | entered | {"workload": chosen.get("workload")}, chosen
+    if kind == "Same requests":
+        return {name: getattr(initial, name) for name in SOURCES}, {}
+    first = initial.prompts[0] if initial and initial.prompts else FIRST_PROMPT
+    prompt = st.text_area(
+        "Prompt",
+        first,
+        height=130,
+        label_visibility="collapsed",
+        **widget_options("prompts", first, key),
+    )
+    alone = {name: default_of(name) for name in ARRIVAL_SETTINGS}
+    # A follow-up can reuse the history only if this turn leaves it in the prefix cache.
+    return nothing | alone | {"prompts": [prompt]}, {} if initial else {"prefix_cache": True}
+
+
+def _other_settings(
+    start: dict[str, Any], shown: Collection[str], unused: Collection[str], key: str
+) -> dict[str, Any]:
+    values = {}
+    tabs = st.tabs([str(group.__doc__) for group in SETTING_GROUPS])
+    for group, tab in zip(SETTING_GROUPS, tabs, strict=True):
+        names = [name for name in group.model_fields if name not in shown]
+        switches = [name for name in names if group.model_fields[name].annotation is bool]
+        for index, name in enumerate(name for name in names if name not in switches):
+            if index % FIELDS_IN_A_ROW == 0:
+                row = tab.columns(FIELDS_IN_A_ROW)
+            with row[index % FIELDS_IN_A_ROW]:
+                values[name] = setting_field(name, start[name], key, name in unused)
+        with tab.container(horizontal=True, gap="medium"):
+            for name in switches:
+                values[name] = setting_field(name, start[name], key, name in unused)
+    return values

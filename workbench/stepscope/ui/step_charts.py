@@ -1,0 +1,177 @@
+"""KV cache, memory and step time, one above the other on a shared step axis."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import streamlit as st
+
+from stepscope.analysis import figures as look
+from stepscope.analysis.series import step_series
+from stepscope.analysis.units import byte_unit, format_bytes
+from stepscope.ui.chart import chart, zoomed_range
+from stepscope.ui.links import select_step, selected_step
+from stepscope.ui.run_view import RunView
+from stepscope_storage.rows import RunSetup
+
+HEIGHT = 500
+MOST_MARKERS = 200
+MEASURES = (
+    "kv_capacity_tokens",
+    "kv_allocated_tokens",
+    "kv_filled_tokens",
+    "kv_cached_tokens",
+    "memory_bytes",
+    "prefill_step_ms",
+    "decode_step_ms",
+    "profiled",
+)
+# Bottom and top of each row. Plotly draws the step axis under the first.
+ROWS = {"time": (0.0, 0.27), "memory": (0.36, 0.53), "cache": (0.62, 1.0)}
+EXPLANATION = """\
+- **Capacity**: tokens that the cache can hold. **Allocated**: held by requests.
+  **Filled**: of those, really written. **Cached**: kept for reuse, held by no request.
+- **Memory**: measured on the GPU; on a CPU, the whole process's.
+- **Step time**: wall time of a step. **Prefill** steps read prompt tokens; **decode** steps do not.
+"""
+
+# Plain dicts: validating a Figure would take longer than all the rest of a refresh.
+Spec = dict[str, Any]
+
+
+def step_charts(view: RunView) -> None:
+    key = f"steps-{view.run.id}"
+    left, right = zoomed_range(key) or (0, view.steps)
+    series = step_series(view.reader, MEASURES, math.floor(left), math.ceil(right) + 1)
+    selected = None if selected_step() is None else view.step
+    figure = step_figure(series, view.setup, selected)
+    if click := chart(figure, key=key, clicks=True, zooms=True):
+        select_step(int(click.x))
+        st.session_state["tab"] = "Step"
+        st.rerun()
+    hint = "Click a step to inspect it. Drag to zoom; double-click to see all."
+    if (width := series["bucket_steps"].max()) > 1:
+        hint += f" Showing the lowest and highest of every {width:,} steps."
+    st.caption(hint, help=EXPLANATION)
+
+
+def step_figure(series: pd.DataFrame, setup: RunSetup, selected: int | None) -> Spec:
+    unit, unit_bytes = byte_unit(np.max(series["memory_bytes"].to_numpy(), initial=0))
+    series = series.assign(
+        memory=series["memory_bytes"] / unit_bytes, weights=setup.weight_bytes / unit_bytes
+    )
+    titles = {
+        "cache": f"<b>KV cache</b>, tokens of {format_bytes(setup.kv_bytes_per_token)}",
+        "memory": f"<b>Memory</b>, {unit}",
+        "time": "<b>Step time</b>, ms",
+    }
+    layout = {
+        "template": look.TEMPLATE,
+        "height": HEIGHT,
+        "margin": {"l": 48},
+        "hovermode": "x unified",
+        "hoversubplots": "axis",
+        "hoverdistance": -1,
+        "xaxis": _step_axis(series),
+        "shapes": [*_profiled_bands(series), *_selection(series, selected)],
+    }
+    for row, title in titles.items():
+        layout |= _row_layout(row, title)
+    return {"data": _traces(series, unit), "layout": layout}
+
+
+def _traces(series: pd.DataFrame, unit: str) -> list[Spec]:
+    def trace(row: str, column: str, name: str, colour: str, **style: Any) -> Spec:
+        known = series[column].notna().to_numpy()
+        value = {"cache": "%{y:,} tokens", "memory": f"%{{y:.4~r}} {unit}", "time": "%{y:.3~r} ms"}
+        return {
+            "name": name,
+            "x": series["step"].to_numpy()[known].tolist(),
+            "y": series[column].to_numpy()[known].round(4).tolist(),
+            "yaxis": f"y{_suffix(row)}",
+            "legend": f"legend{_suffix(row)}",
+            "hovertemplate": value[row],
+            # One point makes no line.
+            "mode": "lines" if len(series) > 1 else "markers",
+            "line": {"color": colour, "width": 2, "shape": "hvh"},
+        } | style
+
+    def area(colour: str, opacity: float) -> Spec:
+        return {"fill": "tozeroy", "fillcolor": look.translucent(colour, opacity)}
+
+    limit = {"color": look.GREY, "width": 1.5, "dash": "dot"}
+    decode = {
+        "mode": "lines+markers" if len(series) <= MOST_MARKERS else "lines",
+        "line": {"color": look.DECODE, "width": 1.5},
+        "marker": {"size": 4},
+    }
+    prefill = {"mode": "markers", "marker": {"color": look.PREFILL, "size": 8, "symbol": "diamond"}}
+    cached = bool(series["kv_cached_tokens"].any())
+    return [
+        trace("cache", "kv_capacity_tokens", "capacity", look.GREY, line=limit),
+        trace(
+            "cache", "kv_allocated_tokens", "allocated", look.ALLOCATED, **area(look.ALLOCATED, 0.2)
+        ),
+        trace("cache", "kv_filled_tokens", "filled", look.FILLED, **area(look.FILLED, 0.45)),
+        trace("cache", "kv_cached_tokens", "cached", look.CACHED, visible=cached),
+        trace("memory", "memory", "measured", look.MEMORY, **area(look.MEMORY, 0.15)),
+        trace("memory", "weights", "weights", look.GREY, line=limit),
+        trace("time", "decode_step_ms", "decode", look.DECODE, **decode),
+        trace("time", "prefill_step_ms", "prefill", look.PREFILL, **prefill),
+    ]
+
+
+def _suffix(row: str) -> str:
+    number = list(ROWS).index(row) + 1
+    return "" if number == 1 else str(number)
+
+
+def _row_layout(row: str, title: str) -> Spec:
+    return {
+        f"yaxis{_suffix(row)}": {"domain": ROWS[row], "rangemode": "tozero", "fixedrange": True},
+        f"legend{_suffix(row)}": {
+            **look.TEMPLATE["layout"]["legend"],
+            "y": ROWS[row][1],
+            "title": {"text": f"{title}  ", "font": {"size": 14}},
+            "traceorder": "normal",
+        },
+    }
+
+
+def _step_axis(series: pd.DataFrame) -> Spec:
+    axis = {
+        "title": {"text": "Step"},
+        "tickformat": ",d",
+        "unifiedhovertitle": {"text": "Step %{x:,d}"},
+        "spikethickness": 1,
+        "spikecolor": look.GREY,
+    }
+    # Left alone, Plotly would put ticks between the steps of a short run.
+    return axis | {"dtick": 1} if len(series) < 12 else axis
+
+
+def _profiled_bands(series: pd.DataFrame) -> list[Spec]:
+    steps, profiled = series["step"].to_numpy(), series["profiled"].to_numpy(int)
+    edges = np.flatnonzero(np.diff(profiled, prepend=0, append=0)).reshape(-1, 2)
+    return [
+        _across_rows("rect", steps[first] - 0.5, steps[end - 1] + 0.5)
+        | {
+            "name": "profiled",
+            "showlegend": index == 0,
+            "layer": "below",
+            "fillcolor": look.translucent(look.PROFILED, 0.2),
+            "line": {"color": look.translucent(look.PROFILED, 0.5), "width": 1},
+        }
+        for index, (first, end) in enumerate(edges)
+    ]
+
+
+def _selection(series: pd.DataFrame, step: int | None) -> list[Spec]:
+    if step is None or series.empty:
+        return []
+    return [_across_rows("line", step, step) | {"line": {"color": look.GREY, "width": 2}}]
+
+
+def _across_rows(kind: str, left: float, right: float) -> Spec:
+    return {"type": kind, "x0": left, "x1": right, "yref": "paper", "y0": 0, "y1": 1}
