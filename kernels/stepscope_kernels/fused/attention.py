@@ -1,0 +1,16 @@
+"""Causal attention over the cache, by one kernel for single tokens and one for longer spans."""
+
+import torch
+from torch import Tensor
+
+from stepscope_kernels.fused.decode import attend_single_tokens
+from stepscope_kernels.fused.prefill import attend_chunks
+from stepscope_kernels.inputs import LayerCache, StepLayout
+
+
+def attention(queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None) -> Tensor:
+    out = torch.empty_like(queries)
+    attend_single_tokens(queries, cache, layout, window, out)
+    if not layout.single_tokens:
+        attend_chunks(queries, cache, layout, window, out)
+    return out.flatten(1)

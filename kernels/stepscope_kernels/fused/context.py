@@ -1,0 +1,132 @@
+"""The loop that prefill and decode attention share: a running softmax over cached tokens."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.fused.card import Card, padded
+from stepscope_kernels.inputs import LayerCache, StepLayout
+
+NO_WINDOW = 2**30
+LEAST_SCORE = tl.constexpr(-1e30)
+"""Finite, so that a row which sees nothing in a tile gets weights of 0 and not NaN."""
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+    def fitted(self, row_bytes: int, card: Card) -> "Tiles":
+        """Shrink until the queries and each stage's keys and values fit in shared memory."""
+        tiles = self
+        while (tiles.queries + 2 * tiles.stages * tiles.keys) * row_bytes > card.shared_memory:
+            if tiles.stages > 2:
+                tiles = tiles._replace(stages=tiles.stages - 1)
+            elif tiles.keys > 16:
+                tiles = tiles._replace(keys=tiles.keys // 2)
+            else:
+                return tiles._replace(stages=1)
+        return tiles
+
+
+def attention_arguments(
+    queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None, tiles: Tiles
+) -> dict[str, Tensor | float]:
+    """The arguments and launch options that both attention kernels take."""
+    kv_heads, slot_count, head_size = cache.keys.shape
+    return {
+        "queries": queries,
+        "keys": cache.keys,
+        "values": cache.values,
+        "spans": layout.spans,
+        "block_table": layout.block_table,
+        "span_count": len(layout.spans),
+        "slot_count": slot_count,
+        "table_width": layout.block_table.stride(0),
+        "block_size": layout.block_size,
+        "window": min(window or NO_WINDOW, NO_WINDOW),
+        "SCALE": math.log2(math.e) / math.sqrt(head_size),
+        "KV_HEADS": kv_heads,
+        "GROUP": queries.shape[1] // kv_heads,
+        "HEAD_SIZE": head_size,
+        "BLOCK_SIZE": 0 if layout.contiguous else layout.block_size,
+        "QUERIES": tiles.queries,
+        "KEYS": tiles.keys,
+        "COLUMNS": max(padded(head_size), 16),
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+    }
+
+
+RUN_TIME_SIZES = ["span_count", "slot_count", "table_width", "block_size", "window"]
+
+
+@triton.jit
+def locate_head(
+    kv_head: tl.tensor,
+    blocks: tl.tensor,
+    slot_count: tl.tensor,
+    block_size: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """The cache offset of a head. A BLOCK_SIZE of 0 means a single block, which is counted in."""
+    slot = kv_head.to(tl.int64) * slot_count
+    if BLOCK_SIZE == 0:
+        slot += tl.load(blocks).to(tl.int64) * block_size
+    return slot * HEAD_SIZE
+
+
+@triton.jit
+def attend(
+    query: tl.tensor,
+    newest: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    window: tl.tensor,
+    SCALE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Attend to tokens `begin` to `end`, each row to the `window` that ends at its `newest`.
+
+    `begin` is rounded down to a tile. Returns the rows' outputs and the log2 of their weights.
+    """
+    columns = tl.arange(0, query.shape[1])[None, :]
+    top = tl.full((query.shape[0],), LEAST_SCORE, tl.float32)
+    total = tl.zeros((query.shape[0],), tl.float32)
+    out = tl.zeros(query.shape, tl.float32)
+    for tile in range(begin // KEYS, tl.cdiv(end, KEYS)):
+        positions = tile * KEYS + tl.arange(0, KEYS)
+        places = _slots(blocks, positions, end, BLOCK_SIZE).to(tl.int64)[:, None] * HEAD_SIZE
+        written = (positions < end)[:, None] & (columns < HEAD_SIZE)
+        key = tl.load(keys + places + columns, written, 0.0)
+        scores = tl.dot(query, key.T, input_precision="ieee")
+        age = newest[:, None] - positions[None, :]
+        scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+        weights, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
+        value = tl.load(values + places + columns, written, 0.0)
+        out = tl.dot(weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+    return out * (1 / total)[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def _slots(
+    blocks: tl.tensor, positions: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr
+) -> tl.tensor:
+    slots = positions
+    if BLOCK_SIZE > 0:
+        block = tl.load(blocks + positions // BLOCK_SIZE, positions < end, 0)
+        slots = block * BLOCK_SIZE + positions % BLOCK_SIZE
+    return slots

@@ -1,0 +1,83 @@
+"""A step's first kernel: from its spans to embeddings, positions and cache slots."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.fused.card import padded
+from stepscope_kernels.fused.spans import SPANS_AT_ONCE, load_span
+from stepscope_kernels.inputs import StepLayout
+
+
+def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> None:
+    token_count, size = hidden.shape
+    # No early start: later kernels rely on all that came before the step being complete.
+    embed_tokens[(max(token_count, len(layout.spans)),)](
+        tokens,
+        table,
+        hidden,
+        layout.spans,
+        layout.block_table,
+        layout.positions,
+        layout.slots,
+        layout.last_tokens,
+        token_count,
+        len(layout.spans),
+        tokens.stride(0),
+        layout.block_table.stride(0),
+        layout.block_size,
+        size,
+        padded(size),
+    )
+
+
+@triton.jit(
+    do_not_specialize=["token_count", "span_count", "max_length", "table_width", "block_size"]
+)
+def embed_tokens(
+    tokens: tl.tensor,
+    embeddings: tl.tensor,
+    hidden: tl.tensor,
+    spans: tl.tensor,
+    block_table: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    last_tokens: tl.tensor,
+    token_count: tl.tensor,
+    span_count: tl.tensor,
+    max_length: tl.tensor,
+    table_width: tl.tensor,
+    block_size: tl.tensor,
+    SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Program `i` fills in token `i`, and the last token of span `i`."""
+    index = tl.program_id(0)
+    _, _, count, offset = load_span(spans, index, span_count)
+    tl.store(last_tokens + index, tl.where(count > 0, offset + count - 1, 0), index < span_count)
+    if index >= token_count:
+        return
+
+    row, start, count, offset = load_span(spans, _span_of(index, spans, span_count), span_count)
+    real = count > 0
+    position = tl.where(real, start + index - offset, 0)
+    token = tl.load(tokens + row.to(tl.int64) * max_length + position, real, -1)
+    block = tl.load(block_table + row.to(tl.int64) * table_width + position // block_size, real)
+    slot = block.to(tl.int64) * block_size + position % block_size
+    tl.store(positions + index, position)
+    tl.store(slots + index, tl.where(real, slot, -1))
+
+    columns = tl.arange(0, COLUMNS)
+    source = embeddings + token.to(tl.int64) * SIZE + columns
+    embedding = tl.load(source, columns < tl.where(token >= 0, SIZE, 0), 0.0)
+    tl.store(hidden + index.to(tl.int64) * SIZE + columns, embedding, columns < SIZE)
+
+
+@triton.jit
+def _span_of(token: tl.tensor, spans: tl.tensor, span_count: tl.tensor) -> tl.tensor:
+    """The span that holds a token of the batch, or an empty one for a padding token."""
+    span = 0
+    for first in range(0, span_count, SPANS_AT_ONCE):
+        _, _, counts, offsets = load_span(spans, first + tl.arange(0, SPANS_AT_ONCE), span_count)
+        span += tl.sum(((counts > 0) & (offsets + counts <= token)).to(tl.int32))
+    return span

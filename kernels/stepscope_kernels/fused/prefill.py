@@ -1,0 +1,124 @@
+"""Attention for the spans of more than one token.
+
+A tile's rows are (token, head) pairs that share a KV head. It thus covers few tokens, so little
+of its work lies beyond the causal diagonal, and no group size leaves rows unused.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.fused.card import Card, await_inputs, card_of, padded
+from stepscope_kernels.fused.context import (
+    RUN_TIME_SIZES,
+    Tiles,
+    attend,
+    attention_arguments,
+    locate_head,
+)
+from stepscope_kernels.fused.spans import SPANS_AT_ONCE, load_span
+from stepscope_kernels.inputs import LayerCache, StepLayout
+
+
+def choose_tiles(head_size: int, item_bytes: int, card: Card) -> Tiles:
+    if item_bytes == 4:  # exact products use no tensor cores, and large tiles would spill
+        tiles = Tiles(queries=32, keys=32 if head_size <= 64 else 16, warps=4, stages=2)
+    elif head_size > 128:
+        tiles = Tiles(queries=64, keys=32, warps=4, stages=2)
+    else:
+        tiles = Tiles(queries=128, keys=64, warps=8, stages=3)
+    return tiles.fitted(padded(head_size) * item_bytes, card)
+
+
+def attend_chunks(
+    queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None, out: Tensor
+) -> None:
+    tokens, heads, head_size = queries.shape
+    kv_heads, card = len(cache.keys), card_of(queries.device)
+    tiles = choose_tiles(head_size, queries.itemsize, card)
+    most_tiles = tokens * (heads // kv_heads) // tiles.queries + min(len(layout.spans), tokens // 2)
+    arguments = attention_arguments(queries, cache, layout, window, tiles)
+    prefill_attention[(most_tiles * kv_heads,)](out, **arguments, **card.early_start)
+
+
+@triton.jit(do_not_specialize=RUN_TIME_SIZES)
+def prefill_attention(
+    out: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    spans: tl.tensor,
+    block_table: tl.tensor,
+    span_count: tl.tensor,
+    slot_count: tl.tensor,
+    table_width: tl.tensor,
+    block_size: tl.tensor,
+    window: tl.tensor,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    kv_head = tl.program_id(0) % KV_HEADS
+    span, tile = _find_tile(tl.program_id(0) // KV_HEADS, spans, span_count, GROUP, QUERIES)
+    row, start, count, offset = load_span(spans, span, span_count)
+    await_inputs(EARLY)
+    if count == 0:
+        return
+
+    pairs = tile * QUERIES + tl.arange(0, QUERIES)
+    token = tl.minimum(pairs // GROUP, count - 1)
+    heads = ((offset + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP
+    columns = tl.arange(0, COLUMNS)[None, :]
+    places = heads[:, None] * HEAD_SIZE + columns
+    query = tl.load(queries + places, columns < HEAD_SIZE, 0.0)
+
+    blocks = block_table + row.to(tl.int64) * table_width
+    head = locate_head(kv_head, blocks, slot_count, block_size, HEAD_SIZE, BLOCK_SIZE)
+    begin = tl.maximum(start + tile * QUERIES // GROUP + 1 - window, 0)
+    end = start + tl.minimum(tl.cdiv((tile + 1) * QUERIES, GROUP), count)
+    attended, _ = attend(
+        query,
+        start + token,
+        keys + head,
+        values + head,
+        blocks,
+        begin,
+        end,
+        window,
+        SCALE,
+        HEAD_SIZE,
+        BLOCK_SIZE,
+        KEYS,
+    )
+    tl.store(out + places, attended, (pairs < count * GROUP)[:, None] & (columns < HEAD_SIZE))
+
+
+@triton.jit
+def _find_tile(
+    index: tl.tensor,
+    spans: tl.tensor,
+    span_count: tl.tensor,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The step's tile number `index`, as a span and a tile of it.
+
+    A span's last tile has the most to read, so it comes first.
+    """
+    span, tile, seen = span_count, 0, 0
+    for first in range(0, span_count, SPANS_AT_ONCE):
+        candidates = first + tl.arange(0, SPANS_AT_ONCE)
+        _, _, counts, _ = load_span(spans, candidates, span_count)
+        tiles = tl.where(counts > 1, tl.cdiv(counts * GROUP, QUERIES), 0)
+        from_last = seen + tl.cumsum(tiles) - 1 - index
+        found = (from_last >= 0) & (from_last < tiles)
+        span = tl.minimum(span, tl.min(tl.where(found, candidates, span_count)))
+        tile += tl.sum(tl.where(found, from_last, 0))
+        seen += tl.sum(tiles)
+    return span, tile

@@ -1,0 +1,113 @@
+"""Compiles the kernels of a forward pass for a card that is not there, and prints what it got.
+
+Run as a script, without TRITON_INTERPRET. The real launchers run, on tensors without storage.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from stepscope_kernels import fused
+from stepscope_kernels.fused import card
+from stepscope_kernels.inputs import LayerCache, Linear, Norm, SamplingTable, StepLayout
+
+CARDS = {
+    80: card.Card(80, 108, 163 * 1024),
+    86: card.Card(86, 84, 99 * 1024),
+    90: card.Card(90, 132, 227 * 1024),
+}
+
+
+def compile_instead_of_launching(capability):
+    """Returns the list to which each launch will add its compiled kernel."""
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    card.INTERPRETER = CARDS[capability]
+    kernels, run = [], triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, warmup, **options: kernels.append(
+        run(*args, warmup=True, **options)
+    )
+    return kernels
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def layout_of(tokens, spans, width, block_size):
+    per_token = empty(tokens), empty(tokens, dtype=torch.int64), empty(spans, dtype=torch.int64)
+    return StepLayout(empty(spans, 4), empty(spans, width), block_size, *per_token, tokens == spans)
+
+
+def attend(layout, dtype, head_size, window=None):
+    """Attention alone, with 28 heads over 4."""
+    slots = layout.block_table.numel() * layout.block_size
+    cache = LayerCache(*empty(2, 4, slots, head_size, dtype=dtype))
+    queries = empty(len(layout.slots), 28, head_size, dtype=dtype)
+    return cache, fused.attention(queries, cache, layout, window)
+
+
+def step(layout, dtype, window=None):
+    """Every operation, with and without its options."""
+    size, head_size, vocab_size, rows = 3584, 128, 151_936, len(layout.spans)
+    hidden, logits = (empty(n, size, dtype=dtype) for n in (len(layout.slots), vocab_size))
+    embeddings, logits = logits, empty(rows, vocab_size, dtype=dtype)
+    tokens = empty(rows, layout.block_table.shape[1] * layout.block_size)
+    norm, head_norm = (Norm(empty(n, dtype=dtype), 1e-6) for n in (size, head_size))
+    linear = Linear(empty(36 * head_size, size, dtype=dtype), empty(36 * head_size, dtype=dtype))
+    rotary = empty(4096, head_size, dtype=torch.float32)
+
+    fused.embed(tokens, embeddings, layout, hidden)
+    cache, attended = attend(layout, dtype, head_size, window)
+    for head_norms in (None, (head_norm, head_norm)):
+        fused.project_qkv(hidden, norm, linear, head_norms, rotary, cache, layout)
+    fused.add_linear(hidden, attended, Linear(empty(size, size, dtype=dtype)))
+    fused.gated_linear(hidden, norm, linear)
+    fused.normed_linear(hidden[:rows], norm, embeddings, logits)
+    floats, seeds = empty(rows, dtype=torch.float32), empty(rows, dtype=torch.int64)
+    table = SamplingTable(floats, empty(rows), floats, floats, seeds)
+    for filtered in (False, True):
+        out = empty(rows, 3, dtype=torch.float32)
+        fused.sample(logits, layout.spans, table, tokens, out, filtered)
+
+
+def whole_model():
+    """The kernels that other sizes need after a warm-up."""
+    for tokens, spans in ((1, 1), (9, 2)):
+        step(layout_of(tokens, spans, 3, 16), torch.bfloat16)
+    yield
+    for tokens, spans, width in ((1, 1, 2048), (16, 16, 2), (33, 1, 32), (4096, 300, 7)):
+        step(layout_of(tokens, spans, width, 16), torch.bfloat16, window=tokens)
+
+
+def largest_tiles():
+    """Attention over the static cache, where it needs the most shared memory."""
+    cases = ((torch.float16, 128), (torch.float16, 256), (torch.float32, 256))
+    for dtype, head_size in cases:
+        attend(layout_of(9, 2, 1, 100), dtype, head_size)
+    yield
+    for block_size in (1, 4096, 77):
+        attend(layout_of(9, 2, 1, block_size), *cases[0])
+
+
+if __name__ == "__main__":
+    capability, scenario = int(sys.argv[1]), sys.argv[2]
+    launched = compile_instead_of_launching(capability)
+    for _ in globals()[scenario]():
+        warm = set(launched)
+    report = {
+        "shared_memory": [(kernel.name, kernel.metadata.shared) for kernel in warm],
+        "limit": CARDS[capability].shared_memory,
+        "compiled_late": [kernel.name for kernel in set(launched) - warm],
+    }
+    print(json.dumps(report))

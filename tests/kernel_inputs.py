@@ -1,0 +1,81 @@
+"""Inputs for the kernels' tests, on a GPU if there is one."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+
+from stepscope_kernels.inputs import LayerCache, Linear, Norm, StepLayout
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+STALE = 2**30
+"""A block number far outside any cache."""
+
+# Triton's interpreter gets bf16 wrong, and is too slow to run every case in fp16 too.
+FLOAT32 = pytest.param(torch.float32, id="fp32")
+FLOAT16 = pytest.param(torch.float16, id="fp16")
+BFLOAT16 = pytest.param(torch.bfloat16, id="bf16", marks=pytest.mark.gpu)
+every_dtype = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16])
+main_dtypes = pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def assert_rows_close(actual, expected):
+    """Every row is near its expected row, relative to that row's size. NaN never passes."""
+    assert actual.shape == expected.shape
+    assert actual.dtype == expected.dtype
+    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    assert errors.max() < TOLERANCE[actual.dtype]
+
+
+def normal(*shape, dtype):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def integers(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def make_norm(size, dtype, eps=1e-2):
+    return Norm(1 + normal(size, dtype=dtype) / 4, eps)
+
+
+def make_linear(outputs, inputs, dtype, bias):
+    weight = normal(outputs, inputs, dtype=dtype) / inputs**0.5
+    return Linear(weight, normal(outputs, dtype=dtype) if bias else None)
+
+
+def make_layout(spans, block_size, padding=0):
+    """A step of (start, count) spans, in shuffled rows and blocks, with stale table entries.
+
+    A `block_size` of None is the static cache. `padding` is added to the spans and the tokens.
+    """
+    lengths = [start + count for start, count in spans]
+    size = block_size or max(lengths) + 3
+    needs = [-(-length // size) for length in lengths]
+    rows = torch.randperm(len(spans) + 1).tolist()
+    table = torch.full((len(rows), max(needs) + 2 if block_size else 1), STALE, dtype=torch.int32)
+    blocks = (1 + torch.randperm(sum(needs))).split(needs)  # block 0 stays unwritten
+    for row, owned in zip(rows, blocks, strict=False):
+        table[row, : len(owned)] = owned
+    *offsets, tokens = accumulate((count for _, count in spans), initial=0)
+    real = [(row, *span, offset) for row, span, offset in zip(rows, spans, offsets, strict=False)]
+    return StepLayout(
+        spans=integers(real + [(0, 0, 0, tokens)] * padding),
+        block_table=table.to(DEVICE),
+        block_size=size,
+        positions=integers([-7] * (tokens + padding)),
+        slots=integers([-7] * (tokens + padding), torch.int64),
+        last_tokens=integers([-7] * (len(spans) + padding), torch.int64),
+        single_tokens=tokens == len(spans),
+    )
+
+
+def make_cache(layout, kv_heads, head_size, dtype):
+    """Random keys and values for the layout's contexts, and NaN in every other slot."""
+    blocks = 1 + int((layout.block_table != STALE).sum())
+    shape = (2, kv_heads, blocks * layout.block_size, head_size)
+    both = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+    for _, _, slots in layout.contexts:
+        both[:, :, slots] = torch.randn_like(both[:, :, slots])
+    return LayerCache(both[0].clone(), both[1].clone())

@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kernel_inputs import (
+    DEVICE,
+    assert_rows_close,
+    every_dtype,
+    integers,
+    main_dtypes,
+    make_cache,
+    make_layout,
+    make_linear,
+    make_norm,
+    normal,
+)
+from stepscope_kernels import fused, reference
+from stepscope_kernels.inputs import LayerCache
+
+MIXED = [(70, 1), (0, 19), (0, 1), (61, 9)]
+
+
+def check_attention(spans, dtype, shape=(4, 2, 16), block_size=16, window=None, padding=0):
+    heads, kv_heads, head_size = shape
+    layout = make_layout(spans, block_size, padding)
+    cache = make_cache(layout, kv_heads, head_size, dtype)
+    queries = 2 * normal(len(layout.slots), heads, head_size, dtype=dtype)
+    exact = LayerCache(cache.keys.double(), cache.values.double())
+    expected = reference.attention(queries.double(), exact, layout, window).to(dtype)
+    real = len(queries) - padding
+    actual = fused.attention(queries, cache, layout, window)
+    assert actual.shape == expected.shape
+    by_head = (real, heads, head_size)
+    assert_rows_close(actual[:real].view(by_head), expected[:real].view(by_head))
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    "shape", [(9, 3, 64), (7, 1, 80), (2, 2, 96), (4, 1, 128), (2, 1, 256), (20, 1, 16)], ids=str
+)
+def test_head_shapes(dtype, shape):
+    check_attention([(40, 1), (30, 7)], dtype, shape)
+
+
+@main_dtypes
+@pytest.mark.parametrize("block_size", [None, 1, 5, 16, 256])
+def test_block_sizes(dtype, block_size):
+    check_attention(MIXED, dtype, block_size=block_size, padding=2)
+
+
+@main_dtypes
+@pytest.mark.parametrize("window", [1, 7, 64, 2**40])
+def test_sliding_windows(dtype, window):
+    check_attention([(200, 1), (130, 70), (3, 1)], dtype, (2, 1, 16), window=window)
+
+
+@main_dtypes
+@pytest.mark.parametrize(("block_size", "window"), [(16, None), (None, 700)])
+def test_long_contexts_are_cut_and_merged(dtype, block_size, window):
+    spans = [(600, 1), (4, 1), (1100, 1)]
+    check_attention(spans, dtype, (3, 1, 80), block_size, window, padding=1)
+
+
+@every_dtype
+@pytest.mark.parametrize("span", [(0, 17), (16, 1)])
+def test_a_blocks_unwritten_tail_is_not_read(dtype, span):
+    check_attention([span], dtype)
+
+
+@pytest.mark.gpu
+@every_dtype
+@pytest.mark.parametrize(
+    ("shape", "block_size", "window"),
+    [((28, 4, 128), 16, None), ((14, 2, 64), None, 900), ((32, 8, 128), 5, 300)],
+    ids=str,
+)
+def test_large_steps(dtype, shape, block_size, window):
+    decoding = [(index * 37 % 700, 1) for index in range(300)]
+    spans = [(1000, 700), *decoding, (9000, 1), (0, 1500), (3000, 1)]
+    check_attention(spans, dtype, shape, block_size, window, padding=5)
+    check_attention([(32767, 1)], dtype, shape, block_size, window)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("block_table", [[[0]], [[0, 0]]], ids=["static", "dynamic"])
+def test_cache_offsets_past_int32(count, block_table):
+    # Block 131,072 begins at element 2**31. On a CPU, memory that is never touched costs nothing.
+    dtype, block_size, head_size, far = torch.float16, 128, 128, 131_072
+    memory = torch.empty((far + 2) * block_size, head_size, dtype=dtype, device=DEVICE)
+    cache = LayerCache(memory[None, :-block_size], memory[None, block_size:])
+    x, qkv = normal(count, 32, dtype=dtype), make_linear(3 * head_size, 32, dtype, False)
+    weights = (make_norm(32, dtype), qkv, None, normal(count, head_size, dtype=torch.float32))
+    tokens = integers([list(range(count))])
+
+    def step(block):
+        layout = replace(
+            make_layout([(0, count)], block_size),
+            spans=integers([[0, 0, count, 0]]),
+            block_table=integers(block_table) + block,
+        )
+        hidden = torch.empty_like(x)
+        fused.embed(tokens, x, layout, hidden)
+        queries = fused.project_qkv(hidden, *weights, cache, layout)
+        return fused.attention(queries, cache, layout, None)
+
+    assert torch.equal(step(far), step(0))
+    assert torch.equal(cache.keys[0, far * block_size :][:count], cache.keys[0, :count])

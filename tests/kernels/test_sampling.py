@@ -1,0 +1,74 @@
+import pytest
+import torch
+
+from kernel_inputs import DEVICE, every_dtype, integers, normal
+from stepscope_kernels import fused, reference
+from stepscope_kernels.inputs import SamplingTable
+
+# temperature, top-k, top-p, min-p
+GREEDY = (0.0, 3, 0.1, 0.9)
+PLAIN = (0.7, 0, 1.0, 0.0)
+FILTERS = [(5.0, 4, 1.0, 0.0), (1.5, 0, 0.3, 0.0), (2.0, 0, 1.0, 0.4), (3.0, 40, 0.2, 0.05)]
+
+
+def drawn(operations, logits, settings, filtered):
+    """The results and the tokens. Spans use the rows in reverse, and row 1's place is taken."""
+    rows = len(logits)
+    temperature, top_k, top_p, min_p = torch.tensor(settings[::-1], device=DEVICE).T.contiguous()
+    seeds = integers([(row * 0x9E3779B97F4A7C15 + 11) % 2**63 for row in range(rows)], torch.int64)
+    table = SamplingTable(temperature, top_k.int(), top_p, min_p, seeds)
+    spans = integers([(rows - 1 - index, index % 5, 2, 2 * index) for index in range(rows)])
+    tokens = integers([[7 if row == 1 else -1] * 7 for row in range(rows)])
+    out = torch.full((rows, 3), torch.nan, pin_memory=DEVICE == "cuda")
+    operations.sample(logits, spans, table, tokens, out, filtered)
+    return tokens.cpu(), out
+
+
+def check_sample(logits, settings, filtered):
+    tokens, out = drawn(fused, logits, settings, filtered)
+    expected_tokens, expected = drawn(reference, logits, settings, filtered)
+    assert torch.equal(tokens, expected_tokens)
+    torch.testing.assert_close(out, expected, rtol=0, atol=1e-4)
+
+
+@every_dtype
+@pytest.mark.parametrize("vocab_size", [50, 2500])
+def test_unfiltered(dtype, vocab_size):
+    check_sample(2 * normal(4, vocab_size, dtype=dtype), [GREEDY, PLAIN, PLAIN, GREEDY], False)
+
+
+@every_dtype
+@pytest.mark.parametrize("shift", [0, -20])
+def test_filtered(dtype, shift):
+    check_sample(2 * normal(6, 700, dtype=dtype) + shift, [GREEDY, PLAIN, *FILTERS], True)
+
+
+@pytest.mark.parametrize(
+    "settings", [(9.0, 1, 1.0, 0.0), (9.0, 0, 1e-6, 0.0), (9.0, 0, 1.0, 1.0)], ids=str
+)
+def test_a_lone_survivor_has_an_infinite_lead(settings):
+    logits = normal(1, 300, dtype=torch.float32)
+    token, _, lead = drawn(fused, logits, [settings], True)[1][0]
+    assert (token, lead) == (logits.argmax().item(), torch.inf)
+
+
+def test_ties():
+    logits = torch.full((3, 2100), -1.0, dtype=torch.float16, device=DEVICE)
+    logits[:, [2060, 1030, 6]] = torch.tensor([0.0, -0.0, -0.0]).to(logits)
+    logits[:, 100:1000] = -torch.inf
+    check_sample(logits, [GREEDY, (1.0, 1, 1.0, 0.0), (1.0, 5000, 1e-3, 0.0)], True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_logits_still_give_a_token_of_the_vocabulary():
+    logits = torch.full((2, 50), torch.nan, dtype=torch.float16, device=DEVICE)
+    _, out = drawn(fused, logits, [GREEDY, FILTERS[-1]], True)
+    assert all(0 <= token < 50 for token in out[:, 0])
+
+
+@pytest.mark.gpu
+@every_dtype
+@pytest.mark.parametrize("rows", [1, 6, 258])
+def test_a_real_vocabulary(dtype, rows):
+    settings = [(0.8, 50, 0.9, 0.0), GREEDY, PLAIN, *FILTERS] * rows
+    check_sample(3 * normal(rows, 151_936, dtype=dtype), settings[:rows], True)
