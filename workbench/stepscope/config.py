@@ -3,15 +3,25 @@
 Each base class is a group of settings, titled by its docstring.
 """
 
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from stepscope.request import OutputSettings, RequestSpec, Texts
 from stepscope.settings import Settings
-from stepscope.workloads.builtin import with_builtin_settings
+from stepscope.workloads.builtin import BUILTINS, with_builtin_settings
 
 FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # An eager step adds up to 5 MB of JSON to a trace.
@@ -28,6 +38,12 @@ def _step_window(value: Any) -> Any:
     if window := re.fullmatch(r"(\d+):(\d+)", value):
         return window.groups()
     raise ValueError(f"profile cannot be {value!r}. Write FIRST:END; 10:14 is steps 10 to 13.")
+
+
+def _anchored(workload: str) -> str:
+    """A file gets its full path: a worker, or a repeat of the run, may start elsewhere."""
+    is_file = workload not in BUILTINS and os.access(workload, os.F_OK)
+    return str(Path(workload).absolute()) if is_file else workload
 
 
 class ModelSettings(Settings):
@@ -53,7 +69,7 @@ class InputSettings(Settings):
     requests: tuple[RequestSpec, ...] = Field((), description="Requests given in full.")
     raw: bool = Field(False, description="Use prompts as they are, with no chat template.")
     system: str | None = Field(None, description="A system message for every chat.")
-    workload: PathText | None = Field(
+    workload: Annotated[PathText, AfterValidator(_anchored)] | None = Field(
         None,
         description="A workload file, a built-in's name, or lengths such as "
         "synthetic:requests=256,input=100-1024,output=100-1024.",

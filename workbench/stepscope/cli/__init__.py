@@ -14,9 +14,11 @@ from stepscope_storage.errors import StoreError
 # Only the chosen command's module is imported, which keeps --help quick.
 COMMANDS = {
     "run": "Run and record one job in this process.",
+    "preview": "Show a workload's requests, and predict whether the run fits.",
     "runs": "List past runs.",
     "show": "Show one run.",
     "export": "Write one of a run's tables.",
+    "trace": "Summarise a profiler trace, or compare two.",
 }
 
 

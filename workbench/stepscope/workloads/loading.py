@@ -21,7 +21,7 @@ def load_source(config: RunConfig) -> Source:
     if is_synthetic(name):
         specs = SyntheticLengths.from_spelling(name).draw(config.seed, config.limit)
         return _numbered("", "synthetic lengths", specs)
-    return read_file(Path(name).expanduser(), config.limit)
+    return read_file(Path(name), config.limit)
 
 
 def _numbered(name: str, layout: str, specs: list[RequestSpec]) -> Source:

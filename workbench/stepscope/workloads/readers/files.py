@@ -1,5 +1,6 @@
 """Open a workload file, recognise its layout by its content, and read it."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -23,12 +24,14 @@ NOT_TEXT = "It is not UTF-8 text. Unpack it, or save it again as UTF-8 text, CSV
 
 def read_file(path: Path, limit: int | None = None) -> Source:
     """The file's first `limit` requests, or an InputError that names the line and the cause."""
-    if not path.is_file():
+    if not os.access(path, os.F_OK):
         raise InputError(
             f"There is no workload file {str(path)!r}. Give a file, synthetic, or a built-in: "
             f"{', '.join(BUILTINS)}."
         )
     with faults_at(path.name):
+        if not path.is_file():
+            raise InputError("It is a folder or a stream. Give a file, which can be read again.")
         if path.stat().st_size > LARGEST_FILE_BYTES:
             raise InputError(f"It is over {LARGEST_FILE_BYTES >> 30} GiB. Use a part of it.")
         try:
@@ -40,7 +43,7 @@ def read_file(path: Path, limit: int | None = None) -> Source:
         except UnicodeDecodeError:
             raise InputError(NOT_TEXT) from None
         except OSError as error:
-            raise InputError(f"It cannot be read: {error.strerror}.") from None
+            raise InputError(f"It cannot be read: {error.strerror or error}.") from None
 
 
 def _recognise(file: TextIO, suffix: str) -> Reading:

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from stepscope.errors import InputError
+from workload_helpers import arrivals_of, requests_of
+
+
+def at(*times):
+    return [{"prompt": "a", "arrival_s": time} for time in times]
+
+
+def sent(requests):
+    return [(request.index, request.arrival_s) for request in requests]
+
+
+def test_requests_come_in_order_of_their_scaled_times():
+    arrivals = arrivals_of(requests=at(4, 0, 2), time_scale=0.5)
+    assert sent(arrivals.due(0)) == [(1, 0)]
+    assert (arrivals.due(0.9), arrivals.next_s) == ([], 1)
+    assert sent(arrivals.due(7)) == [(2, 1), (0, 2)]
+    assert arrivals.next_s is None
+
+
+def test_a_rate_gives_seeded_exponential_gaps():
+    def times(seed):
+        return [r.arrival_s for r in requests_of(prompts=["a"] * 1000, rate=20, seed=seed)]
+
+    assert stats.kstest(np.diff(times(0)), "expon", args=(0, 1 / 20)).pvalue > 0.01
+    assert times(0) == times(0) != times(1)
+
+
+def test_under_concurrency_a_request_arrives_when_a_place_is_free():
+    arrivals = arrivals_of(requests=at(0, 0, 0, 9), concurrency=2)
+    assert sent(arrivals.due(1)) == [(0, 0), (1, 0)]
+    assert arrivals.next_s is None
+    arrivals.ended(1, "", 3)
+    arrivals.ended(0, "", 4)
+    assert sent(arrivals.due(5)) == [(2, 3)]
+    assert arrivals.next_s == 9
+
+
+def test_a_later_turn_follows_the_models_own_answer_and_keeps_the_place():
+    chats = [{"prompt": "A", "later_turns": ["B", "C"]}, {"prompt": "D"}]
+    arrivals = arrivals_of(requests=chats, turns=2, concurrency=1)
+    assert sent(arrivals.due(0)) == [(0, 0)]
+    arrivals.ended(0, "a", 2)
+    (second,) = arrivals.due(3)
+    assert (sent([second]), bytes(second.prompt_token_ids)) == ([(1, 2)], b"A\na\nB")
+    arrivals.ended(1, "b", 4)
+    assert [request.prompt for request in arrivals.due(4)] == ["D"]
+
+
+def test_a_turn_after_a_rejected_one_is_rejected():
+    arrivals = arrivals_of(room=8, requests=[{"prompt": "A" * 9, "later_turns": ["B"]}], turns=2)
+    arrivals.due(0)
+    arrivals.ended(0, "", 0)
+    assert "request 0, was rejected" in arrivals.due(0)[0].error
+
+
+def test_later_turns_need_the_template():
+    with pytest.raises(InputError, match="Drop raw"):
+        arrivals_of(requests=[{"prompt": "A", "later_turns": ["B"]}], turns=2, raw=True)
+
+
+CHATS = st.fixed_dictionaries(
+    {
+        "prompt": st.sampled_from(["fits", "x" * 99]),
+        "later_turns": st.lists(st.just("more"), max_size=2),
+        "arrival_s": st.integers(0, 5),
+    }
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(CHATS, min_size=1, max_size=6), st.integers(1, 3), st.integers(0, 30))
+def test_every_request_is_sent_or_drained_exactly_once(chats, concurrency, cancel_at):
+    arrivals = arrivals_of(room=64, requests=chats, turns=3, concurrency=concurrency)
+    flying, seen = [], []
+    for now in range(cancel_at):
+        due = [request.index for request in arrivals.due(now)]
+        flying += due
+        seen += due
+        assert len(flying) <= concurrency
+        if flying:
+            arrivals.ended(flying.pop(0), "ok", now)
+    drained = [request.index for request in arrivals.drain()]
+    assert sorted(seen + drained) == list(range(sum(1 + len(c["later_turns"]) for c in chats)))
+    assert not (drained and cancel_at > 23) and arrivals.next_s is None

@@ -1,0 +1,90 @@
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoTokenizer
+
+from stepscope.analysis.preview_text import too_long_line
+from stepscope.config import FIRST_RUN_MODEL, RunConfig
+from stepscope.errors import InputError
+from stepscope.models.hub import fetch_description
+from stepscope.workloads.preview import preview
+from stepscope.workloads.uploads import store_upload
+from stepscope.workloads.workload import load_workload
+from tiny_models import save_tiny_model
+
+GIB = 2**30
+LLAMA = {"model": "llama-3.2-1b", "random_weights": True}
+
+
+def previewed(free_bytes=8 * GIB, on_gpu=False, **settings):
+    return preview(RunConfig.parse(settings), free_bytes, on_gpu)
+
+
+def assert_counts_as_transformers(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    for settings in ({"workload": "shared-prefix"}, {"prompts": "ż🦊 1234", "raw": True}):
+        config = RunConfig(model=folder, **settings)
+        sizes = load_workload(config, tokenizer, len(tokenizer)).sizes
+        seen = preview(config, None, on_gpu=False)
+        assert seen.exact and seen.prompt_tokens == [size.prompt_tokens for size in sizes]
+
+
+def test_counts_equal_transformers(tiny_model):
+    assert_counts_as_transformers(tiny_model)
+
+
+@pytest.mark.hub
+def test_counts_equal_transformers_for_the_first_run_model():
+    assert_counts_as_transformers(fetch_description(FIRST_RUN_MODEL))
+
+
+def test_a_model_that_is_not_downloaded_gets_an_estimate():
+    seen = previewed(model="nobody/not-here", prompts="x" * 400, raw=True)
+    assert (seen.prompt_tokens, seen.exact, seen.fit) == ([100], False, None)
+    assert "estimated" in seen.notes[-1]
+
+
+def test_text_for_a_folder_without_a_tokenizer_is_refused_as_in_a_run(tmp_path):
+    with pytest.raises(InputError, match="no tokenizer"):
+        previewed(model=save_tiny_model(tmp_path, tokenizer=False), prompts="Hi")
+
+
+def test_capacity_is_given_in_bytes_beside_the_weights():
+    fit = previewed(**LLAMA, on_gpu=True, prompts="Hi", kv_tokens=1024).fit
+    assert (fit.kv_bytes, fit.weight_bytes, fit.fits) == (32 * 2**20, 2 * 1_235_814_400, True)
+
+
+def test_weights_that_do_not_fit_are_a_verdict_and_no_error():
+    fit = previewed(**LLAMA, free_bytes=GIB, prompts="Hi").fit
+    assert not fit.fits and "smaller model" in fit.problem
+
+
+@pytest.mark.parametrize(("clip", "fate"), [(False, "rejected"), (True, "clipped")])
+def test_requests_that_will_not_fit_are_counted(clip, fate):
+    specs = [{"prompt_length": n, "output_length": 4, "arrival_s": n} for n in (60, 61, 900)]
+    seen = previewed(**LLAMA, requests=specs, kv_tokens=64, clip=clip, time_scale=0.1)
+    assert (seen.duration_s, seen.first[1]) == (90, (1, pytest.approx(6.1), 61, 4, None))
+    assert too_long_line(seen).startswith(f"2 of 3 requests will be {fate}")
+
+
+def test_later_turns_are_mentioned_until_they_are_sent():
+    chats = {**LLAMA, "requests": [{"prompt": "A", "later_turns": ["B"]}], "max_tokens": 10}
+    assert "Raise turns" in previewed(**chats).notes[0]
+    assert previewed(**chats, turns=2).prompt_tokens == [1, len("A\n\nB") + 10]
+
+
+def test_a_preview_loads_neither_torch_nor_transformers(tiny_model):
+    program = (
+        "import sys; from stepscope.config import RunConfig;"
+        "from stepscope.workloads.preview import preview;"
+        "assert preview(RunConfig(model=sys.argv[1], prompts='Hi'), None, False).exact;"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, tiny_model]).returncode == 0
+
+
+def test_an_upload_stays_in_the_data_folder_and_is_never_overwritten(tmp_path):
+    one, again, other = (store_upload(tmp_path, "../my list.csv", c) for c in (b"a", b"a", b"b"))
+    assert one == again and (one.read_bytes(), other.read_bytes()) == (b"a", b"b")
+    assert one.parent.parent == tmp_path / "workloads" and one.suffix == ".csv"
