@@ -149,6 +149,18 @@ class ExecutionSettings(Settings):
     )
 
 
+class MirrorSettings(Settings):
+    """Weights & Biases"""
+
+    wandb_project: str | None = Field(
+        None, description="Mirror step metrics to this project: NAME or ENTITY/NAME."
+    )
+    wandb_every: PositiveInt = Field(10, description="Mirror every k-th step.")
+    wandb_run: str | None = Field(
+        None, description="The id of a W&B run to resume; its step axis continues."
+    )
+
+
 class LabelSettings(Settings):
     """Labels"""
 
@@ -163,12 +175,14 @@ SETTING_GROUPS = (
     CacheSettings,
     SchedulingSettings,
     ExecutionSettings,
+    MirrorSettings,
     LabelSettings,
 )
 
 
 class RunConfig(
     LabelSettings,
+    MirrorSettings,
     ExecutionSettings,
     SchedulingSettings,
     CacheSettings,

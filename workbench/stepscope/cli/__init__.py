@@ -18,6 +18,15 @@ COMMANDS = {
     "runs": "List past runs.",
     "show": "Show one run.",
     "export": "Write one of a run's tables.",
+    "compare": "Say whether a change was faster, and whether it altered the output.",
+    "sweep": "Run an experiment: a grid of settings, with interleaved repeats.",
+    "experiments": "List experiments, or show or cancel one.",
+    "again": "Repeat a run with changes, or print its command line.",
+    "report": "Write a run or a comparison as one HTML file.",
+    "save": "Save a run as one file, with its traces.",
+    "open": "Add saved runs to the history.",
+    "label": "Rename runs, or change their notes and tags.",
+    "delete": "Delete runs, with their traces.",
     "trace": "Summarise a profiler trace, or compare two.",
 }
 
@@ -57,7 +66,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _serve_page(argv: list[str]) -> int:
-    commands = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
+    commands = "\n".join(f"  {name:<13}{purpose}" for name, purpose in COMMANDS.items())
     parser = Parser(
         "stepscope",
         usage="stepscope [--host HOST] [--port PORT]\n       stepscope COMMAND [--help] ...",

@@ -14,6 +14,7 @@ from stepscope.cli.output import (
     complain,
     print_json,
 )
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
 
 
@@ -24,8 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    config = config_from(args)
+    return run_and_report(config_from(args), args.json)
 
+
+def run_and_report(config: RunConfig, as_json: bool) -> int:
     # These take seconds, which --help and a mistyped flag should not wait for.
     from stepscope.analysis.report import run_report
     from stepscope.api import reserved_run, run_here
@@ -34,7 +37,7 @@ def execute(args: argparse.Namespace) -> int:
     from stepscope.store import open_store
 
     store, outcome = open_store(), None
-    streams = len(config.prompts) == 1 and not (args.json or config.prefill_only)
+    streams = len(config.prompts) == 1 and not (as_json or config.prefill_only)
     with (
         reserved_run(config) as (run_id, owner),
         following(store, run_id, sys.stdout if streams else None),
@@ -45,7 +48,7 @@ def execute(args: argparse.Namespace) -> int:
 
     report = run_report(store, run_id)
     refused = outcome is not None and isinstance(outcome.error, InputError)
-    if args.json and (report.requests or not refused):
+    if as_json and (report.requests or not refused):
         print_json(report, exclude={"logits"})
     elif streams and not refused:
         print(closing_line(report), file=sys.stderr)

@@ -19,6 +19,8 @@ DEFAULT = "default"
 VARIABLE_SETTINGS = tuple(
     name for name in RunConfig.model_fields if name not in (*LabelSettings.model_fields, "requests")
 )
+# Settings that say the same thing in another way: to give one replaces the others.
+_EITHER_OR = ({"kv_tokens", "kv_memory"}, {"prompts", "requests", "workload"})
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Combination:
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.values.items())
+        return ", ".join(f"{name}={value}" for name, value in self.values.items()) or "repeats"
 
 
 class Plan(Settings):
@@ -39,7 +41,8 @@ class Plan(Settings):
     """The settings that all runs share. They may lack what `vary` supplies, such as a workload."""
     vary: dict[str, tuple[str, ...]]
     repeats: int = Field(5, ge=1)
-    warmups: int = Field(1, ge=0)
+    warmup: bool = True
+    """Run each combination once first, and leave that run out of the results."""
 
     @model_validator(mode="after")
     def _check_grid(self) -> Self:
@@ -62,7 +65,7 @@ class Plan(Settings):
 
     @property
     def run_count(self) -> int:
-        return math.prod(map(len, self.vary.values())) * (self.warmups + self.repeats)
+        return math.prod(map(len, self.vary.values())) * (self.warmup + self.repeats)
 
     def combinations(self) -> list[Combination]:
         """The grid, with the last setting changing fastest."""
@@ -73,9 +76,15 @@ class Plan(Settings):
         shared = {name: value for name, value in self.base.items() if name not in values}
         given = {name: value for name, value in values.items() if value != DEFAULT}
         try:
-            return Combination(values, RunConfig.parse(shared | given), None)
+            config = RunConfig.parse(overridden(shared, given))
         except InputError as error:
             return Combination(values, None, str(error))
+        return Combination(values, config, None)
+
+
+def overridden(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    replaced = {name for names in _EITHER_OR if names & changes.keys() for name in names}
+    return {name: value for name, value in settings.items() if name not in replaced} | changes
 
 
 def split_values(text: str) -> tuple[str, ...]:

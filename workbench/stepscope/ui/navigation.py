@@ -4,6 +4,10 @@ from pathlib import Path
 
 import streamlit as st
 
+from stepscope.ui.comparison.page import compare_page
+from stepscope.ui.experiments.page import experiments_page
+from stepscope.ui.history.actions import again_page
+from stepscope.ui.history.page import history_page
 from stepscope.ui.links import register_pages
 from stepscope.ui.new_run import new_run_page
 from stepscope.ui.run_page import run_page
@@ -20,6 +24,10 @@ def show_current_page() -> None:
     pages = [
         st.Page(new_run_page, title="New run", default=True),
         st.Page(run_page, title="Run", url_path="run", visibility="hidden"),
+        st.Page(again_page, title="Run again", url_path="again", visibility="hidden"),
+        st.Page(history_page, title="History", url_path="history"),
+        st.Page(compare_page, title="Compare", url_path="compare"),
+        st.Page(experiments_page, title="Experiments", url_path="experiments"),
         st.Page(trace_page, title="Traces", url_path="trace"),
     ]
     register_pages(pages)

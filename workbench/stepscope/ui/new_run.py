@@ -5,6 +5,7 @@ import streamlit as st
 from stepscope.config import RunConfig
 from stepscope.store import open_store, submit
 from stepscope.ui.activity import show_devices, show_recent_runs
+from stepscope.ui.experiments.form import quick_comparison
 from stepscope.ui.links import open_page
 from stepscope.ui.preview_panel import predict, show_fit, show_preview
 from stepscope.ui.settings_form import run_form
@@ -26,6 +27,7 @@ def new_run_page() -> None:
         values = run_form(None, key="new")
         with st.container(horizontal=True):
             generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
+            quick_comparison(values)
         with input_errors_shown():
             config = RunConfig.parse(values)
             preview = predict(config)

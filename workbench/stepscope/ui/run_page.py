@@ -6,6 +6,7 @@ import streamlit as st
 
 from stepscope.store import open_store
 from stepscope.ui.conversation import conversation, outputs_panel
+from stepscope.ui.history.actions import run_actions
 from stepscope.ui.latency_panel import latency_panel
 from stepscope.ui.links import page_link
 from stepscope.ui.memory_panel import memory_panel
@@ -63,6 +64,7 @@ def _header(run: RunInfo) -> None:
                 on_click=open_store().queue.cancel,
                 args=[run.id],
             )
+        run_actions(run)
 
 
 def _overview(before: RunInfo, started: bool) -> None:

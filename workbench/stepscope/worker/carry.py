@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from stepscope.errors import InputError
+from stepscope.mirror.launch import mirrored
 from stepscope.store import config_of, stored_config
 from stepscope.worker.executor import Executor, resolve
 from stepscope.worker.recorded_job import RecordedJob
@@ -37,21 +38,22 @@ def carry_out(
     on_stuck: Callable[[], None] | None = None,
 ) -> Outcome:
     """Ctrl-C cancels the run, and is raised once that is recorded."""
-    try:
-        with closing(store.recorder(run)) as recorder:
-            job = RecordedJob(store, run, recorder)
-            with job.watched(on_stuck), _interrupt_cancels(job):
-                config = resolve(config_of(run))
-                store.queue.resolve(run.id, stored_config(config), config.device)
-                logits = executor.execute(config, job, keep_logits)
-    except KeyboardInterrupt:
-        store.finish(run.id, "cancelled")
-        raise
-    except Exception as error:
-        store.finish(run.id, "failed", _reason(error))
-        return Outcome(error)
-    store.finish(run.id, "cancelled" if job.cancelled() else "finished")
-    return Outcome(logits=logits)
+    with mirrored(store, run):
+        try:
+            with closing(store.recorder(run)) as recorder:
+                job = RecordedJob(store, run, recorder)
+                with job.watched(on_stuck), _interrupt_cancels(job):
+                    config = resolve(config_of(run))
+                    store.queue.resolve(run.id, stored_config(config), config.device)
+                    logits = executor.execute(config, job, keep_logits)
+        except KeyboardInterrupt:
+            store.finish(run.id, "cancelled")
+            raise
+        except Exception as error:
+            store.finish(run.id, "failed", _reason(error))
+            return Outcome(error)
+        store.finish(run.id, "cancelled" if job.cancelled() else "finished")
+        return Outcome(logits=logits)
 
 
 def _reason(error: Exception) -> str:

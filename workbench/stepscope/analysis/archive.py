@@ -1,0 +1,129 @@
+"""A run as one file: a zip of its database and its traces. What is opened is not trusted."""
+
+import lzma
+import re
+import shutil
+import zipfile
+import zlib
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, NamedTuple
+
+from pydantic import ConfigDict, TypeAdapter
+from sqlalchemy import select
+
+from stepscope.analysis.report import run_overview
+from stepscope.analysis.summary import summarize
+from stepscope.analysis.traces.library import traces_in
+from stepscope.analysis.units import format_bytes
+from stepscope.errors import InputError
+from stepscope_storage import schema
+from stepscope_storage.database import RUN_FILE, Database
+from stepscope_storage.errors import StoreError
+from stepscope_storage.reader import RunReader
+from stepscope_storage.records import RunInfo
+from stepscope_storage.store import Store
+from stepscope_storage.transfer import adopt, copy_run_file
+
+SUFFIX = ".stepscope"
+MOST_BYTES = 8 * 2**30
+MOST_TRACES = 1000
+
+_DATABASE = "run.db"
+# Only names of this form are ever written to disk, so none can lead out of the data folder.
+_TRACE = re.compile(r"traces/\w[\w.-]{0,150}\.pt\.trace\.json(\.gz)?", re.ASCII)
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
+_FINITE = ConfigDict(allow_inf_nan=False)
+
+
+class Opened(NamedTuple):
+    run_id: str
+    is_new: bool
+    """False if the run was here already. It is then left as it is, with its name and notes."""
+
+
+def save_run(store: Store, run_id: str, target: Path | IO[bytes]) -> None:
+    with TemporaryDirectory(dir=store.home) as scratch:
+        database = Path(scratch, _DATABASE)
+        copy_run_file(store, run_id, database)
+        with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
+            archive.write(database, _DATABASE, zipfile.ZIP_DEFLATED)
+            for trace in traces_in(store.trace_folder(run_id)):
+                archive.write(trace, f"traces/{trace.name}")
+
+
+def open_run(store: Store, source: Path | IO[bytes], name: str) -> Opened:
+    """Add a saved run to the history. `name` is what to call the file in a refusal."""
+    with TemporaryDirectory(dir=store.home) as scratch:
+        database, traces = Path(scratch, _DATABASE), Path(scratch, "traces")
+        try:
+            _unpack(source, Path(scratch))
+            run = _checked_run(store, database)
+            is_new = not store.run_path(run.id).exists()
+            return Opened(adopt(store, database, traces if traces.exists() else None), is_new)
+        except (InputError, StoreError) as fault:
+            reason = str(fault).replace(str(database), "its database")
+            raise InputError(f"Cannot open {name}. {reason[0].upper()}{reason[1:]}") from None
+        except OSError as error:
+            raise InputError(f"Cannot open {name}: {error.strerror or error}.") from None
+
+
+def _unpack(source: Path | IO[bytes], folder: Path) -> None:
+    try:
+        with zipfile.ZipFile(source) as archive:
+            _check_listing(archive.infolist(), shutil.disk_usage(folder).free)
+            archive.extractall(folder)  # never yields more than the listing declares
+    except InputError:
+        raise
+    except _ZIP_FAULTS:
+        raise InputError(
+            "It is damaged, cut short or not a saved run. Use a file from `stepscope save`."
+        ) from None
+
+
+def _check_listing(members: list[zipfile.ZipInfo], free_bytes: int) -> None:
+    others = [member.filename for member in members if not _TRACE.fullmatch(member.filename)]
+    if others != [_DATABASE]:
+        raise InputError("It is a zip file, but not a saved run. Use a file from `stepscope save`.")
+    if len(members) > MOST_TRACES + 1:
+        raise InputError(f"It holds more than the limit of {MOST_TRACES:,} traces.")
+    size = sum(member.file_size for member in members)
+    if size > min(MOST_BYTES, free_bytes):
+        raise InputError(
+            f"It unpacks to {format_bytes(size)}. The limit is {format_bytes(MOST_BYTES)}, "
+            f"and the disk has {format_bytes(free_bytes)} free."
+        )
+
+
+def _checked_run(store: Store, path: Path) -> RunInfo:
+    """The run in the file, once it is known that listing it cannot break the history."""
+    reader = RunReader(path)
+    try:
+        _check_database(Database(path, RUN_FILE))
+        run = TypeAdapter(RunInfo, config=_FINITE).validate_python(
+            reader.description(), strict=True
+        )
+        TypeAdapter(dict[str, float | None], config=_FINITE).validate_python(
+            run.summary or {}, strict=True
+        )
+        summarize(run, reader)
+        run_overview(store, run._replace(status="finished"))
+    except InputError as fault:
+        raise InputError(f"It may be from a newer Stepscope, so upgrade yours. {fault}") from None
+    except (ValueError, TypeError, LookupError, ArithmeticError):
+        raise InputError("What it records is damaged. Save the run again.") from None
+    return run
+
+
+def _check_database(database: Database) -> None:
+    with database.read() as connection:
+        # Triggers, views and virtual tables are programs that would run whenever the file is used.
+        programs = connection.exec_driver_sql(
+            "SELECT count(*) FROM sqlite_master WHERE coalesce(rootpage, 0) = 0"
+        ).scalar()
+        if programs or connection.exec_driver_sql("PRAGMA quick_check").scalar() != "ok":
+            raise ValueError("not a sound database of plain tables")
+    database.upgrade()
+    with database.read() as connection:
+        for table in schema.run_file.tables.values():
+            connection.execute(select(table).limit(1)).all()

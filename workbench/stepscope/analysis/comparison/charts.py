@@ -1,0 +1,127 @@
+"""A comparison's pictures. A side has the same colour in all of them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import plotly.graph_objects as go
+
+from stepscope.analysis.block_figure import block_map_figure
+from stepscope.analysis.block_map import block_map_at
+from stepscope.analysis.comparison.comparison import Comparison
+from stepscope.analysis.comparison.ratio import CONFIDENCE, SAME_WITHIN
+from stepscope.analysis.comparison.sides import Side
+from stepscope.analysis.comparison.wording import ratio_text
+from stepscope.analysis.figures import GREY, PALETTE, base_figure, chart_text, translucent
+from stepscope.analysis.results import SPEED, Result
+from stepscope.analysis.series import step_series
+from stepscope.analysis.units import format_bytes
+from stepscope_storage.reader import RunReader
+from stepscope_storage.records import RunInfo
+from stepscope_storage.schema import ROLLUP_STEPS
+from stepscope_storage.store import Store
+
+DOTS_KEY = (
+    f"A dot is a repeat. The bar is the {CONFIDENCE:.0%} interval of a side's ratio to the first, "
+    f"whose mean is the dotted line. The grey band is ±{SAME_WITHIN:.0%}."
+)
+CURVES = (
+    Result("step_ms", "Step time", "ms"),
+    Result("kv_allocated_tokens", "KV allocated, tokens"),
+    Result("running", "Requests running"),
+    Result("memory_bytes", "Memory", "bytes"),
+)
+CurveAxis = Literal["step", "time_s"]
+_LONGEST_TICK = 28
+
+
+def dots_figure(comparison: Comparison, result: Result) -> go.Figure:
+    measured = comparison.measurements[result]
+    title, size = result.axis(max((max(each.values, default=0) for each in measured), default=0))
+    labels = [_tick(side.label) for side in comparison.sides]
+    rows = {"tickvals": [*range(len(labels))], "ticktext": labels, "showgrid": False}
+    figure = base_figure(
+        height=70 + 52 * len(labels),
+        showlegend=False,
+        margin={"t": 4},
+        xaxis={"title": title},
+        yaxis={**rows, "range": [len(labels) - 0.5, -0.7], "fixedrange": True},
+    )
+    baseline = (measured[0].typical or 0) / size
+    for row, (each, colour) in enumerate(zip(measured, PALETTE, strict=False)):
+        if ratio := each.ratio:
+            figure.add_scatter(
+                x=[baseline * bound for bound in ratio.interval or ()],
+                y=[row, row],
+                mode="lines",
+                line={"color": translucent(colour, 0.3), "width": 14},
+                hoverinfo="skip",
+            )
+            words = {"text": ratio_text(ratio), "showarrow": False, "yshift": 18}
+            figure.add_annotation(x=baseline * ratio.value, y=row, **words)
+        figure.add_scatter(
+            x=[value / size for value in each.values],
+            y=[row] * len(each.values),
+            mode="markers",
+            marker={"color": colour, "size": 9, "opacity": 0.8},
+            hovertext=list(map(result.format, each.values)),
+            hoverinfo="text",
+        )
+    figure.add_vline(baseline, line={"color": GREY, "dash": "dot", "width": 1})
+    if result is SPEED:
+        band = baseline * (1 - SAME_WITHIN), baseline * (1 + SAME_WITHIN)
+        figure.add_vrect(*band, fillcolor=translucent(GREY, 0.15), line_width=0, layer="below")
+    return figure
+
+
+def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[go.Figure]:
+    """One for each of CURVES, with a line for the first run of each side."""
+    measures = [curve.key for curve in CURVES]
+    series = [step_series(store.reader(side.first.id), measures) for side in sides]
+    figures = []
+    for curve in CURVES:
+        title, size = curve.axis(max(max(each[curve.key], default=0) for each in series))
+        figure = base_figure(
+            height=260,
+            showlegend=len(sides) > 1,
+            hovermode="x unified",
+            xaxis={"title": "Step" if axis == "step" else "Time (s)"},
+            yaxis={"title": title, "rangemode": "tozero"},
+        )
+        for side, each, colour in zip(sides, series, PALETTE, strict=False):
+            figure.add_scatter(
+                x=each[axis],
+                y=each[curve.key] / size,
+                name=_tick(side.label),
+                mode="lines" if len(each) > 1 else "markers",
+                line={"color": colour, "width": 1.5},
+            )
+        figures.append(figure)
+    return figures
+
+
+def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.Figure] | None:
+    """A caption and the map at `step`, by default the one with most tokens in the cache."""
+    reader = store.reader(run.id)
+    if run.setup is None or not (count := reader.step_count()):
+        return None
+    row = reader.step(_fullest_step(reader) if step is None else min(step, count - 1))
+    if row is None:
+        return None
+    allocated, filled, capacity = (
+        format_bytes(tokens * run.setup.kv_bytes_per_token)
+        for tokens in (row.kv_allocated_tokens, row.kv_filled_tokens, row.kv_capacity_tokens)
+    )
+    caption = f"Step {row.step:,}: {filled} filled, {allocated} allocated, of {capacity}."
+    return caption, block_map_figure(block_map_at(reader, run.setup, row))
+
+
+def _fullest_step(reader: RunReader) -> int:
+    rollups = reader.rollups(measures=["kv_filled_tokens"]).set_index("first_step")
+    first = int(rollups["kv_filled_tokens_max"].idxmax())
+    steps = reader.steps(first, first + ROLLUP_STEPS, ["step", "kv_filled_tokens"])
+    return int(steps.set_index("step")["kv_filled_tokens"].idxmax())
+
+
+def _tick(label: str) -> str:
+    """Labels tend to differ at their ends, so a long one loses its start."""
+    return chart_text(label if len(label) <= _LONGEST_TICK else f"…{label[-_LONGEST_TICK:]}")

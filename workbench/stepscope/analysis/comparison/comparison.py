@@ -1,0 +1,74 @@
+"""Two to eight sides, each measured against the first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, geometric_mean
+from typing import Any
+
+from stepscope.analysis.comparison.caveats import caveats
+from stepscope.analysis.comparison.outputs import Difference, output_differences
+from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_verdict
+from stepscope.analysis.comparison.settings import differing_settings
+from stepscope.analysis.comparison.sides import Side
+from stepscope.analysis.results import RESULTS, SPEED, Result
+from stepscope_storage.store import Store
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One result on one side."""
+
+    values: list[float]
+    """One for each repeat."""
+    ratio: Ratio | None
+    """Against the first side, which has none itself."""
+
+    @property
+    def typical(self) -> float | None:
+        return typical(self.values)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sides: Sequence[Side]
+    settings: dict[str, list[Any]]
+    warnings: list[str]
+    measurements: dict[Result, list[Measurement]]
+    differences: list[Difference]
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """On the speed of each side after the first."""
+        return [speed_verdict(speed.ratio) for speed in self.measurements[SPEED][1:]]
+
+
+def compare(store: Store, sides: Sequence[Side]) -> Comparison:
+    measured = {result: _measure(result, sides) for result in RESULTS}
+    return Comparison(
+        sides,
+        differing_settings([side.first for side in sides]),
+        caveats(store, sides),
+        {
+            result: each
+            for result, each in measured.items()
+            if result is SPEED or any(any(side.values) for side in each)
+        },
+        output_differences(store, sides),
+    )
+
+
+def typical(values: Sequence[float]) -> float | None:
+    """The geometric mean, so that it agrees with the ratios; with a zero, the plain mean."""
+    if not values:
+        return None
+    if len(set(values)) == 1:
+        return values[0]
+    return geometric_mean(values) if min(values) > 0 else fmean(values)
+
+
+def _measure(result: Result, sides: Sequence[Side]) -> list[Measurement]:
+    baseline, *others = (result.values(side.runs) for side in sides)
+    return [
+        Measurement(baseline, None),
+        *(Measurement(values, ratio_of(baseline, values)) for values in others),
+    ]

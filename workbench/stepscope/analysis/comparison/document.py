@@ -1,0 +1,45 @@
+"""A comparison as `stepscope compare --json` prints it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from stepscope.analysis.comparison.comparison import Comparison
+from stepscope.analysis.comparison.ratio import Ratio
+from stepscope.analysis.comparison.wording import sentences
+from stepscope.analysis.results import SPEED
+
+
+def comparison_document(comparison: Comparison) -> dict[str, Any]:
+    speeds = [
+        {"verdict": verdict, **_ratio_fields(speed.ratio)}
+        for verdict, speed in zip(
+            comparison.verdicts, comparison.measurements[SPEED][1:], strict=True
+        )
+    ]
+    return {
+        "sentences": sentences(comparison),
+        "sides": [
+            {
+                "label": side.label,
+                "reference": side.reference,
+                "runs": [run.id for run in side.runs],
+                "speed": speed,
+            }
+            for side, speed in zip(comparison.sides, [None, *speeds], strict=True)
+        ],
+        "settings": comparison.settings,
+        "warnings": comparison.warnings,
+        "speed": speeds[0],
+        "results": {
+            result.key: [{"values": side.values, **_ratio_fields(side.ratio)} for side in each]
+            for result, each in comparison.measurements.items()
+        },
+        "outputs": {
+            "identical": not comparison.differences,
+            "differences": list(map(asdict, comparison.differences)),
+        },
+    }
+
+
+def _ratio_fields(ratio: Ratio | None) -> dict[str, Any]:
+    return {"ratio": ratio and ratio.value, "interval": ratio and ratio.interval}

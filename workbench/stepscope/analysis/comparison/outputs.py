@@ -1,0 +1,98 @@
+"""Where outputs first part, and whether rounding can account for it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import pandas as pd
+
+from stepscope.analysis.comparison.sides import Side
+from stepscope_storage.records import RunInfo
+from stepscope_storage.store import Store
+
+# The widest leads, in logits, that another order of the same arithmetic can overturn.
+FLOAT32_TIE = 1e-3
+HALF_PRECISION_TIE = 0.5
+
+Kind = Literal["near_tie", "investigate", "length", "input"]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first token of a request at which a run parts from the first side's first run."""
+
+    side: int
+    run: str
+    request: int
+    position: int
+    logit_gap: float | None
+    """The lead of the first side's token over its runner-up; None if its answer had ended."""
+    other_logit_gap: float | None
+    kind: Kind
+
+    @property
+    def explanation(self) -> str:
+        gaps = " and ".join(
+            "unknown" if gap is None else f"{gap:.3g}"
+            for gap in (self.logit_gap, self.other_logit_gap)
+        )
+        return {
+            "near_tie": f"A near tie (logit gaps {gaps}), which rounding can turn either way.",
+            "investigate": f"Not a near tie (logit gaps {gaps}): something to investigate.",
+            "length": "One answer ends here, and the other goes on.",
+            "input": f"The prompt, the model or the sampling is not the same (logit gaps {gaps}).",
+        }[self.kind]
+
+
+def output_differences(store: Store, sides: Sequence[Side]) -> list[Difference]:
+    """At most one for each side and request. Every repeat is checked, the first side's too."""
+    baseline = _Answers(store, sides[0].first)
+    found: dict[tuple[int, int], Difference] = {}
+    for index, side in enumerate(sides):
+        for run in side.runs:
+            if run.id != baseline.run.id:
+                for difference in _differences(baseline, _Answers(store, run), index):
+                    found.setdefault((difference.request, index), difference)
+    return [found[key] for key in sorted(found)]
+
+
+class _Answers:
+    def __init__(self, store: Store, run: RunInfo) -> None:
+        self.run = run
+        self._reader = store.reader(run.id)
+        self.tokens = self._reader.token_table(("request", "position", "token_id", "gap"))
+
+    @cached_property
+    def inputs(self) -> dict[int, tuple[Any, ...]]:
+        """By request, all that is meant to decide its tokens."""
+        model = [self.run.config.get(name) for name in ("model", "random_weights")]
+        return {
+            row.request: (model, row.prompt_token_ids, _sampling(self.run.config | row.settings))
+            for row in self._reader.requests()
+        }
+
+
+def _sampling(settings: dict[str, Any]) -> list[Any]:
+    names = ("temperature", "top_k", "top_p", "min_p", "seed")
+    return [settings.get(name) for name in names] if settings.get("temperature") else []
+
+
+def _differences(baseline: _Answers, other: _Answers, side: int) -> Iterator[Difference]:
+    both = pd.merge(baseline.tokens, other.tokens, "outer", ["request", "position"], sort=True)
+    parted = both[both["token_id_x"] != both["token_id_y"]].drop_duplicates("request")
+    exact = all(each.run.setup and each.run.setup.dtype == "float32" for each in (baseline, other))
+    tie = FLOAT32_TIE if exact else HALF_PRECISION_TIE
+    for row in parted.to_dict("records"):
+        request, gaps = row["request"], (row["gap_x"], row["gap_y"])
+        kind: Kind
+        if baseline.inputs.get(request) != other.inputs.get(request):
+            kind = "input"
+        elif math.isnan(row["token_id_x"] + row["token_id_y"]):
+            kind = "length"
+        else:
+            # A tie on one side only means that the logits themselves moved.
+            kind = "near_tie" if all(gap <= tie for gap in gaps) else "investigate"
+        gap, other_gap = (gap if math.isfinite(gap) else None for gap in gaps)
+        yield Difference(side, other.run.id, request, row["position"], gap, other_gap, kind)

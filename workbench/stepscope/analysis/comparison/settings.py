@@ -1,0 +1,38 @@
+"""The settings in which runs differ."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from stepscope.config import LabelSettings, RunConfig
+from stepscope_storage.records import RunInfo
+
+SETTING_DEFAULTS = RunConfig.model_construct().model_dump(
+    mode="json", exclude=set(LabelSettings.model_fields)
+)
+
+
+def differing_settings(runs: Sequence[RunInfo]) -> dict[str, list[Any]]:
+    """Each run's value, by setting. A run from before a setting existed had its default."""
+    values = {
+        name: [run.config.get(name, default) for run in runs]
+        for name, default in SETTING_DEFAULTS.items()
+    }
+    return {name: each for name, each in values.items() if each.count(each[0]) < len(each)}
+
+
+def changed_settings(run: RunInfo) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    return {
+        name: run.config[name]
+        for name, default in SETTING_DEFAULTS.items()
+        if run.config.get(name, default) != default
+    }
+
+
+def setting_text(value: Any) -> str:
+    if value is None or value == []:
+        return "default"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,114 @@
+"""A comparison in words and tables, the same on the page, in the terminal and in a report."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from stepscope.analysis.comparison.comparison import Comparison, Measurement
+from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, speed_verdict
+from stepscope.analysis.comparison.settings import setting_text
+from stepscope.analysis.results import FIRST_TOKEN, KV_ALLOCATED, OUTPUT_TOKENS, SPEED, Result
+from stepscope.analysis.units import format_count
+
+_KINDS = {
+    "investigate": "to investigate",
+    "near_tie": "at a near tie",
+    "length": "in length only",
+    "input": "with another prompt, model or sampling",
+}
+
+
+def sentences(comparison: Comparison) -> list[str]:
+    return [*_speed(comparison), *_notable_changes(comparison), _outputs(comparison)]
+
+
+def ratio_text(ratio: Ratio) -> str:
+    """1.85× (1.70–2.01), with the interval only if it has any width."""
+    bounds = list(dict.fromkeys(map(_digits, ratio.interval or ())))
+    return f"{_digits(ratio.value)}×" + (f" ({'–'.join(bounds)})" if len(bounds) == 2 else "")
+
+
+def settings_table(comparison: Comparison) -> list[list[str]]:
+    """A header, then a row for each setting that differs."""
+    rows = ([name, *map(setting_text, each)] for name, each in comparison.settings.items())
+    return [_header("Setting", comparison), *rows]
+
+
+def results_table(comparison: Comparison) -> list[list[str]]:
+    rows = (
+        [result.title, *(_cell(result, side) for side in each)]
+        for result, each in comparison.measurements.items()
+    )
+    return [_header("Result", comparison), *rows]
+
+
+def _header(corner: str, comparison: Comparison) -> list[str]:
+    return [corner, *(side.label for side in comparison.sides)]
+
+
+def _cell(result: Result, side: Measurement) -> str:
+    value = result.format(side.typical)
+    return f"{value} · {ratio_text(side.ratio)}" if side.ratio else value
+
+
+def _digits(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.2g}"
+
+
+def _speed(comparison: Comparison) -> Iterator[str]:
+    first, *others = (side.label for side in comparison.sides)
+    baseline, *speeds = comparison.measurements[SPEED]
+    for label, speed in zip(others, speeds, strict=True):
+        before, after = len(baseline.values), len(speed.values)
+        repeats = f"{after} repeats each" if before == after else f"{before} and {after} repeats"
+        verdict, ratio = speed_verdict(speed.ratio), speed.ratio
+        if ratio is None:
+            yield f"The speed of {label} against {first} is unknown: one has no output tokens/s."
+        elif ratio.interval is None:
+            yield (
+                f"{label} ran at {ratio_text(ratio)} the speed of {first}. "
+                "The verdict is unknown: a single run cannot tell a change from noise."
+            )
+        elif verdict == "same":
+            between = f" between {first} and {label}" if len(others) > 1 else ""
+            yield f"No measurable difference in speed{between} ({repeats})."
+        else:
+            low, high = map(_digits, ratio.interval)
+            figures = (
+                f"{_digits(ratio.value)}× the output tokens/s "
+                f"({CONFIDENCE:.0%} interval {low}–{high}, {repeats})"
+            )
+            if verdict == "unknown":
+                yield f"Whether {label} is faster than {first} is unknown: {figures}."
+            else:
+                yield f"{label} is {verdict} than {first}: {figures}."
+
+
+def _notable_changes(comparison: Comparison) -> Iterator[str]:
+    allocated = comparison.measurements.get(KV_ALLOCATED, [])
+    if len({KV_ALLOCATED.format(side.typical) for side in allocated}) > 1:
+        yield f"KV allocated: {_chain(KV_ALLOCATED, allocated)}."
+    waits = comparison.measurements.get(FIRST_TOKEN, [])
+    if any(speed_verdict(side.ratio) in ("faster", "slower") for side in waits):
+        yield f"{FIRST_TOKEN.title}: {_chain(FIRST_TOKEN, waits)}."
+
+
+def _chain(result: Result, sides: list[Measurement]) -> str:
+    """90 → 3 MiB, or with each unit if they are not the same."""
+    texts = [result.format(side.typical) for side in sides]
+    unit = " " + texts[-1].rpartition(" ")[2]
+    if all(text.endswith(unit) for text in texts):
+        return " → ".join(text.removesuffix(unit) for text in texts) + unit
+    return " → ".join(texts)
+
+
+def _outputs(comparison: Comparison) -> str:
+    if OUTPUT_TOKENS not in comparison.measurements:
+        return "No tokens were generated, so there are no outputs to compare."
+    if not comparison.differences:
+        return "Outputs identical."
+    kinds = Counter(kind for kind, _ in {(d.kind, d.request) for d in comparison.differences})
+    requests = format_count(len({d.request for d in comparison.differences}), "request")
+    reasons = ", ".join(f"{kinds[kind]:,} {text}" for kind, text in _KINDS.items() if kinds[kind])
+    own = any(difference.side == 0 for difference in comparison.differences)
+    among = f" They differ even among the runs of {comparison.sides[0].label}." if own else ""
+    return f"Outputs differ in {requests}: {reasons}.{among}"

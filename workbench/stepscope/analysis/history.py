@@ -1,0 +1,152 @@
+"""Searching, filtering and sorting runs by any setting, tag or result."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import fields
+from typing import Any
+
+import pandas as pd
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS, setting_text
+from stepscope.analysis.naming import run_title
+from stepscope.analysis.results import RESULTS
+from stepscope.analysis.summary import Summary
+from stepscope.errors import InputError
+from stepscope_storage.records import RunInfo
+
+Reader = Callable[[RunInfo], Any]
+
+
+def _setting(name: str) -> Reader:
+    default = SETTING_DEFAULTS[name]
+    return lambda run: run.config.get(name, default)
+
+
+def _result(name: str) -> Reader:
+    return lambda run: run.summary.get(name) if run.summary else None
+
+
+FIELDS: dict[str, Reader] = {
+    **{name: operator.attrgetter(name) for name in ("id", "name", "status", "notes", "warmup")},
+    "created": operator.attrgetter("created_at"),
+    "tag": operator.attrgetter("tags"),
+    "experiment": operator.attrgetter("experiment_id"),
+    "hardware": lambda run: run.environment.get("device_name"),
+    **{field.name: _result(field.name) for field in fields(Summary)},
+    **{name: _setting(name) for name in SETTING_DEFAULTS},
+    "requests": _result("requests"),  # their count is of more use than the setting of this name
+}
+
+_ORDERS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_CONDITION = re.compile(r"\s*([\w-]+)\s*(!=|>=|<=|=|>|<|~)\s*(.*?)\s*", re.DOTALL)
+_WORDS = {"on": True, "true": True, "off": False, "false": False, "default": None}
+
+
+def find_runs(
+    runs: Iterable[RunInfo],
+    *,
+    search: str = "",
+    conditions: Sequence[str] = (),
+    sort: str = "created",
+    descending: bool = True,
+) -> list[RunInfo]:
+    """Those that hold every word of `search` and meet every condition, such as `steps>100`."""
+    tests = [_condition(text) for text in conditions]
+    if words := search.casefold().split():
+        tests.append(lambda run: all(map(_searched_text(run).__contains__, words)))
+    found = list(runs)
+    for test in tests:
+        found = list(filter(test, found))
+    return _sorted(found, _field(sort), descending)
+
+
+def history_table(runs: Sequence[RunInfo], names: Sequence[str]) -> pd.DataFrame:
+    """A row for each run: its title, then the named fields, with results in readable units."""
+    results = {result.key: result for result in RESULTS}
+    columns: dict[str, Any] = {"run": list(map(run_title, runs))}
+    for name in names:
+        values = list(map(_field(name), runs))
+        if name in results:
+            title, size = results[name].axis(max(filter(None, values), default=0))
+            columns[title] = pd.Series(values, dtype=float) / size
+        elif name == "created":
+            columns[name] = pd.to_datetime(values, unit="s", utc=True).round("s")
+        else:
+            columns[name] = pd.Series(list(map(_cell, values))).convert_dtypes()
+    return pd.DataFrame(columns)
+
+
+def _cell(value: Any) -> Any:
+    return ", ".join(map(str, value)) if isinstance(value, list) else value
+
+
+def _field(name: str) -> Reader:
+    try:
+        return FIELDS[name.replace("-", "_")]
+    except KeyError:
+        known = ", ".join(sorted(FIELDS))
+        raise InputError(f"Runs have nothing called {name!r}. Choose from {known}.") from None
+
+
+def _searched_text(run: RunInfo) -> str:
+    settings = [value for value in run.config.values() if isinstance(value, str)]
+    labels = [run.id, run.name or "", run.notes, run.status, *run.tags]
+    hardware = str(run.environment.get("device_name", ""))
+    return "\n".join([*labels, hardware, *settings, *run.config.get("prompts", ())]).casefold()
+
+
+def _condition(text: str) -> Callable[[RunInfo], bool]:
+    match = _CONDITION.fullmatch(text)
+    if not match:
+        raise InputError(
+            f"Cannot read the filter {text!r}. Write it like cache=static, tag!=old, "
+            "model~llama or output_tokens_per_s>50."
+        )
+    name, sign, wanted = match.groups()
+    read = _field(name)
+    test = _test(sign.removeprefix("!"), wanted)
+
+    def holds(run: RunInfo) -> bool:
+        value = read(run)
+        found = any(map(test, value or [None])) if isinstance(value, list) else test(value)
+        return found != (sign == "!=")
+
+    return holds
+
+
+def _test(sign: str, wanted: str) -> Callable[[Any], bool]:
+    number = _number(wanted)
+    if sign == "~":
+        return lambda value: value is not None and wanted.casefold() in str(value).casefold()
+    if sign == "=":
+        readings = [wanted, _WORDS.get(wanted, wanted), wanted if number is None else number]
+        return readings.__contains__
+    if number is None:
+        raise InputError(f"{sign} needs a number, such as 50 or 2GiB, and {wanted!r} is not one.")
+    return lambda value: isinstance(value, int | float) and _ORDERS[sign](value, number)
+
+
+def _number(text: str) -> float | None:
+    for kind in (int, float, ByteSize):
+        try:
+            number: float = TypeAdapter(kind).validate_python(text)
+        except ValidationError:
+            continue
+        return number
+    return None
+
+
+def _sorted(runs: list[RunInfo], read: Reader, descending: bool) -> list[RunInfo]:
+    """Runs that lack the value come last, in either direction."""
+
+    def order(run: RunInfo) -> tuple[float, str]:
+        value = read(run)
+        return (
+            (value, "") if isinstance(value, int | float) else (0, setting_text(value).casefold())
+        )
+
+    lacking = [run for run in runs if read(run) is None]
+    having = [run for run in runs if read(run) is not None]
+    return sorted(having, key=order, reverse=descending) + lacking

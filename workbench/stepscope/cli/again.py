@@ -1,0 +1,29 @@
+"""`stepscope again`"""
+
+import argparse
+
+from stepscope.cli.flags import add_settings, command_line, settings_from
+from stepscope.cli.output import DONE, add_json_flag, printable
+from stepscope.cli.run import run_and_report
+from stepscope.config import RunConfig
+from stepscope.experiments.plan import overridden
+from stepscope.store import config_of, open_store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s RUN [PROMPT ...] [settings] [--command] [--json]"
+    parser.add_argument("run", metavar="RUN", help="The run whose settings are the starting point.")
+    parser.add_argument(
+        "--command", action="store_true", help="Only print the equivalent command line."
+    )
+    add_json_flag(parser)
+    add_settings(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    before = config_of(open_store().run(args.run))
+    config = RunConfig.parse(overridden(dict(before), settings_from(args)))
+    if args.command:
+        print(printable(command_line(config)))
+        return DONE
+    return run_and_report(config, args.json)

@@ -1,0 +1,85 @@
+"""`stepscope compare`"""
+
+import argparse
+
+from stepscope.analysis.comparison import wording
+from stepscope.analysis.comparison.comparison import Comparison, compare
+from stepscope.analysis.comparison.document import comparison_document
+from stepscope.analysis.comparison.sides import find_sides
+from stepscope.cli.output import (
+    DONE,
+    FAILED,
+    add_json_flag,
+    complain,
+    one_line,
+    print_json,
+    print_table,
+    printable,
+)
+from stepscope.store import open_store
+
+MOST_DIFFERENCES = 10
+CELL_WIDTH = 48
+SIDES_HELP = (
+    "A run's id, RUN+RUN or tag:NAME for a group of repeats, or experiment:ID for its "
+    "combinations (experiment:ID/0 is the first). The first side is the baseline."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sides", nargs="+", metavar="RUN", help=SIDES_HELP)
+    for name, condition in {
+        "slowdown": "a side is slower than the first",
+        "unknown": "a side's speed gets no verdict",
+        "output-change": "any generated token differs",
+    }.items():
+        parser.add_argument(
+            f"--fail-on-{name}", action="store_true", help=f"Exit with status 1 if {condition}."
+        )
+    add_json_flag(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    store = open_store()
+    comparison = compare(store, find_sides(store, args.sides))
+    if args.json:
+        print_json(comparison_document(comparison))
+    else:
+        print_verdict(comparison)
+        _print_evidence(comparison)
+    failures = {
+        "A side is slower.": args.fail_on_slowdown and "slower" in comparison.verdicts,
+        "The speed has no verdict.": args.fail_on_unknown and "unknown" in comparison.verdicts,
+        "The output changed.": args.fail_on_output_change and comparison.differences,
+    }
+    if reasons := [reason for reason, failed in failures.items() if failed]:
+        complain(" ".join(reasons))
+    return FAILED if reasons else DONE
+
+
+def print_verdict(comparison: Comparison) -> None:
+    lines = wording.sentences(comparison)
+    if "unknown" in comparison.verdicts:
+        lines.append("More repeats would narrow it down: see `stepscope sweep --repeats N`.")
+    lines += [f"Warning: {warning}" for warning in comparison.warnings]
+    for line in lines:
+        print(printable(" ".join(line.split())))
+
+
+def _print_evidence(comparison: Comparison) -> None:
+    for table in (wording.settings_table(comparison), wording.results_table(comparison)):
+        if table[1:]:
+            print()
+            print_table([one_line(cell, CELL_WIDTH) for cell in row] for row in table)
+    if differences := comparison.differences:
+        print()
+        print_table(
+            (
+                comparison.sides[each.side].label,
+                f"request {each.request}, token {each.position}",
+                each.explanation,
+            )
+            for each in differences[:MOST_DIFFERENCES]
+        )
+        if more := differences[MOST_DIFFERENCES:]:
+            print(f"{len(more):,} more are listed with --json.")

@@ -1,0 +1,57 @@
+"""`stepscope experiments`"""
+
+import argparse
+
+from stepscope.analysis.comparison.comparison import compare
+from stepscope.analysis.comparison.document import comparison_document
+from stepscope.analysis.comparison.sides import MOST_SIDES, combination_sides
+from stepscope.cli.compare import print_verdict
+from stepscope.cli.output import DONE, add_json_flag, print_json, print_table, printable
+from stepscope.errors import InputError
+from stepscope.experiments import control
+from stepscope.experiments.progress import Progress, progress_of
+from stepscope.experiments.results import experiment_document, outcomes_table
+from stepscope.store import open_store
+from stepscope_storage.store import Store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help="Show this experiment's results.")
+    parser.add_argument("--cancel", action="store_true", help="Cancel its remaining runs.")
+    add_json_flag(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    store = open_store()
+    if args.id:
+        if args.cancel:
+            control.cancel(store, args.id)
+        print_experiment(store, progress_of(store, args.id), args.json)
+        return DONE
+    if args.cancel:
+        raise InputError("Give the id of the experiment to cancel.")
+    every = [progress_of(store, experiment.id) for experiment in store.experiments.all()]
+    if args.json:
+        print_json(list(map(experiment_document, every)))
+    elif every:
+        rows = ((each.experiment.id, each.standing, each.title) for each in every)
+        print_table(rows, ("ID", "STATUS", "TITLE"))
+    else:
+        print('No experiments. Make one with: stepscope sweep "Hello" --vary cache=static,dynamic')
+    return DONE
+
+
+def print_experiment(store: Store, progress: Progress, as_json: bool) -> None:
+    sides = combination_sides(progress)
+    comparison = compare(store, sides) if 2 <= len(sides) <= MOST_SIDES else None
+    if as_json:
+        verdict = comparison and comparison_document(comparison)
+        print_json(experiment_document(progress) | {"comparison": verdict})
+        return
+    print(f"Experiment {progress.experiment.id}. {progress.standing}.\n")
+    print_table(outcomes_table(progress))
+    for error in progress.errors:
+        print(printable(f"Could not run {error}"))
+    if comparison:
+        print()
+        print_verdict(comparison)

@@ -1,0 +1,34 @@
+"""`stepscope report`"""
+
+import argparse
+from pathlib import Path
+
+from stepscope.analysis.comparison.comparison import compare
+from stepscope.analysis.comparison.sides import find_sides
+from stepscope.cli.compare import SIDES_HELP
+from stepscope.cli.files import writing_to
+from stepscope.cli.output import DONE
+from stepscope.reports.render import comparison_html, run_html
+from stepscope.store import open_store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sides", nargs="+", metavar="RUN", help=f"One run, or the sides to compare. {SIDES_HELP}"
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="Default: RUN.html or comparison.html."
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    store = open_store()
+    if len(args.sides) == 1 and (name := args.sides[0]).isalnum():
+        html = run_html(store, name)
+    else:
+        name = "comparison"
+        html = comparison_html(store, compare(store, find_sides(store, args.sides)))
+    with writing_to(args.output or Path(f"{name}.html")) as path:
+        path.write_text(html, encoding="utf-8")
+    print(path)
+    return DONE

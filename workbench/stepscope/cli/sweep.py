@@ -1,0 +1,87 @@
+"""`stepscope sweep`"""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from stepscope.analysis.results import SPEED
+from stepscope.cli.experiments import print_experiment
+from stepscope.cli.flags import add_settings, settings_from
+from stepscope.cli.follow import following
+from stepscope.cli.output import DONE, FAILED, INTERRUPTED, add_json_flag, complain, printable
+from stepscope.errors import InputError
+from stepscope.experiments import control
+from stepscope.experiments.plan import DEFAULT, Plan, parse_vary
+from stepscope.experiments.progress import progress_of
+from stepscope.store import open_store
+from stepscope_storage.records import RunInfo
+from stepscope_storage.store import Store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [PROMPT ...] [settings] --vary NAME=A,B [--vary ...] [--repeats N]"
+    parser.add_argument(
+        "--vary",
+        action="append",
+        default=[],
+        metavar="NAME=A,B",
+        help=f'A setting and its values. "Quote" one that has commas; {DEFAULT} leaves it unset.',
+    )
+    parser.add_argument("--repeats", metavar="N", help="Runs of each combination. Default: 5.")
+    parser.add_argument(
+        "--warmup",
+        action=argparse.BooleanOptionalAction,
+        help="Run each combination once first, uncounted. Default: on.",
+    )
+    parser.add_argument("--resume", metavar="ID", help="Run what an experiment still lacks.")
+    add_json_flag(parser)
+    add_settings(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    store = open_store()
+    with store.owners.hold() as owner:
+        experiment_id = _queue(store, args, owner)
+        try:
+            _carry_out(store, experiment_id, owner)
+        except KeyboardInterrupt:
+            control.cancel(store, experiment_id)
+            complain(f"Cancelled. To go on: stepscope sweep --resume {experiment_id}")
+            return INTERRUPTED
+    progress = progress_of(store, experiment_id)
+    print_experiment(store, progress, args.json)
+    return DONE if progress.state == "finished" else FAILED
+
+
+def _queue(store: Store, args: argparse.Namespace, owner: str) -> str:
+    settings = {name: value for name, value in settings_from(args).items() if value != []}
+    counts = {name: getattr(args, name) for name in ("repeats", "warmup")}
+    counts = {name: value for name, value in counts.items() if value is not None}
+    if args.resume is None:
+        plan = Plan.parse({"base": settings, "vary": parse_vary(args.vary), **counts})
+        return control.start(store, plan, owner)
+    if settings or counts or args.vary:
+        raise InputError("An experiment resumes as it was planned. Give --resume alone.")
+    control.resume(store, args.resume, owner)
+    return str(args.resume)
+
+
+def _carry_out(store: Store, experiment_id: str, owner: str) -> None:
+    runs = store.runs(status="queued", experiment_id=experiment_id)[::-1]
+    print(f"Experiment {experiment_id}: {len(runs):,} runs to do.", file=sys.stderr)
+
+    from stepscope.api import run_here  # brings torch, which a refusal should not wait for
+
+    for number, run in enumerate(runs, start=1):
+        if run.id not in store.queue.waiting():
+            continue  # it was cancelled from the page
+        with following(store, run.id, None), redirect_stdout(sys.stderr):
+            run_here(run.id, owner)
+        print(printable(f"{number}/{len(runs)}  {_outcome(store.run(run.id))}"), file=sys.stderr)
+
+
+def _outcome(run: RunInfo) -> str:
+    turn = "warm-up" if run.repeat is None else f"repeat {run.repeat + 1}"
+    if run.status != "finished":
+        return f"{run.name}, {turn}: {run.status}"
+    return f"{run.name}, {turn}: {SPEED.format(next(iter(SPEED.values([run])), None))} tokens/s"

@@ -1,0 +1,118 @@
+"""Starting, stopping and extending experiments. All of an experiment's runs are queued at once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from pydantic_core import to_jsonable_python
+
+from stepscope.analysis.comparison.sides import EXPERIMENT, TAG, Side
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.experiments.plan import Plan
+from stepscope.experiments.progress import Progress, progress_of
+from stepscope.store import config_of, new_run
+from stepscope.workloads.builtin import QUICK_MIXED_LENGTHS
+from stepscope_storage.records import NewRun, Priority
+from stepscope_storage.store import Store
+
+MORE_REPEATS = 5
+
+
+def static_against_dynamic(settings: dict[str, object]) -> Plan:
+    """The same requests in the same memory: two static slots, or 128 blocks on demand."""
+    base = {**settings, **QUICK_MIXED_LENGTHS, "kv_tokens": 2048, "max_length": 1024}
+    return Plan(base=base | {"name": "Static and dynamic"}, vary={"cache": ("static", "dynamic")})
+
+
+def start(store: Store, plan: Plan, owner: str | None = None) -> str:
+    """Queue the plan's runs and return the experiment's id. `owner` reserves them."""
+    combinations = plan.combinations()
+    valid = [combination.config for combination in combinations if combination.config]
+    if not valid:
+        raise InputError(combinations[0].error)
+    for config in valid:
+        new_run(config)  # text that cannot be stored is refused before anything is
+    varied = {name: list(values) for name, values in plan.vary.items()}
+    base = to_jsonable_python(plan.base)
+    experiment = store.experiments.create(valid[0].name, base, varied, plan.repeats)
+    _queue_missing(store, progress_of(store, experiment.id), plan.warmup, owner)
+    return experiment.id
+
+
+def resume(store: Store, experiment_id: str, owner: str | None = None) -> None:
+    """Queue the repeats that have not finished, those that failed too, after a new warm-up."""
+    before = progress_of(store, experiment_id)
+    waiting = [run.id for run in before.runs if run.status == "queued"]
+    # They are queued anew, so that the warm-up comes first and the rounds stay in order.
+    _withdraw(store, experiment_id, waiting)
+    warmup = any(run.warmup for run in before.runs) or not before.finished
+    _queue_missing(store, progress_of(store, experiment_id), warmup, owner)
+
+
+def cancel(store: Store, experiment_id: str) -> None:
+    pending = [run.id for run in progress_of(store, experiment_id).pending]
+    _withdraw(store, experiment_id, pending)
+
+
+def delete(store: Store, experiment_id: str) -> None:
+    """Remove the experiment and its runs."""
+    progress = progress_of(store, experiment_id)
+    if progress.pending:
+        raise InputError(f"Experiment {experiment_id} is still running. Cancel it first.")
+    store.delete(*(run.id for run in progress.runs))
+    store.experiments.delete(experiment_id)
+
+
+def repeat_sides(store: Store, sides: Sequence[Side], count: int) -> list[str]:
+    """Queue more repeats of each side. Returns references to the sides with those included."""
+    rounds = [[_next_repeat(side, offset) for offset in range(count)] for side in sides]
+    ids = store.queue.submit(_interleaved(rounds, warmup=True))[len(sides) :]
+    return [
+        side.reference
+        if side.reference.startswith((TAG, EXPERIMENT))
+        else "+".join([side.reference, *ids[index :: len(sides)]])
+        for index, side in enumerate(sides)
+    ]
+
+
+def _next_repeat(side: Side, offset: int) -> NewRun:
+    latest = side.runs[-1]
+    run = _background_run(config_of(latest))
+    if side.reference.startswith(EXPERIMENT):
+        used = max(each.repeat or 0 for each in (*side.runs, *side.pending))
+        place = {"experiment_id": latest.experiment_id, "combination": latest.combination}
+        return replace(run, **place, repeat=used + 1 + offset)
+    # It must not join the other groups that its model happens to be in.
+    return replace(run, tags=[tag for tag in run.tags if TAG + tag == side.reference])
+
+
+def _queue_missing(store: Store, progress: Progress, warmup: bool, owner: str | None) -> None:
+    repeats = []
+    for outcome in progress.outcomes:
+        if (config := outcome.combination.config) and outcome.missing:
+            run = replace(
+                _background_run(config),
+                name=" · ".join(filter(None, [config.name, outcome.combination.label])),
+                experiment_id=progress.experiment.id,
+                combination=outcome.index,
+            )
+            repeats.append([replace(run, repeat=repeat) for repeat in outcome.missing])
+    store.queue.submit(_interleaved(repeats, warmup), owner)
+
+
+def _background_run(config: RunConfig) -> NewRun:
+    return replace(new_run(config), priority=Priority.SWEEP)
+
+
+def _interleaved(repeats: Sequence[Sequence[NewRun]], warmup: bool) -> list[NewRun]:
+    """A, B, A, B: a machine that warms up or gets busy then affects every side alike."""
+    warmups = [replace(runs[0], warmup=True, repeat=None, tags=()) for runs in repeats if warmup]
+    places = [(place, run) for runs in repeats for place, run in enumerate(runs)]
+    return [*warmups, *(run for _, run in sorted(places, key=lambda pair: pair[0]))]
+
+
+def _withdraw(store: Store, experiment_id: str, run_ids: Iterable[str]) -> None:
+    """Cancel runs. Those that never started hold nothing, and would only clutter the history."""
+    store.queue.cancel(*run_ids)
+    cancelled = store.runs(status="cancelled", experiment_id=experiment_id)
+    store.delete(*(run.id for run in cancelled if run.started_at is None))

@@ -1,0 +1,1 @@
+"""Mirroring a run's steps to Weights & Biases."""

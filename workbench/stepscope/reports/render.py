@@ -1,0 +1,88 @@
+"""Filling the templates. Jinja escapes every text, and the page may fetch nothing."""
+
+import json
+from typing import Any
+
+import plotly.graph_objects as go
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from stepscope.analysis.comparison import charts, wording
+from stepscope.analysis.comparison.answers import marked_answers, requests_to_show
+from stepscope.analysis.comparison.comparison import Comparison
+from stepscope.analysis.comparison.settings import changed_settings, setting_text
+from stepscope.analysis.comparison.sides import Side, hardware
+from stepscope.analysis.results import HEADLINE_RESULTS, RESULTS
+from stepscope.cli.flags import command_line
+from stepscope.store import config_of
+from stepscope_storage.store import Store
+
+MOST_REQUESTS = 100
+
+
+def run_html(store: Store, run_id: str) -> str:
+    run, reader = store.run(run_id), store.reader(run_id)
+    results = [[each.title, each.format(value)] for each in RESULTS for value in each.values([run])]
+    settings = [[name, setting_text(value)] for name, value in changed_settings(run).items()]
+    environment = [[name, setting_text(value)] for name, value in run.environment.items()]
+    return _render(
+        "run.html",
+        title=run.name or f"Run {run.id}",
+        run=run,
+        hardware=hardware(run),
+        command=command_line(config_of(run)),
+        results=[["Result", "Value"], *results],
+        settings=[["Setting", "Value"], *settings],
+        environment=[["Environment", "Value"], *environment],
+        curves=charts.curve_figures(store, [Side(run.id, run.id, (run,))], "step"),
+        block_map=charts.block_map_of(store, run, None),
+        request_count=reader.request_count(),
+        requests=[(row, reader.text(row.request)) for row in reader.requests(0, MOST_REQUESTS)],
+    )
+
+
+def comparison_html(store: Store, comparison: Comparison) -> str:
+    sides, differences = comparison.sides, comparison.differences
+    reader = store.reader(sides[0].first.id)
+    requests = requests_to_show(store, sides, differences)
+    return _render(
+        "comparison.html",
+        title=" against ".join(side.label for side in reversed(sides)),
+        comparison=comparison,
+        sentences=wording.sentences(comparison),
+        settings=wording.settings_table(comparison),
+        results=wording.results_table(comparison),
+        dots_key=charts.DOTS_KEY,
+        dots=[
+            charts.dots_figure(comparison, result)
+            for result in HEADLINE_RESULTS
+            if result in comparison.measurements
+        ],
+        curves={axis: charts.curve_figures(store, sides, axis) for axis in ("step", "time_s")},
+        block_maps=[(side, charts.block_map_of(store, side.first, None)) for side in sides],
+        request_count=len(requests),
+        requests=[
+            (
+                request,
+                reader.requests(request, request + 1),
+                marked_answers(store, sides, differences, request),
+            )
+            for request in requests[:MOST_REQUESTS]
+        ],
+    )
+
+
+def _plain_data(figure: go.Figure) -> Any:
+    return json.loads(figure.to_json())
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("stepscope.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["plain_data"] = _plain_data
+    return environment.get_template(template).render(plotly_js=get_plotlyjs(), **values)

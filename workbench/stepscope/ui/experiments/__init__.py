@@ -1,0 +1,1 @@
+"""Planning an experiment, following it and reading its results."""

@@ -1,0 +1,149 @@
+"""The list of experiments with the form for a new one, or with ?id= one experiment."""
+
+import streamlit as st
+
+from stepscope.analysis.comparison.sides import MOST_SIDES, combination_sides
+from stepscope.analysis.naming import run_title
+from stepscope.analysis.results import LATENCIES, RESULTS
+from stepscope.analysis.tables import encode_table
+from stepscope.analysis.units import format_count
+from stepscope.experiments import control
+from stepscope.experiments.progress import Progress, progress_of
+from stepscope.experiments.results import (
+    outcomes_table,
+    repeats_frame,
+    setting_figure,
+    trade_off_figure,
+)
+from stepscope.store import open_store
+from stepscope.ui.chart import chart
+from stepscope.ui.comparison.details import show_details, show_table
+from stepscope.ui.comparison.page import open_comparison
+from stepscope.ui.comparison.verdict import compared, show_verdict
+from stepscope.ui.experiments.form import experiment_form
+from stepscope.ui.links import open_page, page_link
+from stepscope.ui.text import literal, show_error
+
+REFRESH_S = 2
+MOST_LISTED = 30
+MOST_ERRORS_SHOWN = 10
+
+
+def experiments_page() -> None:
+    if experiment_id := st.query_params.get("id"):
+        _experiment(progress_of(open_store(), experiment_id))
+        return
+    st.title("Experiments", anchor=False)
+    st.caption("Vary any settings over a grid. Repeats take turns, so that noise hits all alike.")
+    form_column, list_column = st.columns([2, 1], gap="medium")
+    with form_column, st.container(border=True):
+        experiment_form()
+    with list_column, st.container(border=True, gap="xsmall"):
+        _list_experiments()
+
+
+def _list_experiments() -> None:
+    store = open_store()
+    st.subheader("Recent experiments", anchor=False)
+    experiments = store.experiments.all()[:MOST_LISTED]
+    if not experiments:
+        st.caption("None yet.")
+    for experiment in experiments:
+        progress = progress_of(store, experiment.id)
+        page_link("experiments", literal(progress.title), id=experiment.id)
+        st.caption(progress.standing)
+
+
+def _experiment(progress: Progress) -> None:
+    _header(progress)
+    if progress.pending:
+        _follow(progress.experiment.id)
+        # Drawing them all along would take processor time from the runs being timed.
+        if st.button("Plot the results so far"):
+            _plots(progress)
+        return
+    sides = combination_sides(progress)
+    comparison = compared(sides) if 2 <= len(sides) <= MOST_SIDES else None
+    if comparison:
+        show_verdict(comparison, waiting=False)
+    _outcomes(progress)
+    if sides:
+        _plots(progress)
+    if comparison:
+        show_details(comparison)
+    elif len(sides) > MOST_SIDES:
+        references = {side.label: side.reference for side in sides}
+        chosen = st.multiselect("Combinations to compare", references, max_selections=MOST_SIDES)
+        if st.button("Compare", disabled=len(chosen) < 2):
+            open_comparison([references[label] for label in chosen])
+
+
+def _header(progress: Progress) -> None:
+    store, experiment_id = open_store(), progress.experiment.id
+    with st.container(horizontal=True, vertical_alignment="center"):
+        with st.container(gap="xsmall"):
+            st.title(literal(progress.title), anchor=False)
+            standing = "" if progress.pending else f" · {progress.standing}"
+            st.caption(f"Experiment {experiment_id}{standing}")
+        if progress.pending:
+            cancel = {"on_click": control.cancel, "args": [store, experiment_id]}
+            st.button("Cancel", icon=":material/stop_circle:", **cancel)
+            return
+        if progress.finished < progress.planned:
+            label = "Resume" if progress.state == "stopped" else "Retry the failures"
+            st.button(label, type="primary", on_click=control.resume, args=[store, experiment_id])
+        st.download_button(
+            "CSV",
+            lambda: encode_table(repeats_frame(progress), "csv"),
+            f"experiment-{experiment_id}.csv",
+            on_click="ignore",
+            icon=":material/download:",
+        )
+        if st.button("Delete", icon=":material/delete:"):
+            _confirm_deletion(progress)
+
+
+@st.dialog("Delete this experiment?")
+def _confirm_deletion(progress: Progress) -> None:
+    st.markdown(f"Its {format_count(len(progress.runs), 'run')} will go with it, for good.")
+    if st.button("Delete for good", type="primary"):
+        control.delete(open_store(), progress.experiment.id)
+        open_page("experiments")
+
+
+@st.fragment(run_every=REFRESH_S)
+def _follow(experiment_id: str) -> None:
+    progress = progress_of(open_store(), experiment_id)
+    if not progress.pending:
+        st.rerun()
+    st.progress(1 - len(progress.pending) / len(progress.runs), progress.standing)
+    for run in open_store().runs(status="running"):
+        doing = "Warming up" if run.warmup else "Running"
+        stage = f" ({run.stage})" if run.stage else ""
+        page_link("run", literal(f"{doing}: {run_title(run)}{stage}"), id=run.id)
+    _outcomes(progress)
+
+
+def _outcomes(progress: Progress) -> None:
+    show_table(outcomes_table(progress))
+    errors = progress.errors
+    for error in errors[:MOST_ERRORS_SHOWN]:
+        show_error(error)
+    if more := errors[MOST_ERRORS_SHOWN:]:
+        st.expander(f"{len(more):,} more could not run").text("\n".join(more))
+
+
+@st.fragment
+def _plots(progress: Progress) -> None:
+    key, varied = progress.experiment.id, progress.experiment.varied
+    left, right = st.columns(2, gap="medium")
+    with left:
+        if varied:
+            pick_result, pick_setting = st.columns(2)
+            result = pick_result.selectbox("Plot", RESULTS, format_func=lambda each: each.title)
+            setting = pick_setting.selectbox("Against", varied)
+            figure = setting_figure(progress, setting, result)
+            chart(figure, key=f"by-setting-{key}-{setting}-{result.key}")
+    with right:
+        latency = st.selectbox("Throughput against", LATENCIES, format_func=lambda each: each.title)
+        chart(trade_off_figure(progress, latency), key=f"trade-offs-{key}-{latency.key}")

@@ -1,0 +1,1 @@
+"""Past runs, and what can be done with one."""

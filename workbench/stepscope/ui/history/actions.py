@@ -1,0 +1,111 @@
+"""What can be done with runs: label, repeat, take away, delete."""
+
+from collections.abc import Callable, Sequence
+from io import BytesIO
+
+import streamlit as st
+
+from stepscope.analysis import archive
+from stepscope.analysis.naming import run_title
+from stepscope.analysis.tables import FORMATS, TABLES, export_table
+from stepscope.analysis.units import format_count
+from stepscope.cli.flags import command_line
+from stepscope.config import RunConfig
+from stepscope.reports.render import run_html
+from stepscope.store import config_of, open_store, submit
+from stepscope.ui.links import open_page
+from stepscope.ui.settings_form import run_form
+from stepscope.ui.text import input_errors_shown
+from stepscope_storage.records import RunInfo
+
+MOST_NAMED = 10
+_FORMAT_NAMES = {"csv": "CSV", "jsonl": "JSON Lines", "parquet": "Parquet"}
+
+
+def run_actions(run: RunInfo) -> None:
+    """Buttons for a horizontal container."""
+    if st.button("Run again", icon=":material/replay:"):
+        open_page("again", id=run.id)
+    if st.button("Edit", icon=":material/edit:", help="Name, tags and notes"):
+        _edit(run)
+    with st.popover("Export", icon=":material/download:"):
+        _exports(run)
+    if run.status != "running":
+        delete_button([run])
+
+
+def delete_button(runs: Sequence[RunInfo]) -> None:
+    if st.button("Delete", icon=":material/delete:"):
+        _confirm_deletion(runs)
+
+
+def again_page() -> None:
+    run = open_store().run(st.query_params.get("id", ""))
+    st.title("Run again with changes", anchor=False)
+    st.text(run_title(run))
+    with st.columns([2, 1])[0], st.container(border=True):
+        values = run_form(config_of(run), key=f"again-{run.id}")
+        if st.button("Generate", type="primary", icon=":material/play_arrow:"):
+            with input_errors_shown():
+                open_page("run", id=submit(RunConfig.parse(values)))
+
+
+@st.dialog("Name, tags and notes")
+def _edit(run: RunInfo) -> None:
+    with st.form("labels", border=False):
+        name = st.text_input("Name", run.name or "")
+        tags = st.multiselect(
+            "Tags", run.tags, run.tags, accept_new_options=True, placeholder="Type, then Enter"
+        )
+        notes = st.text_area("Notes", run.notes)
+        if st.form_submit_button("Save", type="primary"):
+            with input_errors_shown():
+                store = open_store()
+                store.rename(run.id, name.strip())
+                store.set_tags(run.id, tags)
+                store.set_notes(run.id, notes)
+                st.rerun()
+
+
+@st.dialog("Delete for good?")
+def _confirm_deletion(runs: Sequence[RunInfo]) -> None:
+    st.markdown(f"{format_count(len(runs), 'run')} will be removed from the disk, traces too:")
+    names = [f"{run.id}  {run_title(run)}" for run in runs[:MOST_NAMED]]
+    st.text("\n".join(names) + "\n…" * (len(runs) > MOST_NAMED))
+    if st.button("Delete for good", type="primary"):
+        with input_errors_shown():
+            open_store().delete(*(run.id for run in runs))
+            open_page("history")
+
+
+def _exports(run: RunInfo) -> None:
+    store = open_store()
+    with st.container(width=440):
+        with st.container(horizontal=True):
+            _download("Run file", run.id + archive.SUFFIX, lambda: _saved(run), run.ended)
+            _download("HTML report", f"{run.id}.html", lambda: run_html(store, run.id), True)
+        st.caption("A run file holds the traces too, and opens from History on any machine.")
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            table = st.selectbox("Table", TABLES)
+            kind = st.selectbox("Format", FORMATS, format_func=_FORMAT_NAMES.__getitem__)
+            _download(
+                "Table",
+                f"{run.id}-{table}.{kind}",
+                lambda: export_table(store, run.id, table, kind),
+                run.setup is not None,
+            )
+        st.caption("The same run from a terminal:")
+        with input_errors_shown():
+            st.code(command_line(config_of(run)), "shell", wrap_lines=True)
+
+
+def _download(label: str, name: str, make: Callable[[], bytes | str], ready: bool) -> None:
+    st.download_button(
+        label, make, name, on_click="ignore", icon=":material/download:", disabled=not ready
+    )
+
+
+def _saved(run: RunInfo) -> bytes:
+    file = BytesIO()
+    archive.save_run(open_store(), run.id, file)
+    return file.getvalue()
