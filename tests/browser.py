@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import Error, expect, sync_playwright
 
 PATIENCE_S = 60
 STEPSCOPE = [sys.executable, "-m", "stepscope", "--port", "0"]
@@ -69,6 +68,9 @@ def visiting(chromium, url, **options):
 
 @pytest.fixture(scope="session")
 def chromium():
+    # Imported here, so that the other tests run where Playwright is not installed.
+    from playwright.sync_api import Error, expect, sync_playwright
+
     expect.set_options(timeout=PATIENCE_S * 1000)
     installed = shutil.which("chromium") or shutil.which("chromium-browser")
     with sync_playwright() as playwright:

@@ -1,6 +1,7 @@
 """The first screen: a run that is filled in and ready to start."""
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from stepscope.config import RunConfig
 from stepscope.store import open_store, submit
@@ -28,17 +29,22 @@ def new_run_page() -> None:
         with st.container(horizontal=True):
             generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
             quick_comparison(values)
-        with input_errors_shown():
-            config = RunConfig.parse(values)
-            preview = predict(config)
-            if generate:
-                open_page("run", id=submit(config))
-            if config.workload:
-                show_preview(preview)
-            with fit_card:
-                show_fit(preview)
+        # Until a file is uploaded there is nothing to predict, and nothing wrong yet.
+        if generate or values["prompts"] or values["workload"]:
+            with input_errors_shown():
+                _start_or_predict(RunConfig.parse(values), generate, fit_card)
     with st.container(gap="xsmall", key="recent"):
         st.fragment(show_recent_runs, run_every=ACTIVITY_REFRESH_S)()
+
+
+def _start_or_predict(config: RunConfig, start: bool, fit_card: DeltaGenerator) -> None:
+    preview = predict(config)
+    if start:  # even against the prediction, which may rest on estimates: the worker decides
+        open_page("run", id=submit(config))
+    if config.workload:
+        show_preview(preview)
+    with fit_card:
+        show_fit(preview)
 
 
 @st.fragment(run_every=ACTIVITY_REFRESH_S)

@@ -38,7 +38,8 @@ def setting_field(name: str, initial: Any, form: str, disabled: bool = False) ->
     else:
         entry = st.text_area if name == "system" else st.text_input
         shown = "" if initial == default else _spelling(initial)
-        value = entry(name, shown, placeholder=_spelling(default), **options) or default
+        text = entry(name, shown, placeholder=_spelling(default), **options)
+        value = initial if text == shown else text or default
     return default if disabled else value
 
 

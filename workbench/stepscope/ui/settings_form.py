@@ -9,10 +9,12 @@ from stepscope.config import FIRST_RUN_MODEL, SETTING_GROUPS, CacheKind, RunConf
 from stepscope.models.shape import SHAPES
 from stepscope.store import open_store
 from stepscope.ui.setting_fields import default_of, setting_field, widget_options
-from stepscope.ui.workload_picker import ARRIVAL_SETTINGS, choose_workload
+from stepscope.ui.workload_picker import choose_workload
+from stepscope.workloads.builtin import with_builtin_settings
 
 FIRST_PROMPT = "Explain in a few sentences why the sky is blue."
 SOURCES = ("prompts", "requests", "workload")
+ARRIVAL_SETTINGS = ("limit", "turns", "rate", "concurrency", "time_scale")
 DYNAMIC_ONLY = ("block_size", "prefix_cache", "warm_prefix", "pressure", "reserve_fraction")
 FIELDS_IN_A_ROW = 3
 RECENT_RUNS_FOR_MODELS = 50
@@ -75,9 +77,8 @@ def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[st
         persist_state="session",
     )
     if kind == "Workload":
-        chosen = choose_workload(initial, f"{key}.workload")
-        entered = {name: chosen.get(name, default_of(name)) for name in (*ARRIVAL_SETTINGS, "clip")}
-        return nothing | entered | {"workload": chosen.get("workload")}, chosen
+        entered, suggested = _workload(initial, key)
+        return nothing | entered, suggested
     if kind == "Same requests":
         return {name: getattr(initial, name) for name in SOURCES}, {}
     first = initial.prompts[0] if initial and initial.prompts else FIRST_PROMPT
@@ -88,9 +89,22 @@ def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[st
         label_visibility="collapsed",
         **widget_options("prompts", first, key),
     )
-    alone = {name: default_of(name) for name in ARRIVAL_SETTINGS}
     # A follow-up can reuse the history only if this turn leaves it in the prefix cache.
-    return nothing | alone | {"prompts": [prompt]}, {} if initial else {"prefix_cache": True}
+    return nothing | {"prompts": [prompt]}, {} if initial else {"prefix_cache": True}
+
+
+def _workload(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    before = initial.workload if initial else None
+    entered: dict[str, Any] = {"workload": choose_workload(f"{key}.workload", before)}
+    as_before = initial and entered["workload"] == before
+    suggested = dict(initial or {}) if as_before else with_builtin_settings(entered)
+    names = (*ARRIVAL_SETTINGS, "clip")
+    for name, column in zip(
+        names, st.columns(len(names), vertical_alignment="bottom"), strict=True
+    ):
+        with column:
+            entered[name] = setting_field(name, suggested.get(name, default_of(name)), key)
+    return entered, suggested
 
 
 def _other_settings(
