@@ -37,12 +37,12 @@ def byte_tokenizer():
     )
 
 
-def save_tiny_model(folder, family="llama", tokenizer=True, shard_size="1GB", **config):
+def save_tiny_model(folder, family="llama", tokenizer=True, shard_size="1GB", std=0.15, **config):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(TINY | config)))
     # transformers' own initial weights are too small and too regular to expose a fault.
     for name, weight in model.named_parameters():
-        torch.nn.init.normal_(weight, mean=1.0 if "norm" in name else 0.0, std=0.15)
+        torch.nn.init.normal_(weight, mean=1.0 if "norm" in name else 0.0, std=std)
     model.save_pretrained(folder, max_shard_size=shard_size)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)

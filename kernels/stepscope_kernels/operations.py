@@ -1,0 +1,49 @@
+"""The choice between the Triton kernels and their torch references."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stepscope_kernels import reference
+
+
+class Operations(NamedTuple):
+    """The references document each operation's arguments."""
+
+    embed: Callable[..., None]
+    project_qkv: Callable[..., Tensor]
+    attention: Callable[..., Tensor]
+    add_linear: Callable[..., None]
+    gated_linear: Callable[..., Tensor]
+    normed_linear: Callable[..., None]
+    sample: Callable[..., None]
+
+
+class Compilations:
+    """Counts the kernels that Triton has compiled or loaded in this process."""
+
+    count = 0
+
+    @classmethod
+    def note(cls, **_: object) -> None:
+        cls.count += 1
+
+
+def torch_operations() -> Operations:
+    return _operations_of(reference)
+
+
+def triton_operations() -> Operations:
+    # Imported here because Triton exists for Linux only.
+    from triton import knobs
+
+    from stepscope_kernels import fused
+
+    knobs.runtime.jit_post_compile_hook = Compilations.note
+    return _operations_of(fused)
+
+
+def _operations_of(package: ModuleType) -> Operations:
+    return Operations(*(getattr(package, name) for name in Operations._fields))

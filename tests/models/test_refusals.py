@@ -1,0 +1,120 @@
+"""What a checkpoint asks for is done, or refused by name."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine_runs import assert_follows_transformers, run_engine
+from stepscope.errors import InputError
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+
+
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 8,
+    "long_factor": [2.0] * 8,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "bert"}, "bert"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"rope_parameters": LONGROPE}, "longrope"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ({"is_causal": False}, "is_causal"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"intermediate_size": 64}, "gate_proj"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_named(folder, changes, named):
+    edit_config(folder, **changes)
+    with pytest.raises(InputError, match=named):
+        run_engine(folder, ["hello"])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model.norm.weight": None},
+        {"model.layers.0.self_attn.sinks": torch.zeros(6)},
+        {"model.norm.weight": torch.zeros(96, dtype=torch.int8)},
+    ],
+)
+def test_a_missing_foreign_or_quantised_tensor_is_named(folder, changes):
+    edit_tensors(folder, changes)
+    with pytest.raises(InputError, match=next(iter(changes))):
+        run_engine(folder, ["hello"])
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_truncated_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:50])
+    with pytest.raises(InputError, match=name.partition(".")[0]):
+        run_engine(folder, ["hello"])
+
+
+def test_weights_that_give_no_numbers_are_reported(folder):
+    edit_tensors(folder, {"model.norm.weight": torch.full([96], torch.nan)})
+    with pytest.raises(InputError, match="not numbers"):
+        run_engine(folder, ["hello"])
+
+
+def test_notes_and_the_older_config_layout_are_accepted(folder):
+    path = folder / "config.json"
+    config = json.loads(path.read_text())
+    del config["rope_parameters"]
+    older = {"rope_theta": 300, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    notes = {"rope_interleaved": False, "unsloth_version": "1", "attn_implementation": "sdpa"}
+    # The tensors of the two tables differ, and they outrank the config.
+    path.write_text(json.dumps(config | older | notes | {"tie_word_embeddings": True}))
+    assert_follows_transformers(folder, run_engine(folder, ["hello"], max_tokens=3, logprobs=5))
+
+
+def test_new_weights_in_the_same_folder_are_loaded(folder):
+    before = run_engine(folder, ["hello"], max_tokens=8).outputs
+    edit_tensors(folder, {"model.norm.weight": -torch.ones(96)})
+    assert run_engine(folder, ["hello"], max_tokens=8).outputs != before
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "/no/such/folder"}, "neither a folder nor a hub id"),
+        ({"model": "llama-3.2-1b"}, "built-in shape"),
+        ({"device": "cuda:99"}, "Use cpu or auto"),
+        ({"attention": "triton"}, "needs an NVIDIA GPU"),
+    ],
+)
+def test_an_impossible_model_or_device_names_the_remedy(tiny_model, settings, message):
+    with pytest.raises(InputError, match=message):
+        run_engine(**{"model": tiny_model, "prompts": ["hello"], **settings})

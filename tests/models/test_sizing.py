@@ -1,0 +1,74 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from stepscope.config import FIRST_RUN_MODEL, RunConfig
+from stepscope.errors import InputError
+from stepscope.models import hub
+from stepscope.models.shape import SHAPES, ModelShape, find_shape, read_config
+from stepscope.sizing import RequestSize, plan_cache
+from tiny_models import TINY
+
+GIB = 2**30
+LLAMA_1B = ModelShape.from_config(SHAPES["llama-3.2-1b"])
+SIZES = [RequestSize(100, 20), RequestSize(10, 7), RequestSize(30, 2)]
+
+
+def plan(sizes=SIZES, free=40 * GIB, **settings):
+    return plan_cache(RunConfig.parse({"prompts": "x", **settings}), LLAMA_1B, sizes, free, True)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *SHAPES.values(),
+        {"model_type": "qwen2", **TINY},
+        {"model_type": "llama", "attention_bias": True, "mlp_bias": True, **TINY},
+    ],
+)
+def test_predicted_weights_are_transformers_parameters(config):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    assert ModelShape.from_config(config).weight_bytes("bfloat16") == 2 * model.num_parameters()
+
+
+@pytest.mark.hub
+def test_the_first_run_shape_is_the_published_one():
+    published = read_config(hub.fetch_description(FIRST_RUN_MODEL))
+    assert find_shape(RunConfig(prompts="x"), download=False) == ModelShape.from_config(published)
+
+
+def test_capacity_in_bytes_and_in_tokens_agree():
+    assert plan(kv_tokens=1024).kv_bytes == 32 * 2**20
+    assert plan(kv_memory="32MiB").capacity_tokens == 1024
+
+
+def test_the_default_capacity_fits_the_workload():
+    assert (plan().capacity_tokens, plan().max_length) == (128 + 32 + 32, 120)
+    assert plan(max_batch=1).capacity_tokens == 128
+    assert (plan(cache="static").blocks, plan(cache="static").block_size) == (3, 120)
+
+
+def test_the_default_capacity_fits_the_memory():
+    crowded = plan([RequestSize(4000, 96)] * 256, free=4 * GIB)
+    assert 2 * GIB < crowded.kv_bytes < 3.5 * GIB
+
+
+def test_static_slots_are_capacity_over_max_length():
+    assert plan(cache="static", kv_tokens=1000, max_length=300).blocks == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kv_memory": "80GiB"}, "takes 80.0 GiB, and only 39"),
+        ({"kv_memory": "1KiB"}, "holds no token"),
+        ({"kv_tokens": 8}, "holds no block of 16"),
+        ({"max_length": 200_000}, "the model's limit is 131,072"),
+        ({"cache": "static", "kv_tokens": 64, "max_length": 65}, "the cache holds 64"),
+        ({"free": -GIB}, "The model does not fit"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_numbers(settings, message):
+    with pytest.raises(InputError, match=message):
+        plan(**settings)

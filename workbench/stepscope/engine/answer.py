@@ -1,0 +1,67 @@
+"""What a request has produced so far, and whether it is done."""
+
+from tokenizers import Tokenizer
+
+from stepscope.engine.sequence import Sequence
+from stepscope.engine.text import TextStream
+from stepscope.workloads.prepared import PreparedRequest
+from stepscope_storage.rows import FinishReason, RequestEnd
+
+
+class Answer:
+    def __init__(
+        self, request: PreparedRequest, tokenizer: Tokenizer | None, eos_tokens: frozenset[int]
+    ) -> None:
+        settings = request.settings
+        self.request = request
+        self.sequence = Sequence(request.index, list(request.prompt_token_ids), settings)
+        self.finish_reason: FinishReason | None = None
+        self.output_tokens = 0
+        self.prompt_logprobs: list[float] = []
+        self._eos_tokens = frozenset() if settings.ignore_eos else eos_tokens
+        self._stream = TextStream(tokenizer, settings.stop) if tokenizer else None
+        self._pieces: list[str] = []
+        self._first_token_s: float | None = None
+        self._last_token_s: float | None = None
+
+    def accept(self, token: int, time_s: float) -> str | None:
+        """Take the next token; return the text that it releases, or None if it is not output."""
+        if self._first_token_s is None:
+            self._first_token_s = time_s
+        self._last_token_s = time_s
+        if self.request.settings.prefill_only:
+            self.finish_reason = "length"
+            return None
+
+        self.sequence.tokens.append(token)
+        self.output_tokens += 1
+        if token in self._eos_tokens:
+            self.finish_reason = "eos"
+        elif len(self.sequence.tokens) == self.sequence.final_length:
+            self.finish_reason = "length"
+        return self._read(token, self._stream) if self._stream else ""
+
+    def end(self) -> RequestEnd:
+        """Its outcome. A request that has not finished counts as cancelled."""
+        unshown = self._stream.flush() if self._stream and not self.finish_reason else ""
+        scored = self.finish_reason and self.request.settings.prefill_only
+        return RequestEnd(
+            request=self.request.index,
+            finish_reason="rejected" if self.request.error else self.finish_reason or "cancelled",
+            error=self.request.error,
+            text="".join(self._pieces) + unshown,
+            output_tokens=self.output_tokens,
+            arrival_s=self.request.arrival_s,
+            first_token_s=self._first_token_s,
+            last_token_s=self._last_token_s,
+            prompt_logprobs=self.prompt_logprobs if scored else None,
+        )
+
+    def _read(self, token: int, stream: TextStream) -> str:
+        piece = "" if self.finish_reason == "eos" else stream.push(token)
+        if stream.stopped:
+            self.finish_reason = "stop"
+        if self.finish_reason:
+            piece += stream.flush()
+        self._pieces.append(piece)
+        return piece

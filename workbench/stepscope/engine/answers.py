@@ -1,0 +1,116 @@
+"""The requests under way: taking them in, giving each its share of a step, seeing them out."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from stepscope.engine.answer import Answer
+from stepscope.engine.runner import LaunchedStep
+from stepscope.engine.scheduler import Scheduler
+from stepscope.errors import InputError
+from stepscope.models.checkpoint import Checkpoint
+from stepscope.workloads.arrivals import Arrivals
+from stepscope.workloads.prepared import PreparedRequest
+from stepscope_storage.rows import RequestEvent, RequestRow, Sink, TokenRow
+
+
+class Answers:
+    def __init__(
+        self, checkpoint: Checkpoint, arrivals: Arrivals, scheduler: Scheduler, sink: Sink
+    ) -> None:
+        self.prompt_logits: dict[int, Tensor] = {}
+        self._tokenizer = checkpoint.tokenizer.backend_tokenizer if checkpoint.tokenizer else None
+        self._eos_tokens = checkpoint.eos_tokens
+        self._arrivals, self._scheduler, self._sink = arrivals, scheduler, sink
+        self._open: dict[int, Answer] = {}
+        self._finished: list[Answer] = []
+
+    def receive(self, now_s: float) -> None:
+        """Queue the requests that are due. A rejection can make the next one due at once."""
+        while requests := self._arrivals.due(now_s):
+            for request in requests:
+                answer, step = self._register(request), self._scheduler.step
+                self._sink.add_event(
+                    RequestEvent(request.index, "arrived", step, request.arrival_s)
+                )
+                if request.error:
+                    self._end(answer, step, now_s)
+                else:
+                    self._open[request.index] = answer
+                    self._scheduler.add(answer.sequence)
+
+    def deliver(self, step: LaunchedStep, time_s: float) -> list[TokenRow]:
+        """Hand out the step's draws; return those that are output."""
+        self._keep_scores(step)
+        plan, draws, rows = step.plan, step.draws.tolist(), []
+        for place in plan.drawing:
+            sequence = plan.sequences[place]
+            if (answer := self._open.get(sequence.index)) is None:
+                continue  # it ended while this step was in flight
+            drawn, logprob, gap = draws[place]
+            if math.isnan(logprob):
+                raise InputError(
+                    f"The model's logits are not numbers in step {plan.step}. Its weights are "
+                    "damaged, or they overflow this dtype: try bfloat16 or float32."
+                )
+            token, position = int(drawn), answer.output_tokens
+            text = answer.accept(token, time_s)
+            if text is not None:
+                count = sequence.settings.logprobs
+                others = step.alternatives_of(place, count) if count else None
+                rows.append(
+                    TokenRow(sequence.index, position, plan.step, token, logprob, gap, text, others)
+                )
+            if answer.finish_reason:
+                self._finished.append(answer)
+        return rows
+
+    def end_finished(self, step: int, time_s: float) -> None:
+        """Call it once the step is recorded, so that no request ends before its last token."""
+        for answer in self._finished:
+            self._scheduler.remove(answer.sequence)
+            self._end(self._open.pop(answer.request.index), step, time_s)
+        self._finished.clear()
+
+    def cancel(self, now_s: float) -> None:
+        """End every request that has not, sent or unsent."""
+        for request in self._arrivals.drain():
+            self._sink.end_request(self._register(request).end()._replace(arrival_s=None))
+        for answer in self._open.values():
+            self._end(answer, max(self._scheduler.step - 1, 0), now_s)
+        self._open.clear()
+
+    def _register(self, request: PreparedRequest) -> Answer:
+        self._sink.add_request(_row_of(request))
+        return Answer(request, self._tokenizer, self._eos_tokens)
+
+    def _end(self, answer: Answer, step: int, time_s: float) -> None:
+        end = answer.end()
+        self._sink.add_event(RequestEvent(end.request, "finished", step, time_s))
+        self._sink.end_request(end)
+        self._arrivals.ended(end.request, end.text, time_s)
+
+    def _keep_scores(self, step: LaunchedStep) -> None:
+        # By position, because an evicted prompt is scored again from its start.
+        for sequence, start, logprobs, logits in step.prompt_scores:
+            self._open[sequence.index].prompt_logprobs[start:] = logprobs.tolist()
+            if logits is not None:
+                earlier = self.prompt_logits.get(sequence.index, logits)[:start]
+                self.prompt_logits[sequence.index] = torch.cat([earlier, logits])
+
+
+def record_rejections(arrivals: Arrivals, sink: Sink) -> None:
+    """For a workload of which nothing fits: every request is recorded without waiting its turn."""
+    while (time_s := arrivals.next_s) is not None:
+        for request in arrivals.due(time_s):
+            sink.add_request(_row_of(request))
+            sink.end_request(Answer(request, None, frozenset()).end())
+            arrivals.ended(request.index, "", time_s)
+
+
+def _row_of(request: PreparedRequest) -> RequestRow:
+    settings = dict(request.settings)
+    return RequestRow(
+        request.index, request.messages, request.prompt, request.prompt_token_ids, settings
+    )

@@ -1,0 +1,143 @@
+"""What differs between a CPU and a GPU: clocks, memory readings, and waiting."""
+
+import platform
+import re
+import time
+from functools import cache, cached_property
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from stepscope.errors import InputError
+
+AMPERE = (8, 0)
+
+
+class Stopwatch:
+    """Times the work given to a device. A CPU has done it by the time the call returns."""
+
+    def start(self) -> None:
+        self._start = time.perf_counter()
+
+    def stop(self) -> None:
+        self._end = time.perf_counter()
+
+    def wait_ms(self) -> float:
+        """Wait for the work, and say how long it took."""
+        return (self._end - self._start) * 1e3
+
+
+class CudaStopwatch(Stopwatch):
+    def __init__(self) -> None:
+        self._events = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._stream = torch.cuda.current_stream()
+
+    def start(self) -> None:
+        self._events[0].record(self._stream)
+
+    def stop(self) -> None:
+        self._events[1].record(self._stream)
+
+    def wait_ms(self) -> float:
+        self._events[1].synchronize()
+        return float(self._events[0].elapsed_time(self._events[1]))
+
+
+class Device:
+    """The CPU, and what any device offers."""
+
+    is_gpu = False
+    runs_triton = False
+    _probe_bytes = 2**28  # well past the last-level cache
+
+    def __init__(self, name: str) -> None:
+        self.torch = torch.device(name)
+        self._process = psutil.Process()
+
+    @property
+    def description(self) -> str:
+        cpuinfo = Path("/proc/cpuinfo")
+        named = cpuinfo.exists() and re.search(r"model name\s*: (.+)", cpuinfo.read_text())
+        return named[1] if named else platform.processor() or platform.machine()
+
+    def memory(self) -> tuple[int, int]:
+        """Bytes in use and bytes free."""
+        return self._process.memory_info().rss, psutil.virtual_memory().available
+
+    def activate(self) -> None:
+        """Make this the device that kernels run on, and hand back memory that nothing uses."""
+
+    def synchronize(self) -> None:
+        pass
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch()
+
+    def upload(self, values: Tensor, target: Tensor) -> None:
+        """Copy host values into place, in step order and without waiting for the device."""
+        target.copy_(values)
+
+    @cached_property
+    def bandwidth(self) -> float:
+        """Read bandwidth in bytes a second: the best of several sums over a large buffer."""
+        size = min(self._probe_bytes, self.memory()[1] // 4)
+        buffer, watch = torch.rand(size // 4, device=self.torch), self.stopwatch()
+        times = []
+        for _ in range(6):
+            watch.start()
+            buffer.sum()
+            watch.stop()
+            times.append(watch.wait_ms())
+        return buffer.nbytes / min(times) * 1e3
+
+
+class CudaDevice(Device):
+    is_gpu = True
+    _probe_bytes = 2**32
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        recent = torch.cuda.get_device_capability(self.torch) >= AMPERE
+        self.runs_triton = recent and find_spec("triton") is not None
+
+    @property
+    def description(self) -> str:
+        return torch.cuda.get_device_name(self.torch)
+
+    def memory(self) -> tuple[int, int]:
+        # The driver answers in 8 µs, torch's allocator in 100.
+        free, total = torch.cuda.mem_get_info(self.torch.index)
+        return total - free, free
+
+    def activate(self) -> None:
+        torch.cuda.set_device(self.torch)
+        torch.cuda.empty_cache()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch)
+
+    def stopwatch(self) -> Stopwatch:
+        return CudaStopwatch()
+
+    def upload(self, values: Tensor, target: Tensor) -> None:
+        target.copy_(values.pin_memory(), non_blocking=True)
+
+
+def full_device_name(name: str) -> str:
+    """ "cpu" or "cuda:N", for a device that this machine has."""
+    gpus = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not gpus):
+        return "cpu"
+    index = int(name.partition(":")[2] or 0)
+    if index >= gpus:
+        found = f"{gpus} GPU(s), from cuda:0" if gpus else "no GPU here"
+        raise InputError(f"The device is {name}, but torch finds {found}. Use cpu or auto.")
+    return f"cuda:{index}"
+
+
+@cache
+def open_device(full_name: str) -> Device:
+    return Device(full_name) if full_name == "cpu" else CudaDevice(full_name)

@@ -1,0 +1,109 @@
+"""The one loop: plan a step, launch it, and read the step before it while it runs."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from stepscope.engine.answers import Answers
+from stepscope.engine.devices import Device
+from stepscope.engine.meter import Meter
+from stepscope.engine.profiling import StepProfiler, label
+from stepscope.engine.runner import LaunchedStep, Runner
+from stepscope.engine.scheduler import Scheduler
+from stepscope.workloads.arrivals import Arrivals
+from stepscope_storage.rows import Sink, StepRecord, StepRow
+
+LONGEST_SLEEP_S = 0.1  # how soon an idle run notices a cancellation
+
+
+@dataclass
+class Loop:
+    device: Device
+    arrivals: Arrivals
+    answers: Answers
+    scheduler: Scheduler
+    runner: Runner
+    profiler: StepProfiler
+    sink: Sink
+    overlap: bool
+    _meter: Meter = field(default_factory=Meter)
+
+    @torch.inference_mode()
+    def run(self, cancelled: Callable[[], bool], steps_to_profile: Callable[[], int]) -> None:
+        with self._meter.watching_garbage():
+            try:
+                self._run_steps(cancelled, steps_to_profile)
+            finally:
+                self.profiler.close(self.scheduler.step)
+                self.answers.cancel(self._meter.now())
+
+    def _run_steps(
+        self, cancelled: Callable[[], bool], steps_to_profile: Callable[[], int]
+    ) -> None:
+        in_flight: LaunchedStep | None = None
+        while not cancelled():
+            next_step = self.scheduler.step
+            self.profiler.request(next_step, steps_to_profile())
+            if in_flight and (not self.overlap or self.profiler.has_edge_before(next_step)):
+                self._collect(in_flight)
+                in_flight = None
+                continue
+            self.answers.receive(self._meter.now())
+            launched = self._launch() if self.scheduler.has_work() else None
+            if in_flight:
+                self._collect(in_flight)
+            elif not launched and not self._wait_for_requests():
+                return
+            in_flight = launched
+        if in_flight:
+            self._collect(in_flight)
+
+    def _launch(self) -> LaunchedStep:
+        self.profiler.before_launch(self.scheduler.step)
+        with label(f"step {self.scheduler.step}"):
+            with label("schedule"):
+                plan = self.scheduler.schedule(self._meter.now())
+            return self.runner.launch(plan)
+
+    def _collect(self, step: LaunchedStep) -> None:
+        plan, meter, profiled = step.plan, self._meter, self.profiler.active
+        with label(f"collect {plan.step}"):
+            device_ms = meter.wait_for(step.stopwatch)
+        self.profiler.after_wait(plan.step)  # writing the trace counts against a profiled step
+        lap = meter.lap()
+        tokens = self.answers.deliver(step, lap.time_s)
+        memory_bytes, memory_free_bytes = self.device.memory()
+        row = StepRow(
+            step=plan.step,
+            device_ms=device_ms,
+            prefill_tokens=plan.prefill_tokens,
+            decode_tokens=plan.decode_tokens,
+            recomputed_tokens=plan.recomputed_tokens,
+            drafted_tokens=0,
+            accepted_tokens=0,
+            state_slots_used=0,
+            memory_bytes=memory_bytes,
+            memory_free_bytes=memory_free_bytes,
+            output_tokens=len(tokens),
+            kv_read_tokens=self.runner.kv_read_tokens(plan),
+            wait_reason=plan.wait_reason,
+            profiled=profiled,
+            **lap._asdict(),
+            **plan.occupancy._asdict(),
+        )
+        for event in plan.request_events:
+            self.sink.add_event(event)
+        record = StepRecord(row, plan.recorded_spans, plan.block_events, tokens)
+        meter.recorder_wait_s += self.sink.add_step(record)
+        self.answers.end_finished(plan.step, lap.time_s)
+
+    def _wait_for_requests(self) -> bool:
+        """False if none will come."""
+        if self.arrivals.next_s is None:
+            return False
+        with label("wait for requests"):
+            time.sleep(min(max(self.arrivals.next_s - self._meter.now(), 0), LONGEST_SLEEP_S))
+        self._meter.restart()
+        return True

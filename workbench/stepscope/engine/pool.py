@@ -1,0 +1,108 @@
+"""The cache's blocks: who holds them, which can be reused, and a log of every change."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from itertools import chain
+
+from stepscope.engine.sequence import Sequence
+from stepscope_storage.rows import NO_REQUEST, BlockChange
+
+
+class BlockPool:
+    """Each block is free, held by requests, or cached: held by none, its contents still of use."""
+
+    def __init__(self, blocks: int) -> None:
+        self.size = blocks
+        self.extra_holds = 0
+        """Holds beyond each block's first. Only full blocks are shared."""
+        self._holders = [0] * blocks
+        self._free = list(reversed(range(blocks)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._key_of: dict[int, bytes] = {}
+        self._block_of: dict[bytes, int] = {}
+        self._events: list[int] = []
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return self.size - self.available
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    def cached_blocks(self) -> dict[bytes, int]:
+        """By key, least recently used first."""
+        return {self._key_of[block]: block for block in self._cached}
+
+    def preload(self, keys: Iterable[bytes]) -> None:
+        """Begin with these keys cached in blocks 0, 1, 2 and so on."""
+        for key in keys:
+            block = self._free.pop()
+            self.publish(block, key)
+            self._cached[block] = None
+            self._events += (BlockChange.KEEP, NO_REQUEST, 0, block)
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks that hold the longest leading run of `keys`."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_of.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def unheld(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._cached for block in blocks)
+
+    def held_only_by(self, sequences: list[Sequence]) -> int:
+        if not self.extra_holds:
+            return sum(len(sequence.blocks) for sequence in sequences)
+        holds = Counter(chain.from_iterable(sequence.blocks for sequence in sequences))
+        return sum(count == self._holders[block] for block, count in holds.items())
+
+    def publish(self, block: int, key: bytes) -> None:
+        if key not in self._block_of:
+            self._key_of[block], self._block_of[key] = key, block
+
+    def share(self, sequence: Sequence, block: int) -> None:
+        if self._holders[block]:
+            self.extra_holds += 1
+        else:
+            del self._cached[block]
+        self._hold(sequence, block, BlockChange.SHARE)
+
+    def take(self, sequence: Sequence) -> None:
+        if self._free:
+            block = self._free.pop()
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._hold(sequence, block, BlockChange.TAKE)
+
+    def release(self, sequence: Sequence) -> None:
+        # Last block first: a suffix is overwritten before the prefix that it depends on.
+        for index, block in reversed(list(enumerate(sequence.blocks))):
+            reusable = block in self._key_of
+            change = BlockChange.KEEP if reusable else BlockChange.FREE
+            self._events += (change, sequence.index, index, block)
+            self._holders[block] -= 1
+            if self._holders[block]:
+                self.extra_holds -= 1
+            elif reusable:
+                self._cached[block] = None
+            else:
+                self._free.append(block)
+        sequence.discard_cache()
+
+    def drain_events(self) -> list[int]:
+        events, self._events = self._events, []
+        return events
+
+    def _hold(self, sequence: Sequence, block: int, change: BlockChange) -> None:
+        self._holders[block] += 1
+        self._events += (change, sequence.index, len(sequence.blocks), block)
+        sequence.blocks.append(block)

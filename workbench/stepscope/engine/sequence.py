@@ -1,0 +1,54 @@
+"""A request as the scheduler sees it: tokens, and how many of them are in the cache."""
+
+from array import array
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from stepscope.request import OutputSettings
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """There are no phases: `computed` catches up with `known`, and then a token is drawn."""
+
+    index: int
+    tokens: list[int]
+    """Those that the host has read: the prompt, then the output."""
+    settings: OutputSettings
+
+    prompt_length: int = field(init=False)
+    known: int = field(init=False)
+    """Counts a token that a launched step will draw, so it can be one ahead of `tokens`."""
+    final_length: int = field(init=False)
+    decodes_from: int = field(init=False)
+    """The first position that is neither prompt nor computed before."""
+    computed: int = 0
+    discarded: int = 0
+    """The most tokens that were ever computed and then let go."""
+
+    row: int = -1
+    """Its row in the device's tables while it is admitted."""
+    blocks: list[int] = field(default_factory=list)
+    paused: bool = False
+    published: int = 0
+    """How many of its blocks the prefix cache has been offered."""
+    _keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = self.known = self.decodes_from = len(self.tokens)
+        max_tokens = 0 if self.settings.prefill_only else self.settings.max_tokens or 0
+        self.final_length = self.prompt_length + max_tokens
+
+    def block_keys(self, count: int, block_size: int) -> list[bytes]:
+        """Keys for at least the first `count` blocks. Each stands for all tokens up to its end."""
+        keys = self._keys
+        for start in range(len(keys) * block_size, count * block_size, block_size):
+            contents = array("i", self.tokens[start : start + block_size]).tobytes()
+            keys.append(blake2b((keys[-1] if keys else b"") + contents, digest_size=16).digest())
+        return keys
+
+    def discard_cache(self) -> None:
+        self.discarded = max(self.discarded, self.computed)
+        self.decodes_from = max(self.decodes_from, self.computed)
+        self.computed = self.published = 0
+        self.blocks = []

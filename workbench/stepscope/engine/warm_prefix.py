@@ -1,0 +1,36 @@
+"""Carrying cached blocks from one run to the next, whose cache may be of another size."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from stepscope.engine.pool import BlockPool
+from stepscope.engine.state import DeviceState
+
+
+@dataclass(frozen=True)
+class CachedBlocks:
+    places: dict[bytes, int]
+    """Each key's block in `contents`, least recently used first."""
+    contents: Tensor
+    """[layers, 2, kv_heads, blocks, block_size, head_size]"""
+
+    def on_host(self) -> "CachedBlocks":
+        """A compact copy that leaves the device free for the next run's cache."""
+        blocks = list(self.places.values())
+        contents = self.contents.new_empty(self._shape(len(blocks)), device="cpu")
+        for layer, source in zip(contents, self.contents, strict=True):
+            layer.copy_(source[:, :, blocks])
+        return CachedBlocks({key: place for place, key in enumerate(self.places)}, contents)
+
+    def restore(self, pool: BlockPool, state: DeviceState) -> None:
+        """Fill a new pool with the most recently used that fit. Other block sizes never match."""
+        if self.contents.shape[4] != state.block_size:
+            return
+        kept = dict(list(self.places.items())[-pool.size :])
+        pool.preload(kept)
+        for layer, source in zip(state.blocks, self.contents, strict=True):
+            layer[:, :, : len(kept)] = source[:, :, list(kept.values())]
+
+    def _shape(self, blocks: int) -> tuple[int, ...]:
+        return (*self.contents.shape[:3], blocks, *self.contents.shape[4:])

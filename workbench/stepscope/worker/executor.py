@@ -1,0 +1,143 @@
+"""From a RunConfig to a finished run: check, size, load, warm up, loop. Keeps its last model."""
+
+import gc
+import time
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from stepscope.config import RunConfig
+from stepscope.engine.answers import record_rejections
+from stepscope.engine.devices import Device, full_device_name, open_device
+from stepscope.engine.engine import Engine
+from stepscope.engine.path import choose_path
+from stepscope.errors import InputError
+from stepscope.sizing import CachePlan, default_dtype, plan_cache
+from stepscope.worker.environment import describe_environment
+from stepscope.worker.job import Job
+from stepscope.worker.loaded_model import LoadedModel
+from stepscope.workloads.arrivals import Arrivals
+from stepscope.workloads.workload import load_workload
+from stepscope_storage.rows import RunSetup
+
+
+class _CancelledEarly(Exception):
+    """Unwinds a download, a load or a warm-up."""
+
+
+def resolve(config: RunConfig) -> RunConfig:
+    """The config with its device and dtype spelled out."""
+    device = full_device_name(config.device)
+    return config.changed(device=device, dtype=config.dtype or default_dtype(device != "cpu"))
+
+
+class Executor:
+    def __init__(self) -> None:
+        self._model: LoadedModel | None = None
+
+    @property
+    def loaded_model(self) -> str | None:
+        return self._model.checkpoint.model if self._model and self._model.decoder else None
+
+    @property
+    def held_bytes(self) -> int:
+        """Device memory that is kept between runs, and that a new run could have."""
+        if not (self._model and self._model.decoder):
+            return 0
+        cached = self._model.cached_blocks
+        return self._model.decoder.weight_bytes + (cached.contents.nbytes if cached else 0)
+
+    def execute(self, config: RunConfig, job: Job, keep_logits: bool = False) -> dict[int, Tensor]:
+        """Returns when the run has finished or was cancelled; bad input raises InputError.
+
+        With `keep_logits`, the result holds each prefill-only request's logits.
+        """
+        config = resolve(config)
+        try:
+            return self._execute(config, open_device(config.device), job, keep_logits)
+        except _CancelledEarly:
+            return {}
+        except torch.OutOfMemoryError:
+            raise MemoryError(
+                f"{config.device} ran out of memory. Lower kv_tokens, step_tokens or max_batch, "
+                "or end the other programs that use it."
+            ) from None
+
+    def _execute(
+        self, config: RunConfig, device: Device, job: Job, keep_logits: bool
+    ) -> dict[int, Tensor]:
+        began = time.perf_counter()
+        path = choose_path(config, device)
+        _report(job, "Reading the model")
+        model = self._open(config, device)
+        warm_prefix = model.cached_blocks if config.warm_prefix else None
+        warm_prefix, model.cached_blocks = warm_prefix and warm_prefix.on_host(), None
+        device.activate()
+        cache, arrivals = _plan(config, device, model, job)
+        bandwidth = device.bandwidth
+        decoder = model.load(partial(_report, job))
+
+        loaded = time.perf_counter()
+        _report(job, "Warming up", 0.0)
+        engine = Engine(config, device, path, model.checkpoint, decoder, cache, keep_logits)
+        engine.warm_up(partial(_report, job, "Warming up"), warm_prefix)
+        del warm_prefix
+        setup = RunSetup(
+            device=config.device,
+            dtype=str(config.dtype),
+            attention=path.attention,
+            graphs=path.graphs,
+            overlap=path.overlap,
+            block_size=cache.block_size,
+            blocks=cache.blocks,
+            reserve_blocks=engine.scheduler.reserve_blocks,
+            warm_blocks=engine.scheduler.pool.cached,
+            max_length=cache.max_length,
+            max_batch=cache.max_batch,
+            step_tokens=cache.step_tokens,
+            kv_bytes_per_token=cache.kv_bytes_per_token,
+            weight_bytes=decoder.weight_bytes,
+            step_weight_bytes=decoder.step_weight_bytes,
+            bandwidth_bytes_per_s=bandwidth,
+            load_s=loaded - began,
+            warmup_s=time.perf_counter() - loaded,
+        )
+        job.begin(setup, describe_environment(device))
+        logits = engine.run(
+            arrivals, job.sink, job.trace_folder, job.cancelled, job.take_profile_request
+        )
+        model.cached_blocks = engine.cached_blocks()
+        return logits
+
+    def _open(self, config: RunConfig, device: Device) -> LoadedModel:
+        if not (self._model and self._model.serves(config)):
+            # Opened first, so that a mistyped name does not cost the loaded model.
+            self._model, replaced = LoadedModel(config, device), self._model is not None
+            if replaced:
+                gc.collect()
+        return self._model
+
+
+def _plan(
+    config: RunConfig, device: Device, model: LoadedModel, job: Job
+) -> tuple[CachePlan, Arrivals]:
+    """Everything that can refuse a run, before its weights are downloaded."""
+    _report(job, "Reading the workload")
+    shape, tokenizer = model.checkpoint.shape, model.checkpoint.tokenizer
+    if config.stop and not tokenizer:
+        raise InputError(f"{config.model} has no tokenizer, so no text can match stop. Drop it.")
+    workload = load_workload(config, tokenizer, shape.vocab_size)
+    to_load = 0 if model.decoder else shape.weight_bytes(config.dtype or "float32")
+    cache = plan_cache(config, shape, workload.sizes, device.memory()[1] - to_load, device.is_gpu)
+    arrivals = workload.arrivals(cache)
+    if arrivals.all_rejected:
+        record_rejections(arrivals, job.sink)
+        raise InputError(arrivals.all_rejected)
+    return cache, arrivals
+
+
+def _report(job: Job, stage: str, fraction: float | None = None) -> None:
+    if job.cancelled():
+        raise _CancelledEarly
+    job.report(stage, fraction)
