@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint bench pins
+
+run: $(VENV)/.run
+	$(BIN)/stepscope $(ARGS)
+
+# One thread a process: the tests run side by side, and their tensors are tiny.
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.run
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# Pins whatever the environment now holds, without the builds that belong to one platform.
+pins: $(VENV)/.dev
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -v -E '^(triton|nvidia-|cuda-)' > constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@ $(VENV)/.run
