@@ -20,7 +20,7 @@ STEP_NOTES: dict[StepSource, str] = {
 def headline(trace: TraceSummary) -> str:
     per = "in all" if trace.step_source == "none" else "a step"
     if not trace.on_gpu:
-        calls = fmean(sum(row.calls for row in step.operators) for step in trace.steps)
+        calls = fmean(step.operator_calls for step in trace.steps)
         facts = f"CPU in operators {trace.busy:.0%} of the time, {_count(calls, 'call')} {per}"
         if trace.busy < HOST_BOUND_BELOW:
             return f"{facts}: the time between operators is the bottleneck."

@@ -21,12 +21,12 @@ KERNEL_PATTERNS = {
     Kind.COMMUNICATION: r"nccl|rccl|cross_device_reduce|all_?(reduce|gather)|reduce_?scatter",
     Kind.CACHE: r"cache|store_kv|write_kv",
     Kind.ATTENTION: r"attention|attn|flash(?!infer)|fmha|sdpa|with_?paged_?kv",
-    Kind.SAMPLING: r"sampl(e|er|ing)(?<!upsample)(?<!grid_sampler)|multinomial|gumbel",
-    Kind.MATRIX: r"gemm|gemv|nvjet|matmul|cublas|marlin|triton_tem_fused.*mm",
+    Kind.SAMPLING: r"(?<!up)(?<!grid_)sampl|multinomial|gumbel",
+    Kind.MATRIX: r"gemm|gemv|nvjet|matmul|matvec|cublas|marlin|triton_tem_fused.*mm",
 }
 OPERATOR_PATTERNS = {
     Kind.COMMUNICATION: r"c10d|^nccl:|^gloo:|record_param_comms",
-    Kind.CACHE: r"cache|^aten::(index|index_put_?|index_copy_?)$",
+    Kind.CACHE: r"cache",
     Kind.ATTENTION: r"attention|attn",
     Kind.SAMPLING: r"^aten::(argmax|multinomial)$",
     Kind.MATRIX: r"^aten::(linear|matmul|einsum|_\w+_mm|(add|b|badd|addb)?mm|(add)?mv)$",

@@ -26,6 +26,7 @@ get_logger().setLevel(logging.CRITICAL)
 class OperatorCall(NamedTuple):
     stack: tuple[str, ...]
     """Operators' names, from the outermost to this one."""
+    shapes: str
     start: int
     self_time: int
     launched_under: set[int]
@@ -85,7 +86,9 @@ def _calls_under(parent: Any, callers: tuple[str, ...]) -> Iterator[OperatorCall
     for node in parent.children:
         stack = (*callers, node.name)
         launched_under = {launch.external_id for launch in node.runtimes}
-        yield OperatorCall(stack, node.start_time, node.self_host_duration, launched_under, node)
+        yield OperatorCall(
+            stack, node.input_shape, node.start_time, node.self_host_duration, launched_under, node
+        )
         yield from _calls_under(node, stack)
 
 

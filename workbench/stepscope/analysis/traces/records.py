@@ -1,8 +1,8 @@
 """What is known of a trace once it has been read. Times are in microseconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from statistics import fmean
-from typing import Literal
+from typing import Literal, Self
 
 from stepscope.analysis.traces.kinds import Kind
 
@@ -43,6 +43,10 @@ class Tables:
     operators_by_shape: list[OperatorRow]
 
     @property
+    def operator_calls(self) -> int:
+        return sum(row.calls for row in self.operators)
+
+    @property
     def kernel_count(self) -> int:
         return sum(row.calls for row in self.kernels)
 
@@ -79,6 +83,10 @@ class MemoryCurve:
     allocated_bytes: list[int]
     reserved_bytes: list[int]
 
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.allocated_bytes)
+
 
 @dataclass(frozen=True)
 class TraceSummary(Tables):
@@ -90,6 +98,14 @@ class TraceSummary(Tables):
     steps: list[Step]
     """Never empty: a trace without steps is taken as one."""
     memory: list[MemoryCurve]
+
+    def only(self, step: Step) -> Self:
+        """The trace as if it held nothing but this step."""
+        tables = {table.name: getattr(step, table.name) for table in fields(Tables)}
+        return replace(self, steps=[step], **tables)
+
+    def step(self, number: int | None) -> Step | None:
+        return next((step for step in self.steps if step.number == number), None)
 
     @property
     def on_gpu(self) -> bool:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, mode
 
 from stepscope.analysis.traces.events import Event, Events, MemoryEvent, read_events
 from stepscope.analysis.traces.intervals import Coverage
@@ -61,7 +61,7 @@ def _steps(
         end = end_of[number] = max(begin, end, *(event.end for event in device_events))
         wall = end - begin - waits.between(begin, end)
         busy_time = min(wall, fmean(device.between(begin, end) for device in busy))
-        kinds = {**(own.device_time if events.kernels else own.host_time)}
+        kinds = own.device_time() if events.kernels else own.host_time
         operators, by_shape = operator_tables(own.calls)
         yield Step(
             kernels=_kernel_table(own.kernels),
@@ -73,7 +73,7 @@ def _steps(
             wall_us=wall / 1000,
             busy_us=busy_time / 1000,
             launches=len({run.event.launch_id for run in own.kernels}),
-            kinds_us={kind: kinds.get(kind, 0) / 1000 for kind in Kind}
+            kinds_us={kind: kinds[kind] / len(busy) / 1000 for kind in Kind}
             | {Kind.IDLE: (wall - busy_time) / 1000},
             host_parts_us={part: time / 1000 for part, time in own.part_time.items()},
         )
@@ -100,7 +100,7 @@ def _kernel_row(name: str, runs: list[KernelRun]) -> KernelRow:
     return KernelRow(
         name=name,
         label=kernel_label(name),
-        kind=Work(kernels=runs).device_time.most_common(1)[0][0] if any(times) else runs[0].kind,
+        kind=mode(run.kind for run in runs),
         launched_by=", ".join(sorted({run.launched_by for run in runs})),
         calls=len(runs),
         device_time_us=sum(times) / 1000,

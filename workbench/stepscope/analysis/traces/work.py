@@ -5,6 +5,7 @@ A kernel belongs where it was launched, not where it ran: by then the host may b
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from stepscope.analysis.traces.events import Event, Events
@@ -15,6 +16,7 @@ from stepscope.analysis.traces.operators import OperatorCall, operator_calls
 from stepscope.analysis.traces.steps import StepRange
 
 PARTS = ("schedule", "forward", "sample")
+INDEXED_WRITES = ("aten::index_put_", "aten::index_copy_")
 
 
 class KernelRun(NamedTuple):
@@ -31,42 +33,59 @@ class Work:
     host_time: Counter[Kind] = field(default_factory=Counter)
     part_time: Counter[str] = field(default_factory=Counter)
 
-    @property
     def device_time(self) -> Counter[Kind]:
-        time = Counter({Kind.COPIES: sum(copy.end - copy.start for copy in self.copies)})
-        for event, kind, _ in self.kernels:
-            time[kind] += event.end - event.start
+        """Where kernels overlap, the time is the earlier one's: a kernel that is launched early
+        only waits."""
+        events = [(run.event, run.kind) for run in self.kernels]
+        events += [(copy, Kind.COPIES) for copy in self.copies]
+        time: Counter[Kind] = Counter()
+        free_at: dict[int | str, int] = {}
+        for event, kind in sorted(events, key=lambda pair: pair[0].start):
+            start = max(event.start, free_at.get(event.process, event.start))
+            free_at[event.process] = end = max(start, event.end)
+            time[kind] += end - start
         return time
 
 
 def work_by_step(
     events: Events, ranges: list[StepRange], has_steps: bool
 ) -> dict[int | None, Work]:
-    """What lies outside all `ranges` is under None."""
-    steps = Labelled[int](ranges)
+    """What lies before or after all `ranges` is under None."""
+    steps = Labelled[int](_without_gaps(ranges))
     part_ranges = [event for event in events.ranges if event.name in PARTS]
     parts = Labelled[str]((event.start, event.end, event.name) for event in part_ranges)
     launches = {launch.launch_id: launch for launch in events.launches}
     calls = operator_calls(events)
-    stacks = {operator_id: call.stack for call in calls for operator_id in call.launched_under}
+    caller_of = {operator_id: call for call in calls for operator_id in call.launched_under}
+    caches = _cache_shapes(calls)
 
     def step_of(device_event: Event) -> int | None:
         if launch := launches.get(device_event.launch_id):
             return steps.at(launch.start)
         return None if has_steps else ranges[0].number
 
+    def kind_of(start: int, call: OperatorCall | None) -> Kind:
+        if parts.at(start) == "sample":
+            return Kind.SAMPLING
+        if call and "index" in call.stack[-1] and call.shapes.startswith(caches):
+            return Kind.CACHE
+        return operator_kind(call.stack) if call else Kind.OTHER
+
+    def run_of(kernel: Event) -> KernelRun:
+        launch = launches.get(kernel.launch_id)
+        call = caller_of.get(launch.operator_id or 0) if launch else None
+        kind = kind_of(launch.start, call) if launch else Kind.OTHER
+        if kind is Kind.OTHER:
+            kind = kernel_kind(kernel_label(kernel.name))
+        return KernelRun(kernel, kind, _origin(launch, call))
+
     work: dict[int | None, Work] = defaultdict(Work)
     for call in calls:
-        kind = Kind.SAMPLING if parts.at(call.start) == "sample" else operator_kind(call.stack)
         step = work[steps.at(call.start)]
         step.calls.append(call)
-        step.host_time[kind] += call.self_time
+        step.host_time[kind_of(call.start, call)] += call.self_time
     for kernel in events.kernels:
-        launch = launches.get(kernel.launch_id)
-        stack = stacks.get(launch.operator_id or 0, ()) if launch else ()
-        sampling = launch is not None and parts.at(launch.start) == "sample"
-        kind = Kind.SAMPLING if sampling else _kind(kernel, stack)
-        work[step_of(kernel)].kernels.append(KernelRun(kernel, kind, _origin(launch, stack)))
+        work[step_of(kernel)].kernels.append(run_of(kernel))
     for copy in events.copies:
         work[step_of(copy)].copies.append(copy)
     for part in part_ranges:
@@ -74,14 +93,23 @@ def work_by_step(
     return work
 
 
-def _kind(kernel: Event, stack: tuple[str, ...]) -> Kind:
-    by_operator = operator_kind(stack)
-    return kernel_kind(kernel_label(kernel.name)) if by_operator is Kind.OTHER else by_operator
+def _without_gaps(ranges: list[StepRange]) -> list[StepRange]:
+    """Work between two steps is the later one's, as the time between them is."""
+    ranges = sorted(ranges)
+    return ranges[:1] + [
+        later._replace(start=min(earlier.end, later.start)) for earlier, later in pairwise(ranges)
+    ]
 
 
-def _origin(launch: Event | None, stack: tuple[str, ...]) -> str:
+def _cache_shapes(calls: list[OperatorCall]) -> tuple[str, ...]:
+    """In plain torch, a KV cache is a tensor of three or more dimensions written by index."""
+    written = {call.shapes.partition("]")[0] for call in calls if call.stack[-1] in INDEXED_WRITES}
+    return tuple(f"{shape}]" for shape in written if shape.count(",") >= 2)
+
+
+def _origin(launch: Event | None, call: OperatorCall | None) -> str:
     if launch is None:
         return "not recorded"
     if "GraphLaunch" in launch.name:
         return "CUDA graph"
-    return stack[-1] if stack else "direct launch"
+    return call.stack[-1] if call else "direct launch"

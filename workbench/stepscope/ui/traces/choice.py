@@ -1,9 +1,11 @@
 """Choosing traces, by the address, from a list or by upload, and waiting for their summaries."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import streamlit as st
 
+from stepscope.analysis.naming import run_title
 from stepscope.analysis.traces.background import Parse
 from stepscope.analysis.traces.cache import read_summary, summary_path
 from stepscope.analysis.traces.library import (
@@ -52,9 +54,10 @@ def choose_traces() -> tuple[Path | None, Path | None]:
 
 def trace_label(path: Path) -> str:
     run_id, steps = run_of(path), window_of(path)
-    if run_id is None or not steps:
-        return f"{stem_of(path.name)} · {path.parent.name}"
-    return f"Run {run_id} · {window_text(steps)}"
+    if run_id and steps:
+        with suppress(StoreError):
+            return f"{run_id} · {window_text(steps)} · {run_title(open_store().run(run_id))}"
+    return f"{stem_of(path.name)} · {path.parent.name}"
 
 
 def window_text(steps: range) -> str:

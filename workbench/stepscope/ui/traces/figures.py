@@ -61,7 +61,7 @@ def memory_figure(curve: MemoryCurve, steps: Sequence[Step], chosen: Step | None
     def ms(time_us: float) -> float:
         return (time_us - steps[0].start_us) / 1000
 
-    unit, size = byte_unit(max(curve.allocated_bytes))
+    unit, size = byte_unit(curve.peak_bytes)
     figure = base_figure(
         height=280, xaxis_title="ms into the trace", yaxis_title=unit, showlegend=True
     )

@@ -44,22 +44,23 @@ def trace_page() -> None:
 
 
 def _one_trace(path: Path, trace: TraceSummary) -> None:
-    step = next((step for step in trace.steps if step.number == selected_step()), None)
+    step = trace.step(selected_step())
     st.header(literal(headline(trace)), anchor=False)
     st.caption(literal(f"{device_label(trace)}. {STEP_NOTES[trace.step_source]} {OVERHEAD_NOTE}"))
     with st.container(horizontal=True, vertical_alignment="bottom"):
         _step_choice(trace, step)
         st.space("stretch")
         _actions(path, step)
-    _figures(trace, step)
+    shown = trace.only(step) if step else trace
+    _figures(shown)
     chart_column, table_column = st.columns([3, 2], gap="large")
     with chart_column:
         if click := chart(steps_figure(trace, step), key="trace_steps", clicks=True):
             select_step(int(click.x))
             st.rerun()
     with table_column:
-        kinds_table(step.kinds_us if step else trace.kinds_us, trace.on_gpu)
-        _host_parts([step] if step else trace.steps)
+        kinds_table(shown.kinds_us, trace.on_gpu)
+        _host_parts(shown.steps)
     _details(path, trace, step)
 
 
@@ -87,19 +88,17 @@ def _actions(path: Path, step: Step | None) -> None:
     )
 
 
-def _figures(trace: TraceSummary, step: Step | None) -> None:
-    tables: Tables = step or trace
+def _figures(shown: TraceSummary) -> None:
+    several = len(shown.steps) > 1
+    scope = " in all" if several else ""
     figures = {
-        "Step time" if step else "Mean step time": format_ms(
-            (step.wall_us if step else trace.step_us) / 1000
-        ),
-        "GPU busy" if trace.on_gpu else "In operators": format_share((step or trace).busy),
+        "Mean step time" if several else "Step time": format_ms(shown.step_us / 1000),
+        "GPU busy" if shown.on_gpu else "In operators": format_share(shown.busy),
     }
-    scope = "in the step" if step else "in all"
-    if trace.on_gpu:
-        figures[f"Kernels {scope}"] = f"{tables.kernel_count:,}"
-        figures[f"Kernel time {scope}"] = format_ms(tables.kernel_time_us / 1000)
-    figures[f"Operator calls {scope}"] = f"{sum(row.calls for row in tables.operators):,}"
+    if shown.on_gpu:
+        figures[f"Kernels{scope}"] = f"{shown.kernel_count:,}"
+        figures[f"Kernel time{scope}"] = format_ms(shown.kernel_time_us / 1000)
+    figures[f"Operator calls{scope}"] = f"{shown.operator_calls:,}"
     for column, (label, value) in zip(st.columns(len(figures)), figures.items(), strict=True):
         column.metric(label, value)
 
@@ -115,7 +114,7 @@ def _host_parts(steps: list[Step]) -> None:
 def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
     tables: Tables = step or trace
     panels = {
-        "Kernels": lambda: kernels_table(tables.kernels),
+        "Kernels": lambda: _kernels(tables),
         "Operators": lambda: _operators(tables, trace.on_gpu),
         "Timeline": lambda: _timeline(path, trace, step),
         "Memory": lambda: _memory(trace, step),
@@ -127,6 +126,14 @@ def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
         if tab.open:
             with tab:
                 panel()
+
+
+def _kernels(tables: Tables) -> None:
+    kernels_table(tables.kernels)
+    st.caption(
+        "Each kernel is timed from its start to its end. Where kernels overlap, these times add "
+        "up to more than the time by kind, which counts each moment once."
+    )
 
 
 def _operators(tables: Tables, on_gpu: bool) -> None:
@@ -151,7 +158,7 @@ def _memory(trace: TraceSummary, step: Step | None) -> None:
         )
     for index, curve in enumerate(trace.memory):
         since = ", counting from the start of profiling" if curve.device == "CPU" else ""
-        peak = format_bytes(max(curve.allocated_bytes))
+        peak = format_bytes(curve.peak_bytes)
         st.caption(literal(f"Tensors on the {curve.device} peak at {peak}{since}."))
         chart(memory_figure(curve, trace.steps, step), key=f"trace_memory_{index}")
 

@@ -1,0 +1,74 @@
+"""Traces that the real engine makes."""
+
+import pytest
+from pytest import approx
+
+import stepscope
+from made_traces import raw_events, raw_kernels_of_step, time_by_name
+from stepscope.analysis.traces.cache import trace_summary
+from stepscope.analysis.traces.kinds import Kind
+from stepscope.analysis.traces.library import traces_in
+from stepscope.store import open_store
+
+
+def profiled_run(**settings):
+    """The run, the path of its one trace, and that trace's summary."""
+    store = open_store()
+    run = stepscope.run(stepscope.RunConfig(ignore_eos=True, **settings))
+    (path,) = traces_in(store.trace_folder(run.id))
+    return store.run(run.id), path, trace_summary(store, path)
+
+
+def test_of_2000_steps_five_are_captured_marked_and_left_out_of_speed_figures(tiny_model):
+    run, path, trace = profiled_run(
+        model=tiny_model, device="cpu", prompts=["Hi"], max_tokens=2000, profile="1000:1005"
+    )
+    window = [1000, 1001, 1002, 1003, 1004]
+    steps = open_store().reader(run.id).steps()
+    assert len(steps) == 2000
+    assert [step.number for step in trace.steps] == window
+    assert list(steps.step[steps.profiled]) == window
+
+    others = steps[~steps.profiled]
+    speed = others.output_tokens.sum() / others.step_ms.sum() * 1000
+    assert run.summary["output_tokens_per_s"] == approx(speed, rel=0.005)
+    assert run.summary["profiled_steps"] == 5
+
+    totals = {row.name: row.host_total_us for row in trace.operators}
+    raw_totals = time_by_name(raw_events(path, "cpu_op"))
+    assert totals["aten::linear"] == approx(raw_totals["aten::linear"])
+    for step in trace.steps:
+        assert set(step.host_parts_us) == {"schedule", "forward", "sample", "collect"}
+        assert sum(step.kinds_us.values()) == approx(step.wall_us)
+    assert {Kind.MATRIX, Kind.ATTENTION, Kind.CACHE, Kind.SAMPLING} <= set(trace.kinds_us)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [True, False])
+def test_on_a_gpu_our_triton_kernels_are_under_the_steps_that_launched_them(graphs):
+    layers = 28
+    _, path, trace = profiled_run(
+        model="qwen3-0.6b",
+        random_weights=True,
+        device="cuda",
+        graphs=graphs,
+        requests=[{"prompt_token_ids": list(range(200))}],
+        max_tokens=12,
+        profile="0:5",
+    )
+    kernels = raw_events(path, "kernel")
+    assert trace.kernel_count == len(kernels)
+    assert trace.kernel_time_us == approx(sum(kernel["dur"] for kernel in kernels))
+    assert [step.number for step in trace.steps] == [0, 1, 2, 3, 4]
+    for step in trace.steps:
+        times = {row.name: row.device_time_us for row in step.kernels}
+        assert times == approx(time_by_name(raw_kernels_of_step(path, step.number)))
+        assert step.kinds_us[Kind.MATRIX] > 0 and step.kinds_us[Kind.SAMPLING] > 0
+
+    prefill, *decodes = [{row.name: row for row in step.kernels} for step in trace.steps]
+    assert prefill["prefill_attention"].calls == layers
+    for rows in decodes:
+        assert "prefill_attention" not in rows
+        attention = rows["decode_attention"]
+        assert (attention.calls, attention.kind) == (layers, Kind.ATTENTION)
+        assert attention.launched_by == ("CUDA graph" if graphs else "direct launch")

@@ -1,0 +1,139 @@
+"""`stepscope trace`: the summary of a profiler trace, or the difference of two."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from stepscope.analysis.traces.cache import trace_summary
+from stepscope.analysis.traces.difference import TraceDifference, difference
+from stepscope.analysis.traces.document import trace_document
+from stepscope.analysis.traces.headline import STEP_NOTES, device_label, headline, kind_label
+from stepscope.analysis.traces.library import run_trace
+from stepscope.analysis.traces.reading import no_progress
+from stepscope.analysis.traces.records import TraceSummary
+from stepscope.analysis.units import format_bytes, format_count, format_ms
+from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table, printable
+from stepscope.errors import InputError
+from stepscope.store import open_store
+
+MOST_ROWS = 12
+NAME_WIDTH = 56
+CLEAR_LINE = "\r\x1b[K"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "trace", metavar="RUN|FILE", help="A profiled run's id, or a trace, plain or gzipped."
+    )
+    parser.add_argument("other", nargs="?", metavar="OTHER", help="Another, to compare with it.")
+    parser.add_argument(
+        "--step", type=int, help="Only this step (default: all steps of a run's last trace)."
+    )
+    add_json_flag(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    path = _path_of(args.trace, args.step)
+    other = None if args.other is None else _path_of(args.other, args.step)
+    trace = _read(path, args.step)
+    if other:
+        changes = difference(trace, _read(other, args.step))
+        if args.json:
+            print_json(changes)
+        else:
+            _print_difference(changes)
+    elif args.json:
+        print_json(trace_document(trace))
+    else:
+        _print_summary(trace)
+    return DONE
+
+
+def _path_of(argument: str, step: int | None) -> Path:
+    path = Path(argument)
+    if argument.isalnum() and not path.is_file():
+        return run_trace(open_store(), argument, step)
+    return path
+
+
+def _read(path: Path, number: int | None) -> TraceSummary:
+    def show(done: float) -> None:
+        print(f"{CLEAR_LINE}Reading the trace: {done:.0%}", end="", file=sys.stderr, flush=True)
+
+    on_terminal = sys.stderr.isatty()
+    try:
+        trace = trace_summary(open_store(), path, show if on_terminal else no_progress)
+    finally:
+        if on_terminal:
+            print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
+    if number is None:
+        return trace
+    if step := trace.step(number):
+        return trace.only(step)
+    first, last = trace.steps[0].number, trace.steps[-1].number
+    raise InputError(f"{path.name} has no step {number}. Choose one from {first} to {last}.")
+
+
+def _print_summary(trace: TraceSummary) -> None:
+    print(headline(trace))
+    facts = [device_label(trace), format_count(len(trace.steps), "step")]
+    if trace.on_gpu:
+        facts.append(
+            f"{format_count(trace.kernel_count, 'kernel')} in {_time(trace.kernel_time_us)}"
+        )
+    facts += [f"{c.device} tensors peak at {format_bytes(c.peak_bytes)}" for c in trace.memory]
+    print(printable("; ".join(facts)) + f".\n{STEP_NOTES[trace.step_source]}")
+    kinds = trace.kinds_us
+    _section(
+        ["step", "time", *(kind_label(kind, trace.on_gpu) for kind in kinds)],
+        [
+            [step.number, _time(step.wall_us), *(_time(step.kinds_us[kind]) for kind in kinds)]
+            for step in trace.steps
+        ],
+    )
+    _section(
+        ["kernel", "kind", "calls", "GPU time"],
+        [[row.label, row.kind, row.calls, _time(row.device_time_us)] for row in trace.kernels],
+    )
+    columns = ["operator", "calls", "host time", "GPU time"][: 4 if trace.on_gpu else 3]
+    rows = [
+        [row.name, row.calls, _time(row.host_time_us), _time(row.device_time_us)]
+        for row in trace.operators
+    ]
+    _section(columns, [row[: len(columns)] for row in rows])
+
+
+def _print_difference(changes: TraceDifference) -> None:
+    print(printable("\n".join([changes.headline, *changes.warnings])))
+    for subject, rows in {
+        "kind": changes.kinds,
+        "kernel": changes.kernels,
+        "operator on the GPU": changes.operators_on_device,
+        "operator on the host": changes.operators_on_host,
+    }.items():
+        _section(
+            [subject, "change", "first", "second", "difference"],
+            [
+                [
+                    row.label,
+                    row.change,
+                    *map(_time, (row.first_us, row.second_us, row.difference_us)),
+                ]
+                for row in rows
+            ],
+        )
+
+
+def _section(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if not rows:
+        return
+    print()
+    shown = [[one_line(str(cell), NAME_WIDTH) for cell in row] for row in rows[:MOST_ROWS]]
+    print_table(shown, header)
+    if len(rows) > MOST_ROWS:
+        print(f"and {len(rows) - MOST_ROWS:,} more; --json has them all")
+
+
+def _time(microseconds: float) -> str:
+    return format_ms(microseconds / 1000)
