@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import pytest
 
@@ -93,7 +94,7 @@ def test_step_times_add_up_and_leave_out_the_wait_for_arrivals(tiny_model):
     requests = [{"prompt": "now"}, {"prompt": "later", "arrival_s": 1.0}]
     facts = run_engine(tiny_model, requests=requests, max_tokens=3, ignore_eos=True)
     steps = facts.steps
-    for before, step in zip(steps, steps[1:3], strict=False):
+    for before, step in pairwise(steps[:3]):
         assert step.step_ms == pytest.approx((step.time_s - before.time_s) * 1e3)
     late = next(step for step in steps if step.step == facts.tokens(1)[0].step)
     assert late.time_s - late.step_ms / 1e3 >= 0.9

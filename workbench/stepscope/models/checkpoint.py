@@ -19,8 +19,6 @@ from stepscope.models import hub
 from stepscope.models.shape import ModelShape, built_in_config, read_config
 from stepscope.models.support import refuse_unsupported
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -57,7 +55,7 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
 
 
 def _tokenizer(folder: Path) -> PreTrainedTokenizerFast | None:
-    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+    if not hub.has_tokenizer(folder):
         return None
     tokenizer = _load(AutoTokenizer, folder, "tokenizer", trust_remote_code=False)
     if not isinstance(tokenizer, PreTrainedTokenizerFast):

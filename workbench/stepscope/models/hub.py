@@ -63,6 +63,11 @@ def fetch_weights(model: str, folder: Path, progress: Progress) -> list[Path]:
     return files
 
 
+def has_tokenizer(folder: Path) -> bool:
+    names = ("tokenizer.json", "tokenizer.model", "vocab.json")
+    return any((folder / name).exists() for name in names)
+
+
 def _weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if not index.exists():

@@ -1,0 +1,101 @@
+"""What Stepscope is measured against: the card's ceilings, and transformers on the same weights."""
+
+import statistics
+import time
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from stepscope import RunConfig
+from stepscope.analysis.report import RequestReport
+from stepscope.models.checkpoint import open_checkpoint
+from stepscope.models.weights import random_decoder
+
+LARGEST_FLIPPED_GAP = 0.5
+
+
+class Ceilings(NamedTuple):
+    bytes_per_s: float
+    flops_per_s: float
+
+
+def measure_ceilings() -> Ceilings:
+    from triton.testing import do_bench  # a CPU may have no Triton
+
+    buffer = torch.randn(2**30, device="cuda")
+    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    read_ms = do_bench(buffer.sum, return_mode="median")
+    product_ms = do_bench(lambda: matrix @ matrix, return_mode="median")
+    return Ceilings(buffer.nbytes / read_ms * 1e3, 2 * 8192**3 / product_ms * 1e3)
+
+
+def transformers_twin(config: RunConfig) -> PreTrainedModel:
+    """transformers' model of a built-in shape, holding the random weights that Stepscope draws."""
+    checkpoint = open_checkpoint(config)
+    ours = random_decoder(checkpoint, torch.device("cuda"), torch.bfloat16, lambda _: None)
+    with torch.device("cuda"):
+        twin = AutoModelForCausalLM.from_config(checkpoint.config, dtype=torch.bfloat16).eval()
+
+    def give(stacked: torch.Tensor, *modules: torch.nn.Module) -> None:
+        parts = stacked.split([len(module.weight) for module in modules])
+        for module, part in zip(modules, parts, strict=True):
+            module.weight.data.copy_(part)
+
+    give(ours.embedding, twin.model.embed_tokens)
+    give(ours.norm.weight, twin.model.norm)
+    give(ours.head, twin.lm_head)
+    for layer, theirs in zip(ours.layers, twin.model.layers, strict=True):
+        attention, mlp = theirs.self_attn, theirs.mlp
+        give(layer.attention_norm.weight, theirs.input_layernorm)
+        give(layer.qkv.weight, attention.q_proj, attention.k_proj, attention.v_proj)
+        give(layer.output.weight, attention.o_proj)
+        give(layer.mlp_norm.weight, theirs.post_attention_layernorm)
+        give(layer.gate_up.weight, mlp.gate_proj, mlp.up_proj)
+        give(layer.down.weight, mlp.down_proj)
+        if layer.head_norms:
+            give(layer.head_norms[0].weight, attention.q_norm)
+            give(layer.head_norms[1].weight, attention.k_norm)
+    return twin
+
+
+@torch.no_grad()
+def check_answer(twin: PreTrainedModel, request: RequestReport, greedy: bool = True) -> float:
+    """Give the twin our tokens; return the share of them that are its likeliest.
+
+    Raises if a log-probability is far from the twin's, or a greedy choice is not even a near tie.
+    """
+    tokens, count = request.prompt_token_ids + request.token_ids, len(request.token_ids)
+    logits = twin(torch.tensor([tokens[:-1]], device=twin.device)).logits[0, -count:].float()
+    logprobs = logits.log_softmax(1).cpu()
+    theirs = logprobs[range(count), request.token_ids]
+    assert (theirs - torch.tensor(request.logprobs)).abs().max() <= LARGEST_FLIPPED_GAP
+    shortfalls = logprobs.amax(1) - theirs
+    assert not greedy or shortfalls.max() <= LARGEST_FLIPPED_GAP
+    return (shortfalls == 0).float().mean().item()
+
+
+def generate_rate(
+    model: PreTrainedModel, prompt: list[int], tokens: int, repeats: int, **options: Any
+) -> float:
+    """Tokens a second after the first, by the times at which `generate` streams them."""
+    ids = torch.tensor([prompt], device=model.device)
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    rates = []
+    for _ in range(repeats):
+        clock = _TokenClock()
+        model.generate(ids, do_sample=False, pad_token_id=0, streamer=clock, **lengths, **options)
+        _, first, *_, last = clock.times  # the prompt is streamed too
+        rates.append((tokens - 1) / (last - first))
+    return statistics.median(rates)
+
+
+class _TokenClock:
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass

@@ -1,0 +1,57 @@
+"""The scheduler's own cost, with no model: each drawn token is simply appended.
+
+python benchmarks/scheduler.py
+"""
+
+import random
+import statistics
+import time
+
+from stepscope.config import RunConfig
+from stepscope.engine.scheduler import Scheduler
+from stepscope.engine.sequence import Sequence
+from stepscope.request import OutputSettings
+from stepscope.sizing import CachePlan
+
+BATCH = 256
+CASES = {
+    "ample cache": ({}, 40_000),
+    "prefix cache": ({"prefix_cache": True}, 40_000),
+    "evictions": ({}, 5_000),
+    "reserve": ({"pressure": "reserve"}, 5_000),
+}
+
+
+def simulate(requests: int, settings: dict, blocks: int) -> tuple[float, list[float]]:
+    """CPU seconds in all, and in each step that had the whole batch running."""
+    cache = CachePlan(16, blocks, 1024, BATCH, 4096, 1, "")
+    scheduler = Scheduler(RunConfig(prompts="unused", **settings), cache)
+    draw = random.Random(0).randint
+    for index in range(requests):
+        output = OutputSettings(max_tokens=draw(100, 512))
+        scheduler.add(Sequence(index, [index] * draw(100, 512), output))
+    total, full_steps = 0.0, []
+    while True:
+        began = time.process_time()
+        if not scheduler.has_work():
+            return total, full_steps
+        plan = scheduler.schedule(0.0)
+        took = time.process_time() - began
+        total += took
+        if plan.occupancy.running == BATCH:
+            full_steps.append(took)
+        for place in plan.drawing:
+            plan.sequences[place].tokens.append(0)
+
+
+def main() -> None:
+    print(f"| Case | Mean step with {BATCH} running | 10,000 requests ÷ 1,000 |\n|---|---|---|")
+    for name, case in CASES.items():
+        small = statistics.median(simulate(1000, *case)[0] for _ in range(3))
+        large, steps = simulate(10_000, *case)
+        step = f"{statistics.mean(steps) * 1e3:.2f} ms" if steps else "–"
+        print(f"| {name} | {step} | {large / small:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""The speed table of docs/performance.md: ceilings, Stepscope and its peers, in one run.
+
+python benchmarks/speed.py [SECTION ...]
+
+With a GPU the default is every GPU section; without one, "cpu".
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+from functools import cache
+
+import peers
+import product
+import torch
+import transformers
+
+from stepscope.config import FIRST_RUN_MODEL
+from stepscope.engine.devices import full_device_name, open_device
+from stepscope.models.shape import SHAPES, ModelShape
+from stepscope.worker.environment import describe_environment
+
+SMALL, LARGE, BATCHED = "llama-3.2-1b", "llama-3.1-8b", "qwen3-0.6b"
+
+
+def row(name: str, figure: str, target: str = "") -> None:
+    print(f"| {name} | {figure} | {target} |", flush=True)
+
+
+@cache
+def ceilings() -> peers.Ceilings:
+    measured = peers.measure_ceilings()
+    row("Read bandwidth", f"{measured.bytes_per_s / 1e12:.2f} TB/s")
+    row("bf16 matrix product", f"{measured.flops_per_s / 1e12:.0f} TFLOP/s")
+    return measured
+
+
+def start() -> None:
+    """Comes first: the memory reading needs the card to itself."""
+    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="stepscope-kernels-")
+    cold, warm = product.measure_start(LARGE), product.measure_start(LARGE)
+    row("8B, weights in memory to first token, cold", f"{cold.first_token_s:.1f} s", "30 s")
+    row("8B, the same with a warm kernel cache", f"{warm.first_token_s:.1f} s", "5 s")
+    row("8B, memory beyond weights and cache", f"{warm.overhead_bytes / 2**30:.2f} GiB", "2 GiB")
+
+
+def stream() -> None:
+    on_h200 = "H200" in torch.cuda.get_device_name()
+    for model, targets in ((SMALL, ("72%", "65%")), (LARGE, ("88%", "85%"))):
+        bandwidth, config = ceilings().bytes_per_s, product.one_stream(model, logprobs=0)
+        reports = [product.checked_run(config) for _ in range(3)]
+        rate = statistics.median(map(product.decode_rate, reports))
+        share = rate * reports[0].setup.step_weight_bytes / bandwidth
+        row(f"One stream, {model}", f"{rate:.0f} tokens/s, {share:.1%}", targets[on_h200])
+        sampled = product.checked_run(config.changed(temperature=0.8, top_k=50, top_p=0.9))
+        row("– sampled with top-k and top-p", f"{product.decode_rate(sampled):.0f} tokens/s")
+        if model == SMALL:
+            cost, _ = product.recording_cost(config, product.REPEATS)
+            row("– cost of recording", f"{cost:+.2%}", "2%")
+        agreement = peers.check_answer(peers.transformers_twin(config), reports[0].requests[0])
+        row("– tokens that transformers also picks", f"{agreement:.1%}")
+
+
+def batch() -> None:
+    lengths, limits = product.batch_lengths(), ceilings()
+    config = product.config_for(BATCHED, lengths, temperature=0.6, logprobs=0)
+    cost, reports = product.recording_cost(config, repeats=1)
+    report, shape = reports[0], ModelShape.from_config(SHAPES[BATCHED])
+    twin = peers.transformers_twin(config)
+    for request in report.requests[::64]:
+        peers.check_answer(twin, request, greedy=False)
+
+    contexts = sum(sum(range(prompt + 1, prompt + output)) for prompt, output in lengths)
+    longest = max(output for _, output in lengths)
+    read = contexts * report.setup.kv_bytes_per_token + longest * report.setup.step_weight_bytes
+    layer_weights = report.setup.weight_bytes // 2 - shape.vocab_size * shape.hidden_size
+    attention_width = shape.layers * shape.heads * shape.head_size
+    flops = sum(2 * prompt * (layer_weights + prompt * attention_width) for prompt, _ in lengths)
+    floor_s = read / limits.bytes_per_s + flops / limits.flops_per_s
+    summary = report.summary
+    figure = f"{summary.output_tokens_per_s:,.0f} tokens/s, {floor_s / summary.duration_s:.1%}"
+    row(f"256 requests, {BATCHED}; floor {floor_s:.2f} s", figure, "70%")
+    row("– cost of recording", f"{cost:+.2%}", "2%")
+
+
+def attention() -> None:
+    from attention import measure_decode, measure_prefill  # needs Triton
+
+    for timing in measure_decode() + measure_prefill():
+        target = "0.70" if timing.kind == "prefill" else "0.85" if timing.batch == 1 else "0.95"
+        times = f"{timing.ours:.0f} µs; cuDNN {timing.cudnn:.0f}, flash {timing.flash:.0f}"
+        name = f"Attention ÷ cuDNN, {timing.kind} {timing.batch}×{timing.length:,}"
+        row(name, f"{timing.against_cudnn:.2f} ({times})", target)
+
+
+def generate() -> None:
+    prompt, tokens = list(range(product.PROMPT_TOKENS)), product.OUTPUT_TOKENS
+    for model in (SMALL, LARGE):
+        twin = peers.transformers_twin(product.one_stream(model))
+        peers.generate_rate(twin, prompt, 4, 1)
+        eager = peers.generate_rate(twin, prompt, tokens, 1)
+        row(f"transformers `generate`, {model}", f"{eager:.0f} tokens/s")
+        # The median of three leaves out the call that compiles.
+        compiled = peers.generate_rate(twin, prompt, tokens, 3, cache_implementation="static")
+        row("– static cache, compiled", f"{compiled:.0f} tokens/s")
+
+
+def cpu() -> None:
+    config = product.one_stream(FIRST_RUN_MODEL, device="cpu", logprobs=0)
+    twin = transformers.AutoModelForCausalLM.from_pretrained(FIRST_RUN_MODEL, dtype=torch.float32)
+    ours, theirs = [], []
+    for _ in range(3):
+        report = product.checked_run(config)
+        ours.append(product.decode_rate(report))
+        prompt = report.requests[0].prompt_token_ids
+        theirs.append(peers.generate_rate(twin, prompt, product.OUTPUT_TOKENS, 1))
+    assert peers.check_answer(twin, report.requests[0]) == 1
+    rate, peer = statistics.median(ours), statistics.median(theirs)
+    figure = f"{rate / peer:.2f} ({rate:.1f} against {peer:.1f} tokens/s)"
+    row("CPU, SmolLM2-135M, float32 ÷ transformers `generate`", figure, "1.2")
+
+
+SECTIONS = {each.__name__: each for each in (start, stream, batch, attention, generate, cpu)}
+
+
+def main() -> None:
+    on_gpu = torch.cuda.device_count() > 0
+    names = sys.argv[1:] or [name for name in SECTIONS if (name == "cpu") != on_gpu]
+    product.use_scratch_home()
+    print("| Benchmark | Measured | Target |\n|---|---|---|")
+    for name in names:
+        SECTIONS[name]()
+    device = open_device(full_device_name("cpu" if names == ["cpu"] else "auto"))
+    print(f"\n{describe_environment(device)}")
+
+
+if __name__ == "__main__":
+    main()
