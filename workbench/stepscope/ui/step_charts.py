@@ -23,6 +23,7 @@ MEASURES = (
     "kv_filled_tokens",
     "kv_cached_tokens",
     "memory_bytes",
+    "step_ms",
     "prefill_step_ms",
     "decode_step_ms",
     "profiled",
@@ -38,6 +39,7 @@ EXPLANATION = """\
 
 # Plain dicts: validating a Figure would take longer than all the rest of a refresh.
 Spec = dict[str, Any]
+NO_TOOLTIP: Spec = {"hoverinfo": "skip", "hovertemplate": ""}
 
 
 def step_charts(view: RunView) -> None:
@@ -62,7 +64,7 @@ def step_figure(series: pd.DataFrame, setup: RunSetup, selected: int | None) -> 
         memory=series["memory_bytes"] / unit_bytes, weights=setup.weight_bytes / unit_bytes
     )
     titles = {
-        "cache": f"<b>KV cache</b>, tokens of {format_bytes(setup.kv_bytes_per_token)}",
+        "cache": f"<b>KV cache</b>, tokens ({format_bytes(setup.kv_bytes_per_token)} each)",
         "memory": f"<b>Memory</b>, {unit}",
         "time": "<b>Step time</b>, ms",
     }
@@ -97,28 +99,30 @@ def _traces(series: pd.DataFrame, unit: str) -> list[Spec]:
             "line": {"color": colour, "width": 2, "shape": "hvh"},
         } | style
 
-    def area(colour: str, opacity: float) -> Spec:
-        return {"fill": "tozeroy", "fillcolor": look.translucent(colour, opacity)}
+    def area(colour: str, opacity: float, down_to: str = "tozeroy") -> Spec:
+        return {"fill": down_to, "fillcolor": look.translucent(colour, opacity)}
 
-    limit = {"color": look.GREY, "width": 1.5, "dash": "dot"}
+    limit = {"line": {"color": look.GREY, "width": 1.5, "dash": "dot"}}
+    empty = area(look.ALLOCATED, 0.3, down_to="tonexty")
+    cached = {"visible": bool(series["kv_cached_tokens"].any())}
     decode = {
         "mode": "lines+markers" if len(series) <= MOST_MARKERS else "lines",
         "line": {"color": look.DECODE, "width": 1.5},
         "marker": {"size": 4},
     }
     prefill = {"mode": "markers", "marker": {"color": look.PREFILL, "size": 8, "symbol": "diamond"}}
-    cached = bool(series["kv_cached_tokens"].any())
+    # Each kind has gaps, where Plotly would quote a distant step. An unseen trace speaks for both.
+    unseen = {"mode": "markers", "marker": {"maxdisplayed": 1, "opacity": 0}, "showlegend": False}
     return [
-        trace("cache", "kv_capacity_tokens", "capacity", look.GREY, line=limit),
-        trace(
-            "cache", "kv_allocated_tokens", "allocated", look.ALLOCATED, **area(look.ALLOCATED, 0.2)
-        ),
-        trace("cache", "kv_filled_tokens", "filled", look.FILLED, **area(look.FILLED, 0.45)),
-        trace("cache", "kv_cached_tokens", "cached", look.CACHED, visible=cached),
+        trace("cache", "kv_filled_tokens", "filled", look.FILLED, **area(look.FILLED, 0.35)),
+        trace("cache", "kv_allocated_tokens", "allocated", look.ALLOCATED, **empty),
+        trace("cache", "kv_cached_tokens", "cached", look.CACHED, **cached),
+        trace("cache", "kv_capacity_tokens", "capacity", look.GREY, **limit),
         trace("memory", "memory", "measured", look.MEMORY, **area(look.MEMORY, 0.15)),
-        trace("memory", "weights", "weights", look.GREY, line=limit),
-        trace("time", "decode_step_ms", "decode", look.DECODE, **decode),
-        trace("time", "prefill_step_ms", "prefill", look.PREFILL, **prefill),
+        trace("memory", "weights", "weights", look.GREY, **limit),
+        trace("time", "decode_step_ms", "decode", look.DECODE, **decode, **NO_TOOLTIP),
+        trace("time", "prefill_step_ms", "prefill", look.PREFILL, **prefill, **NO_TOOLTIP),
+        trace("time", "step_ms", "step time", look.DECODE, **unseen),
     ]
 
 
@@ -170,7 +174,11 @@ def _profiled_bands(series: pd.DataFrame) -> list[Spec]:
 def _selection(series: pd.DataFrame, step: int | None) -> list[Spec]:
     if step is None or series.empty:
         return []
-    return [_across_rows("line", step, step) | {"line": {"color": look.GREY, "width": 2}}]
+    line = {"line": {"color": look.GREY, "width": 1.5}}
+    # A piece in each row, so that it does not cross the legends.
+    return [
+        _across_rows("line", step, step) | line | {"y0": y0, "y1": y1} for y0, y1 in ROWS.values()
+    ]
 
 
 def _across_rows(kind: str, left: float, right: float) -> Spec:

@@ -18,21 +18,25 @@ function loadPlotly() {
   return window.plotlyLoaded;
 }
 
-function themed(layout, element) {
+function themeOf(element) {
   const style = getComputedStyle(element);
-  const theme = (name) => style.getPropertyValue(`--st-${name}`).trim();
-  const color = theme("text-color");
+  const value = (name) => style.getPropertyValue(`--st-${name}`).trim();
+  return {
+    color: value("text-color"),
+    family: value("font"),
+    muted: value("gray-color"),
+    background: value("background-color"),
+    border: value("border-color"),
+  };
+}
+
+function themed(layout, { color, family, muted, background, border }) {
   return {
     uirevision: "keep",
     ...layout,
-    font: { ...layout.font, color, family: theme("font") },
-    modebar: { bgcolor: "transparent", color: theme("gray-color"), activecolor: color },
-    hoverlabel: {
-      bgcolor: theme("background-color"),
-      bordercolor: theme("border-color"),
-      font: { color },
-      ...layout.hoverlabel,
-    },
+    font: { ...layout.font, color, family },
+    modebar: { bgcolor: "transparent", color: muted, activecolor: color },
+    hoverlabel: { bgcolor: background, bordercolor: border, font: { color }, ...layout.hoverlabel },
   };
 }
 
@@ -53,9 +57,8 @@ class Chart {
 
   update(component) {
     this.component = component;
-    this.stale = true;
     this.element.style.height = `${component.data.height}px`;
-    loadPlotly().then(() => this.draw());
+    loadPlotly().then(() => this.schedule());
   }
 
   // A redraw under the pointer would abort the drag or click that Plotly is about to report.
@@ -63,19 +66,29 @@ class Chart {
     if (!this.held) return;
     setTimeout(() => {
       this.held = false;
-      loadPlotly().then(() => this.draw());
+      this.update(this.component);
     });
   }
 
+  // One draw a frame, of the newest figure: a slow browser skips figures and never falls behind,
+  // and a hidden tab draws none.
+  schedule() {
+    cancelAnimationFrame(this.frame);
+    this.frame = requestAnimationFrame(() => this.draw());
+  }
+
   draw() {
-    if (!this.stale || this.held || this.listeners.signal.aborted) return;
-    this.stale = false;
-    const { data, layout } = JSON.parse(this.component.data.figure);
-    Plotly.react(this.element, data, themed(layout, this.element), CONFIG);
-    if (this.drawn) return;
-    this.drawn = true;
-    this.element.on("plotly_click", ({ points }) => this.reportClick(points[0]));
-    this.element.on("plotly_relayout", () => this.reportZoom());
+    if (this.held || this.listeners.signal.aborted) return;
+    const { figure } = this.component.data;
+    const theme = themeOf(this.element);
+    if (this.drawn === theme.color + figure) return;
+    const { data, layout } = JSON.parse(figure);
+    Plotly.react(this.element, data, themed(layout, theme), CONFIG);
+    if (!this.drawn) {
+      this.element.on("plotly_click", ({ points }) => this.reportClick(points[0]));
+      this.element.on("plotly_relayout", () => this.reportZoom());
+    }
+    this.drawn = theme.color + figure;
   }
 
   reportClick({ x, y, curveNumber, customdata }) {
