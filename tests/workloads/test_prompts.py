@@ -68,6 +68,12 @@ def test_what_the_model_cannot_read_is_named_by_line(tmp_path, line, message):
         requests_of(workload=tmp_path / "a.jsonl")
 
 
+def test_a_run_warns_of_what_it_leaves_out(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("prompt,system\nHi,Be brief")
+    requests_of(workload=tmp_path / "a.csv")
+    assert caplog.messages == ["a.csv: These columns are not used: 'system'."]
+
+
 def test_whose_output_settings_win():
     specs = [
         {"prompt": "a"},

@@ -48,7 +48,7 @@ def specs(source):
 
 
 def traced(source):
-    return [(s.arrival_s, s.prompt_length, s.output_length) for _, s in source.entries]
+    return [(time, spec.prompt_length, spec.output_length) for _, spec, time in source.entries]
 
 
 def test_plain_text_is_a_prompt_a_line(read):
@@ -126,7 +126,7 @@ def test_mooncake(read):
         ),
     )
     assert traced(source) == TRACED
-    assert [spec.prefix_ids for _, spec in source.entries] == [(0, 1, 2), (0,)]
+    assert [entry.spec.prefix_ids for entry in source.entries] == [(0, 1, 2), (0,)]
 
 
 @pytest.mark.parametrize("write", [lines, lambda *objects: json.dumps(objects, indent=1)])

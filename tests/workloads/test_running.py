@@ -59,9 +59,10 @@ def test_the_long_prompt_is_read_beside_two_streams(ran):
 
 def test_a_second_turn_holds_the_first_answer(ran, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"turns": ["One", "Two"]}')
-    first, second = ran(workload=tmp_path / "a.jsonl", turns=2, max_tokens=6).requests
-    assert [message["content"] for message in second.messages] == ["One", first.text, "Two"]
-    assert second.finish_reason != "rejected"
+    report = ran(workload=tmp_path / "a.jsonl", turns=2, max_tokens=6, ignore_eos=True)
+    chat = open_store().reader(report.id).requests()[1].messages
+    assert [message["content"] for message in chat] == ["One", report.requests[0].text, "Two"]
+    assert report.requests[1].finish_reason == "length"
 
 
 def test_the_preview_command_predicts_the_run(ran, tiny_model, capsys):

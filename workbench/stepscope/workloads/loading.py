@@ -25,6 +25,8 @@ def load_source(config: RunConfig) -> Source:
 
 
 def _numbered(name: str, layout: str, specs: list[RequestSpec]) -> Source:
-    if len(specs) == 1:
-        return Source(name, layout, [Entry("", specs[0])])
-    return Source(name, layout, [Entry(f"request {n}", spec) for n, spec in enumerate(specs)])
+    entries = [
+        Entry(f"request {number}" if len(specs) > 1 else "", spec, spec.arrival_s)
+        for number, spec in enumerate(specs)
+    ]
+    return Source(name, layout, entries)

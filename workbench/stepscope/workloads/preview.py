@@ -131,10 +131,7 @@ def _glimpse(workload: Workload, index: int) -> Glimpse:
 
 def _notes(config: RunConfig, source: Source, exact: bool) -> Iterator[str]:
     specs = [entry.spec for entry in source.entries]
-    for reason, count in source.skipped.items():
-        yield f"Skipped {count:,} with {reason}."
-    if source.unused_columns:
-        yield f"These columns are not used: {', '.join(source.unused_columns)}."
+    yield from source.omissions()
     if longer := sum(len(spec.later_turns) >= config.turns for spec in specs):
         yield f"Later turns are left out of {longer:,} of these chats. Raise turns to send them."
     if config.turns > 1 and any(spec.later_turns for spec in specs):
@@ -143,7 +140,7 @@ def _notes(config: RunConfig, source: Source, exact: bool) -> Iterator[str]:
         yield "Prompts that give only a length are random tokens, so the answers are noise."
     if not config.prefix_cache and any(spec.prefix_ids for spec in specs):
         yield "The trace records shared prefixes. Turn on prefix_cache to reuse them."
-    if config.rate and any(spec.arrival_s for spec in specs):
+    if config.rate and any(entry.arrival_s for entry in source.entries):
         yield "rate replaces the workload's own arrival times."
     if not exact:
         yield f"Token counts are estimated, at {BYTES_PER_TOKEN} bytes of text to a token."

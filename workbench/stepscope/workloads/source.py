@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ class Entry(NamedTuple):
     place: str
     """Where it stands in its file, such as "line 3"."""
     spec: RequestSpec
+    arrival_s: float | None
 
 
 class Skip(NamedTuple):
@@ -33,12 +33,23 @@ class Source:
     """How many records were left out for each reason."""
     unused_columns: Sequence[str] = ()
 
+    def omissions(self) -> Iterator[str]:
+        """What the file holds and the run will not use, in sentences."""
+        for reason, count in self.skipped.items():
+            yield f"Skipped {count:,} with {reason}."
+        if self.unused_columns:
+            yield f"These columns are not used: {', '.join(map(repr, self.unused_columns))}."
 
-@contextmanager
-def faults_at(*places: str) -> Iterator[None]:
-    """Say where an InputError arose."""
-    try:
-        yield
-    except InputError as error:
-        where = ", ".join(filter(None, places))
-        raise InputError(f"{where}: {error}" if where else str(error)) from None
+
+class faults_at:
+    """Says where an InputError arose. A class, because a file enters it for every line."""
+
+    def __init__(self, *places: str) -> None:
+        self._places = places
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InputError) and any(self._places):
+            raise InputError(f"{', '.join(filter(None, self._places))}: {error}") from None

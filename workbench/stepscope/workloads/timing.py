@@ -12,7 +12,7 @@ _ARRIVAL_STREAM = 1
 def opening_times(config: RunConfig, source: Source) -> list[float]:
     """Poisson arrivals if a rate is given, else the source's own times; either way scaled."""
     if config.rate is None:
-        times = [entry.spec.arrival_s or 0.0 for entry in source.entries]
+        times = [entry.arrival_s or 0.0 for entry in source.entries]
     else:
         random = np.random.default_rng([config.seed, _ARRIVAL_STREAM])
         gaps = random.exponential(1 / config.rate, len(source.entries) - 1)

@@ -1,5 +1,6 @@
 """A run's requests, measured in one model's tokens."""
 
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,8 +23,6 @@ class Turn(NamedTuple):
     spec: RequestSpec
     prompt: Prompt
     """For a later turn, its message alone: the rest depends on the model's answers."""
-    outline: tuple[Piece, ...] = ()
-    """For a request that gives only a length."""
     is_later: bool = False
 
 
@@ -37,6 +36,7 @@ class Workload:
         )
         self._encoder = PromptEncoder(config, tokenizer, vocab_size)
         self._filler = Filler(config.seed, vocab_size)
+        self._outlines: dict[int, tuple[Piece, ...]] = {}
         self.turns: list[Turn] = []
         self.sizes: list[RequestSize] = []
         """Of every request, in input order. `max_tokens` is 0 for a prefill-only one."""
@@ -48,6 +48,12 @@ class Workload:
                 self._add_conversation(entry.spec)
 
     def arrivals(self, plan: CachePlan) -> Arrivals:
+        # All at once and in input order, so that the tokens depend on neither plan nor timing.
+        self._outlines = self._outlines or {
+            index: self._filler.outline(turn.spec.prefix_ids)
+            for index, turn in enumerate(self.turns)
+            if turn.spec.prompt_length
+        }
         return Arrivals(self, plan, self._config.concurrency)
 
     def why_nothing_fits(self, plan: CachePlan) -> str | None:
@@ -92,7 +98,7 @@ class Workload:
     def _add_conversation(self, spec: RequestSpec) -> None:
         max_tokens = self._max_tokens(spec)
         if spec.prompt_length:
-            self.turns.append(Turn(spec, NO_PROMPT, self._filler.outline(spec.prefix_ids)))
+            self.turns.append(Turn(spec, NO_PROMPT))
             self.sizes.append(RequestSize(spec.prompt_length, max_tokens))
             return
         prompt = self._encoder.encode(spec)
@@ -129,7 +135,7 @@ class Workload:
         lengths = fit(size, plan.max_length, clip)
         if lengths is None:
             return self._not_running(index, prompt, arrival_s, rejection(size, plan))
-        if outline := self.turns[index].outline:
+        if outline := self._outlines.get(index):
             token_ids = self._filler.tokens(outline, lengths.prompt_tokens)
         elif lengths.prompt_tokens < size.prompt_tokens:
             token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
@@ -172,4 +178,7 @@ def load_workload(config: RunConfig, tokenizer: Tokenizer | None, vocab_size: in
     """Read and tokenize the run's input, or raise an InputError that says where it is faulty."""
     if tokenizer is None:
         tokenizer = stand_in_tokenizer(config)
-    return Workload(config, load_source(config), tokenizer, vocab_size)
+    source = load_source(config)
+    for omission in source.omissions():
+        logging.getLogger(__name__).warning("%s: %s", source.name, omission)
+    return Workload(config, source, tokenizer, vocab_size)

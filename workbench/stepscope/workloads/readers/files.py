@@ -92,17 +92,17 @@ def _collect(name: str, reading: Reading, limit: int | None) -> Source:
     records = list(islice(usable(), min(limit or MOST_REQUESTS + 1, MOST_REQUESTS + 1)))
     if len(records) > MOST_REQUESTS:
         raise _too_many("requests")
-    if not records:
-        reasons = "".join(f" Skipped {count:,} with {why}." for why, count in skipped.items())
-        raise InputError(f"It holds no requests.{reasons}")
     start = min((r.clock_s for r in records if r.clock_s is not None), default=0.0)
     entries = [_entry(record, start) for record in records]
-    return Source(name, reading.layout, entries, skipped, reading.unused)
+    source = Source(name, reading.layout, entries, skipped, reading.unused)
+    if not entries:
+        raise InputError(" ".join(["It holds no requests.", *source.omissions()]))
+    return source
 
 
 def _entry(record: Record, start_s: float) -> Entry:
     spec = record.request
     assert isinstance(spec, RequestSpec)
-    if record.clock_s is not None:
-        spec = spec.model_copy(update={"arrival_s": round(record.clock_s - start_s, 6)})
-    return Entry(record.place, spec)
+    if record.clock_s is None:
+        return Entry(record.place, spec, spec.arrival_s)
+    return Entry(record.place, spec, round(record.clock_s - start_s, 6))
