@@ -42,7 +42,7 @@ def write_batch(connection: Connection, facts: Iterable[Fact]) -> int:
     for fact in facts:
         by_kind[type(fact)].append(fact)
     for run in by_kind[RunInfo]:
-        connection.execute(insert(schema.description).prefix_with("OR REPLACE"), run._asdict())
+        describe(connection, run)
     _insert(connection, schema.requests, map(_request_row, by_kind[RequestRow]))
     _insert(connection, schema.request_events, ((None, *event) for event in by_kind[RequestEvent]))
     _insert(connection, schema.request_ends, map(_end_row, by_kind[RequestEnd]))
@@ -51,6 +51,11 @@ def write_batch(connection: Connection, facts: Iterable[Fact]) -> int:
         _write_block_events(connection, records)
         _write_tokens(connection, list(chain.from_iterable(record.tokens for record in records)))
     return len(records)
+
+
+def describe(connection: Connection, run: RunInfo) -> None:
+    """Write the copy of the catalog's entry by which a run's file describes itself."""
+    connection.execute(insert(schema.description).prefix_with("OR REPLACE"), run._asdict())
 
 
 def _request_row(row: RequestRow) -> tuple[Any, ...]:

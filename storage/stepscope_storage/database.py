@@ -7,13 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic_core import from_json
-from sqlalchemy import Connection, MetaData, NullPool, create_engine, inspect
+from sqlalchemy import (
+    Column,
+    Connection,
+    MetaData,
+    NullPool,
+    String,
+    Table,
+    create_engine,
+    insert,
+    inspect,
+    select,
+)
 from sqlalchemy.exc import DBAPIError
 
 from stepscope_storage import schema
-from stepscope_storage.errors import StoreError
+from stepscope_storage.errors import DamagedError, StoreError
 
 BUSY_TIMEOUT_S = 30
+DAMAGED = "it is damaged, or is not a Stepscope file"
+MAKE_ROOM = "Free some disk space, or set STEPSCOPE_HOME to another folder."
+
+_versions = Table(
+    "alembic_version", MetaData(), Column("version_num", String(32), primary_key=True)
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +77,7 @@ class Database:
             with self._engine.connect() as connection:
                 yield connection
         except DBAPIError as error:
-            raise StoreError(f"Cannot use {self.path}: {_explained(error)}") from error
+            raise _store_error(self.path, error) from error
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -74,34 +91,29 @@ class Database:
         with self.connect() as connection, writing(connection):
             yield connection
 
-    def create(self) -> None:
-        """Give a missing or empty file the newest schema, and upgrade any other."""
-        if not self.path.exists():
-            self.path.touch()
-        with self.connect() as connection:
-            if not inspect(connection).get_table_names():
-                connection.exec_driver_sql(f"PRAGMA journal_mode = {self._format.journal_mode}")
-                with writing(connection):
-                    self._create_tables(connection)
-        self.upgrade()
-
-    def _create_tables(self, connection: Connection) -> None:
-        if inspect(connection).get_table_names():
-            return  # another process got there first
-        self._format.metadata.create_all(connection, checkfirst=False)
-        connection.exec_driver_sql(
-            "CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL PRIMARY KEY)"
-        )
-        connection.exec_driver_sql(
-            "INSERT INTO alembic_version VALUES (?)", self._format.revisions[-1:]
-        )
+    @contextmanager
+    def creating(self) -> Iterator[Connection]:
+        """A transaction on a new file of the newest schema, which appears only once it is whole."""
+        draft = Database(self.path.with_suffix(".new"), self._format)
+        try:
+            draft.path.write_bytes(b"")
+        except OSError as error:
+            raise StoreError(f"Cannot write {self.path}: {error.strerror}. {MAKE_ROOM}") from error
+        with draft.connect() as connection:
+            with writing(connection):
+                self._format.metadata.create_all(connection, checkfirst=False)
+                _versions.create(connection)
+                connection.execute(insert(_versions).values(self._format.revisions[-1:]))
+                yield connection
+            connection.exec_driver_sql(f"PRAGMA journal_mode = {self._format.journal_mode}")
+        draft.path.replace(self.path)
 
     def upgrade(self) -> None:
         """Bring an older file up to date. A newer one is refused and left untouched."""
         with self.read() as connection:
-            revision = connection.exec_driver_sql(
-                "SELECT version_num FROM alembic_version"
-            ).scalar()
+            if not inspect(connection).has_table(_versions.name):
+                raise DamagedError(f"Cannot use {self.path}: {DAMAGED}.")
+            revision = connection.scalar(select(_versions))
         if revision not in self._format.revisions:
             raise StoreError(
                 f"{self.path} has format {revision}, from a newer Stepscope; this one reads up to "
@@ -122,10 +134,10 @@ def writing(connection: Connection) -> Iterator[None]:
     connection.commit()
 
 
-def _explained(error: DBAPIError) -> str:
+def _store_error(path: Path, error: DBAPIError) -> StoreError:
     code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
-    if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-        return f"{error.orig}. Free some disk space, or set STEPSCOPE_HOME to another folder."
     if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-        return f"it is damaged or is not a Stepscope file ({error.orig})."
-    return f"{error.orig}."
+        return DamagedError(f"Cannot use {path}: {DAMAGED} ({error.orig}).")
+    if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+        return StoreError(f"Cannot use {path}: {error.orig}. {MAKE_ROOM}")
+    return StoreError(f"Cannot use {path}: {error.orig}.")

@@ -1,2 +1,6 @@
 class StoreError(Exception):
     """The data folder cannot do what was asked. The message names the cause and the remedy."""
+
+
+class DamagedError(StoreError):
+    """A file is not, or is no longer, a Stepscope database."""

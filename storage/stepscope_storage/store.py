@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from platformdirs import user_data_path
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, select, update
 
-from stepscope_storage.database import CATALOG, RUN_FILE, Database
+from stepscope_storage.batches import describe
+from stepscope_storage.catalog import open_catalog
+from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.errors import StoreError
 from stepscope_storage.owners import Owners
 from stepscope_storage.queue import INSERTION_ORDER, Queue
@@ -19,7 +21,7 @@ from stepscope_storage.reader import RunReader
 from stepscope_storage.recorder import Recorder
 from stepscope_storage.records import RunInfo, Status
 from stepscope_storage.registers import Experiments, Workers
-from stepscope_storage.schema import description, runs
+from stepscope_storage.schema import runs
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
 DIED = "The process that carried this run died: it was killed, or it crashed. Run it again."
@@ -36,10 +38,9 @@ class Store:
     def __init__(self, home: Path, summarize: Summarize) -> None:
         self.home = home
         self._summarize = summarize
-        self.catalog = Database(home / "catalog.db", CATALOG)
         try:
             home.mkdir(parents=True, exist_ok=True)
-            self.catalog.create()
+            self.catalog = open_catalog(home)
             for folder in ("runs", "locks"):
                 (home / folder).mkdir(exist_ok=True)
         except OSError as error:
@@ -86,12 +87,10 @@ class Store:
 
     def recorder(self, run: RunInfo) -> Recorder:
         """Create the file of a claimed run, and start its one writer."""
-        # Built aside, so that no reader meets a file without tables.
-        draft = Database(self.run_path(run.id).with_suffix(".new"), RUN_FILE)
-        draft.create()
-        describe(draft, run)
-        draft.path.replace(self.run_path(run.id))
-        return Recorder(Database(self.run_path(run.id), RUN_FILE))
+        file = Database(self.run_path(run.id), RUN_FILE)
+        with file.creating() as connection:
+            describe(connection, run)
+        return Recorder(file)
 
     def finish(self, run_id: str, status: Status, error: str | None = None) -> None:
         """End a running run whose recorder has stopped. A run that has ended stays as it is."""
@@ -161,7 +160,7 @@ class Store:
                     raise StoreError(f"Run {run_id} is still running. Cancel it first.")
             connection.execute(delete(runs).where(runs.c.id.in_(run_ids)))
         for run_id in run_ids:
-            for suffix in (".db", ".db-wal", ".db-shm", ".new", ".new-wal", ".new-shm"):
+            for suffix in (".db", ".db-wal", ".db-shm", ".new"):
                 self.run_path(run_id).with_suffix(suffix).unlink(missing_ok=True)
             if self.trace_folder(run_id).exists():
                 shutil.rmtree(self.trace_folder(run_id))
@@ -179,12 +178,8 @@ class Store:
         # The catalog must tell the truth even of a run whose file is missing, damaged or full.
         with suppress(StoreError):
             file.upgrade()
-            describe(file, run)
-
-
-def describe(file: Database, run: RunInfo) -> None:
-    with file.write() as connection:
-        connection.execute(insert(description).prefix_with("OR REPLACE"), run._asdict())
+            with file.write() as connection:
+                describe(connection, run)
 
 
 def _fetch(connection: Connection, run_id: str) -> RunInfo:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from sqlalchemy import insert, select
 
+from stepscope_storage.batches import describe
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.errors import StoreError
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import ID_PATTERN, RunInfo
 from stepscope_storage.schema import runs
-from stepscope_storage.store import Store, describe
+from stepscope_storage.store import Store
 
 
 def copy_run_file(store: Store, run_id: str, target: Path) -> None:
@@ -19,12 +20,13 @@ def copy_run_file(store: Store, run_id: str, target: Path) -> None:
     run = store.run(run_id)
     if not run.ended:
         raise StoreError(f"Run {run_id} is still {run.status}. Wait for its end, or cancel it.")
-    if store.run_path(run_id).exists():
+    copy, started = Database(target, RUN_FILE), store.run_path(run_id).exists()
+    if started:
         with Database(store.run_path(run_id), RUN_FILE).connect() as connection:
             connection.exec_driver_sql("VACUUM INTO ?", (str(target),))
-    copy = Database(target, RUN_FILE)
-    copy.create()
-    describe(copy, run)
+        copy.upgrade()
+    with copy.write() if started else copy.creating() as connection:
+        describe(connection, run)
 
 
 def adopt(store: Store, run_file: Path, trace_folder: Path | None = None) -> str:

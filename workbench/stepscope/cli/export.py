@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from stepscope.analysis.tables import FORMATS, TABLES, export_table
+from stepscope.cli.files import writing_to
 from stepscope.cli.output import DONE, printable
 from stepscope.errors import InputError
 from stepscope.store import open_store
@@ -25,12 +26,8 @@ def execute(args: argparse.Namespace) -> int:
         raise InputError("Parquet is not text. Give --output FILE, or redirect standard output.")
     data = export_table(open_store(), args.run, args.table, file_format)
     if args.output:
-        try:
-            args.output.write_bytes(data)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write {args.output}: {error.strerror}. Give --output another file."
-            ) from None
+        with writing_to(args.output) as path:
+            path.write_bytes(data)
     elif to_terminal:
         print(printable(data.decode().replace("\r\n", "\n")), end="")
     else:

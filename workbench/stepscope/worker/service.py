@@ -51,6 +51,7 @@ class Worker:
             return False
         self._device.activate()
         self._info = self._measure()
+        self._beat()
         return True
 
     def _measure(self) -> WorkerInfo:
