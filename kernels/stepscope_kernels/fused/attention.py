@@ -10,7 +10,7 @@ from stepscope_kernels.inputs import LayerCache, StepLayout
 
 def attention(queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None) -> Tensor:
     out = torch.empty_like(queries)
-    attend_single_tokens(queries, cache, layout, window, out)
     if not layout.single_tokens:
         attend_chunks(queries, cache, layout, window, out)
+    attend_single_tokens(queries, cache, layout, window, out)
     return out.flatten(1)

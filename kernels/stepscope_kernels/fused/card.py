@@ -69,6 +69,13 @@ def await_inputs(EARLY: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_inputs_if(has_work: tl.tensor, EARLY: tl.constexpr) -> None:
+    """Let idle programs leave at once. The first stays, or the next kernel could overtake."""
+    if has_work | (tl.program_id(0) == 0):
+        await_inputs(EARLY)
+
+
+@triton.jit
 def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """Whether all the other programs have been here. If so, what they stored can be read."""
     tl.debug_barrier()  # one thread does the counting, so the others' stores must come first

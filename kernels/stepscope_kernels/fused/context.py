@@ -20,6 +20,8 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
+    """A limit for each thread."""
 
     def fitted(self, row_bytes: int, card: Card) -> "Tiles":
         """Shrink until the queries and each stage's keys and values fit in shared memory."""
@@ -36,7 +38,7 @@ class Tiles(NamedTuple):
 
 def attention_arguments(
     queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None, tiles: Tiles
-) -> dict[str, Tensor | float]:
+) -> dict[str, Tensor | float | None]:
     """The arguments and launch options that both attention kernels take."""
     kv_heads, slot_count, head_size = cache.keys.shape
     return {
@@ -60,6 +62,7 @@ def attention_arguments(
         "COLUMNS": max(padded(head_size), 16),
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
+        "maxnreg": tiles.registers,
     }
 
 
@@ -89,7 +92,7 @@ def attend(
     keys: tl.tensor,
     values: tl.tensor,
     blocks: tl.tensor,
-    begin: tl.tensor,
+    tiles: tl.tuple,
     end: tl.tensor,
     window: tl.tensor,
     SCALE: tl.constexpr,
@@ -97,36 +100,49 @@ def attend(
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Attend to tokens `begin` to `end`, each row to the `window` that ends at its `newest`.
+    """Each row attends to the `window` tokens up to its `newest`. None is read from `end` on.
 
-    `begin` is rounded down to a tile. Returns the rows' outputs and the log2 of their weights.
+    `tiles` bounds one or two runs of tiles of KEYS tokens. Only the last run is masked: every row
+    must see all of the one before. Returns the rows' outputs, and the log2 of their weights.
     """
     columns = tl.arange(0, query.shape[1])[None, :]
     top = tl.full((query.shape[0],), LEAST_SCORE, tl.float32)
     total = tl.zeros((query.shape[0],), tl.float32)
     out = tl.zeros(query.shape, tl.float32)
-    for tile in range(begin // KEYS, tl.cdiv(end, KEYS)):
-        positions = tile * KEYS + tl.arange(0, KEYS)
-        places = _slots(blocks, positions, end, BLOCK_SIZE).to(tl.int64)[:, None] * HEAD_SIZE
-        written = (positions < end)[:, None] & (columns < HEAD_SIZE)
-        key = tl.load(keys + places + columns, written, 0.0)
-        scores = tl.dot(query, key.T, input_precision="ieee")
-        age = newest[:, None] - positions[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        weights, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
-        value = tl.load(values + places + columns, written, 0.0)
-        out = tl.dot(weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee")
-        top, total = new_top, total * fade + tl.sum(weights, 1)
+    for run in tl.static_range(len(tiles) - 1):
+        upcoming = _load_blocks(blocks, tiles[run], end, BLOCK_SIZE, KEYS)
+        for tile in range(tiles[run], tiles[run + 1]):
+            positions = tile * KEYS + tl.arange(0, KEYS)
+            slots = positions[:, None].to(tl.uint32)
+            if BLOCK_SIZE > 0:
+                slots = upcoming * BLOCK_SIZE + slots % BLOCK_SIZE
+            # Looked up a turn ahead, the blocks cost none of the pipeline's stages.
+            upcoming = _load_blocks(blocks, tile + 1, end, BLOCK_SIZE, KEYS)
+            places, readable = slots.to(tl.int64) * HEAD_SIZE + columns, columns < HEAD_SIZE
+            if run == len(tiles) - 2:
+                readable = readable & (positions[:, None] < end)
+
+            scores = tl.dot(query, tl.load(keys + places, readable, 0.0).T, input_precision="ieee")
+            if run == len(tiles) - 2:
+                age = (newest[:, None] - positions[None, :]).to(tl.uint32)  # the future is ancient
+                scores = tl.where(age < window.to(tl.uint32), scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+            weights, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
+            top, total = new_top, total * fade + tl.sum(weights, 1)
+            value = tl.load(values + places, readable, 0.0)
+            out = tl.dot(
+                weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee"
+            )
     return out * (1 / total)[:, None], top + tl.log2(total)
 
 
 @triton.jit
-def _slots(
-    blocks: tl.tensor, positions: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr
+def _load_blocks(
+    blocks: tl.tensor, tile: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
 ) -> tl.tensor:
-    slots = positions
+    """The block of each token of a tile. Tokens from `end` on repeat the last block."""
+    found = tl.zeros((KEYS, 1), tl.uint32)
     if BLOCK_SIZE > 0:
-        block = tl.load(blocks + positions // BLOCK_SIZE, positions < end, 0)
-        slots = block * BLOCK_SIZE + positions % BLOCK_SIZE
-    return slots
+        positions = tl.minimum(tile * KEYS + tl.arange(0, KEYS)[:, None], end - 1)
+        found = tl.load(blocks + positions.to(tl.uint32) // BLOCK_SIZE).to(tl.uint32)
+    return found

@@ -19,7 +19,8 @@ from stepscope_kernels.inputs import SamplingTable
 DIGITS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: 8}
 """The hexadecimal digits of a float32 in which values of each dtype can differ."""
 CANDIDATES = tl.constexpr(16)
-COLUMNS = tl.constexpr(512)
+COLUMNS = tl.constexpr(1024)
+THREADS = tl.constexpr(128)
 MOST_PARTS = tl.constexpr(128)
 LOWEST_RANK = tl.constexpr(-(2**31))
 
@@ -28,7 +29,7 @@ def find_cutoffs(logits: Tensor, spans: Tensor, table: SamplingTable) -> Tensor:
     """The rank of each span's least kept logit. Undefined for greedy spans."""
     rows, vocab_size = logits.shape
     digits = DIGITS[logits.dtype]
-    programs = 4 * card_of(logits.device).multiprocessors
+    programs = 8 * card_of(logits.device).multiprocessors
     parts = max(min(programs // rows, ceil_div(vocab_size, COLUMNS.value), MOST_PARTS.value), 1)
     cutoffs = spans.new_empty(rows)
     counters = spans.new_zeros(rows, 2 * digits, 2)
@@ -82,7 +83,7 @@ def sample_cutoff(
                 logits,
                 tl.maximum(candidates, tl.where(by_mass, cutoff, LOWEST_RANK)),
                 top,
-                tl.where(by_mass, 1 / temperature, 0.0),
+                tl.where(by_mass, 1.4426950408889634 / temperature, 0.0),
                 counters + 2 * place,
                 tallies + place * tl.num_programs(0) * (CANDIDATES + 1),
                 VOCAB_SIZE,
@@ -139,13 +140,13 @@ def _tally_part(
     VOCAB_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A token weighs exp((logit - top) * sharpness), so a sharpness of 0 counts tokens."""
-    sums = tl.zeros((CANDIDATES, COLUMNS), tl.float32)
-    tops = tl.full((1, COLUMNS), -float("inf"), tl.float32)
-    for tile in tl.range(part, tl.cdiv(VOCAB_SIZE, COLUMNS), tl.num_programs(0), num_stages=3):
-        tokens = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        raw = tl.load(logits + tokens, tokens < VOCAB_SIZE).to(tl.float32)
-        raw = tl.where(tokens < VOCAB_SIZE, raw, -float("inf"))
-        weights = tl.exp(tl.where(sharpness > 0, raw - top, 0.0) * sharpness)
-        sums = tl.where(rank_of(raw) >= candidates[:, None], sums + weights, sums)
-        tops = tl.maximum(tops, raw)
+    sums = tl.zeros((CANDIDATES, THREADS), tl.float32)
+    tops = tl.full((1, THREADS), -float("inf"), tl.float32)
+    for tile in range(part, tl.cdiv(VOCAB_SIZE, COLUMNS), tl.num_programs(0)):
+        for first in tl.static_range(0, COLUMNS, THREADS):  # wider sums would need more registers
+            tokens = tile * COLUMNS + first + tl.arange(0, THREADS)[None, :]
+            raw = tl.load(logits + tokens, tokens < VOCAB_SIZE, -float("inf")).to(tl.float32)
+            weights = tl.exp2(tl.maximum(raw - top, -3e38) * sharpness)
+            sums = tl.where(rank_of(raw) >= candidates[:, None], sums + weights, sums)
+            tops = tl.maximum(tops, raw)
     return tl.sum(sums, 1), tl.max(tops)

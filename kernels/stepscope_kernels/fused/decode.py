@@ -14,7 +14,7 @@ from stepscope_kernels.fused.card import (
     Card,
     arrival_counters,
     arrives_last,
-    await_inputs,
+    await_inputs_if,
     card_of,
     padded,
 )
@@ -36,8 +36,8 @@ PROGRAMS_PER_MULTIPROCESSOR = 2
 
 def choose_tiles(head_size: int, group: int, item_bytes: int, card: Card) -> Tiles:
     row_bytes = padded(head_size) * item_bytes
-    keys = 32 if item_bytes == 4 else min(16384 // row_bytes, 128)
-    return Tiles(max(padded(group), 16), keys, warps=4, stages=3).fitted(row_bytes, card)
+    keys = 32 if item_bytes == 4 else min(16384 // row_bytes, 64)
+    return Tiles(max(padded(group), 16), keys, warps=4, stages=4).fitted(row_bytes, card)
 
 
 def attend_single_tokens(
@@ -105,7 +105,7 @@ def decode_attention(
     parts = tl.cdiv(tiles, share)
     blocks = block_table + row.to(tl.int64) * table_width
     head = locate_head(kv_head, blocks, slot_count, block_size, HEAD_SIZE, BLOCK_SIZE)
-    await_inputs(EARLY)
+    await_inputs_if(count > 0, EARLY)
     if count == 0:
         return
 
@@ -120,8 +120,8 @@ def decode_attention(
         keys + head,
         values + head,
         blocks,
-        (first_tile + part * tiles // parts) * KEYS,
-        tl.minimum((first_tile + (part + 1) * tiles // parts) * KEYS, position + 1),
+        (first_tile + part * tiles // parts, first_tile + (part + 1) * tiles // parts),
+        position + 1,
         window,
         SCALE,
         HEAD_SIZE,

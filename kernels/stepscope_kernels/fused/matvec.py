@@ -22,6 +22,11 @@ class Tiles(NamedTuple):
 def choose_tiles(outputs: int, inputs: int, card: Card) -> Tiles:
     if not card.capability:  # the interpreter's cost is per program
         return Tiles(rows=64, columns=min(padded(inputs), 128), warps=4)
+    if outputs > 8192 and inputs <= 4096:
+        columns = padded(inputs)
+        return Tiles(rows=max(8192 // columns, 2), columns=columns, warps=8 if inputs > 2048 else 4)
+    if inputs > 4096:
+        return Tiles(rows=4, columns=2048, warps=8) if inputs <= 8192 else Tiles(2, 4096, 4)
     return Tiles(rows=4, columns=min(padded(inputs), 1024), warps=4)
 
 

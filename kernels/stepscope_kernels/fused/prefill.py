@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.card import Card, await_inputs, card_of, padded
+from stepscope_kernels.fused.card import Card, await_inputs_if, card_of, padded
 from stepscope_kernels.fused.context import (
     RUN_TIME_SIZES,
     Tiles,
@@ -25,8 +25,11 @@ def choose_tiles(head_size: int, item_bytes: int, card: Card) -> Tiles:
         tiles = Tiles(queries=32, keys=32 if head_size <= 64 else 16, warps=4, stages=2)
     elif head_size > 128:
         tiles = Tiles(queries=64, keys=32, warps=4, stages=2)
+    elif card.capability >= 90:
+        # Two programs fit a multiprocessor, so one multiplies while the other takes its softmax.
+        tiles = Tiles(queries=128, keys=64, warps=8, stages=2, registers=128)
     else:
-        tiles = Tiles(queries=128, keys=64, warps=8, stages=3)
+        tiles = Tiles(queries=64, keys=64, warps=4, stages=2)
     return tiles.fitted(padded(head_size) * item_bytes, card)
 
 
@@ -67,7 +70,7 @@ def prefill_attention(
     kv_head = tl.program_id(0) % KV_HEADS
     span, tile = _find_tile(tl.program_id(0) // KV_HEADS, spans, span_count, GROUP, QUERIES)
     row, start, count, offset = load_span(spans, span, span_count)
-    await_inputs(EARLY)
+    await_inputs_if(count > 0, EARLY)
     if count == 0:
         return
 
@@ -80,15 +83,17 @@ def prefill_attention(
 
     blocks = block_table + row.to(tl.int64) * table_width
     head = locate_head(kv_head, blocks, slot_count, block_size, HEAD_SIZE, BLOCK_SIZE)
-    begin = tl.maximum(start + tile * QUERIES // GROUP + 1 - window, 0)
+    earliest = start + tile * QUERIES // GROUP
     end = start + tl.minimum(tl.cdiv((tile + 1) * QUERIES, GROUP), count)
+    first = tl.maximum(earliest + 1 - window, 0) // KEYS
+    first_masked = tl.where(end > window, first, (earliest + 1) // KEYS)
     attended, _ = attend(
         query,
         start + token,
         keys + head,
         values + head,
         blocks,
-        begin,
+        (first, first_masked, tl.cdiv(end, KEYS)),
         end,
         window,
         SCALE,
