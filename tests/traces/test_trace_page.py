@@ -26,6 +26,11 @@ def traced_run(**trace):
     return run_id, engine_trace(**trace).save(path)
 
 
+def table_cell(page, text):
+    """A table is drawn on a canvas, and repeats its visible cells for screen readers."""
+    return page.locator(f'td:text-is("{text}")')
+
+
 def upload(page, name, data):
     file = {"name": name, "mimeType": "application/json", "buffer": data}
     page.locator("input[type=file]").set_input_files(file)
@@ -72,7 +77,7 @@ def test_two_runs_traces_stand_side_by_side(page):
     (first, _), (second, _) = traced_run(), traced_run(attention_us=450)
     page.goto(f"/trace?run={first}&other_run={second}")
     expect(page.get_by_text("“attention”: 150 µs more")).to_be_visible()
-    expect(page.get_by_role("gridcell", name="grew")).to_have_count(1)
+    expect(table_cell(page, "grew")).to_have_count(1)
 
 
 def test_from_a_live_run_to_a_trace_and_from_a_finished_step_to_its_operators(page, tiny_model):
@@ -90,5 +95,5 @@ def test_from_a_live_run_to_a_trace_and_from_a_finished_step_to_its_operators(pa
     page.get_by_role("button", name="Run again and profile step 4").click()
     page.get_by_role("button", name="Show the operators of step 4").click()
     expect(page.get_by_text("CPU in operators")).to_be_visible()
-    expect(page.get_by_role("gridcell", name="aten::mm", exact=True)).to_be_attached()
+    expect(table_cell(page, "aten::mm")).to_be_attached()
     assert "step=4" in page.url and run_id not in page.url

@@ -78,6 +78,11 @@ def test_overlapping_kernels_are_busy_once(summary):
     made.launch("cudaGraphLaunch", 0, [("gemm", 20, 50), ("attention", 30, 70), ("gemv", 40, 5)])
     trace = summary(made)
     assert (trace.kernel_time_us, trace.busy) == (125, 0.8)
+    assert [(row.name, row.exclusive_us) for row in trace.kernels] == [
+        ("gemm", 50),
+        ("attention", 30),
+        ("gemv", 0),
+    ]
     assert trace.kinds_us == {Kind.MATRIX: 50, Kind.ATTENTION: 30, Kind.IDLE: 20}
 
 

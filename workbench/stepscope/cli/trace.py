@@ -93,8 +93,11 @@ def _print_summary(trace: TraceSummary) -> None:
         ],
     )
     _section(
-        ["kernel", "kind", "calls", "GPU time"],
-        [[row.label, row.kind, row.calls, _time(row.device_time_us)] for row in trace.kernels],
+        ["kernel", "kind", "calls", "exclusive", "total"],
+        [
+            [row.label, row.kind, row.calls, _time(row.exclusive_us), _time(row.device_time_us)]
+            for row in trace.kernels
+        ],
     )
     columns = ["operator", "calls", "host time", "GPU time"][: 4 if trace.on_gpu else 3]
     rows = [

@@ -68,7 +68,7 @@ def difference(first: TraceSummary, second: TraceSummary) -> TraceDifference:
 
 
 def _kernels(step: Step) -> Iterable[_Item]:
-    return (_Item(row.name, row.label, row.calls, row.device_time_us) for row in step.kernels)
+    return (_Item(row.name, row.label, row.calls, row.exclusive_us) for row in step.kernels)
 
 
 def _operators_on_device(step: Step) -> Iterable[_Item]:

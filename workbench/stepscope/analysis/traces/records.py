@@ -17,6 +17,8 @@ class KernelRow:
     launched_by: str
     calls: int
     device_time_us: float
+    exclusive_us: float
+    """Without the time in which an earlier kernel was still running."""
     longest_us: float
 
 

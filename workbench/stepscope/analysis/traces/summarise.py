@@ -61,7 +61,7 @@ def _steps(
         end = end_of[number] = max(begin, end, *(event.end for event in device_events))
         wall = end - begin - waits.between(begin, end)
         busy_time = min(wall, fmean(device.between(begin, end) for device in busy))
-        kinds = own.device_time() if events.kernels else own.host_time
+        kinds = own.device_time if events.kernels else own.host_time
         operators, by_shape = operator_tables(own.calls)
         yield Step(
             kernels=_kernel_table(own.kernels),
@@ -92,7 +92,7 @@ def _kernel_table(runs: Sequence[KernelRun]) -> list[KernelRow]:
     for run in runs:
         by_name[run.event.name].append(run)
     rows = [_kernel_row(name, group) for name, group in by_name.items()]
-    return sorted(rows, key=lambda row: -row.device_time_us)
+    return sorted(rows, key=lambda row: -row.exclusive_us)
 
 
 def _kernel_row(name: str, runs: list[KernelRun]) -> KernelRow:
@@ -104,6 +104,7 @@ def _kernel_row(name: str, runs: list[KernelRun]) -> KernelRow:
         launched_by=", ".join(sorted({run.launched_by for run in runs})),
         calls=len(runs),
         device_time_us=sum(times) / 1000,
+        exclusive_us=sum(run.exclusive_time for run in runs) / 1000,
         longest_us=max(times) / 1000,
     )
 

@@ -4,6 +4,7 @@ A kernel belongs where it was launched, not where it ran: by then the host may b
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class KernelRun(NamedTuple):
     event: Event
     kind: Kind
     launched_by: str
+    exclusive_time: int
 
 
 @dataclass
@@ -31,20 +33,8 @@ class Work:
     kernels: list[KernelRun] = field(default_factory=list)
     copies: list[Event] = field(default_factory=list)
     host_time: Counter[Kind] = field(default_factory=Counter)
+    device_time: Counter[Kind] = field(default_factory=Counter)
     part_time: Counter[str] = field(default_factory=Counter)
-
-    def device_time(self) -> Counter[Kind]:
-        """Where kernels overlap, the time is the earlier one's: a kernel that is launched early
-        only waits."""
-        events = [(run.event, run.kind) for run in self.kernels]
-        events += [(copy, Kind.COPIES) for copy in self.copies]
-        time: Counter[Kind] = Counter()
-        free_at: dict[int | str, int] = {}
-        for event, kind in sorted(events, key=lambda pair: pair[0].start):
-            start = max(event.start, free_at.get(event.process, event.start))
-            free_at[event.process] = end = max(start, event.end)
-            time[kind] += end - start
-        return time
 
 
 def work_by_step(
@@ -71,26 +61,40 @@ def work_by_step(
             return Kind.CACHE
         return operator_kind(call.stack) if call else Kind.OTHER
 
-    def run_of(kernel: Event) -> KernelRun:
+    def run_of(kernel: Event, exclusive_time: int) -> KernelRun:
         launch = launches.get(kernel.launch_id)
         call = caller_of.get(launch.operator_id or 0) if launch else None
         kind = kind_of(launch.start, call) if launch else Kind.OTHER
         if kind is Kind.OTHER:
             kind = kernel_kind(kernel_label(kernel.name))
-        return KernelRun(kernel, kind, _origin(launch, call))
+        return KernelRun(kernel, kind, _origin(launch, call), exclusive_time)
 
     work: dict[int | None, Work] = defaultdict(Work)
     for call in calls:
         step = work[steps.at(call.start)]
         step.calls.append(call)
         step.host_time[kind_of(call.start, call)] += call.self_time
-    for kernel in events.kernels:
-        work[step_of(kernel)].kernels.append(run_of(kernel))
-    for copy in events.copies:
-        work[step_of(copy)].copies.append(copy)
+    copies = set(events.copies)
+    for event, time in _exclusive_times(events.kernels + events.copies):
+        step = work[step_of(event)]
+        if event in copies:
+            step.copies.append(event)
+            step.device_time[Kind.COPIES] += time
+        else:
+            step.kernels.append(run := run_of(event, time))
+            step.device_time[run.kind] += time
     for part in part_ranges:
         work[steps.at(part.start)].part_time[part.name] += part.end - part.start
     return work
+
+
+def _exclusive_times(device_events: list[Event]) -> Iterator[tuple[Event, int]]:
+    """Where two overlap, the time is the earlier one's: a kernel that starts early only waits."""
+    free_at: dict[int | str, int] = {}
+    for event in sorted(device_events, key=lambda event: event.start):
+        start = max(event.start, free_at.get(event.process, event.start))
+        free_at[event.process] = end = max(start, event.end)
+        yield event, end - start
 
 
 def _without_gaps(ranges: list[StepRange]) -> list[StepRange]:

@@ -131,8 +131,8 @@ def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
 def _kernels(tables: Tables) -> None:
     kernels_table(tables.kernels)
     st.caption(
-        "Each kernel is timed from its start to its end. Where kernels overlap, these times add "
-        "up to more than the time by kind, which counts each moment once."
+        "Total, mean and longest run from a kernel's start to its end. Exclusive time leaves out "
+        "the part in which an earlier kernel was still running."
     )
 
 

@@ -44,7 +44,8 @@ def _profile_again(view: RunView) -> None:
     if st.button(f"Run again and profile step {view.step}", icon=":material/replay:"):
         # Without tags, so that the slower run joins no group of repeats.
         run_id = submit(view.config.changed(profile=window, tag=()))
-        open_page("run", id=run_id, step=view.step, tab="Profile")
+        st.query_params.update(id=run_id, step=str(view.step))
+        st.rerun()
     st.caption(
         f"Click a step on the charts to choose it. A new run with the same settings will trace "
         f"{window_text(range(*window))}. Where requests arrive by the clock, a step may hold "

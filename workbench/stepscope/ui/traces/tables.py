@@ -22,15 +22,16 @@ def kinds_table(kinds_us: dict[Kind, float], on_gpu: bool) -> None:
 
 
 def kernels_table(rows: Sequence[KernelRow]) -> None:
-    times = [row.device_time_us for row in rows]
+    times = [row.exclusive_us for row in rows]
     _show(
         {
             "Kernel": [row.label for row in rows],
             "Kind": [row.kind.value for row in rows],
             "Launched by": [row.launched_by for row in rows],
             "Calls": [row.calls for row in rows],
-            "Total µs": times,
+            "Exclusive µs": times,
             "Share": _shares(times),
+            "Total µs": [row.device_time_us for row in rows],
             "Mean µs": [row.device_time_us / row.calls for row in rows],
             "Longest µs": [row.longest_us for row in rows],
             "Full name": [row.name for row in rows],
