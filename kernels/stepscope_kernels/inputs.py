@@ -32,6 +32,13 @@ class StepLayout:
     """int64 [spans], filled by `embed`: the batch offset of each span's last token, or 0."""
     single_tokens: bool
     """No span has more than one token, so span `i` is token `i`."""
+    nodes: Tensor | None = None
+    """int32 [tokens, 2 + words], if any span is a draft tree: token, depth and packed mask.
+
+    A tree's root has depth 0; the tokens of plain spans and of padding have -1. Node `i` takes the
+    cache slot of the request's token `start + i`, and the position `start + depth`. It sees the
+    tokens before `start`, and node `j` if bit `j % 32` of its word `j // 32` is set.
+    """
 
     @property
     def contiguous(self) -> bool:

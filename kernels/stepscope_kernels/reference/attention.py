@@ -16,8 +16,11 @@ def attention(queries: Tensor, cache: LayerCache, layout: StepLayout, window: in
     for offset, count, slots in layout.contexts:
         span = slice(offset, offset + count)
         keys, values = cache.keys[:, slots][None], cache.values[:, slots][None]
-        attend = _attend_one if count == 1 else _attend_many
-        out[span] = attend(queries[span], keys, values, window)
+        if count == 1:
+            out[span] = _attend_one(queries[span], keys, values, window)
+        else:
+            visible = _visible(layout, span, keys.shape[2], window)
+            out[span] = _attend_many(queries[span], keys, values, visible)
     return out.flatten(1)
 
 
@@ -29,13 +32,25 @@ def _attend_one(query: Tensor, keys: Tensor, values: Tensor, window: int | None)
     return F.scaled_dot_product_attention(grouped, keys, values).flatten(1, 2)
 
 
-def _attend_many(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-    count, length = len(queries), keys.shape[2]
-    visible = None
-    if count < length or window:
-        positions = torch.arange(length, device=keys.device)
-        age = positions[-count:, None] - positions
-        visible = (age >= 0) & (age < (window or length))
+def _visible(layout: StepLayout, span: slice, length: int, window: int | None) -> Tensor | None:
+    """Which of the context's tokens each of the span's sees; None for a plain triangle."""
+    count = span.stop - span.start
+    is_tree = layout.nodes is not None and layout.nodes[span.start, 1] == 0
+    nodes = layout.nodes[span] if layout.nodes is not None and is_tree else None
+    if count == length and not window and nodes is None:
+        return None
+    positions = torch.arange(length, device=layout.spans.device)
+    if nodes is not None:
+        positions[-count:] = length - count + nodes[:, 1]
+    age = positions[-count:, None] - positions
+    visible = (age >= 0) & (age < (window or length))
+    if nodes is not None:
+        columns = torch.arange(count, device=nodes.device)
+        visible[:, -count:] &= (nodes[:, 2 + columns // 32] >> columns % 32 & 1).bool()
+    return visible
+
+
+def _attend_many(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None) -> Tensor:
     attended = F.scaled_dot_product_attention(
         queries.transpose(0, 1)[None],
         keys,

@@ -18,10 +18,15 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
     rows = span_rows[span]
     positions = (starts - offsets)[span] + torch.arange(real, device=span.device)
     blocks = layout.block_table[rows, positions // layout.block_size].long()
-
-    hidden[:real] = table[tokens[rows, positions]]
-    layout.positions[:real] = positions
     layout.slots[:real] = blocks * layout.block_size + positions % layout.block_size
+    ids = tokens[rows, positions]
+    if layout.nodes is not None:
+        drafts, depths = layout.nodes[:real, 0], layout.nodes[:real, 1]
+        ids = torch.where(depths < 0, ids, drafts)
+        positions = torch.where(depths < 0, positions, starts[span] + depths)
+
+    hidden[:real] = table[ids]
+    layout.positions[:real] = positions
     layout.last_tokens[:] = (offsets + counts - 1) * (counts > 0)
     if real < len(hidden):
         hidden[real:], layout.positions[real:], layout.slots[real:] = 0, 0, -1

@@ -15,7 +15,7 @@ def sample(
     logits: Tensor,
     spans: Tensor,
     table: SamplingTable,
-    tokens: Tensor,
+    tokens: Tensor | None,
     out: Tensor,
     filtered: bool,
 ) -> None:
@@ -23,8 +23,8 @@ def sample(
 
     `spans` is the layout's, without padding. A row of `out`, float32 [spans, 3], gets the token,
     its log-probability under the raw logits, and its lead over the runner-up in logits (noise
-    included; infinite if the filters leave no other). The token also goes into `tokens` at the
-    span's end, unless that place holds one already: free places hold -1.
+    included; infinite if the filters leave no other). The token also goes into `tokens`, if
+    given, at the span's end, unless that place holds one already: free places hold -1.
     `filtered` says whether any span samples with top-k, top-p or min-p.
     """
     for index, (row, start, count, _) in enumerate(spans.tolist()):
@@ -40,7 +40,7 @@ def sample(
         token = scores.argmax()  # unlike topk, it settles a tie for the lowest id
         best, runner_up = scores.topk(2).values
         out[index] = torch.stack([token, raw[token] - raw.logsumexp(0), best - runner_up])
-        if tokens[row, position] < 0:
+        if tokens is not None and tokens[row, position] < 0:
             tokens[row, position] = token
 
 
