@@ -16,7 +16,7 @@ def profiled_run(**settings):
     store = open_store()
     run = stepscope.run(stepscope.RunConfig(ignore_eos=True, **settings))
     (path,) = traces_in(store.trace_folder(run.id))
-    return store.run(run.id), path, trace_summary(store, path)
+    return store.run(run.id), path, trace_summary(path)
 
 
 def test_of_2000_steps_five_are_captured_marked_and_left_out_of_speed_figures(tiny_model):

@@ -23,7 +23,7 @@ PACKED = gzip.compress(GOOD)
 
 def read(folder, data, name="trace.json"):
     (folder / name).write_bytes(data)
-    return trace_summary(open_store(), folder / name)
+    return trace_summary(folder / name)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_plain_file_past_the_limit_is_refused_unread(tmp_path):
     with path.open("wb") as sparse:
         sparse.truncate(2**30 + 1)
     with pytest.raises(InputError, match="over 1 GiB unpacked"):
-        trace_summary(open_store(), path)
+        trace_summary(path)
 
 
 def test_a_gzip_bomb_is_unpacked_no_further_than_the_limit(tmp_path, monkeypatch):
@@ -84,7 +84,7 @@ def test_a_gzip_bomb_is_unpacked_no_further_than_the_limit(tmp_path, monkeypatch
 @pytest.mark.parametrize("name", ["missing.json", "."])
 def test_a_path_that_is_no_file_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="cannot be read"):
-        trace_summary(open_store(), tmp_path / name)
+        trace_summary(tmp_path / name)
 
 
 def test_progress_only_rises(tmp_path):
@@ -97,38 +97,36 @@ def test_progress_only_rises(tmp_path):
 
 
 def test_a_trace_is_parsed_once_and_again_only_when_it_or_its_summary_changes(tmp_path):
-    store, path = open_store(), eager_trace().save(tmp_path / "mine" / "trace.json")
+    path = eager_trace().save(tmp_path / "mine" / "trace.json")
 
     def is_parsed():
         shares = []
-        assert trace_summary(store, path, shares.append) == summarise.summarise(path)
+        assert trace_summary(path, shares.append) == summarise.summarise(path)
         return bool(shares)
 
     assert is_parsed() and not is_parsed()
     engine_trace().save(path)
     assert is_parsed() and not is_parsed()
-    summary_path(store, path).write_text("{")
+    summary_path(path).write_text("{")
     assert is_parsed()
     assert list(path.parent.iterdir()) == [path]
 
 
 def test_a_parse_in_the_background_leaves_a_summary_or_a_reason():
-    store = open_store()
-    good, bad = keep_upload(store, "a.json", GOOD), keep_upload(store, "żółw.json", GOOD[:-40])
+    good, bad = keep_upload("a.json", GOOD), keep_upload("żółw.json", GOOD[:-40])
     parses = [Parse(good), Parse(bad)]
     while not all(parse.ended for parse in parses):
         time.sleep(0.05)
     assert parses[0].error is None and parses[0].done > 0
-    assert read_summary(summary_path(store, good)).kernel_count == 6
+    assert read_summary(summary_path(good)).kernel_count == 6
     assert parses[1].error.startswith("żółw.pt.trace.json is truncated")
 
 
 def test_an_upload_stays_in_its_folder_and_is_kept_once():
-    store = open_store()
-    path = keep_upload(store, "../../*my* run.json.gz", PACKED)
-    assert (path.parent.parent, path.name) == (traces_folder(store), "_.._my_run.pt.trace.json.gz")
-    assert keep_upload(store, "copy.gz", PACKED) == path
-    assert list(all_traces(store).values()) == [path]
+    path = keep_upload("../../*my* run.json.gz", PACKED)
+    assert (path.parent.parent, path.name) == (traces_folder(), "_.._my_run.pt.trace.json.gz")
+    assert keep_upload("copy.gz", PACKED) == path
+    assert list(all_traces().values()) == [path]
 
 
 def run_with_traces(*windows):
@@ -149,7 +147,7 @@ def test_a_step_leads_to_the_trace_that_holds_it():
 
 def test_a_runs_summaries_go_with_it(stepscope_home):
     store, run_id = open_store(), run_with_traces(range(2, 4))
-    trace_summary(store, run_trace(store, run_id))
+    trace_summary(run_trace(store, run_id))
     assert list(stepscope_home.rglob("*.summary.json"))
     store.delete(run_id)
     assert not list(stepscope_home.rglob("*.summary.json"))
@@ -157,8 +155,8 @@ def test_a_runs_summaries_go_with_it(stepscope_home):
 
 def test_tensorboard_finds_runs_and_uploads():
     store, run_id = open_store(), run_with_traces(range(2, 4))
-    upload = keep_upload(store, "anything.txt", GOOD)
-    plugin = SimpleNamespace(logdir=str(traces_folder(store)))
+    upload = keep_upload("anything.txt", GOOD)
+    plugin = SimpleNamespace(logdir=str(traces_folder()))
     found = {Path(folder) for folder in TorchProfilerPlugin._get_run_dirs(plugin)}
     assert found == {store.trace_folder(run_id), upload.parent}
 
@@ -166,7 +164,7 @@ def test_tensorboard_finds_runs_and_uploads():
 def test_the_timeline_has_every_event_and_the_runs_kv_counters():
     store, run_id = open_store(), run_with_traces(range(1, 4))
     path, reader = run_trace(store, run_id), store.reader(run_id)
-    trace = trace_summary(store, path)
+    trace = trace_summary(path)
     events = json.loads(b"".join(timeline_chunks(path, trace, reader)))["traceEvents"]
     original = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
     assert events[-len(original) :] == original

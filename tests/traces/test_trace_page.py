@@ -60,11 +60,11 @@ def test_the_timeline_opens_offline_with_its_tracks_and_zooms_to_a_step(page, se
 
 
 def test_an_upload_is_refused_or_summarised_and_comes_back_unchanged(page):
-    data, before = eager_trace().json(), set(all_traces(open_store()))
+    data, before = eager_trace().json(), set(all_traces())
     page.goto("/trace")
     upload(page, "cut.json", data[:-40])
     expect(page.get_by_role("alert").filter(has_text="truncated")).to_be_visible()
-    assert set(all_traces(open_store())) == before
+    assert set(all_traces()) == before
 
     upload(page, "mine.json", data)
     expect(page.get_by_text("GPU busy 6%, 2 launches a step")).to_be_visible()

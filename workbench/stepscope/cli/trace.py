@@ -15,7 +15,6 @@ from stepscope.analysis.traces.records import TraceSummary
 from stepscope.analysis.units import format_bytes, format_count, format_ms
 from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table, printable
 from stepscope.errors import InputError
-from stepscope.store import open_store
 
 MOST_ROWS = 12
 NAME_WIDTH = 56
@@ -53,6 +52,8 @@ def execute(args: argparse.Namespace) -> int:
 def _path_of(argument: str, step: int | None) -> Path:
     path = Path(argument)
     if argument.isalnum() and not path.is_file():
+        from stepscope.store import open_store  # slow to load, and of no use for a file
+
         return run_trace(open_store(), argument, step)
     return path
 
@@ -63,7 +64,7 @@ def _read(path: Path, number: int | None) -> TraceSummary:
 
     on_terminal = sys.stderr.isatty()
     try:
-        trace = trace_summary(open_store(), path, show if on_terminal else no_progress)
+        trace = trace_summary(path, show if on_terminal else no_progress)
     finally:
         if on_terminal:
             print(CLEAR_LINE, end="", file=sys.stderr, flush=True)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from stepscope.analysis.traces.cache import trace_summary
 from stepscope.errors import InputError
-from stepscope.store import open_store
 
 REFUSED = "refused: "
 
@@ -39,6 +38,6 @@ class Parse:
 
 if __name__ == "__main__":
     try:
-        trace_summary(open_store(), Path(sys.argv[1]), lambda done: print(done, flush=True))
+        trace_summary(Path(sys.argv[1]), lambda done: print(done, flush=True))
     except InputError as error:
         print(f"{REFUSED}{error}")

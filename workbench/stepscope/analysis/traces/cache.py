@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from stepscope.analysis.traces.library import traces_folder, write_whole
 from stepscope.analysis.traces.reading import Progress, no_progress, unreadable
 from stepscope.analysis.traces.records import TraceSummary
-from stepscope_storage.store import Store
+from stepscope_storage.store import default_home
 
 SUMMARY_VERSION = 1
 """Raise it whenever the same trace would be summarised differently."""
@@ -16,8 +16,8 @@ SUMMARY_VERSION = 1
 _SUMMARY = TypeAdapter(TraceSummary)
 
 
-def trace_summary(store: Store, path: Path, progress: Progress = no_progress) -> TraceSummary:
-    kept_at = summary_path(store, path)
+def trace_summary(path: Path, progress: Progress = no_progress) -> TraceSummary:
+    kept_at = summary_path(path)
     if kept := read_summary(kept_at):
         return kept
     # Only now: torch-tb-profiler takes a second to load.
@@ -28,7 +28,7 @@ def trace_summary(store: Store, path: Path, progress: Progress = no_progress) ->
     return summary
 
 
-def summary_path(store: Store, path: Path) -> Path:
+def summary_path(path: Path) -> Path:
     """Beside a trace of the data folder, so that it goes when the trace does. A file that
     changes gets a new path."""
     try:
@@ -37,8 +37,8 @@ def summary_path(store: Store, path: Path) -> Path:
         raise unreadable(path, error) from None
     identity = (SUMMARY_VERSION, path.resolve(), status.st_size, status.st_mtime_ns)
     name = f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.summary.json"
-    is_ours = path.parent.parent == traces_folder(store)
-    return (path.parent if is_ours else store.home / "trace-summaries") / name
+    is_ours = path.parent.parent == traces_folder()
+    return (path.parent if is_ours else default_home() / "trace-summaries") / name
 
 
 def read_summary(kept_at: Path) -> TraceSummary | None:

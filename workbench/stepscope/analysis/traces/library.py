@@ -5,11 +5,15 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
 from stepscope.analysis.traces.reading import GZIP_MAGIC
 from stepscope.errors import InputError
-from stepscope_storage.store import Store
+from stepscope_storage.store import default_home
+
+if TYPE_CHECKING:  # reading a file needs no database, whose libraries take a second to load
+    from stepscope_storage.store import Store
 
 SUFFIX = re.compile(r"(\.pt)?(\.trace)?(\.json)?(\.gz)?$")
 WINDOW = re.compile(r"steps-(\d+)-(\d+)\.")
@@ -17,8 +21,8 @@ UPLOAD_PREFIX = "upload-"
 LONGEST_STEM = 60
 
 
-def traces_folder(store: Store) -> Path:
-    return store.home / "traces"
+def traces_folder() -> Path:
+    return default_home() / "traces"
 
 
 def traces_in(folder: Path) -> list[Path]:
@@ -27,19 +31,19 @@ def traces_in(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: (window_of(path).start, path.name))
 
 
-def all_traces(store: Store) -> dict[str, Path]:
+def all_traces() -> dict[str, Path]:
     """By key, newest first."""
-    paths = [path for folder in traces_folder(store).glob("*") for path in traces_in(folder)]
+    paths = [path for folder in traces_folder().glob("*") for path in traces_in(folder)]
     return {key_of(path): path for path in sorted(paths, key=lambda path: -path.stat().st_mtime)}
 
 
-def find_trace(store: Store, key: str) -> Path:
-    if path := all_traces(store).get(key):
+def find_trace(key: str) -> Path:
+    if path := all_traces().get(key):
         return path
     raise InputError(f"There is no trace {key!r}. It may have been deleted: choose another.")
 
 
-def run_trace(store: Store, run_id: str, step: int | None = None) -> Path:
+def run_trace(store: "Store", run_id: str, step: int | None = None) -> Path:
     """The run's trace that holds `step`, or else its last."""
     paths = traces_in(store.trace_folder(store.run(run_id).id))
     if not paths:
@@ -69,9 +73,9 @@ def stem_of(name: str) -> str:
     return SUFFIX.sub("", name)
 
 
-def keep_upload(store: Store, name: str, data: bytes | memoryview) -> Path:
+def keep_upload(name: str, data: bytes | memoryview) -> Path:
     """The same bytes uploaded again are the same trace."""
-    folder = traces_folder(store) / f"{UPLOAD_PREFIX}{hashlib.sha256(data).hexdigest()[:10]}"
+    folder = traces_folder() / f"{UPLOAD_PREFIX}{hashlib.sha256(data).hexdigest()[:10]}"
     if kept := traces_in(folder):
         return kept[0]
     stem = re.sub(r"[^\w.-]+", "_", stem_of(name))[:LONGEST_STEM].lstrip(".") or "upload"

@@ -1,7 +1,9 @@
 """From a trace file to its summary."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, mode
 
@@ -21,6 +23,19 @@ WAIT_LABEL = "wait for requests"
 MEMORY_BUCKETS = 500
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Millions of objects are made and none is garbage, so collections would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def summarise(path: Path, progress: Progress = no_progress) -> TraceSummary:
     events = read_events(path, lambda done: progress(done * READING_SHARE))
     source, ranges = find_steps(events)

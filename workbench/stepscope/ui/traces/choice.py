@@ -39,7 +39,7 @@ def choose_traces() -> tuple[Path | None, Path | None]:
     first_column, second_column, upload_column = st.columns(3)
     with upload_column:
         _upload()
-    traces = all_traces(open_store())
+    traces = all_traces()
     first = _addressed(FIRST, default=next(iter(traces.values()), None))
     second = _addressed(SECOND, default=None)
     labels = {key: trace_label(path) for key, path in traces.items()}
@@ -66,7 +66,7 @@ def window_text(steps: range) -> str:
 
 def summary_when_ready(path: Path) -> TraceSummary | None:
     """None, with a progress bar, while the trace is being parsed. The page reruns when it is."""
-    kept_at = summary_path(open_store(), path)
+    kept_at = summary_path(path)
     if kept_at not in _parses:
         if trace := read_summary(kept_at):
             return trace
@@ -102,7 +102,7 @@ def _progress(parse: Parse, name: str) -> None:
 def _addressed(side: str, default: Path | None) -> Path | None:
     try:
         if key := st.query_params.get(f"{side}file"):
-            return find_trace(open_store(), key)
+            return find_trace(key)
         if run_id := st.query_params.get(f"{side}run"):
             return run_trace(open_store(), run_id, selected_step())
     except (InputError, StoreError) as error:
@@ -144,5 +144,5 @@ def _upload() -> None:
     )
     if file:
         st.session_state["trace_uploads"] += 1
-        _address(FIRST, key_of(keep_upload(open_store(), file.name, file.getbuffer())))
+        _address(FIRST, key_of(keep_upload(file.name, file.getbuffer())))
         st.rerun()

@@ -40,14 +40,13 @@ def _frame(_: Request) -> Response:
 
 
 def _trace(request: Request) -> Response:
-    store = open_store()
     try:
-        path = find_trace(store, request.path_params["key"])
+        path = find_trace(request.path_params["key"])
     except InputError as error:
         return PlainTextResponse(str(error), status_code=404)
-    trace = read_summary(summary_path(store, path))
+    trace = read_summary(summary_path(path))
     if trace is None:
         return PlainTextResponse("Open this trace on its page first.", status_code=404)
     run_id = run_of(path)
-    chunks = timeline_chunks(path, trace, store.reader(run_id) if run_id else None)
+    chunks = timeline_chunks(path, trace, open_store().reader(run_id) if run_id else None)
     return StreamingResponse(chunks, media_type="application/octet-stream")
