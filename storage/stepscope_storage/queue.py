@@ -67,7 +67,7 @@ class Queue:
         claim = (
             update(runs)
             .where(runs.c.id == first)
-            .values(status="running", owner=owner, started_at=time.time(), stage="starting")
+            .values(status="running", owner=owner, started_at=time.time(), stage="Starting")
             .returning(runs)
         )
         with self._catalog.write() as connection:

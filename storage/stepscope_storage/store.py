@@ -1,6 +1,5 @@
 """A data folder: the catalog, a file for each run that started, and traces."""
 
-import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_data_path
 from sqlalchemy import Connection, delete, select, update
 
 from stepscope_storage.batches import describe
@@ -25,11 +23,6 @@ from stepscope_storage.schema import runs
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
 DIED = "The process that carried this run died: it was killed, or it crashed. Run it again."
-
-
-def default_home() -> Path:
-    home = os.environ.get("STEPSCOPE_HOME") or user_data_path("stepscope", appauthor=False)
-    return Path(home).expanduser().absolute()
 
 
 class Store:
@@ -121,7 +114,8 @@ class Store:
             owners = connection.scalars(query.distinct()).all()
         for owner in owners:
             if not self.owners.alive(owner):
-                self.abandon(owner)
+                with suppress(StoreError):  # a full disk must not keep the user from reading
+                    self.abandon(owner)
 
     def abandon(self, owner: str, reason: str = DIED) -> None:
         """End what a dead owner left. A run that the user had cancelled is no failure."""

@@ -8,8 +8,9 @@ from typing import Any
 from stepscope.analysis.summary import summarize
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
+from stepscope_storage.home import default_home
 from stepscope_storage.records import NewRun, RunInfo
-from stepscope_storage.store import Store, default_home
+from stepscope_storage.store import Store
 
 
 def open_store() -> Store:

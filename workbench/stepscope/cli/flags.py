@@ -15,6 +15,13 @@ UNSET = "default"
 """The value that leaves a number to Stepscope, where a built-in workload would set it."""
 
 
+class _AppendText(argparse.Action):
+    """As "append", but `--stop=--` keeps its value, which argparse drops before Python 3.13."""
+
+    def __call__(self, parser: Any, args: Any, text: Any, option: str | None = None) -> None:
+        vars(args).setdefault(self.dest, []).append("--" if text == [] else text)
+
+
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
@@ -34,7 +41,7 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
     if _is_repeatable(field):
-        return {"action": "append", "metavar": "TEXT"}
+        return {"action": _AppendText, "metavar": "TEXT"}
     kinds = (field.annotation, *get_args(field.annotation))
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     placeholder = "JSON" if name == "requests" else name.split("_")[-1].upper()

@@ -12,6 +12,7 @@ from stepscope.store import open_store
 
 MOST_REQUESTS_SHOWN = 8
 PROMPT_WIDTH = 80
+COMMAND_WIDTH = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,6 @@ def execute(args: argparse.Namespace) -> int:
     print_report(report)
     if report.error:
         print(f"\nError: {printable(report.error)}")
-    print(f"\nTo run it again:\n{printable(command_line(report.config))}")
     return DONE
 
 
@@ -73,6 +73,7 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Name", run.name),
         ("Tags", ", ".join(run.tags)),
         ("Notes", run.notes),
+        ("Command", one_line(command_line(run.config), COMMAND_WIDTH)),
         ("Model", model_label(run)),
         ("Device", setup and f"{setup.device}, {setup.dtype}, {setup.attention} attention"),
         ("Hardware", run.environment.get("device_name")),

@@ -100,8 +100,8 @@ class Supervisor:
     def run(self, stop: threading.Event) -> None:
         try:
             while not stop.is_set():
-                # A full disk must not end the supervision: it may be freed.
-                with suppress(StoreError):
+                # A full disk or full memory must not end the supervision: it may be freed.
+                with suppress(StoreError, OSError):
                     self._check()
                 stop.wait(POLL_S)
         finally:

@@ -1,0 +1,11 @@
+"""Where the data folder is. Apart from the store, so that finding it loads no database code."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+
+def default_home() -> Path:
+    home = os.environ.get("STEPSCOPE_HOME") or user_data_path("stepscope", appauthor=False)
+    return Path(home).expanduser().absolute()

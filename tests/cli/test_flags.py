@@ -1,0 +1,68 @@
+import argparse
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from stepscope import RunConfig
+from stepscope.cli import COMMANDS, main
+from stepscope.cli.flags import add_settings, command_line, config_from, flag
+
+
+def parse(words):
+    parser = argparse.ArgumentParser()
+    add_settings(parser)
+    return config_from(parser.parse_args(words))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"prompts": ['it\'s $(true) `x` "y"\nż', "two"], "system": "", "name": "default"},
+        {"prompts": ["-h", "--json"], "stop": ["-x", "\n", "--", "a b"], "tag": ["a", "b"]},
+        {"prompts": "x", "kv_memory": "2GiB", "profile": "10:14", "graphs": False, "logprobs": 0},
+        {"prompts": "x", "temperature": 1e-7, "raw": True, "cache": "static", "dtype": "float16"},
+        {"requests": [{"messages": [{"role": "user", "content": "'"}], "output": {"seed": 3}}]},
+        {"workload": "shared-prefix", "prefix_cache": False},
+        {"workload": "mixed-lengths", "kv_tokens": None},
+        {"workload": "mixed-lengths", "kv_tokens": 4096, "max_length": 1024},
+    ],
+)
+def test_the_command_line_of_a_config_gives_that_config(settings):
+    config = RunConfig.parse(settings)
+    program, command, *words = shlex.split(command_line(config))
+    assert (program, command) == ("stepscope", "run")
+    assert parse(words) == config
+
+
+def test_the_command_line_names_only_what_differs():
+    config = RunConfig(prompts="Why?", max_tokens=5, cache="dynamic")
+    assert command_line(config) == "stepscope run 'Why?' --max-tokens 5"
+
+
+def help_text(capsys, *command):
+    with pytest.raises(SystemExit) as stopped:
+        main([*command, "--help"])
+    assert stopped.value.code == 0
+    return capsys.readouterr().out
+
+
+def test_every_setting_has_a_flag(capsys):
+    text = help_text(capsys, "run")
+    assert [name for name in RunConfig.model_fields if flag(name) not in text] == ["prompts"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_is_listed_and_has_help(capsys, command):
+    assert COMMANDS[command] in help_text(capsys)
+    assert help_text(capsys, command).startswith(f"usage: stepscope {command}")
+
+
+@pytest.mark.parametrize("command", [[], ["run"]])
+def test_help_loads_no_large_library(command):
+    words = [sys.executable, "-X", "importtime", "-m", "stepscope", *command, "--help"]
+    log = subprocess.run(words, capture_output=True, text=True, check=True).stderr
+    loaded = {line.split()[-1] for line in log.splitlines()}
+    assert "argparse" in loaded
+    assert not loaded & {"torch", "pandas", "sqlalchemy", "streamlit"}
