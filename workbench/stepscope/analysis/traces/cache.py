@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from stepscope.analysis.traces.library import traces_folder, write_whole
 from stepscope.analysis.traces.reading import Progress, no_progress, unreadable
 from stepscope.analysis.traces.records import TraceSummary
-from stepscope_storage.store import default_home
+from stepscope_storage.home import default_home
 
 SUMMARY_VERSION = 1
 """Raise it whenever the same trace would be summarised differently."""

@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from stepscope.analysis.traces.reading import GZIP_MAGIC
 from stepscope.errors import InputError
-from stepscope_storage.store import default_home
+from stepscope_storage.home import default_home
 
 if TYPE_CHECKING:  # reading a file needs no database, whose libraries take a second to load
     from stepscope_storage.store import Store
