@@ -10,6 +10,7 @@ from stepscope.ui.history.actions import run_actions
 from stepscope.ui.latency_panel import latency_panel
 from stepscope.ui.links import page_link
 from stepscope.ui.memory_panel import memory_panel
+from stepscope.ui.refresh import refresh_again
 from stepscope.ui.run_facts import run_facts
 from stepscope.ui.run_metrics import run_metrics
 from stepscope.ui.run_status import run_heading, run_outcome, run_progress
@@ -44,10 +45,9 @@ def run_page() -> None:
         return
     started = view_of(run) is not None
     _header(run)
-    refresh_s = None if run.ended else OVERVIEW_REFRESH_S
-    st.fragment(_overview, run_every=refresh_s, key="overview")(run, started)
+    st.fragment(_overview, key="overview")(run, started)
     if started:
-        st.fragment(_panels, run_every=None if run.ended else PANEL_REFRESH_S, key="panels")(run.id)
+        st.fragment(_panels, key="panels")(run)
     elif run.ended:
         run_facts(run)
 
@@ -85,12 +85,16 @@ def _overview(before: RunInfo, started: bool) -> None:
                 conversation(view)
             with chart_column:
                 step_charts(view)
+        if not run.ended:
+            refresh_again(OVERVIEW_REFRESH_S, key="refresh-overview")
 
 
-def _panels(run_id: str) -> None:
+def _panels(run: RunInfo) -> None:
     tabs = st.tabs(list(PANELS), key="tab", bind="query-params")
     for tab, panel in zip(tabs, PANELS.values(), strict=True):
         if tab.open:
             with tab, input_errors_shown():
-                if view := view_of(open_store().run(run_id)):
+                if view := view_of(open_store().run(run.id)):
                     panel(view)
+    if not run.ended:
+        refresh_again(PANEL_REFRESH_S, key="refresh-panels")

@@ -1,7 +1,7 @@
 """What each part of the run page is given."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from stepscope.config import RunConfig
 from stepscope.store import config_of, open_store
@@ -9,6 +9,7 @@ from stepscope.ui.links import selected_step
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RunSetup
+from stepscope_storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,14 @@ class RunView:
         return config_of(self.run)
 
 
+@lru_cache(maxsize=16)
+def _reader(store: Store, run_id: str) -> RunReader:
+    """Kept between refreshes, since a new reader compiles each of its queries anew."""
+    return store.reader(run_id)
+
+
 def view_of(run: RunInfo) -> RunView | None:
     """None until the run's first step."""
-    reader = open_store().reader(run.id)
+    reader = _reader(open_store(), run.id)
     steps = reader.step_count()
     return RunView(run, reader, run.setup, steps) if run.setup and steps else None
