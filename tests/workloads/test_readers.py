@@ -226,6 +226,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
         ("a.jsonl", GOOD + lines({"prompt_token_ids": []}), "line 2: prompt_token_ids is empty"),
         ("a.jsonl", lines({"prompt": "a", "prompt_token_ids": [1]}), "Both prompt and"),
         ("a.jsonl", lines({"messages": [{"role": "me", "content": "a"}]}), "no role 'me'"),
+        ("a.jsonl", lines({"prompt": "a", "arrival_s": 1.7e9}), "over a year"),
         ("a.jsonl", lines({"text": "a"}), "no prompt among the keys 'text'"),
         ("a.jsonl", lines({"custom_id": "a", "response": {}}), "results of an OpenAI batch"),
         ("a.jsonl", lines(batch(messages=IMAGE)), "'image_url'"),

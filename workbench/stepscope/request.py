@@ -16,6 +16,7 @@ from stepscope.settings import Settings
 DEFAULT_MAX_TOKENS = 128
 MOST_LOGPROBS = 20
 LONGEST_REQUEST = 16_000_000
+LATEST_ARRIVAL_S = 365 * 24 * 3600
 PREFIX_ID_TOKENS = 512
 ROLES = ("system", "user", "assistant", "tool")
 PROMPT_FORMS = ("prompt", "messages", "prompt_token_ids", "prompt_length")
@@ -98,6 +99,15 @@ class RequestSpec(Settings):
     arrival_s: float | None = Field(None, ge=0)
     output: dict[str, Any] = Field(default_factory=dict)
     """The output settings in which this request departs from the run's."""
+
+    @field_validator("arrival_s")
+    @classmethod
+    def _refuse_dates(cls, arrival_s: float | None) -> float | None:
+        if arrival_s and arrival_s > LATEST_ARRIVAL_S:
+            raise ValueError(
+                f"arrival_s is {arrival_s:.0f}, over a year. Count from the start of the run."
+            )
+        return arrival_s
 
     @field_validator("output")
     @classmethod

@@ -3,8 +3,6 @@
 from stepscope.analysis.units import format_bytes, format_count, format_ms
 from stepscope.workloads.preview import Prediction, Preview
 
-NO_PREDICTION = "Memory is predicted once the model's config has been downloaded."
-
 
 def headline(preview: Preview) -> str:
     span = f", arriving over {format_ms(preview.duration_s * 1000)}" if preview.duration_s else ""
@@ -16,10 +14,6 @@ def cache_line(fit: Prediction) -> str:
     if fit.plan is None:
         return each
     return f"The cache holds {format_count(fit.plan.capacity_tokens, 'token')}. {each}"
-
-
-def fits_line(fit: Prediction) -> str:
-    return f"Fits in the {format_bytes(fit.free_bytes)} that is free."
 
 
 def too_long_line(preview: Preview) -> str | None:

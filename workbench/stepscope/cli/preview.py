@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analysis.preview_text import cache_line, fits_line, headline, too_long_line
+from stepscope.analysis.preview_text import cache_line, headline, too_long_line
 from stepscope.analysis.units import MISSING, format_bytes, format_number
 from stepscope.cli.flags import add_settings, config_from
 from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table, printable
@@ -82,4 +82,5 @@ def _row(glimpse: Glimpse) -> list[object]:
 
 def _fit_lines(fit: Prediction) -> list[str]:
     sizes = f"KV cache {format_bytes(fit.kv_bytes)}, weights {format_bytes(fit.weight_bytes)}."
-    return [sizes, cache_line(fit), fit.problem or fits_line(fit)]
+    verdict = fit.problem or f"Fits in the {format_bytes(fit.free_bytes)} that is free."
+    return [sizes, cache_line(fit), verdict]

@@ -7,9 +7,7 @@ import streamlit as st
 
 from stepscope.analysis import figures
 from stepscope.analysis.preview_text import (
-    NO_PREDICTION,
     cache_line,
-    fits_line,
     headline,
     too_long_line,
 )
@@ -46,7 +44,7 @@ def _preview(
 def show_fit(preview: Preview) -> None:
     fit = preview.fit
     if fit is None:
-        st.caption(NO_PREDICTION)
+        st.caption("Memory is predicted once the model's config has been downloaded.")
         return
     with st.container(horizontal=True):
         st.metric("KV cache", format_bytes(fit.kv_bytes))
@@ -56,7 +54,7 @@ def show_fit(preview: Preview) -> None:
         show_error(fit.problem)
         return
     if fit.free_bytes is not None:
-        st.success(fits_line(fit), icon=":material/check_circle:")
+        st.success("Fits in the device's free memory.", icon=":material/check_circle:")
     if line := too_long_line(preview):
         (st.info if preview.clip else st.warning)(literal(line), icon=":material/content_cut:")
 

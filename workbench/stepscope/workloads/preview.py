@@ -22,7 +22,6 @@ FIRST_REQUESTS = 5
 LONGEST_EXCERPT = 200
 # More text than this would keep the user waiting for seconds.
 MOST_CHARACTERS_COUNTED = 2_000_000
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _UNBOUNDED = sys.maxsize
 
 
@@ -114,7 +113,7 @@ def _tokenizer(config: RunConfig, characters: int) -> Tokenizer | None:
     if built_in_config(config):
         return stand_in_tokenizer(config)
     folder = hub.local_folder(config.model)
-    if folder and not any((folder / name).exists() for name in TOKENIZER_FILES):
+    if folder and not hub.has_tokenizer(folder):
         return stand_in_tokenizer(config)
     if folder and 0 < characters <= MOST_CHARACTERS_COUNTED:
         return folder_tokenizer(folder)

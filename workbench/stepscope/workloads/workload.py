@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from itertools import count
 from typing import NamedTuple
 
 from stepscope.config import RunConfig
@@ -91,9 +92,10 @@ class Workload:
 
     def unsent(self, index: int) -> Iterator[PreparedRequest]:
         """This request and the turns after it, for the record of a cancelled run."""
-        yield self._not_running(index, self.turns[index].prompt, self.times.get(index, 0.0))
-        if self.continues(index):
-            yield from self.unsent(index + 1)
+        for turn in count(index):
+            yield self._not_running(turn, self.turns[turn].prompt, self.times.get(index, 0.0))
+            if not self.continues(turn):
+                return
 
     def _add_conversation(self, spec: RequestSpec) -> None:
         max_tokens = self._max_tokens(spec)
