@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from numpy.typing import NDArray
 
 from stepscope.analysis import figures
-from stepscope.analysis.block_map import BlockMap, Flags, Ints
+from stepscope.analysis.block_map import BlockMap, Ints
 from stepscope.analysis.figures import base_figure, translucent
+from stepscope.analysis.units import format_count
 
 OWNER_COLOURS = (
     figures.BLUE,
@@ -31,22 +33,31 @@ MOST_GAUGES = 1024
 """Up to here a cell is a gauge that shows its fill; beyond, cells are too small for that."""
 MOST_LABELLED = 256
 _WIDTH_TO_HEIGHT = 3.5
+_HOVER = "Block %{customdata:,}: %{text}<extra></extra>"
 
 
-def block_map_figure(blocks: BlockMap) -> go.Figure:
-    """Each point's customdata begins with its block's number."""
+def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
+    """Each point's customdata is its block. `grouped` brings each request's blocks together."""
     columns = _columns(blocks)
     rows = math.ceil(blocks.blocks / columns)
     figure = base_figure(
         height=min(max(rows * 30, 72), 400) + 48,
+        margin={"l": 0, "r": 0},
         barmode="overlay",
         hovermode="closest",
         legend={"itemclick": False, "itemdoubleclick": False, "traceorder": "normal"},
-        xaxis={"visible": False, "autorange": True},
+        xaxis={"visible": False, "autorangeoptions": {"minallowed": 0, "maxallowed": columns}},
         yaxis={"visible": False, "autorange": "reversed"},
     )
+    order = _by_owner(blocks) if grouped else np.arange(blocks.blocks, dtype=np.int32)
     draw = _gauges if blocks.blocks <= MOST_GAUGES else _tiles
-    return figure.add_traces([*draw(blocks, columns), *_legend(blocks)])
+    return figure.add_traces([*draw(blocks, order, columns), *_legend(blocks)])
+
+
+def _by_owner(blocks: BlockMap) -> Ints:
+    """The shared blocks, each request's own, the cached, and the free."""
+    keys = (-blocks.fill, blocks.owner, blocks.holders == 1, blocks.cached, blocks.free)
+    return np.lexsort(keys).astype(np.int32)
 
 
 def _columns(blocks: BlockMap) -> int:
@@ -62,42 +73,40 @@ def _kinds(blocks: BlockMap) -> Ints:
     return np.select(states, [SHARED, CACHED, FREE], blocks.owner % len(OWNER_COLOURS))
 
 
-def _gauges(blocks: BlockMap, columns: int) -> list[go.Bar]:
+def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[go.Bar | go.Scatter]:
     """A pale bar for each block, and over it a solid one as long as its fill."""
-    numbers = np.arange(blocks.blocks)
-    row, column = np.divmod(numbers, columns)
-    kinds = _kinds(blocks)
+    row, column = np.divmod(np.arange(blocks.blocks), columns)
+    kinds, held = _kinds(blocks)[order], blocks.holders[order] > 0
+    fill = held * blocks.fill[order] / blocks.block_size
     length = 1 - 0.003 * max(columns, 3)
-    bars: dict[str, Any] = {"orientation": "h", "y": row, "base": column, "width": 0.86}
-    cells = go.Bar(
-        **bars,
-        x=np.full(blocks.blocks, length),
-        marker={"color": kinds, "line_width": 0, **_scale(_PALE, "cmin", "cmax")},
-        customdata=[[block] for block in range(blocks.blocks)],
-        hovertext=[describe_block(blocks, block) for block in range(blocks.blocks)],
-        hoverinfo="text",
-        showlegend=False,
-    )
-    fills = go.Bar(
-        **bars,
-        x=length * blocks.fill * (blocks.holders > 0) / blocks.block_size,
-        marker={"color": kinds, "line_width": 0, **_scale(_SOLID, "cmin", "cmax")},
-        hoverinfo="skip",
-        showlegend=False,
-    )
-    if blocks.blocks > MOST_LABELLED:
-        return [cells, fills]
-    held = np.flatnonzero(blocks.holders)
-    labels = go.Scatter(
-        x=column[held] + length / 2,
-        y=row[held],
-        text=[_label(blocks, block, roomy=columns <= 8) for block in held],
-        mode="text",
-        textfont={"size": 12},
-        hoverinfo="skip",
-        showlegend=False,
-    )
-    return [cells, fills, labels]
+
+    def bars(lengths: Any, colours: list[str], **hover: Any) -> go.Bar:
+        marker = {"color": kinds, "line_width": 0, **_scale(colours, "cmin", "cmax")}
+        place = {"orientation": "h", "y": row, "base": column, "width": 0.86}
+        return go.Bar(x=lengths, marker=marker, showlegend=False, **place, **hover)
+
+    def labels(chosen: Any, colour: str | None) -> go.Scatter:
+        return go.Scatter(
+            x=column[chosen] + length / 2,
+            y=row[chosen],
+            text=[_label(blocks, block, roomy=columns <= 8) for block in order[chosen]],
+            mode="text",
+            textfont={"size": 12, "color": colour},
+            hoverinfo="skip",
+            showlegend=False,
+        )
+
+    hover = {"customdata": order, "text": _descriptions(blocks)[order], "hovertemplate": _HOVER}
+    traces = [
+        bars(np.full(blocks.blocks, length), _PALE, textposition="none", **hover),
+        bars(length * fill, _SOLID, hoverinfo="skip"),
+    ]
+    if blocks.blocks <= MOST_LABELLED:
+        # On a pale cell the label takes the theme's colour; on a solid one it cannot.
+        solid, shared = fill > 0.5, kinds == SHARED
+        traces += [labels(held & ~solid, None), labels(solid & ~shared, "#10151f")]
+        traces.append(labels(solid & shared, "white"))
+    return traces
 
 
 def _label(blocks: BlockMap, block: int, *, roomy: bool) -> str:
@@ -108,40 +117,43 @@ def _label(blocks: BlockMap, block: int, *, roomy: bool) -> str:
     return str(blocks.owner[block])
 
 
-def describe_block(blocks: BlockMap, block: int) -> str:
-    if blocks.cached[block]:
-        return f"Block {block:,}: cached, for a later prompt that begins alike"
-    if not blocks.holders[block]:
-        return f"Block {block:,}: free"
-    owners = blocks.owners(block)
-    listed = ", ".join(map(str, owners[:8])) + (", …" if len(owners) > 8 else "")
-    who = f"shared by requests {listed}" if len(owners) > 1 else f"request {listed}"
-    return f"Block {block:,}: {who}; {blocks.fill[block]:,} of {blocks.block_size:,} slots filled"
+def _descriptions(blocks: BlockMap) -> NDArray[np.object_]:
+    """By block. Brief, since a large map sends 50,000 of them."""
+    words = np.array(["free", "cached"], object)[blocks.cached.astype(int)]
+    held = np.flatnonzero(blocks.holders)
+    facts = np.column_stack([blocks.owner, blocks.holders, blocks.fill])[held].tolist()
+    words[held] = [
+        f"shared by request {owner} and {format_count(holders - 1, 'other')}"
+        if holders > 1
+        else f"request {owner}, {fill}/{blocks.block_size} filled"
+        for owner, holders, fill in facts
+    ]
+    return words
 
 
-def _tiles(blocks: BlockMap, columns: int) -> list[go.Heatmap]:
+def _tiles(blocks: BlockMap, order: Ints, columns: int) -> list[go.Heatmap]:
     """One flat colour for each block, pale if it is less than half full."""
-    shades = _kinds(blocks) + len(_SOLID) * (2 * blocks.fill < blocks.block_size)
-    facts = np.column_stack([np.arange(blocks.blocks), blocks.owner, blocks.holders, blocks.fill])
-    padding = -blocks.blocks % columns
-    facts = np.pad(facts.astype(np.int32), ((0, padding), (0, 0))).reshape(-1, columns, 4)
+    colours = [translucent(figures.GREY, 0), *_SOLID, *_PALE]
+    shades = 1 + _kinds(blocks) + len(_SOLID) * (2 * blocks.fill < blocks.block_size)
 
-    def layer(shown: Flags, words: str) -> go.Heatmap:
-        z = np.pad(np.where(shown, shades, np.nan), (0, padding), constant_values=np.nan)
-        return go.Heatmap(
-            z=z.astype(np.float32).reshape(-1, columns),
-            customdata=facts if "customdata[1]" in words else facts[..., :1],
-            hovertemplate=f"Block %{{customdata[0]:,}}: {words}<extra></extra>",
-            hoverongaps=False,
-            showscale=False,
-            xgap=int(columns <= 128),
-            ygap=int(columns <= 128),
-            **_scale(_SOLID + _PALE, "zmin", "zmax"),
-        )
+    def grid(values: NDArray[Any], beyond_the_end: Any) -> NDArray[Any]:
+        padding = np.full(-blocks.blocks % columns, beyond_the_end, values.dtype)
+        return np.append(values, padding).reshape(-1, columns)
 
-    held = "request %{customdata[1]}, holders %{customdata[2]}; %{customdata[3]} slots filled"
-    layers = [(blocks.holders > 0, held), (blocks.cached, "cached"), (blocks.free, "free")]
-    return [layer(shown, words) for shown, words in layers if shown.any()]
+    gap = int(columns <= 128)
+    tiles = go.Heatmap(
+        z=grid(shades[order].astype(np.uint8), 0),
+        x0=0.5,
+        dx=1,
+        customdata=grid(order, blocks.blocks),
+        text=grid(_descriptions(blocks)[order], "beyond the end of the pool"),
+        hovertemplate=_HOVER,
+        showscale=False,
+        xgap=gap,
+        ygap=gap,
+        **_scale(colours, "zmin", "zmax"),
+    )
+    return [tiles]
 
 
 def _scale(colours: list[str], least: str, most: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ A cause names the step's work, then whatever disturbed it.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from stepscope_storage.reader import RunReader
 
 NOTABLE_SHARE = 0.2
 """An interruption is named when it took this much of its step."""
-MOST_NAMED_REQUESTS = 3
+MOST_NAMED_REQUESTS = 2
 _STEPS_AT_ONCE = 20_000
 
 Phrases = Iterator[tuple[int, str]]
@@ -34,7 +35,7 @@ def step_causes(
     bulk = bulk_tokens(rows) > 0
     causes = dict(_decoding(rows[~bulk], usual))
     causes.update(_bulk_work(reader, rows[bulk]) if keeps_cache(reader) else _uncached(rows[bulk]))
-    for step, disturbance in _disturbances(rows, usual):
+    for step, disturbance in chain(_interruptions(rows), _slowness(rows, usual)):
         causes[step] = f"{causes[step].removeprefix('ordinary ')}; {disturbance}"
     return pd.Series([causes[step] for step in rows.index.tolist()], steps.index, str)
 
@@ -47,8 +48,10 @@ def keeps_cache(reader: RunReader) -> bool:
 def _decoding(rows: pd.DataFrame, usual: Usual) -> Phrases:
     """A step is heavy when it was slow beside the whole run, and its work accounts for that."""
     heavy = np.minimum(rows["explained_ms"], rows["busy_ms"]) > SLOW * usual.step_ms
+    heavy &= usual.peers_ms(rows).notna() | (rows["busy_ms"] <= SLOW * rows["explained_ms"])
     batches = rows.loc[~heavy, "decode_tokens"]
-    plain = {n: f"ordinary decoding for {format_count(n, 'request')}" for n in batches.unique()}
+    words = "decoding for" if np.isnan(usual.step_ms) else "ordinary decoding for"
+    plain = {n: f"{words} {format_count(n, 'request')}" for n in batches.unique()}
     yield from zip(batches.index.tolist(), batches.map(plain).tolist(), strict=True)
 
     rows = rows[heavy]
@@ -62,12 +65,16 @@ def _decoding(rows: pd.DataFrame, usual: Usual) -> Phrases:
 
 def _bulk_work(reader: RunReader, rows: pd.DataFrame) -> Phrases:
     for first in range(0, len(rows), _STEPS_AT_ONCE):
-        some = rows.iloc[first : first + _STEPS_AT_ONCE]
-        work = span_work(reader, some.index)
+        some = rows.index[first : first + _STEPS_AT_ONCE]
+        work = span_work(reader, some)
         prefills, recomputations = _by_step(work, "prefill"), _by_step(work, "recomputed")
-        for step, decoded in zip(some.index.tolist(), some["decode_tokens"].tolist(), strict=True):
-            parts = [*_prefills(prefills[step]), *_recomputations(recomputations[step])]
-            yield step, ("shared with " if decoded else "") + " and ".join(parts)
+        decoding = (work["count"] > 0) & (work["prefill"] + work["recomputed"] == 0)
+        shared = set(work.loc[decoding, "step"].unique().tolist())
+        for step in some.tolist():
+            parts = [_name("prefill", prefills[step])] if step in prefills else []
+            if step in recomputations:
+                parts.append(f"{_name('recomputation', recomputations[step])} after eviction")
+            yield step, ("shared with " if step in shared else "") + " and ".join(parts)
 
 
 def _by_step(work: pd.DataFrame, part: str) -> dict[int, list[tuple[int, int]]]:
@@ -77,25 +84,14 @@ def _by_step(work: pd.DataFrame, part: str) -> dict[int, list[tuple[int, int]]]:
     return shares
 
 
-def _prefills(shares: list[tuple[int, int]]) -> list[str]:
+def _name(work: str, shares: list[tuple[int, int]]) -> str:
     if len(shares) <= MOST_NAMED_REQUESTS:
-        return [f"request {request}'s {tokens:,}-token prefill" for request, tokens in shares]
-    return [f"the prefill of {_crowd(shares)}"]
-
-
-def _recomputations(shares: list[tuple[int, int]]) -> list[str]:
-    if len(shares) <= MOST_NAMED_REQUESTS:
-        return [
-            f"request {request}'s {tokens:,}-token recomputation after its eviction"
-            for request, tokens in shares
-        ]
-    return [f"the recomputation of {_crowd(shares)} after their eviction"]
-
-
-def _crowd(shares: list[tuple[int, int]]) -> str:
+        return " and ".join(f"request {each}'s {tokens:,}-token {work}" for each, tokens in shares)
     request, most = max(shares, key=lambda share: share[1])
     total = sum(tokens for _, tokens in shares)
-    return f"{len(shares):,} requests ({total:,} tokens, {most:,} of them request {request}'s)"
+    return (
+        f"the {total:,}-token {work} of {len(shares):,} requests ({most:,} for request {request})"
+    )
 
 
 def _uncached(rows: pd.DataFrame) -> Phrases:
@@ -106,7 +102,7 @@ def _uncached(rows: pd.DataFrame) -> Phrases:
         yield step, " and ".join(parts)
 
 
-def _disturbances(rows: pd.DataFrame, usual: Usual) -> Phrases:
+def _interruptions(rows: pd.DataFrame) -> Phrases:
     for column, words in (
         ("gc_ms", "garbage collection took"),
         ("recorder_wait_ms", "the recorder fell behind and held it for"),
@@ -116,13 +112,26 @@ def _disturbances(rows: pd.DataFrame, usual: Usual) -> Phrases:
     yield from ((step, "a kernel was compiled") for step in rows.index[rows["compiled"]])
     yield from ((step, "the profiler was on") for step in rows.index[rows["profiled"]])
 
+
+def _slowness(rows: pd.DataFrame, usual: Usual) -> Phrases:
+    """A delay is named when what it took beyond the usual is most of the step's excess."""
     calm = rows[~(rows["compiled"] | rows["profiled"])]
     slow = calm[calm["busy_ms"] > SLOW * calm["explained_ms"]]
+    most_of_excess = (slow["busy_ms"] - slow["explained_ms"]) / 2
+
     outside = slow["busy_ms"] - slow["device_ms"]
-    on_host = outside - usual.outside_device_ms > (slow["busy_ms"] - slow["explained_ms"]) / 2
+    on_host = outside - usual.outside_device_ms > most_of_excess
     for step, ms in _pairs(outside[on_host]):
         yield step, f"held up by the host, not the device: {format_ms(ms)} outside the forward pass"
-    for step, times in _pairs((slow["busy_ms"] / slow["explained_ms"])[~on_host]):
+
+    idle = slow["step_ms"] - slow["host_cpu_ms"] - slow["recorder_wait_ms"]
+    starved = idle - usual.idle_share * slow["explained_ms"] > most_of_excess
+    # Some systems' CPU clocks are too coarse to have ticked in a step.
+    starved &= ~on_host & (slow["host_cpu_ms"] > 0)
+    for step, ms in _pairs(idle[starved]):
+        yield step, f"the engine's thread was off the CPU for {format_ms(ms)}"
+
+    for step, times in _pairs((slow["busy_ms"] / slow["explained_ms"])[~on_host & ~starved]):
         slower = f"{format_number(round(times, 1))}× as long as its work accounts for"
         yield step, f"{slower}, and the record does not say why"
 

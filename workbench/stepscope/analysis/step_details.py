@@ -6,9 +6,8 @@ from stepscope.analysis.causes import keeps_cache
 from stepscope.analysis.spans import span_work
 from stepscope.analysis.timeline import describe_eviction
 from stepscope.analysis.units import format_count
-from stepscope.analysis.waits import PAUSED, REASONS, paused_at
 from stepscope_storage.reader import RunReader
-from stepscope_storage.rows import RequestEvent, StepRow
+from stepscope_storage.rows import RequestEvent
 
 _ENDINGS = {
     "eos": "finished with an end-of-sequence token",
@@ -26,16 +25,15 @@ class Participant(NamedTuple):
     cache_tokens: int
 
 
-def participants(reader: RunReader, row: StepRow) -> list[Participant]:
-    """The requests that were running or paused, those with the most to compute first."""
-    paused = paused_at(reader, row)
+def participants(reader: RunReader, step: int) -> list[Participant]:
+    """The requests that the step computed tokens for, those with the most first."""
     cached = keeps_cache(reader)
     found = []
-    spans = span_work(reader, [row.step]).drop(columns="step").to_numpy().tolist()
+    spans = span_work(reader, [step]).drop(columns="step").to_numpy().tolist()
     for request, start, count, prompt, prefill, recomputed in spans:
         if not count:
-            activity = PAUSED if request in paused else REASONS["step_budget"]
-        elif not cached:
+            continue
+        if not cached:
             activity = "computing all its tokens, as there is no cache"
         elif recomputed:
             activity = "recomputing what it lost when it was evicted"

@@ -24,7 +24,7 @@ RATES = {
     "prefill_tokens": ("prefill", figures.PREFILL),
     "recomputed_tokens": ("recomputed", figures.VIOLET),
 }
-_CLOCK = {"title": {"text": "Seconds into the run"}}
+_CLOCK = {"title": {"text": "Seconds into the run"}, "rangemode": "nonnegative"}
 _MOST_GAPPED_ROWS = 120
 
 
@@ -43,6 +43,7 @@ def timeline_figure(phases: Sequence[Phase]) -> go.Figure:
             "title": {"text": "Request"},
             "autorange": "reversed",
             "showgrid": False,
+            "tickformat": ",d",
             "dtick": 1 if rows <= 24 else None,
         },
     )
@@ -68,13 +69,17 @@ def timeline_figure(phases: Sequence[Phase]) -> go.Figure:
 def queues_figure(series: pd.DataFrame) -> go.Figure:
     """`series` has time_s and each of QUEUES."""
     figure = _over_time("Requests")
+    if series[list(QUEUES)].to_numpy().max() < 6:
+        figure.update_yaxes(dtick=1)
+    # A step's counts hold until its time, so the first step's need a start.
+    series = pd.concat([series.head(1).assign(time_s=0.0), series])
     for name, colour in QUEUES.items():
         if name != "paused" or series[name].any():
             figure.add_scatter(
                 name=name,
                 x=series["time_s"].to_numpy(),
                 y=series[name].to_numpy(),
-                mode="lines" if len(series) > 1 else "markers",
+                mode="lines",
                 line={"color": colour, "shape": "vh"},
             )
     return figure

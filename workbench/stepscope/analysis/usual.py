@@ -1,5 +1,6 @@
 """What a step usually takes in a given run, so that "slow" has something to be measured against."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,7 +15,7 @@ SLOW = 1.5
 FEWEST_PEERS = 5
 SAMPLED_STEPS = 5_000
 _COLUMNS = (
-    *("step_ms", "device_ms", "gc_ms", "recorder_wait_ms", "compiled", "profiled"),
+    *("step_ms", "device_ms", "host_cpu_ms", "gc_ms", "recorder_wait_ms", "compiled", "profiled"),
     *("prefill_tokens", "recomputed_tokens", "decode_tokens", "kv_read_tokens"),
 )
 
@@ -31,6 +32,8 @@ class Usual:
     context: float
     """Cache entries read for each decoded token."""
     outside_device_ms: float
+    idle_share: float
+    """The share of a step in which the engine's thread does not run. NaN on a GPU."""
     by_work: "pd.Series[float]"
     """Median step time for each kind of work that the run did often enough, prefill included."""
 
@@ -44,11 +47,14 @@ class Usual:
         plain = calm[(bulk_tokens(calm) == 0) & (calm["decode_tokens"] > 0)]
         if len(plain) < FEWEST_PEERS:
             plain = plain.iloc[:0]
+        run = reader.description()
+        idle_share = float((1 - plain["host_cpu_ms"] / plain["step_ms"]).median())
         return cls(
             step_ms=float(busy_ms(plain).median()),
             batch=float(plain["decode_tokens"].median()),
             context=float(context(plain).median()),
             outside_device_ms=float((busy_ms(plain) - plain["device_ms"]).clip(lower=0).median()),
+            idle_share=idle_share if run and run.device == "cpu" else math.nan,
             by_work=peers.loc[peers["size"] >= FEWEST_PEERS, "median"],
         )
 

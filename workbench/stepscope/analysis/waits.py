@@ -1,5 +1,7 @@
 """Who was waiting, and what for. Requests are admitted strictly from the head of the queue."""
 
+from collections.abc import Iterable
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import pandas as pd
@@ -10,7 +12,7 @@ from stepscope_storage.reader import RunReader
 from stepscope_storage.rows import RequestEventKind, StepRow
 
 REASONS = {
-    "no_blocks": "no blocks: too few were free for its tokens",
+    "no_blocks": "no blocks: too few could be spared for its tokens",
     "no_slot": "no slot: as many requests were running as the batch or the static cache holds",
     "step_budget": "step budget: the requests ahead used all the tokens that a step may compute",
     "static_batch": "static batch: nobody joins until the running batch has ended",
@@ -21,26 +23,36 @@ PAUSED = "paused: it needed another block, and those left were kept for older re
 
 class Waiter(NamedTuple):
     request: int
-    since_s: float
-    evicted: bool
     cause: str
+    state: str
+    """queued, evicted, paused or skipped."""
+    waited_ms: float
 
 
-def queue_at(reader: RunReader, row: StepRow) -> list[Waiter]:
-    """The queue that the step left unserved, head first."""
-    if not row.waiting:
-        return []
-    queue = _queue(reader, row.step)
-    return [
-        Waiter(request, since_s, kind == "evicted", _cause(place, row.wait_reason))
-        for place, (request, since_s, kind) in enumerate(
-            queue[["request", "time_s", "kind"]].itertuples(index=False)
+def waiters(reader: RunReader, row: StepRow) -> list[Waiter]:
+    """Those who sat the step out, then the queue that it left unserved, from its head."""
+
+    def listed(events: pd.DataFrame, causes: Iterable[str]) -> list[Waiter]:
+        waited_ms = 1000 * (row.time_s - events["time_s"])
+        return list(
+            map(
+                Waiter,
+                events["request"],
+                causes,
+                events["kind"].replace("arrived", "queued"),
+                waited_ms,
+            )
         )
+
+    found = listed(_latest_events(reader, row.step, "paused"), repeat(PAUSED)) if row.paused else []
+    _, requests, _, counts = reader.spans_at([row.step]).T
+    skipped = set(requests[counts == 0].tolist()) - {paused.request for paused in found}
+    found += [
+        Waiter(each, REASONS["step_budget"], "skipped", row.step_ms) for each in sorted(skipped)
     ]
-
-
-def paused_at(reader: RunReader, row: StepRow) -> set[int]:
-    return set(_latest_events(reader, row.step, "paused")["request"]) if row.paused else set()
+    if row.wait_reason:
+        found += listed(_queue(reader, row.step), chain([REASONS[row.wait_reason]], repeat(BEHIND)))
+    return found
 
 
 def wait_causes(reader: RunReader, request: int, first: int, end: int) -> dict[str, float]:
@@ -57,10 +69,6 @@ def wait_causes(reader: RunReader, request: int, first: int, end: int) -> dict[s
     causes = steps["wait_reason"].map(REASONS).where(ahead == 0, BEHIND)
     totals = steps["step_ms"].groupby(causes).sum().sort_values(ascending=False)
     return dict(zip(totals.index, totals, strict=True))
-
-
-def _cause(place: int, reason: str | None) -> str:
-    return BEHIND if place else REASONS.get(reason or "", "the record does not say")
 
 
 def _queue(reader: RunReader, step: int) -> pd.DataFrame:

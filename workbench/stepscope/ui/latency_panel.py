@@ -65,25 +65,26 @@ def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | N
 
 def _distribution(values: "pd.Series[float]", colour: str, limit: float | None) -> go.Figure:
     """The share of requests that took at most each time."""
-    ordered = np.sort(values)
+    unit, unit_ms = ("s", 1000) if values.max() >= 2000 else ("ms", 1)
+    ordered = np.sort(values) / unit_ms
     ranks = np.unique(np.linspace(0, len(ordered) - 1, MOST_POINTS).round().astype(int))
     figure = figures.base_figure(
         220,
         margin={"t": 8},
-        xaxis={"title": {"text": "ms"}, "rangemode": "tozero"},
+        xaxis={"title": {"text": unit}, "rangemode": "tozero"},
         yaxis={"title": {"text": "Requests within"}, "tickformat": ".0%", "range": [0, 1.04]},
     )
     figure.add_scatter(
-        x=np.append(ordered[0], ordered[ranks]),
-        y=np.append(0, (ranks + 1) / len(ordered)),
+        x=[ordered[0], *ordered[ranks], 1.08 * ordered[-1]],
+        y=[0, *(ranks + 1) / len(ordered), 1],
         mode="lines",
         line={"color": colour, "shape": "hv"},
         fill="tozeroy",
         fillcolor=figures.translucent(colour, 0.15),
-        hovertemplate="%{y:.0%} within %{x:,.3~r} ms<extra></extra>",
+        hovertemplate=f"%{{y:.0%}} within %{{x:,.3~r}} {unit}<extra></extra>",
     )
     if limit is not None:
-        figure.add_vline(limit, line={"color": figures.RED, "dash": "dash", "width": 1.5})
+        figure.add_vline(limit / unit_ms, line={"color": figures.RED, "dash": "dash", "width": 1.5})
     return figure
 
 

@@ -27,15 +27,24 @@ PARTS = {
 def memory_panel(view: RunView) -> None:
     row = scrubber(view, "memory", "Fullest step", lambda: fullest_step(view.reader))
     _usage(view.setup, row)
-    st.subheader(f"Blocks at step {row.step:,}", anchor=False)
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        st.subheader(f"Blocks at step {row.step:,}", anchor=False)
+        grouped = st.toggle(
+            "Group by request",
+            key="group-blocks",
+            persist_state="session",
+            help="Off, the blocks are in the order in which they lie in memory.",
+        )
     st.caption(_about_the_map(view, row))
     blocks = block_map_at(view.reader, view.setup, row)
-    chart(block_map_figure(blocks), key=f"block-map-{view.run.id}")
+    chart(block_map_figure(blocks, grouped=grouped), key=f"block-map-{view.run.id}")
 
     account = memory_account(view.setup, row)
     st.subheader(f"Where the {format_bytes(row.memory_bytes)} went", anchor=False)
-    chart(_account_figure(account), key=f"memory-account-{view.run.id}")
-    st.markdown(_account_table(account))
+    table, picture = st.columns([3, 2], gap="medium")
+    table.markdown(_account_table(account))
+    with picture:
+        chart(_account_figure(account), key=f"memory-account-{view.run.id}")
     measured = "the whole process's" if view.setup.device == "cpu" else "measured on the device"
     st.caption(f"Memory is {measured}; {format_bytes(row.memory_free_bytes)} more was free.")
     if account.everything_else < 0:
@@ -97,21 +106,28 @@ def _about_the_map(view: RunView, row: StepRow) -> str:
 def _account_figure(account: MemoryAccount) -> go.Figure:
     """The pool has a bar of its own, since beside the weights it is often a sliver."""
     figure = figures.base_figure(
-        130,
+        290,
+        margin={"t": 4},
         barmode="stack",
         barnorm="fraction",
-        legend={"traceorder": "normal", "itemclick": False, "itemdoubleclick": False},
-        xaxis={"visible": False, "fixedrange": True, "range": [0, 1]},
-        yaxis={"autorange": "reversed", "fixedrange": True, "ticksuffix": "  "},
+        legend={
+            "orientation": "v",
+            "x": 1,
+            "yanchor": "top",
+            "traceorder": "normal",
+            "itemclick": False,
+            "itemdoubleclick": False,
+        },
+        xaxis={"fixedrange": True},
+        yaxis={"visible": False, "fixedrange": True, "range": [1, 0]},
     )
     bars = ["All memory", f"KV pool, {format_bytes(account.pool)}"]
     for (name, (colour, _)), size in zip(PARTS.items(), account, strict=True):
         within = bars[:1] if name in ("Weights", "Everything else") else bars
         figure.add_bar(
             name=name,
-            orientation="h",
-            y=within,
-            x=[max(size, 0)] * len(within),
+            x=within,
+            y=[max(size, 0)] * len(within),
             marker={"color": colour, "line_width": 0},
             hovertemplate=f"{name}: {format_bytes(size)}<extra></extra>",
         )

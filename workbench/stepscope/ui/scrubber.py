@@ -11,48 +11,69 @@ from stepscope_storage.rows import StepRow
 
 def scrubber(view: RunView, name: str, landmark: str, find_landmark: Callable[[], int]) -> StepRow:
     """The chosen step. With no choice, a live run shows its newest and others their landmark."""
-    following = selected_step() is None
-    step = find_landmark() if following and not view.live else view.step
-    last = view.steps - 1
-    # A slider whose range changes is a new widget, and would drop the user's drag.
-    end = 1 << max(last.bit_length(), 6) if view.live else max(last, 1)
-    slider, typed = f"{name}-scrubber", f"{name}-step"
-    st.session_state[slider] = st.session_state[typed] = step
-
-    def choose(key: str) -> None:
-        show_step(min(st.session_state[key], last))
-
+    chosen = selected_step() is not None
+    step = view.step if chosen or view.live else find_landmark()
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
-        st.slider(
-            "Scrub through the run",
-            0,
-            end,
-            key=slider,
-            on_change=choose,
-            args=[slider],
-            format="step %d",
-            label_visibility="collapsed",
-        )
-        st.number_input(
-            "Step",
-            0,
-            key=typed,
-            on_change=choose,
-            args=[typed],
-            width=150,
-            label_visibility="collapsed",
-        )
+        _controls(view, name, step if chosen or not view.live else None)
         st.button(
             "Follow the newest" if view.live else landmark,
             icon=":material/fast_forward:" if view.live else ":material/my_location:",
             key=f"{name}-landmark",
-            disabled=following,
+            disabled=not chosen,
             on_click=show_step,
             args=[None],
         )
     row = view.reader.step(step)
     assert row is not None, "steps are recorded without gaps"
     return row
+
+
+def _controls(view: RunView, name: str, step: int | None) -> None:
+    """With no step they rest at the end: controls that moved would be hard to take hold of."""
+    last = view.steps - 1
+    # A slider whose range changes is a new widget and drops the user's drag, so it grows in leaps.
+    leap = 1 << max(last.bit_length() - 3, 4)
+    end = (last // leap + 1) * leap if view.live else max(last, 1)
+    position = end if step is None else step
+    slider, typed = _key(f"{name}-scrubber", position), _key(f"{name}-step", step)
+
+    def choose(key: str) -> None:
+        value = st.session_state[key]
+        show_step(None if value is None else min(value, last))
+
+    st.slider(
+        "Scrub through the run",
+        0,
+        end,
+        position,
+        key=slider,
+        on_change=choose,
+        args=[slider],
+        format="step %d",
+        label_visibility="collapsed",
+    )
+    st.number_input(
+        "Step",
+        0,
+        value=step,
+        placeholder="Newest",
+        key=typed,
+        on_change=choose,
+        args=[typed],
+        width=150,
+        label_visibility="collapsed",
+    )
+
+
+def _key(name: str, value: int | None) -> str:
+    """A widget's key, renewed when the widget must move to `value` from elsewhere.
+
+    Were its state set instead, a refresh already on its way would report the old value as a change.
+    """
+    generation = st.session_state.get(name, 0)
+    if st.session_state.get(f"{name}-{generation}", value) != value:
+        st.session_state[name] = generation = generation + 1
+    return f"{name}-{generation}"
 
 
 def show_step(step: int | None) -> None:

@@ -10,7 +10,7 @@ from stepscope.analysis.memory import bytes_read, ceiling_share
 from stepscope.analysis.step_details import changes, participants
 from stepscope.analysis.units import format_bytes, format_ms, format_share
 from stepscope.analysis.usual import Usual
-from stepscope.analysis.waits import queue_at
+from stepscope.analysis.waits import waiters
 from stepscope.ui.links import page_link
 from stepscope.ui.run_view import RunView
 from stepscope.ui.scrubber import scrubber, show_step
@@ -38,10 +38,13 @@ def step_panel(view: RunView) -> None:
     with aside, st.container(key="slowest-steps", gap="xsmall"):
         st.subheader("Slowest steps", anchor=False)
         for step, ms, why in zip(slowest["step"].tolist(), slowest["step_ms"], causes, strict=True):
-            label = f"**Step {step:,}** · {format_ms(ms)}"
-            kind = "primary" if step == row.step else "secondary"
-            st.button(label, key=f"slowest-{step}", type=kind, on_click=show_step, args=[step])
-            st.caption(why)
+            colour = "orange" if step == row.step else "primary"
+            label = f":{colour}[**Step {step:,}**] · {format_ms(ms)}"
+            with st.container(gap=None):
+                st.button(
+                    label, key=f"slowest-{step}", type="tertiary", on_click=show_step, args=[step]
+                )
+                st.caption(why)
 
 
 def _times(setup: RunSetup, row: StepRow, usual: Usual) -> None:
@@ -77,19 +80,11 @@ def _times(setup: RunSetup, row: StepRow, usual: Usual) -> None:
 
 
 def _requests(view: RunView, row: StepRow) -> None:
-    running = participants(view.reader, row)
+    running = participants(view.reader, row.step)
     _table("Who ran", running, ["Request", "Doing", "Tokens computed", "Tokens in the cache"])
     _table("What changed", changes(view.reader, row.step), ["Request", "Event"])
-    waiting = [
-        (
-            waiter.request,
-            waiter.cause,
-            format_ms(1000 * (row.time_s - waiter.since_s)),
-            "its eviction" if waiter.evicted else "its arrival",
-        )
-        for waiter in queue_at(view.reader, row)
-    ]
-    _table("Who waited, and why", waiting, ["Request", "Why", "Waited", "Since"])
+    waiting = [(*waiter[:-1], format_ms(waiter.waited_ms)) for waiter in waiters(view.reader, row)]
+    _table("Who waited", waiting, ["Request", "Why", "State", "For"])
 
 
 def _table(title: str, rows: Sequence[Sequence[object]], columns: list[str]) -> None:
@@ -98,6 +93,8 @@ def _table(title: str, rows: Sequence[Sequence[object]], columns: list[str]) -> 
         st.dataframe(
             pd.DataFrame(rows, columns=columns),
             hide_index=True,
-            column_config={"Request": st.column_config.NumberColumn(width=70, alignment="left")},
+            column_config={
+                "Request": st.column_config.NumberColumn(width=80, alignment="left", pinned=True)
+            },
             key=title,
         )
