@@ -39,7 +39,7 @@ def test_a_runs_step_is_summarised_alone(trace):
 
 def test_the_text_leads_with_the_sentence_and_keeps_names_harmless(trace, tmp_path):
     _, out, _ = trace(engine_trace(sampler="sample\x1b[2J").save(tmp_path / "a.json"))
-    assert out.startswith("GPU busy 98%, 2 launches a step")
+    assert out.startswith("GPU busy 100%, 2 launches a step")
     assert "decode_attention" in out and "\x1b" not in out
 
 

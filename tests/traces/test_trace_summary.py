@@ -54,9 +54,8 @@ def test_kernels_belong_to_the_step_that_launched_them_though_the_host_is_ahead(
 
 def test_a_steps_kinds_add_up_to_its_time(summary):
     trace = summary(engine_trace())
-    assert [step.wall_us for step in trace.steps] == [760, 711, 712]
-    assert [step.kinds_us[Kind.IDLE] for step in trace.steps] == [50, 0, 0]
-    assert [sum(step.kinds_us.values()) for step in trace.steps] == [760, 711, 712]
+    assert [step.wall_us for step in trace.steps] == [710, 711, 712]
+    assert [sum(step.kinds_us.values()) for step in trace.steps] == [710, 711, 712]
     assert trace.steps[0].host_parts_us == {
         "schedule": 20,
         "forward": 40,
@@ -64,9 +63,17 @@ def test_a_steps_kinds_add_up_to_its_time(summary):
         "collect": 558,
     }
     assert headline(trace) == (
-        "GPU busy 98%, 2 launches a step: "
+        "GPU busy 100%, 2 launches a step: "
         "the GPU is the bottleneck, and 56% of its work is matrix products."
     )
+
+
+def test_starting_the_profiler_is_charged_to_no_step_and_no_operator(summary):
+    made = engine_trace()
+    made.operator("aten::fill_", -3000, 2000)
+    trace = summary(made)
+    assert trace.steps[0].kinds_us[Kind.IDLE] == 0
+    assert [row.name for row in trace.operators] == ["aten::view"]
 
 
 def test_whatever_is_launched_under_sample_is_sampling(summary):

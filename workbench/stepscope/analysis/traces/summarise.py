@@ -41,6 +41,8 @@ def summarise(path: Path, progress: Progress = no_progress) -> TraceSummary:
     source, ranges = find_steps(events)
     collects = labelled_ranges(events, COLLECT_LABEL)
     work = work_by_step(events, ranges + collects, has_steps=source != "none")
+    if collects:  # before the engine's first step there is only the profiler's warm-up
+        work[None].calls.clear()
     progress(ASSIGNED_SHARE)
     operators, by_shape = operator_tables([call for part in work.values() for call in part.calls])
     gpus = sorted({kernel.process for kernel in events.kernels}, key=str)
@@ -62,18 +64,13 @@ def _steps(
     ranges = [r for r in ranges if work[r.number].calls or work[r.number].kernels] or ranges
     busy = _busy_time(events)
     waits = Coverage(event for event in events.ranges if event.name == WAIT_LABEL)
-    collect_of = {collect.number: collect for collect in collects}
-    start_of = {step.number: step.start for step in ranges}
-    end_of: dict[int, int] = {}
-    for start, end, number in ranges:
+    collect_time = {collect.number: collect.end - collect.start for collect in collects}
+    for (start, _, number), (begin, end) in zip(
+        ranges, _step_times(ranges, collects, work), strict=True
+    ):
         own = work[number]
-        if collect := collect_of.get(number):
-            own.part_time["collect"] = collect.end - collect.start
-            if collect.start < start_of.get(number + 1, collect.end):  # steps do not overlap
-                end = max(end, collect.end)
-        begin = end_of.get(number - 1, start)
-        device_events = [run.event for run in own.kernels] + own.copies
-        end = end_of[number] = max(begin, end, *(event.end for event in device_events))
+        if number in collect_time:
+            own.part_time["collect"] = collect_time[number]
         wall = end - begin - waits.between(begin, end)
         busy_time = min(wall, fmean(device.between(begin, end) for device in busy))
         kinds = own.device_time if events.kernels else own.host_time
@@ -92,6 +89,27 @@ def _steps(
             | {Kind.IDLE: (wall - busy_time) / 1000},
             host_parts_us={part: time / 1000 for part, time in own.part_time.items()},
         )
+
+
+def _step_times(
+    ranges: list[StepRange], collects: list[StepRange], work: dict[int | None, Work]
+) -> Iterator[tuple[int, int]]:
+    """Each step runs from the end of the one before until its own work is done."""
+    collect_of = {collect.number: collect for collect in collects}
+    start_of = {step.number: step.start for step in ranges}
+    end_of: dict[int, int] = {}
+    for start, end, number in ranges:
+        on_device = [run.event for run in work[number].kernels] + work[number].copies
+        collect = collect_of.get(number)
+        if collect and collect.start > start_of.get(number + 1, collect.end):
+            # The host is a step ahead. Only a window's first step finds the GPU drained, and
+            # the wait for its first work is the profiler's doing.
+            start = min((event.start for event in on_device), default=start)
+        elif collect:
+            end = max(end, collect.end)
+        begin = end_of.get(number - 1, start)
+        end_of[number] = max(begin, end, *(event.end for event in on_device))
+        yield begin, end_of[number]
 
 
 def _busy_time(events: Events) -> list[Coverage]:
