@@ -17,7 +17,9 @@ from stepscope.analysis.summary import summarize
 from stepscope.analysis.traces.library import traces_in
 from stepscope.analysis.units import format_bytes
 from stepscope.errors import InputError
+from stepscope.store import stored_config
 from stepscope_storage import schema
+from stepscope_storage.batches import describe
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.errors import StoreError
 from stepscope_storage.reader import RunReader
@@ -33,7 +35,7 @@ _DATABASE = "run.db"
 # Only names of this form are ever written to disk, so none can lead out of the data folder.
 _TRACE = re.compile(r"traces/\w[\w.-]{0,150}\.pt\.trace\.json(\.gz)?", re.ASCII)
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
-_FINITE = ConfigDict(allow_inf_nan=False)
+_WARY = ConfigDict(allow_inf_nan=False, revalidate_instances="always")
 
 
 class Opened(NamedTuple):
@@ -59,6 +61,8 @@ def open_run(store: Store, source: Path | IO[bytes], name: str) -> Opened:
         try:
             _unpack(source, Path(scratch))
             run = _checked_run(store, database)
+            with Database(database, RUN_FILE).write() as connection:
+                describe(connection, run)
             is_new = not store.run_path(run.id).exists()
             return Opened(adopt(store, database, traces if traces.exists() else None), is_new)
         except (InputError, StoreError) as fault:
@@ -96,23 +100,21 @@ def _check_listing(members: list[zipfile.ZipInfo], free_bytes: int) -> None:
 
 
 def _checked_run(store: Store, path: Path) -> RunInfo:
-    """The run in the file, once it is known that listing it cannot break the history."""
+    """The run in the file, with every setting filled in, once it is known to be fit for listing."""
     reader = RunReader(path)
     try:
         _check_database(Database(path, RUN_FILE))
-        run = TypeAdapter(RunInfo, config=_FINITE).validate_python(
-            reader.description(), strict=True
-        )
-        TypeAdapter(dict[str, float | None], config=_FINITE).validate_python(
+        run = TypeAdapter(RunInfo, config=_WARY).validate_python(reader.description(), strict=True)
+        TypeAdapter(dict[str, float | None], config=_WARY).validate_python(
             run.summary or {}, strict=True
         )
         summarize(run, reader)
-        run_overview(store, run._replace(status="finished"))
+        config = run_overview(store, run._replace(status="finished")).config
     except InputError as fault:
         raise InputError(f"It may be from a newer Stepscope, so upgrade yours. {fault}") from None
     except (ValueError, TypeError, LookupError, ArithmeticError):
         raise InputError("What it records is damaged. Save the run again.") from None
-    return run
+    return run._replace(config=stored_config(config))
 
 
 def _check_database(database: Database) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from stepscope.analysis.comparison.settings import SETTING_DEFAULTS, setting_text
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
 from stepscope.analysis.naming import run_title
 from stepscope.analysis.results import RESULTS
 from stepscope.analysis.summary import Summary
@@ -143,9 +143,7 @@ def _sorted(runs: list[RunInfo], read: Reader, descending: bool) -> list[RunInfo
 
     def order(run: RunInfo) -> tuple[float, str]:
         value = read(run)
-        return (
-            (value, "") if isinstance(value, int | float) else (0, setting_text(value).casefold())
-        )
+        return (value, "") if isinstance(value, int | float) else (0, str(value).casefold())
 
     lacking = [run for run in runs if read(run) is None]
     having = [run for run in runs if read(run) is not None]

@@ -80,8 +80,8 @@ def _next_repeat(side: Side, offset: int) -> NewRun:
     run = _background_run(config_of(latest))
     if side.reference.startswith(EXPERIMENT):
         used = max(each.repeat or 0 for each in (*side.runs, *side.pending))
-        place = {"experiment_id": latest.experiment_id, "combination": latest.combination}
-        return replace(run, **place, repeat=used + 1 + offset)
+        placed = replace(run, experiment_id=latest.experiment_id, combination=latest.combination)
+        return replace(placed, repeat=used + 1 + offset)
     # It must not join the other groups that its model happens to be in.
     return replace(run, tags=[tag for tag in run.tags if TAG + tag == side.reference])
 

@@ -104,7 +104,7 @@ def trade_off_figure(progress: Progress, latency: Result) -> go.Figure:
 
 
 def setting_figure(progress: Progress, setting: str, result: Result) -> go.Figure:
-    """Each repeat is a dot. A line joins the means of combinations that differ only in `setting`."""
+    """Each repeat is a dot. A line joins the combinations that differ only in `setting`."""
     lines: dict[str, list[Outcome]] = defaultdict(list)
     for outcome in progress.outcomes:
         others = [f"{k}={v}" for k, v in outcome.combination.values.items() if k != setting]

@@ -23,8 +23,6 @@ MOST_REQUESTS = 100
 def run_html(store: Store, run_id: str) -> str:
     run, reader = store.run(run_id), store.reader(run_id)
     results = [[each.title, each.format(value)] for each in RESULTS for value in each.values([run])]
-    settings = [[name, setting_text(value)] for name, value in changed_settings(run).items()]
-    environment = [[name, setting_text(value)] for name, value in run.environment.items()]
     return _render(
         "run.html",
         title=run.name or f"Run {run.id}",
@@ -32,8 +30,8 @@ def run_html(store: Store, run_id: str) -> str:
         hardware=hardware(run),
         command=command_line(config_of(run)),
         results=[["Result", "Value"], *results],
-        settings=[["Setting", "Value"], *settings],
-        environment=[["Environment", "Value"], *environment],
+        settings=_facts("Setting", changed_settings(run)),
+        environment=_facts("Environment", run.environment),
         curves=charts.curve_figures(store, [Side(run.id, run.id, (run,))], "step"),
         block_map=charts.block_map_of(store, run, None),
         request_count=reader.request_count(),
@@ -70,6 +68,11 @@ def comparison_html(store: Store, comparison: Comparison) -> str:
             for request in requests[:MOST_REQUESTS]
         ],
     )
+
+
+def _facts(title: str, facts: dict[str, Any]) -> list[list[str]]:
+    known = {name: value for name, value in facts.items() if value is not None}
+    return [[title, "Value"], *([name, setting_text(name, value)] for name, value in known.items())]
 
 
 def _plain_data(figure: go.Figure) -> Any:

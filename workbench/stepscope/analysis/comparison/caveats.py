@@ -56,8 +56,8 @@ def _within_sides(sides: Sequence[Side]) -> Iterator[str]:
         else:
             yield from map(sentence.format, labels)
     for side in sides:
-        if mixed := differing_settings(side.runs):
-            yield f"The runs of {side.label} are not true repeats: they differ in {', '.join(mixed)}."
+        if mixed := ", ".join(differing_settings(side.runs)):
+            yield f"The runs of {side.label} are not true repeats: they differ in {mixed}."
 
 
 def _prompts_digest(store: Store, run: RunInfo) -> int:

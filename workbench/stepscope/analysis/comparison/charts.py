@@ -116,10 +116,10 @@ def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.
 
 
 def _fullest_step(reader: RunReader) -> int:
-    rollups = reader.rollups(measures=["kv_filled_tokens"]).set_index("first_step")
-    first = int(rollups["kv_filled_tokens_max"].idxmax())
+    rollups = reader.rollups(measures=["kv_filled_tokens"])
+    first = int(rollups.nlargest(1, "kv_filled_tokens_max")["first_step"].item())
     steps = reader.steps(first, first + ROLLUP_STEPS, ["step", "kv_filled_tokens"])
-    return int(steps.set_index("step")["kv_filled_tokens"].idxmax())
+    return int(steps.nlargest(1, "kv_filled_tokens")["step"].item())
 
 
 def _tick(label: str) -> str:

@@ -42,7 +42,7 @@ class Difference:
             "near_tie": f"A near tie (logit gaps {gaps}), which rounding can turn either way.",
             "investigate": f"Not a near tie (logit gaps {gaps}): something to investigate.",
             "length": "One answer ends here, and the other goes on.",
-            "input": f"The prompt, the model or the sampling is not the same (logit gaps {gaps}).",
+            "input": "To be expected: the prompt, the model or the sampling is not the same.",
         }[self.kind]
 
 

@@ -4,9 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from stepscope.analysis.units import format_bytes
 from stepscope.config import LabelSettings, RunConfig
 from stepscope_storage.records import RunInfo
 
+LONGEST_TEXT = 200
 SETTING_DEFAULTS = RunConfig.model_construct().model_dump(
     mode="json", exclude=set(LabelSettings.model_fields)
 )
@@ -30,9 +32,12 @@ def changed_settings(run: RunInfo) -> dict[str, Any]:
     }
 
 
-def setting_text(value: Any) -> str:
+def setting_text(name: str, value: Any) -> str:
     if value is None or value == []:
-        return "default"
+        return "default" if value is None else "none"
     if isinstance(value, bool):
         return "on" if value else "off"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if name == "kv_memory":
+        return format_bytes(value)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"

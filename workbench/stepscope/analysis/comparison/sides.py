@@ -118,7 +118,7 @@ def _labelled(sides: Sequence[Side]) -> list[Side]:
     settings = differing_settings([side.first for side in sides])
     labels = []
     for index, side in enumerate(sides):
-        apart = ", ".join(f"{name}={setting_text(each[index])}" for name, each in settings.items())
+        apart = ", ".join(f"{k}={setting_text(k, each[index])}" for k, each in settings.items())
         brief = apart if len(apart) <= _LONGEST_SETTINGS_LABEL else ""
         labels.append(side.label or brief or side.first.id)
     uses = Counter(labels)

@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stepscope.analysis.comparison.comparison import Comparison, Measurement
+from stepscope.analysis.comparison.outputs import Kind
 from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, speed_verdict
 from stepscope.analysis.comparison.settings import setting_text
 from stepscope.analysis.results import FIRST_TOKEN, KV_ALLOCATED, OUTPUT_TOKENS, SPEED, Result
-from stepscope.analysis.units import format_count
+from stepscope.analysis.units import format_count, format_number
 
-_KINDS = {
+_KINDS: dict[Kind, str] = {
     "investigate": "to investigate",
     "near_tie": "at a near tie",
     "length": "in length only",
@@ -29,7 +30,10 @@ def ratio_text(ratio: Ratio) -> str:
 
 def settings_table(comparison: Comparison) -> list[list[str]]:
     """A header, then a row for each setting that differs."""
-    rows = ([name, *map(setting_text, each)] for name, each in comparison.settings.items())
+    rows = (
+        [name, *(setting_text(name, value) for value in each)]
+        for name, each in comparison.settings.items()
+    )
     return [_header("Setting", comparison), *rows]
 
 
@@ -51,7 +55,7 @@ def _cell(result: Result, side: Measurement) -> str:
 
 
 def _digits(ratio: float) -> str:
-    return f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.2g}"
+    return f"{ratio:.2f}" if 0.1 <= ratio < 10 else format_number(ratio)
 
 
 def _speed(comparison: Comparison) -> Iterator[str]:

@@ -86,8 +86,7 @@ def _header(progress: Progress) -> None:
             standing = "" if progress.pending else f" · {progress.standing}"
             st.caption(f"Experiment {experiment_id}{standing}")
         if progress.pending:
-            cancel = {"on_click": control.cancel, "args": [store, experiment_id]}
-            st.button("Cancel", icon=":material/stop_circle:", **cancel)
+            st.button("Cancel", on_click=control.cancel, args=[store, experiment_id])
             return
         if progress.finished < progress.planned:
             label = "Resume" if progress.state == "stopped" else "Retry the failures"

@@ -1,0 +1,177 @@
+import json
+import signal
+
+import pytest
+
+from recorded_runs import record_run
+from stepscope.analysis.comparison.sides import find_sides
+from stepscope.analysis.results import FIRST_TOKEN, SPEED
+from stepscope.cli import main
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.experiments import control
+from stepscope.experiments.plan import Plan
+from stepscope.experiments.progress import progress_of
+from stepscope.experiments.results import best_trade_offs, setting_figure, trade_off_figure
+from stepscope.store import open_store, submit
+
+CACHES = {"cache": ("static", "dynamic")}
+
+
+def start(vary=CACHES, repeats=2, **base):
+    plan = Plan(base={"prompts": ["hi"], **base}, vary=vary, repeats=repeats)
+    return control.start(open_store(), plan)
+
+
+def queued():
+    runs = map(open_store().run, open_store().queue.waiting())
+    return [(run.config["cache"], run.repeat) for run in runs]
+
+
+def finish_next(count):
+    store = open_store()
+    with store.owners.hold() as owner:
+        for _ in range(count):
+            store.finish(store.queue.claim(owner).id, "finished")
+
+
+def test_warm_ups_come_first_and_repeats_take_turns():
+    start(tag="mine")
+    assert queued() == [(cache, turn) for turn in (None, 0, 1) for cache in CACHES["cache"]]
+    assert {(run.warmup, *run.tags) for run in open_store().runs()} == {(True,), (False, "mine")}
+
+
+def test_a_typed_prompt_goes_ahead_of_an_experiment():
+    start()
+    typed = submit(RunConfig(prompts=["now"]))
+    assert open_store().queue.waiting()[0] == typed
+
+
+def test_a_grid_in_which_nothing_can_run_is_refused_and_leaves_nothing():
+    with pytest.raises(InputError, match="max_batch cannot be"):
+        start({"max_batch": ("0", "-1")})
+    assert open_store().experiments.all() == []
+
+
+def test_cancel_keeps_what_finished_and_resume_queues_the_rest():
+    store, experiment = open_store(), start()
+    finish_next(3)
+    control.cancel(store, experiment)
+    assert progress_of(store, experiment).standing == "Stopped: 1 of 4 repeats done"
+    assert len(store.runs()) == 3
+    control.resume(store, experiment)
+    assert queued()[:2] == [("static", None), ("dynamic", None)]
+    assert sorted(queued()[2:]) == [("dynamic", 0), ("dynamic", 1), ("static", 1)]
+    finish_next(5)
+    assert progress_of(store, experiment).standing == "Finished: 4 of 4 repeats done"
+
+
+def test_resume_makes_good_a_run_whose_process_died():
+    store, experiment = open_store(), start()
+    finish_next(2)
+    with store.owners.hold() as owner:
+        store.queue.claim(owner)
+    finish_next(3)
+    assert progress_of(store, experiment).state == "stopped"
+    assert "died" in progress_of(store, experiment).errors[0]
+    control.resume(store, experiment)
+    assert queued() == [("static", None), ("static", 0)]
+    finish_next(2)
+    assert progress_of(store, experiment).errors == []
+
+
+def test_deleting_an_experiment_takes_its_runs_and_no_others():
+    store, experiment, other = open_store(), start(), record_run()
+    with pytest.raises(InputError, match="Cancel it first"):
+        control.delete(store, experiment)
+    finish_next(6)
+    control.delete(store, experiment)
+    assert [run.id for run in store.runs()] == [other]
+
+
+def test_more_repeats_join_their_own_sides():
+    store, experiment = open_store(), start({"cache": ("none",)})
+    finish_next(3)
+    single = record_run(cache="static", tag="unrelated")
+    record_run(tag=["group", "unrelated"])
+    sides = find_sides(store, [single, "tag:group", f"experiment:{experiment}"])
+    references = control.repeat_sides(store, sides, 2)
+    assert [cache for cache, _ in queued()] == ["static", "dynamic", "none"] * 3
+    finish_next(9)
+    caches = [[run.config["cache"] for run in side.runs] for side in find_sides(store, references)]
+    assert caches == [["static"] * 3, ["dynamic"] * 3, ["none"] * 4]
+    assert sum("unrelated" in run.tags for run in store.runs()) == 2
+    assert progress_of(store, experiment).standing == "Finished: 4 of 4 repeats done"
+
+
+def test_the_ready_made_comparison_gives_both_caches_the_same_requests_and_memory():
+    static, dynamic = (each.config for each in control.static_against_dynamic({}).combinations())
+    assert static.changed(cache="dynamic") == dynamic
+    assert static.cache == "static"
+    assert static.kv_tokens and static.max_length
+
+
+def test_the_best_trade_offs_are_those_that_nothing_beats():
+    points = [(30, 300), (10, 100), (20, 90), (10, 50), (40, 300), (25, 200), (25, 200)]
+    assert sorted(best_trade_offs(points)) == [0, 1, 5, 6]
+
+
+def test_the_figures_plot_each_repeat_where_its_setting_lies():
+    store = open_store()
+    experiment = store.experiments.create(
+        None, {"prompts": ["hi"]}, {"max_batch": ["8", "1"]}, 2
+    ).id
+    for combination, step_ms in enumerate([5, 20]):
+        for repeat in range(2):
+            place = {"experiment_id": experiment, "combination": combination, "repeat": repeat}
+            record_run(step_ms=step_ms, placement=place)
+    progress = progress_of(store, experiment)
+    dots, line = setting_figure(progress, "max_batch", SPEED).data
+    assert dots.x == (1, 1, 8, 8)
+    assert line.y == pytest.approx((90, 360))  # 36 tokens in the time of 20 decode steps
+    best, beaten = trade_off_figure(progress, FIRST_TOKEN).data
+    assert (best.text, beaten.text) == (("max_batch=8",), ("max_batch=1",))
+
+
+def sweep(capsys, *arguments):
+    status = main(["sweep", *map(str, arguments), "--json"])
+    return status, json.loads(capsys.readouterr().out or "null")
+
+
+def test_a_sweep_needs_no_page_and_goes_on_past_what_cannot_run(tiny_model, capsys):
+    vary = ["--vary", "cache=static,dynamic,paged", "--vary", "kv-tokens=16,256"]
+    status, document = sweep(
+        capsys, "Hello there", "--model", tiny_model, "--max-tokens", 4, *vary, "--repeats", 2
+    )
+    assert (status, document["status"]) == (0, "finished")
+    combinations = document["combinations"]
+    assert [len(each["runs"]) for each in combinations] == [0, 2, 0, 2, 0, 0]
+    assert "16" in combinations[0]["error"]
+    assert "cache cannot be 'paged'" in combinations[4]["error"]
+    assert document["comparison"]["outputs"]["identical"]
+    assert main(["compare", f"experiment:{document['id']}"]) == 0
+
+
+def test_a_sweep_in_which_every_run_fails_exits_with_1(tmp_path, capsys):
+    status, document = sweep(capsys, "hi", "--model", tmp_path, "--repeats", 1, "--no-warmup")
+    assert (status, document["status"]) == (1, "failed")
+
+
+def test_an_interrupted_sweep_resumes(tiny_model, capsys, monkeypatch):
+    from stepscope.worker.executor import Executor
+
+    execute, calls = Executor.execute, []
+
+    def interrupted_once(*arguments):
+        calls.append(None)
+        if len(calls) == 4:
+            signal.raise_signal(signal.SIGINT)
+        return execute(*arguments)
+
+    monkeypatch.setattr(Executor, "execute", interrupted_once)
+    settings = ["hi", "--model", tiny_model, "--max-tokens", 2, "--repeats", 2]
+    assert sweep(capsys, *settings, "--vary", "cache=static,dynamic") == (130, None)
+    (experiment,) = open_store().experiments.all()
+    assert progress_of(open_store(), experiment.id).standing == "Stopped: 1 of 4 repeats done"
+    status, document = sweep(capsys, "--resume", experiment.id)
+    assert (status, [len(each["runs"]) for each in document["combinations"]]) == (0, [2, 2])

@@ -1,0 +1,138 @@
+import gzip
+import sqlite3
+import subprocess
+import sys
+import zipfile
+from contextlib import closing
+
+import pytest
+
+from recorded_runs import record_run
+from stepscope.analysis import archive
+from stepscope.analysis.report import run_report
+from stepscope.cli import main
+from stepscope.errors import InputError
+from stepscope.store import open_store
+
+TRACE = "steps-1-3.17.pt.trace.json.gz"
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    """A saved run and its report. The test then goes on in an empty data folder."""
+    store, run_id = open_store(), record_run(name="far away", tag="gpu")
+    store.set_notes(run_id, "worth keeping")
+    store.trace_folder(run_id).mkdir(parents=True)
+    (store.trace_folder(run_id) / TRACE).write_bytes(gzip.compress(b"{}"))
+    path, report = tmp_path / "run.stepscope", run_report(store, run_id)
+    assert main(["save", run_id, "--output", str(path)]) == 0
+    monkeypatch.setenv("STEPSCOPE_HOME", str(tmp_path / "elsewhere"))
+    return path, report
+
+
+def refusal(path):
+    store = open_store()
+    before = sorted(path.parent.rglob("*"))
+    with pytest.raises(InputError) as raised:
+        archive.open_run(store, path, path.name)
+    assert store.runs() == []
+    assert sorted(path.parent.rglob("*")) == before
+    return str(raised.value)
+
+
+def with_database_changed(path, statement):
+    with zipfile.ZipFile(path) as source:
+        database = source.extract("run.db", path.parent)
+    with closing(sqlite3.connect(database)) as connection:
+        connection.executescript(statement)
+    with zipfile.ZipFile(path, "w") as target:
+        target.write(database, "run.db")
+    return path
+
+
+def test_a_saved_run_opens_whole_elsewhere(saved):
+    path, report = saved
+    assert main(["open", str(path)]) == 0
+    assert run_report(open_store(), report.id) == report
+    assert gzip.decompress((open_store().trace_folder(report.id) / TRACE).read_bytes()) == b"{}"
+
+
+def test_opening_and_comparing_load_no_torch(saved):
+    path, report = saved
+    script = (
+        "import sys; from stepscope.cli import main\n"
+        f"assert main(['open', {str(path)!r}]) == 0\n"
+        f"assert main(['compare', {report.id!r}, {record_run()!r}]) == 0\n"
+        "assert 'torch' not in sys.modules"
+    )
+    assert "Outputs identical." in subprocess.check_output(
+        [sys.executable, "-c", script], text=True
+    )
+
+
+def test_opening_twice_loses_nothing(saved):
+    (path, report), store = saved, open_store()
+    assert archive.open_run(store, path, "it") == (report.id, True)
+    store.set_notes(report.id, "added here")
+    assert archive.open_run(store, path, "it") == (report.id, False)
+    assert [run.notes for run in store.runs()] == ["added here"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: b"step,time_s\n0,0.1\n",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:500] + bytes(64) + data[564:],
+    ],
+)
+def test_a_damaged_or_foreign_file_is_refused(saved, damage):
+    path, _ = saved
+    path.write_bytes(damage(path.read_bytes()))
+    assert "damaged, cut short or not a saved run" in refusal(path)
+
+
+@pytest.mark.parametrize("name", ["../stray", f"traces/../../{TRACE}", "notes.txt"])
+def test_a_file_that_names_other_places_is_refused(saved, name):
+    path, _ = saved
+    with zipfile.ZipFile(path, "a") as target:
+        target.writestr(name, "x")
+    assert "not a saved run" in refusal(path)
+
+
+def test_a_file_past_the_limit_is_refused(saved, monkeypatch):
+    monkeypatch.setattr(archive, "MOST_BYTES", 1024)
+    assert "The limit is 1 KiB" in refusal(saved[0])
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("UPDATE run SET id = '../../stray'", "does not hold a saved"),
+        ("UPDATE run SET status = 'queued'", "does not hold a saved"),
+        ("DELETE FROM run", "damaged"),
+        ("UPDATE run SET tags = '7'", "damaged"),
+        ("UPDATE run SET created_at = 1e300", "damaged"),
+        ("UPDATE run SET summary = json_set(summary, '$.steps', 'many')", "damaged"),
+        ("UPDATE run SET setup = json_set(setup, '$.blocks', 'many')", "damaged"),
+        ("UPDATE run SET config = json_set(config, '$.later', 1)", "newer Stepscope"),
+        ("UPDATE alembic_version SET version_num = 'later'", "newer Stepscope"),
+        ("CREATE VIEW extra AS SELECT 1", "damaged"),
+        ("DROP TABLE tokens", "no such table"),
+    ],
+)
+def test_a_database_that_would_break_the_history_is_refused(saved, statement, message):
+    assert message in refusal(with_database_changed(saved[0], statement))
+
+
+def test_a_run_from_before_a_setting_existed_gets_its_default(saved):
+    path = with_database_changed(saved[0], "UPDATE run SET config = json_remove(config, '$.cache')")
+    run_id, _ = archive.open_run(open_store(), path, "it")
+    assert open_store().run(run_id).config["cache"] == "dynamic"
+
+
+def test_the_commands_name_what_is_wrong(tmp_path, capsys):
+    assert main(["open", str(tmp_path / "absent")]) == 2
+    assert main(["save", record_run(), "--output", str(tmp_path / "absent" / "x")]) == 2
+    assert capsys.readouterr().err.count("No such file or directory") == 2

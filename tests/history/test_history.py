@@ -1,0 +1,110 @@
+import io
+import json
+import shlex
+
+import pytest
+
+from recorded_runs import record_run
+from stepscope.analysis.history import FIELDS, find_runs, history_table
+from stepscope.analysis.tables import encode_table
+from stepscope.cli import main
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.store import open_store, submit
+
+
+@pytest.fixture
+def runs():
+    record_run(name="slow", step_ms=20, cache="static", tag=["old", "100%"], kv_memory="2GiB")
+    record_run(name="fast", step_ms=5, prompts=["Żółw", "b", "c"], prefix_cache=True, max_batch=8)
+    submit(RunConfig(name="waiting", prompts=["hi"], model="meta/Llama-3", profile="1:3"))
+    return open_store().runs()
+
+
+def names(runs, **query):
+    return [run.name for run in find_runs(runs, **query)]
+
+
+def test_filters_reach_any_setting_tag_or_result(runs):
+    for condition, expected in {
+        "cache=static": ["slow"],
+        "cache != static": ["waiting", "fast"],
+        "tag=100%": ["slow"],
+        "tag!=old": ["waiting", "fast"],
+        "model~llama": ["waiting"],
+        "prefix-cache=on": ["fast"],
+        "max_batch<=8": ["fast"],
+        "kv_memory=2GiB": ["slow"],
+        "kv_memory=default": ["waiting", "fast"],
+        "output_tokens_per_s>100": ["fast"],
+        "status=queued": ["waiting"],
+        "name=' OR 1=1 --": [],
+    }.items():
+        assert names(runs, conditions=[condition]) == expected, condition
+    assert names(runs, conditions=["cache=dynamic", "steps>0"]) == ["fast"]
+
+
+def test_search_wants_every_word_in_any_case(runs):
+    assert names(runs, search="ŻÓŁW dynamic") == ["fast"]
+    assert names(runs, search="żółw static") == []
+
+
+def test_runs_without_the_value_sort_last(runs):
+    assert names(runs, sort="output_tokens_per_s") == ["fast", "slow", "waiting"]
+    assert names(runs, sort="output_tokens_per_s", descending=False) == ["slow", "fast", "waiting"]
+    for name in FIELDS:
+        assert len(find_runs(runs, sort=name)) == 3
+
+
+def test_every_field_can_be_a_column(runs):
+    assert encode_table(history_table(runs, list(FIELDS)), "parquet")
+    assert history_table([], list(FIELDS)).empty
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [("static", "Write it like"), ("speed>3", "nothing called"), ("steps>many", "needs a number")],
+)
+def test_a_bad_filter_is_explained(condition, message):
+    with pytest.raises(InputError, match=message):
+        find_runs([], conditions=[condition])
+
+
+def test_the_command_filters_and_sorts(runs, capsys):
+    query = ["--where", "steps>0", "--sort", "tpot_p50_ms", "--ascending", "--limit", "1"]
+    assert main(["runs", *query, "--json"]) == 0
+    assert [run["name"] for run in json.loads(capsys.readouterr().out)] == ["fast"]
+
+
+def test_labels_change_from_the_command_line():
+    run_id = record_run(tag=["a", "b"])
+    assert main(["label", run_id, "--name", "N", "--notes", "x", "--tag", "c", "--untag", "a"]) == 0
+    run = open_store().run(run_id)
+    assert (run.name, run.notes, run.tags) == ("N", "x", ["b", "c"])
+
+
+def test_deleting_needs_confirmation_and_frees_the_disk(monkeypatch):
+    store, run_id = open_store(), record_run()
+    store.trace_folder(run_id).mkdir(parents=True)
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\ny\n"))
+    assert main(["delete", run_id]) == 2
+    assert main(["delete", run_id, "mistyped", "--yes"]) == 2
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    main(["delete", run_id])
+    assert store.run_path(run_id).exists()
+    assert main(["delete", run_id]) == 0
+    assert store.runs() == []
+    assert list(store.home.rglob(f"{run_id}*")) == []
+
+
+def test_again_repeats_a_run_with_changes_and_gives_its_command(tiny_model, capsys):
+    def printed(*arguments):
+        assert main(list(arguments)) == 0
+        return capsys.readouterr().out
+
+    settings = ["--model", str(tiny_model), "--max-tokens", "3", "--kv-memory", "1MiB", "--json"]
+    first = json.loads(printed("run", "it's $(a) `b`", *settings))
+    second = json.loads(printed("again", first["id"], "--kv-tokens", "128", "--json"))
+    assert second["config"] == first["config"] | {"kv_tokens": 128, "kv_memory": None}
+    command = shlex.split(printed("again", second["id"], "--command"))
+    assert json.loads(printed(*command[1:], "--json"))["config"] == second["config"]
