@@ -25,7 +25,7 @@ MOST_PARAMETERS = 32766  # SQLite's default limit for a statement
 
 # Left alone, the driver stores NumPy's numbers as blobs.
 for _scalar in (np.int32, np.int64, np.float32, np.bool_):
-    sqlite3.register_adapter(_scalar, _scalar.item)
+    sqlite3.register_adapter(_scalar, lambda number: np.asarray(number).item())
 
 _ROLL_UP = f"""
     INSERT OR REPLACE INTO rollups
@@ -49,6 +49,7 @@ def write_batch(connection: Connection, facts: Iterable[Fact]) -> int:
     if records := by_kind[StepRecord]:
         _write_steps(connection, records)
         _write_block_events(connection, records)
+        _write_drafts(connection, records)
         _write_tokens(connection, list(chain.from_iterable(record.tokens for record in records)))
     return len(records)
 
@@ -84,6 +85,14 @@ def _write_block_events(connection: Connection, records: list[StepRecord]) -> No
     step_of_event = np.repeat(steps, [len(record.block_events) // 4 for record in changed])
     data = np.column_stack([step_of_event, events]).astype("<i4").tobytes()
     _insert(connection, schema.block_events, [(steps[-1], steps[0], data)])
+
+
+def _write_drafts(connection: Connection, records: list[StepRecord]) -> None:
+    drafted = {record.row.step: record.drafts for record in records if record.drafts}
+    rows = ((step, each.draft_ms, _int32(each.nodes)) for step, each in drafted.items())
+    _insert(connection, schema.drafts, rows)
+    spellings = (pair for each in drafted.values() for pair in each.spellings.items())
+    _insert(connection, schema.spellings, spellings)
 
 
 def _write_tokens(connection: Connection, tokens: list[TokenRow]) -> None:

@@ -38,6 +38,8 @@ class RunSetup:
     """The device's read bandwidth, measured before the run."""
     load_s: float
     warmup_s: float
+    drafter_bytes: int = 0
+    """A drafter's weights, and its own cache."""
 
 
 class StepRow(NamedTuple):
@@ -108,6 +110,18 @@ NO_REQUEST = -1
 """The holder in the KEEP events that open a run with a warm prefix cache."""
 
 
+class Drafts(NamedTuple):
+    """For each step in which speculation was on, whether or not it had anything to propose."""
+
+    draft_ms: float
+    """The drafter's part of the step's time. The row's `device_ms` is the verification."""
+    nodes: list[int]
+    """Flat (request, parent, token, on the accepted path), tree after tree. A tree begins with its
+    root, whose parent is -1; other parents count from that root."""
+    spellings: dict[int, str]
+    """The text of each token that no earlier tree had."""
+
+
 class StepRecord(NamedTuple):
     row: StepRow
     spans: list[int]
@@ -117,6 +131,8 @@ class StepRecord(NamedTuple):
     """Flat (change, request, index in the request's block table, block), in order, since the
     forward pass before. Applying them gives the pool as this step's forward pass saw it."""
     tokens: list[TokenRow]
+    """Of a request's tokens in one step, all but the last are accepted drafts."""
+    drafts: Drafts | None = None
 
 
 class RequestRow(NamedTuple):

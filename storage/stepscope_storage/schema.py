@@ -113,6 +113,8 @@ spans = Table("spans", run_file, _key("step"), *_columns(data=LargeBinary))
 block_events = Table(
     "block_events", run_file, _key("last_step"), *_columns(first_step=Integer, data=LargeBinary)
 )
+drafts = Table("drafts", run_file, _key("step"), *_columns(draft_ms=Float, nodes=LargeBinary))
+spellings = Table("spellings", run_file, _key("token_id"), *_columns(text=Text))
 tokens = Table(
     "tokens",
     run_file,

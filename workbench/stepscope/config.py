@@ -19,7 +19,14 @@ from pydantic import (
     model_validator,
 )
 
-from stepscope.request import OutputSettings, RequestSpec, Texts
+from stepscope.request import (
+    MOST_TREE_NODES,
+    AnswerSettings,
+    LookaheadSettings,
+    OutputSettings,
+    RequestSpec,
+    Texts,
+)
 from stepscope.settings import Settings
 from stepscope.workloads.builtin import BUILTINS, with_builtin_settings
 
@@ -28,6 +35,7 @@ FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_PROFILED_STEPS = 50
 
 CacheKind = Literal["dynamic", "static", "none"]
+DrafterKind = Literal["lookahead", "medusa", "ngram", "draft"]
 DType = Literal["float32", "bfloat16", "float16"]
 PathText = Annotated[str, BeforeValidator(str)]
 
@@ -44,6 +52,10 @@ def _anchored(workload: str) -> str:
     """A file gets its full path: a worker, or a repeat of the run, may start elsewhere."""
     is_file = workload not in BUILTINS and os.access(workload, os.F_OK)
     return str(Path(workload).absolute()) if is_file else workload
+
+
+def _unset_if_none(value: Any) -> Any:
+    return None if value == "none" else value
 
 
 class ModelSettings(Settings):
@@ -136,6 +148,29 @@ class SchedulingSettings(Settings):
     )
 
 
+class SpeculationSettings(LookaheadSettings):
+    """Speculation"""
+
+    speculate: Annotated[DrafterKind | None, BeforeValidator(_unset_if_none)] = Field(
+        None, description="Guess several tokens a step and verify them. The output stays the same."
+    )
+    auto_speculate: bool = Field(
+        False, description="Turn speculation off and on during the run, by whether it pays."
+    )
+    draft_tokens: int | None = Field(
+        None,
+        ge=1,
+        lt=MOST_TREE_NODES,
+        description="Most drafts for a request in a step (default: 8 for ngram, 4 for draft).",
+    )
+    draft_model: PathText | None = Field(
+        None, description="A smaller model with the same vocabulary, for the draft drafter."
+    )
+    medusa_heads: PathText | None = Field(
+        None, description="A folder or hub id of Medusa heads, such as train-medusa saves."
+    )
+
+
 class ExecutionSettings(Settings):
     """Execution"""
 
@@ -171,9 +206,10 @@ class LabelSettings(Settings):
 SETTING_GROUPS = (
     ModelSettings,
     InputSettings,
-    OutputSettings,
+    AnswerSettings,
     CacheSettings,
     SchedulingSettings,
+    SpeculationSettings,
     ExecutionSettings,
     MirrorSettings,
     LabelSettings,
@@ -184,6 +220,7 @@ class RunConfig(
     LabelSettings,
     MirrorSettings,
     ExecutionSettings,
+    SpeculationSettings,
     SchedulingSettings,
     CacheSettings,
     OutputSettings,
@@ -230,6 +267,15 @@ class RunConfig(
             )
         if self.warm_prefix and not self.prefix_cache:
             raise ValueError("warm_prefix needs prefix_cache. Turn that on too.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_speculation(self) -> Self:
+        if self.speculate and self.cache == "none":
+            raise ValueError("speculate needs a cache, and cache is none. Use dynamic or static.")
+        for kind, setting in (("draft", "draft_model"), ("medusa", "medusa_heads")):
+            if self.speculate == kind and not getattr(self, setting):
+                raise ValueError(f"speculate {kind} needs {setting}. Give a folder or a hub id.")
         return self
 
     @model_validator(mode="after")

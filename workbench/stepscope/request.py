@@ -1,6 +1,7 @@
 """A request as users write it: a prompt in one of four forms, and how to answer it."""
 
-from typing import Annotated, Any, Self
+import re
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import (
     BeforeValidator,
@@ -15,6 +16,7 @@ from stepscope.settings import Settings
 
 DEFAULT_MAX_TOKENS = 128
 MOST_LOGPROBS = 20
+MOST_TREE_NODES = 256
 LONGEST_REQUEST = 16_000_000
 LATEST_ARRIVAL_S = 365 * 24 * 3600
 PREFIX_ID_TOKENS = 512
@@ -29,7 +31,42 @@ def _listed(value: Any) -> Any:
 Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
-class OutputSettings(Settings):
+class Lookahead(NamedTuple):
+    window: int
+    ngram: int
+    guesses: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (numbers := re.fullmatch(r"(\d{1,9}),(\d{1,9}),(\d{1,9})", text)):
+            raise ValueError(f"lookahead cannot be {text!r}. Write W,N,G, such as 7,5,7.")
+        size = cls(*map(int, numbers.groups()))
+        if size != (1, 1, 0) and (size.window < 1 or size.ngram < 2):
+            raise ValueError(f"lookahead {text} needs W of 1 or more, and N of 2 or more.")
+        if size.nodes > MOST_TREE_NODES:
+            raise ValueError(
+                f"lookahead {text} makes trees of (W+G)(N-1) = {size.nodes:,} tokens, "
+                f"and the limit is {MOST_TREE_NODES}. Lower one of the three."
+            )
+        return size
+
+    @property
+    def nodes(self) -> int:
+        return max((self.window + self.guesses) * (self.ngram - 1), 1)
+
+
+def _lookahead_text(value: Any) -> str:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return ",".join(map(str, Lookahead.parse(text.replace(" ", ""))))
+
+
+class LookaheadSettings(Settings):
+    lookahead: Annotated[str, BeforeValidator(_lookahead_text)] = Field(
+        "7,5,7", description="W,N,G for lookahead: window width, n-gram length and most guesses."
+    )
+
+
+class AnswerSettings(Settings):
     """Output"""
 
     max_tokens: PositiveInt | None = Field(
@@ -62,6 +99,14 @@ class OutputSettings(Settings):
         if "" in self.stop:
             raise ValueError("A stop string is empty. Give it some text, or leave it out.")
         return self
+
+
+class OutputSettings(LookaheadSettings, AnswerSettings):
+    """Those in which one request may depart from its run."""
+
+    @property
+    def filters_draws(self) -> bool:
+        return bool(self.temperature and (self.top_k or self.top_p < 1 or self.min_p))
 
 
 class Message(Settings):

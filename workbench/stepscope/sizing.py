@@ -64,11 +64,16 @@ def plan_cache(
     sizes: Sequence[RequestSize],
     free_bytes: int,
     on_gpu: bool,
+    drafts: int = 0,
+    drafter_token_bytes: int = 0,
 ) -> CachePlan:
-    """`free_bytes` is what the device has left once the weights are on it."""
+    """`free_bytes` is what the device has left once the weights are on it.
+
+    A request needs room for its `drafts` too, and a drafter may keep a cache of the same length.
+    """
     dtype = config.dtype or default_dtype(on_gpu)
     token_bytes = shape.kv_bytes_per_token(dtype)
-    needs = [size.tokens for size in sizes]
+    needs = [size.tokens + drafts for size in sizes]
     max_batch = min(config.max_batch, config.concurrency or len(needs), len(needs))
     step_tokens = config.step_tokens or (GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS)
 
@@ -79,6 +84,7 @@ def plan_cache(
             f"{dtype}, and the device is {_bytes(token_bytes * config.block_size - room)} short. "
             "Use a smaller model, dtype or step_tokens, or free some memory."
         )
+    room = room * token_bytes // (token_bytes + drafter_token_bytes)
     stated = _stated_capacity(config, token_bytes, room)
     capacity = (
         stated or int(room * (GPU_MEMORY_SHARE if on_gpu else CPU_MEMORY_SHARE)) // token_bytes

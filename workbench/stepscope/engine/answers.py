@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from stepscope.engine.answer import Answer
-from stepscope.engine.runner import LaunchedStep
 from stepscope.engine.scheduler import Scheduler
+from stepscope.engine.step import LaunchedStep
 from stepscope.errors import InputError
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.workloads.arrivals import Arrivals
@@ -41,29 +41,22 @@ class Answers:
                     self._scheduler.add(answer.sequence)
 
     def deliver(self, step: LaunchedStep, time_s: float) -> list[TokenRow]:
-        """Hand out the step's draws; return those that are output."""
+        """Hand out the step's draws; return those that are output. Fills in `step.paths`."""
         self._keep_scores(step)
-        plan, draws, rows = step.plan, step.draws.tolist(), []
+        plan, rows = step.plan, []
         for place in plan.drawing:
-            sequence = plan.sequences[place]
-            if (answer := self._open.get(sequence.index)) is None:
+            if (answer := self._open.get(plan.sequences[place].index)) is None:
                 continue  # it ended while this step was in flight
-            drawn, logprob, gap = draws[place]
-            if math.isnan(logprob):
-                raise InputError(
-                    f"The model's logits are not numbers in step {plan.step}. Its weights are "
-                    "damaged, or they overflow this dtype: try bfloat16 or float32."
-                )
-            token, position = int(drawn), answer.output_tokens
-            text = answer.accept(token, time_s)
-            if text is not None:
-                count = sequence.settings.logprobs
-                others = step.alternatives_of(place, count) if count else None
-                rows.append(
-                    TokenRow(sequence.index, position, plan.step, token, logprob, gap, text, others)
-                )
-            if answer.finish_reason:
-                self._finished.append(answer)
+            tree, taken = plan.trees.get(place), []
+            for node in tree.accepted_path(step.drawn(place)) if tree else (0,):
+                taken.append(node)
+                if row := _give(answer, step, step.first_draws[place] + node, time_s):
+                    rows.append(row)
+                if answer.finish_reason:
+                    self._finished.append(answer)
+                    break
+            if tree:
+                step.paths[place] = taken
         return rows
 
     def end_finished(self, step: int, time_s: float) -> None:
@@ -98,6 +91,21 @@ class Answers:
             if logits is not None:
                 earlier = self.prompt_logits.get(sequence.index, logits)[:start]
                 self.prompt_logits[sequence.index] = torch.cat([earlier, logits])
+
+
+def _give(answer: Answer, step: LaunchedStep, draw: int, time_s: float) -> TokenRow | None:
+    drawn, logprob, gap = step.draws[draw]
+    if math.isnan(logprob):
+        raise InputError(
+            f"The model's logits are not numbers in step {step.plan.step}. Its weights are "
+            "damaged, or they overflow this dtype: try bfloat16 or float32."
+        )
+    token, position, request = int(drawn), answer.output_tokens, answer.request
+    if (text := answer.accept(token, time_s)) is None:
+        return None
+    count = request.settings.logprobs
+    others = step.alternatives_of(draw, count) if count else None
+    return TokenRow(request.index, position, step.plan.step, token, logprob, gap, text, others)
 
 
 def record_rejections(arrivals: Arrivals, sink: Sink) -> None:

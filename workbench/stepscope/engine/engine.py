@@ -9,18 +9,19 @@ from torch import Tensor
 from stepscope.config import RunConfig
 from stepscope.engine.answers import Answers
 from stepscope.engine.devices import Device
-from stepscope.engine.forward import Forward, GraphedForward
+from stepscope.engine.drafter import Drafter
+from stepscope.engine.graphs import build_forward
 from stepscope.engine.loop import Loop
 from stepscope.engine.path import ExecutionPath
 from stepscope.engine.profiling import StepProfiler
 from stepscope.engine.runner import Runner
 from stepscope.engine.scheduler import Scheduler
+from stepscope.engine.speculation import Speculation
 from stepscope.engine.state import DeviceState
 from stepscope.engine.warm_prefix import CachedBlocks
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
-from stepscope.models.rotary import rotary_table
 from stepscope.sizing import CachePlan
 from stepscope.workloads.arrivals import Arrivals
 from stepscope_storage.rows import Sink
@@ -35,19 +36,22 @@ class Engine:
         checkpoint: Checkpoint,
         decoder: Decoder,
         cache: CachePlan,
+        drafter: Drafter | None,
         keep_logits: bool,
     ) -> None:
         self.scheduler = Scheduler(config, cache)
         self._config, self._device, self._path, self._checkpoint = config, device, path, checkpoint
         self._state = state = DeviceState(device, decoder, cache)
-        rotary = rotary_table(checkpoint.config, decoder.shape.head_size, cache.max_length)
-        forward_type = GraphedForward if path.graphs else Forward
-        forward = forward_type(device, decoder, path.ops, state, rotary, cache)
-        self._runner = Runner(device, decoder, path.ops, state, forward, keep_logits)
+        self._decoder, self._cache, self._drafter = decoder, cache, drafter
+        nodes = drafter.most_nodes if drafter else 0
+        forward = build_forward(device, checkpoint, decoder, path, state, cache, nodes)
+        self._runner = Runner(device, decoder, state, forward, keep_logits)
 
     @torch.inference_mode()
     def warm_up(self, progress: Progress, warm_prefix: CachedBlocks | None) -> None:
         self._runner.warm_up(progress)
+        if self._drafter:
+            self._drafter.warm_up(self._decoder, self._state, self._cache, progress)
         if warm_prefix:
             warm_prefix.restore(self.scheduler.pool, self._state)
         self._device.synchronize()
@@ -64,10 +68,20 @@ class Engine:
         device, scheduler, overlap = self._device, self.scheduler, self._path.overlap
         answers = Answers(self._checkpoint, arrivals, scheduler, sink)
         profiler = StepProfiler(device, trace_folder, self._config.profile)
-        loop = Loop(device, arrivals, answers, scheduler, self._runner, profiler, sink, overlap)
+        runner, speculation = self._runner, self._speculation()
+        loop = Loop(
+            device, arrivals, answers, scheduler, runner, profiler, sink, overlap, speculation
+        )
         loop.run(cancelled, steps_to_profile)
         return answers.prompt_logits
 
     def cached_blocks(self) -> CachedBlocks | None:
         places = self.scheduler.pool.cached_blocks()
         return CachedBlocks(places, self._state.blocks) if places else None
+
+    def _speculation(self) -> Speculation | None:
+        if self._drafter is None:
+            return None
+        tokenizer, automatic = self._checkpoint.tokenizer, self._config.auto_speculate
+        backend = tokenizer.backend_tokenizer if tokenizer else None
+        return Speculation(self._drafter, self.scheduler, self._runner, backend, automatic)

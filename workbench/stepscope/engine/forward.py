@@ -1,29 +1,42 @@
-"""Running a step's forward pass: directly, or by replaying a CUDA graph of a padded size."""
+"""A step's forward pass and its draws, over buffers that last for the whole run."""
 
-from bisect import bisect_left
-from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stepscope.engine.devices import Device
 from stepscope.engine.state import DeviceState, host_ints
+from stepscope.engine.tree import mask_words
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
 from stepscope.sizing import CachePlan
 from stepscope_kernels.inputs import StepLayout
 from stepscope_kernels.operations import Operations
 
+# Each draw takes a row of logits: a quarter of a gigabyte for these, at Llama 3's vocabulary.
+MOST_TREE_DRAWS = 1024
+
 
 class StepSize(NamedTuple):
     tokens: int
     spans: int
-    single_tokens: bool
+    single_tokens: bool = False
+    tree_draws: int = 0
+    """0 for a step without trees, which draws once for each span."""
+
+
+class TreeInputs(NamedTuple):
+    nodes: NDArray[np.int32]
+    """As StepLayout.nodes."""
+    draws: list[int]
+    """Flat (row, position, 1, offset in the batch) for each token after which one is drawn."""
 
 
 class Forward:
-    """Leaves each token's last hidden state in `hidden` and each span's logits in `logits`."""
+    """Leaves each token's last hidden state in `hidden`, and each draw's logits in `logits`."""
 
     def __init__(
         self,
@@ -33,102 +46,103 @@ class Forward:
         state: DeviceState,
         rotary: Tensor,
         cache: CachePlan,
+        most_nodes: int,
     ) -> None:
         self._device, self._decoder, self._ops = device, decoder, ops
         self._state, self._rotary = state, rotary.to(device.torch)
         tokens = min(cache.step_tokens, cache.max_batch * cache.max_length)
-        self._largest = StepSize(tokens, min(cache.max_batch, tokens), False)
+        spans = min(cache.max_batch, tokens)
+        tree_draws = min(spans * most_nodes, max(MOST_TREE_DRAWS, spans), tokens)
+        self.largest = StepSize(tokens, spans, tree_draws=tree_draws)
+        self.mask_words = mask_words(most_nodes)
         with device.torch:
-            self.spans = torch.zeros(self._largest.spans, 4, dtype=torch.int32)
+            self._spans = torch.zeros(spans, 4, dtype=torch.int32)
+            self._tree_draws = torch.zeros(tree_draws, 4, dtype=torch.int32)
+            self._nodes = torch.full((tokens, 2 + self.mask_words), -1, dtype=torch.int32)
             self._positions = torch.zeros(tokens, dtype=torch.int32)
             self._slots = torch.zeros(tokens, dtype=torch.int64)
-            self._last_tokens = torch.zeros(self._largest.spans, dtype=torch.int64)
+            self._last_tokens = torch.zeros(spans, dtype=torch.int64)
         self.hidden = decoder.embedding.new_zeros(tokens, decoder.shape.hidden_size)
-        self.logits = decoder.embedding.new_zeros(self._largest.spans, decoder.shape.vocab_size)
+        self.logits = decoder.embedding.new_zeros(max(spans, tree_draws), decoder.shape.vocab_size)
 
-    def run(self, spans: list[int], tokens: int) -> None:
+    def run(self, spans: list[int], tokens: int, trees: TreeInputs | None = None) -> None:
         """`spans` is flat (row, start, count, offset)."""
         count = len(spans) // 4
-        self._upload(spans, count)
-        self._compute(StepSize(tokens, count, tokens == count))
+        real = StepSize(tokens, count, tokens == count, len(trees.draws) // 4 if trees else 0)
+        size = self._padded(real)
+        self._upload(spans + [0, 0, 0, tokens] * (size.spans - count), self._spans)
+        if trees:
+            nodes = np.full((size.tokens, trees.nodes.shape[1]), -1, np.int32)
+            nodes[:tokens] = trees.nodes
+            self._device.upload(torch.from_numpy(nodes), self._nodes[: size.tokens])
+            self._upload(
+                trees.draws + [0] * 4 * (size.tree_draws - real.tree_draws), self._tree_draws
+            )
+        self._execute(size)
+
+    def sample(self, out: Tensor, filtered: bool, trees: bool = False) -> None:
+        """Make the last run's first `len(out)` draws. A tree's stay out of the token table."""
+        state, count = self._state, len(out)
+        draws, tokens = (self._tree_draws, None) if trees else (self._spans, state.tokens)
+        self._ops.sample(self.logits[:count], draws[:count], state.sampling, tokens, out, filtered)
 
     def warm_up(self, progress: Progress) -> None:
-        """Meet every size that could make a kernel compile, so that no real step does."""
-        sizes = self._sizes() if self._device.is_gpu else [StepSize(1, 1, True)]
+        """Meet every size that could make a kernel compile, so that no real step does.
+
+        Each rehearsal has one real token, in the first slot: whoever gets that overwrites it.
+        """
+        sizes = self._sizes() if self._device.is_gpu else [StepSize(1, 1, single_tokens=True)]
+        self._upload([0, 0, 1, 0] + [0, 0, 0, 1] * (self.largest.spans - 1), self._spans)
         for done, size in enumerate(sizes):
             progress(done / len(sizes))
             self._rehearse(size)
-
-    def _rehearse(self, size: StepSize) -> None:
-        """A step of one real token, in the first slot; a request that gets it overwrites it."""
-        self._upload([0, 0, 1, 0] + [0, 0, 0, 1] * (size.spans - 1), size.spans)
-        self._compute(size)
+        out = torch.zeros(1, 3, device=self._device.torch)
+        for filtered in (False, True):
+            self.sample(out, filtered)
+            if self.largest.tree_draws:
+                self.sample(out, filtered, trees=True)
 
     def _sizes(self) -> list[StepSize]:
         """Largest first, so that graphs find room in the memory of those before."""
-        most_tokens, most_spans, _ = self._largest
-        mixed = [StepSize(n, min(n, most_spans), False) for n in _buckets(most_tokens, 16)]
-        single = [StepSize(n, n, True) for n in _buckets(most_spans, 1)]
-        return [*reversed(mixed), *reversed(single)]
+        tokens, spans, _, tree_draws = self.largest
+        sizes = [StepSize(n, n, single_tokens=True) for n in _buckets(spans, 1)]
+        sizes += [StepSize(n, min(n, spans)) for n in _buckets(tokens, 16)]
+        if tree_draws:
+            sizes += [
+                StepSize(n, min(n, spans), False, min(n, tree_draws)) for n in _buckets(tokens, 4)
+            ]
+        return sorted(sizes, reverse=True)
 
-    def _upload(self, spans: list[int], count: int) -> None:
-        self._device.upload(host_ints(spans), self.spans.view(-1)[: 4 * count])
+    def _padded(self, size: StepSize) -> StepSize:
+        return size
+
+    def _rehearse(self, size: StepSize) -> None:
+        self._compute(size)
+
+    def _execute(self, size: StepSize) -> None:
+        self._compute(size)
+
+    def _upload(self, values: list[int], target: Tensor) -> None:
+        self._device.upload(host_ints(values), target.view(-1)[: len(values)])
 
     def _compute(self, size: StepSize) -> None:
         state, hidden = self._state, self.hidden[: size.tokens]
         layout = StepLayout(
-            spans=self.spans[: size.spans],
+            spans=self._spans[: size.spans],
             block_table=state.block_table,
             block_size=state.block_size,
             positions=self._positions[: size.tokens],
             slots=self._slots[: size.tokens],
             last_tokens=self._last_tokens[: size.spans],
             single_tokens=size.single_tokens,
+            nodes=self._nodes[: size.tokens] if size.tree_draws else None,
         )
         self._decoder.forward(self._ops, state.tokens, layout, state.caches, self._rotary, hidden)
-        last = hidden if size.single_tokens else hidden.index_select(0, layout.last_tokens)
-        self._decoder.logits(self._ops, last, self.logits[: size.spans])
-
-
-class GraphedForward(Forward):
-    """Pads each step to the nearest size captured in `warm_up`. Every step has one."""
-
-    def warm_up(self, progress: Progress) -> None:
-        self._graphs: dict[StepSize, torch.cuda.CUDAGraph] = {}
-        self._pool = torch.cuda.graph_pool_handle()
-        stream = _capture_stream(self._device)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            super().warm_up(progress)
-        self._device.synchronize()
-        self._ascending = {
-            single: sorted(size for size in self._graphs if size.single_tokens == single)
-            for single in (True, False)
-        }
-
-    def run(self, spans: list[int], tokens: int) -> None:
-        count = len(spans) // 4
-        sizes = self._ascending[tokens == count]
-        size = sizes[bisect_left(sizes, (tokens,))]
-        self._upload(spans + [0, 0, 0, tokens] * (size.spans - count), size.spans)
-        self._graphs[size].replay()
-
-    def _rehearse(self, size: StepSize) -> None:
-        super()._rehearse(size)
-        self._graphs[size] = graph = torch.cuda.CUDAGraph()
-        # torch.cuda.graph would also empty the allocator's cache, once for every size.
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        try:
-            self._compute(size)
-        finally:
-            graph.capture_end()
-        graph.replay()  # the first replay uploads the graph
-
-
-@cache
-def _capture_stream(device: Device) -> torch.cuda.Stream:
-    """One for all runs: cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device.torch)
+        if size.tree_draws:
+            hidden = hidden.index_select(0, self._tree_draws[: size.tree_draws, 3])
+        elif not size.single_tokens:
+            hidden = hidden.index_select(0, layout.last_tokens)
+        self._decoder.logits(self._ops, hidden, self.logits[: len(hidden)])
 
 
 def _buckets(largest: int, smallest: int) -> list[int]:

@@ -8,10 +8,12 @@ import torch
 
 from stepscope.engine.answers import Answers
 from stepscope.engine.devices import Device
-from stepscope.engine.meter import Meter
+from stepscope.engine.meter import Lap, Meter
 from stepscope.engine.profiling import StepProfiler, label
-from stepscope.engine.runner import LaunchedStep, Runner
+from stepscope.engine.runner import Runner
 from stepscope.engine.scheduler import Scheduler
+from stepscope.engine.speculation import Speculation
+from stepscope.engine.step import LaunchedStep
 from stepscope.workloads.arrivals import Arrivals
 from stepscope_storage.rows import Sink, StepRecord, StepRow
 
@@ -28,6 +30,7 @@ class Loop:
     profiler: StepProfiler
     sink: Sink
     overlap: bool
+    speculation: Speculation | None
     _meter: Meter = field(default_factory=Meter)
 
     @torch.inference_mode()
@@ -44,9 +47,8 @@ class Loop:
     ) -> None:
         in_flight: LaunchedStep | None = None
         while not cancelled():
-            next_step = self.scheduler.step
-            self.profiler.request(next_step, steps_to_profile())
-            if in_flight and (not self.overlap or self.profiler.has_edge_before(next_step)):
+            self.profiler.request(self.scheduler.step, steps_to_profile())
+            if in_flight and not self._may_run_ahead():
                 self._collect(in_flight)
                 in_flight = None
                 continue
@@ -60,11 +62,23 @@ class Loop:
         if in_flight:
             self._collect(in_flight)
 
+    def _may_run_ahead(self) -> bool:
+        """A drafter needs the newest tokens on the host, and a trace needs clean edges."""
+        speculating = self.speculation and self.speculation.on
+        return self.overlap and not (
+            speculating or self.profiler.has_edge_before(self.scheduler.step)
+        )
+
     def _launch(self) -> LaunchedStep:
+        speculation = self.speculation if self.speculation and self.speculation.on else None
         self.profiler.before_launch(self.scheduler.step)
         with label(f"step {self.scheduler.step}"):
             with label("schedule"):
-                plan = self.scheduler.schedule(self._meter.now())
+                add_drafts = speculation.add_drafts if speculation else None
+                plan = self.scheduler.schedule(self._meter.now(), add_drafts)
+                self.runner.prepare(plan)
+            if speculation:
+                speculation.complete(plan)
             return self.runner.launch(plan)
 
     def _collect(self, step: LaunchedStep) -> None:
@@ -74,30 +88,37 @@ class Loop:
         self.profiler.after_wait(plan.step)  # writing the trace counts against a profiled step
         lap = meter.lap()
         tokens = self.answers.deliver(step, lap.time_s)
+        row = self._row(step, lap, device_ms, len(tokens), profiled)
+        drafts = self.speculation.commit(step, row) if self.speculation else None
+        for event in plan.request_events:
+            self.sink.add_event(event)
+        record = StepRecord(row, plan.recorded_spans, plan.block_events, tokens, drafts)
+        meter.recorder_wait_s += self.sink.add_step(record)
+        self.answers.end_finished(plan.step, lap.time_s)
+
+    def _row(
+        self, step: LaunchedStep, lap: Lap, device_ms: float, output_tokens: int, profiled: bool
+    ) -> StepRow:
+        plan = step.plan
         memory_bytes, memory_free_bytes = self.device.memory()
-        row = StepRow(
+        return StepRow(
             step=plan.step,
             device_ms=device_ms,
             prefill_tokens=plan.prefill_tokens,
             decode_tokens=plan.decode_tokens,
             recomputed_tokens=plan.recomputed_tokens,
-            drafted_tokens=0,
-            accepted_tokens=0,
+            drafted_tokens=plan.drafted_tokens,
+            accepted_tokens=sum(len(path) - 1 for path in step.paths.values()),
             state_slots_used=0,
             memory_bytes=memory_bytes,
             memory_free_bytes=memory_free_bytes,
-            output_tokens=len(tokens),
+            output_tokens=output_tokens,
             kv_read_tokens=self.runner.kv_read_tokens(plan),
             wait_reason=plan.wait_reason,
             profiled=profiled,
             **lap._asdict(),
             **plan.occupancy._asdict(),
         )
-        for event in plan.request_events:
-            self.sink.add_event(event)
-        record = StepRecord(row, plan.recorded_spans, plan.block_events, tokens)
-        meter.recorder_wait_s += self.sink.add_step(record)
-        self.answers.end_finished(plan.step, lap.time_s)
 
     def _wait_for_requests(self) -> bool:
         """False if none will come."""

@@ -1,9 +1,11 @@
 """One step, as the scheduler hands it to the runner and the recorder."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from stepscope.engine.sequence import Sequence
+from stepscope.engine.tree import Tree
 from stepscope_storage.rows import RequestEvent, RequestEventKind, WaitReason
 
 
@@ -29,12 +31,16 @@ class Plan:
     tokens: int = 0
     prefill_tokens: int = 0
     recomputed_tokens: int = 0
+    drafted_tokens: int = 0
+    speculating: bool = False
 
     sequences: list[Sequence] = field(default_factory=list)
     spans: list[int] = field(default_factory=list)
     """(row, start, count, offset in the batch) for each of `sequences`."""
     drawing: list[int] = field(default_factory=list)
     """The places in `sequences` of those whose span reaches their last known token."""
+    trees: dict[int, Tree] = field(default_factory=dict)
+    """By place. If any has drafts, every span of one drawing token has a tree."""
     admitted: list[Sequence] = field(default_factory=list)
     grants: list[int] = field(default_factory=list)
     """(row, index, block) for each new entry of the block table."""
@@ -47,7 +53,7 @@ class Plan:
 
     @property
     def decode_tokens(self) -> int:
-        return self.tokens - self.prefill_tokens - self.recomputed_tokens
+        return self.tokens - self.prefill_tokens - self.recomputed_tokens - self.drafted_tokens
 
     def note(
         self,
@@ -76,3 +82,16 @@ class Plan:
         self.sequences.append(sequence)
         self.spans += (sequence.row, start, count, self.tokens)
         self.tokens += count
+
+    def attach(self, trees: dict[int, Tree]) -> None:
+        """Lengthen spans by their trees' drafts. With none at all, the step stays a plain one."""
+        self.drafted_tokens = sum(len(tree.tokens) - 1 for tree in trees.values())
+        if not self.drafted_tokens:
+            return
+        self.trees = trees
+        self.tokens += self.drafted_tokens
+        recorded_at = {index: 3 * place for place, index in enumerate(self.recorded_spans[::3])}
+        for place, tree in trees.items():
+            self.spans[4 * place + 2] = len(tree.tokens)
+            self.recorded_spans[recorded_at[self.sequences[place].index] + 2] = len(tree.tokens)
+        self.spans[3::4] = accumulate(self.spans[2:-4:4], initial=0)

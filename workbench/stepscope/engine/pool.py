@@ -84,8 +84,13 @@ class BlockPool:
         self._hold(sequence, block, BlockChange.TAKE)
 
     def release(self, sequence: Sequence) -> None:
+        self.truncate(sequence, 0)
+        sequence.discard_cache()
+
+    def truncate(self, sequence: Sequence, blocks: int) -> None:
         # Last block first: a suffix is overwritten before the prefix that it depends on.
-        for index, block in reversed(list(enumerate(sequence.blocks))):
+        for index in reversed(range(blocks, len(sequence.blocks))):
+            block = sequence.blocks.pop()
             reusable = block in self._key_of
             change = BlockChange.KEEP if reusable else BlockChange.FREE
             self._events += (change, sequence.index, index, block)
@@ -96,7 +101,6 @@ class BlockPool:
                 self._cached[block] = None
             else:
                 self._free.append(block)
-        sequence.discard_cache()
 
     def drain_events(self) -> list[int]:
         events, self._events = self._events, []

@@ -1,48 +1,25 @@
-"""Carries a plan out on the device. `launch` never waits; the step's stopwatch does."""
+"""Carries a plan out on the device. Nothing here waits for it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import accumulate
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from stepscope.engine import scoring
-from stepscope.engine.devices import Device, Stopwatch
-from stepscope.engine.forward import Forward
+from stepscope.engine.devices import Device
+from stepscope.engine.forward import Forward, TreeInputs
 from stepscope.engine.plan import Plan
 from stepscope.engine.profiling import label
 from stepscope.engine.sequence import Sequence
 from stepscope.engine.state import DeviceState
+from stepscope.engine.step import LaunchedStep, PromptScores
+from stepscope.engine.tree import depths_and_masks
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
 from stepscope.request import MOST_LOGPROBS, OutputSettings
-from stepscope_kernels.operations import Operations
 
 STEPS_IN_FLIGHT = 2
-
-
-class PromptScores(NamedTuple):
-    sequence: Sequence
-    start: int
-    logprobs: Tensor
-    logits: Tensor | None
-
-
-@dataclass(slots=True)
-class LaunchedStep:
-    """Its tensors are on the host, and hold their values once `stopwatch` has been waited for."""
-
-    plan: Plan
-    stopwatch: Stopwatch
-    draws: Tensor
-    """[spans, 3]: token, log-probability, gap."""
-    alternatives: tuple[Tensor, Tensor] | None = None
-    prompt_scores: list[PromptScores] = field(default_factory=list)
-
-    def alternatives_of(self, place: int, count: int) -> list[tuple[int, float]]:
-        tokens, logprobs = (each[place, :count].tolist() for each in self.alternatives or ())
-        return list(zip(tokens, logprobs, strict=True))
 
 
 class Runner:
@@ -50,43 +27,76 @@ class Runner:
         self,
         device: Device,
         decoder: Decoder,
-        ops: Operations,
         state: DeviceState,
         forward: Forward,
         keep_logits: bool,
     ) -> None:
-        self._decoder, self._ops, self._state, self._forward = decoder, ops, state, forward
-        self._keep_logits = keep_logits
+        self.forward = forward
+        self._decoder, self._state, self._keep_logits = decoder, state, keep_logits
         self._layers_by_window = Counter(layer.window for layer in decoder.layers)
         self._stopwatches = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
         # Pinned, so that the sampler writes straight to the host.
-        self._draws = torch.zeros(STEPS_IN_FLIGHT, len(forward.logits), 3, pin_memory=device.is_gpu)
+        draws = len(forward.logits)
+        self._results = torch.zeros(STEPS_IN_FLIGHT, draws, 3, pin_memory=device.is_gpu)
         # What the rows ask for beyond a plain draw; kept apart so that a plain step checks nothing.
         self._filtered: set[int] = set()
         self._wanting_alternatives: set[int] = set()
         self._scored: set[int] = set()
+        self._unwritten: dict[int, tuple[int, int, int]] = {}
+        """Each row's newest token, if a step with trees drew it: only a plain step needs it."""
+
+    def warm_up(self, progress: Progress) -> None:
+        self.forward.warm_up(progress)
+        self._state.admit([Sequence(0, [0], OutputSettings(), row=0)])
+        self._state.grant([0, 0, 0])
+        self._state.move([0, 0])
+        scoring.alternatives(self.forward.logits[:1], MOST_LOGPROBS)
+
+    def prepare(self, plan: Plan) -> None:
+        """Bring the device's tables up to the plan."""
+        if plan.admitted:
+            self._admit(plan.admitted)
+        if plan.grants:
+            self._state.grant(plan.grants)
+        if self._unwritten and not plan.trees:
+            self._state.write_tokens([n for entry in self._unwritten.values() for n in entry])
+            self._unwritten.clear()
 
     def launch(self, plan: Plan) -> LaunchedStep:
-        turn, count = plan.step % STEPS_IN_FLIGHT, len(plan.sequences)
-        step = LaunchedStep(plan, self._stopwatches[turn], self._draws[turn, :count])
+        turn, first_draws = plan.step % STEPS_IN_FLIGHT, _first_draws(plan)
+        results = self._results[turn, : first_draws[-1]]
+        step = LaunchedStep(plan, self._stopwatches[turn], results, first_draws)
+        trees = _tree_inputs(plan, self.forward.mask_words) if plan.trees else None
         step.stopwatch.start()
         with label("forward"):
-            if plan.admitted:
-                self._admit(plan.admitted)
-            if plan.grants:
-                self._state.grant(plan.grants)
-            self._forward.run(plan.spans, plan.tokens)
+            self.forward.run(plan.spans, plan.tokens, trees)
         with label("sample"):
             rows = plan.spans[::4]
-            self._sample(step.draws, filtered=not self._filtered.isdisjoint(rows))
+            self.forward.sample(results, not self._filtered.isdisjoint(rows), bool(trees))
             if not self._wanting_alternatives.isdisjoint(rows):
-                step.alternatives = scoring.alternatives(
-                    self._forward.logits[:count], MOST_LOGPROBS
-                )
+                logits = self.forward.logits[: len(results)]
+                step.alternatives = scoring.alternatives(logits, MOST_LOGPROBS)
             if not self._scored.isdisjoint(rows):
                 step.prompt_scores = self._score_prompts(plan)
         step.stopwatch.stop()
         return step
+
+    def room_for_drafts(self, plan: Plan) -> int:
+        largest = self.forward.largest
+        return min(largest.tokens - plan.tokens, largest.tree_draws - len(plan.sequences))
+
+    def keep_paths(self, step: LaunchedStep) -> None:
+        """Move each accepted path's cache entries up behind its root. Their positions are right."""
+        plan, size, moves = step.plan, self._state.block_size, []
+        for place in plan.drawing if plan.trees else ():
+            sequence, start = plan.sequences[place], plan.spans[4 * place + 1]
+            for depth, node in enumerate(step.paths.get(place, ())):
+                for index in (start + node, start + depth) if node != depth else ():
+                    moves.append(sequence.blocks[index // size] * size + index % size)
+            row, tokens = sequence.row, sequence.tokens
+            self._unwritten[row] = row, len(tokens) - 1, tokens[-1]
+        if moves:
+            self._state.move(moves)
 
     def kv_read_tokens(self, plan: Plan) -> int:
         """The cache entries that the step's attention reads, as a mean over the layers."""
@@ -97,42 +107,47 @@ class Runner:
         )
         return plan.tokens + before // len(self._decoder.layers)
 
-    def warm_up(self, progress: Progress) -> None:
-        self._forward.warm_up(progress)
-        most = len(self._forward.logits)
-        rehearsed = Sequence(0, [0], OutputSettings(max_tokens=1), row=0)
-        self._state.admit([rehearsed])
-        self._state.grant([0, 0, 0])
-        self._forward.spans.zero_()
-        for rows in {1, min(2, most), most}:
-            for filtered in (False, True):
-                self._sample(self._draws[0, :rows], filtered)
-        scoring.alternatives(self._forward.logits[:1], MOST_LOGPROBS)
-
     def _admit(self, sequences: list[Sequence]) -> None:
         self._state.admit(sequences)
         for sequence in sequences:
             settings = sequence.settings
-            filters = settings.top_k or settings.top_p < 1 or settings.min_p
+            self._unwritten.pop(sequence.row, None)
             for rows, wanted in (
-                (self._filtered, settings.temperature and filters),
+                (self._filtered, settings.filters_draws),
                 (self._wanting_alternatives, settings.logprobs),
                 (self._scored, settings.prefill_only),
             ):
                 (rows.add if wanted else rows.discard)(sequence.row)
-
-    def _sample(self, draws: Tensor, filtered: bool) -> None:
-        state, forward, count = self._state, self._forward, len(draws)
-        logits, spans = forward.logits[:count], forward.spans[:count]
-        self._ops.sample(logits, spans, state.sampling, state.tokens, draws, filtered)
 
     def _score_prompts(self, plan: Plan) -> list[PromptScores]:
         scores = []
         for place, sequence in enumerate(plan.sequences):
             row, start, count, offset = plan.spans[4 * place : 4 * place + 4]
             if row in self._scored:
-                hidden = self._forward.hidden[offset : offset + count]
+                hidden = self.forward.hidden[offset : offset + count]
                 following = self._state.tokens[row, : sequence.prompt_length][start + 1 :][:count]
                 scored = scoring.score_prompt(self._decoder, hidden, following, self._keep_logits)
                 scores.append(PromptScores(sequence, start, *scored))
         return scores
+
+
+def _first_draws(plan: Plan) -> range | list[int]:
+    places = range(len(plan.sequences))
+    if not plan.trees:
+        return range(len(places) + 1)
+    counts = (plan.spans[4 * place + 2] if place in plan.trees else 1 for place in places)
+    return list(accumulate(counts, initial=0))
+
+
+def _tree_inputs(plan: Plan, words: int) -> TreeInputs:
+    nodes, draws = np.full((plan.tokens, 2 + words), -1, np.int32), []
+    for place in range(len(plan.sequences)):
+        row, start, count, offset = plan.spans[4 * place : 4 * place + 4]
+        if tree := plan.trees.get(place):
+            span = nodes[offset : offset + count]
+            span[:, 0], span[:, 1:] = tree.tokens, depths_and_masks(tree.parents, words)
+            for node, depth in enumerate(span[:, 1].tolist()):
+                draws += [row, start + depth, 1, offset + node]
+        else:
+            draws += [row, start + count - 1, 1, offset + count - 1]
+    return TreeInputs(nodes, draws)

@@ -5,6 +5,7 @@ therefore go to a later step, and planning never waits for the device.
 """
 
 from collections import deque
+from collections.abc import Callable
 
 from stepscope.config import RunConfig
 from stepscope.engine.plan import Occupancy, Plan
@@ -59,7 +60,7 @@ class Scheduler:
         self._drawn = []
         return bool(self.running or self.waiting)
 
-    def schedule(self, time_s: float) -> Plan:
+    def schedule(self, time_s: float, add_drafts: Callable[[Plan], None] | None = None) -> Plan:
         """Plan the next step. Call it only after `has_work` said yes."""
         plan = Plan(self.step, time_s)
         self.step += 1
@@ -70,20 +71,36 @@ class Scheduler:
             plan.wait_reason, self._batch_places = "no_blocks", 0
         else:
             self._admit_waiting(plan)
+        if add_drafts:
+            add_drafts(plan)
         self._drawn = [plan.sequences[place] for place in plan.drawing]
         plan.block_events = self.pool.drain_events()
         plan.occupancy = self._occupancy(plan)
         return plan
 
+    def draft_room(self, sequence: Sequence, wanted: int) -> int:
+        """How many drafts fit after the sequence's planned tokens. Drafts displace nobody."""
+        spare = max(self.pool.available - self._kept_back(sequence), 0)
+        room = min((len(sequence.blocks) + spare) * self._cache.block_size, self._cache.max_length)
+        return min(wanted, room - sequence.computed)
+
+    def hold_drafts(self, plan: Plan, sequence: Sequence, drafts: int) -> None:
+        self._take_blocks(plan, sequence, sequence.computed + drafts, len(sequence.blocks))
+
+    def accept_drafts(self, sequence: Sequence, accepted: int) -> None:
+        sequence.computed += accepted
+        sequence.known += accepted
+        self.pool.truncate(sequence, self._cache.blocks_for(sequence.computed))
+
     def _continue_running(self, plan: Plan) -> None:
         budget, block_size = self._cache.step_tokens, self._cache.block_size
         prefix_cache = self._config.prefix_cache
-        for place, sequence in enumerate(self.running):  # evictions shorten the list's tail
+        for sequence in self.running:  # evictions shorten the list's tail
             count = sequence.known - sequence.computed
             if count > budget:
                 count = budget
             end = sequence.computed + count
-            if end > len(sequence.blocks) * block_size and not self._grow(plan, place, end):
+            if end > len(sequence.blocks) * block_size and not self._grow(plan, sequence, end):
                 if not sequence.paused:
                     break  # it evicted itself, being the last
                 count = 0
@@ -92,13 +109,13 @@ class Scheduler:
             if prefix_cache and end >= (sequence.published + 1) * block_size:
                 self._publish(sequence)
 
-    def _grow(self, plan: Plan, place: int, tokens: int) -> bool:
+    def _grow(self, plan: Plan, sequence: Sequence, tokens: int) -> bool:
         """Find blocks for the running sequence's first `tokens`, or else pause or evict it."""
-        sequence = self.running[place]
         needed = self._cache.blocks_for(tokens) - len(sequence.blocks)
         if self.reserve_blocks:
-            kept_back = 0 if place < self._guaranteed else self.reserve_blocks
-            self._set_paused(plan, sequence, self.pool.available - needed < kept_back)
+            self._set_paused(
+                plan, sequence, self.pool.available - needed < self._kept_back(sequence)
+            )
             if sequence.paused:
                 return False
         while self.pool.available < needed:
@@ -106,6 +123,9 @@ class Scheduler:
                 return False
         self._take_blocks(plan, sequence, tokens, first_new=len(sequence.blocks))
         return True
+
+    def _kept_back(self, sequence: Sequence) -> int:
+        return 0 if sequence in self.running[: self._guaranteed] else self.reserve_blocks
 
     def _set_paused(self, plan: Plan, sequence: Sequence, paused: bool) -> None:
         if paused != sequence.paused:

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from stepscope.request import OutputSettings
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     """There are no phases: `computed` catches up with `known`, and then a token is drawn."""
 
@@ -23,6 +23,8 @@ class Sequence:
     decodes_from: int = field(init=False)
     """The first position that is neither prompt nor computed before."""
     computed: int = 0
+    drafter_computed: int = 0
+    """The same, for a drafter that keeps a cache of its own in the same blocks."""
     discarded: int = 0
     """The most tokens that were ever computed and then let go."""
 
@@ -50,5 +52,4 @@ class Sequence:
     def discard_cache(self) -> None:
         self.discarded = max(self.discarded, self.computed)
         self.decodes_from = max(self.decodes_from, self.computed)
-        self.computed = self.published = 0
-        self.blocks = []
+        self.computed = self.drafter_computed = self.published = 0

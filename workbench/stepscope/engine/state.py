@@ -1,5 +1,6 @@
 """What a run keeps on the device: the cache, and a row of tables for each admitted request."""
 
+import copy
 from array import array
 
 import torch
@@ -24,14 +25,10 @@ class DeviceState:
     """The newest token of each request is drawn here and read here, so no step waits for it."""
 
     def __init__(self, device: Device, decoder: Decoder, cache: CachePlan) -> None:
-        shape, rows = decoder.shape, cache.max_batch
+        rows = cache.max_batch
         self._device = device
         self.block_size = cache.block_size
-        # Zeros, because a CPU's untouched pages would be missing from the measured memory.
-        self.kv = decoder.embedding.new_zeros(
-            shape.layers, 2, shape.kv_heads, cache.capacity_tokens, shape.head_size
-        )
-        self.caches = [LayerCache(keys, values) for keys, values in self.kv]
+        self._allocate(decoder, cache.capacity_tokens)
         with device.torch:
             self.tokens = torch.zeros(rows, cache.max_length + 1, dtype=torch.int32)
             width = cache.blocks_for(cache.max_length)
@@ -52,12 +49,40 @@ class DeviceState:
 
     def grant(self, grants: list[int]) -> None:
         """Enter flat (row, index, block) triples in the block table."""
-        entries = self.block_table.new_empty(len(grants))
-        self._device.upload(host_ints(grants), entries)
-        rows, indices, blocks = entries.view(-1, 3).unbind(1)
+        rows, indices, blocks = self._columns(grants, 3)
         self.block_table[rows, indices] = blocks
+
+    def write_tokens(self, entries: list[int]) -> None:
+        """Enter flat (row, position, token) triples in the token table."""
+        rows, positions, tokens = self._columns(entries, 3)
+        self.tokens[rows, positions] = tokens
+
+    def move(self, slots: list[int]) -> None:
+        """Copy cache entries by flat (from, to) pairs. All are read before any is written."""
+        sources, targets = self._columns(slots, 2)
+        self.kv[:, :, :, targets] = self.kv[:, :, :, sources]
+
+    def for_drafter(self, decoder: Decoder) -> "DeviceState":
+        """A cache and tokens for another model, under the same blocks and sampling settings."""
+        state = copy.copy(self)
+        state.tokens = self.tokens.clone()
+        state._allocate(decoder, self.kv.shape[3])
+        return state
 
     @property
     def blocks(self) -> Tensor:
         """The cache as [layers, 2, kv_heads, blocks, block_size, head_size]."""
         return self.kv.unflatten(3, (-1, self.block_size))
+
+    def _allocate(self, decoder: Decoder, slots: int) -> None:
+        shape = decoder.shape
+        # Zeros, because a CPU's untouched pages would be missing from the measured memory.
+        self.kv = decoder.embedding.new_zeros(
+            shape.layers, 2, shape.kv_heads, slots, shape.head_size
+        )
+        self.caches = [LayerCache(keys, values) for keys, values in self.kv]
+
+    def _columns(self, flat: list[int], width: int) -> tuple[Tensor, ...]:
+        entries = self.block_table.new_empty(len(flat))
+        self._device.upload(host_ints(flat), entries)
+        return entries.view(-1, width).unbind(1)

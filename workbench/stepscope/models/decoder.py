@@ -37,6 +37,11 @@ class Decoder:
         """What a step must read: of an untied embedding it needs only a few rows."""
         return self.weight_bytes - (0 if self.head is self.embedding else self.embedding.nbytes)
 
+    @property
+    def kv_bytes_per_token(self) -> int:
+        shape = self.shape
+        return 2 * shape.layers * shape.kv_heads * shape.head_size * self.embedding.element_size()
+
     def forward(
         self,
         ops: Operations,

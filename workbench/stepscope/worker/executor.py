@@ -10,15 +10,18 @@ from torch import Tensor
 from stepscope.config import RunConfig
 from stepscope.engine.answers import record_rejections
 from stepscope.engine.devices import Device, full_device_name, open_device
+from stepscope.engine.drafter import Drafter
 from stepscope.engine.engine import Engine
 from stepscope.engine.path import choose_path
 from stepscope.errors import InputError
+from stepscope.models.checkpoint import Checkpoint
 from stepscope.sizing import CachePlan, default_dtype, plan_cache
+from stepscope.worker.drafting import open_drafter
 from stepscope.worker.environment import describe_environment
 from stepscope.worker.job import Job
 from stepscope.worker.loaded_model import LoadedModel
 from stepscope.workloads.arrivals import Arrivals
-from stepscope.workloads.workload import load_workload
+from stepscope.workloads.workload import Workload, load_workload
 from stepscope_storage.rows import RunSetup
 
 
@@ -74,13 +77,18 @@ class Executor:
         warm_prefix = model.cached_blocks if config.warm_prefix else None
         warm_prefix, model.cached_blocks = warm_prefix and warm_prefix.on_host(), None
         device.activate()
-        cache, arrivals = _plan(config, device, model, job)
+        workload = _read_workload(config, model.checkpoint, job)
+        report = partial(_report, job)
+        drafter = open_drafter(config, model.checkpoint, workload, device, path, report)
+        cache, arrivals = _plan(config, device, model, workload, drafter, job)
         bandwidth = device.bandwidth
-        decoder = model.load(partial(_report, job))
+        decoder = model.load(report)
 
         loaded = time.perf_counter()
         _report(job, "Warming up", 0.0)
-        engine = Engine(config, device, path, model.checkpoint, decoder, cache, keep_logits)
+        engine = Engine(
+            config, device, path, model.checkpoint, decoder, cache, drafter, keep_logits
+        )
         engine.warm_up(partial(_report, job, "Warming up"), warm_prefix)
         del warm_prefix
         setup = RunSetup(
@@ -102,6 +110,7 @@ class Executor:
             bandwidth_bytes_per_s=bandwidth,
             load_s=loaded - began,
             warmup_s=time.perf_counter() - loaded,
+            drafter_bytes=drafter.memory_bytes(cache) if drafter else 0,
         )
         job.begin(setup, describe_environment(device))
         logits = engine.run(
@@ -119,17 +128,27 @@ class Executor:
         return self._model
 
 
-def _plan(
-    config: RunConfig, device: Device, model: LoadedModel, job: Job
-) -> tuple[CachePlan, Arrivals]:
-    """Everything that can refuse a run, before its weights are downloaded."""
+def _read_workload(config: RunConfig, checkpoint: Checkpoint, job: Job) -> Workload:
     _report(job, "Reading the workload")
-    shape, tokenizer = model.checkpoint.shape, model.checkpoint.tokenizer
-    if config.stop and not tokenizer:
+    if config.stop and not checkpoint.tokenizer:
         raise InputError(f"{config.model} has no tokenizer, so no text can match stop. Drop it.")
-    workload = load_workload(config, tokenizer, shape.vocab_size)
+    return load_workload(config, checkpoint.tokenizer, checkpoint.shape.vocab_size)
+
+
+def _plan(
+    config: RunConfig,
+    device: Device,
+    model: LoadedModel,
+    workload: Workload,
+    drafter: Drafter | None,
+    job: Job,
+) -> tuple[CachePlan, Arrivals]:
+    """The last that can refuse a run, before its weights are downloaded."""
+    shape = model.checkpoint.shape
     to_load = 0 if model.decoder else shape.weight_bytes(config.dtype or "float32")
-    cache = plan_cache(config, shape, workload.sizes, device.memory()[1] - to_load, device.is_gpu)
+    drafting = (drafter.most_nodes - 1, drafter.kv_bytes_per_token) if drafter else (0, 0)
+    free_bytes = device.memory()[1] - to_load
+    cache = plan_cache(config, shape, workload.sizes, free_bytes, device.is_gpu, *drafting)
     arrivals = workload.arrivals(cache)
     if arrivals.all_rejected:
         record_rejections(arrivals, job.sink)

@@ -1,0 +1,1 @@
+"""Ways to guess the next tokens, for the engine's one verifier."""

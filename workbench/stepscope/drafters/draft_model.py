@@ -1,0 +1,117 @@
+"""A smaller model drafts a chain. Its cache has the target's block table, so shares its fate."""
+
+import torch
+from torch import Tensor
+
+from stepscope.engine.devices import Device
+from stepscope.engine.drafter import Drafter, Verified
+from stepscope.engine.graphs import build_forward
+from stepscope.engine.path import ExecutionPath
+from stepscope.engine.plan import Plan
+from stepscope.engine.sequence import Sequence
+from stepscope.engine.state import NO_TOKEN, DeviceState
+from stepscope.engine.tree import Tree
+from stepscope.errors import InputError
+from stepscope.models.checkpoint import Checkpoint
+from stepscope.models.decoder import Decoder
+from stepscope.models.hub import Progress
+from stepscope.sizing import CachePlan
+
+
+def check_draft_model(draft: Checkpoint, target: Checkpoint) -> None:
+    """Token ids must mean the same to both."""
+    sizes = draft.shape.vocab_size, target.shape.vocab_size
+    if sizes[0] != sizes[1]:
+        cause = f"its vocab_size is {sizes[0]:,}, not {sizes[1]:,}"
+    elif draft.tokenizer and target.tokenizer and draft.tokenizer.vocab != target.tokenizer.vocab:
+        cause = "its tokenizer has another vocabulary"
+    else:
+        return
+    raise InputError(
+        f"The draft model {draft.model} does not fit {target.model}: {cause}. "
+        "Use a smaller model of the same series."
+    )
+
+
+class ModelDrafter(Drafter):
+    """Draws with the target's own noise, so when sampling the two still tend to agree."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        decoder: Decoder,
+        device: Device,
+        path: ExecutionPath,
+        draft_tokens: int,
+    ) -> None:
+        self.most_nodes = 1 + draft_tokens
+        self.weight_bytes = decoder.weight_bytes
+        self.kv_bytes_per_token = decoder.kv_bytes_per_token
+        self._checkpoint, self._decoder = checkpoint, decoder
+        self._device, self._path = device, path
+
+    def warm_up(
+        self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress
+    ) -> None:
+        device, decoder, path = self._device, self._decoder, self._path
+        self._step_tokens = cache.step_tokens
+        self._state = state.for_drafter(decoder)
+        self._forward = build_forward(device, self._checkpoint, decoder, path, self._state, cache)
+        self._draws = torch.zeros(self.most_nodes, cache.max_batch, 3, pin_memory=device.is_gpu)
+        self._forward.warm_up(progress)
+
+    def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
+        return Tree.chain([sequence.tokens[-1], *[NO_TOKEN] * min(nodes - 1, depth)])
+
+    def complete(self, plan: Plan) -> None:
+        """Follow every span of the plan, then grow the chains one token a pass."""
+        drafts = dict.fromkeys(plan.sequences, 0)
+        drafts |= {
+            plan.sequences[place]: len(tree.tokens) - 1 for place, tree in plan.trees.items()
+        }
+        # Longest chains first, so that those still growing are always a pass's first rows.
+        order = sorted(drafts, key=drafts.__getitem__, reverse=True)
+        self._follow(plan, drafts)
+        self._run([(s.row, s.drafter_computed, s.computed - s.drafter_computed) for s in order])
+        for depth in range(drafts[order[0]]):
+            growing = [sequence for sequence in order if drafts[sequence] > depth]
+            if depth:
+                self._run([(each.row, each.computed + depth - 1, 1) for each in growing])
+            filtered = any(each.settings.filters_draws for each in growing)
+            self._forward.sample(self._draws[depth, : len(growing)], filtered)
+        self._device.synchronize()
+
+        drawn = dict(zip(order, self._draws[:, :, 0].T.long().tolist(), strict=False))
+        for place, tree in plan.trees.items():
+            tree.tokens[1:] = drawn[plan.sequences[place]][: len(tree.tokens) - 1]
+        for sequence, count in drafts.items():
+            sequence.drafter_computed = sequence.computed + max(count - 1, 0)
+
+    def observe(self, verified: list[Verified], hidden: Tensor) -> None:
+        for sequence, _, _ in verified:
+            sequence.drafter_computed = min(sequence.drafter_computed, sequence.computed)
+
+    def _follow(self, plan: Plan, drafts: dict[Sequence, int]) -> None:
+        """Learn the new tokens, and catch up on those that would not fit in one pass."""
+        admitted, entries, behind = set(plan.admitted), [], []
+        for sequence, start in zip(plan.sequences, plan.spans[1::4], strict=True):
+            if sequence in admitted:
+                sequence.drafter_computed = start  # a shared prefix is in our cache too
+            first = sequence.drafter_computed
+            tokens = sequence.tokens[first : sequence.computed] + [NO_TOKEN] * drafts[sequence]
+            for position, token in enumerate(tokens, first):
+                entries += (sequence.row, position, token)
+            if start - first > drafts[sequence]:
+                behind.append((sequence.row, first, start))
+                sequence.drafter_computed = start
+        self._state.write_tokens(entries)
+        for row, first, end in behind:
+            for start in range(first, end, self._step_tokens):
+                self._run([(row, start, min(self._step_tokens, end - start))])
+
+    def _run(self, spans: list[tuple[int, int, int]]) -> None:
+        flat, tokens = [], 0
+        for row, start, count in spans:
+            flat += [row, start, count, tokens]
+            tokens += count
+        self._forward.run(flat, tokens)

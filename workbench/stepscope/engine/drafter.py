@@ -1,0 +1,52 @@
+"""What the engine asks of a drafter. Whatever it proposes, the output stays the same."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stepscope.engine.plan import Plan
+from stepscope.engine.sequence import Sequence
+from stepscope.engine.state import DeviceState
+from stepscope.engine.tree import Tree
+from stepscope.models.decoder import Decoder
+from stepscope.models.hub import Progress
+from stepscope.sizing import CachePlan
+
+
+class Verified(NamedTuple):
+    """What a step showed for a request that drew a token."""
+
+    sequence: Sequence
+    hidden_row: int
+    """The batch's token from which the request's newest token was drawn."""
+    drawn: list[int]
+    """The model's next token after each node of the request's tree, if it had one."""
+
+
+class Drafter(ABC):
+    """No step is in flight when it is called. It is not called while speculation is off."""
+
+    most_nodes: int
+    """In one tree, the root included."""
+    weight_bytes = 0
+    kv_bytes_per_token = 0
+    """Of a cache of its own, as long as the model's."""
+
+    def memory_bytes(self, cache: CachePlan) -> int:
+        return self.weight_bytes + self.kv_bytes_per_token * cache.capacity_tokens
+
+    def warm_up(  # noqa: B027
+        self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress
+    ) -> None:
+        """Allocate and compile all that a step will need."""
+
+    @abstractmethod
+    def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
+        """A tree of at most `nodes` (2 or more). No draft deeper than `depth` could be output."""
+
+    def complete(self, plan: Plan) -> None:  # noqa: B027
+        """Fill in tokens that could not be had before the plan's blocks were in the table."""
+
+    def observe(self, verified: list[Verified], hidden: Tensor) -> None:  # noqa: B027
+        """Learn from a step. `hidden` is its last layer's output, before the final norm."""

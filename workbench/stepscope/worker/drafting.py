@@ -1,0 +1,40 @@
+"""Making the drafter that a run asks for."""
+
+from collections.abc import Callable
+
+from stepscope.config import RunConfig
+from stepscope.drafters.draft_model import ModelDrafter, check_draft_model
+from stepscope.drafters.lookahead import LookaheadDrafter
+from stepscope.drafters.ngram import NgramDrafter
+from stepscope.engine.devices import Device
+from stepscope.engine.drafter import Drafter
+from stepscope.engine.path import ExecutionPath
+from stepscope.models.checkpoint import Checkpoint
+from stepscope.request import Lookahead
+from stepscope.worker.loaded_model import LoadedModel
+from stepscope.workloads.workload import Workload
+
+NGRAM_DRAFT_TOKENS, MODEL_DRAFT_TOKENS = 8, 4
+
+
+def open_drafter(
+    config: RunConfig,
+    target: Checkpoint,
+    workload: Workload,
+    device: Device,
+    path: ExecutionPath,
+    report: Callable[[str, float], None],
+) -> Drafter | None:
+    """Refuses one that does not fit the model, before the model's weights are loaded."""
+    match config.speculate:
+        case "ngram":
+            return NgramDrafter(config.draft_tokens or NGRAM_DRAFT_TOKENS)
+        case "lookahead":
+            sizes = {turn.spec.output.get("lookahead", config.lookahead) for turn in workload.turns}
+            return LookaheadDrafter(max(Lookahead.parse(size).nodes for size in sizes))
+        case "draft":
+            draft = LoadedModel(config.changed(model=config.draft_model), device)
+            check_draft_model(draft.checkpoint, target)
+            tokens = config.draft_tokens or MODEL_DRAFT_TOKENS
+            return ModelDrafter(draft.checkpoint, draft.load(report), device, path, tokens)
+    return None
