@@ -33,11 +33,11 @@ class Queue:
             "cancel_requested": False,
             "profile_steps": 0,
         }
-        rows = [asdict(run) | fresh | {"id": new_id()} for run in new_runs]
+        rows = {new_id(): asdict(run) | fresh for run in new_runs}
         if rows:
             with self._catalog.write() as connection:
-                connection.execute(insert(runs), rows)
-        return [row["id"] for row in rows]
+                connection.execute(insert(runs), [{"id": key, **rows[key]} for key in rows])
+        return list(rows)
 
     def waiting(self) -> list[str]:
         """The ids of the queued runs, next first."""
@@ -72,7 +72,7 @@ class Queue:
         )
         with self._catalog.write() as connection:
             row = connection.execute(claim).first()
-        return RunInfo(*row) if row else None
+        return RunInfo._make(row) if row else None
 
     def cancel(self, *run_ids: str) -> None:
         """A queued run ends at once, a running one when its process next looks."""

@@ -2,14 +2,13 @@
 
 import shutil
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TextIO
 
-from stepscope.analysis.units import format_ms
+from stepscope.analysis.units import format_count, format_ms
+from stepscope.background import repeating
 from stepscope.cli.output import one_line, printable
-from stepscope_storage.errors import StoreError
 from stepscope_storage.store import Store
 
 # Reading takes the interpreter from the loop that is being measured, so it is done sparingly.
@@ -21,22 +20,11 @@ PROGRESS_INTERVAL_S = 0.5
 def following(store: Store, run_id: str, answer_to: TextIO | None) -> Iterator[None]:
     """Show progress on a terminal's standard error, and stream request 0's text to `answer_to`."""
     follower = _Follower(store, run_id, answer_to)
-    done = threading.Event()
-
-    def follow() -> None:
-        # The command itself meets either fault again, and reports it.
-        with suppress(StoreError, BrokenPipeError):
-            while not done.wait(TEXT_INTERVAL_S if answer_to else PROGRESS_INTERVAL_S):
-                follower.update()
-
-    thread = threading.Thread(target=follow, name="follower", daemon=True)
-    thread.start()
     try:
-        yield
+        with repeating(follower.update, TEXT_INTERVAL_S if answer_to else PROGRESS_INTERVAL_S):
+            yield
     finally:
-        done.set()
-        thread.join()
-        _show_status("")
+        follower.show_status("")
     follower.finish()
 
 
@@ -46,15 +34,22 @@ class _Follower:
         self._reader = store.reader(run_id)
         self._tokens = 0
         self._characters = 0
+        self._status_line = ""
 
     def update(self) -> None:
         if self._answer_to and (tokens := self._reader.tokens(0, self._tokens)):
-            if not self._tokens:
-                _show_status("")
             self._tokens += len(tokens)
+            self.show_status("")
             self._write("".join(token.text for token in tokens))
         elif not self._tokens and sys.stderr.isatty():
-            _show_status(self._status())
+            self.show_status(self._status())
+
+    def show_status(self, status: str) -> None:
+        """Rewrites the cursor's line, so it must do nothing once that line holds the answer."""
+        line = printable(one_line(status, shutil.get_terminal_size().columns - 1))
+        if line != self._status_line:
+            self._status_line = line
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
 
     def finish(self) -> None:
         if self._answer_to and (text := self._reader.text(0)):
@@ -66,17 +61,12 @@ class _Follower:
 
     def _status(self) -> str:
         if step := self._reader.last_step():
+            done = self._reader.ended_request_count()
             return (
                 f"{format_ms(1000 * step.time_s)}, step {step.step:,}: "
-                f"{self._reader.ended_request_count():,} done, {step.running:,} running, "
-                f"{step.waiting + step.paused:,} waiting"
+                f"{format_count(done, 'request')} done, "
+                f"{self._reader.request_count() - done:,} in flight"
             )
         run = self._store.run(self._run_id)
         share = "" if run.fraction is None else f" {run.fraction:.0%}"
-        return f"{run.stage or run.status}…{share}"
-
-
-def _show_status(text: str) -> None:
-    if sys.stderr.isatty():
-        line = printable(one_line(text, shutil.get_terminal_size().columns - 1))
-        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        return f"{run.stage or run.status.capitalize()}…{share}"

@@ -75,7 +75,10 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Notes", run.notes),
         ("Command", one_line(command_line(run.config), COMMAND_WIDTH)),
         ("Model", model_label(run)),
-        ("Device", setup and f"{setup.device}, {setup.dtype}, {setup.attention} attention"),
+        (
+            "Device",
+            f"{setup.device}, {setup.dtype}, {setup.attention} attention" if setup else None,
+        ),
         ("Hardware", run.environment.get("device_name")),
     ]
 

@@ -1,22 +1,21 @@
 """The Job of a claimed run. A thread keeps it in step with the catalog, so the loop never asks."""
 
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from stepscope_storage.errors import StoreError
+from stepscope.background import repeating
 from stepscope_storage.recorder import Recorder
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RunSetup
 from stepscope_storage.store import Store
 
-POLL_S = 0.2
+POLL_S = 0.15
 # How long a cancelled run may go on. A download or a load can block for minutes; a step should not.
-GRACE_BEFORE_BEGIN_S = 0.5
+GRACE_BEFORE_BEGIN_S = 0.4
 GRACE_AFTER_BEGIN_S = 15.0
 
 
@@ -49,26 +48,15 @@ class RecordedJob:
         self._store.queue.begin(self._run_id, setup, environment)
         self.sink.describe(self._store.run(self._run_id))
 
-    @contextmanager
-    def watched(self, on_stuck: Callable[[], None] | None) -> Iterator[None]:
+    def watched(self, on_stuck: Callable[[], None] | None) -> AbstractContextManager[None]:
         """`on_stuck` is called, from the thread, when the run does not heed its cancellation."""
-        done = threading.Event()
 
         def watch() -> None:
-            while not done.wait(POLL_S):
-                # A catalog that stays unusable fails the run when its end is written.
-                with suppress(StoreError):
-                    self._exchange()
-                if on_stuck and self._stuck():
-                    on_stuck()
+            if on_stuck and self._stuck():
+                on_stuck()
+            self._exchange()
 
-        thread = threading.Thread(target=watch, name="job watcher", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+        return repeating(watch, POLL_S)
 
     def _exchange(self) -> None:
         cancel, profile_steps = self._store.queue.take_requests(self._run_id)

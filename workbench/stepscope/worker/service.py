@@ -1,20 +1,18 @@
 """A worker's life: claim a run for its device, carry it out, and keep saying that it is alive."""
 
 import os
-import threading
 import time
-from contextlib import suppress
 
 import psutil
 import torch
 
+from stepscope.background import repeating
 from stepscope.engine.devices import open_device
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope.worker.carry import carry_out
 from stepscope.worker.executor import Executor
 from stepscope.worker.routing import claim_for
-from stepscope_storage.errors import StoreError
 from stepscope_storage.records import WorkerInfo
 
 IDLE_POLL_S = 0.1
@@ -32,9 +30,8 @@ class Worker:
 
     def serve(self) -> None:
         """Returns after an unforeseen failure: only a new process is sure of a sound device."""
-        with self._store.owners.hold(self._owner):
+        with self._store.owners.hold(self._owner), repeating(self._beat, HEARTBEAT_S):
             self._beat()
-            threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True).start()
             while self._take_turn():
                 pass
 
@@ -73,9 +70,3 @@ class Worker:
 
     def _beat(self) -> None:
         self._store.workers.beat(self._info._replace(heartbeat_at=time.time()))
-
-    def _keep_beating(self) -> None:
-        while True:
-            time.sleep(HEARTBEAT_S)
-            with suppress(StoreError):  # the next beat may find the catalog usable again
-                self._beat()
