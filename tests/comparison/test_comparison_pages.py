@@ -113,7 +113,8 @@ def test_a_run_is_found_renamed_saved_deleted_and_opened_again(page):
     run_id = record_run(name=f"{MARKUP} {word}")
     page.goto(f"/history?search={word}")
     expect(page.get_by_text(re.compile("^1 of "))).to_be_visible()
-    (row,) = csv.DictReader(downloaded(page, re.compile("^download CSV")).read_text().splitlines())
+    expect(page.locator('button[aria-label^="Download as CSV"]')).to_have_css("display", "none")
+    (row,) = csv.DictReader(downloaded(page, "CSV").read_text().splitlines())
     assert row["run"].startswith("'=1+1")
 
     page.goto(f"/run?id={run_id}")

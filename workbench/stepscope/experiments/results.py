@@ -25,7 +25,7 @@ def outcomes_table(progress: Progress) -> list[list[str]]:
     rows = (
         [
             outcome.combination.label,
-            f"{len(outcome.finished)} of {outcome.repeats}",
+            f"{len(outcome.finished)} of {outcome.repeats}" if outcome.repeats else "invalid",
             *(result.format(typical_of(outcome, result)) for result in HEADLINE_RESULTS),
         ]
         for outcome in progress.outcomes

@@ -14,7 +14,7 @@ from stepscope_storage.store import Store
 MOST_SIDES = 8
 TAG = "tag:"
 EXPERIMENT = "experiment:"
-_LONGEST_SETTINGS_LABEL = 48
+_LONGEST_SETTINGS_LABEL = 32
 
 
 @dataclass(frozen=True)

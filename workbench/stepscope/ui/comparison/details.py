@@ -36,10 +36,11 @@ def show_details(comparison: Comparison) -> None:
 
 
 def show_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first row is the header, and the first column names the rows."""
-    header, *body = ([literal(cell) for cell in row] for row in rows)
-    names = pd.Index([row[0] for row in body], name=header[0])
-    st.table(pd.DataFrame([row[1:] for row in body], names, header[1:]), border="horizontal")
+    """The first row is the header."""
+    (corner, *header), *body = ([literal(cell) for cell in row] for row in rows)
+    # The space keeps the corner's name apart from that of any side.
+    table = pd.DataFrame(body, columns=[f"{corner} ", *header])
+    st.table(table, border="horizontal", hide_index=True)
 
 
 def _two_abreast() -> Iterator[DeltaGenerator]:
