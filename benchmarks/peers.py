@@ -65,14 +65,30 @@ def check_answer(twin: PreTrainedModel, request: RequestReport, greedy: bool = T
 
     Raises if a log-probability is far from the twin's, or a greedy choice is not even a near tie.
     """
-    tokens, count = request.prompt_token_ids + request.token_ids, len(request.token_ids)
-    logits = twin(torch.tensor([tokens[:-1]], device=twin.device)).logits[0, -count:].float()
-    logprobs = logits.log_softmax(1).cpu()
-    theirs = logprobs[range(count), request.token_ids]
+    logprobs = _logits(twin, request).log_softmax(1)
+    theirs = logprobs[range(len(logprobs)), request.token_ids]
     assert (theirs - torch.tensor(request.logprobs)).abs().max() <= LARGEST_FLIPPED_GAP
     shortfalls = logprobs.amax(1) - theirs
     assert not greedy or shortfalls.max() <= LARGEST_FLIPPED_GAP
     return (shortfalls == 0).float().mean().item()
+
+
+@torch.no_grad()
+def own_agreement(twin: PreTrainedModel, request: RequestReport) -> tuple[float, float]:
+    """How often we, and transformers in bfloat16, pick the token that it picks in float32.
+
+    Random weights give nearly level logits, so rounding alone flips many choices. Converts the twin.
+    """
+    rounded = _logits(twin, request).argmax(1)
+    exact = _logits(twin.float(), request).argmax(1)
+    ours = torch.tensor(request.token_ids)
+    return (ours == exact).float().mean().item(), (rounded == exact).float().mean().item()
+
+
+def _logits(twin: PreTrainedModel, request: RequestReport) -> torch.Tensor:
+    """From which each of the answer's tokens would be drawn."""
+    tokens = torch.tensor([request.prompt_token_ids + request.token_ids[:-1]], device=twin.device)
+    return twin(tokens).logits[0, -len(request.token_ids) :].float().cpu()
 
 
 def generate_rate(

@@ -58,8 +58,10 @@ def stream() -> None:
         if model == SMALL:
             cost, _ = product.recording_cost(config, product.REPEATS)
             row("– cost of recording", f"{cost:+.2%}", "2%")
-        agreement = peers.check_answer(peers.transformers_twin(config), reports[0].requests[0])
-        row("– tokens that transformers also picks", f"{agreement:.1%}")
+        twin, request = peers.transformers_twin(config), reports[0].requests[0]
+        row("– tokens that transformers picks too", f"{peers.check_answer(twin, request):.1%}")
+        ours, theirs = peers.own_agreement(twin, request)
+        row("– tokens that it picks in float32", f"{ours:.1%} (its own bfloat16: {theirs:.1%})")
 
 
 def batch() -> None:

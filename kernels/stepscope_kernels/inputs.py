@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -44,6 +45,23 @@ class StepLayout:
     def contiguous(self) -> bool:
         """Each request has a single block, of any size: the static cache."""
         return self.block_table.shape[1] == 1
+
+    # The rest serves the torch references: what every layer needs is worked out once a step.
+
+    def rotation(self, rotary: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's factors, [tokens, 1, head_size], for a head and for its swapped halves."""
+        if id(rotary) not in self._rotations:
+            cos, sin = rotary[self.positions, None].chunk(2, dim=-1)
+            self._rotations[id(rotary)] = cos.repeat(1, 1, 2), torch.cat([-sin, sin], dim=-1)
+        return self._rotations[id(rotary)]
+
+    @cached_property
+    def _rotations(self) -> dict[int, tuple[Tensor, Tensor]]:
+        return {}
+
+    @cached_property
+    def real_slots(self) -> Tensor:
+        return self.slots[self.slots >= 0]
 
     @cached_property
     def contexts(self) -> list[tuple[int, int, slice | Tensor]]:

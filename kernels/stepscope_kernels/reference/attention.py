@@ -12,16 +12,21 @@ def attention(queries: Tensor, cache: LayerCache, layout: StepLayout, window: in
 
     With a `window`, a token sees itself and the `window - 1` tokens before it.
     """
-    out = torch.zeros_like(queries)
+    parts = []
     for offset, count, slots in layout.contexts:
         span = slice(offset, offset + count)
-        keys, values = cache.keys[:, slots][None], cache.values[:, slots][None]
+        keys, values = (_gather(half, slots) for half in cache)
         if count == 1:
-            out[span] = _attend_one(queries[span], keys, values, window)
+            parts.append(_attend_one(queries[span], keys, values, window))
         else:
             visible = _visible(layout, span, keys.shape[2], window)
-            out[span] = _attend_many(queries[span], keys, values, visible)
-    return out.flatten(1)
+            parts.append(_attend_many(queries[span], keys, values, visible))
+    padding = queries[sum(map(len, parts)) :]
+    return torch.cat([*parts, padding]).flatten(1)
+
+
+def _gather(half: Tensor, slots: slice | Tensor) -> Tensor:
+    return half[None, :, slots] if isinstance(slots, slice) else half.index_select(1, slots)[None]
 
 
 def _attend_one(query: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:

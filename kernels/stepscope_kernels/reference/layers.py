@@ -71,18 +71,15 @@ def project_qkv(
     kv_heads, _, head_size = cache.keys.shape
     projected = F.linear(rms_norm(x, norm), *qkv).unflatten(1, (-1, head_size))
     heads = projected.shape[1] - 2 * kv_heads
-    queries, keys, values = projected.split([heads, kv_heads, kv_heads], dim=1)
+    turning, values = projected.split([heads + kv_heads, kv_heads], dim=1)
     if head_norms:
-        queries, keys = rms_norm(queries, head_norms[0]), rms_norm(keys, head_norms[1])
-    cos, sin = rotary[layout.positions, None].chunk(2, dim=-1)
-    queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
+        parts = zip(turning.split([heads, kv_heads], dim=1), head_norms, strict=True)
+        turning = torch.cat([rms_norm(*each) for each in parts], dim=1)
+    cos, sin = layout.rotation(rotary)
+    turned = torch.addcmul(turning * cos, turning.roll(head_size // 2, -1), sin).to(x.dtype)
+    queries, keys = turned.split([heads, kv_heads], dim=1)
 
-    real = layout.slots >= 0
-    cache.keys[:, layout.slots[real]] = keys[real].transpose(0, 1)
-    cache.values[:, layout.slots[real]] = values[real].transpose(0, 1)
+    slots = layout.real_slots
+    cache.keys.index_copy_(1, slots, keys[: len(slots)].transpose(0, 1))
+    cache.values.index_copy_(1, slots, values[: len(slots)].transpose(0, 1))
     return queries
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)

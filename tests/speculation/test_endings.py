@@ -1,0 +1,71 @@
+"""Stop conditions in the middle of an accepted path, and drafters that do not fit."""
+
+import json
+import shutil
+
+import pytest
+
+from engine_runs import run_engine
+from stepscope.config import FIRST_RUN_MODEL
+from stepscope.errors import InputError
+from tiny_models import save_tiny_model
+
+
+def with_itself_as_drafter(model, **settings):
+    """Every draft is right, so steps give 7 tokens."""
+    drafter = {"speculate": "draft", "draft_model": model, "draft_tokens": 6}
+    return run_engine(model, ["hello"], **settings), run_engine(
+        model, ["hello"], **drafter, **settings
+    )
+
+
+def assert_same_ending(plain, drafted, reason):
+    assert drafted.outputs == plain.outputs
+    assert drafted.ends[0][:5] == plain.ends[0][:5]
+    assert drafted.ends[0].finish_reason == reason
+    assert len(drafted.steps) + sum(s.accepted_tokens for s in drafted.steps) == len(plain.steps)
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2, 8, 12])
+def test_the_length_limit(tiny_model, max_tokens):
+    plain, drafted = with_itself_as_drafter(tiny_model, max_tokens=max_tokens, logprobs=3)
+    assert_same_ending(plain, drafted, "length")
+    assert all(step.accepted_tokens == step.drafted_tokens for step in drafted.steps)
+    for ours, theirs in zip(drafted.tokens(0), plain.tokens(0), strict=True):
+        assert [id for id, _ in ours.top_logprobs] == [id for id, _ in theirs.top_logprobs]
+
+
+def test_a_stop_string(tiny_model):
+    text = run_engine(tiny_model, ["hello"], max_tokens=30).ends[0].text
+    stop = next(letter for letter in text[2:] if letter.isascii() and letter not in text[:2])
+    assert_same_ending(*with_itself_as_drafter(tiny_model, stop=stop), "stop")
+
+
+def test_eos(tiny_model, tmp_path):
+    third = run_engine(tiny_model, ["hello"], max_tokens=3).outputs[0][2]
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": third}))
+    assert_same_ending(*with_itself_as_drafter(folder), "eos")
+
+
+def test_each_request_has_its_own_lookahead(tiny_model):
+    requests = [
+        {"prompt": "hello", "output": {"lookahead": size}} for size in ("2,3,0", [20, 3, 0])
+    ]
+    facts = run_engine(tiny_model, requests=requests, speculate="lookahead", max_tokens=4)
+    assert facts.records[1].spans[2::3] == [4, 40]
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
+    draft = save_tiny_model(tmp_path / "draft", tokenizer=False, vocab_size=300)
+    with pytest.raises(InputError, match="vocab_size is 300, not 258"):
+        run_engine(tiny_model, ["hello"], speculate="draft", draft_model=draft)
+
+
+@pytest.mark.hub
+def test_smollm2_gives_the_same_text_in_fewer_steps():
+    settings = {"prompts": ["red blue red blue red"], "raw": True, "max_tokens": 64}
+    plain = run_engine(FIRST_RUN_MODEL, **settings)
+    drafted = run_engine(FIRST_RUN_MODEL, speculate="ngram", **settings)
+    assert drafted.ends[0].text == plain.ends[0].text
+    assert len(drafted.steps) < len(plain.steps)
