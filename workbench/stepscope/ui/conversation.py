@@ -29,7 +29,7 @@ def conversation(view: RunView) -> None:
     index = _choose_request(view, count) if count > 1 else 0
     with st.container(border=True, height=HEIGHT, autoscroll=view.live, key="conversation"):
         if not (requests := view.reader.requests(index, index + 1)):
-            st.caption("This request has not been sent yet.")
+            st.caption(f"There is no request {index:,}{' yet' if view.live else ''}.")
             return
         request, answer = requests[0], view.reader.text(index)
         end = view.reader.request_ends(index, index + 1).get(index)

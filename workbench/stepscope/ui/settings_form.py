@@ -23,6 +23,7 @@ RECENT_RUNS_FOR_MODELS = 50
 def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
     """Draw the form, and return values for `RunConfig.parse`."""
     start = {name: default_of(name) for name in RunConfig.model_fields} | dict(initial or {})
+    start["random_weights"] &= start["model"] not in SHAPES  # it must not outlast the shape
     model_column, cache_column = st.columns([3, 2])
     with model_column:
         values = _model(start["model"], key)

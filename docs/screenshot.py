@@ -1,0 +1,44 @@
+"""Retakes the README's picture from a real run of the first-run model: python docs/screenshot.py"""
+
+import io
+import os
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+from stepscope.store import open_store
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from browser import serving, visiting
+
+PICTURE = Path(__file__).parent / "images" / "run.png"
+WINDOW = {"viewport": {"width": 1400, "height": 1250}, "device_scale_factor": 1.5}
+
+with (
+    tempfile.TemporaryDirectory() as folder,
+    serving(Path(folder)) as server,
+    sync_playwright() as playwright,
+    playwright.chromium.launch(executable_path=shutil.which("chromium")) as chromium,
+    visiting(chromium, server.url, **WINDOW) as page,
+):
+    page.goto("/")
+    page.get_by_role("button", name="Generate").click()
+    page.wait_for_url("**/run?id=*")
+    # Drawing a live run would take processor time from the model, and show in its step times.
+    address = page.url
+    page.goto("about:blank")
+    os.environ["STEPSCOPE_HOME"] = str(server.home)
+    while not (run := open_store().runs()[0]).ended:
+        time.sleep(1)
+    assert run.status == "finished", run.error
+    page.goto(address)
+    page.locator(".live-chart .trace").first.wait_for(state="attached")
+    page.wait_for_timeout(5000)
+    # A palette keeps the file small.
+    Image.open(io.BytesIO(page.screenshot())).quantize().save(PICTURE, optimize=True)
+print(f"{PICTURE}: {PICTURE.stat().st_size // 1000} kB")

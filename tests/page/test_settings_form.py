@@ -1,0 +1,106 @@
+import pytest
+from streamlit.testing.v1 import AppTest
+
+from stepscope.config import RunConfig
+from stepscope.store import open_store
+from stepscope.ui.conversation import follow_up
+from stepscope_storage.rows import RequestRow
+
+
+def form_script(initial):
+    import streamlit as st
+
+    from stepscope.ui.settings_form import run_form
+
+    st.session_state["entered"] = run_form(initial, "form")
+
+
+def form(initial=None):
+    return AppTest.from_function(form_script, args=(initial,), default_timeout=60).run()
+
+
+def first_screen():
+    script = "from stepscope.ui.navigation import show_current_page; show_current_page()"
+    return AppTest.from_string(script, default_timeout=60).run()
+
+
+def config_in(app):
+    assert not app.exception
+    return RunConfig.parse(app.session_state["entered"])
+
+
+def labelled(widgets, label):
+    (widget,) = (widget for widget in widgets if widget.label == label)
+    return widget
+
+
+def test_the_untouched_form_has_every_setting_at_its_default():
+    app = form()
+    config = config_in(app)
+    assert set(app.session_state["entered"]) == set(RunConfig.model_fields)
+    assert config == RunConfig(prompts=config.prompts, prefix_cache=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"prompts": "Hi", "stop": ["\n\n", "a\\nb"], "seed": 2**63 - 1, "top_p": 0.123456789},
+        {"prompts": "Hi", "kv_memory": "1.5GiB", "profile": "3:5", "logprobs": 0, "graphs": False},
+        {"prompts": ["a", "b"], "cache": "static", "dtype": "bfloat16", "rate": 2, "tag": "x"},
+        {"requests": [{"prompt_token_ids": [1, 2]}], "model": "qwen3-0.6b", "random_weights": True},
+        {"workload": "cache-pressure", "kv_tokens": None, "limit": 2, "pressure": "reserve"},
+        {"prompts": "Hi", "system": "", "concurrency": 1},
+    ],
+)
+def test_initial_values_come_back_unchanged(settings):
+    initial = RunConfig(**settings)
+    assert config_in(form(initial)) == initial
+
+
+def test_the_static_cache_drops_the_dynamic_caches_settings():
+    app = form(RunConfig(prompts="Hi", prefix_cache=True, warm_prefix=True, pressure="reserve"))
+    labelled(app.button_group, "Cache").set_value("static").run()
+    assert config_in(app) == RunConfig(prompts="Hi", cache="static")
+
+
+def test_a_built_in_shape_is_labelled_and_gets_random_weights():
+    app = form()
+    model = labelled(app.selectbox, "Model")
+    assert "llama-3.2-1b (random weights)" in model.options
+    model.set_value("llama-3.2-1b").run()
+    assert config_in(app).random_weights
+
+
+def test_a_built_in_workload_brings_its_settings():
+    app = form()
+    labelled(app.button_group, "Input").set_value("Workload").run()
+    assert config_in(app) == RunConfig(workload="mixed-lengths")
+
+
+@pytest.mark.parametrize(
+    ("kind", "label", "entry", "message"),
+    [
+        ("text_area", "Prompt", "", "The prompt is empty"),
+        ("text_input", "temperature", "warm", "temperature cannot be"),
+    ],
+)
+def test_generate_explains_bad_input_and_queues_nothing(kind, label, entry, message):
+    app = first_screen()
+    labelled(getattr(app, kind), label).set_value(entry)
+    labelled(app.button, "Generate").click().run()
+    (error,) = app.error
+    assert message in error.value and not app.exception
+    assert open_store().runs() == []
+
+
+def test_a_prompt_that_will_not_fit_is_told_of_before_generate():
+    app = first_screen()
+    labelled(app.text_input, "kv_tokens").set_value("16").run()
+    (error,) = app.error
+    assert "16 tokens" in error.value
+
+
+def test_a_raw_prompts_follow_up_continues_the_text():
+    config = RunConfig(prompts="One,", raw=True, name="First", profile="0:1")
+    turn = follow_up(config, RequestRow(0, None, "One,", [1], {}), " two,", " three,")
+    assert turn == RunConfig(requests=[{"prompt": "One, two, three,", "raw": True}], raw=True)
