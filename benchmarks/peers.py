@@ -77,7 +77,8 @@ def check_answer(twin: PreTrainedModel, request: RequestReport, greedy: bool = T
 def own_agreement(twin: PreTrainedModel, request: RequestReport) -> tuple[float, float]:
     """How often we, and transformers in bfloat16, pick the token that it picks in float32.
 
-    Random weights give nearly level logits, so rounding alone flips many choices. Converts the twin.
+    Random weights give nearly level logits, so rounding alone flips many choices.
+    The twin is left in float32.
     """
     rounded = _logits(twin, request).argmax(1)
     exact = _logits(twin.float(), request).argmax(1)
