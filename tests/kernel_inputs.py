@@ -1,5 +1,6 @@
 """Inputs for the kernels' tests, on a GPU if there is one."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -69,6 +70,21 @@ def make_layout(spans, block_size, padding=0):
         last_tokens=integers([-7] * (len(spans) + padding), torch.int64),
         single_tokens=tokens == len(spans),
     )
+
+
+def with_trees(layout, trees, words=2):
+    """The layout with random draft trees in place of the spans numbered in `trees`."""
+    nodes = torch.full((len(layout.slots), 2 + words), -1, dtype=torch.int64)
+    for _, _, count, offset in layout.spans[trees].tolist():
+        depths, masks = [0], [1]
+        for node in range(1, count):
+            parent = int(torch.randint(max(node - 9, 0), node, ()))
+            depths.append(depths[parent] + 1)
+            masks.append(masks[parent] | 1 << node)
+        for node, (depth, mask) in enumerate(zip(depths, masks, strict=True)):
+            packed = [(mask >> 32 * word) % 2**32 for word in range(words)]
+            nodes[offset + node] = torch.tensor([(7 * node) % 50, depth, *packed])
+    return replace(layout, nodes=nodes.int().to(DEVICE), single_tokens=False)
 
 
 def make_cache(layout, kv_heads, head_size, dtype):

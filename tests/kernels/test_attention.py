@@ -14,6 +14,7 @@ from kernel_inputs import (
     make_linear,
     make_norm,
     normal,
+    with_trees,
 )
 from stepscope_kernels import fused, reference
 from stepscope_kernels.inputs import LayerCache
@@ -21,9 +22,13 @@ from stepscope_kernels.inputs import LayerCache
 MIXED = [(70, 1), (0, 19), (0, 1), (61, 9)]
 
 
-def check_attention(spans, dtype, shape=(4, 2, 16), block_size=16, window=None, padding=0):
+def check_attention(
+    spans, dtype, shape=(4, 2, 16), block_size=16, window=None, padding=0, trees=()
+):
     heads, kv_heads, head_size = shape
     layout = make_layout(spans, block_size, padding)
+    if trees:
+        layout = with_trees(layout, trees, words=8)
     cache = make_cache(layout, kv_heads, head_size, dtype)
     queries = 2 * normal(len(layout.slots), heads, head_size, dtype=dtype)
     exact = LayerCache(cache.keys.double(), cache.values.double())
@@ -56,10 +61,31 @@ def test_sliding_windows(dtype, window):
 
 
 @main_dtypes
-@pytest.mark.parametrize(("block_size", "window"), [(16, None), (None, 700)])
+@pytest.mark.parametrize(("block_size", "window"), [(16, None), (None, 300)])
 def test_long_contexts_are_cut_and_merged(dtype, block_size, window):
-    spans = [(600, 1), (4, 1), (1100, 1)]
+    spans = [(200, 1), (4, 1), (600, 1)]
     check_attention(spans, dtype, (3, 1, 80), block_size, window, padding=1)
+
+
+@main_dtypes
+@pytest.mark.parametrize(("block_size", "window"), [(5, None), (None, 3)])
+def test_trees_beside_plain_spans(dtype, block_size, window):
+    spans = [(20, 35), (4, 6), (40, 1), (9, 1), (0, 3)]
+    check_attention(spans, dtype, (1, 1, 16), block_size, window, padding=2, trees=[0, 2, 4])
+
+
+@every_dtype
+def test_a_tree_is_cut_and_merged(dtype):
+    check_attention([(124, 7)], dtype, (3, 1, 16), trees=[0])
+
+
+@pytest.mark.gpu
+@every_dtype
+@pytest.mark.parametrize("window", [None, 5, 300])
+def test_large_trees(dtype, window):
+    spans = [(5000, 256), (100, 300), (70, 1), (0, 33), (900, 16), (63, 1)]
+    check_attention(spans, dtype, (28, 4, 128), window=window, padding=5, trees=[0, 2, 3, 4])
+    check_attention([(250, 16)], dtype, (28, 4, 128), window=window, trees=[0])
 
 
 @every_dtype

@@ -13,11 +13,12 @@ from kernel_inputs import (
     make_linear,
     make_norm,
     normal,
+    with_trees,
 )
 from stepscope_kernels import fused, reference
 from stepscope_kernels.inputs import LayerCache
 
-one_or_more_rows = pytest.mark.parametrize("rows", [1, 3])
+one_or_more_rows = pytest.mark.parametrize("rows", [1, 3, 17])
 odd_shapes = pytest.mark.parametrize(
     ("outputs", "inputs", "bias"), [(75, 576, True), (130, 40, False), (7, 3584, False)]
 )
@@ -38,6 +39,12 @@ def test_embed(dtype, block_size, padding):
     layout = make_layout([(12, 1), (0, 7), (30, 1), (4, 3)], block_size, padding)
     expected = embedded(reference, deepcopy(layout), 72, dtype)
     torch.testing.assert_close(embedded(fused, layout, 72, dtype), expected, rtol=0, atol=0)
+
+
+def test_embed_trees():
+    layout = with_trees(make_layout([(12, 6), (0, 3), (30, 1), (4, 1)], 5, padding=2), [0, 2])
+    expected = embedded(reference, deepcopy(layout), 8, torch.float32)
+    torch.testing.assert_close(embedded(fused, layout, 8, torch.float32), expected, rtol=0, atol=0)
 
 
 def test_embed_with_more_spans_than_tokens():

@@ -11,12 +11,15 @@ PLAIN = (0.7, 0, 1.0, 0.0)
 FILTERS = [(5.0, 4, 1.0, 0.0), (1.5, 0, 0.3, 0.0), (2.0, 0, 1.0, 0.4), (3.0, 40, 0.2, 0.05)]
 
 
+def make_table(settings):
+    temperature, top_k, top_p, min_p = torch.tensor(settings, device=DEVICE).T.contiguous()
+    seeds = [(row * 0x9E3779B97F4A7C15 + 11) % 2**63 for row in range(len(settings))]
+    return SamplingTable(temperature, top_k.int(), top_p, min_p, integers(seeds, torch.int64))
+
+
 def drawn(operations, logits, settings, filtered):
-    """The results and the tokens. Spans use the rows in reverse, and row 1's place is taken."""
-    rows = len(logits)
-    temperature, top_k, top_p, min_p = torch.tensor(settings[::-1], device=DEVICE).T.contiguous()
-    seeds = integers([(row * 0x9E3779B97F4A7C15 + 11) % 2**63 for row in range(rows)], torch.int64)
-    table = SamplingTable(temperature, top_k.int(), top_p, min_p, seeds)
+    """The tokens and the results. Spans use the rows in reverse, and row 1's place is taken."""
+    rows, table = len(logits), make_table(settings[::-1])
     spans = integers([(rows - 1 - index, index % 5, 2, 2 * index) for index in range(rows)])
     tokens = integers([[7 if row == 1 else -1] * 7 for row in range(rows)])
     out = torch.full((rows, 3), torch.nan, pin_memory=DEVICE == "cuda")
@@ -50,6 +53,15 @@ def test_a_lone_survivor_has_an_infinite_lead(settings):
     logits = normal(1, 300, dtype=torch.float32)
     token, _, lead = drawn(fused, logits, [settings], True)[1][0]
     assert (token, lead) == (logits.argmax().item(), torch.inf)
+
+
+def test_drawing_without_keeping_the_token():
+    logits, spans = normal(2, 50, dtype=torch.float32), integers([(0, 3, 1, 0), (0, 4, 1, 1)])
+    table = make_table([PLAIN])
+    actual, expected = torch.empty(2, 2, 3, device=DEVICE)
+    fused.sample(logits, spans, table, None, actual, False)
+    reference.sample(logits, spans, table, None, expected, False)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
 def test_ties():

@@ -1,9 +1,9 @@
-"""Causal attention over the cache, by one kernel for single tokens and one for longer spans."""
+"""Causal attention over the cache, by one kernel for prefill chunks and one for the other spans."""
 
 import torch
 from torch import Tensor
 
-from stepscope_kernels.fused.decode import attend_single_tokens
+from stepscope_kernels.fused.decode import attend_short_spans
 from stepscope_kernels.fused.prefill import attend_chunks
 from stepscope_kernels.inputs import LayerCache, StepLayout
 
@@ -12,5 +12,5 @@ def attention(queries: Tensor, cache: LayerCache, layout: StepLayout, window: in
     out = torch.empty_like(queries)
     if not layout.single_tokens:
         attend_chunks(queries, cache, layout, window, out)
-    attend_single_tokens(queries, cache, layout, window, out)
+    attend_short_spans(queries, cache, layout, window, out)
     return out.flatten(1)

@@ -8,8 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels.fused.card import Card, padded
+from stepscope_kernels.fused.spans import DEPTH, LAYOUT_SIZES, MASK, layout_arguments
 from stepscope_kernels.inputs import LayerCache, StepLayout
 
+RUN_TIME_SIZES = ["slot_count", "window", *LAYOUT_SIZES]
 NO_WINDOW = 2**30
 LEAST_SCORE = tl.constexpr(-1e30)
 """Finite, so that a row which sees nothing in a tile gets weights of 0 and not NaN."""
@@ -18,6 +20,7 @@ LEAST_SCORE = tl.constexpr(-1e30)
 class Tiles(NamedTuple):
     queries: int
     keys: int
+    """Fewer than the threads, or the block numbers get a layout that spills registers."""
     warps: int
     stages: int
     registers: int | None = None
@@ -45,12 +48,8 @@ def attention_arguments(
         "queries": queries,
         "keys": cache.keys,
         "values": cache.values,
-        "spans": layout.spans,
-        "block_table": layout.block_table,
-        "span_count": len(layout.spans),
+        **layout_arguments(layout),
         "slot_count": slot_count,
-        "table_width": layout.block_table.stride(0),
-        "block_size": layout.block_size,
         "window": min(window or NO_WINDOW, NO_WINDOW),
         "SCALE": math.log2(math.e) / math.sqrt(head_size),
         "KV_HEADS": kv_heads,
@@ -64,9 +63,6 @@ def attention_arguments(
         "num_stages": tiles.stages,
         "maxnreg": tiles.registers,
     }
-
-
-RUN_TIME_SIZES = ["span_count", "slot_count", "table_width", "block_size", "window"]
 
 
 @triton.jit
@@ -86,6 +82,26 @@ def locate_head(
 
 
 @triton.jit
+def locate_queries(
+    tile: tl.tensor,
+    count: tl.tensor,
+    offset: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's token in the span, its head in the batch, and whether it exists.
+
+    A tile's rows are (token, head) pairs that share a KV head, so no group size wastes rows.
+    """
+    pairs = tile * QUERIES + tl.arange(0, QUERIES)
+    token = tl.minimum(pairs // GROUP, count - 1)
+    heads = ((offset + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP
+    return token, heads, pairs < count * GROUP
+
+
+@triton.jit
 def attend(
     query: tl.tensor,
     newest: tl.tensor,
@@ -95,6 +111,7 @@ def attend(
     tiles: tl.tuple,
     end: tl.tensor,
     window: tl.tensor,
+    tree: tl.tuple,
     SCALE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -124,8 +141,8 @@ def attend(
 
             scores = tl.dot(query, tl.load(keys + places, readable, 0.0).T, input_precision="ieee")
             if run == len(tiles) - 2:
-                age = (newest[:, None] - positions[None, :]).to(tl.uint32)  # the future is ancient
-                scores = tl.where(age < window.to(tl.uint32), scores, -float("inf"))
+                visible = _visible(newest, positions, end, window, tree)
+                scores = tl.where(visible, scores, -float("inf"))
             new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
             weights, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
             top, total = new_top, total * fade + tl.sum(weights, 1)
@@ -133,7 +150,30 @@ def attend(
             out = tl.dot(
                 weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee"
             )
+    total = tl.maximum(total, 1e-30)  # a tree's row may see nothing of a part
     return out * (1 / total)[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def _visible(
+    newest: tl.tensor, positions: tl.tensor, end: tl.tensor, window: tl.tensor, tree: tl.tuple
+) -> tl.tensor:
+    """Which rows see which tokens.
+
+    `tree` is None, or the tree's place in the context, its nodes, their width, and each row's node.
+    """
+    positions = positions[None, :]
+    related = True
+    if tree is not None:
+        start, nodes, node_width, own = tree
+        node = positions - start
+        in_tree = (node >= 0) & (positions < end)
+        word = tl.load(nodes + own[:, None] * node_width + MASK + (node >> 5), in_tree, -1)
+        related = (word >> (node & 31)) & 1 != 0
+        depth = tl.load(nodes + node * node_width + DEPTH, in_tree, 0)
+        positions = tl.where(in_tree, start + depth, positions)
+    age = (newest[:, None] - positions).to(tl.uint32)  # unsigned, so later tokens are too old
+    return (age < window.to(tl.uint32)) & related
 
 
 @triton.jit

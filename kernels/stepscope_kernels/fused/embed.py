@@ -5,7 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels.fused.card import padded
-from stepscope_kernels.fused.spans import SPANS_AT_ONCE, load_span
+from stepscope_kernels.fused.spans import (
+    DEPTH,
+    LAYOUT_SIZES,
+    SPANS_AT_ONCE,
+    layout_arguments,
+    load_span,
+)
 from stepscope_kernels.inputs import StepLayout
 
 
@@ -16,38 +22,34 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
         tokens,
         table,
         hidden,
-        layout.spans,
-        layout.block_table,
         layout.positions,
         layout.slots,
         layout.last_tokens,
         token_count,
-        len(layout.spans),
         tokens.stride(0),
-        layout.block_table.stride(0),
-        layout.block_size,
-        size,
-        padded(size),
+        **layout_arguments(layout),
+        SIZE=size,
+        COLUMNS=padded(size),
     )
 
 
-@triton.jit(
-    do_not_specialize=["token_count", "span_count", "max_length", "table_width", "block_size"]
-)
+@triton.jit(do_not_specialize=["token_count", "max_length", *LAYOUT_SIZES])
 def embed_tokens(
     tokens: tl.tensor,
     embeddings: tl.tensor,
     hidden: tl.tensor,
-    spans: tl.tensor,
-    block_table: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     last_tokens: tl.tensor,
     token_count: tl.tensor,
-    span_count: tl.tensor,
     max_length: tl.tensor,
+    spans: tl.tensor,
+    block_table: tl.tensor,
+    nodes: tl.tensor,
+    span_count: tl.tensor,
     table_width: tl.tensor,
     block_size: tl.tensor,
+    node_width: tl.tensor,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -64,6 +66,11 @@ def embed_tokens(
     token = tl.load(tokens + row.to(tl.int64) * max_length + position, real, -1)
     block = tl.load(block_table + row.to(tl.int64) * table_width + position // block_size, real)
     slot = block.to(tl.int64) * block_size + position % block_size
+    if nodes is not None:
+        node = nodes + index * node_width
+        depth = tl.load(node + DEPTH, real, -1)
+        token = tl.where(depth < 0, token, tl.load(node))
+        position = tl.where(depth < 0, position, start + depth)
     tl.store(positions + index, position)
     tl.store(slots + index, tl.where(real, slot, -1))
 

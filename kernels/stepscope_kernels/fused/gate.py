@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels.fused.card import await_inputs, card_of, ceil_div
+from stepscope_kernels.fused.matmul import has_few_rows, multiply_few_rows
 from stepscope_kernels.fused.matvec import (
     load_bias,
     load_tile,
@@ -13,7 +14,7 @@ from stepscope_kernels.fused.matvec import (
     paired_rows,
     unpair,
 )
-from stepscope_kernels.fused.norm import normed_product
+from stepscope_kernels.fused.norm import normalise, normed_product
 from stepscope_kernels.inputs import Linear, Norm
 
 GATE_COLUMNS = 1024
@@ -25,6 +26,8 @@ def gated_linear(x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
     if tokens == 1:
         options = matvec_options(gate_up.weight)
         gate_matvec[(ceil_div(2 * size, options["ROWS"]),)](x, *norm, *gate_up, out, **options)
+    elif has_few_rows(x):
+        multiply_few_rows(normalise(x, norm), gate_up, out, gated=True)
     else:
         projected = x.new_empty(tokens, 2 * size)
         normed_product(x, norm, gate_up, projected)

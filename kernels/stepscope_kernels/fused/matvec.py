@@ -22,12 +22,13 @@ class Tiles(NamedTuple):
 def choose_tiles(outputs: int, inputs: int, card: Card) -> Tiles:
     if not card.capability:  # the interpreter's cost is per program
         return Tiles(rows=64, columns=min(padded(inputs), 128), warps=4)
-    if outputs > 8192 and inputs <= 4096:
-        columns = padded(inputs)
-        return Tiles(rows=max(8192 // columns, 2), columns=columns, warps=8 if inputs > 2048 else 4)
-    if inputs > 4096:
-        return Tiles(rows=4, columns=2048, warps=8) if inputs <= 8192 else Tiles(2, 4096, 4)
-    return Tiles(rows=4, columns=min(padded(inputs), 1024), warps=4)
+    if inputs > 8192:
+        return Tiles(rows=2, columns=4096, warps=4)
+    if inputs > max(outputs, 2048):  # few programs, so each must have much in flight
+        return Tiles(rows=4, columns=2048, warps=8)
+    if outputs > 4 * inputs and inputs > 2048:
+        return Tiles(rows=2, columns=4096, warps=8)
+    return Tiles(rows=8 if outputs > 4 * inputs else 4, columns=min(padded(inputs), 1024), warps=4)
 
 
 def matvec_options(weight: Tensor) -> dict[str, int]:

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels.fused.card import await_inputs, card_of, ceil_div, padded
+from stepscope_kernels.fused.matmul import has_few_rows, multiply_few_rows
 from stepscope_kernels.fused.matvec import load_bias, load_tile, matvec_options, multiply
 from stepscope_kernels.inputs import Linear, Norm
 
@@ -20,13 +21,15 @@ def normed_product(x: Tensor, norm: Norm, linear: Linear, out: Tensor) -> None:
         options = matvec_options(weight)
         grid = (ceil_div(len(weight), options["ROWS"]),)
         norm_matvec[grid](x, *norm, weight, bias, out, **options)
+    elif has_few_rows(x):
+        multiply_few_rows(normalise(x, norm), linear, out)
     elif bias is None:
-        torch.mm(_normalise(x, norm), weight.T, out=out)
+        torch.mm(normalise(x, norm), weight.T, out=out)
     else:
-        torch.addmm(bias, _normalise(x, norm), weight.T, out=out)
+        torch.addmm(bias, normalise(x, norm), weight.T, out=out)
 
 
-def _normalise(x: Tensor, norm: Norm) -> Tensor:
+def normalise(x: Tensor, norm: Norm) -> Tensor:
     tokens, size = x.shape
     out = torch.empty_like(x)
     options = {"num_warps": 4 if size <= 2048 else 8, **card_of(x.device).early_start}

@@ -1,8 +1,4 @@
-"""Attention for the spans of more than one token.
-
-A tile's rows are (token, head) pairs that share a KV head. It thus covers few tokens, so little
-of its work lies beyond the causal diagonal, and no group size leaves rows unused.
-"""
+"""Attention for prefill chunks, which have queries enough to keep the tensor cores busy."""
 
 import triton
 import triton.language as tl
@@ -15,8 +11,9 @@ from stepscope_kernels.fused.context import (
     attend,
     attention_arguments,
     locate_head,
+    locate_queries,
 )
-from stepscope_kernels.fused.spans import SPANS_AT_ONCE, load_span
+from stepscope_kernels.fused.spans import SPANS_AT_ONCE, is_chunk, load_span
 from stepscope_kernels.inputs import LayerCache, StepLayout
 
 
@@ -52,10 +49,12 @@ def prefill_attention(
     values: tl.tensor,
     spans: tl.tensor,
     block_table: tl.tensor,
+    nodes: tl.tensor,
     span_count: tl.tensor,
-    slot_count: tl.tensor,
     table_width: tl.tensor,
     block_size: tl.tensor,
+    node_width: tl.tensor,
+    slot_count: tl.tensor,
     window: tl.tensor,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -67,16 +66,14 @@ def prefill_attention(
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    kv_head = tl.program_id(0) % KV_HEADS
-    span, tile = _find_tile(tl.program_id(0) // KV_HEADS, spans, span_count, GROUP, QUERIES)
+    index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    span, tile = _find_tile(index, spans, span_count, nodes, node_width, GROUP, QUERIES)
     row, start, count, offset = load_span(spans, span, span_count)
     await_inputs_if(count > 0, EARLY)
     if count == 0:
         return
 
-    pairs = tile * QUERIES + tl.arange(0, QUERIES)
-    token = tl.minimum(pairs // GROUP, count - 1)
-    heads = ((offset + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP
+    token, heads, exists = locate_queries(tile, count, offset, kv_head, KV_HEADS, GROUP, QUERIES)
     columns = tl.arange(0, COLUMNS)[None, :]
     places = heads[:, None] * HEAD_SIZE + columns
     query = tl.load(queries + places, columns < HEAD_SIZE, 0.0)
@@ -96,12 +93,13 @@ def prefill_attention(
         (first, first_masked, tl.cdiv(end, KEYS)),
         end,
         window,
+        None,
         SCALE,
         HEAD_SIZE,
         BLOCK_SIZE,
         KEYS,
     )
-    tl.store(out + places, attended, (pairs < count * GROUP)[:, None] & (columns < HEAD_SIZE))
+    tl.store(out + places, attended, exists[:, None] & (columns < HEAD_SIZE))
 
 
 @triton.jit
@@ -109,6 +107,8 @@ def _find_tile(
     index: tl.tensor,
     spans: tl.tensor,
     span_count: tl.tensor,
+    nodes: tl.tensor,
+    node_width: tl.tensor,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -119,8 +119,10 @@ def _find_tile(
     span, tile, seen = span_count, 0, 0
     for first in range(0, span_count, SPANS_AT_ONCE):
         candidates = first + tl.arange(0, SPANS_AT_ONCE)
-        _, _, counts, _ = load_span(spans, candidates, span_count)
-        tiles = tl.where(counts > 1, tl.cdiv(counts * GROUP, QUERIES), 0)
+        _, _, counts, offsets = load_span(spans, candidates, span_count)
+        tiles = tl.where(
+            is_chunk(counts, offsets, nodes, node_width), tl.cdiv(counts * GROUP, QUERIES), 0
+        )
         from_last = seen + tl.cumsum(tiles) - 1 - index
         found = (from_last >= 0) & (from_last < tiles)
         span = tl.minimum(span, tl.min(tl.where(found, candidates, span_count)))

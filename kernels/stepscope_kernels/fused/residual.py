@@ -6,17 +6,20 @@ from torch import Tensor
 
 from stepscope_kernels import reference
 from stepscope_kernels.fused.card import await_inputs, ceil_div
+from stepscope_kernels.fused.matmul import has_few_rows, multiply_few_rows
 from stepscope_kernels.fused.matvec import load_bias, load_tile, matvec_options, multiply
 from stepscope_kernels.inputs import Linear
 
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
-    if len(x) > 1:
+    if len(x) == 1:
+        options = matvec_options(linear.weight)
+        grid = (ceil_div(len(linear.weight), options["ROWS"]),)
+        residual_matvec[grid](x, *linear, residual, **options)
+    elif has_few_rows(x):
+        multiply_few_rows(x, linear, residual, add=True)
+    else:
         reference.add_linear(residual, x, linear)  # cuBLAS adds as it multiplies
-        return
-    options = matvec_options(linear.weight)
-    grid = (ceil_div(len(linear.weight), options["ROWS"]),)
-    residual_matvec[grid](x, *linear, residual, **options)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ def sample(
     logits: Tensor,
     spans: Tensor,
     table: SamplingTable,
-    tokens: Tensor,
+    tokens: Tensor | None,
     out: Tensor,
     filtered: bool,
 ) -> None:
@@ -40,7 +40,7 @@ def sample(
         out,
         logits.new_empty(rows * parts * LEADER_FIELDS.value, dtype=torch.float32),
         arrival_counters(logits.device),
-        tokens.stride(0),
+        0 if tokens is None else tokens.stride(0),
         vocab_size,
     )
 
@@ -80,13 +80,13 @@ def sample_token(
 
     best, runner_up, winner, top, total = leader
     token = tl.minimum(winner, VOCAB_SIZE - 1).to(tl.int32)  # NaN logits have no winner
-    place = tokens + row.to(tl.int64) * max_length + position
-    known = tl.load(place, position < max_length, 0)
     log_probability = tl.load(logits + token).to(tl.float32) - top - tl.log(total)
     tl.store(out + 3 * index, token.to(tl.float32))
     tl.store(out + 3 * index + 1, log_probability)
     tl.store(out + 3 * index + 2, best - runner_up)
-    tl.store(place, token, known < 0)
+    if tokens is not None:
+        place = tokens + row.to(tl.int64) * max_length + position
+        tl.store(place, token, tl.load(place, position < max_length, 0) < 0)
 
 
 @triton.jit

@@ -1,9 +1,28 @@
-"""Reading a step's spans inside a kernel."""
+"""Reading a step's spans and draft trees inside a kernel."""
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.inputs import StepLayout
 
 SPANS_AT_ONCE = tl.constexpr(256)
+DEPTH, MASK = tl.constexpr(1), tl.constexpr(2)
+"""Columns of the layout's nodes."""
+LAYOUT_SIZES = ["span_count", "table_width", "block_size", "node_width"]
+"""Arguments on whose values no kernel may be specialised."""
+
+
+def layout_arguments(layout: StepLayout) -> dict[str, Tensor | int | None]:
+    return {
+        "spans": layout.spans,
+        "block_table": layout.block_table,
+        "nodes": layout.nodes,
+        "span_count": len(layout.spans),
+        "table_width": layout.block_table.stride(0),
+        "block_size": layout.block_size,
+        "node_width": 0 if layout.nodes is None else layout.nodes.stride(0),
+    }
 
 
 @triton.jit
@@ -14,3 +33,14 @@ def load_span(
     span, exists = spans + 4 * index, index < span_count
     row, start = tl.load(span, exists, 0), tl.load(span + 1, exists, 0)
     return row, start, tl.load(span + 2, exists, 0), tl.load(span + 3, exists, 0)
+
+
+@triton.jit
+def is_chunk(
+    count: tl.tensor, offset: tl.tensor, nodes: tl.tensor, node_width: tl.tensor
+) -> tl.tensor:
+    """Whether a span is prefill's to attend for: several tokens that are not a tree."""
+    several = count > 1
+    if nodes is not None:
+        several = tl.load(nodes + offset * node_width + DEPTH, several, 0) < 0
+    return several

@@ -1,0 +1,110 @@
+"""Products of a few rows: a small batch, or a draft tree.
+
+With so few the time goes on reading weights, as it does with one. Unlike cuBLAS, this kernel
+starts early, and applies the gate and the residual itself.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.fused.card import Card, await_inputs, card_of, ceil_div
+from stepscope_kernels.fused.matvec import load_bias, paired_rows
+from stepscope_kernels.inputs import Linear
+
+TOKENS = tl.constexpr(16)
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    """Of one warp. Each takes a slice of the inputs, so that their products run side by side."""
+    warps: int
+    stages: int
+
+
+def choose_tiles(outputs: int, inputs: int, card: Card) -> Tiles:
+    if outputs > 64 * card.multiprocessors:
+        rows, columns, stages = (32 if outputs > 8 * 4096 else 16), 128, 3
+    else:
+        # Programs that start early crowd onto the first free multiprocessors, unless each needs
+        # over half of one's shared memory.
+        rows, columns, stages = (32, 64, 6) if outputs > 1024 else (16, 64, 5)
+    stage_bytes = (rows + TOKENS.value) * 4 * columns * 2
+    return Tiles(rows, columns, warps=4, stages=min(stages, card.shared_memory // stage_bytes))
+
+
+def has_few_rows(x: Tensor) -> bool:
+    """Whether `multiply_few_rows` suits. Exact fp32 products have no tensor cores to use."""
+    return len(x) <= TOKENS.value and x.itemsize == 2
+
+
+def multiply_few_rows(
+    x: Tensor, linear: Linear, out: Tensor, *, gated: bool = False, add: bool = False
+) -> None:
+    outputs, inputs = linear.weight.shape
+    card = card_of(x.device)
+    tiles = choose_tiles(outputs, inputs, card)
+    few_rows_matmul[(ceil_div(outputs, tiles.rows),)](
+        x,
+        *linear,
+        out,
+        len(x),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        GATED=gated,
+        ADD=add,
+        ROWS=tiles.rows,
+        COLUMNS=tiles.columns,
+        SLICES=tiles.warps,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **card.early_start,
+    )
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def few_rows_matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    token_count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    if GATED:
+        rows = paired_rows(OUTPUTS // 2, OUTPUTS // 2, ROWS)
+    else:
+        rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
+    tokens = tl.arange(0, TOKENS)[:, None]
+    real = tokens < token_count
+    starts = weight + rows.to(tl.int64)[None, :, None] * INPUTS
+    columns = tl.arange(0, SLICES)[:, None, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+    await_inputs(EARLY)
+    sums = tl.zeros((SLICES, TOKENS, ROWS), tl.float32)
+    for first in range(0, INPUTS, SLICES * COLUMNS):
+        inside = first + columns < INPUTS
+        tile = tl.load(starts + first + columns, inside, 0.0, eviction_policy="evict_first")
+        inputs = tl.load(x + tokens[None] * INPUTS + first + columns, real[None] & inside, 0.0)
+        sums = tl.dot(inputs, tl.permute(tile, 0, 2, 1), sums)
+    products = tl.sum(sums, 0)
+    products += load_bias(bias, rows)[None, :]
+
+    if GATED:
+        gate, up = tl.split(tl.reshape(products, (TOKENS, ROWS // 2, 2)))
+        products = gate * tl.sigmoid(gate) * up
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    outputs = tl.program_id(0) * products.shape[1] + tl.arange(0, products.shape[1])[None, :]
+    places, wanted = out + tokens * WIDTH + outputs, real & (outputs < WIDTH)
+    if ADD:
+        products += tl.load(places, wanted).to(tl.float32)
+    tl.store(places, products, wanted)
