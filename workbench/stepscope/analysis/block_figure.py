@@ -38,6 +38,21 @@ _HOVER = "Block %{customdata:,}: %{text}<extra></extra>"
 
 def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
     """Each point's customdata is its block. `grouped` brings each request's blocks together."""
+    figure, words = _draw(blocks, grouped)
+    figure.data[0].text = words
+    return figure
+
+
+def block_map_spec(blocks: BlockMap, *, grouped: bool = False) -> dict[str, Any]:
+    """The same as a plain dict, for scrubbing: a Figure copies its words one by one, and often."""
+    figure, words = _draw(blocks, grouped)
+    spec: dict[str, Any] = figure.to_dict()
+    spec["data"][0]["text"] = words.tolist()
+    return spec
+
+
+def _draw(blocks: BlockMap, grouped: bool) -> tuple[go.Figure, NDArray[np.object_]]:
+    """The figure, and the words for the cells of its first trace."""
     columns = _columns(blocks)
     rows = math.ceil(blocks.blocks / columns)
     figure = base_figure(
@@ -50,8 +65,13 @@ def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
         yaxis={"visible": False, "autorange": "reversed"},
     )
     order = _by_owner(blocks) if grouped else np.arange(blocks.blocks, dtype=np.int32)
-    draw = _gauges if blocks.blocks <= MOST_GAUGES else _tiles
-    return figure.add_traces([*draw(blocks, order, columns), *_legend(blocks)])
+    words = _descriptions(blocks)[order]
+    if blocks.blocks <= MOST_GAUGES:
+        figure.add_traces(_gauges(blocks, order, columns))
+    else:
+        figure.add_trace(_tiles(blocks, order, columns))
+        words = _grid(words, columns, "beyond the end of the pool")
+    return figure.add_traces(_legend(blocks)), words
 
 
 def _by_owner(blocks: BlockMap) -> Ints:
@@ -96,7 +116,7 @@ def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[go.Bar | go.Sca
             showlegend=False,
         )
 
-    hover = {"customdata": order, "text": _descriptions(blocks)[order], "hovertemplate": _HOVER}
+    hover = {"customdata": order, "hovertemplate": _HOVER}
     traces = [
         bars(np.full(blocks.blocks, length), _PALE, textposition="none", **hover),
         bars(length * fill, _SOLID, hoverinfo="skip"),
@@ -131,29 +151,27 @@ def _descriptions(blocks: BlockMap) -> NDArray[np.object_]:
     return words
 
 
-def _tiles(blocks: BlockMap, order: Ints, columns: int) -> list[go.Heatmap]:
+def _tiles(blocks: BlockMap, order: Ints, columns: int) -> go.Heatmap:
     """One flat colour for each block, pale if it is less than half full."""
     colours = [translucent(figures.GREY, 0), *_SOLID, *_PALE]
     shades = 1 + _kinds(blocks) + len(_SOLID) * (2 * blocks.fill < blocks.block_size)
-
-    def grid(values: NDArray[Any], beyond_the_end: Any) -> NDArray[Any]:
-        padding = np.full(-blocks.blocks % columns, beyond_the_end, values.dtype)
-        return np.append(values, padding).reshape(-1, columns)
-
     gap = int(columns <= 128)
-    tiles = go.Heatmap(
-        z=grid(shades[order].astype(np.uint8), 0),
+    return go.Heatmap(
+        z=_grid(shades[order].astype(np.uint8), columns, 0),
         x0=0.5,
         dx=1,
-        customdata=grid(order, blocks.blocks),
-        text=grid(_descriptions(blocks)[order], "beyond the end of the pool"),
+        customdata=_grid(order, columns, blocks.blocks),
         hovertemplate=_HOVER,
         showscale=False,
         xgap=gap,
         ygap=gap,
         **_scale(colours, "zmin", "zmax"),
     )
-    return [tiles]
+
+
+def _grid(values: NDArray[Any], columns: int, beyond_the_end: object) -> NDArray[Any]:
+    padding = np.full(-len(values) % columns, beyond_the_end, values.dtype)
+    return np.append(values, padding).reshape(-1, columns)
 
 
 def _scale(colours: list[str], least: str, most: str) -> dict[str, Any]:

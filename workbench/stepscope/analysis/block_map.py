@@ -13,7 +13,7 @@ Ints = NDArray[np.int32]
 Flags = NDArray[np.bool_]
 
 STEP, CHANGE, REQUEST, INDEX, BLOCK = range(5)
-FIRST_WINDOW_STEPS = 1024
+FIRST_WINDOW_STEPS = 4096
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,10 @@ def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
     """The map at a recorded step. It reads back only until every block in use is accounted for."""
     spans = reader.spans(row.step, row.step + 1)[:, 1:]
     tables = np.count_nonzero(spans[:, 1] + spans[:, 2])
-    window = FIRST_WINDOW_STEPS
+    events, first, window = np.empty((0, 5), np.int32), row.step + 1, FIRST_WINDOW_STEPS
     while True:
-        first = max(row.step - window, 0)
-        events = reader.block_events(first, row.step + 1)
+        first, end = max(first - window, 0), first
+        events = np.concatenate([reader.block_events(first, end), events])
         found = BlockMap.replay(
             events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
         )
@@ -100,7 +100,7 @@ def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
         whole_tables = np.count_nonzero(found.holdings[:, 1] == 0) == tables
         if first == 0 or (whole_tables and found.cached_tokens == row.kv_cached_tokens):
             return found
-        window *= 4
+        window *= 2
 
 
 def _holdings(history: Ints, blocks: int) -> Ints:

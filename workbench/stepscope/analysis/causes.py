@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from stepscope.analysis.spans import span_work
+from stepscope.analysis.speculation import with_draft_ms
 from stepscope.analysis.units import format_count, format_ms, format_number
-from stepscope.analysis.usual import SLOW, Usual, bulk_tokens, busy_ms, context
+from stepscope.analysis.usual import SLOW, Usual, bulk_tokens, busy_ms, context, outside_device_ms
 from stepscope_storage.reader import RunReader
 
 NOTABLE_SHARE = 0.2
@@ -29,12 +30,14 @@ def step_causes(
 ) -> "pd.Series[str]":
     """A cause for each of `steps`, which may be any of the run's rows, with all their columns."""
     usual = usual or Usual.of(reader)
-    rows = steps.set_index("step")
+    rows = with_draft_ms(reader, steps).set_index("step")
     rows = rows.assign(busy_ms=busy_ms(rows), explained_ms=usual.explained_ms(rows))
 
     bulk = bulk_tokens(rows) > 0
     causes = dict(_decoding(rows[~bulk], usual))
     causes.update(_bulk_work(reader, rows[bulk]) if keeps_cache(reader) else _uncached(rows[bulk]))
+    for step, drafts in _pairs(rows.loc[rows["drafted_tokens"] > 0, "drafted_tokens"]):
+        causes[step] = _with_drafts(causes[step], int(drafts))
     for step, disturbance in chain(_interruptions(rows), _slowness(rows, usual)):
         causes[step] = f"{causes[step].removeprefix('ordinary ')}; {disturbance}"
     return pd.Series([causes[step] for step in rows.index.tolist()], steps.index, str)
@@ -49,6 +52,7 @@ def _decoding(rows: pd.DataFrame, usual: Usual) -> Phrases:
     """A step is heavy when it was slow beside the whole run, and its work accounts for that."""
     heavy = np.minimum(rows["explained_ms"], rows["busy_ms"]) > SLOW * usual.step_ms
     heavy &= usual.peers_ms(rows).notna() | (rows["busy_ms"] <= SLOW * rows["explained_ms"])
+    heavy &= ~_widened(rows, usual)
     batches = rows.loc[~heavy, "decode_tokens"]
     words = "decoding for" if np.isnan(usual.step_ms) else "ordinary decoding for"
     plain = {n: f"{words} {format_count(n, 'request')}" for n in batches.unique()}
@@ -61,6 +65,19 @@ def _decoding(rows: pd.DataFrame, usual: Usual) -> Phrases:
         else:
             tokens = f"{length:,.0f} tokens a request"
             yield step, f"a long context: {tokens}, where {usual.context:,.0f} is usual"
+
+
+def _widened(rows: pd.DataFrame, usual: Usual) -> "pd.Series[bool]":
+    """Whether the drafts for each request grew by more than the batch and the context did."""
+    batch = rows["decode_tokens"].clip(lower=1)
+    width = (1 + rows["drafted_tokens"] / batch) / (1 + usual.drafts / usual.batch)
+    others = np.maximum(batch / usual.batch, context(rows) / usual.context)
+    return (rows["drafted_tokens"] > 0) & (width > others)
+
+
+def _with_drafts(work: str, drafts: int) -> str:
+    verified, work = f"verified {format_count(drafts, 'draft')}", work.removeprefix("ordinary ")
+    return f"{verified} while {work}" if work.startswith("decoding") else f"{work}, and {verified}"
 
 
 def _bulk_work(reader: RunReader, rows: pd.DataFrame) -> Phrases:
@@ -119,7 +136,12 @@ def _slowness(rows: pd.DataFrame, usual: Usual) -> Phrases:
     slow = calm[calm["busy_ms"] > SLOW * calm["explained_ms"]]
     most_of_excess = (slow["busy_ms"] - slow["explained_ms"]) / 2
 
-    outside = slow["busy_ms"] - slow["device_ms"]
+    drafting = slow["draft_ms"] - usual.draft_ms > most_of_excess
+    for step, ms in _pairs(slow.loc[drafting, "draft_ms"]):
+        yield step, f"held up by the drafter, which took {format_ms(ms)}"
+    slow, most_of_excess = slow[~drafting], most_of_excess[~drafting]
+
+    outside = outside_device_ms(slow)
     on_host = outside - usual.outside_device_ms > most_of_excess
     for step, ms in _pairs(outside[on_host]):
         yield step, f"held up by the host, not the device: {format_ms(ms)} outside the forward pass"

@@ -15,6 +15,7 @@ class MemoryAccount(NamedTuple):
     allocated_empty: int
     cached: int
     free_in_pool: int
+    drafter: int
     everything_else: int
     """Negative on a CPU when the system has yet to give the process pages that it never touched."""
 
@@ -26,13 +27,15 @@ class MemoryAccount(NamedTuple):
 def memory_account(setup: RunSetup, row: StepRow) -> MemoryAccount:
     per_token = setup.kv_bytes_per_token
     free = row.kv_capacity_tokens - row.kv_allocated_tokens - row.kv_cached_tokens
+    known = setup.weight_bytes + setup.drafter_bytes + row.kv_capacity_tokens * per_token
     return MemoryAccount(
         weights=setup.weight_bytes,
         filled=row.kv_filled_tokens * per_token,
         allocated_empty=(row.kv_allocated_tokens - row.kv_filled_tokens) * per_token,
         cached=row.kv_cached_tokens * per_token,
         free_in_pool=free * per_token,
-        everything_else=row.memory_bytes - setup.weight_bytes - row.kv_capacity_tokens * per_token,
+        drafter=setup.drafter_bytes,
+        everything_else=row.memory_bytes - known,
     )
 
 

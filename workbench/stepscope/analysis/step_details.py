@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from stepscope.analysis.causes import keeps_cache
 from stepscope.analysis.spans import span_work
+from stepscope.analysis.speculation import accepted_drafts, trees_at
 from stepscope.analysis.timeline import describe_eviction
 from stepscope.analysis.units import format_count
 from stepscope_storage.reader import RunReader
@@ -23,11 +24,14 @@ class Participant(NamedTuple):
     activity: str
     computed_tokens: int
     cache_tokens: int
+    drafts: int = 0
+    """They are among the tokens computed and in the cache, until the step has verified them."""
+    accepted: int = 0
 
 
 def participants(reader: RunReader, step: int) -> list[Participant]:
     """The requests that the step computed tokens for, those with the most first."""
-    cached = keeps_cache(reader)
+    cached, trees = keeps_cache(reader), trees_at(reader, step)
     found = []
     spans = span_work(reader, [step]).drop(columns="step").to_numpy().tolist()
     for request, start, count, prompt, prefill, recomputed in spans:
@@ -38,10 +42,14 @@ def participants(reader: RunReader, step: int) -> list[Participant]:
         elif recomputed:
             activity = "recomputing what it lost when it was evicted"
         elif prefill:
-            activity = f"prefill of prompt tokens {start + 1:,} to {start + count:,} of {prompt:,}"
+            activity = (
+                f"prefill of prompt tokens {start + 1:,} to {start + prefill:,} of {prompt:,}"
+            )
         else:
-            activity = f"decoding output token {start + count - prompt + 1:,}"
-        found.append(Participant(request, activity, count, start + count))
+            activity = f"decoding output token {start - prompt + 2:,}"
+        tree = trees.get(request, [])
+        drafts = len(tree[1:]), accepted_drafts(tree)
+        found.append(Participant(request, activity, count, start + count, *drafts))
     return sorted(found, key=lambda each: (-each.computed_tokens, each.request))
 
 

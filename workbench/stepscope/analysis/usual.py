@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stepscope.analysis.speculation import with_draft_ms
 from stepscope_storage.reader import RunReader
 
 SLOW = 1.5
@@ -16,7 +17,8 @@ FEWEST_PEERS = 5
 SAMPLED_STEPS = 5_000
 _COLUMNS = (
     *("step_ms", "device_ms", "host_cpu_ms", "gc_ms", "recorder_wait_ms", "compiled", "profiled"),
-    *("prefill_tokens", "recomputed_tokens", "decode_tokens", "kv_read_tokens"),
+    *("prefill_tokens", "recomputed_tokens", "decode_tokens", "drafted_tokens", "kv_read_tokens"),
+    "step",
 )
 
 
@@ -31,6 +33,8 @@ class Usual:
     batch: float
     context: float
     """Cache entries read for each decoded token."""
+    drafts: float
+    draft_ms: float
     outside_device_ms: float
     idle_share: float
     """The share of a step in which the engine's thread does not run. NaN on a GPU."""
@@ -42,7 +46,7 @@ class Usual:
         count = reader.step_count()
         # An odd stride does not keep time with block sizes.
         sample = reader.steps_at(range(0, count, count // SAMPLED_STEPS | 1), _COLUMNS)
-        calm = sample[~(sample["compiled"] | sample["profiled"])]
+        calm = with_draft_ms(reader, sample[~(sample["compiled"] | sample["profiled"])])
         peers = busy_ms(calm).groupby(_work(calm)).agg(["median", "size"])
         plain = calm[(bulk_tokens(calm) == 0) & (calm["decode_tokens"] > 0)]
         if len(plain) < FEWEST_PEERS:
@@ -53,7 +57,9 @@ class Usual:
             step_ms=float(busy_ms(plain).median()),
             batch=float(plain["decode_tokens"].median()),
             context=float(context(plain).median()),
-            outside_device_ms=float((busy_ms(plain) - plain["device_ms"]).clip(lower=0).median()),
+            drafts=float(plain["drafted_tokens"].median()),
+            draft_ms=float(plain["draft_ms"].median()),
+            outside_device_ms=float(outside_device_ms(plain).clip(lower=0).median()),
             idle_share=idle_share if run and run.device == "cpu" else math.nan,
             by_work=peers.loc[peers["size"] >= FEWEST_PEERS, "median"],
         )
@@ -67,11 +73,12 @@ class Usual:
 
         Peers can all be slow together, say while another program runs. So their time counts only
         as far as the work grew: twice the batch or the context cannot take more than twice as long,
-        and a prompt token cannot cost more than a whole step.
+        and a prompt token or a further draft cannot cost more than a whole step.
         """
         batch = (steps["decode_tokens"] / self.batch).clip(lower=1)
-        reading = (steps["kv_read_tokens"] / (self.batch * self.context)).clip(lower=1)
-        most = self.step_ms * (np.maximum(batch, reading) + bulk_tokens(steps))
+        reading = (_cache_reads(steps) / (self.batch * self.context)).clip(lower=1)
+        drafts = (steps["drafted_tokens"] - self.drafts).clip(lower=0)
+        most = self.step_ms * (np.maximum(batch, reading) + bulk_tokens(steps) + drafts)
         return pd.Series(np.fmin(self.peers_ms(steps), most), steps.index, float)
 
 
@@ -81,7 +88,12 @@ def bulk_tokens(steps: pd.DataFrame) -> "pd.Series[int]":
 
 
 def context(steps: pd.DataFrame) -> "pd.Series[float]":
-    return steps["kv_read_tokens"] / steps["decode_tokens"].clip(lower=1)
+    return _cache_reads(steps) / steps["decode_tokens"].clip(lower=1)
+
+
+def _cache_reads(steps: pd.DataFrame) -> "pd.Series[int]":
+    """Without the drafts' own entries, which make a step wider and its context no longer."""
+    return steps["kv_read_tokens"] - steps["drafted_tokens"]
 
 
 def busy_ms(steps: pd.DataFrame) -> "pd.Series[float]":
@@ -89,8 +101,14 @@ def busy_ms(steps: pd.DataFrame) -> "pd.Series[float]":
     return (steps["step_ms"] - steps["gc_ms"] - steps["recorder_wait_ms"]).clip(lower=0)
 
 
+def outside_device_ms(steps: pd.DataFrame) -> "pd.Series[float]":
+    """Busy time in neither the forward pass nor the drafter."""
+    return busy_ms(steps) - steps["device_ms"] - steps["draft_ms"]
+
+
 def _work(steps: pd.DataFrame) -> NDArray[np.int64]:
-    """One number for steps whose prompt tokens, batch and cache reads agree within a factor √2."""
-    sizes = np.stack([bulk_tokens(steps), steps["decode_tokens"], steps["kv_read_tokens"]], 1)
+    """One number for steps whose prompt tokens, batch, drafts and cache reads agree within √2."""
+    counts = steps[["decode_tokens", "drafted_tokens", "kv_read_tokens"]]
+    sizes = np.column_stack([bulk_tokens(steps), counts])
     classes = np.ceil(2 * np.log2(sizes.astype(float) + 1)).astype(np.int64)
-    return classes @ np.array([1 << 16, 1 << 8, 1], np.int64)
+    return classes @ np.array([1 << 24, 1 << 16, 1 << 8, 1], np.int64)

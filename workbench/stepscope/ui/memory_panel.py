@@ -4,7 +4,7 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from stepscope.analysis import figures
-from stepscope.analysis.block_figure import block_map_figure
+from stepscope.analysis.block_figure import block_map_spec
 from stepscope.analysis.block_map import block_map_at
 from stepscope.analysis.memory import MemoryAccount, cache_usage, fullest_step, memory_account
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
@@ -20,6 +20,7 @@ PARTS = {
     "Allocated, empty": (figures.ALLOCATED, "held by requests, not yet written"),
     "Cached": (figures.CACHED, "kept for later prompts, held by nobody"),
     "Free in the pool": (figures.translucent(figures.GREY, 0.25), "set aside for the cache"),
+    "Drafter": (figures.DRAFTED, "the draft model and its cache, or the Medusa heads"),
     "Everything else": (figures.GREY, "activations, libraries, the allocator's spare"),
 }
 
@@ -37,7 +38,7 @@ def memory_panel(view: RunView) -> None:
         )
     st.caption(_about_the_map(view, row))
     blocks = block_map_at(view.reader, view.setup, row)
-    chart(block_map_figure(blocks, grouped=grouped), key=f"block-map-{view.run.id}")
+    chart(block_map_spec(blocks, grouped=grouped), key=f"block-map-{view.run.id}")
 
     account = memory_account(view.setup, row)
     st.subheader(f"Where the {format_bytes(row.memory_bytes)} went", anchor=False)
@@ -103,6 +104,11 @@ def _about_the_map(view: RunView, row: StepRow) -> str:
     )
 
 
+def _parts(account: MemoryAccount) -> dict[str, int]:
+    sizes = zip(PARTS, account, strict=True)
+    return {name: size for name, size in sizes if size or name != "Drafter"}
+
+
 def _account_figure(account: MemoryAccount) -> go.Figure:
     """The pool has a bar of its own, since beside the weights it is often a sliver."""
     figure = figures.base_figure(
@@ -122,13 +128,13 @@ def _account_figure(account: MemoryAccount) -> go.Figure:
         yaxis={"visible": False, "fixedrange": True, "range": [1, 0]},
     )
     bars = ["All memory", f"KV pool, {format_bytes(account.pool)}"]
-    for (name, (colour, _)), size in zip(PARTS.items(), account, strict=True):
-        within = bars[:1] if name in ("Weights", "Everything else") else bars
+    for name, size in _parts(account).items():
+        within = bars[:1] if name in ("Weights", "Drafter", "Everything else") else bars
         figure.add_bar(
             name=name,
             x=within,
             y=[max(size, 0)] * len(within),
-            marker={"color": colour, "line_width": 0},
+            marker={"color": PARTS[name][0], "line_width": 0},
             hovertemplate=f"{name}: {format_bytes(size)}<extra></extra>",
         )
     return figure
@@ -136,9 +142,7 @@ def _account_figure(account: MemoryAccount) -> go.Figure:
 
 def _account_table(account: MemoryAccount) -> str:
     total = sum(account)
-    rows = [
-        (name, what, size) for (name, (_, what)), size in zip(PARTS.items(), account, strict=True)
-    ]
+    rows = [(name, PARTS[name][1], size) for name, size in _parts(account).items()]
     lines = [
         f"| {name} | {what} | {format_bytes(size)} | {format_share(size / total)} | {size:,} |"
         for name, what, size in [*rows, ("**Measured**", "the sum of the above", total)]

@@ -7,6 +7,7 @@ import streamlit as st
 
 from stepscope.analysis.causes import step_causes
 from stepscope.analysis.memory import bytes_read, ceiling_share
+from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, withholds_acceptance
 from stepscope.analysis.step_details import changes, participants
 from stepscope.analysis.units import format_bytes, format_ms, format_share
 from stepscope.analysis.usual import Usual
@@ -34,6 +35,8 @@ def step_panel(view: RunView) -> None:
         if row.profiled:
             page_link("trace", "Open its trace", run=view.run.id, step=row.step)
         _times(view.setup, row, usual)
+        if view.config.speculate:
+            _drafts(view, row)
         _requests(view, row)
     with aside, st.container(key="slowest-steps", gap="xsmall"):
         st.subheader("Slowest steps", anchor=False)
@@ -79,9 +82,28 @@ def _times(setup: RunSetup, row: StepRow, usual: Usual) -> None:
         )
 
 
+def _drafts(view: RunView, row: StepRow) -> None:
+    times = view.reader.draft_times_at([row.step])["draft_ms"]
+    if times.empty:
+        st.caption("Speculation was off in this step.")
+        return
+    withheld = withholds_acceptance(view.run)
+    with st.container(horizontal=True, border=True):
+        st.metric("Drafted tokens", f"{row.drafted_tokens:,}")
+        st.metric(
+            "Accepted tokens",
+            "withheld" if withheld else f"{row.accepted_tokens:,}",
+            help=ACCEPTANCE_WITHHELD if withheld else "Drafts that became output.",
+        )
+        st.metric("Drafting time", format_ms(times[0]), help="It is not in the device time.")
+
+
 def _requests(view: RunView, row: StepRow) -> None:
-    running = participants(view.reader, row.step)
-    _table("Who ran", running, ["Request", "Doing", "Tokens computed", "Tokens in the cache"])
+    columns = ["Request", "Doing", "Tokens computed", "Tokens in the cache"]
+    if row.drafted_tokens:
+        columns += ["Drafts"] if withholds_acceptance(view.run) else ["Drafts", "Accepted"]
+    running = [each[: len(columns)] for each in participants(view.reader, row.step)]
+    _table("Who ran", running, columns)
     _table("What changed", changes(view.reader, row.step), ["Request", "Event"])
     waiting = [(*waiter[:-1], format_ms(waiter.waited_ms)) for waiter in waiters(view.reader, row)]
     _table("Who waited", waiting, ["Request", "Why", "State", "For"])
