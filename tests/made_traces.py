@@ -73,16 +73,17 @@ class MadeTrace:
         return path
 
 
-def engine_trace(steps=range(10, 13), attention_us=300, sampler="sample_tokens"):
+def engine_trace(steps=range(10, 13), attention_us=300, sampler="sample_tokens", early_us=0):
     """As Stepscope's on a GPU: a graph, then a Triton sampler, with the host one step ahead.
 
-    The GPU starts 50 µs in, and from then on never rests.
+    The GPU starts 50 µs in, and from then on never rests. Each kernel starts `early_us`
+    before the one ahead of it ends.
     """
     trace, gpu_time, host_time, done = MadeTrace(), 50, 0, {}
     for step in steps:
         kernels, gpu_start = [], gpu_time
         for kernel in [("qkv_matvec", 400), ("decode_attention", attention_us), (sampler, step)]:
-            kernels.append((kernel[0], gpu_time, kernel[1]))
+            kernels.append((kernel[0], gpu_time - early_us, kernel[1] + early_us))
             gpu_time += kernel[1]
         done[step] = gpu_time
         trace.range(f"step {step}", host_time, 100)

@@ -14,6 +14,10 @@ from stepscope.store import open_store, submit
 pytestmark = pytest.mark.browser
 
 TRACKS = "app.trace.workspace.flatTracks.map(track => [track.name, track.expanded])"
+KERNEL_COUNT = """async () => {
+    const kernels = await app.trace.engine.query("select id from slice where category = 'kernel'");
+    return kernels.numRows();
+}"""
 VIEW_US = """() => {
     const { start, end } = app.trace.timeline.visibleWindow;
     return [start.toTime(), end.toTime()].map(time => Number(time) / 1000);
@@ -39,13 +43,14 @@ def upload(page, name, data):
 def test_the_timeline_opens_offline_with_its_tracks_and_zooms_to_a_step(page, server):
     requests = []
     page.context.on("request", lambda request: requests.append(request.url))
-    run_id, _ = traced_run()
+    run_id, _ = traced_run(early_us=4)
     page.goto(f"/trace?run={run_id}")
     page.get_by_role("tab", name="Timeline").click()
     perfetto = page.get_by_title("Perfetto timeline").element_handle().content_frame()
-    for track in [GPU_NAME, "stream 7", "KV allocated", "KV filled"]:
+    for track in [GPU_NAME, "lane 2 of stream 7", "KV allocated", "KV filled"]:
         expect(perfetto.get_by_text(track).first).to_be_visible()
     assert any(GPU_NAME in name and is_open for name, is_open in perfetto.evaluate(TRACKS))
+    assert perfetto.evaluate(KERNEL_COUNT) == 9
 
     page.get_by_role("combobox", name="Step").click()
     page.get_by_role("option", name="Step 12").click()

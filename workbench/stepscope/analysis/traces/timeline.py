@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stepscope.analysis.traces.reading import EVENTS_KEY, unpacked_chunks
+from stepscope.analysis.traces.lanes import spread_over_lanes
+from stepscope.analysis.traces.reading import EVENTS_KEY, read_text, unpacked_chunks
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope_storage.reader import RunReader
 
 # Just past Linux's largest process id.
 COUNTERS_PROCESS = 2**22 + 1
+EVENTS_A_CHUNK = 5000
 KV_TRACKS = {
     "kv_allocated_tokens": "KV allocated",
     "kv_filled_tokens": "KV filled",
@@ -19,17 +21,28 @@ KV_TRACKS = {
 
 
 def timeline_chunks(path: Path, trace: TraceSummary, reader: RunReader | None) -> Iterator[bytes]:
-    """The file's JSON, unparsed, with our events put at the head of its list."""
+    """The file's JSON, with our events put at the head of its list."""
     added = [*_names(trace), *_memory_counters(trace)]
     if reader:
         added += _kv_counters(trace, reader)
-    chunks = unpacked_chunks(path)
+    overlap = any(row.exclusive_us < row.device_time_us for row in trace.kernels)
+    chunks = _chunks_in_lanes(path) if overlap else unpacked_chunks(path)
     head = next(chunks)
     inside = head.index(b"[", head.index(EVENTS_KEY)) + 1
     yield head[head.index(b"{") : inside]
     yield "".join(f"{json.dumps(event)}," for event in added).encode()
     yield head[inside:]
     yield from chunks
+
+
+def _chunks_in_lanes(path: Path) -> Iterator[bytes]:
+    # A hook written in Python lets the server's other threads run during the parse.
+    events = json.loads(read_text(path), object_hook=lambda item: item, strict=False)["traceEvents"]
+    spread_over_lanes(events)
+    for first in range(0, len(events), EVENTS_A_CHUNK):
+        listed = json.dumps(events[first : first + EVENTS_A_CHUNK])[1:-1]
+        yield (b"," if first else b"{" + EVENTS_KEY + b": [") + listed.encode()
+    yield b"]}"
 
 
 def _names(trace: TraceSummary) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from stepscope.analysis.figures import base_figure, chart_text, translucent
 from stepscope.analysis.traces.headline import kind_label
 from stepscope.analysis.traces.kinds import Kind
 from stepscope.analysis.traces.records import MemoryCurve, Step, TraceSummary
-from stepscope.analysis.units import byte_unit
+from stepscope.analysis.units import byte_unit, format_bytes
 
 KIND_COLOURS = {
     Kind.MATRIX: figures.BLUE,
@@ -61,9 +61,12 @@ def memory_figure(curve: MemoryCurve, steps: Sequence[Step], chosen: Step | None
     def ms(time_us: float) -> float:
         return (time_us - steps[0].start_us) / 1000
 
-    unit, size = byte_unit(curve.peak_bytes)
+    # Drawn from zero, a step's own allocations would vanish beside the weights.
+    floor = max(0, min(curve.allocated_bytes))
+    unit, size = byte_unit(curve.peak_bytes - floor)
+    y_title = f"{unit} above {format_bytes(floor)}" if floor else unit
     figure = base_figure(
-        height=280, xaxis_title="ms into the trace", yaxis_title=unit, showlegend=True
+        height=280, xaxis_title="ms from the first step", yaxis_title=y_title, showlegend=True
     )
     for name, values, colour in [
         ("allocated", curve.allocated_bytes, figures.MEMORY),
@@ -72,7 +75,7 @@ def memory_figure(curve: MemoryCurve, steps: Sequence[Step], chosen: Step | None
         if any(values):
             figure.add_scatter(
                 x=[ms(time) for time in curve.time_us],
-                y=[value / size for value in values],
+                y=[(value - floor) / size for value in values],
                 name=chart_text(f"{curve.device} {name}"),
                 mode="lines",
                 line={"shape": "hv", "color": colour, "width": 1.5},

@@ -7,11 +7,11 @@ import streamlit as st
 
 from stepscope.analysis.traces.difference import SAME_WITHIN, difference
 from stepscope.analysis.traces.headline import STEP_NOTES, device_label, headline
-from stepscope.analysis.traces.library import run_of
+from stepscope.analysis.traces.library import key_of, run_of
 from stepscope.analysis.traces.records import Step, Tables, TraceSummary
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
 from stepscope.ui.chart import chart
-from stepscope.ui.links import page_link, select_step, selected_step
+from stepscope.ui.links import open_page, select_step, selected_step
 from stepscope.ui.text import literal
 from stepscope.ui.traces.choice import (
     choose_traces,
@@ -23,7 +23,7 @@ from stepscope.ui.traces.figures import mean_steps_figure, memory_figure, steps_
 from stepscope.ui.traces.tables import changes_table, kernels_table, kinds_table, operators_table
 from stepscope.ui.traces.timeline import timeline
 
-OVERHEAD_NOTE = "The profiler slows the host, so steps are longer here than without it."
+OVERHEAD_NOTE = "The profiler slows the host, so steps can be longer here than without it."
 
 
 def trace_page() -> None:
@@ -48,7 +48,7 @@ def _one_trace(path: Path, trace: TraceSummary) -> None:
     st.header(literal(headline(trace)), anchor=False)
     st.caption(literal(f"{device_label(trace)}. {STEP_NOTES[trace.step_source]} {OVERHEAD_NOTE}"))
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        _step_choice(trace, step)
+        _step_choice(path, trace, step)
         st.space("stretch")
         _actions(path, step)
     shown = trace.only(step) if step else trace
@@ -64,13 +64,14 @@ def _one_trace(path: Path, trace: TraceSummary) -> None:
     _details(path, trace, step)
 
 
-def _step_choice(trace: TraceSummary, step: Step | None) -> None:
+def _step_choice(path: Path, trace: TraceSummary, step: Step | None) -> None:
     numbers = {"All steps": None} | {f"Step {step.number}": step.number for step in trace.steps}
 
     def choose() -> None:
         number = numbers[st.session_state["trace_step"]]
         if number is None:
             st.query_params.pop("step", None)
+            st.query_params["file"] = key_of(path)  # the step may have chosen among a run's traces
         else:
             select_step(number)
 
@@ -80,7 +81,8 @@ def _step_choice(trace: TraceSummary, step: Step | None) -> None:
 
 def _actions(path: Path, step: Step | None) -> None:
     if run_id := run_of(path):
-        page_link("run", "Open the run", id=run_id, step=step.number if step else None)
+        if st.button("Open the run", icon=":material/arrow_back:"):
+            open_page("run", id=run_id, step=step.number if step else None)
     elif st.button("Delete this upload", icon=":material/delete:"):
         discard_upload(path)
     st.download_button(
@@ -97,7 +99,7 @@ def _figures(shown: TraceSummary) -> None:
     }
     if shown.on_gpu:
         figures[f"Kernels{scope}"] = f"{shown.kernel_count:,}"
-        figures[f"Kernel time{scope}"] = format_ms(shown.kernel_time_us / 1000)
+        figures[f"Kernel durations{scope}"] = format_ms(shown.kernel_time_us / 1000)
     figures[f"Operator calls{scope}"] = f"{shown.operator_calls:,}"
     for column, (label, value) in zip(st.columns(len(figures)), figures.items(), strict=True):
         column.metric(label, value)
@@ -131,8 +133,8 @@ def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
 def _kernels(tables: Tables) -> None:
     kernels_table(tables.kernels)
     st.caption(
-        "Total, mean and longest run from a kernel's start to its end. Exclusive time leaves out "
-        "the part in which an earlier kernel was still running."
+        "Kernels can overlap, so their durations can add up to more than the step. Exclusive time "
+        "leaves out the part in which an earlier kernel was still running."
     )
 
 
@@ -159,7 +161,7 @@ def _memory(trace: TraceSummary, step: Step | None) -> None:
     for index, curve in enumerate(trace.memory):
         since = ", counting from the start of profiling" if curve.device == "CPU" else ""
         peak = format_bytes(curve.peak_bytes)
-        st.caption(literal(f"Tensors on the {curve.device} peak at {peak}{since}."))
+        st.caption(literal(f"{curve.device} tensors peak at {peak}{since}."))
         chart(memory_figure(curve, trace.steps, step), key=f"trace_memory_{index}")
 
 

@@ -10,7 +10,7 @@ from stepscope.analysis.traces.library import key_of
 from stepscope.analysis.traces.records import Step, TraceSummary
 from stepscope.ui.traces.perfetto import STATIC
 
-HEIGHT = 680
+HEIGHT = 760
 STARTUP_COMMANDS = [
     {"id": "dev.perfetto.ExpandTracksByRegex", "args": [".*"]},
 ]
