@@ -9,7 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sqlalchemy import Boolean, ColumnElement, Float, Integer, Select, Table, and_, func, select
+from sqlalchemy import (
+    Boolean,
+    Column,
+    ColumnElement,
+    Float,
+    Integer,
+    Select,
+    Table,
+    and_,
+    func,
+    select,
+)
 
 from stepscope_storage import schema
 from stepscope_storage.database import RUN_FILE, Database
@@ -89,16 +100,34 @@ class RunReader:
 
     def spans(self, first: int = 0, end: int | None = None) -> Int32s:
         """Rows of (step, request, start, count)."""
-        return self._spans(_within(schema.spans.c.step, first, end))
+        return self._by_step(schema.spans.c.data, 3, _within(schema.spans.c.step, first, end))
 
     def spans_at(self, steps: Iterable[int]) -> Int32s:
-        return self._spans(_among(schema.spans.c.step, steps))
+        return self._by_step(schema.spans.c.data, 3, _among(schema.spans.c.step, steps))
 
-    def _spans(self, chosen: ColumnElement[bool]) -> Int32s:
-        rows = self._rows(select(schema.spans).where(chosen).order_by(schema.spans.c.step))
-        spans = _int32s([data for _, data in rows]).reshape(-1, 3)
+    def draft_nodes_at(self, steps: Iterable[int]) -> Int32s:
+        """Rows of (step, request, parent, token, on the accepted path), as in `rows.Drafts`."""
+        return self._by_step(schema.drafts.c.nodes, 4, _among(schema.drafts.c.step, steps))
+
+    def _by_step(self, blobs: Column[bytes], width: int, chosen: ColumnElement[bool]) -> Int32s:
+        """Each step's blob as rows of `width` numbers, with the step before them."""
+        step = blobs.table.c.step
+        rows = self._rows(select(step, blobs).where(chosen).order_by(step))
+        values = _int32s([data for _, data in rows]).reshape(-1, width)
         steps = np.array([step for step, _ in rows], np.int32)
-        return np.column_stack([steps.repeat([len(data) // 12 for _, data in rows]), spans])
+        counts = [len(data) // (4 * width) for _, data in rows]
+        return np.column_stack([steps.repeat(counts), values])
+
+    def draft_times_at(self, steps: Iterable[int]) -> pd.DataFrame:
+        """Columns step and draft_ms, for those of `steps` in which speculation was on."""
+        drafts = schema.drafts.c
+        query = select(drafts.step, drafts.draft_ms).where(_among(drafts.step, steps))
+        return self.frame(query.order_by(drafts.step))
+
+    def spellings(self, token_ids: Iterable[int]) -> dict[int, str]:
+        """The text of tokens that were in a draft tree. A model without a tokenizer has none."""
+        table = schema.spellings
+        return dict(self._rows(select(table).where(_among(table.c.token_id, token_ids))))
 
     def block_events(self, first: int = 0, end: int | None = None) -> Int32s:
         """Rows of (step, change, request, index in the request's table, block), in order."""

@@ -30,7 +30,7 @@ def step_causes(
 ) -> "pd.Series[str]":
     """A cause for each of `steps`, which may be any of the run's rows, with all their columns."""
     usual = usual or Usual.of(reader)
-    rows = with_draft_ms(reader, steps).set_index("step")
+    rows = with_draft_ms(reader, steps.drop_duplicates("step")).set_index("step")
     rows = rows.assign(busy_ms=busy_ms(rows), explained_ms=usual.explained_ms(rows))
 
     bulk = bulk_tokens(rows) > 0
@@ -40,7 +40,7 @@ def step_causes(
         causes[step] = _with_drafts(causes[step], int(drafts))
     for step, disturbance in chain(_interruptions(rows), _slowness(rows, usual)):
         causes[step] = f"{causes[step].removeprefix('ordinary ')}; {disturbance}"
-    return pd.Series([causes[step] for step in rows.index.tolist()], steps.index, str)
+    return pd.Series([causes[step] for step in steps["step"].tolist()], steps.index, str)
 
 
 def keeps_cache(reader: RunReader) -> bool:

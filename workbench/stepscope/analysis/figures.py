@@ -1,6 +1,7 @@
 """The look of every chart. These colours read well on a light and on a dark background."""
 
 import html
+from collections.abc import Iterable
 from typing import Any
 
 import plotly.graph_objects as go
@@ -24,6 +25,7 @@ CACHED = TEAL
 PREFILL = ORANGE
 MEMORY = VIOLET
 PROFILED = PINK
+DRAFTED = GREEN
 
 
 def translucent(colour: str, opacity: float) -> str:
@@ -34,6 +36,26 @@ def translucent(colour: str, opacity: float) -> str:
 def chart_text(text: str) -> str:
     """Users' text for a legend, a label or a tooltip, where Plotly would interpret tags."""
     return html.escape(text, quote=False)
+
+
+def bands(stretches: Iterable[tuple[int, int]], name: str, colour: str) -> list[dict[str, Any]]:
+    """Shapes that shade a chart from each stretch's first step to its last, as one legend entry."""
+    return [
+        {
+            "type": "rect",
+            "x0": first - 0.5,
+            "x1": last + 0.5,
+            "yref": "paper",
+            "y0": 0,
+            "y1": 1,
+            "name": name,
+            "showlegend": index == 0,
+            "layer": "below",
+            "fillcolor": translucent(colour, 0.2),
+            "line": {"color": translucent(colour, 0.5), "width": 1},
+        }
+        for index, (first, last) in enumerate(stretches)
+    ]
 
 
 _AXIS = {

@@ -11,6 +11,11 @@ def headline(preview: Preview) -> str:
 
 def cache_line(fit: Prediction) -> str:
     each = f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {fit.dtype}."
+    if fit.leaves_out_drafter:
+        each += (
+            " Speculation takes more, which is left out here: room in the cache for drafts, and "
+            "any draft model or Medusa heads."
+        )
     if fit.plan is None:
         return each
     return f"The cache holds {format_count(fit.plan.capacity_tokens, 'token')}. {each}"

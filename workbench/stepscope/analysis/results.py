@@ -33,6 +33,7 @@ FIRST_TOKEN = Result("ttft_p50_ms", "Median time to first token", "ms")
 KV_ALLOCATED = Result("peak_kv_allocated_bytes", "Peak KV allocated", "bytes")
 PER_TOKEN = Result("tpot_p50_ms", "Median time per token", "ms")
 OUTPUT_TOKENS = Result("output_tokens", "Output tokens")
+TOKENS_PER_STEP = Result("tokens_per_step", "Tokens per decode step")
 
 LATENCIES = (
     FIRST_TOKEN,
@@ -50,7 +51,7 @@ RESULTS = (
     Result("peak_memory_bytes", "Peak memory", "bytes"),
     OUTPUT_TOKENS,
     Result("steps", "Steps"),
-    Result("tokens_per_step", "Tokens per decode step"),
+    TOKENS_PER_STEP,
     Result("prefix_hit_tokens", "Prefix hit tokens"),
     Result("evictions", "Evictions"),
     Result("recomputed_tokens", "Recomputed tokens"),

@@ -11,6 +11,7 @@ from stepscope.analysis.latency import (
     request_latencies,
     without_profiling,
 )
+from stepscope.analysis.speculation import withholds_acceptance
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RequestEvent, RunSetup
@@ -41,7 +42,8 @@ class Summary:
     """Of the requests that were admitted."""
     output_tokens: int = 0
     output_tokens_per_s: float | None = None
-    tokens_per_step: float = 1.0
+    tokens_per_step: float | None = 1.0
+    """None for speculation on random weights, where acceptance means nothing."""
     kv_bytes_per_token: int | None = None
     prefix_hit_tokens: int = 0
     """Found at each request's first admission; not its own blocks, found again after eviction."""
@@ -90,7 +92,7 @@ def summarize(run: RunInfo, reader: RunReader) -> Summary:
         summary = replace(summary, **_step_figures(rollups, profiled_steps(reader), answered))
     if run.setup:
         summary = replace(summary, **_setup_figures(run.setup, rollups))
-    return summary
+    return replace(summary, tokens_per_step=None) if withholds_acceptance(run) else summary
 
 
 def _request_figures(latencies: pd.DataFrame, events: list[RequestEvent]) -> dict[str, Any]:

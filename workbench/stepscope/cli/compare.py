@@ -61,7 +61,15 @@ def print_verdict(comparison: Comparison) -> None:
     lines = wording.sentences(comparison)
     if "unknown" in comparison.verdicts:
         lines.append("More repeats would narrow it down: see `stepscope sweep --repeats N`.")
-    lines += [f"Warning: {warning}" for warning in comparison.warnings]
+    _print_lines(lines)
+    print_warnings(comparison)
+
+
+def print_warnings(comparison: Comparison) -> None:
+    _print_lines([f"Warning: {warning}" for warning in comparison.warnings])
+
+
+def _print_lines(lines: list[str]) -> None:
     for line in lines:
         print(printable(" ".join(line.split())))
 

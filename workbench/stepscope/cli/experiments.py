@@ -5,10 +5,13 @@ import argparse
 from stepscope.analysis.comparison.comparison import compare
 from stepscope.analysis.comparison.document import comparison_document
 from stepscope.analysis.comparison.sides import MOST_SIDES, combination_sides
-from stepscope.cli.compare import print_verdict
+from stepscope.analysis.comparison.wording import outputs_sentence
+from stepscope.cli.compare import print_verdict, print_warnings
 from stepscope.cli.output import DONE, add_json_flag, print_json, print_table, printable
 from stepscope.errors import InputError
 from stepscope.experiments import control
+from stepscope.experiments.break_even import Curve, speed_up_curves
+from stepscope.experiments.break_even_results import curve_document, speed_up_table
 from stepscope.experiments.progress import Progress, progress_of
 from stepscope.experiments.results import experiment_document, outcomes_table
 from stepscope.store import open_store
@@ -44,14 +47,27 @@ def execute(args: argparse.Namespace) -> int:
 def print_experiment(store: Store, progress: Progress, as_json: bool) -> None:
     sides = combination_sides(progress)
     comparison = compare(store, sides) if 2 <= len(sides) <= MOST_SIDES else None
+    curves = speed_up_curves(progress)
     if as_json:
         verdict = comparison and comparison_document(comparison)
-        print_json(experiment_document(progress) | {"comparison": verdict})
+        verdicts = {"comparison": verdict, "speculation": list(map(curve_document, curves))}
+        print_json(experiment_document(progress) | verdicts)
         return
     print(f"Experiment {progress.experiment.id}. {progress.standing}.\n")
     print_table(outcomes_table(progress))
     for error in progress.errors:
         print(printable(f"Could not run {error}"))
-    if comparison:
+    for curve in curves:
+        _print_curve(curve)
+    if comparison and curves:
+        print(printable(f"\n{outputs_sentence(comparison)}"))
+        print_warnings(comparison)
+    elif comparison:
         print()
         print_verdict(comparison)
+
+
+def _print_curve(curve: Curve) -> None:
+    print(printable(f"\n{curve.sentence}"))
+    if curve.levels:
+        print_table(speed_up_table(curve))

@@ -4,6 +4,7 @@ import argparse
 from statistics import fmean
 
 from stepscope.analysis.report import RequestReport, RunOverview, RunReport, run_report
+from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD
 from stepscope.analysis.summary import Summary
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_number
 from stepscope.cli.flags import command_line
@@ -50,7 +51,7 @@ def print_report(report: RunReport) -> None:
         print(printable(_request_text(request)), end="\n\n")
     if (more := len(report.requests) - MOST_REQUESTS_SHOWN) > 0:
         print(f"…and {more:,} more: stepscope export {report.id} --table requests\n")
-    rows = _identity(report) + (_figures(report.summary) if report.summary.steps else [])
+    rows = _identity(report) + (_figures(report) if report.summary.steps else [])
     print_table([(label, text) for label, text in rows if text])
 
 
@@ -83,7 +84,9 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
     ]
 
 
-def _figures(summary: Summary) -> list[tuple[str, str | None]]:
+def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
+    summary = run.summary
+
     def spread(metric: str) -> str:
         ranks = ("p50", "p90", "p99") if summary.requests > 1 else ("p50",)
         times = [format_ms(getattr(summary, f"{metric}_{rank}_ms")) for rank in ranks]
@@ -101,6 +104,7 @@ def _figures(summary: Summary) -> list[tuple[str, str | None]]:
         ("Requests", f"{summary.requests:,}, {summary.rejected_requests:,} rejected"),
         ("Tokens", f"{summary.prompt_tokens:,} in, {summary.output_tokens:,} out"),
         ("Output tokens/s", format_number(summary.output_tokens_per_s)),
+        ("Speculation", run.config.speculate and _acceptance(run.config.speculate, summary)),
         ("First token", spread("ttft")),
         ("Per token", spread("tpot")),
         ("Whole request", spread("e2e")),
@@ -114,6 +118,12 @@ def _figures(summary: Summary) -> list[tuple[str, str | None]]:
         ("Evictions", f"{summary.evictions:,}"),
         ("Memory at peak", format_bytes(summary.peak_memory_bytes)),
     ]
+
+
+def _acceptance(drafter: str, summary: Summary) -> str:
+    if summary.tokens_per_step is None:
+        return f"{drafter}. {ACCEPTANCE_WITHHELD}"
+    return f"{drafter}, {format_number(summary.tokens_per_step)} tokens per decode step"
 
 
 def _seconds(seconds: float | None) -> str:

@@ -6,6 +6,7 @@ from streamlit.delta_generator import DeltaGenerator
 from stepscope.config import RunConfig
 from stepscope.store import open_store, submit
 from stepscope.ui.activity import show_devices, show_recent_runs
+from stepscope.ui.experiments.break_even import break_even_button
 from stepscope.ui.experiments.form import quick_comparison
 from stepscope.ui.links import open_page
 from stepscope.ui.preview_panel import predict, show_fit, show_preview
@@ -29,6 +30,7 @@ def new_run_page() -> None:
         with st.container(horizontal=True):
             generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
             quick_comparison(values)
+            break_even_button(values)
         # Until a file is uploaded there is nothing to predict, and nothing wrong yet.
         if generate or values["prompts"] or values["workload"]:
             with input_errors_shown():

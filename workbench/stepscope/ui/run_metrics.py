@@ -13,7 +13,7 @@ LIVE_SUMMARY_SHARE = 0.05
 
 
 def run_metrics(view: RunView) -> None:
-    summary = _live_summary(view) if view.live else summary_of(view.run, view.reader)
+    summary = current_summary(view)
     median = " The median over the requests." if summary.requests > 1 else ""
     unprofiled = " Profiled steps are left out." if summary.profiled_steps else ""
     metrics = {
@@ -71,7 +71,9 @@ def _notes(summary: Summary) -> list[str]:
     return notes
 
 
-def _live_summary(view: RunView) -> Summary:
+def current_summary(view: RunView) -> Summary:
+    if not view.live:
+        return summary_of(view.run, view.reader)
     key = f"summary-{view.run.id}"
     summary: Summary
     due, summary = st.session_state.get(key, (0.0, None))

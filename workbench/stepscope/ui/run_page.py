@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import streamlit as st
 
+from stepscope.analysis.speculation import speculates
 from stepscope.store import open_store
 from stepscope.ui.conversation import conversation, outputs_panel
 from stepscope.ui.history.actions import run_actions
@@ -15,6 +16,7 @@ from stepscope.ui.run_facts import run_facts
 from stepscope.ui.run_metrics import run_metrics
 from stepscope.ui.run_status import run_heading, run_outcome, run_progress
 from stepscope.ui.run_view import RunView, view_of
+from stepscope.ui.speculation_panel import speculation_panel
 from stepscope.ui.step_charts import step_charts
 from stepscope.ui.step_panel import step_panel
 from stepscope.ui.text import input_errors_shown, show_error
@@ -26,6 +28,7 @@ from stepscope_storage.records import RunInfo
 OVERVIEW_REFRESH_S = 0.25
 PANEL_REFRESH_S = 1.0
 PANELS: dict[str, Callable[[RunView], None]] = {
+    "Speculation": speculation_panel,
     "Memory": memory_panel,
     "Step": step_panel,
     "Timeline": timeline_panel,
@@ -90,11 +93,11 @@ def _overview(before: RunInfo, started: bool) -> None:
 
 
 def _panels(run: RunInfo) -> None:
-    tabs = st.tabs(list(PANELS), key="tab", bind="query-params")
-    for tab, panel in zip(tabs, PANELS.values(), strict=True):
+    names = [name for name in PANELS if name != "Speculation" or speculates(run)]
+    for name, tab in zip(names, st.tabs(names, key="tab", bind="query-params"), strict=True):
         if tab.open:
             with tab, input_errors_shown():
                 if view := view_of(open_store().run(run.id)):
-                    panel(view)
+                    PANELS[name](view)
     if not run.ended:
         refresh_again(PANEL_REFRESH_S, key="refresh-panels")

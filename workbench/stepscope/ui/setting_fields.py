@@ -30,8 +30,9 @@ def setting_field(name: str, initial: Any, form: str, disabled: bool = False) ->
         value = st.checkbox(name, initial, **options)
     elif choices := _choices(kind):
         choices = choices if default else (None, *choices)
+        unset = "none" if name == "speculate" else "auto"
         value = st.selectbox(
-            name, choices, choices.index(initial), lambda choice: choice or "auto", **options
+            name, choices, choices.index(initial), lambda choice: choice or unset, **options
         )
     elif isinstance(default, tuple):
         value = _texts(name, initial, options)

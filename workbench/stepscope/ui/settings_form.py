@@ -115,6 +115,7 @@ def _other_settings(
     tabs = st.tabs([str(group.__doc__) for group in SETTING_GROUPS])
     for group, tab in zip(SETTING_GROUPS, tabs, strict=True):
         names = [name for name in group.model_fields if name not in shown]
+        names.sort(key=lambda name: name != "speculate")  # the rest of its group depend on it
         switches = [name for name in names if group.model_fields[name].annotation is bool]
         for index, name in enumerate(name for name in names if name not in switches):
             if index % FIELDS_IN_A_ROW == 0:

@@ -9,6 +9,8 @@ import streamlit as st
 
 from stepscope.analysis import figures as look
 from stepscope.analysis.series import step_series
+from stepscope.analysis.speculation import speculating_stretches
+from stepscope.analysis.speculation_figures import speculating_bands
 from stepscope.analysis.units import byte_unit, format_bytes
 from stepscope.ui.chart import chart, zoomed_range
 from stepscope.ui.links import select_step, selected_step
@@ -45,9 +47,13 @@ NO_TOOLTIP: Spec = {"hoverinfo": "skip", "hovertemplate": ""}
 def step_charts(view: RunView) -> None:
     key = f"steps-{view.run.id}"
     left, right = zoomed_range(key) or (0, view.steps)
-    series = step_series(view.reader, MEASURES, math.floor(left), math.ceil(right) + 1)
+    first, end = math.floor(left), min(math.ceil(right) + 1, view.steps)
+    series = step_series(view.reader, MEASURES, first, end)
     selected = None if selected_step() is None else view.step
     figure = step_figure(series, view.setup, selected)
+    if view.config.auto_speculate:
+        stretches = speculating_stretches(view.reader, first, end)
+        figure["layout"]["shapes"] += speculating_bands(stretches)
     if click := chart(figure, key=key, clicks=True, zooms=True):
         select_step(int(click.x))
         st.session_state["tab"] = "Step"
@@ -158,28 +164,13 @@ def _step_axis(series: pd.DataFrame) -> Spec:
 def _profiled_bands(series: pd.DataFrame) -> list[Spec]:
     steps, profiled = series["step"].to_numpy(), series["profiled"].to_numpy(int)
     edges = np.flatnonzero(np.diff(profiled, prepend=0, append=0)).reshape(-1, 2)
-    return [
-        _across_rows("rect", steps[first] - 0.5, steps[end - 1] + 0.5)
-        | {
-            "name": "profiled",
-            "showlegend": index == 0,
-            "layer": "below",
-            "fillcolor": look.translucent(look.PROFILED, 0.2),
-            "line": {"color": look.translucent(look.PROFILED, 0.5), "width": 1},
-        }
-        for index, (first, end) in enumerate(edges)
-    ]
+    stretches = [(steps[first], steps[end - 1]) for first, end in edges]
+    return look.bands(stretches, "profiled", look.PROFILED)
 
 
 def _selection(series: pd.DataFrame, step: int | None) -> list[Spec]:
     if step is None or series.empty:
         return []
-    line = {"line": {"color": look.GREY, "width": 1.5}}
+    line = {"type": "line", "x0": step, "x1": step, "line": {"color": look.GREY, "width": 1.5}}
     # A piece in each row, so that it does not cross the legends.
-    return [
-        _across_rows("line", step, step) | line | {"y0": y0, "y1": y1} for y0, y1 in ROWS.values()
-    ]
-
-
-def _across_rows(kind: str, left: float, right: float) -> Spec:
-    return {"type": kind, "x0": left, "x1": right, "yref": "paper", "y0": 0, "y1": 1}
+    return [line | {"yref": "paper", "y0": y0, "y1": y1} for y0, y1 in ROWS.values()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 from stepscope.request import RequestSpec
@@ -55,6 +56,11 @@ def _long_prompt() -> list[RequestSpec]:
     return [opener, *streams[1:], long]
 
 
+def _copy_and_answer() -> list[RequestSpec]:
+    pairs = zip(map(texts.copy_request, range(1, 65)), cycle(texts.QUESTIONS))
+    return [RequestSpec(prompt=prompt, output_length=32) for pair in pairs for prompt in pair]
+
+
 BUILTINS = {
     "mixed-lengths": Builtin(
         "Mixed lengths",
@@ -83,6 +89,13 @@ BUILTINS = {
         "A step budget of 64 tokens turns the stall into many small delays.",
         _long_prompt,
         {"concurrency": 3, "step_tokens": 512, "clip": True},
+    ),
+    "copy-and-answer": Builtin(
+        "Copying and answering",
+        "Every other request repeats its prompt, which is easy to guess; the rest write new text.",
+        "Set speculate to ngram to see which tokens a drafter gets right.",
+        _copy_and_answer,
+        {"limit": 8, "clip": True},
     ),
 }
 

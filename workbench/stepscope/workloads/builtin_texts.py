@@ -49,9 +49,15 @@ _WINDS = ("north", "east", "south", "west")
 
 def summary_request(notes: int) -> str:
     """A prompt that grows by some 25 tokens with each note."""
-    log = (
+    return "\n".join(("Sum up this log in one sentence.", *map(_note, range(1, notes + 1))))
+
+
+def copy_request(day: int) -> str:
+    return f"Repeat these two lines exactly.\n{_note(day)}\n{_note(day + 1)}"
+
+
+def _note(day: int) -> str:
+    return (
         f"Day {day}: a {_SKIES[day * 3 % 5]} morning, wind from the {_WINDS[day % 4]}, "
         f"and {day * 7 % 11 + 2} boats left the harbour."
-        for day in range(1, notes + 1)
     )
-    return "\n".join(("Sum up this log in one sentence.", *log))

@@ -41,6 +41,7 @@ class Prediction:
     kv_bytes_per_token: int
     free_bytes: int | None
     """On the device, before the weights are loaded; None if unknown."""
+    leaves_out_drafter: bool
     plan: CachePlan | None
     """None if the model and its cache do not fit."""
     too_long: int
@@ -150,7 +151,13 @@ def _predict(
 ) -> Prediction:
     dtype = config.dtype or default_dtype(on_gpu)
     weight_bytes = shape.weight_bytes(dtype)
-    known = (dtype, weight_bytes, shape.kv_bytes_per_token(dtype), free_bytes)
+    known = (
+        dtype,
+        weight_bytes,
+        shape.kv_bytes_per_token(dtype),
+        free_bytes,
+        bool(config.speculate),
+    )
     room = _UNBOUNDED if free_bytes is None else free_bytes - weight_bytes
     try:
         plan = plan_cache(config, shape, workload.sizes, room, on_gpu)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import Side, hardware
 from stepscope.analysis.results import OUTPUT_TOKENS
+from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
@@ -21,7 +22,10 @@ _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
         _counted("profiled_steps")
     ),
     "{} used random weights: speed and memory are real, but the text is noise.": (
-        lambda run: run.config.get("random_weights")
+        lambda run: run.config.get("random_weights") and not speculates(run)
+    ),
+    f"{{}} speculated on random weights. {ACCEPTANCE_WITHHELD} Nor does its speed.": (
+        withholds_acceptance
     ),
     "{} had requests rejected, so it did less work.": _counted("rejected_requests"),
     "{} was cancelled before its end.": lambda run: run.status == "cancelled",

@@ -34,7 +34,7 @@ def changed_settings(run: RunInfo) -> dict[str, Any]:
 
 def setting_text(name: str, value: Any) -> str:
     if value is None or value == []:
-        return "default" if value is None else "none"
+        return "default" if value is None and name != "speculate" else "none"
     if isinstance(value, bool):
         return "on" if value else "off"
     if name == "kv_memory":

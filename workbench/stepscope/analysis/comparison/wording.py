@@ -7,7 +7,15 @@ from stepscope.analysis.comparison.comparison import Comparison, Measurement
 from stepscope.analysis.comparison.outputs import Kind
 from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, speed_verdict
 from stepscope.analysis.comparison.settings import setting_text
-from stepscope.analysis.results import FIRST_TOKEN, KV_ALLOCATED, OUTPUT_TOKENS, SPEED, Result
+from stepscope.analysis.results import (
+    FIRST_TOKEN,
+    KV_ALLOCATED,
+    OUTPUT_TOKENS,
+    SPEED,
+    TOKENS_PER_STEP,
+    Result,
+)
+from stepscope.analysis.speculation import speculates, withholds_acceptance
 from stepscope.analysis.units import format_count, format_number
 
 _KINDS: dict[Kind, str] = {
@@ -19,7 +27,7 @@ _KINDS: dict[Kind, str] = {
 
 
 def sentences(comparison: Comparison) -> list[str]:
-    return [*_speed(comparison), *_notable_changes(comparison), _outputs(comparison)]
+    return [*_speed(comparison), *_notable_changes(comparison), outputs_sentence(comparison)]
 
 
 def ratio_text(ratio: Ratio) -> str:
@@ -88,6 +96,10 @@ def _speed(comparison: Comparison) -> Iterator[str]:
 
 
 def _notable_changes(comparison: Comparison) -> Iterator[str]:
+    runs = [side.first for side in comparison.sides]
+    if any(map(speculates, runs)) and not any(map(withholds_acceptance, runs)):
+        tokens = comparison.measurements[TOKENS_PER_STEP]
+        yield f"{TOKENS_PER_STEP.title}: {_chain(TOKENS_PER_STEP, tokens)}."
     allocated = comparison.measurements.get(KV_ALLOCATED, [])
     if len({KV_ALLOCATED.format(side.typical) for side in allocated}) > 1:
         yield f"KV allocated: {_chain(KV_ALLOCATED, allocated)}."
@@ -105,7 +117,7 @@ def _chain(result: Result, sides: list[Measurement]) -> str:
     return " → ".join(texts)
 
 
-def _outputs(comparison: Comparison) -> str:
+def outputs_sentence(comparison: Comparison) -> str:
     if OUTPUT_TOKENS not in comparison.measurements:
         return "No tokens were generated, so there are no outputs to compare."
     if not comparison.differences:

@@ -42,7 +42,7 @@ def show_verdict(comparison: Comparison, waiting: bool) -> None:
         st.space("xxsmall")
         with st.container(horizontal=True, vertical_alignment="center"):
             if "unknown" in comparison.verdicts and not waiting:
-                _offer_repeats(comparison.sides)
+                offer_repeats(comparison.sides)
             st.download_button(
                 "HTML report",
                 lambda: comparison_html(open_store(), comparison),
@@ -52,11 +52,15 @@ def show_verdict(comparison: Comparison, waiting: bool) -> None:
                 icon=":material/download:",
             )
             _link_traces(comparison.sides)
+    show_warnings(comparison)
+
+
+def show_warnings(comparison: Comparison) -> None:
     for warning in comparison.warnings:
         st.warning(literal(warning), icon=":material/warning:")
 
 
-def _offer_repeats(sides: Sequence[Side]) -> None:
+def offer_repeats(sides: Sequence[Side]) -> None:
     store = open_store()
     absent = {side.runs[-1].device for side in sides} - {w.device for w in store.workers.alive()}
     if st.button(

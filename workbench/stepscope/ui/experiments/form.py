@@ -24,6 +24,7 @@ _SUGGESTED = {
     "block_size": "16, 64, 256",
     "step_tokens": "64, 256, 1024",
     "concurrency": "1, 2, 4, 8",
+    "speculate": "none, ngram, lookahead",
 }
 
 

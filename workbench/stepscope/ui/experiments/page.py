@@ -8,6 +8,7 @@ from stepscope.analysis.results import LATENCIES, RESULTS
 from stepscope.analysis.tables import encode_table
 from stepscope.analysis.units import format_count
 from stepscope.experiments import control
+from stepscope.experiments.break_even import speed_up_curves
 from stepscope.experiments.progress import Progress, progress_of
 from stepscope.experiments.results import (
     outcomes_table,
@@ -20,6 +21,7 @@ from stepscope.ui.chart import chart
 from stepscope.ui.comparison.details import show_details, show_table
 from stepscope.ui.comparison.page import open_comparison
 from stepscope.ui.comparison.verdict import compared, show_verdict
+from stepscope.ui.experiments.break_even import show_break_even
 from stepscope.ui.experiments.form import experiment_form
 from stepscope.ui.links import open_page, page_link
 from stepscope.ui.text import literal, show_error
@@ -64,7 +66,9 @@ def _experiment(progress: Progress) -> None:
         return
     sides = combination_sides(progress)
     comparison = compared(sides) if 2 <= len(sides) <= MOST_SIDES else None
-    if comparison:
+    if curves := speed_up_curves(progress):
+        show_break_even(curves, sides, comparison, progress.experiment.id)
+    elif comparison:
         show_verdict(comparison, waiting=False)
     _outcomes(progress)
     if sides:

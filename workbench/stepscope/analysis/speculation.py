@@ -1,0 +1,147 @@
+"""What a drafter proposed, what the model accepted of it, and what that cost."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from stepscope_storage.reader import Int32s, RunReader
+from stepscope_storage.records import RunInfo
+
+ROOT = -1
+"""The parent of a tree's first node."""
+SAMPLED_STEPS = 2_000
+SAMPLED_NODES = 500_000
+ACCEPTANCE_WITHHELD = (
+    "Acceptance is withheld: random weights write noise, and how well a drafter guesses noise "
+    "says nothing about a real model."
+)
+_COLUMNS = (
+    *("step", "step_ms", "device_ms", "profiled", "prefill_tokens", "recomputed_tokens"),
+    *("decode_tokens", "drafted_tokens", "accepted_tokens"),
+)
+
+
+def speculates(run: RunInfo | None) -> bool:
+    return bool(run and run.config.get("speculate"))
+
+
+def withholds_acceptance(run: RunInfo) -> bool:
+    return speculates(run) and bool(run.config["random_weights"])
+
+
+class Origin(NamedTuple):
+    text: str
+    step: int
+    depth: int
+    """Of an accepted draft, from 1. It is 0 for the token that the model itself adds to a step."""
+
+
+def token_origins(reader: RunReader, request: int) -> list[Origin]:
+    """The answer so far. A model without a tokenizer gives token ids for text."""
+    tokens = reader.tokens(request)
+    has_text = any(token.text for token in tokens)
+    origins, depth = [], 0
+    for token, following in zip(tokens, [*tokens[1:], None], strict=False):
+        depth = depth + 1 if following and following.step == token.step else 0
+        origins.append(Origin(token.text if has_text else f"{token.token_id} ", token.step, depth))
+    return origins
+
+
+class Node(NamedTuple):
+    parent: int
+    token_id: int
+    text: str | None
+    accepted: bool
+    """On the accepted path, which begins with the root: the request's last token, and no draft."""
+
+
+def trees_at(reader: RunReader, step: int) -> dict[int, list[Node]]:
+    """By request, for those that had drafts. Parents come before their children."""
+    nodes = reader.draft_nodes_at([step])
+    spellings = reader.spellings(np.unique(nodes[:, 3]))
+    trees: dict[int, list[Node]] = {}
+    for _, request, parent, token, accepted in nodes.tolist():
+        node = Node(parent, token, spellings.get(token), bool(accepted))
+        trees.setdefault(request, []).append(node)
+    return trees
+
+
+def accepted_drafts(tree: Sequence[Node]) -> int:
+    return sum(node.accepted for node in tree[1:])
+
+
+def sampled_steps(reader: RunReader) -> range:
+    """Every step, or an even sample where there are too many steps or drafts to read at once."""
+    totals = reader.rollups(measures=["drafted_tokens"]).sum()
+    count, drafts = int(totals["steps"]), int(totals["drafted_tokens_sum"])
+    return _evenly(0, count, max(count / SAMPLED_STEPS, drafts / SAMPLED_NODES))
+
+
+def _evenly(first: int, end: int, thinning: float) -> range:
+    # An odd stride does not keep time with the switch, whose spells are even.
+    return range(first, end, int(np.ceil(thinning)) | 1)
+
+
+def acceptance_by_depth(reader: RunReader, steps: range) -> pd.DataFrame:
+    """Indexed by depth, from 1. It counts trees, not nodes, so that width does not count against.
+
+    `tried`: trees whose accepted path got to the depth before, and had a draft to go on with.
+    `accepted`: trees whose accepted path got to this depth. Every tree is tried at depth 1.
+    """
+    lengths, could_go_on = _paths(reader.draft_nodes_at(steps))
+    furthest = lengths + could_go_on
+    depths = np.arange(1, furthest.max(initial=0) + 1)
+
+    def at_least(values: Int32s) -> Int32s:
+        return np.bincount(values, minlength=len(depths) + 1)[::-1].cumsum()[::-1][1:]
+
+    return pd.DataFrame({"tried": at_least(furthest), "accepted": at_least(lengths)}, depths)
+
+
+def _paths(nodes: Int32s) -> tuple[Int32s, Int32s]:
+    """For each tree: its accepted drafts, and 1 if the last node on its path has a child."""
+    parent, accepted = nodes[:, 2], nodes[:, 4]
+    roots = np.flatnonzero(parent == ROOT)
+    tree = np.cumsum(parent == ROOT) - 1
+    place = np.arange(len(nodes)) - roots[tree]
+    last = np.maximum.reduceat(place * accepted, roots)
+    has_child = np.maximum.reduceat(parent == last[tree], roots)
+    return np.add.reduceat(accepted, roots) - 1, has_child.astype(np.int32)
+
+
+def with_draft_ms(reader: RunReader, steps: pd.DataFrame) -> pd.DataFrame:
+    """`steps` with the drafter's time beside each, which is 0 while speculation is off."""
+    if not speculates(reader.description()):
+        return steps.assign(draft_ms=0.0)
+    times = reader.draft_times_at(steps["step"]).set_index("step")["draft_ms"]
+    return steps.assign(draft_ms=times.reindex(steps["step"], fill_value=0.0).to_numpy())
+
+
+def decode_steps(reader: RunReader, steps: range) -> pd.DataFrame:
+    """Those of `steps` that only decoded, unprofiled: a prefill's time is not verification's."""
+    rows = with_draft_ms(reader, reader.steps_at(steps, _COLUMNS))
+    bulk = rows["prefill_tokens"] + rows["recomputed_tokens"]
+    return rows[(bulk == 0) & (rows["decode_tokens"] > 0) & ~rows["profiled"]]
+
+
+def averaged(steps: pd.DataFrame, most_points: int) -> pd.DataFrame:
+    """Means over runs of neighbouring `decode_steps`, with `tokens_per_step` for each."""
+    # Doubling the width, and only now and then, keeps a live chart's old points still.
+    width = 1 << (max(len(steps) - 1, 0) // most_points).bit_length()
+    groups = steps.groupby(np.arange(len(steps)) // width)
+    means = groups.mean().assign(step=groups["step"].first())
+    return means.assign(tokens_per_step=1 + means["accepted_tokens"] / means["decode_tokens"])
+
+
+def speculating_stretches(reader: RunReader, first: int, end: int) -> list[tuple[int, int]]:
+    """The first and last step of each stretch with speculation on, for first <= step < end.
+
+    Past SAMPLED_STEPS, which no chart tells apart, a sampled step stands for those up to the next.
+    """
+    steps = _evenly(max(first, 0), end, (end - first) / SAMPLED_STEPS)
+    on = np.isin(steps, reader.draft_times_at(steps)["step"]).astype(int)
+    edges = np.flatnonzero(np.diff(on, prepend=0, append=0)).reshape(-1, 2)
+    bounds = [*steps, end]
+    return [(bounds[begins], bounds[ends] - 1) for begins, ends in edges]

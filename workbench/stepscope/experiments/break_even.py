@@ -1,0 +1,134 @@
+"""When speculation pays: its net speed-up over plain decoding as concurrency grows."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stepscope.analysis.comparison.comparison import typical
+from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_verdict
+from stepscope.analysis.results import SPEED, TOKENS_PER_STEP
+from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
+from stepscope.config import ModelSettings, SpeculationSettings
+from stepscope.experiments.plan import Plan
+from stepscope.experiments.progress import Outcome, Progress
+
+# A CPU is busy with a few requests, where a GPU takes dozens at no cost.
+CPU_LEVELS, GPU_LEVELS = (1, 2, 4, 8), (1, 8, 32, 128)
+SPEED_UP_WITHHELD = f"{ACCEPTANCE_WITHHELD} So is the speed-up, which rests on it."
+
+
+def speculation_against_plain(settings: Mapping[str, Any], on_gpu: bool) -> Plan:
+    """For the model and the drafter in `settings`; n-gram lookup if they name none."""
+    kept = (*ModelSettings.model_fields, *SpeculationSettings.model_fields)
+    base = {name: settings[name] for name in kept if name in settings}
+    drafter = base.pop("speculate", None) or "ngram"
+    levels = GPU_LEVELS if on_gpu else CPU_LEVELS
+    return Plan(
+        base=base
+        | {"workload": "copy-and-answer", "limit": levels[-1], "name": "When speculation pays"},
+        vary={"concurrency": tuple(map(str, levels)), "speculate": ("none", drafter)},
+    )
+
+
+@dataclass(frozen=True)
+class Level:
+    concurrency: int
+    """The most requests in flight: the setting, or all of them if they are fewer."""
+    plain: float | None
+    speculating: float | None
+    """Output tokens/s, like `plain`."""
+    tokens_per_step: float | None
+    speed_up: Ratio | None
+
+    @property
+    def verdict(self) -> Verdict:
+        return speed_verdict(self.speed_up)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One drafter, at one value of each other varied setting."""
+
+    label: str
+    levels: list[Level]
+    """By growing concurrency. Empty if the speed-up is withheld."""
+
+    @property
+    def break_even(self) -> tuple[int, int] | None:
+        """The last concurrency at which it pays, and the first from which it does not."""
+        pays, fails = self._where("faster"), self._where("slower", "same")
+        return (pays[-1], fails[0]) if pays and fails and pays[-1] < fails[0] else None
+
+    @property
+    def sentence(self) -> str:
+        if not self.levels:
+            return SPEED_UP_WITHHELD
+        subject = f"Speculation ({self.label})"
+        pays, fails = self._where("faster"), self._where("slower", "same")
+        unknown = self._where("unknown")
+        if not (pays or fails):
+            return f"{subject}: the repeats cannot tell whether it pays at {_listed(unknown)}."
+        if not (fails or unknown):
+            return f"{subject} pays everywhere it was tried, at {_listed(pays)}."
+        if not (pays or unknown):
+            return f"{subject} pays nowhere it was tried, at {_listed(fails)}."
+        doubt = f" The repeats cannot tell at {_listed(unknown)}." if unknown else ""
+        if between := self.break_even:
+            return (
+                f"{subject} breaks even between {_listed(between)}: it pays at {between[0]:,}, "
+                f"and no longer at {between[1]:,}.{doubt}"
+            )
+        found = (("pays", pays), ("does not pay", fails))
+        facts = ", and ".join(f"{verb} at {_listed(where)}" for verb, where in found if where)
+        return f"{subject} {facts}.{doubt} No break-even point can be named."
+
+    def _where(self, *verdicts: Verdict) -> list[int]:
+        return [level.concurrency for level in self.levels if level.verdict in verdicts]
+
+
+def speed_up_curves(progress: Progress) -> list[Curve]:
+    """Empty unless the experiment varies `concurrency`, and `speculate` with none among its values.
+
+    Each combination that speculates is measured against the plain one that is otherwise the same.
+    """
+    if not {"speculate", "concurrency"} <= progress.experiment.varied.keys():
+        return []
+    done = [outcome for outcome in progress.outcomes if outcome.finished]
+    plain = {_label(each, "speculate"): each for each in done if not speculates(each.finished[0])}
+    pairs: dict[str, list[tuple[Outcome, Outcome]]] = defaultdict(list)
+    for outcome in done:
+        if speculates(outcome.finished[0]) and (twin := plain.get(_label(outcome, "speculate"))):
+            pairs[_label(outcome, "concurrency")].append((twin, outcome))
+    return [_curve(label.replace("speculate=", ""), each) for label, each in pairs.items()]
+
+
+def _label(outcome: Outcome, without: str) -> str:
+    values = outcome.combination.values.items()
+    return ", ".join(f"{name}={value}" for name, value in values if name != without)
+
+
+def _curve(label: str, pairs: Sequence[tuple[Outcome, Outcome]]) -> Curve:
+    if withholds_acceptance(pairs[0][1].finished[0]):
+        return Curve(label, [])
+    # Settings beyond the number of requests are one load, so their repeats go together.
+    loads: dict[int, list[tuple[Outcome, Outcome]]] = defaultdict(list)
+    for pair in pairs:
+        run = pair[1].finished[0]
+        requests = (run.summary or {})["requests"]
+        loads[min(run.config["concurrency"] or requests, requests)].append(pair)
+    return Curve(label, [_level(load, loads[load]) for load in sorted(loads)])
+
+
+def _level(concurrency: int, pairs: Sequence[tuple[Outcome, Outcome]]) -> Level:
+    plain = SPEED.values(run for twin, _ in pairs for run in twin.finished)
+    runs = [run for _, outcome in pairs for run in outcome.finished]
+    speeds, tokens = SPEED.values(runs), TOKENS_PER_STEP.values(runs)
+    return Level(
+        concurrency, typical(plain), typical(speeds), typical(tokens), ratio_of(plain, speeds)
+    )
+
+
+def _listed(levels: Sequence[int]) -> str:
+    *others, last = (f"{level:,}" for level in levels)
+    return f"concurrency {', '.join(others)} and {last}" if others else f"concurrency {last}"

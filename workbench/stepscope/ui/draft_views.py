@@ -1,0 +1,50 @@
+"""An answer coloured by origin, and a draft tree. Tokens reach the browser as text, not HTML."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import streamlit as st
+
+from stepscope.analysis import figures
+from stepscope.analysis.speculation import Node, Origin
+
+_STATIC = Path(__file__).parent / "static"
+_COLOURS = f":host {{ --own: {figures.DECODE}; --drafted: {figures.DRAFTED}; }}\n"
+_VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\r": "␍", "\t": "⇥"})
+
+
+def _read(name: str) -> str:
+    return (_STATIC / name).read_text(encoding="utf-8")
+
+
+_CSS = _COLOURS + _read("speculation.css")
+_answer = st.components.v2.component(
+    "token_origins", html='<div class="answer"></div>', css=_CSS, js=_read("token_origins.js")
+)
+_tree = st.components.v2.component(
+    "draft_tree", html='<div class="tree"></div>', css=_CSS, js=_read("draft_tree.js")
+)
+
+
+def coloured_answer(origins: Sequence[Origin], step: int, key: str) -> int | None:
+    """Marks the tokens of `step`. Returns the step of a token that was clicked, once."""
+    data = {"tokens": origins, "step": step}
+    clicked: int | None = _answer(key=key, data=data, on_step_change=lambda: None).step
+    return clicked
+
+
+def draft_tree(tree: Sequence[Node], show_path: bool, key: str) -> None:
+    nodes = [
+        {
+            "parent": node.parent,
+            "label": _label(node),
+            "tooltip": f"{_label(node)} (token {node.token_id})",
+            "accepted": show_path and node.accepted,
+        }
+        for node in tree
+    ]
+    _tree(key=key, data={"nodes": nodes})
+
+
+def _label(node: Node) -> str:
+    return node.text.translate(_VISIBLE) if node.text else f"#{node.token_id}"
