@@ -76,6 +76,14 @@ def test_the_command_filters_and_sorts(runs, capsys):
     assert [run["name"] for run in json.loads(capsys.readouterr().out)] == ["fast"]
 
 
+def test_the_list_tells_of_each_run_what_show_tells(runs, capsys):
+    main(["runs", "--json"])
+    for listed in json.loads(capsys.readouterr().out):
+        main(["show", listed["id"], "--json"])
+        shown = json.loads(capsys.readouterr().out)
+        assert listed | {"requests": shown["requests"]} == shown
+
+
 def test_labels_change_from_the_command_line():
     run_id = record_run(tag=["a", "b"])
     assert main(["label", run_id, "--name", "N", "--notes", "x", "--tag", "c", "--untag", "a"]) == 0
@@ -103,8 +111,8 @@ def test_again_repeats_a_run_with_changes_and_gives_its_command(tiny_model, caps
         return capsys.readouterr().out
 
     settings = ["--model", str(tiny_model), "--max-tokens", "3", "--kv-memory", "1MiB", "--json"]
-    first = json.loads(printed("run", "it's $(a) `b`", *settings))
+    first = json.loads(printed("run", "it's $(a) `b`", *settings, "--tag", "old"))
     second = json.loads(printed("again", first["id"], "--kv-tokens", "128", "--json"))
-    assert second["config"] == first["config"] | {"kv_tokens": 128, "kv_memory": None}
+    assert second["config"] == first["config"] | {"kv_tokens": 128, "kv_memory": None, "tag": []}
     command = shlex.split(printed("again", second["id"], "--command"))
     assert json.loads(printed(*command[1:], "--json"))["config"] == second["config"]

@@ -21,8 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    before = config_of(open_store().run(args.run))
-    config = RunConfig.parse(overridden(dict(before), settings_from(args)))
+    before, changes = config_of(open_store().run(args.run)), settings_from(args)
+    if changes:  # it is then no repeat, and must not join the groups that the old run's tags name
+        before = before.changed(name=None, tag=())
+    config = RunConfig.parse(overridden(dict(before), changes))
     if args.command:
         print(printable(command_line(config)))
         return DONE

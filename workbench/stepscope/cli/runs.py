@@ -1,18 +1,26 @@
 """`stepscope runs`"""
 
 import argparse
-from typing import get_args
+import time
+from dataclasses import fields
+from datetime import UTC, datetime
+from typing import Any, get_args
 
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
 from stepscope.analysis.history import find_runs
-from stepscope.analysis.report import RunOverview, run_overview
+from stepscope.analysis.naming import model_label, run_title
+from stepscope.analysis.report import RunOverview
+from stepscope.analysis.summary import Summary, summarize
 from stepscope.analysis.units import format_number
 from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table
-from stepscope.cli.show import model_label
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope_storage.records import Status
+from stepscope_storage.records import RunInfo, Status
+from stepscope_storage.store import Store
 
 TITLE_WIDTH = 40
+_OVERVIEW_FIELDS = [field.name for field in fields(RunOverview)]
+_NO_RESULTS = vars(Summary())
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,12 +52,12 @@ def execute(args: argparse.Namespace) -> int:
         sort=args.sort,
         descending=not args.ascending,
     )
-    runs = [run_overview(store, run) for run in chosen[: args.limit]]
+    runs = chosen[: args.limit]
     if args.json:
-        print_json(runs)
+        print_json([_document(store, run) for run in runs])
     elif runs:
         header = ("ID", "CREATED", "STATUS", "MODEL", "CACHE", "TOKENS", "TOKENS/S", "TITLE")
-        print_table(map(_row, runs), header)
+        print_table((_row(store, run) for run in runs), header)
     elif store.runs(limit=1):
         print("No run matches.")
     else:
@@ -57,15 +65,31 @@ def execute(args: argparse.Namespace) -> int:
     return DONE
 
 
-def _row(run: RunOverview) -> tuple[str, ...]:
-    config = run.config
+def _row(store: Store, run: RunInfo) -> tuple[str, ...]:
+    summary = _summary(store, run)
     return (
         run.id,
-        f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created_at)),
         run.status,
         model_label(run),
-        config.cache,
-        f"{run.summary.output_tokens:,}",
-        format_number(run.summary.output_tokens_per_s),
-        one_line(run.name or config.workload or next(iter(config.prompts), ""), TITLE_WIDTH),
+        run.config["cache"],
+        f"{summary['output_tokens']:,}",
+        format_number(summary["output_tokens_per_s"]),
+        one_line(run_title(run), TITLE_WIDTH),
     )
+
+
+def _document(store: Store, run: RunInfo) -> dict[str, Any]:
+    """As `run_overview` gives it, but from the stored JSON: to validate it all would be slow."""
+    return {name: getattr(run, name) for name in _OVERVIEW_FIELDS} | {
+        "created_at": datetime.fromtimestamp(run.created_at, UTC),
+        "config": SETTING_DEFAULTS | run.config | {"name": run.name, "tag": run.tags},
+        "setup": run.setup and vars(run.setup),
+        "summary": _summary(store, run),
+    }
+
+
+def _summary(store: Store, run: RunInfo) -> dict[str, Any]:
+    if run.status == "running":
+        return vars(summarize(run, store.reader(run.id)))
+    return _NO_RESULTS | (run.summary or {})

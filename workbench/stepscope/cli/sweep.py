@@ -4,6 +4,7 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 
+from stepscope.analysis.naming import run_title
 from stepscope.analysis.results import SPEED
 from stepscope.cli.experiments import print_experiment
 from stepscope.cli.flags import add_settings, settings_from
@@ -54,7 +55,7 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _queue(store: Store, args: argparse.Namespace, owner: str) -> str:
-    settings = {name: value for name, value in settings_from(args).items() if value != []}
+    settings = settings_from(args)
     counts = {name: getattr(args, name) for name in ("repeats", "warmup")}
     counts = {name: value for name, value in counts.items() if value is not None}
     if args.resume is None:
@@ -82,6 +83,6 @@ def _carry_out(store: Store, experiment_id: str, owner: str) -> None:
 
 def _outcome(run: RunInfo) -> str:
     turn = "warm-up" if run.repeat is None else f"repeat {run.repeat + 1}"
-    if run.status != "finished":
-        return f"{run.name}, {turn}: {run.status}"
-    return f"{run.name}, {turn}: {SPEED.format(next(iter(SPEED.values([run])), None))} tokens/s"
+    speeds = SPEED.values([run]) if run.status == "finished" else []
+    result = f"{SPEED.format(speeds[0])} tokens/s" if speeds else run.status
+    return f"{run_title(run)}, {turn}: {result}"

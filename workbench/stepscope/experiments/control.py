@@ -90,9 +90,10 @@ def _queue_missing(store: Store, progress: Progress, warmup: bool, owner: str | 
     repeats = []
     for outcome in progress.outcomes:
         if (config := outcome.combination.config) and outcome.missing:
+            label = outcome.combination.label if outcome.combination.values else None
             run = replace(
                 _background_run(config),
-                name=" · ".join(filter(None, [config.name, outcome.combination.label])),
+                name=" · ".join(filter(None, [config.name, label])) or None,
                 experiment_id=progress.experiment.id,
                 combination=outcome.index,
             )

@@ -12,12 +12,11 @@ from stepscope.analysis.comparison.ratio import CONFIDENCE, SAME_WITHIN
 from stepscope.analysis.comparison.sides import Side
 from stepscope.analysis.comparison.wording import ratio_text
 from stepscope.analysis.figures import GREY, PALETTE, base_figure, chart_text, translucent
+from stepscope.analysis.memory import fullest_step
 from stepscope.analysis.results import SPEED, Result
 from stepscope.analysis.series import step_series
 from stepscope.analysis.units import format_bytes
-from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
-from stepscope_storage.schema import ROLLUP_STEPS
 from stepscope_storage.store import Store
 
 DOTS_KEY = (
@@ -100,11 +99,11 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
 
 
 def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.Figure] | None:
-    """A caption and the map at `step`, by default the one with most tokens in the cache."""
+    """A caption and the map at `step`, by default the first at which most was allocated."""
     reader = store.reader(run.id)
     if run.setup is None or not (count := reader.step_count()):
         return None
-    row = reader.step(_fullest_step(reader) if step is None else min(step, count - 1))
+    row = reader.step(fullest_step(reader) if step is None else min(step, count - 1))
     if row is None:
         return None
     allocated, filled, capacity = (
@@ -113,13 +112,6 @@ def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.
     )
     caption = f"Step {row.step:,}: {filled} filled, {allocated} allocated, of {capacity}."
     return caption, block_map_figure(block_map_at(reader, run.setup, row))
-
-
-def _fullest_step(reader: RunReader) -> int:
-    rollups = reader.rollups(measures=["kv_filled_tokens"])
-    first = int(rollups.nlargest(1, "kv_filled_tokens_max")["first_step"].item())
-    steps = reader.steps(first, first + ROLLUP_STEPS, ["step", "kv_filled_tokens"])
-    return int(steps.nlargest(1, "kv_filled_tokens")["step"].item())
 
 
 def _tick(label: str) -> str:

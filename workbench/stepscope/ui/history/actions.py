@@ -44,7 +44,7 @@ def again_page() -> None:
     st.title("Run again with changes", anchor=False)
     st.text(run_title(run))
     with st.columns([2, 1])[0], st.container(border=True):
-        values = run_form(config_of(run), key=f"again-{run.id}")
+        values = run_form(config_of(run).changed(name=None, tag=()), key=f"again-{run.id}")
         if st.button("Generate", type="primary", icon=":material/play_arrow:"):
             with input_errors_shown():
                 open_page("run", id=submit(RunConfig.parse(values)))

@@ -17,7 +17,7 @@ from stepscope.ui.links import open_page, page_url
 from stepscope.ui.text import input_errors_shown
 from stepscope_storage.records import RunInfo
 
-USUAL_COLUMNS = ("created", "status", "tag", "model", "cache", *(r.key for r in HEADLINE_RESULTS))
+USUAL_COLUMNS = ("created", "status", "tag", "cache", *(r.key for r in HEADLINE_RESULTS), "model")
 USUAL_FILTERS = ("warmup=off", "status=finished", "status=failed", "cache=static", "cache=dynamic")
 ROW_HEIGHT = 35
 MOST_ROWS_IN_VIEW = 16
@@ -89,8 +89,8 @@ def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
         placeholder="",
         column_config={
             **dict.fromkeys(table.select_dtypes(float).columns, numbers),
-            "open": st.column_config.LinkColumn("Open", display_text=r"id=(\w+)", pinned=True),
-            "run": st.column_config.TextColumn("Run", width=260, pinned=True),
+            "open": st.column_config.LinkColumn("id", display_text=r"id=(\w+)", pinned=True),
+            "run": st.column_config.TextColumn(width=240),
             "created": st.column_config.DatetimeColumn(format="distance"),
         },
         on_select="rerun",
