@@ -1,5 +1,6 @@
 """Choosing the step that the panels show."""
 
+import time
 from collections.abc import Callable
 
 import streamlit as st
@@ -8,9 +9,13 @@ from stepscope.ui.links import select_step, selected_step
 from stepscope.ui.run_view import RunView
 from stepscope_storage.rows import StepRow
 
+LATE_REFRESH_S = 10.0
+
 
 def scrubber(view: RunView, name: str, landmark: str, find_landmark: Callable[[], int]) -> StepRow:
     """The chosen step. With no choice, a live run shows its newest and others their landmark."""
+    if view.live:
+        _uphold_choice()
     chosen = selected_step() is not None
     step = view.step if chosen or view.live else find_landmark()
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
@@ -78,8 +83,21 @@ def _key(name: str, value: int | None) -> str:
 
 def show_step(step: int | None) -> None:
     """A widget's callback. The panel is redrawn first, then the step's mark in the charts."""
+    st.session_state["step-choice"] = dict(st.query_params), step, time.monotonic()
+    _set_address(step)
+    st.rerun(["panels", "overview"])
+
+
+def _uphold_choice() -> None:
+    """A refresh that left the browser just before a choice brings the old address back."""
+    if choice := st.session_state.get("step-choice"):
+        old_address, step, made_at = choice
+        if dict(st.query_params) == old_address and time.monotonic() < made_at + LATE_REFRESH_S:
+            _set_address(step)
+
+
+def _set_address(step: int | None) -> None:
     if step is None:
         st.query_params.pop("step", None)
     else:
         select_step(step)
-    st.rerun(["panels", "overview"])
