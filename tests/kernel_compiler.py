@@ -44,9 +44,11 @@ def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def layout_of(tokens, spans, width, block_size):
+def layout_of(tokens, spans, width=3, block_size=16, words=0):
     per_token = empty(tokens), empty(tokens, dtype=torch.int64), empty(spans, dtype=torch.int64)
-    return StepLayout(empty(spans, 4), empty(spans, width), block_size, *per_token, tokens == spans)
+    tables = empty(spans, 4), empty(spans, width)
+    nodes = empty(tokens, 2 + words) if words else None
+    return StepLayout(*tables, block_size, *per_token, tokens == spans and not words, nodes)
 
 
 def attend(layout, dtype, head_size, window=None):
@@ -57,11 +59,11 @@ def attend(layout, dtype, head_size, window=None):
     return cache, fused.attention(queries, cache, layout, window)
 
 
-def step(layout, dtype, window=None):
+def step(layout, dtype=torch.bfloat16, window=None):
     """Every operation, with and without its options."""
     size, head_size, vocab_size, rows = 3584, 128, 151_936, len(layout.spans)
-    hidden, logits = (empty(n, size, dtype=dtype) for n in (len(layout.slots), vocab_size))
-    embeddings, logits = logits, empty(rows, vocab_size, dtype=dtype)
+    hidden, embeddings = (empty(n, size, dtype=dtype) for n in (len(layout.slots), vocab_size))
+    logits = empty(rows, vocab_size, dtype=dtype)
     tokens = empty(rows, layout.block_table.shape[1] * layout.block_size)
     norm, head_norm = (Norm(empty(n, dtype=dtype), 1e-6) for n in (size, head_size))
     linear = Linear(empty(36 * head_size, size, dtype=dtype), empty(36 * head_size, dtype=dtype))
@@ -81,33 +83,46 @@ def step(layout, dtype, window=None):
         fused.sample(logits, layout.spans, table, tokens, out, filtered)
 
 
-def whole_model():
-    """The kernels that other sizes need after a warm-up."""
-    for tokens, spans in ((1, 1), (9, 2)):
-        step(layout_of(tokens, spans, 3, 16), torch.bfloat16)
-    yield
+def every_kernel():
+    step(layout_of(1, 1))
+    step(layout_of(9, 2, words=1))
+    step(layout_of(17, 2))
+
+
+def every_variant():
+    every_kernel()
+    for layout in (layout_of(20, 20), layout_of(256, 256), layout_of(99, 2, words=1)):
+        step(layout)
+
+
+def other_sizes():
     for tokens, spans, width in ((1, 1, 2048), (16, 16, 2), (33, 1, 32), (4096, 300, 7)):
-        step(layout_of(tokens, spans, width, 16), torch.bfloat16, window=tokens)
+        step(layout_of(tokens, spans, width), window=tokens)
+        step(layout_of(tokens, spans, width, words=spans))
 
 
-def largest_tiles():
-    """Attention over the static cache, where it needs the most shared memory."""
-    cases = ((torch.float16, 128), (torch.float16, 256), (torch.float32, 256))
-    for dtype, head_size in cases:
-        attend(layout_of(9, 2, 1, 100), dtype, head_size)
-    yield
-    for block_size in (1, 4096, 77):
-        attend(layout_of(9, 2, 1, block_size), *cases[0])
+def largest_tiles(slot_size=100):
+    """Over the static cache, the kernels that need the most shared memory."""
+    for dtype, head_size in ((torch.float16, 128), (torch.float32, 256)):
+        attend(layout_of(300, 256, 1, slot_size), dtype, head_size)
+    x, weight = empty(2, 2048, dtype=torch.float16), empty(2048, 2048, dtype=torch.float16)
+    fused.add_linear(x, x, Linear(weight))
+
+
+def other_slot_sizes():
+    for slot_size in (1, 77, 4096):
+        largest_tiles(slot_size)
+
+
+def main(capability, *scenarios):
+    """Prints the name and shared memory of the kernels that each scenario adds."""
+    launched, seen, report = compile_instead_of_launching(int(capability)), set(), []
+    for scenario in scenarios:
+        globals()[scenario]()
+        report.append([(kernel.name, kernel.metadata.shared) for kernel in set(launched) - seen])
+        seen.update(launched)
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    capability, scenario = int(sys.argv[1]), sys.argv[2]
-    launched = compile_instead_of_launching(capability)
-    for _ in globals()[scenario]():
-        warm = set(launched)
-    report = {
-        "shared_memory": [(kernel.name, kernel.metadata.shared) for kernel in warm],
-        "limit": CARDS[capability].shared_memory,
-        "compiled_late": [kernel.name for kernel in set(launched) - warm],
-    }
-    print(json.dumps(report))
+    main(*sys.argv[1:])

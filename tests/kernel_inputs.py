@@ -12,10 +12,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STALE = 2**30
 """A block number far outside any cache."""
 
-# Triton's interpreter gets bf16 wrong, and is too slow to run every case in fp16 too.
 FLOAT32 = pytest.param(torch.float32, id="fp32")
 FLOAT16 = pytest.param(torch.float16, id="fp16")
-BFLOAT16 = pytest.param(torch.bfloat16, id="bf16", marks=pytest.mark.gpu)
+BFLOAT16 = pytest.param(torch.bfloat16, id="bf16", marks=pytest.mark.gpu)  # wrong when interpreted
 every_dtype = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16])
 main_dtypes = pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}

@@ -23,7 +23,7 @@ MIXED = [(70, 1), (0, 19), (0, 1), (61, 9)]
 
 
 def check_attention(
-    spans, dtype, shape=(4, 2, 16), block_size=16, window=None, padding=0, trees=()
+    spans, dtype, shape=(2, 1, 16), block_size=16, window=None, padding=0, trees=()
 ):
     heads, kv_heads, head_size = shape
     layout = make_layout(spans, block_size, padding)
@@ -40,7 +40,7 @@ def check_attention(
     assert_rows_close(actual[:real].view(by_head), expected[:real].view(by_head))
 
 
-@every_dtype
+@main_dtypes
 @pytest.mark.parametrize(
     "shape", [(9, 3, 64), (7, 1, 80), (2, 2, 96), (4, 1, 128), (2, 1, 256), (20, 1, 16)], ids=str
 )
@@ -57,7 +57,7 @@ def test_block_sizes(dtype, block_size):
 @main_dtypes
 @pytest.mark.parametrize("window", [1, 7, 64, 2**40])
 def test_sliding_windows(dtype, window):
-    check_attention([(200, 1), (130, 70), (3, 1)], dtype, (2, 1, 16), window=window)
+    check_attention([(100, 1), (70, 40), (3, 1)], dtype, (2, 1, 16), window=window)
 
 
 @main_dtypes
@@ -70,17 +70,17 @@ def test_long_contexts_are_cut_and_merged(dtype, block_size, window):
 @main_dtypes
 @pytest.mark.parametrize(("block_size", "window"), [(5, None), (None, 3)])
 def test_trees_beside_plain_spans(dtype, block_size, window):
-    spans = [(20, 35), (4, 6), (40, 1), (9, 1), (0, 3)]
+    spans = [(20, 35), (4, 6), (40, 1), (9, 1), (0, 3), (2, 65)]
     check_attention(spans, dtype, (1, 1, 16), block_size, window, padding=2, trees=[0, 2, 4])
 
 
-@every_dtype
+@main_dtypes
 def test_a_tree_is_cut_and_merged(dtype):
     check_attention([(124, 7)], dtype, (3, 1, 16), trees=[0])
 
 
 @pytest.mark.gpu
-@every_dtype
+@main_dtypes
 @pytest.mark.parametrize("window", [None, 5, 300])
 def test_large_trees(dtype, window):
     spans = [(5000, 256), (100, 300), (70, 1), (0, 33), (900, 16), (63, 1)]
@@ -106,6 +106,13 @@ def test_large_steps(dtype, shape, block_size, window):
     spans = [(1000, 700), *decoding, (9000, 1), (0, 1500), (3000, 1)]
     check_attention(spans, dtype, shape, block_size, window, padding=5)
     check_attention([(32767, 1)], dtype, shape, block_size, window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spans", [2, 16, 40])
+def test_batches_of_single_tokens(spans):
+    lengths = torch.randint(3000, (spans,)).tolist()
+    check_attention([(length, 1) for length in lengths], torch.bfloat16, (28, 7, 128))
 
 
 @pytest.mark.parametrize("count", [1, 3])

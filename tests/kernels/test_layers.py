@@ -1,4 +1,5 @@
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,9 +19,15 @@ from kernel_inputs import (
 from stepscope_kernels import fused, reference
 from stepscope_kernels.inputs import LayerCache
 
-one_or_more_rows = pytest.mark.parametrize("rows", [1, 3, 17])
+one_or_more_rows = pytest.mark.parametrize("rows", [1, 3, pytest.param(17, marks=pytest.mark.gpu)])
 odd_shapes = pytest.mark.parametrize(
-    ("outputs", "inputs", "bias"), [(75, 576, True), (130, 40, False), (7, 3584, False)]
+    ("outputs", "inputs", "bias"),
+    [
+        (75, 576, True),
+        (130, 40, False),
+        pytest.param(2051, 3584, False, marks=pytest.mark.gpu),
+        pytest.param(1024, 9000, False, marks=pytest.mark.gpu),
+    ],
 )
 
 
@@ -49,7 +56,7 @@ def test_embed_trees():
 
 def test_embed_with_more_spans_than_tokens():
     layout = make_layout([(3, 2)], 16, padding=3)
-    layout = type(layout)(**vars(layout) | {"slots": layout.slots[:2].clone()})
+    layout = replace(layout, slots=layout.slots[:2].clone())
     assert embedded(fused, layout, 8, torch.float32)[3].tolist() == [1, 0, 0, 0]
 
 

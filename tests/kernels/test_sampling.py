@@ -41,9 +41,10 @@ def test_unfiltered(dtype, vocab_size):
 
 
 @every_dtype
-@pytest.mark.parametrize("shift", [0, -20])
-def test_filtered(dtype, shift):
-    check_sample(2 * normal(6, 700, dtype=dtype) + shift, [GREEDY, PLAIN, *FILTERS], True)
+def test_filtered(dtype):
+    logits = 2 * normal(6, 700, dtype=dtype)
+    logits[::2] -= 20  # negative floats rank by their bits in reverse
+    check_sample(logits, [GREEDY, PLAIN, *FILTERS], True)
 
 
 @pytest.mark.parametrize(

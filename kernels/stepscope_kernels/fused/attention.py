@@ -5,12 +5,14 @@ from torch import Tensor
 
 from stepscope_kernels.fused.decode import attend_short_spans
 from stepscope_kernels.fused.prefill import attend_chunks
+from stepscope_kernels.fused.spans import SHORT_SPAN
 from stepscope_kernels.inputs import LayerCache, StepLayout
 
 
 def attention(queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None) -> Tensor:
     out = torch.empty_like(queries)
-    if not layout.single_tokens:
+    may_hold_chunks = layout.nodes is None or len(queries) > SHORT_SPAN.value
+    if may_hold_chunks and not layout.single_tokens:
         attend_chunks(queries, cache, layout, window, out)
     attend_short_spans(queries, cache, layout, window, out)
     return out.flatten(1)

@@ -29,7 +29,7 @@ class Card(NamedTuple):
         return {"EARLY": early, "launch_pdl": early}
 
 
-INTERPRETER = Card(capability=0, multiprocessors=8, shared_memory=99 * 1024)
+INTERPRETER = Card(capability=0, multiprocessors=4, shared_memory=99 * 1024)
 """Stands in for a card when Triton's interpreter runs the kernels on a CPU."""
 
 

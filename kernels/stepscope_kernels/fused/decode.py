@@ -30,15 +30,14 @@ from stepscope_kernels.fused.shares import find_part, measure_span
 from stepscope_kernels.fused.spans import DEPTH, load_span
 from stepscope_kernels.inputs import LayerCache, StepLayout
 
-PROGRAMS_PER_MULTIPROCESSOR = 2
-MERGED_AT_ONCE = tl.constexpr(4096)
+MERGED_AT_ONCE = tl.constexpr(16384)
 
 
-def choose_tiles(programs: int, head_size: int, item_bytes: int, card: Card) -> Tiles:
-    row_bytes = padded(head_size) * item_bytes
+def choose_tiles(contexts: int, head_size: int, item_bytes: int, card: Card) -> Tiles:
+    """Few contexts are cut into short parts, for which a deep pipeline is only a delay."""
     keys = 32 if item_bytes == 4 or head_size > 128 else 64
-    stages = 4 if programs > card.multiprocessors else 2  # few contexts are cut short
-    return Tiles(queries=16, keys=keys, warps=4, stages=stages).fitted(row_bytes, card)
+    stages = 2 + (2 * contexts > card.multiprocessors) + (contexts > card.multiprocessors)
+    return Tiles(16, keys, warps=4, stages=stages).fitted(padded(head_size) * item_bytes, card)
 
 
 def attend_short_spans(
@@ -47,8 +46,10 @@ def attend_short_spans(
     tokens, heads, head_size = queries.shape
     kv_heads, card = len(cache.keys), card_of(queries.device)
     group, spans = heads // kv_heads, min(len(layout.spans), tokens)
-    tiles = choose_tiles(spans * kv_heads, head_size, queries.itemsize, card)
-    shares = max(PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors // kv_heads, 1)
+    contexts = spans * kv_heads if layout.nodes is None else kv_heads
+    tiles = choose_tiles(contexts, head_size, queries.itemsize, card)
+    programs = card.multiprocessors * (1 if tiles.stages > 2 else 2)  # enough to keep memory busy
+    shares = max(programs // kv_heads, 1)
     if layout.nodes is None:
         most_jobs, rows = spans * ceil_div(group, tiles.queries), min(padded(group), tiles.queries)
     else:
@@ -59,19 +60,20 @@ def attend_short_spans(
         queries.new_empty((*partial, head_size), dtype=torch.float32),
         queries.new_empty(partial, dtype=torch.float32),
         arrival_counters(queries.device),
-        SHARES=shares,
+        shares,
         ROWS=rows,
         **attention_arguments(queries, cache, layout, window, tiles),
         **card.early_start,
     )
 
 
-@triton.jit(do_not_specialize=RUN_TIME_SIZES)
+@triton.jit(do_not_specialize=["shares", *RUN_TIME_SIZES])
 def decode_attention(
     out: tl.tensor,
     part_outputs: tl.tensor,
     part_weights: tl.tensor,
     counters: tl.tensor,
+    shares: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -84,7 +86,6 @@ def decode_attention(
     node_width: tl.tensor,
     slot_count: tl.tensor,
     window: tl.tensor,
-    SHARES: tl.constexpr,
     ROWS: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -99,7 +100,7 @@ def decode_attention(
     """ROWS is the most of a tile's QUERIES that can exist."""
     index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     step = (spans, span_count, nodes, node_width, window)
-    span, number, cuts, share = find_part(index, step, SHARES, GROUP, QUERIES, KEYS)
+    span, number, cuts, share = find_part(index, step, shares, GROUP, QUERIES, KEYS)
     row, start, count, offset = load_span(spans, span, span_count)
     jobs, first_tile, tiles = measure_span(span, step, GROUP, QUERIES, KEYS)
     job, part = number % tl.maximum(jobs, 1), number // tl.maximum(jobs, 1)
@@ -108,15 +109,20 @@ def decode_attention(
     blocks = block_table + row.to(tl.int64) * table_width
     head = locate_head(kv_head, blocks, slot_count, block_size, HEAD_SIZE, BLOCK_SIZE)
     token, heads, exists = locate_queries(job, count, offset, kv_head, KV_HEADS, GROUP, QUERIES)
+    newest, tree = start + token, None
+    if nodes is not None:
+        nodes += offset * node_width
+        is_tree = tl.load(nodes + DEPTH, count > 0, -1) == 0
+        depth = tl.load(nodes + token * node_width + DEPTH, exists, -1)
+        newest = start + tl.where(depth < 0, token, depth)
+        tree = (tl.where(is_tree, start, start + count), nodes, node_width, token)
+        # A tree's mask is slow to apply, and the tokens before it need none.
+        first_masked = tl.where(start + count > window, 0, start // KEYS)
+        bounds = (bounds[0], tl.minimum(tl.maximum(first_masked, bounds[0]), bounds[1]), bounds[1])
     await_inputs_if(count > 0, EARLY)
     if count == 0:
         return
 
-    newest, tree = start + token, None
-    if nodes is not None:
-        nodes += offset * node_width
-        newest = start + tl.maximum(tl.load(nodes + token * node_width + DEPTH), 0)
-        tree = (tl.where(count > 1, start, start + 1), nodes, node_width, token)
     columns = tl.arange(0, COLUMNS)[None, :]
     places, inside = heads[:, None] * HEAD_SIZE + columns, exists[:, None] & (columns < HEAD_SIZE)
     attended, log_weight = attend(
@@ -168,7 +174,7 @@ def _merge(
 ) -> None:
     """Store the weighted mean of the parts' outputs at each wanted row's target."""
     ROWS: tl.constexpr = targets.shape[0]
-    PARTS: tl.constexpr = min(MERGED_AT_ONCE // (ROWS * COLUMNS), 16)
+    PARTS: tl.constexpr = min(MERGED_AT_ONCE // (ROWS * COLUMNS), 8)
     columns = tl.arange(0, COLUMNS)[None, None, :]
     top = tl.full((ROWS, 1, 1), LEAST_SCORE, tl.float32)
     total = tl.zeros((ROWS, 1, 1), tl.float32)

@@ -10,30 +10,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.card import Card, await_inputs, card_of, ceil_div
+from stepscope_kernels.fused.card import Card, await_inputs, card_of, ceil_div, padded
 from stepscope_kernels.fused.matvec import load_bias, paired_rows
 from stepscope_kernels.inputs import Linear
 
 TOKENS = tl.constexpr(16)
+WARPS = 4
 
 
 class Tiles(NamedTuple):
     rows: int
     columns: int
     """Of one warp. Each takes a slice of the inputs, so that their products run side by side."""
-    warps: int
     stages: int
 
 
-def choose_tiles(outputs: int, inputs: int, card: Card) -> Tiles:
-    if outputs > 64 * card.multiprocessors:
-        rows, columns, stages = (32 if outputs > 8 * 4096 else 16), 128, 3
+def choose_tiles(outputs: int, gated: bool, card: Card) -> Tiles:
+    rows = max(padded(ceil_div(outputs, card.multiprocessors)), 8)
+    if gated:
+        rows, columns, stages = 16, 128, 3
+    elif rows > 32:
+        rows, columns, stages = 32, 64, 6
     else:
-        # Programs that start early crowd onto the first free multiprocessors, unless each needs
-        # over half of one's shared memory.
-        rows, columns, stages = (32, 64, 6) if outputs > 1024 else (16, 64, 5)
-    stage_bytes = (rows + TOKENS.value) * 4 * columns * 2
-    return Tiles(rows, columns, warps=4, stages=min(stages, card.shared_memory // stage_bytes))
+        # One program for each multiprocessor. Starting early, they would crowd onto the first
+        # free ones if two could fit in shared memory.
+        columns, stages = 128, {8: 6, 16: 5, 32: 4}[rows]
+    stage_bytes = 2 * (rows + TOKENS.value) * WARPS * columns
+    return Tiles(rows, columns, min(stages, 1 + card.shared_memory // stage_bytes))
 
 
 def has_few_rows(x: Tensor) -> bool:
@@ -46,7 +49,7 @@ def multiply_few_rows(
 ) -> None:
     outputs, inputs = linear.weight.shape
     card = card_of(x.device)
-    tiles = choose_tiles(outputs, inputs, card)
+    tiles = choose_tiles(outputs, gated, card)
     few_rows_matmul[(ceil_div(outputs, tiles.rows),)](
         x,
         *linear,
@@ -58,8 +61,8 @@ def multiply_few_rows(
         ADD=add,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
-        SLICES=tiles.warps,
-        num_warps=tiles.warps,
+        SLICES=WARPS,
+        num_warps=WARPS,
         num_stages=tiles.stages,
         **card.early_start,
     )
@@ -96,8 +99,7 @@ def few_rows_matmul(
         tile = tl.load(starts + first + columns, inside, 0.0, eviction_policy="evict_first")
         inputs = tl.load(x + tokens[None] * INPUTS + first + columns, real[None] & inside, 0.0)
         sums = tl.dot(inputs, tl.permute(tile, 0, 2, 1), sums)
-    products = tl.sum(sums, 0)
-    products += load_bias(bias, rows)[None, :]
+    products = tl.sum(sums, 0) + load_bias(bias, rows)[None, :]
 
     if GATED:
         gate, up = tl.split(tl.reshape(products, (TOKENS, ROWS // 2, 2)))

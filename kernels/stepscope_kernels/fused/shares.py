@@ -31,21 +31,21 @@ def measure_span(
 def find_part(
     index: tl.tensor,
     step: tl.tuple,
-    SHARES: tl.constexpr,
+    shares: tl.tensor,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The step's part number `index`: its span, and its number there.
 
-    Also the cuts made in earlier spans, which are fewer than SHARES, and a share in tiles of keys.
+    Also the cuts in earlier spans, which are fewer than `shares`, and a share in tiles of keys.
     """
     span_count, work = step[1], 0
     for first in range(0, span_count, SPANS_AT_ONCE):
         spans = first + tl.arange(0, SPANS_AT_ONCE)
         jobs, _, tiles = measure_span(spans, step, GROUP, QUERIES, KEYS)
         work += tl.sum(jobs * tiles)
-    share = tl.maximum(tl.cdiv(work, SHARES), 1)
+    share = tl.maximum(tl.cdiv(work, shares), 1)
 
     span, number, cuts, seen = 0, index, 0, 0
     for first in range(0, span_count, SPANS_AT_ONCE):

@@ -7,6 +7,8 @@ from torch import Tensor
 from stepscope_kernels.inputs import StepLayout
 
 SPANS_AT_ONCE = tl.constexpr(256)
+SHORT_SPAN = tl.constexpr(64)
+"""In a step with trees, the decode kernel also takes plain spans up to this long."""
 DEPTH, MASK = tl.constexpr(1), tl.constexpr(2)
 """Columns of the layout's nodes."""
 LAYOUT_SIZES = ["span_count", "table_width", "block_size", "node_width"]
@@ -39,8 +41,8 @@ def load_span(
 def is_chunk(
     count: tl.tensor, offset: tl.tensor, nodes: tl.tensor, node_width: tl.tensor
 ) -> tl.tensor:
-    """Whether a span is prefill's to attend for: several tokens that are not a tree."""
-    several = count > 1
+    """Whether the prefill kernel attends for a span, and not the decode kernel."""
+    chunk = count > 1
     if nodes is not None:
-        several = tl.load(nodes + offset * node_width + DEPTH, several, 0) < 0
-    return several
+        chunk = tl.load(nodes + offset * node_width + DEPTH, count > SHORT_SPAN, 0) < 0
+    return chunk

@@ -1,0 +1,45 @@
+import json
+import os
+import subprocess
+import sys
+
+import kernel_compiler
+
+KERNELS = {
+    "decode_attention",
+    "embed_tokens",
+    "few_rows_matmul",
+    "gate_matvec",
+    "norm_matvec",
+    "prefill_attention",
+    "qkv_matvec",
+    "residual_matvec",
+    "rms_norm",
+    "rotate_and_cache",
+    "sample_cutoff",
+    "sample_token",
+    "silu_gate",
+}
+
+
+def compiled(capability, *scenarios):
+    """The names of the kernels that each scenario compiles. All must fit the card."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, kernel_compiler.__file__, str(capability), *scenarios]
+    report = json.loads(subprocess.check_output(command, env=environment))
+    limit = kernel_compiler.CARDS[capability].shared_memory
+    assert [kernel for kernels in report for kernel in kernels if kernel[1] > limit] == []
+    return [{name for name, _ in kernels} for kernels in report]
+
+
+def test_every_kernel_compiles_for_sm_80():
+    assert compiled(80, "every_kernel") == [KERNELS]
+
+
+def test_every_kernel_compiles_for_sm_90_and_no_size_compiles_another():
+    assert compiled(90, "every_variant", "other_sizes") == [KERNELS, set()]
+
+
+def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another():
+    largest = {"decode_attention", "prefill_attention", "few_rows_matmul"}
+    assert compiled(86, "largest_tiles", "other_slot_sizes") == [largest, set()]
