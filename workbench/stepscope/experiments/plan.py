@@ -55,7 +55,7 @@ class Plan(Settings):
             if not values:
                 raise ValueError(f"{name} has no values. List them with commas between.")
             if len(set(values)) < len(values):
-                raise ValueError(f"A value of {name} is given twice. Give each once, "quoted" if it has commas.")
+                raise ValueError(f"A value of {name} is given twice. Quote one that has commas.")
         if self.run_count > MOST_RUNS:
             raise ValueError(
                 f"This experiment has {self.run_count:,} runs, and the limit is {MOST_RUNS:,}. "
