@@ -1,5 +1,6 @@
 """The trace page: one trace from its summary down to its timeline, or two side by side."""
 
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
@@ -115,7 +116,7 @@ def _host_parts(steps: list[Step]) -> None:
 
 def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
     tables: Tables = step or trace
-    panels = {
+    panels: dict[str, Callable[[], None]] = {
         "Kernels": lambda: _kernels(tables),
         "Operators": lambda: _operators(tables, trace.on_gpu),
         "Timeline": lambda: _timeline(path, trace, step),
