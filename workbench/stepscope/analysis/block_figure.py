@@ -139,7 +139,7 @@ def _label(blocks: BlockMap, block: int, *, roomy: bool) -> str:
 
 def _descriptions(blocks: BlockMap) -> NDArray[np.object_]:
     """By block. Brief, since a large map sends 50,000 of them."""
-    words = np.array(["free", "cached"], object)[blocks.cached.astype(int)]
+    words: NDArray[np.object_] = np.array(["free", "cached"], object)[blocks.cached.astype(int)]
     held = np.flatnonzero(blocks.holders)
     facts = np.column_stack([blocks.owner, blocks.holders, blocks.fill])[held].tolist()
     words[held] = [

@@ -63,7 +63,7 @@ class BlockMap:
 
     @property
     def free(self) -> Flags:
-        return np.logical_and(self.holders == 0, ~self.cached)
+        return ~(self.holders.astype(np.bool_) | self.cached)
 
     @property
     def allocated_tokens(self) -> int:

@@ -61,7 +61,7 @@ def cache_usage(row: StepRow) -> CacheUsage:
 def fullest_step(reader: RunReader) -> int:
     """The first step at which requests held the most of the cache."""
     rollups = reader.rollups(measures=["kv_allocated_tokens"])
-    first = int(rollups["first_step"][rollups["kv_allocated_tokens_max"].idxmax()])
+    first = int(rollups["first_step"].iloc[rollups["kv_allocated_tokens_max"].argmax()])
     steps = reader.steps(first, first + ROLLUP_STEPS, ["kv_allocated_tokens"])
     return first + int(steps["kv_allocated_tokens"].argmax())
 

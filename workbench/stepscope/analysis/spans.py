@@ -24,14 +24,15 @@ def span_work(reader: RunReader, steps: Iterable[int]) -> pd.DataFrame:
     fresh = discarded.fillna(0).astype(np.int64).clip(start, end)
     return spans.assign(
         prompt_tokens=prompt,
-        prefill=(np.minimum(end, prompt) - fresh).clip(lower=0),
+        prefill=(end.clip(upper=prompt) - fresh).clip(lower=0),
         recomputed=fresh - start,
     )
 
 
 def _prompt_lengths(reader: RunReader, requests: "pd.Series[int]") -> "pd.Series[int]":
     table = schema.requests.c
-    between = table.request.between(*map(int, requests.agg(["min", "max"]).fillna(0)))
+    least, most = map(int, requests.agg(["min", "max"]).fillna(0))
+    between = table.request.between(least, most)
     lengths = reader.frame(select(table.request, table.prompt_tokens).where(between))
     return lengths.set_index("request")["prompt_tokens"]
 

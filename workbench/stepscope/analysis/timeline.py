@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Select, func, select
 
@@ -84,7 +84,7 @@ def _marks(reader: RunReader, first: int, end: int) -> dict[int, list[_Mark]]:
     return marks
 
 
-def _first_tokens() -> Select[int, int, float]:
+def _first_tokens() -> Select[Any]:
     """For each admission: the request, and the step and time of its next token."""
     events, tokens, steps = schema.request_events, schema.tokens.c, schema.steps
     next_token = (

@@ -111,4 +111,4 @@ def _work(steps: pd.DataFrame) -> NDArray[np.int64]:
     counts = steps[["decode_tokens", "drafted_tokens", "kv_read_tokens"]]
     sizes = np.column_stack([bulk_tokens(steps), counts])
     classes = np.ceil(2 * np.log2(sizes.astype(float) + 1)).astype(np.int64)
-    return classes @ np.array([1 << 24, 1 << 16, 1 << 8, 1], np.int64)
+    return np.asarray(classes @ np.array([1 << 24, 1 << 16, 1 << 8, 1], np.int64))
