@@ -8,7 +8,6 @@ QUESTIONS is MT-Bench's question.jsonl; HEADS is a folder from `stepscope train-
 """
 
 import json
-import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -66,22 +65,20 @@ def net(questions: str, heads: str | None = None) -> None:
 
 def cost() -> None:
     """Only the steps with a full tree count. Acceptance on random weights would mean nothing."""
-    config = product.config_for("llama-3.1-8b", [(product.PROMPT_TOKENS, 512)])
-    plain_ms = 1000 / product.decode_rate(product.checked_run(config))
-    print(f"plain: {plain_ms:.2f} ms a step")
-    for drafter in (
-        {"speculate": "ngram", "draft_tokens": NODES - 1},
-        {"speculate": "lookahead", "lookahead": f"{NODES // 2},3,0"},
+    # Random weights seldom repeat a token, so n-gram lookup needs a long prompt to find any match.
+    for prompt_tokens, drafter in (
+        (2048, {"speculate": "ngram", "draft_tokens": NODES - 1}),
+        (product.PROMPT_TOKENS, {"speculate": "lookahead", "lookahead": f"{NODES // 2},3,0"}),
     ):
+        config = product.config_for("llama-3.1-8b", [(prompt_tokens, 512)])
+        plain_ms = 1000 / product.decode_rate(product.checked_run(config))
         steps = open_store().reader(product.checked_run(config.changed(**drafter)).id).steps()
         full = steps[steps["drafted_tokens"] == NODES - 1]
-        step_ms, device_ms = (
-            statistics.median(full["step_ms"]),
-            statistics.median(full["device_ms"]),
-        )
+        step_ms, device_ms = full["step_ms"].median(), full["device_ms"].median()
         print(
-            f"{drafter['speculate']}: {step_ms:.2f} ms ({device_ms:.2f} on the device) over "
-            f"{len(full)} steps of {NODES} nodes, {step_ms / plain_ms:.3f} plain steps"
+            f"{drafter['speculate']}, prompt of {prompt_tokens}: {step_ms / plain_ms:.3f} plain"
+            f" steps ({step_ms:.2f} ms, {device_ms:.2f} on the device, in {len(full)} steps of"
+            f" {NODES} nodes; plain {plain_ms:.2f} ms)"
         )
 
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepscope.engine.devices import Device
-from stepscope.engine.state import DeviceState, host_ints
+from stepscope.engine.staging import Staged
+from stepscope.engine.state import DeviceState
 from stepscope.engine.tree import mask_words
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
@@ -55,10 +56,10 @@ class Forward:
         tree_draws = min(spans * most_nodes, max(MOST_TREE_DRAWS, spans), tokens)
         self.largest = StepSize(tokens, spans, tree_draws=tree_draws)
         self.mask_words = mask_words(most_nodes)
+        widths = (4, 4, 2 + self.mask_words)
+        self._inputs = Staged(device, zip((spans, tree_draws, tokens), widths, strict=True))
+        self._spans, self._tree_draws, self._nodes = self._inputs.on_device
         with device.torch:
-            self._spans = torch.zeros(spans, 4, dtype=torch.int32)
-            self._tree_draws = torch.zeros(tree_draws, 4, dtype=torch.int32)
-            self._nodes = torch.full((tokens, 2 + self.mask_words), -1, dtype=torch.int32)
             self._positions = torch.zeros(tokens, dtype=torch.int32)
             self._slots = torch.zeros(tokens, dtype=torch.int64)
             self._last_tokens = torch.zeros(spans, dtype=torch.int64)
@@ -70,14 +71,7 @@ class Forward:
         count = len(spans) // 4
         real = StepSize(tokens, count, tokens == count, len(trees.draws) // 4 if trees else 0)
         size = self._padded(real)
-        self._upload(spans + [0, 0, 0, tokens] * (size.spans - count), self._spans)
-        if trees:
-            nodes = np.full((size.tokens, trees.nodes.shape[1]), -1, np.int32)
-            nodes[:tokens] = trees.nodes
-            self._device.upload(torch.from_numpy(nodes), self._nodes[: size.tokens])
-            self._upload(
-                trees.draws + [0] * 4 * (size.tree_draws - real.tree_draws), self._tree_draws
-            )
+        self._stage(size, spans, tokens, trees)
         self._execute(size)
 
     def sample(self, out: Tensor, filtered: bool, trees: bool = False) -> None:
@@ -92,7 +86,8 @@ class Forward:
         Each rehearsal has one real token, in the first slot: whoever gets that overwrites it.
         """
         sizes = self._sizes() if self._device.is_gpu else [StepSize(1, 1, single_tokens=True)]
-        self._upload([0, 0, 1, 0] + [0, 0, 0, 1] * (self.largest.spans - 1), self._spans)
+        plain_token = np.full((1, 2 + self.mask_words), -1, np.int32)
+        self._stage(self.largest, [0, 0, 1, 0], 1, TreeInputs(plain_token, []))
         for done, size in enumerate(sizes):
             progress(done / len(sizes))
             self._rehearse(size)
@@ -122,8 +117,19 @@ class Forward:
     def _execute(self, size: StepSize) -> None:
         self._compute(size)
 
-    def _upload(self, values: list[int], target: Tensor) -> None:
-        self._device.upload(host_ints(values), target.view(-1)[: len(values)])
+    def _stage(
+        self, size: StepSize, spans: list[int], tokens: int, trees: TreeInputs | None
+    ) -> None:
+        host_spans, host_draws, host_nodes = self._inputs.on_host
+        host_spans[len(spans) // 4 : size.spans] = 0, 0, 0, tokens
+        host_spans.reshape(-1)[: len(spans)] = spans
+        if not trees:
+            self._inputs.upload(through=0, rows=size.spans)
+            return
+        host_draws[: size.tree_draws] = 0
+        host_draws.reshape(-1)[: len(trees.draws)] = trees.draws
+        host_nodes[:tokens], host_nodes[tokens : size.tokens] = trees.nodes, -1
+        self._inputs.upload(through=2, rows=size.tokens)
 
     def _compute(self, size: StepSize) -> None:
         state, hidden = self._state, self.hidden[: size.tokens]

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
 from stepscope.engine.answers import Answers
 from stepscope.engine.devices import Device
-from stepscope.engine.meter import Lap, Meter
+from stepscope.engine.meter import Meter
+from stepscope.engine.plan import Plan
 from stepscope.engine.profiling import StepProfiler, label
 from stepscope.engine.runner import Runner
 from stepscope.engine.scheduler import Scheduler
@@ -82,13 +84,19 @@ class Loop:
             return self.runner.launch(plan)
 
     def _collect(self, step: LaunchedStep) -> None:
-        plan, meter, profiled = step.plan, self._meter, self.profiler.active
+        plan, meter = step.plan, self._meter
+        row_so_far = self._planned_row(plan)  # while the device is still busy
         with label(f"collect {plan.step}"):
             device_ms = meter.wait_for(step.stopwatch)
         self.profiler.after_wait(plan.step)  # writing the trace counts against a profiled step
         lap = meter.lap()
         tokens = self.answers.deliver(step, lap.time_s)
-        row = self._row(step, lap, device_ms, len(tokens), profiled)
+        row = row_so_far(
+            device_ms=device_ms,
+            output_tokens=len(tokens),
+            accepted_tokens=sum(len(path) - 1 for path in step.paths.values()),
+            **lap._asdict(),
+        )
         drafts = self.speculation.commit(step, row) if self.speculation else None
         for event in plan.request_events:
             self.sink.add_event(event)
@@ -96,27 +104,22 @@ class Loop:
         meter.recorder_wait_s += self.sink.add_step(record)
         self.answers.end_finished(plan.step, lap.time_s)
 
-    def _row(
-        self, step: LaunchedStep, lap: Lap, device_ms: float, output_tokens: int, profiled: bool
-    ) -> StepRow:
-        plan = step.plan
+    def _planned_row(self, plan: Plan) -> Callable[..., StepRow]:
+        """Memory is taken at launch, so it is among the things known before the step ends."""
         memory_bytes, memory_free_bytes = self.device.memory()
-        return StepRow(
+        return partial(
+            StepRow,
             step=plan.step,
-            device_ms=device_ms,
             prefill_tokens=plan.prefill_tokens,
             decode_tokens=plan.decode_tokens,
             recomputed_tokens=plan.recomputed_tokens,
             drafted_tokens=plan.drafted_tokens,
-            accepted_tokens=sum(len(path) - 1 for path in step.paths.values()),
             state_slots_used=0,
             memory_bytes=memory_bytes,
             memory_free_bytes=memory_free_bytes,
-            output_tokens=output_tokens,
             kv_read_tokens=self.runner.kv_read_tokens(plan),
             wait_reason=plan.wait_reason,
-            profiled=profiled,
-            **lap._asdict(),
+            profiled=self.profiler.active,
             **plan.occupancy._asdict(),
         )
 

@@ -103,5 +103,8 @@ class Speculation:
 def _recorded(request: int, tree: Tree, path: list[int]) -> list[int]:
     if len(tree.tokens) == 1:
         return []
-    nodes = enumerate(zip(tree.parents, tree.tokens, strict=True))
-    return [value for node, pair in nodes for value in (request, *pair, node in path)]
+    nodes = [request, 0, 0, 0] * len(tree.tokens)
+    nodes[1::4], nodes[2::4] = tree.parents, tree.tokens
+    for node in path:
+        nodes[4 * node + 3] = 1
+    return nodes

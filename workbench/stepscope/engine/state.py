@@ -3,6 +3,7 @@
 import copy
 from array import array
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +35,7 @@ class DeviceState:
             width = cache.blocks_for(cache.max_length)
             self.block_table = torch.zeros(rows, width, dtype=torch.int32)
             self.sampling = SamplingTable._make(torch.zeros(rows, dtype=t) for t in SAMPLING_TYPES)
+        self._host_table = np.full((rows, width), -1, np.int32)
         self._host_sampling = [column.cpu().clone() for column in self.sampling]
 
     def admit(self, sequences: list[Sequence]) -> None:
@@ -49,6 +51,11 @@ class DeviceState:
 
     def grant(self, grants: list[int]) -> None:
         """Enter flat (row, index, block) triples in the block table."""
+        # A block that held rejected drafts usually comes straight back to the same place.
+        entries = zip(grants[::3], grants[1::3], grants[2::3], strict=True)
+        if all(self._host_table[row, index] == block for row, index, block in entries):
+            return
+        self._host_table[grants[::3], grants[1::3]] = grants[2::3]
         rows, indices, blocks = self._columns(grants, 3)
         self.block_table[rows, indices] = blocks
 
