@@ -19,10 +19,10 @@ def run_facts(run: RunInfo) -> None:
         "Worked out for this device": asdict(run.setup) if run.setup else {},
         "Hardware and libraries": run.environment,
     }
-    for column, (title, facts) in zip(st.columns(len(sections)), sections.items(), strict=True):
-        if facts:
-            column.markdown(f"**{title}**")
-            column.dataframe(_table(facts), hide_index=True)
+    known = {title: facts for title, facts in sections.items() if facts}
+    for column, (title, facts) in zip(st.columns(len(known)), known.items(), strict=True):
+        column.markdown(f"**{title}**")
+        column.dataframe(_table(facts), hide_index=True)
 
 
 def _table(facts: Mapping[str, Any]) -> list[dict[str, str]]:
