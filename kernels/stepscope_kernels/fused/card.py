@@ -39,7 +39,8 @@ def card_of(device: torch.device) -> Card:
         return INTERPRETER
     card = torch.cuda.get_device_properties(device)
     capability = 10 * card.major + card.minor
-    return Card(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
+    shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(capability, card.multi_processor_count, shared_memory)
 
 
 @cache

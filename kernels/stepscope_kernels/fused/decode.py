@@ -105,11 +105,12 @@ def decode_attention(
     jobs, first_tile, tiles = measure_span(span, step, GROUP, QUERIES, KEYS)
     job, part = number % tl.maximum(jobs, 1), number // tl.maximum(jobs, 1)
     parts = tl.maximum(tl.cdiv(tiles, share), 1)
-    bounds = (first_tile + part * tiles // parts, first_tile + (part + 1) * tiles // parts)
+    begin, stop = first_tile + part * tiles // parts, first_tile + (part + 1) * tiles // parts
     blocks = block_table + row.to(tl.int64) * table_width
     head = locate_head(kv_head, blocks, slot_count, block_size, HEAD_SIZE, BLOCK_SIZE)
     token, heads, exists = locate_queries(job, count, offset, kv_head, KV_HEADS, GROUP, QUERIES)
     newest, tree = start + token, None
+    bounds: tl.tuple = (begin, stop)
     if nodes is not None:
         nodes += offset * node_width
         is_tree = tl.load(nodes + DEPTH, count > 0, -1) == 0
@@ -118,7 +119,7 @@ def decode_attention(
         tree = (tl.where(is_tree, start, start + count), nodes, node_width, token)
         # A tree's mask is slow to apply, and the tokens before it need none.
         first_masked = tl.where(start + count > window, 0, start // KEYS)
-        bounds = (bounds[0], tl.minimum(tl.maximum(first_masked, bounds[0]), bounds[1]), bounds[1])
+        bounds = (begin, tl.minimum(tl.maximum(first_masked, begin), stop), stop)
     await_inputs_if(count > 0, EARLY)
     if count == 0:
         return

@@ -104,5 +104,5 @@ def paired_rows(pairs: tl.constexpr, gap: tl.constexpr, ROWS: tl.constexpr) -> t
 
 
 @triton.jit
-def unpair(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def unpair(values: tl.tensor) -> tl.tuple:
     return tl.split(tl.reshape(values, (values.shape[0] // 2, 2)))

@@ -1,0 +1,19 @@
+# Triton ships no types. This much lets mypy check the kernels that `jit` decorates.
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+class JITFunction(Generic[_P, _R]):
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]: ...
+
+@overload
+def jit(fn: Callable[_P, _R]) -> JITFunction[_P, _R]: ...
+@overload
+def jit(
+    *, do_not_specialize: Sequence[str] = ..., do_not_specialize_on_alignment: Sequence[str] = ...
+) -> Callable[[Callable[_P, _R]], JITFunction[_P, _R]]: ...
+def __getattr__(name: str) -> Any: ...
