@@ -88,4 +88,6 @@ def _render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters["plain_data"] = _plain_data
-    return environment.get_template(template).render(plotly_js=get_plotlyjs(), **values)
+    return environment.get_template(template).render(
+        plotly_js=get_plotlyjs(), blocks_key=charts.BLOCKS_KEY, **values
+    )

@@ -23,6 +23,10 @@ DOTS_KEY = (
     f"A dot is a repeat. The bar is the {CONFIDENCE:.0%} interval of a side's ratio to the first, "
     f"whose mean is the dotted line. The grey band is ±{SAME_WITHIN:.0%}."
 )
+BLOCKS_KEY = (
+    "A cell is a block, or a static slot. Each request has a colour: solid where filled, pale "
+    "where allocated but empty. Violet is shared, teal is cached and grey is free."
+)
 CURVES = (
     Result("step_ms", "Step time", "ms"),
     Result("kv_allocated_tokens", "KV allocated, tokens"),
@@ -30,7 +34,7 @@ CURVES = (
     Result("memory_bytes", "Memory", "bytes"),
 )
 CurveAxis = Literal["step", "time_s"]
-_LONGEST_TICK = 28
+_LONGEST_TICK = 32
 
 
 def dots_figure(comparison: Comparison, result: Result) -> go.Figure:
@@ -111,7 +115,10 @@ def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.
         for tokens in (row.kv_allocated_tokens, row.kv_filled_tokens, row.kv_capacity_tokens)
     )
     caption = f"Step {row.step:,}: {filled} filled, {allocated} allocated, of {capacity}."
-    return caption, block_map_figure(block_map_at(reader, run.setup, row))
+    figure = block_map_figure(block_map_at(reader, run.setup, row))
+    # At half a page's width, the legend and the cells' labels would run into each other.
+    figure.update_traces(visible=False, selector={"mode": "text"})
+    return caption, figure.update_layout(showlegend=False, margin_t=4)
 
 
 def _tick(label: str) -> str:

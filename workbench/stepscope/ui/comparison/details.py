@@ -96,6 +96,7 @@ def _block_maps(sides: Sequence[Side], key: str) -> None:
             if found := charts.block_map_of(open_store(), side.first, step):
                 st.caption(found[0])
                 chart(found[1], key=f"map-{number}-{key}")
+    st.caption(charts.BLOCKS_KEY)
 
 
 @st.fragment

@@ -24,6 +24,7 @@ from stepscope.ui.comparison.verdict import compared, show_verdict
 from stepscope.ui.experiments.break_even import show_break_even
 from stepscope.ui.experiments.form import experiment_form
 from stepscope.ui.links import open_page, page_link
+from stepscope.ui.run_status import page_of
 from stepscope.ui.text import literal, show_error
 
 REFRESH_S = 2
@@ -120,10 +121,10 @@ def _follow(experiment_id: str) -> None:
     if not progress.pending:
         st.rerun()
     st.progress(1 - len(progress.pending) / len(progress.runs), progress.standing)
-    for run in open_store().runs(status="running"):
+    for run in open_store().device_holders():
         doing = "Warming up" if run.warmup else "Running"
         stage = f" ({run.stage})" if run.stage else ""
-        page_link("run", literal(f"{doing}: {run_title(run)}{stage}"), id=run.id)
+        page_link(page_of(run), literal(f"{doing}: {run_title(run)}{stage}"), id=run.id)
     _outcomes(progress)
 
 
