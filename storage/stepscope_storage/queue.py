@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import insert, literal_column, or_, select, update
+from sqlalchemy import Connection, insert, literal_column, or_, select, update
 
 from stepscope_storage.database import Database
 from stepscope_storage.records import NewRun, RunInfo, new_id
@@ -24,20 +24,8 @@ class Queue:
 
     def submit(self, new_runs: Sequence[NewRun], owner: str | None = None) -> list[str]:
         """Queue runs in this order. While `owner` lives, nobody else can claim them."""
-        fresh = {
-            "status": "queued",
-            "notes": "",
-            "environment": {},
-            "created_at": time.time(),
-            "owner": owner,
-            "cancel_requested": False,
-            "profile_steps": 0,
-        }
-        rows = {new_id(): asdict(run) | fresh for run in new_runs}
-        if rows:
-            with self._catalog.write() as connection:
-                connection.execute(insert(runs), [{"id": key, **rows[key]} for key in rows])
-        return list(rows)
+        with self._catalog.write() as connection:
+            return enqueue(connection, new_runs, owner)
 
     def waiting(self) -> list[str]:
         """The ids of the queued runs, next first."""
@@ -114,3 +102,19 @@ class Queue:
     def _update_running(self, run_id: str, **values: Any) -> None:
         with self._catalog.write() as connection:
             connection.execute(update(runs).where(runs.c.id == run_id, _RUNNING).values(values))
+
+
+def enqueue(connection: Connection, new_runs: Sequence[NewRun], owner: str | None) -> list[str]:
+    fresh = {
+        "status": "queued",
+        "notes": "",
+        "environment": {},
+        "created_at": time.time(),
+        "owner": owner,
+        "cancel_requested": False,
+        "profile_steps": 0,
+    }
+    rows = {new_id(): asdict(run) | fresh for run in new_runs}
+    if rows:
+        connection.execute(insert(runs), [{"id": key, **rows[key]} for key in rows])
+    return list(rows)

@@ -74,6 +74,15 @@ class RunInfo(NamedTuple):
         return self.status not in ("queued", "running")
 
 
+class Training(NamedTuple):
+    job: RunInfo
+    """Its standing in the queue. The config is that of the run which gives it answers."""
+    settings: dict[str, Any]
+    losses: list[list[float]]
+    """Each is the epochs done, then a loss for each head."""
+    result: dict[str, Any] | None
+
+
 class Experiment(NamedTuple):
     id: str
     name: str | None

@@ -62,6 +62,10 @@ experiments = Table(
     _key("id", Text),
     *_columns(name=Text, config=Json, varied=Json, repeats=Integer, created_at=Float),
 )
+# Beside a row of `runs` with the same id.
+trainings = Table(
+    "trainings", catalog, _key("id", Text), *_columns(settings=Json, losses=Json, result=Json)
+)
 workers = Table(
     "workers",
     catalog,

@@ -19,7 +19,8 @@ from stepscope_storage.reader import RunReader
 from stepscope_storage.recorder import Recorder
 from stepscope_storage.records import RunInfo, Status
 from stepscope_storage.registers import Experiments, Workers
-from stepscope_storage.schema import runs
+from stepscope_storage.schema import runs, trainings
+from stepscope_storage.trainings import Trainings
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
 DIED = "The process that carried this run died: it was killed, or it crashed. Run it again."
@@ -44,6 +45,7 @@ class Store:
         self.owners = Owners(home / "locks")
         self.queue = Queue(self.catalog)
         self.experiments = Experiments(self.catalog)
+        self.trainings = Trainings(self.catalog, self.fail_orphans)
         self.workers = Workers(self.catalog, self.owners)
 
     def run_path(self, run_id: str) -> Path:
@@ -56,6 +58,8 @@ class Store:
     def run(self, run_id: str) -> RunInfo:
         self.fail_orphans()
         with self.catalog.read() as connection:
+            if connection.scalar(select(trainings.c.id).where(trainings.c.id == run_id)):
+                raise StoreError(f"{run_id} is a training, not a run. See the Medusa page.")
             return _fetch(connection, run_id)
 
     def runs(
@@ -65,15 +69,23 @@ class Store:
         experiment_id: str | None = None,
         limit: int | None = None,
     ) -> list[RunInfo]:
-        """Newest first."""
+        """Newest first. Trainings measure no speed, and are not among them."""
         self.fail_orphans()
         query = select(runs).order_by(runs.c.created_at.desc(), INSERTION_ORDER.desc())
+        query = query.where(runs.c.id.not_in(select(trainings.c.id)))
         if status is not None:
             query = query.where(runs.c.status == status)
         if experiment_id is not None:
             query = query.where(runs.c.experiment_id == experiment_id)
         with self.catalog.read() as connection:
             return list(map(RunInfo._make, connection.execute(query.limit(limit)).all()))
+
+    def device_holders(self) -> list[RunInfo]:
+        """The runs and the trainings that are in progress."""
+        self.fail_orphans()
+        query = select(runs).where(runs.c.status == "running").order_by(runs.c.device)
+        with self.catalog.read() as connection:
+            return list(map(RunInfo._make, connection.execute(query).all()))
 
     def reader(self, run_id: str) -> RunReader:
         return RunReader(self.run_path(run_id))
@@ -153,6 +165,7 @@ class Store:
                 if _fetch(connection, run_id).status == "running":
                     raise StoreError(f"Run {run_id} is still running. Cancel it first.")
             connection.execute(delete(runs).where(runs.c.id.in_(run_ids)))
+            connection.execute(delete(trainings).where(trainings.c.id.in_(run_ids)))
         for run_id in run_ids:
             for suffix in (".db", ".db-wal", ".db-shm", ".new"):
                 self.run_path(run_id).with_suffix(suffix).unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 import pytest
 
 from engine_runs import random_prompts, run_engine
+from medusa_heads import save_trainer_heads
 from stepscope.analysis.block_map import BlockMap
 from tiny_models import save_tiny_model
 
@@ -32,9 +33,10 @@ def plain(request, model):
     return settings, run_engine(model, PROMPTS, **settings)
 
 
-@pytest.fixture(params=["ngram", "lookahead", "draft"])
-def drafter(request, model):
-    return {"speculate": request.param, "lookahead": "6,4,6", "draft_model": model}
+@pytest.fixture(params=["ngram", "lookahead", "draft", "medusa"])
+def drafter(request, model, tmp_path):
+    sources = {"draft_model": model, "medusa_heads": save_trainer_heads(tmp_path / "heads")}
+    return {"speculate": request.param, "lookahead": "6,4,6", **sources}
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -54,7 +54,7 @@ def test_the_migrations_build_the_schema(tmp_path, file_format):
 def test_an_older_file_is_upgraded_as_it_opens(tmp_path, monkeypatch):
     (tmp_path / "later.py").write_text(
         "from alembic import op\n"
-        "revision, down_revision = 'later', 'catalog_1'\n"
+        f"revision, down_revision = 'later', '{CATALOG.revisions[-1]}'\n"
         "def upgrade(): op.execute('ALTER TABLE runs ADD COLUMN novelty')\n"
     )
     config = migrations.alembic_config("catalog")
@@ -62,7 +62,7 @@ def test_an_older_file_is_upgraded_as_it_opens(tmp_path, monkeypatch):
     config.set_main_option("version_locations", folders)
     monkeypatch.setattr(migrations, "alembic_config", lambda _: config)
     run_id, path = record_run(), open_store().catalog.path
-    Database(path, replace(CATALOG, revisions=("catalog_1", "later"))).upgrade()
+    Database(path, replace(CATALOG, revisions=(*CATALOG.revisions, "later"))).upgrade()
     assert execute(path, "SELECT id, novelty FROM runs") == [(run_id, None)]
 
 

@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from stepscope.medusa_choices import parse_choices, spelling
 from stepscope.request import (
     MOST_TREE_NODES,
     AnswerSettings,
@@ -52,6 +53,10 @@ def _anchored(workload: str) -> str:
     """A file gets its full path: a worker, or a repeat of the run, may start elsewhere."""
     is_file = workload not in BUILTINS and os.access(workload, os.F_OK)
     return str(Path(workload).absolute()) if is_file else workload
+
+
+def _choices_text(value: Any) -> str:
+    return spelling(parse_choices(value))
 
 
 def _unset_if_none(value: Any) -> Any:
@@ -161,13 +166,19 @@ class SpeculationSettings(LookaheadSettings):
         None,
         ge=1,
         lt=MOST_TREE_NODES,
-        description="Most drafts for a request in a step (default: 8 for ngram, 4 for draft).",
+        description="Most drafts for a request in a step "
+        "(default: 8 for ngram, 4 for draft, the whole tree for medusa).",
     )
     draft_model: PathText | None = Field(
         None, description="A smaller model with the same vocabulary, for the draft drafter."
     )
-    medusa_heads: PathText | None = Field(
+    medusa_heads: Annotated[PathText, AfterValidator(_anchored)] | None = Field(
         None, description="A folder or hub id of Medusa heads, such as train-medusa saves."
+    )
+    medusa_choices: Annotated[str, BeforeValidator(_choices_text)] | None = Field(
+        None,
+        description="Medusa's tree, as paths of ranks such as [[0],[1],[0,0]] "
+        "(default: the heads' own, else a generic one).",
     )
 
 

@@ -28,6 +28,7 @@ COMMANDS = {
     "label": "Rename runs, or change their notes and tags.",
     "delete": "Delete runs, with their traces.",
     "trace": "Summarise a profiler trace, or compare two.",
+    "train-medusa": "Train Medusa heads on a model's own answers.",
 }
 
 
@@ -66,7 +67,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _serve_page(argv: list[str]) -> int:
-    commands = "\n".join(f"  {name:<13}{purpose}" for name, purpose in COMMANDS.items())
+    commands = "\n".join(f"  {name:<14}{purpose}" for name, purpose in COMMANDS.items())
     parser = Parser(
         "stepscope",
         usage="stepscope [--host HOST] [--port PORT]\n       stepscope COMMAND [--help] ...",

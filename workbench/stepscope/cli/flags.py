@@ -3,12 +3,14 @@
 import argparse
 import json
 import shlex
+from collections.abc import Iterable
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from stepscope.config import SETTING_GROUPS, RunConfig
 from stepscope.errors import InputError
+from stepscope.settings import Settings
 from stepscope.workloads.builtin import with_builtin_settings
 
 UNSET = "default"
@@ -26,9 +28,11 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
+def add_settings(
+    parser: argparse.ArgumentParser, groups: Iterable[type[Settings]] = SETTING_GROUPS
+) -> None:
     """Values stay as they were typed: RunConfig converts them, and words every refusal."""
-    for settings in SETTING_GROUPS:
+    for settings in groups:
         group = parser.add_argument_group(settings.__doc__, argument_default=argparse.SUPPRESS)
         for name, field in settings.model_fields.items():
             if name == "prompts":

@@ -24,8 +24,20 @@ def following(store: Store, run_id: str, answer_to: TextIO | None) -> Iterator[N
         with repeating(follower.update, TEXT_INTERVAL_S if answer_to else PROGRESS_INTERVAL_S):
             yield
     finally:
-        follower.show_status("")
+        follower.status_line.show("")
     follower.finish()
+
+
+class StatusLine:
+    def __init__(self) -> None:
+        self._shown = ""
+
+    def show(self, status: str) -> None:
+        """Rewrites the cursor's line, so it must do nothing once that line holds the answer."""
+        line = printable(one_line(status, shutil.get_terminal_size().columns - 1))
+        if line != self._shown:
+            self._shown = line
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
 
 
 class _Follower:
@@ -34,22 +46,15 @@ class _Follower:
         self._reader = store.reader(run_id)
         self._tokens = 0
         self._characters = 0
-        self._status_line = ""
+        self.status_line = StatusLine()
 
     def update(self) -> None:
         if self._answer_to and (tokens := self._reader.tokens(0, self._tokens)):
             self._tokens += len(tokens)
-            self.show_status("")
+            self.status_line.show("")
             self._write("".join(token.text for token in tokens))
         elif not self._tokens and sys.stderr.isatty():
-            self.show_status(self._status())
-
-    def show_status(self, status: str) -> None:
-        """Rewrites the cursor's line, so it must do nothing once that line holds the answer."""
-        line = printable(one_line(status, shutil.get_terminal_size().columns - 1))
-        if line != self._status_line:
-            self._status_line = line
-            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+            self.status_line.show(self._status())
 
     def finish(self) -> None:
         if self._answer_to and (text := self._reader.text(0)):

@@ -45,7 +45,7 @@ def fetch_description(model: str) -> Path:
     folder = local_folder(model)
     if folder and (Path(model).expanduser().is_dir() or _is_complete(folder)):
         return folder
-    return _download(model, DESCRIPTION_FILES, None, lambda _: None)
+    return download(model, DESCRIPTION_FILES, None, lambda _: None)
 
 
 def fetch_weights(model: str, folder: Path, progress: Progress) -> list[Path]:
@@ -53,7 +53,7 @@ def fetch_weights(model: str, folder: Path, progress: Progress) -> list[Path]:
     files = _weight_files(folder)
     if not Path(model).expanduser().is_dir() and not all(map(Path.exists, files)):
         # The snapshot's name is its commit: the weights must match the config already read.
-        _download(model, [file.name for file in files], folder.name, progress)
+        download(model, [file.name for file in files], folder.name, progress)
     for file in files:
         if not file.exists():
             raise InputError(
@@ -83,7 +83,7 @@ def _is_complete(folder: Path) -> bool:
     return all(map(Path.exists, [folder / "tokenizer_config.json", *_weight_files(folder)]))
 
 
-def _download(model: str, files: list[str], revision: str | None, progress: Progress) -> Path:
+def download(model: str, files: list[str], revision: str | None, progress: Progress) -> Path:
     class Bar(tqdm):  # type: ignore[misc]
         def display(self, *_: Any, **__: Any) -> None:
             if self.unit == "B" and self.total:

@@ -47,7 +47,9 @@ def load_decoder(
 
     for name in unread:
         # Old checkpoints store the rotary frequencies, which follow from the config.
-        if name != HEAD and not name.endswith("rotary_emb.inv_freq"):
+        # Medusa-2's hold their heads too, which the drafter reads.
+        unused = name.endswith("rotary_emb.inv_freq") or name.startswith("medusa_head.")
+        if name != HEAD and not unused:
             raise InputError(
                 f"{checkpoint.model} has a tensor {name}, which Stepscope does not implement. "
                 "Use a checkpoint without it."

@@ -15,7 +15,7 @@ RECENT_RUNS = 6
 
 def show_devices() -> None:
     store = open_store()
-    workers, running = store.workers.alive(), store.runs(status="running")
+    workers, running = store.workers.alive(), store.device_holders()
     st.subheader("Devices" if len(workers) > 1 else "Device", anchor=False)
     if not workers:
         st.caption("The worker is starting. A run can be queued already.")

@@ -46,5 +46,14 @@ def draft_tree(tree: Sequence[Node], show_path: bool, key: str) -> None:
     _tree(key=key, data={"nodes": nodes})
 
 
+def labelled_tree(parents: Sequence[int], labels: Sequence[tuple[str, str]], key: str) -> None:
+    """A tree without tokens: each node has a label and a tooltip."""
+    nodes = [
+        {"parent": parent, "label": label, "tooltip": tooltip, "accepted": False}
+        for parent, (label, tooltip) in zip(parents, labels, strict=True)
+    ]
+    _tree(key=key, data={"nodes": nodes})
+
+
 def _label(node: Node) -> str:
     return node.text.translate(_VISIBLE) if node.text else f"#{node.token_id}"

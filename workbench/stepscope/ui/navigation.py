@@ -9,6 +9,7 @@ from stepscope.ui.experiments.page import experiments_page
 from stepscope.ui.history.actions import again_page
 from stepscope.ui.history.page import history_page
 from stepscope.ui.links import register_pages
+from stepscope.ui.medusa.page import medusa_page
 from stepscope.ui.new_run import new_run_page
 from stepscope.ui.run_page import run_page
 from stepscope.ui.text import input_errors_shown
@@ -31,6 +32,7 @@ def show_current_page() -> None:
         st.Page(compare_page, title="Compare", url_path="compare"),
         st.Page(experiments_page, title="Experiments", url_path="experiments"),
         st.Page(trace_page, title="Traces", url_path="trace"),
+        st.Page(medusa_page, title="Medusa", url_path="medusa"),
     ]
     register_pages(pages)
     page = st.navigation(pages, position="top")

@@ -57,13 +57,17 @@ def _queue_place(run: RunInfo) -> None:
     st.markdown(f":shimmer[{'Next' if place == 1 else f'Number {place:,}'} in the queue…]")
     if not store.workers.alive():
         st.caption("The worker is starting.")
-    for holder in store.runs(status="running"):
+    for holder in store.device_holders():
         holder_link(holder)
 
 
 def holder_link(run: RunInfo) -> None:
     label = literal(f"{run.device} is busy with: {run_title(run)}")
-    page_link("run", label, icon=":material/hourglass_top:", id=run.id)
+    page_link(page_of(run), label, icon=":material/hourglass_top:", id=run.id)
+
+
+def page_of(holder: RunInfo) -> str:
+    return "medusa" if open_store().trainings.find(holder.id) else "run"
 
 
 def run_outcome(run: RunInfo) -> None:

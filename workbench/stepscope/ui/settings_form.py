@@ -26,7 +26,7 @@ def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
     start["random_weights"] &= start["model"] not in SHAPES  # it must not outlast the shape
     model_column, cache_column = st.columns([3, 2])
     with model_column:
-        values = _model(start["model"], key)
+        values = model_field(start["model"], key)
     with cache_column:
         values["cache"] = _cache(start["cache"], key)
     entered, suggested = _input(initial, key)
@@ -36,7 +36,7 @@ def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
         return _other_settings(start | suggested, values, unused, key) | values
 
 
-def _model(initial: str, key: str) -> dict[str, Any]:
+def model_field(initial: str, key: str) -> dict[str, Any]:
     recent = [
         run.config["model"] for run in open_store().runs(limit=RECENT_RUNS_FOR_MODELS) if run.setup
     ]

@@ -1,4 +1,4 @@
-"""Carries out one claimed run and records how it ended: in a worker, or in the user's process."""
+"""Carries out a claimed run or training and records its end, in a worker or the user's process."""
 
 import logging
 import signal
@@ -14,7 +14,9 @@ from stepscope.errors import InputError
 from stepscope.mirror.launch import mirrored
 from stepscope.store import config_of, stored_config
 from stepscope.worker.executor import Executor, resolve
-from stepscope.worker.recorded_job import RecordedJob
+from stepscope.worker.recorded_job import RecordedJob, WatchedJob
+from stepscope.worker.training import train
+from stepscope.worker.training_job import TrainingJob
 from stepscope_storage.errors import StoreError
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
@@ -40,11 +42,12 @@ def carry_out(
     """Ctrl-C cancels the run, and is raised once that is recorded."""
     with mirrored(store, run):
         try:
-            with closing(store.recorder(run)) as recorder:
-                job = RecordedJob(store, run, recorder)
-                with job.watched(on_stuck), _interrupt_cancels(job):
-                    config = resolve(config_of(run))
-                    store.queue.resolve(run.id, stored_config(config), config.device)
+            with _job(store, run) as job, job.watched(on_stuck), _interrupt_cancels(job):
+                config, logits = resolve(config_of(run)), {}
+                store.queue.resolve(run.id, stored_config(config), config.device)
+                if isinstance(job, TrainingJob):
+                    train(executor, config, job)
+                else:
                     logits = executor.execute(config, job, keep_logits)
         except KeyboardInterrupt:
             store.finish(run.id, "cancelled")
@@ -56,6 +59,15 @@ def carry_out(
         return Outcome(logits=logits)
 
 
+@contextmanager
+def _job(store: Store, run: RunInfo) -> Iterator[RecordedJob | TrainingJob]:
+    if training := store.trainings.find(run.id):
+        yield TrainingJob(store, training)
+    else:
+        with closing(store.recorder(run)) as recorder:
+            yield RecordedJob(store, run, recorder)
+
+
 def _reason(error: Exception) -> str:
     if isinstance(error, InputError | StoreError | MemoryError):
         return str(error) or "The machine ran out of memory."
@@ -64,7 +76,7 @@ def _reason(error: Exception) -> str:
 
 
 @contextmanager
-def _interrupt_cancels(job: RecordedJob) -> Iterator[None]:
+def _interrupt_cancels(job: WatchedJob) -> Iterator[None]:
     """The first Ctrl-C lets the step in flight end, so that the record is whole."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

@@ -1,10 +1,12 @@
 """Making the drafter that a run asks for."""
 
 from collections.abc import Callable
+from functools import partial
 
 from stepscope.config import RunConfig
 from stepscope.drafters.draft_model import ModelDrafter, check_draft_model
 from stepscope.drafters.lookahead import LookaheadDrafter
+from stepscope.drafters.medusa.loading import open_medusa
 from stepscope.drafters.ngram import NgramDrafter
 from stepscope.engine.devices import Device
 from stepscope.engine.drafter import Drafter
@@ -32,6 +34,8 @@ def open_drafter(
         case "lookahead":
             sizes = {turn.spec.output.get("lookahead", config.lookahead) for turn in workload.turns}
             return LookaheadDrafter(max(Lookahead.parse(size).nodes for size in sizes))
+        case "medusa":
+            return open_medusa(config, target, device, partial(report, "Downloading the heads"))
         case "draft":
             draft = LoadedModel(config.changed(model=config.draft_model), device)
             check_draft_model(draft.checkpoint, target)

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -24,8 +25,11 @@ from stepscope.workloads.arrivals import Arrivals
 from stepscope.workloads.workload import Workload, load_workload
 from stepscope_storage.rows import RunSetup
 
+MakeDrafter = Callable[..., Drafter | None]
+"""Takes what `open_drafter` takes."""
 
-class _CancelledEarly(Exception):
+
+class CancelledEarly(Exception):
     """Unwinds a download, a load or a warm-up."""
 
 
@@ -51,15 +55,25 @@ class Executor:
         cached = self._model.cached_blocks
         return self._model.decoder.weight_bytes + (cached.contents.nbytes if cached else 0)
 
-    def execute(self, config: RunConfig, job: Job, keep_logits: bool = False) -> dict[int, Tensor]:
+    def drop_cached_blocks(self) -> None:
+        if self._model:
+            self._model.cached_blocks = None
+
+    def execute(
+        self,
+        config: RunConfig,
+        job: Job,
+        keep_logits: bool = False,
+        make_drafter: MakeDrafter = open_drafter,
+    ) -> dict[int, Tensor]:
         """Returns when the run has finished or was cancelled; bad input raises InputError.
 
         With `keep_logits`, the result holds each prefill-only request's logits.
         """
         config = resolve(config)
         try:
-            return self._execute(config, open_device(config.device), job, keep_logits)
-        except _CancelledEarly:
+            return self._execute(config, open_device(config.device), job, keep_logits, make_drafter)
+        except CancelledEarly:
             return {}
         except torch.OutOfMemoryError:
             raise MemoryError(
@@ -68,28 +82,33 @@ class Executor:
             ) from None
 
     def _execute(
-        self, config: RunConfig, device: Device, job: Job, keep_logits: bool
+        self,
+        config: RunConfig,
+        device: Device,
+        job: Job,
+        keep_logits: bool,
+        make_drafter: MakeDrafter,
     ) -> dict[int, Tensor]:
         began = time.perf_counter()
         path = choose_path(config, device)
-        _report(job, "Reading the model")
+        report_or_stop(job, "Reading the model")
         model = self._open(config, device)
         warm_prefix = model.cached_blocks if config.warm_prefix else None
         warm_prefix, model.cached_blocks = warm_prefix and warm_prefix.on_host(), None
         device.activate()
         workload = _read_workload(config, model.checkpoint, job)
-        report = partial(_report, job)
-        drafter = open_drafter(config, model.checkpoint, workload, device, path, report)
+        report = partial(report_or_stop, job)
+        drafter = make_drafter(config, model.checkpoint, workload, device, path, report)
         cache, arrivals = _plan(config, device, model, workload, drafter, job)
         bandwidth = device.bandwidth
         decoder = model.load(report)
 
         loaded = time.perf_counter()
-        _report(job, "Warming up", 0.0)
+        report_or_stop(job, "Warming up", 0.0)
         engine = Engine(
             config, device, path, model.checkpoint, decoder, cache, drafter, keep_logits
         )
-        engine.warm_up(partial(_report, job, "Warming up"), warm_prefix)
+        engine.warm_up(partial(report_or_stop, job, "Warming up"), warm_prefix)
         del warm_prefix
         setup = RunSetup(
             device=config.device,
@@ -129,7 +148,7 @@ class Executor:
 
 
 def _read_workload(config: RunConfig, checkpoint: Checkpoint, job: Job) -> Workload:
-    _report(job, "Reading the workload")
+    report_or_stop(job, "Reading the workload")
     if config.stop and not checkpoint.tokenizer:
         raise InputError(f"{config.model} has no tokenizer, so no text can match stop. Drop it.")
     return load_workload(config, checkpoint.tokenizer, checkpoint.shape.vocab_size)
@@ -156,7 +175,7 @@ def _plan(
     return cache, arrivals
 
 
-def _report(job: Job, stage: str, fraction: float | None = None) -> None:
+def report_or_stop(job: Job, stage: str, fraction: float | None = None) -> None:
     if job.cancelled():
-        raise _CancelledEarly
+        raise CancelledEarly
     job.report(stage, fraction)

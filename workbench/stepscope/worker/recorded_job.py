@@ -19,9 +19,10 @@ GRACE_BEFORE_BEGIN_S = 0.4
 GRACE_AFTER_BEGIN_S = 15.0
 
 
-class RecordedJob:
-    def __init__(self, store: Store, run: RunInfo, recorder: Recorder) -> None:
-        self.sink = recorder
+class WatchedJob:
+    """What runs and trainings share: cancellation, and progress."""
+
+    def __init__(self, store: Store, run: RunInfo) -> None:
         self.trace_folder: Path = store.trace_folder(run.id)
         self.begun = False
         self._store = store
@@ -42,11 +43,6 @@ class RecordedJob:
 
     def report(self, stage: str, fraction: float | None = None) -> None:
         self._progress.append((stage, fraction))
-
-    def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
-        self.begun = True
-        self._store.queue.begin(self._run_id, setup, environment)
-        self.sink.describe(self._store.run(self._run_id))
 
     def watched(self, on_stuck: Callable[[], None] | None) -> AbstractContextManager[None]:
         """`on_stuck` is called, from the thread, when the run does not heed its cancellation."""
@@ -70,3 +66,14 @@ class RecordedJob:
     def _stuck(self) -> bool:
         grace = GRACE_AFTER_BEGIN_S if self.begun else GRACE_BEFORE_BEGIN_S
         return self._cancelled_at is not None and time.monotonic() - self._cancelled_at > grace
+
+
+class RecordedJob(WatchedJob):
+    def __init__(self, store: Store, run: RunInfo, recorder: Recorder) -> None:
+        super().__init__(store, run)
+        self.sink = recorder
+
+    def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
+        self.begun = True
+        self._store.queue.begin(self._run_id, setup, environment)
+        self.sink.describe(self._store.run(self._run_id))

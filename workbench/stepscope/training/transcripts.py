@@ -1,0 +1,66 @@
+"""The model's own answers, each token with the hidden state from which it was drawn."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepscope.engine.drafter import Drafter, Verified
+from stepscope.engine.sequence import Sequence
+from stepscope.engine.state import DeviceState
+from stepscope.engine.tree import Tree
+from stepscope.models.decoder import Decoder
+from stepscope.models.hub import Progress
+from stepscope.sizing import CachePlan
+from stepscope.workloads.workload import Workload
+from stepscope_kernels.reference.layers import rms_norm
+
+
+class Transcript(NamedTuple):
+    opening: tuple[int, ...]
+    """The prompt; for a later turn, that of its conversation's first."""
+    tokens: list[int]
+    states: Tensor
+    """[tokens, hidden_size], after the final norm, on the host."""
+
+
+class Listener(Drafter):
+    """Drafts nothing. In a drafter's place it sees every state, so no second pass is needed."""
+
+    most_nodes = 1
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._heard = progress, 0
+        self._states: dict[Sequence, list[Tensor]] = defaultdict(list)
+
+    def expect(self, workload: Workload) -> None:
+        self._turns = workload.turns
+        self.most_tokens = sum(size.tokens - size.prompt_tokens for size in workload.sizes)
+
+    def warm_up(
+        self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress
+    ) -> None:
+        self.decoder = target
+
+    def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
+        return Tree.chain(sequence.tokens[-1:])
+
+    def observe(self, verified: list[Verified], hidden: Tensor) -> None:
+        states = rms_norm(hidden[[each.hidden_row for each in verified]], self.decoder.norm).cpu()
+        for each, state in zip(verified, states, strict=True):
+            self._states[each.sequence].append(state)
+        self._heard += len(verified)
+        self._progress(self._heard / max(self.most_tokens, self._heard, 1))
+
+    def take_transcripts(self) -> list[Transcript]:
+        """In the workload's order."""
+        transcripts = []
+        for sequence in sorted(self._states, key=lambda sequence: sequence.index):
+            if not self._turns[sequence.index].is_later:
+                opening = tuple(sequence.tokens[: sequence.prompt_length])
+            states = torch.stack(self._states.pop(sequence))
+            transcripts.append(
+                Transcript(opening, sequence.tokens[sequence.prompt_length :], states)
+            )
+        return transcripts

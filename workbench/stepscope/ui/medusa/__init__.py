@@ -1,0 +1,1 @@
+"""Training Medusa heads from the page."""
