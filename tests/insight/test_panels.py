@@ -28,7 +28,7 @@ def click_on(page, mark):
     mark.scroll_into_view_if_needed()
     box = mark.bounding_box()
     page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=3)
-    page.locator(".hoverlayer > *").first.wait_for()
+    page.locator(".hoverlayer text").first.wait_for()
     page.mouse.down()
     page.mouse.up()
 
