@@ -14,6 +14,7 @@ from stepscope.request import OutputSettings
 from stepscope.sizing import CachePlan
 
 BATCH = 256
+SHARED = 64  # tokens with which every prompt begins
 CASES = {
     "ample cache": ({}, 40_000),
     "prefix cache": ({"prefix_cache": True}, 40_000),
@@ -29,7 +30,7 @@ def simulate(requests: int, settings: dict, blocks: int) -> tuple[float, list[fl
     draw = random.Random(0).randint
     for index in range(requests):
         output = OutputSettings(max_tokens=draw(100, 512))
-        scheduler.add(Sequence(index, [index] * draw(100, 512), output))
+        scheduler.add(Sequence(index, [0] * SHARED + [index] * draw(36, 448), output))
     total, full_steps = 0.0, []
     while True:
         began = time.process_time()

@@ -71,8 +71,11 @@ def cost() -> None:
         (product.PROMPT_TOKENS, {"speculate": "lookahead", "lookahead": f"{NODES // 2},3,0"}),
     ):
         config = product.config_for("llama-3.1-8b", [(prompt_tokens, 512)])
-        plain_ms = 1000 / product.decode_rate(product.checked_run(config))
-        steps = open_store().reader(product.checked_run(config.changed(**drafter)).id).steps()
+        plain, steps = (
+            open_store().reader(product.checked_run(each).id).steps()
+            for each in (config, config.changed(**drafter))
+        )
+        plain_ms = plain["step_ms"].median()
         full = steps[steps["drafted_tokens"] == NODES - 1]
         step_ms, device_ms = full["step_ms"].median(), full["device_ms"].median()
         print(

@@ -67,7 +67,7 @@ def stream() -> None:
 def batch() -> None:
     lengths, limits = product.batch_lengths(), ceilings()
     config = product.config_for(BATCHED, lengths, temperature=0.6, logprobs=0)
-    cost, reports = product.recording_cost(config, repeats=1)
+    cost, reports = product.recording_cost(config, repeats=2)
     report, shape = reports[0], ModelShape.from_config(SHAPES[BATCHED])
     twin = peers.transformers_twin(config)
     for request in report.requests[::64]:

@@ -13,6 +13,7 @@ from sqlalchemy import (
     Boolean,
     Column,
     ColumnElement,
+    Executable,
     Float,
     Integer,
     Select,
@@ -223,7 +224,7 @@ class RunReader:
             }
         )
 
-    def _rows(self, query: Select[Any]) -> Sequence[Any]:
+    def _rows(self, query: Executable) -> Sequence[Any]:
         if not self._checked:
             if not self._file.path.exists():
                 return []

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engine_runs import assert_follows_transformers, expected_logits, random_prompts, run_engine
+from stepscope.engine.devices import open_device
 from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -77,3 +78,9 @@ def test_a_warm_prefix_crosses_runs(tiny_model):
     warm = run_engine(tiny_model, PROMPTS[1:2], prefix_cache=True, warm_prefix=True, **FP32)
     assert warm.steps[0].prefill_tokens == 270 - 256
     assert warm.outputs == cold.outputs
+
+
+def test_a_run_leaves_the_allocator_little_beyond_its_model(tiny_model):
+    vars(open_device("cuda:0")).pop("bandwidth", None)  # so that its 4 GiB probe runs again
+    run_engine(tiny_model, PROMPTS, random_weights=True, **FP32)
+    assert torch.cuda.memory_reserved() < 2**30

@@ -42,3 +42,11 @@ def test_a_false_start_is_released():
 
 def test_the_earliest_of_several_stop_strings_wins():
     assert stream(["ok ", "EN", "D!"], "!", "ND") == (["ok ", "E", ""], "", True)
+
+
+def test_a_special_token_can_be_a_stop_string():
+    tokenizer = byte_fallback_tokenizer()
+    tokenizer.add_special_tokens(["<end>"])
+    text = TextStream(tokenizer, ("<end>", "END"))
+    assert [text.push(tokenizer.token_to_id(piece)) for piece in ("EN", "<end>")] == ["", "EN"]
+    assert text.stopped

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine_runs import assert_follows_transformers, run_engine
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
 
 
@@ -50,6 +51,7 @@ LONGROPE = {
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ({"rope_parameters": "linear"}, "rotary"),
         ({"is_causal": False}, "is_causal"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -110,6 +112,8 @@ def test_new_weights_in_the_same_folder_are_loaded(folder):
     ("settings", "message"),
     [
         ({"model": "/no/such/folder"}, "neither a folder nor a hub id"),
+        ({"model": "~nobody-at-all/" + "m" * 300}, "neither a folder nor a hub id"),
+        ({"top_p": 1e-50}, "top_p"),
         ({"model": "llama-3.2-1b"}, "built-in shape"),
         ({"device": "cuda:99"}, "Use cpu or auto"),
         ({"attention": "triton"}, "needs an NVIDIA GPU"),
@@ -118,3 +122,14 @@ def test_new_weights_in_the_same_folder_are_loaded(folder):
 def test_an_impossible_model_or_device_names_the_remedy(tiny_model, settings, message):
     with pytest.raises(InputError, match=message):
         run_engine(**{"model": tiny_model, "prompts": ["hello"], **settings})
+
+
+def test_a_relative_folder_is_stored_in_full(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    assert RunConfig(prompts="x", model="model").model == str(folder)
+
+
+def test_a_stop_string_needs_a_tokenizer(folder):
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(InputError, match="no tokenizer"):
+        run_engine(folder, requests=[{"prompt_token_ids": [1], "output": {"stop": "x"}}])

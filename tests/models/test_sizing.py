@@ -64,6 +64,7 @@ def test_static_slots_are_capacity_over_max_length():
         ({"kv_memory": "80GiB"}, "takes 80.0 GiB, and only 39"),
         ({"kv_memory": "1KiB"}, "holds no token"),
         ({"kv_tokens": 8}, "holds no block of 16"),
+        ({"block_size": 10**9}, "lower block_size"),
         ({"max_length": 200_000}, "the model's limit is 131,072"),
         ({"cache": "static", "kv_tokens": 64, "max_length": 65}, "the cache holds 64"),
         ({"free": -GIB}, "The model does not fit"),
@@ -72,3 +73,9 @@ def test_static_slots_are_capacity_over_max_length():
 def test_what_cannot_fit_is_refused_with_the_numbers(settings, message):
     with pytest.raises(InputError, match=message):
         plan(**settings)
+
+
+def test_a_request_that_will_be_rejected_does_not_lengthen_the_slots():
+    sizes = [RequestSize(10, 6), RequestSize(9000, 6)]
+    assert plan(sizes, cache="static", kv_tokens=256).blocks == 16
+    assert plan(sizes, cache="static", kv_tokens=256, clip=True).blocks == 1

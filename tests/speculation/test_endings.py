@@ -69,3 +69,21 @@ def test_smollm2_gives_the_same_text_in_fewer_steps():
     drafted = run_engine(FIRST_RUN_MODEL, speculate="ngram", **settings)
     assert drafted.ends[0].text == plain.ends[0].text
     assert len(drafted.steps) < len(plain.steps)
+
+
+def test_a_draft_model_may_pad_the_same_vocabulary(tiny_model, tmp_path):
+    padded = save_tiny_model(tmp_path / "padded", vocab_size=400)
+    for target, draft in ((tiny_model, padded), (padded, tiny_model)):
+        plain = run_engine(target, ["hello"], max_tokens=12)
+        drafted = run_engine(target, ["hello"], max_tokens=12, speculate="draft", draft_model=draft)
+        assert drafted.outputs == plain.outputs
+
+
+def test_a_draft_model_reads_a_warm_prefix_for_itself(tiny_model):
+    settings = {"prefix_cache": True, "max_tokens": 12, "speculate": "draft"}
+    for warm in (False, True):
+        facts = run_engine(
+            tiny_model, ["hello " * 9], draft_model=tiny_model, warm_prefix=warm, **settings
+        )
+        assert bool(facts.setup.warm_blocks) == warm
+        assert all(step.accepted_tokens == step.drafted_tokens for step in facts.steps)

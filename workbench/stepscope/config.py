@@ -49,10 +49,13 @@ def _step_window(value: Any) -> Any:
     raise ValueError(f"profile cannot be {value!r}. Write FIRST:END; 10:14 is steps 10 to 13.")
 
 
-def _anchored(workload: str) -> str:
-    """A file gets its full path: a worker, or a repeat of the run, may start elsewhere."""
-    is_file = workload not in BUILTINS and os.access(workload, os.F_OK)
-    return str(Path(workload).absolute()) if is_file else workload
+def _anchored(name: str) -> str:
+    """A file or folder gets its full path: a worker, or a repeat of a run, may start elsewhere."""
+    path = os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
+    return str(Path(path).absolute()) if name not in BUILTINS and os.access(path, os.F_OK) else name
+
+
+NameOrPath = Annotated[PathText, AfterValidator(_anchored)]
 
 
 def _choices_text(value: Any) -> str:
@@ -66,7 +69,7 @@ def _unset_if_none(value: Any) -> Any:
 class ModelSettings(Settings):
     """Model"""
 
-    model: PathText = Field(
+    model: NameOrPath = Field(
         FIRST_RUN_MODEL,
         description="A hub id, a folder or, with random weights, a built-in shape.",
     )
@@ -86,7 +89,7 @@ class InputSettings(Settings):
     requests: tuple[RequestSpec, ...] = Field((), description="Requests given in full.")
     raw: bool = Field(False, description="Use prompts as they are, with no chat template.")
     system: str | None = Field(None, description="A system message for every chat.")
-    workload: Annotated[PathText, AfterValidator(_anchored)] | None = Field(
+    workload: NameOrPath | None = Field(
         None,
         description="A workload file, a built-in's name, or lengths such as "
         "synthetic:requests=256,input=100-1024,output=100-1024.",
@@ -169,10 +172,10 @@ class SpeculationSettings(LookaheadSettings):
         description="Most drafts for a request in a step "
         "(default: 8 for ngram, 4 for draft, the whole tree for medusa).",
     )
-    draft_model: PathText | None = Field(
+    draft_model: NameOrPath | None = Field(
         None, description="A smaller model with the same vocabulary, for the draft drafter."
     )
-    medusa_heads: Annotated[PathText, AfterValidator(_anchored)] | None = Field(
+    medusa_heads: NameOrPath | None = Field(
         None, description="A folder or hub id of Medusa heads, such as train-medusa saves."
     )
     medusa_choices: Annotated[str, BeforeValidator(_choices_text)] | None = Field(
@@ -214,7 +217,7 @@ class LabelSettings(Settings):
     tag: Texts = Field((), description="A tag; repeats that share one can be compared as a group.")
 
 
-SETTING_GROUPS = (
+SETTING_GROUPS: tuple[type[Settings], ...] = (
     ModelSettings,
     InputSettings,
     AnswerSettings,

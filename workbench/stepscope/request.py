@@ -75,12 +75,15 @@ class AnswerSettings(Settings):
     )
     ignore_eos: bool = Field(False, description="Go on after an end-of-sequence token.")
     stop: Texts = Field((), description="End the answer before this text.")
-    temperature: float = Field(0.0, ge=0, description="0 always picks the likeliest token.")
+    temperature: float = Field(0.0, ge=0, le=1e6, description="0 always picks the likeliest token.")
     top_k: int = Field(
         0, ge=0, lt=2**31, description="Sample from the k likeliest tokens; 0 keeps all."
     )
     top_p: float = Field(
-        1.0, gt=0, le=1, description="Sample from the likeliest tokens that hold this probability."
+        1.0,
+        ge=1e-9,
+        le=1,
+        description="Sample from the likeliest tokens that hold this probability.",
     )
     min_p: float = Field(
         0.0, ge=0, le=1, description="Drop tokens less likely than this share of the likeliest."

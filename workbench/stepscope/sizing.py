@@ -30,6 +30,11 @@ class RequestSize(NamedTuple):
         wanted = DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
         return self.prompt_tokens + wanted
 
+    @property
+    def fewest_tokens(self) -> int:
+        """An answer of no stated length makes do with what fits."""
+        return self.prompt_tokens + (1 if self.max_tokens is None else self.max_tokens)
+
 
 @dataclass(frozen=True)
 class CachePlan:
@@ -73,15 +78,15 @@ def plan_cache(
     """
     dtype = config.dtype or default_dtype(on_gpu)
     token_bytes = shape.kv_bytes_per_token(dtype)
-    needs = [size.tokens + drafts for size in sizes]
-    max_batch = min(config.max_batch, config.concurrency or len(needs), len(needs))
+    max_batch = min(config.max_batch, config.concurrency or len(sizes), len(sizes))
     step_tokens = config.step_tokens or (GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS)
 
-    room = free_bytes - _workspace_bytes(shape, dtype, min(step_tokens, sum(needs)), max_batch)
-    if room < token_bytes * config.block_size:
+    step_room = min(step_tokens, sum(size.tokens + drafts for size in sizes))
+    room = free_bytes - _workspace_bytes(shape, dtype, step_room, max_batch)
+    if room < token_bytes:
         raise InputError(
             f"The model does not fit: its weights take {_bytes(shape.weight_bytes(dtype))} in "
-            f"{dtype}, and the device is {_bytes(token_bytes * config.block_size - room)} short. "
+            f"{dtype}, and the device is {_bytes(token_bytes - room)} short. "
             "Use a smaller model, dtype or step_tokens, or free some memory."
         )
     room = room * token_bytes // (token_bytes + drafter_token_bytes)
@@ -92,6 +97,9 @@ def plan_cache(
     if config.cache != "static":
         capacity = _whole_blocks(capacity, config.block_size)
     longest, limit = _length_limit(config, shape, capacity)
+    # A request that will be rejected must not lengthen the others' slots.
+    served = [size for size in sizes if config.clip or size.fewest_tokens <= longest]
+    needs = [size.tokens + drafts for size in served or sizes]
     max_length = longest if config.max_length else min(longest, max(needs))
 
     block_size = max_length if config.cache == "static" else config.block_size

@@ -77,7 +77,7 @@ def project_qkv(
         turning = torch.cat([rms_norm(*each) for each in parts], dim=1)
     cos, sin = layout.rotation(rotary)
     turned = torch.addcmul(turning * cos, turning.roll(head_size // 2, -1), sin).to(x.dtype)
-    queries, keys = turned.split([heads, kv_heads], dim=1)
+    queries, keys = turned[:, :heads], turned[:, heads:]
 
     slots = layout.real_slots
     cache.keys.index_copy_(1, slots, keys[: len(slots)].transpose(0, 1))

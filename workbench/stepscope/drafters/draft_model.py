@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from stepscope.config import RunConfig
 from stepscope.engine.devices import Device
 from stepscope.engine.drafter import Drafter, Verified
 from stepscope.engine.graphs import build_forward
@@ -17,20 +18,21 @@ from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
 from stepscope.sizing import CachePlan
 
+DEFAULT_DRAFT_TOKENS = 4
+
 
 def check_draft_model(draft: Checkpoint, target: Checkpoint) -> None:
-    """Token ids must mean the same to both."""
+    """Token ids must mean the same to both. A series may pad its tables to different sizes."""
     sizes = draft.shape.vocab_size, target.shape.vocab_size
-    if sizes[0] != sizes[1]:
-        cause = f"its vocab_size is {sizes[0]:,}, not {sizes[1]:,}"
-    elif draft.tokenizer and target.tokenizer and draft.tokenizer.vocab != target.tokenizer.vocab:
-        cause = "its tokenizer has another vocabulary"
+    if draft.tokenizer and target.tokenizer:
+        fits, cause = draft.tokenizer.vocab == target.tokenizer.vocab, "its vocabulary is another"
     else:
-        return
-    raise InputError(
-        f"The draft model {draft.model} does not fit {target.model}: {cause}. "
-        "Use a smaller model of the same series."
-    )
+        fits, cause = sizes[0] == sizes[1], f"its vocab_size is {sizes[0]:,}, not {sizes[1]:,}"
+    if not fits:
+        raise InputError(
+            f"The draft model {draft.model} does not fit {target.model}: {cause}. "
+            "Use a smaller model with the same tokenizer."
+        )
 
 
 class ModelDrafter(Drafter):
@@ -38,13 +40,15 @@ class ModelDrafter(Drafter):
 
     def __init__(
         self,
+        config: RunConfig,
         checkpoint: Checkpoint,
         decoder: Decoder,
         device: Device,
         path: ExecutionPath,
-        draft_tokens: int,
     ) -> None:
-        self.most_nodes = 1 + draft_tokens
+        self.most_nodes = 1 + (config.draft_tokens or DEFAULT_DRAFT_TOKENS)
+        # Blocks from another run, or filled while speculation was off, hold nothing of ours.
+        self._sees_every_block = not (config.warm_prefix or config.auto_speculate)
         self.weight_bytes = decoder.weight_bytes
         self.kv_bytes_per_token = decoder.kv_bytes_per_token
         self._checkpoint, self._decoder = checkpoint, decoder
@@ -55,6 +59,7 @@ class ModelDrafter(Drafter):
     ) -> None:
         device, decoder, path = self._device, self._decoder, self._path
         self._step_tokens = cache.step_tokens
+        self._last_token = min(decoder.shape.vocab_size, target.shape.vocab_size) - 1
         self._state = state.for_drafter(decoder)
         self._forward = build_forward(device, self._checkpoint, decoder, path, self._state, cache)
         self._draws = torch.zeros(self.most_nodes, cache.max_batch, 3, pin_memory=device.is_gpu)
@@ -81,7 +86,13 @@ class ModelDrafter(Drafter):
             self._forward.sample(self._draws[depth, : len(growing)], filtered)
         self._device.synchronize()
 
-        drawn = dict(zip(order, self._draws[:, :, 0].T.long().tolist(), strict=False))
+        drawn = dict(
+            zip(
+                order,
+                self._draws[:, :, 0].T.long().clamp(max=self._last_token).tolist(),
+                strict=False,
+            )
+        )
         for place, tree in plan.trees.items():
             tree.tokens[1:] = drawn[plan.sequences[place]][: len(tree.tokens) - 1]
         for sequence, count in drafts.items():
@@ -93,14 +104,16 @@ class ModelDrafter(Drafter):
 
     def _follow(self, plan: Plan, drafts: dict[Sequence, int]) -> None:
         """Learn the new tokens, and catch up on those that would not fit in one pass."""
-        admitted, entries, behind = set(plan.admitted), [], []
+        admitted = set(plan.admitted if self._sees_every_block else ())
+        entries: list[int] = []
+        behind = []
         for sequence, start in zip(plan.sequences, plan.spans[1::4], strict=True):
             if sequence in admitted:
                 sequence.drafter_computed = start  # a shared prefix is in our cache too
             first = sequence.drafter_computed
             tokens = sequence.tokens[first : sequence.computed] + [NO_TOKEN] * drafts[sequence]
             for position, token in enumerate(tokens, first):
-                entries += (sequence.row, position, token)
+                entries += (sequence.row, position, min(token, self._last_token))
             if start - first > drafts[sequence]:
                 behind.append((sequence.row, first, start))
                 sequence.drafter_computed = start

@@ -7,11 +7,12 @@ from stepscope.engine.sequence import Sequence
 from stepscope.engine.tree import Tree
 
 LONGEST_MATCH = 4
+DEFAULT_DRAFT_TOKENS = 8
 
 
 class NgramDrafter(Drafter):
-    def __init__(self, draft_tokens: int) -> None:
-        self.most_nodes = 1 + draft_tokens
+    def __init__(self, draft_tokens: int | None) -> None:
+        self.most_nodes = 1 + (draft_tokens or DEFAULT_DRAFT_TOKENS)
         self._indexes: WeakKeyDictionary[Sequence, _Index] = WeakKeyDictionary()
 
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:

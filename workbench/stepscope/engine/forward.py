@@ -152,7 +152,7 @@ class Forward:
 
 
 def _buckets(largest: int, smallest: int) -> list[int]:
-    """Sizes that double at first, then grow by at most a quarter."""
+    """Sizes that double at first, then grow by 16, or by at most a quarter."""
     sizes, size = [], smallest
     while size < largest:
         sizes.append(size)

@@ -79,7 +79,7 @@ class DeviceState:
     @property
     def blocks(self) -> Tensor:
         """The cache as [layers, 2, kv_heads, blocks, block_size, head_size]."""
-        return self.kv.unflatten(3, (-1, self.block_size))
+        return torch.unflatten(self.kv, 3, (-1, self.block_size))
 
     def _allocate(self, decoder: Decoder, slots: int) -> None:
         shape = decoder.shape

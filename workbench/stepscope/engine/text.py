@@ -9,12 +9,18 @@ class TextStream:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stops = stops
+        # Special tokens leave no text behind for a stop string to match.
+        tokens = (tokenizer.token_to_id(stop) for stop in stops)
+        self._stop_tokens = {t for t in tokens if t is not None and not tokenizer.decode([t])}
         self._stream = DecodeStream(skip_special_tokens=True)
         self._undecoded: list[int] = []
         self._held = ""
 
     def push(self, token: int) -> str:
         """The text that this token releases. Sets `stopped` at a stop string."""
+        if token in self._stop_tokens:
+            rest, self.stopped = self.flush(), True
+            return rest
         self._undecoded.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer, token)

@@ -1,6 +1,7 @@
 """Finding a model's files in a folder, in the hub's cache or on the hub, in that order."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,14 @@ DESCRIPTION_FILES = [
 ]
 
 
+def is_folder(model: str) -> bool:
+    return os.path.isdir(model)  # noqa: PTH112 (Path's raises for an overlong name)
+
+
 def local_folder(model: str) -> Path | None:
     """The model's folder if it is on this machine, though its weights may not be."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return folder
+    if is_folder(model):
+        return Path(model)
     try:
         config = try_to_load_from_cache(model, "config.json")
     except errors.HFValidationError:
@@ -43,7 +47,7 @@ def local_folder(model: str) -> Path | None:
 def fetch_description(model: str) -> Path:
     """The folder with the config and the tokenizer. A complete copy is used without asking."""
     folder = local_folder(model)
-    if folder and (Path(model).expanduser().is_dir() or _is_complete(folder)):
+    if folder and (is_folder(model) or _is_complete(folder)):
         return folder
     return download(model, DESCRIPTION_FILES, None, lambda _: None)
 
@@ -51,7 +55,7 @@ def fetch_description(model: str) -> Path:
 def fetch_weights(model: str, folder: Path, progress: Progress) -> list[Path]:
     """The safetensors files of the model whose description is in `folder`."""
     files = _weight_files(folder)
-    if not Path(model).expanduser().is_dir() and not all(map(Path.exists, files)):
+    if not is_folder(model) and not all(map(Path.exists, files)):
         # The snapshot's name is its commit: the weights must match the config already read.
         download(model, [file.name for file in files], folder.name, progress)
     for file in files:
@@ -106,4 +110,9 @@ def download(model: str, files: list[str], revision: str | None, progress: Progr
         raise InputError(
             f"The model {model!r} is not a folder here, and the model hub {cause}. "
             "Check the spelling and the network; for a private model, run `hf auth login`."
+        ) from None
+    except Exception as error:  # the hub's client passes on those of HTTP, JSON and the disk
+        raise InputError(
+            f"{model} could not be downloaded ({' '.join(str(error).split())[:200]}). "
+            "Check the network and the free disk space, then run it again."
         ) from None

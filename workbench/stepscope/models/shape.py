@@ -54,7 +54,7 @@ class ModelShape:
             head_size=_size(config, "head_dim", 128 if family == "qwen3" else hidden_size // heads),
             tied_embeddings=bool(config.get("tie_word_embeddings")),
             qkv_bias=attention_bias or family == "qwen2",
-            output_bias=attention_bias,
+            output_bias=attention_bias and family != "qwen2",
             mlp_bias=bool(config.get("mlp_bias")),
             head_norms=family == "qwen3",
         )
@@ -94,7 +94,7 @@ def find_shape(settings: ModelSettings, download: bool) -> ModelShape | None:
 
 def built_in_config(settings: ModelSettings) -> dict[str, Any] | None:
     config = SHAPES.get(settings.model.lower())
-    if config is None or Path(settings.model).is_dir():
+    if config is None or hub.is_folder(settings.model):
         return None
     if not settings.random_weights:
         raise InputError(
@@ -125,8 +125,10 @@ def _size(config: Mapping[str, Any], name: str, default: int | None = None) -> i
 def _max_positions(config: Mapping[str, Any]) -> int:
     stated = _size(config, "max_position_embeddings")
     rotary = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if not isinstance(rotary, dict):
+        raise InputError(f"The model's config.json needs an object for its rotary {rotary!r}.")
     if rotary.get("rope_type", rotary.get("type")) != "yarn":
         return stated
     # Qwen's long-context recipe adds YaRN and leaves max_position_embeddings as it was.
-    original = rotary.get("original_max_position_embeddings", stated)
+    original = _size(rotary, "original_max_position_embeddings", stated)
     return max(stated, int(original * (rotary.get("factor") or 1)))

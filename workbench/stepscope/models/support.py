@@ -15,7 +15,9 @@ NAMES_ARCHITECTURE = re.compile(
     r"attn|attention|qkv|rope|rotary|alibi|window|softcap|norm|bias|scal(e|ing)|multiplier"
     r"|expert|moe|residual|quantiz|compression"
 )
-HARMLESS = re.compile(r"_.*|attn_implementation|output_attentions|.*dropout.*|rope_(theta|scaling)")
+HARMLESS = re.compile(
+    r"_.*|attn_implementation|use_flash_.*|output_attentions|.*dropout.*|rope_(theta|scaling)"
+)
 HEAD_SIZES = range(2, 257, 2)
 
 
@@ -53,7 +55,7 @@ def _unsupported(stated: Mapping[str, Any], config: PreTrainedConfig) -> Iterato
     for name in rotary.keys() & {"mrope_section", "llama_4_scaling_beta"}:
         yield name, rotary[name]
 
-    defined = type(config)().to_dict().keys() | {"partial_rotary_factor"}
+    defined = type(config)().to_dict().keys() | {"partial_rotary_factor", "attention_bias"}
     for name, value in stated.items():
         foreign = name not in defined and not HARMLESS.fullmatch(name)
         if value and foreign and NAMES_ARCHITECTURE.search(name):

@@ -24,7 +24,7 @@ def widget_options(name: str, initial: Any, form: str) -> dict[str, Any]:
 def setting_field(name: str, initial: Any, form: str, disabled: bool = False) -> Any:
     """The value as entered. Numbers stay text, so RunConfig judges them as it judges flags."""
     kind, default = RunConfig.model_fields[name].annotation, default_of(name)
-    options = widget_options(name, initial, form) | {"disabled": disabled}
+    options: dict[str, Any] = widget_options(name, initial, form) | {"disabled": disabled}
     value: Any
     if kind is bool:
         value = st.checkbox(name, initial, **options)

@@ -41,14 +41,16 @@ def model_field(initial: str, key: str) -> dict[str, Any]:
         run.config["model"] for run in open_store().runs(limit=RECENT_RUNS_FOR_MODELS) if run.setup
     ]
     models = list(dict.fromkeys([initial, FIRST_RUN_MODEL, *sorted(recent), *SHAPES]))
-    model = st.selectbox(
+    hint = "Choose one, or type a hub id or the path of a folder and press Enter."
+    options: dict[str, Any] = widget_options("model", initial, key) | {"help": hint}
+    chosen = st.selectbox(
         "Model",
         models,
         format_func=lambda name: f"{name} (random weights)" if name in SHAPES else name,
         accept_new_options=True,
-        **widget_options("model", initial, key)
-        | {"help": "Choose one, or type a hub id or the path of a folder and press Enter."},
-    ).strip()
+        **options,
+    )
+    model = (chosen or "").strip()
     return {"model": model, "random_weights": True} if model in SHAPES else {"model": model}
 
 

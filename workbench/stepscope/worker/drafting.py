@@ -16,8 +16,6 @@ from stepscope.request import Lookahead
 from stepscope.worker.loaded_model import LoadedModel
 from stepscope.workloads.workload import Workload
 
-NGRAM_DRAFT_TOKENS, MODEL_DRAFT_TOKENS = 8, 4
-
 
 def open_drafter(
     config: RunConfig,
@@ -30,15 +28,14 @@ def open_drafter(
     """Refuses one that does not fit the model, before the model's weights are loaded."""
     match config.speculate:
         case "ngram":
-            return NgramDrafter(config.draft_tokens or NGRAM_DRAFT_TOKENS)
+            return NgramDrafter(config.draft_tokens)
         case "lookahead":
-            sizes = {turn.spec.output.get("lookahead", config.lookahead) for turn in workload.turns}
+            sizes = set(workload.values_of("lookahead"))
             return LookaheadDrafter(max(Lookahead.parse(size).nodes for size in sizes))
         case "medusa":
             return open_medusa(config, target, device, partial(report, "Downloading the heads"))
         case "draft":
             draft = LoadedModel(config.changed(model=config.draft_model), device)
             check_draft_model(draft.checkpoint, target)
-            tokens = config.draft_tokens or MODEL_DRAFT_TOKENS
-            return ModelDrafter(draft.checkpoint, draft.load(report), device, path, tokens)
+            return ModelDrafter(config, draft.checkpoint, draft.load(report), device, path)
     return None

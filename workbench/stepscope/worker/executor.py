@@ -29,8 +29,8 @@ MakeDrafter = Callable[..., Drafter | None]
 """Takes what `open_drafter` takes."""
 
 
-class CancelledEarly(Exception):
-    """Unwinds a download, a load or a warm-up."""
+class CancelledEarly(BaseException):
+    """Unwinds a download, a load or a warm-up, past the handlers of their own failures."""
 
 
 def resolve(config: RunConfig) -> RunConfig:
@@ -95,12 +95,12 @@ class Executor:
         model = self._open(config, device)
         warm_prefix = model.cached_blocks if config.warm_prefix else None
         warm_prefix, model.cached_blocks = warm_prefix and warm_prefix.on_host(), None
-        device.activate()
+        bandwidth = device.bandwidth
+        device.activate()  # after the probe, whose buffer the weights would otherwise pin
         workload = _read_workload(config, model.checkpoint, job)
         report = partial(report_or_stop, job)
         drafter = make_drafter(config, model.checkpoint, workload, device, path, report)
         cache, arrivals = _plan(config, device, model, workload, drafter, job)
-        bandwidth = device.bandwidth
         decoder = model.load(report)
 
         loaded = time.perf_counter()
@@ -149,9 +149,10 @@ class Executor:
 
 def _read_workload(config: RunConfig, checkpoint: Checkpoint, job: Job) -> Workload:
     report_or_stop(job, "Reading the workload")
-    if config.stop and not checkpoint.tokenizer:
+    workload = load_workload(config, checkpoint.tokenizer, checkpoint.shape.vocab_size)
+    if not checkpoint.tokenizer and any(workload.values_of("stop")):
         raise InputError(f"{config.model} has no tokenizer, so no text can match stop. Drop it.")
-    return load_workload(config, checkpoint.tokenizer, checkpoint.shape.vocab_size)
+    return workload
 
 
 def _plan(

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
@@ -56,6 +56,12 @@ class Workload:
             if turn.spec.prompt_length
         }
         return Arrivals(self, plan, self._config.concurrency)
+
+    def values_of(self, setting: str) -> list[Any]:
+        """Each request's value of an output setting."""
+        return [
+            turn.spec.output.get(setting, getattr(self._settings, setting)) for turn in self.turns
+        ]
 
     def why_nothing_fits(self, plan: CachePlan) -> str | None:
         sizes = [self.sizes[index] for index in self.times]
