@@ -20,8 +20,7 @@ def wanted_output(size: RequestSize) -> int:
 
 
 def fits(size: RequestSize, max_length: int) -> bool:
-    least_output = 1 if size.max_tokens is None else size.max_tokens
-    return size.prompt_tokens + least_output <= max_length
+    return size.fewest_tokens <= max_length
 
 
 def fit(size: RequestSize, max_length: int, clip: bool) -> Fit | None:
