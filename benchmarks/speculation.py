@@ -1,13 +1,15 @@
 """What speculation gains and costs.
 
-python benchmarks/speculation.py accepted QUESTIONS [HEADS]   tokens a step, real SmolLM2
-python benchmarks/speculation.py net QUESTIONS [HEADS]        net speed-up of one stream
-python benchmarks/speculation.py cost                         a step of 16 nodes, 8B, on a GPU
+python benchmarks/speculation.py accepted QUESTIONS DRAFTER...   tokens a step, real SmolLM2
+python benchmarks/speculation.py net QUESTIONS DRAFTER...        net speed-up of one stream
+python benchmarks/speculation.py cost                            a step of 16 nodes, 8B, on a GPU
 
-QUESTIONS is MT-Bench's question.jsonl; HEADS is a folder from `stepscope train-medusa`.
+QUESTIONS is MT-Bench's question.jsonl. A DRAFTER is ngram, lookahead, draft (SmolLM2-135M for
+360M) or a folder of Medusa heads.
 """
 
 import json
+import operator
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,9 +19,11 @@ import product
 import stepscope
 from stepscope import RunConfig
 from stepscope.analysis.report import RunReport
+from stepscope.config import FIRST_RUN_MODEL
 from stepscope.store import open_store
 
 NODES = 16
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def every_fifth_question(questions: str) -> list[str]:
@@ -27,40 +31,45 @@ def every_fifth_question(questions: str) -> list[str]:
     return [json.loads(line)["turns"][0] for line in lines[::5]]
 
 
-def drafters(heads: str | None) -> list[dict[str, Any]]:
-    medusa = [{"speculate": "medusa", "medusa_heads": heads}] if heads else []
-    return [{"speculate": "ngram"}, {"speculate": "lookahead"}, *medusa]
+def configs(drafter: str, **settings: Any) -> tuple[RunConfig, RunConfig]:
+    """Plain, and with the drafter."""
+    plain = RunConfig(**settings, model=LARGER_MODEL if drafter == "draft" else FIRST_RUN_MODEL)
+    if Path(drafter).is_dir():
+        return plain, plain.changed(speculate="medusa", medusa_heads=drafter)
+    return plain, plain.changed(speculate=drafter, draft_model=FIRST_RUN_MODEL)
 
 
-def same_tokens(report: RunReport, plain: RunReport) -> str:
-    pairs = list(zip(report.requests, plain.requests, strict=True))
-    return f"{sum(ours.token_ids == theirs.token_ids for ours, theirs in pairs)} of {len(pairs)}"
+def answers(report: RunReport) -> list[list[int]]:
+    return [request.token_ids for request in report.requests]
 
 
-def accepted(questions: str, heads: str | None = None) -> None:
+def accepted(questions: str, *drafters: str) -> None:
     """All questions at once, with a step budget that trims no tree."""
-    config = RunConfig(prompts=every_fifth_question(questions), max_tokens=160, step_tokens=4096)
-    plain = stepscope.run(config)
-    print("| Drafter | Tokens a step | Speed ÷ plain | Same answers |\n|---|---|---|---|")
-    for drafter in drafters(heads):
-        report = stepscope.run(config.changed(**drafter))
-        ratio = report.summary.output_tokens_per_s / plain.summary.output_tokens_per_s
-        figures = (
-            f"{report.summary.tokens_per_step:.2f} | {ratio:.2f} | {same_tokens(report, plain)}"
+    settings = {"prompts": every_fifth_question(questions), "max_tokens": 160, "step_tokens": 4096}
+    expected = {}
+    for drafter in drafters:
+        plain, drafting = configs(drafter, **settings)
+        if plain.model not in expected:
+            expected[plain.model] = answers(stepscope.run(plain))
+        report = stepscope.run(drafting)
+        same = sum(map(operator.eq, answers(report), expected[plain.model]))
+        print(
+            f"{drafting.speculate}: {report.summary.tokens_per_step:.3f} tokens a step; "
+            f"{same} of {len(report.requests)} answers are those of plain decoding",
+            flush=True,
         )
-        print(f"| {drafter['speculate']} | {figures} |", flush=True)
 
 
-def net(questions: str, heads: str | None = None) -> None:
-    """Every twentieth question in turn, each by every drafter before the next."""
-    variants = [{}, *drafters(heads)]
-    runs = [
-        [stepscope.run(RunConfig(prompts=[prompt], max_tokens=64, **each)) for each in variants]
-        for prompt in every_fifth_question(questions)[::4]
-    ]
-    seconds = [sum(r.summary.duration_s for r in reports) for reports in zip(*runs, strict=True)]
-    for drafter, taken in zip(variants[1:], seconds[1:], strict=True):
-        print(f"{drafter['speculate']}: {seconds[0] / taken:.2f} times as fast as plain decoding")
+def net(questions: str, *drafters: str) -> None:
+    """Every twentieth question, 48 tokens, plain and drafted in turn; the time after prefill."""
+    for drafter in drafters:
+        times = [0.0, 0.0]
+        for prompt in every_fifth_question(questions)[::4]:
+            reports = [stepscope.run(c) for c in configs(drafter, prompts=[prompt], max_tokens=48)]
+            assert answers(reports[0]) == answers(reports[1])
+            for side, report in enumerate(reports):
+                times[side] += report.requests[0].e2e_ms - report.requests[0].ttft_ms
+        print(f"{drafter}: {times[0] / times[1]:.2f} times as fast as plain", flush=True)
 
 
 def cost() -> None:
