@@ -146,7 +146,7 @@ def _tally_part(
         for first in tl.static_range(0, COLUMNS, THREADS):  # wider sums would need more registers
             tokens = tile * COLUMNS + first + tl.arange(0, THREADS)[None, :]
             raw = tl.load(logits + tokens, tokens < VOCAB_SIZE, -float("inf")).to(tl.float32)
-            weights = tl.exp2(tl.maximum(raw - top, -3e38) * sharpness)
+            weights = tl.exp2(tl.maximum(raw - top, -1e30) * sharpness)  # never -inf times 0
             sums = tl.where(rank_of(raw) >= candidates[:, None], sums + weights, sums)
             tops = tl.maximum(tops, raw)
     return tl.sum(sums, 1), tl.max(tops)
