@@ -67,12 +67,16 @@ def test_a_silent_worker_is_replaced(store, monkeypatch):
     assert "stopped answering" in store.run(first).error
 
 
-def test_queued_runs_fail_if_no_worker_can_start(store, monkeypatch):
-    monkeypatch.setattr(supervisor, "WORKER_COMMAND", [sys.executable, "-c", "raise SystemExit(3)"])
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [("raise SystemExit(3)", "status 3"), ("import signal; signal.raise_signal(14)", "signal 14")],
+)
+def test_queued_runs_fail_if_no_worker_can_start(store, monkeypatch, code, cause):
+    monkeypatch.setattr(supervisor, "WORKER_COMMAND", [sys.executable, "-c", code])
     (run_id,) = store.queue.submit([NewRun({})])
     with supervised_workers():
         error = eventually(lambda: store.run(run_id).error)
-    assert "No worker could start on cpu" in error and "status 3" in error
+    assert "No worker could start on cpu" in error and cause in error
 
 
 def test_a_second_copy_shares_the_workers_and_takes_over_when_the_first_ends(store):

@@ -23,6 +23,8 @@ POLL_S = 0.25
 HUNG_AFTER_S = 60.0
 LONGEST_START_S = 600.0
 RETRY_FAILED_START_S = 5.0
+# A worker that ended in one of these ways was told to, so another may well start.
+ORDERED_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM)
 STOPPED = "Stepscope was stopped while this run was in progress. Run it again."
 
 
@@ -125,7 +127,7 @@ class Supervisor:
         worker = self._workers.pop(device)
         worker.kill()
         self._store.abandon(worker.owner, fault)
-        if worker.heartbeat_at is None and worker.process.returncode > 0:
+        if worker.heartbeat_at is None and worker.process.returncode not in ORDERED_ENDS:
             self._not_before[device] = time.monotonic() + RETRY_FAILED_START_S
             self._fail_queued(device, f"No worker could start on {device}. {fault}")
 
