@@ -89,3 +89,16 @@ def test_every_request_is_sent_or_drained_exactly_once(chats, concurrency, cance
     drained = [request.index for request in arrivals.drain()]
     assert sorted(seen + drained) == list(range(sum(1 + len(c["later_turns"]) for c in chats)))
     assert not (drained and cancel_at > 23) and arrivals.next_s is None
+
+
+@pytest.mark.parametrize("settings", [{"time_scale": 1e308}, {"rate": 1e-12}])
+def test_a_request_that_would_never_arrive_is_refused(settings):
+    with pytest.raises(InputError, match=r"request 1: .* over a year"):
+        arrivals_of(requests=at(0, 2), **settings)
+
+
+def test_a_stray_date_in_a_trace_is_refused(tmp_path):
+    rows = "TIMESTAMP,ContextTokens,GeneratedTokens\n1970-01-01 00:00:00,5,5\n"
+    (tmp_path / "a.csv").write_text(f"{rows}2024-03-16 00:00:01,5,5\n")
+    with pytest.raises(InputError, match=r"a\.csv, line 3: .* over a year"):
+        arrivals_of(workload=tmp_path / "a.csv")

@@ -3,7 +3,9 @@
 import numpy as np
 
 from stepscope.config import RunConfig
-from stepscope.workloads.source import Source
+from stepscope.errors import InputError
+from stepscope.request import LATEST_ARRIVAL_S
+from stepscope.workloads.source import Source, faults_at
 
 # Keeps these draws apart from the others that the run's seed feeds.
 _ARRIVAL_STREAM = 1
@@ -17,4 +19,12 @@ def opening_times(config: RunConfig, source: Source) -> list[float]:
         random = np.random.default_rng([config.seed, _ARRIVAL_STREAM])
         gaps = random.exponential(1 / config.rate, len(source.entries) - 1)
         times = [0.0, *gaps.cumsum().tolist()]
-    return [time * config.time_scale for time in times]
+    times = [time * config.time_scale for time in times]
+    for entry, time in zip(source.entries, times, strict=True):
+        if not time <= LATEST_ARRIVAL_S:  # NaN too
+            with faults_at(source.name, entry.place):
+                raise InputError(
+                    "It would arrive over a year after the run's start. "
+                    "Check the workload's times, rate and time_scale."
+                )
+    return times
