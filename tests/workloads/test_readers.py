@@ -65,6 +65,8 @@ def test_plain_text_is_a_prompt_a_line(read):
     [
         PROMPTS,
         "\ufeff" + PROMPTS.replace("\n", "\r\n"),
+        f"Here it is:\n```csv\n{PROMPTS}```\n",
+        PROMPTS.replace("1200", "1200.000"),
         'Mine;;\n\nPROMPT;Max Tokens;Temperature\n"Why, ""żółw""?";1.200;0,5\n;;\n"Two\nlines"',
         'prompt\tmax_tokens\ttemperature\nWhy, "żółw"?\t1,200\t0.5\n"Two\nlines"\t\t\n',
     ],
@@ -82,6 +84,18 @@ def test_a_lone_column_may_hold_unquoted_commas(read):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "```\nprompt\nWhy?\n```\n"),
+        ("a.csv", "| prompt |\n|:---|\n| Why? |\n"),
+        ("a.txt", "\nprompt\nWhy?\n"),
+    ],
+)
+def test_what_surrounds_a_lone_column_is_no_prompt(read, name, content):
+    assert specs(read(name, content)) == [{"prompt": "Why?"}]
+
+
 def test_columns_without_effect_are_listed(read):
     assert read("a.csv", "act,prompt\nPoet,Write\n").unused_columns == ["act"]
 
@@ -91,6 +105,7 @@ def test_columns_without_effect_are_listed(read):
     [
         AZURE,
         AZURE.replace("0000,", "0000+00:00,"),
+        AZURE.replace(",30,", ",30.000,"),
         AZURE.replace("2024-03-16 00:00:01.0000000", "2024-03-16T02:00:01+02:00"),
         AZURE.replace("2024-03-15", "15/03/2024").replace("2024-03-16", "03/16/2024"),
         AZURE.replace("2024-03-15", "01.02.2024").replace("2024-03-16", "02.02.2024"),
@@ -204,7 +219,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
     [
         ("a.txt", " \n", "empty"),
         ("a.txt", "Hello".encode("utf-16-le"), "UTF-8"),
-        ("a.txt", "café".encode("cp1252"), "UTF-8"),
+        ("a.txt", "tea\r\ncafé".encode("cp1252"), "line 2: .*UTF-8"),
+        ("a.txt", f"```json\n{GOOD}```", "Markdown fence"),
         ("a.gz", gzip.compress(b"Hello", mtime=0), "Unpack"),
         ("a.csv", "question\nWhy?\n", "Add a header with prompt"),
         ("a.csv", "prompt\n", "no requests"),
@@ -218,6 +234,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
         ("a.csv", AZURE.replace(",30,", ",-3,"), "line 3: ContextTokens is '-3'"),
         ("a.csv", AZURE.replace("2024-03-15", "01/02/2024"), "line 2: .* either way round"),
         ("a.csv", AZURE.replace("2024-03-15 23:", ""), "line 2: .* with seconds"),
+        ("a.csv", AZURE.replace("2024-03-15 ", ""), "line 2: .* a date and a time"),
         ("a.jsonl", '{"prompt": "Hi"\n' + GOOD, "line 1: This is not valid JSON"),
         ("a.jsonl", GOOD + "\n" + '{"a":' * 10**5, "line 3: .* too deep"),
         ("a.jsonl", GOOD + '"Hi"', "line 2: .* JSON object"),

@@ -15,6 +15,7 @@ _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _FRACTION = re.compile(r"\d+([.,])\d+")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
 _HAS_SECONDS = re.compile(r"\d:\d\d:\d\d|\dT\d{6}")
+_TIME_ALONE = re.compile(r"\d+:\d\d:[\d.,]+( ?[AP]M)?", re.IGNORECASE)
 
 
 def find_decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
@@ -40,15 +41,14 @@ class Row:
                 f"{column} is {cell!r}, which could be {cell.replace(either_way[1], '')} or "
                 f"{cell.replace(',', '.')}0. Write it one of those ways."
             )
-        is_fraction = either_way and either_way[1] == self.decimal_mark
-        value = _number(cell if is_fraction else _ungrouped(cell))
+        value = self._value(cell)
         if not math.isfinite(value):
             raise self._unreadable(column, "a number, such as 12.5")
         return value
 
     def count(self, column: str) -> int:
-        """Tokens come whole, so three digits after a mark are thousands."""
-        value = _number(_ungrouped(self.cells[column]))
+        """Tokens come whole, so where no decimal mark is known, three digits are thousands."""
+        value = self._value(self.cells[column])
         if value < 0 or not value.is_integer():
             raise self._unreadable(column, "a whole number")
         return int(value)
@@ -56,13 +56,18 @@ class Row:
     def moment(self, column: str) -> float:
         """A date and time, in seconds since 1970. Without an offset it is taken as UTC."""
         cell = self.cells[column]
-        if not _HAS_SECONDS.search(cell):
+        if not _HAS_SECONDS.search(cell) or _TIME_ALONE.fullmatch(cell):
             raise self._unreadable(column, "a date and a time with seconds: 2023-11-16 18:15:46")
         try:
             time = datetime.fromisoformat(cell)
         except ValueError:
             time = self._spelled_time(column)
         return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+
+    def _value(self, cell: str) -> float:
+        either_way = _EITHER_WAY.fullmatch(cell)
+        is_fraction = either_way and either_way[1] == self.decimal_mark
+        return _number(cell if is_fraction else _ungrouped(cell))
 
     def _spelled_time(self, column: str) -> datetime:
         cell = self.cells[column]

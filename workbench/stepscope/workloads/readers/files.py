@@ -41,7 +41,7 @@ def read_file(path: Path, limit: int | None = None) -> Source:
                     _refuse_too_many_lines(path)
                 return _collect(path.name, reading, limit)
         except UnicodeDecodeError:
-            raise InputError(NOT_TEXT) from None
+            raise InputError(f"line {_first_undecodable_line(path)}: {NOT_TEXT}") from None
         except OSError as error:
             raise InputError(f"It cannot be read: {error.strerror or error}.") from None
 
@@ -57,6 +57,8 @@ def _recognise(file: TextIO, suffix: str) -> Reading:
         return read_json(file, head)
     if header := find_header(head, is_surely_table=suffix in TABLE_SUFFIXES):
         return read_table(file, head, header)
+    if head.lstrip().startswith("```"):
+        raise InputError("It opens with a Markdown fence. Remove the lines that hold ```.")
     return Reading("plain text", _lines(file))
 
 
@@ -64,6 +66,11 @@ def _lines(file: TextIO) -> Iterator[Record]:
     for number, line in enumerate(file, 1):
         if prompt := line.strip():
             yield Record(f"line {number}", RequestSpec(prompt=prompt))
+
+
+def _first_undecodable_line(path: Path) -> int:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return next((number for number, line in enumerate(file, 1) if "\ufffd" in line), 1)
 
 
 def _refuse_too_many_lines(path: Path) -> None:

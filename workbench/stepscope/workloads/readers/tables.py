@@ -19,6 +19,8 @@ NO_DELIMITER = "\x1f"
 MOST_TITLE_LINES = 50
 LONGEST_CELL = 2**26
 MISSPELLING_LIKENESS = 0.85
+# What Markdown leaves in a table that was copied from a chat: a closing fence, the header's rule.
+_NO_DATA = re.compile(r"(`{3,}|~{3,}|:?-{3,}:?)?")
 
 
 class Header(NamedTuple):
@@ -30,12 +32,13 @@ class Header(NamedTuple):
 
 def find_header(head: str, is_surely_table: bool) -> Header | None:
     """The first line that names a layout's columns. Titles may stand above it."""
-    for number, line in enumerate(head.split("\n")[:MOST_TITLE_LINES], 1):
+    lines = head.split("\n")[:MOST_TITLE_LINES]
+    for number, line in enumerate(lines, 1):
         delimiter = max(NO_DELIMITER + DELIMITERS, key=line.count)
         names = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
-        keys = set(map(_key, names))
+        keys, is_bare = set(map(_key, names)), _is_bare(names, above=lines[: number - 1])
         for layout in LAYOUTS:
-            is_plausible = is_surely_table or layout is not PROMPTS or _is_bare(names, number)
+            is_plausible = is_surely_table or layout is not PROMPTS or is_bare
             if is_plausible and keys.issuperset(map(_key, layout.required)):
                 return Header(layout, number, delimiter, names)
     if is_surely_table:
@@ -54,9 +57,9 @@ def read_table(file: TextIO, head: str, header: Header) -> Reading:
     return Reading(header.layout.name, records, unused=unused if header.layout is PROMPTS else ())
 
 
-def _is_bare(names: list[str], line: int) -> bool:
+def _is_bare(names: list[str], above: list[str]) -> bool:
     """In a text file, a sentence that mentions a prompt is no header."""
-    return line == 1 and all(re.fullmatch(r"\w*", name) for name in names)
+    return not "".join(above).strip() and all(re.fullmatch(r"\w*", name) for name in names)
 
 
 def _key(name: str) -> str:
@@ -100,7 +103,7 @@ def _records(
 
 
 def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything but the header again, each with the line on which it starts."""
+    """The rows that hold data, and not the header again, each with the line on which it starts."""
     csv.field_size_limit(LONGEST_CELL)
     reader = csv.reader(
         islice(file, header.line, None),
@@ -112,7 +115,7 @@ def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and cells != header.names:
+            if not all(map(_NO_DATA.fullmatch, cells)) and cells != header.names:
                 yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error as error:
