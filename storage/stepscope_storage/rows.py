@@ -144,7 +144,7 @@ class RequestRow(NamedTuple):
     """The raw prompt or the chat's last message; None if only token ids were given."""
     prompt_token_ids: list[int]
     settings: dict[str, Any]
-    """Its output settings, with `max_tokens` worked out."""
+    """Its output settings, with `max_tokens` worked out; and `clipped`, if it was cut to fit."""
 
 
 class RequestEvent(NamedTuple):

@@ -1,6 +1,6 @@
 """The tables of the catalog and of a run's file. A change here needs a migration beside it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from sqlalchemy import (
@@ -22,6 +22,7 @@ from stepscope_storage.rows import RunSetup, StepRow
 
 ROLLUP_STEPS = 128
 Json = JSON(none_as_null=True)
+_SETUP_KEYS = {field.name for field in fields(RunSetup)}
 
 
 class SetupJson(TypeDecorator[RunSetup]):
@@ -32,7 +33,8 @@ class SetupJson(TypeDecorator[RunSetup]):
         return value and asdict(value)
 
     def process_result_value(self, value: Any, dialect: Dialect) -> RunSetup | None:
-        return RunSetup(**value) if value else None
+        """A newer version that shares the folder may have kept more."""
+        return RunSetup(**{key: value[key] for key in _SETUP_KEYS & set(value)}) if value else None
 
 
 def _key(name: str, kind: Any = Integer) -> Column[Any]:

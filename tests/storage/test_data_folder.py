@@ -9,7 +9,9 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
 from recorded_runs import record, record_run
-from stepscope.store import open_store
+from stepscope.analysis.report import run_report
+from stepscope.errors import InputError
+from stepscope.store import config_of, open_store
 from stepscope_storage import migrations
 from stepscope_storage.database import CATALOG, RUN_FILE, Database
 from stepscope_storage.errors import StoreError
@@ -85,6 +87,16 @@ def test_a_newer_format_is_refused_untouched(stepscope_home):
         with pytest.raises(StoreError, match=r"newer Stepscope.*Upgrade"):
             use()
     assert [path.read_bytes() for path in paths] == before
+
+
+def test_a_run_with_a_newer_versions_setting_can_be_read_but_not_repeated():
+    run_id, store = record_run(), open_store()
+    before = run_report(store, run_id)
+    for column in ("config", "setup", "summary"):
+        execute(store.catalog.path, f"UPDATE runs SET {column} = json_set({column}, '$.later', 1)")
+    assert run_report(store, run_id) == before
+    with pytest.raises(InputError, match=r"'later'.*Upgrade"):
+        config_of(store.run(run_id))
 
 
 def test_a_run_file_describes_itself_with_later_labels_too():

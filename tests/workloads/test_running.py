@@ -75,3 +75,13 @@ def test_the_preview_command_predicts_the_run(ran, tiny_model, capsys):
     assert fit["kv_bytes"] == summary.kv_capacity_bytes
     assert main([*flags, "--max-length", "60"]) == 0
     assert f"{fit['too_long']} of 9 requests will be rejected" in capsys.readouterr().out
+
+
+def test_the_record_says_which_requests_were_clipped(ran, capsys):
+    lengths = [(70, 4), (60, 4), (60, 5)]
+    specs = [{"prompt_length": prompt, "output_length": answer} for prompt, answer in lengths]
+    report = ran(requests=specs, max_length=64, clip=True)
+    assert [request.clipped for request in report.requests] == [True, False, True]
+    assert report.summary.clipped_requests == 2
+    assert main(["show", report.id]) == 0
+    assert "[0, length, clipped]" in capsys.readouterr().out

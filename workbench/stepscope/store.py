@@ -42,5 +42,16 @@ def stored_config(config: RunConfig) -> dict[str, Any]:
 
 
 def config_of(run: RunInfo) -> RunConfig:
-    """The run's settings, with its name and tags as they are now."""
+    """The run's settings, with its name and tags as they are now. For running it, or again."""
+    if unknown := sorted(run.config.keys() - RunConfig.model_fields.keys()):
+        raise InputError(
+            f"Run {run.id} has the setting {unknown[0]!r}, which this version does not know. "
+            "Upgrade Stepscope to run it."
+        )
     return RunConfig.parse(run.config | {"name": run.name, "tag": run.tags})
+
+
+def known_config(run: RunInfo) -> RunConfig:
+    """For reading a run: without any setting that only a newer version knows."""
+    known = {name: value for name, value in run.config.items() if name in RunConfig.model_fields}
+    return config_of(run._replace(config=known))

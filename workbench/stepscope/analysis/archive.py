@@ -5,6 +5,7 @@ import re
 import shutil
 import zipfile
 import zlib
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple
@@ -16,6 +17,7 @@ from stepscope.analysis.report import run_overview
 from stepscope.analysis.summary import summarize
 from stepscope.analysis.traces.library import traces_in
 from stepscope.analysis.units import format_bytes
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.store import stored_config
 from stepscope_storage import schema
@@ -63,8 +65,8 @@ def open_run(store: Store, source: Path | IO[bytes], name: str) -> Opened:
             run = _checked_run(store, database)
             with Database(database, RUN_FILE).write() as connection:
                 describe(connection, run)
-            is_new = not store.run_path(run.id).exists()
-            return Opened(adopt(store, database, traces if traces.exists() else None), is_new)
+            run_id = adopt(store, database, traces if traces.exists() else None)
+            return Opened(run_id, is_new=not database.exists())  # only a new run's is moved
         except (InputError, StoreError) as fault:
             reason = str(fault).replace(str(database), "its database")
             raise InputError(f"Cannot open {name}. {reason[0].upper()}{reason[1:]}") from None
@@ -105,16 +107,17 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
     try:
         _check_database(Database(path, RUN_FILE))
         run = TypeAdapter(RunInfo, config=_WARY).validate_python(reader.description(), strict=True)
-        TypeAdapter(dict[str, float | None], config=_WARY).validate_python(
-            run.summary or {}, strict=True
-        )
-        summarize(run, reader)
+        # History lists the summary unchecked, so it is made anew from the facts.
+        summary = asdict(summarize(run, reader))
+        for figures in (run.summary or {}, summary):
+            TypeAdapter(dict[str, float | None], config=_WARY).validate_python(figures, strict=True)
+        RunConfig.parse(run.config)  # the overview would pass by a setting that it does not know
         config = run_overview(store, run._replace(status="finished")).config
     except InputError as fault:
         raise InputError(f"It may be from a newer Stepscope, so upgrade yours. {fault}") from None
     except (ValueError, TypeError, LookupError, ArithmeticError):
         raise InputError("What it records is damaged. Save the run again.") from None
-    return run._replace(config=stored_config(config))
+    return run._replace(config=stored_config(config), summary=summary if run.summary else None)
 
 
 def _check_database(database: Database) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from stepscope.analysis.latency import request_latencies
 from stepscope.analysis.summary import Summary, summary_of
 from stepscope.config import RunConfig
-from stepscope.store import config_of
+from stepscope.store import known_config
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo, Status
 from stepscope_storage.rows import FinishReason, RequestEnd, RequestRow, RunSetup, TokenRow
@@ -27,6 +27,8 @@ class RequestReport:
     """Its place in the input, from 0."""
     prompt: str | None
     prompt_token_ids: list[int]
+    clipped: bool
+    """Its prompt or its answer was shortened to fit. `prompt` is the whole text all the same."""
     token_ids: list[int]
     """A final end-of-sequence token included."""
     text: str
@@ -77,7 +79,7 @@ def run_overview(store: Store, run: RunInfo) -> RunOverview:
         notes=run.notes,
         tags=run.tags,
         created_at=datetime.fromtimestamp(run.created_at, UTC),
-        config=config_of(run),
+        config=known_config(run),
         environment=run.environment,
         setup=run.setup,
         summary=summary_of(run, store.reader(run.id))
@@ -110,6 +112,7 @@ def _report(
         request=row.request,
         prompt=row.prompt,
         prompt_token_ids=row.prompt_token_ids,
+        clipped=row.settings.get("clipped", False),
         token_ids=[token.token_id for token in tokens],
         text=end.text if end else "".join(token.text for token in tokens),
         logprobs=[token.logprob for token in tokens] if scored else None,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import pandas as pd
+from sqlalchemy import select
 
 from stepscope.analysis.latency import (
     percentiles,
@@ -12,6 +13,7 @@ from stepscope.analysis.latency import (
     without_profiling,
 )
 from stepscope.analysis.speculation import withholds_acceptance
+from stepscope_storage import schema
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RequestEvent, RunSetup
@@ -38,6 +40,7 @@ class Summary:
     """From the end of warm-up to the last step."""
     requests: int = 0
     rejected_requests: int = 0
+    clipped_requests: int = 0
     prompt_tokens: int = 0
     """Of the requests that were admitted."""
     output_tokens: int = 0
@@ -83,6 +86,7 @@ def summary_of(run: RunInfo, reader: RunReader) -> Summary:
 def summarize(run: RunInfo, reader: RunReader) -> Summary:
     latencies = request_latencies(reader)
     summary = Summary(
+        clipped_requests=_clipped_count(reader),
         **_request_figures(latencies, reader.request_events()),
         **_latency_figures(without_profiling(latencies, reader)),
     )
@@ -93,6 +97,12 @@ def summarize(run: RunInfo, reader: RunReader) -> Summary:
     if run.setup:
         summary = replace(summary, **_setup_figures(run.setup, rollups))
     return replace(summary, tokens_per_step=None) if withholds_acceptance(run) else summary
+
+
+def _clipped_count(reader: RunReader) -> int:
+    requests = schema.requests.c
+    clipped = requests.settings["clipped"].as_boolean()
+    return len(reader.frame(select(requests.request).where(clipped)))
 
 
 def _request_figures(latencies: pd.DataFrame, events: list[RequestEvent]) -> dict[str, Any]:

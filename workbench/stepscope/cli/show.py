@@ -43,6 +43,7 @@ def closing_line(run: RunOverview) -> str:
         f"{format_count(summary.output_tokens, 'token')}, "
         f"{format_number(summary.output_tokens_per_s)} tokens/s, "
         f"first token in {format_ms(summary.ttft_p50_ms)}"
+        f"{', clipped to fit' if summary.clipped_requests else ''}"
     )
 
 
@@ -63,7 +64,7 @@ def _request_text(request: RequestReport) -> str:
         answer = (
             request.error or request.text or f"({format_count(len(request.token_ids), 'token')})"
         )
-    ending = request.finish_reason or "unfinished"
+    ending = (request.finish_reason or "unfinished") + (", clipped" if request.clipped else "")
     return f"[{request.request}, {ending}] {one_line(prompt, PROMPT_WIDTH)}\n{answer}"
 
 
@@ -93,6 +94,7 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
         return ", ".join(map("{} {}".format, ranks, times)) if len(ranks) > 1 else times[0]
 
     waited, profiled = summary.recorder_wait_ms, summary.profiled_steps
+    clipped = summary.clipped_requests
     return [
         (
             "Before the run",
@@ -102,6 +104,7 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Profiled steps", f"{profiled}, left out of speed figures" if profiled else None),
         ("Waited for the recorder", format_ms(waited) if waited else None),
         ("Requests", f"{summary.requests:,}, {summary.rejected_requests:,} rejected"),
+        ("Clipped to fit", format_count(clipped, "request") if clipped else None),
         ("Tokens", f"{summary.prompt_tokens:,} in, {summary.output_tokens:,} out"),
         ("Output tokens/s", format_number(summary.output_tokens_per_s)),
         ("Speculation", run.config.speculate and _acceptance(run.config.speculate, summary)),

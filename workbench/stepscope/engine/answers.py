@@ -118,7 +118,7 @@ def record_rejections(arrivals: Arrivals, sink: Sink) -> None:
 
 
 def _row_of(request: PreparedRequest) -> RequestRow:
-    settings = dict(request.settings)
+    settings = dict(request.settings, clipped=request.clipped)
     return RequestRow(
         request.index, request.messages, request.prompt, request.prompt_token_ids, settings
     )

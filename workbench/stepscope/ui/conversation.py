@@ -6,7 +6,7 @@ from sqlalchemy import func, select
 from stepscope.analysis.latency import request_latencies
 from stepscope.analysis.units import format_count
 from stepscope.config import RunConfig
-from stepscope.store import submit
+from stepscope.store import config_of, submit
 from stepscope.ui.links import open_page
 from stepscope.ui.run_view import RunView
 from stepscope.ui.text import literal, show_error
@@ -34,11 +34,16 @@ def conversation(view: RunView) -> None:
         request, answer = requests[0], view.reader.text(index)
         end = view.reader.request_ends(index, index + 1).get(index)
         _show_prompt(request)
+        if request.settings.get("clipped"):
+            st.caption(
+                f"Clipped to fit: {format_count(len(request.prompt_token_ids), 'token')} of "
+                f"prompt, and up to {request.settings['max_tokens']:,} of answer."
+            )
         _show_answer(view, index, answer, end)
     if count > 1 or request.prompt is None or request.settings.get("prefill_only"):
         return
     if turn := st.chat_input("Ask a follow-up", disabled=view.live, key="follow-up"):
-        open_page("run", id=submit(follow_up(view.config, request, answer, turn)))
+        open_page("run", id=submit(follow_up(config_of(view.run), request, answer, turn)))
 
 
 def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) -> RunConfig:

@@ -56,6 +56,8 @@ def _notes(summary: Summary) -> list[str]:
     if summary.rejected_requests:
         rejected = format_count(summary.rejected_requests, "request")
         notes.append(f":red[Rejected {rejected}; the Outputs tab says why.]")
+    if summary.clipped_requests:
+        notes.append(f"Clipped {format_count(summary.clipped_requests, 'request')} to fit.")
     if summary.prefix_hit_tokens:
         notes.append(
             f"The prefix cache supplied {summary.prefix_hit_tokens:,} of "

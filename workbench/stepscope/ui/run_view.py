@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from stepscope.config import RunConfig
-from stepscope.store import config_of, open_store
+from stepscope.store import known_config, open_store
 from stepscope.ui.links import selected_step
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
@@ -33,7 +33,7 @@ class RunView:
 
     @cached_property
     def config(self) -> RunConfig:
-        return config_of(self.run)
+        return known_config(self.run)
 
 
 @lru_cache(maxsize=16)

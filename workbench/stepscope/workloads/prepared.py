@@ -22,3 +22,5 @@ class PreparedRequest:
     arrival_s: float
     error: str | None
     """Why it is rejected."""
+    clipped: bool = False
+    """Its prompt or its answer was shortened to fit."""

@@ -150,8 +150,9 @@ class Workload:
         else:
             token_ids = list(prompt.token_ids)
         settings = self._settings_of(index, lengths.max_tokens)
+        clipped = not fits(size, plan.max_length)
         return PreparedRequest(
-            index, token_ids, settings, prompt.text, prompt.chat, arrival_s, None
+            index, token_ids, settings, prompt.text, prompt.chat, arrival_s, None, clipped
         )
 
     def _not_running(
