@@ -11,10 +11,12 @@ QUESTIONS is MT-Bench's question.jsonl. A DRAFTER is ngram, lookahead, draft (Sm
 import json
 import operator
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import product
+from pandas import DataFrame
 
 import stepscope
 from stepscope import RunConfig
@@ -22,7 +24,10 @@ from stepscope.analysis.report import RunReport
 from stepscope.config import FIRST_RUN_MODEL
 from stepscope.store import open_store
 
-NODES = 16
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from medusa_heads import head_tensors, save_heads
+
+NODES, TIMED_TOKENS = 16, 128
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -74,24 +79,41 @@ def net(questions: str, *drafters: str) -> None:
 
 def cost() -> None:
     """Only the steps with a full tree count. Acceptance on random weights would mean nothing."""
-    # Random weights seldom repeat a token, so n-gram lookup needs a long prompt to find any match.
-    for prompt_tokens, drafter in (
-        (2048, {"speculate": "ngram", "draft_tokens": NODES - 1}),
-        (product.PROMPT_TOKENS, {"speculate": "lookahead", "lookahead": f"{NODES // 2},3,0"}),
-    ):
-        config = product.config_for("llama-3.1-8b", [(prompt_tokens, 512)])
-        plain, steps = (
-            open_store().reader(product.checked_run(each).id).steps()
-            for each in (config, config.changed(**drafter))
-        )
-        plain_ms = plain["step_ms"].median()
-        full = steps[steps["drafted_tokens"] == NODES - 1]
-        step_ms, device_ms = full["step_ms"].median(), full["device_ms"].median()
-        print(
-            f"{drafter['speculate']}, prompt of {prompt_tokens}: {step_ms / plain_ms:.3f} plain"
-            f" steps ({step_ms:.2f} ms, {device_ms:.2f} on the device, in {len(full)} steps of"
-            f" {NODES} nodes; plain {plain_ms:.2f} ms)"
-        )
+    heads = Path(tempfile.mkdtemp(prefix="stepscope-heads-"))
+    save_heads(heads, "medusa_lm_head.safetensors", head_tensors(size=4096))
+    drafters = {
+        "ngram": {},
+        "lookahead": {"lookahead": f"{NODES // 2},3,0"},
+        "medusa": {"medusa_heads": heads},
+    }
+    for prompt_tokens in (TIMED_TOKENS, 2048):
+        config = always_matching(prompt_tokens)
+        plain_ms = steps_of(config)["step_ms"].median()
+        for kind, settings in drafters.items():
+            steps = steps_of(config.changed(speculate=kind, draft_tokens=NODES - 1, **settings))
+            full = steps[steps["drafted_tokens"] == NODES - 1]
+            step_ms = full["step_ms"].median()
+            print(
+                f"{kind}, prompt of {prompt_tokens}: {step_ms / plain_ms:.3f} plain steps "
+                f"({step_ms:.2f} against {plain_ms:.2f} ms, over {len(full)} steps)",
+                flush=True,
+            )
+
+
+def always_matching(prompt_tokens: int) -> RunConfig:
+    """A prompt that holds each token of its answer, so that n-gram lookup drafts in every step.
+
+    At this temperature the noise alone picks tokens, so the answer does not depend on the prompt.
+    """
+    settings = {"temperature": 1e6, "ignore_eos": True}
+    config = product.config_for("llama-3.1-8b", [(prompt_tokens, TIMED_TOKENS)], **settings)
+    first = product.checked_run(config).requests[0]
+    prompt = (first.prompt_token_ids + first.token_ids[::-1])[-prompt_tokens:]
+    return config.changed(requests=[{"prompt_token_ids": prompt, "output_length": TIMED_TOKENS}])
+
+
+def steps_of(config: RunConfig) -> DataFrame:
+    return open_store().reader(product.checked_run(config).id).steps()
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ class Loop:
 
     def _collect(self, step: LaunchedStep) -> None:
         plan, meter = step.plan, self._meter
-        row_so_far = self._planned_row(plan)  # while the device is still busy
+        row_so_far, spans = self._planned_row(plan), plan.recorded_spans  # the device is still busy
         with label(f"collect {plan.step}"):
             device_ms = meter.wait_for(step.stopwatch)
         self.profiler.after_wait(plan.step)  # writing the trace counts against a profiled step
@@ -100,7 +100,7 @@ class Loop:
         drafts = self.speculation.commit(step, row) if self.speculation else None
         for event in plan.request_events:
             self.sink.add_event(event)
-        record = StepRecord(row, plan.recorded_spans, plan.block_events, tokens, drafts)
+        record = StepRecord(row, spans, plan.block_events, tokens, drafts)
         meter.recorder_wait_s += self.sink.add_step(record)
         self.answers.end_finished(plan.step, lap.time_s)
 

@@ -45,7 +45,8 @@ class Plan:
     grants: list[int] = field(default_factory=list)
     """(row, index, block) for each new entry of the block table."""
 
-    recorded_spans: list[int] = field(default_factory=list)
+    idle: list[int] = field(default_factory=list)
+    """(request, tokens in the cache, 0) for each running or paused request that has no span."""
     block_events: list[int] = field(default_factory=list)
     request_events: list[RequestEvent] = field(default_factory=list)
     wait_reason: WaitReason | None = None
@@ -54,6 +55,14 @@ class Plan:
     @property
     def decode_tokens(self) -> int:
         return self.tokens - self.prefill_tokens - self.recomputed_tokens - self.drafted_tokens
+
+    @property
+    def recorded_spans(self) -> list[int]:
+        """As StepRecord.spans."""
+        spans = self.spans.copy()
+        spans[::4] = [sequence.index for sequence in self.sequences]
+        del spans[3::4]
+        return spans + self.idle
 
     def note(
         self,
@@ -68,8 +77,8 @@ class Plan:
     def extend(self, sequence: Sequence, count: int) -> None:
         """Compute the sequence's next `count` tokens; with 0, it sits the step out."""
         start = sequence.computed
-        self.recorded_spans += (sequence.index, start, count)
         if not count:
+            self.idle += (sequence.index, start, 0)
             return
         sequence.computed = end = start + count
         if start < sequence.decodes_from:
@@ -90,8 +99,6 @@ class Plan:
             return
         self.trees = trees
         self.tokens += self.drafted_tokens
-        recorded_at = {index: 3 * place for place, index in enumerate(self.recorded_spans[::3])}
         for place, tree in trees.items():
             self.spans[4 * place + 2] = len(tree.tokens)
-            self.recorded_spans[recorded_at[self.sequences[place].index] + 2] = len(tree.tokens)
         self.spans[3::4] = accumulate(self.spans[2:-4:4], initial=0)

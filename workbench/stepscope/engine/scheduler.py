@@ -218,15 +218,14 @@ class Scheduler:
     def _occupancy(self, plan: Plan) -> Occupancy:
         pool, block_size = self.pool, self._cache.block_size
         paused = [each for each in self.running if each.paused] if self.reserve_blocks else []
+        computed = sum(plan.spans[1::4]) + plan.tokens + sum(plan.idle[1::3])
         return Occupancy(
             running=len(self.running) - len(paused),
             waiting=len(self.waiting),
             paused=len(paused),
             kv_capacity_tokens=pool.size * block_size,
             kv_allocated_tokens=pool.held * block_size,
-            kv_filled_tokens=(
-                sum(plan.recorded_spans[1::3]) + plan.tokens - pool.extra_holds * block_size
-            ),
+            kv_filled_tokens=(computed - pool.extra_holds * block_size),
             kv_cached_tokens=pool.cached * block_size,
             kv_active_tokens=(pool.held - pool.held_only_by(paused)) * block_size,
         )
