@@ -87,6 +87,7 @@ def test_control_characters_never_reach_the_terminal(stepscope):
         (["x", "--max-token", "3"], "See `stepscope run --help`"),
         (["x", "--cache", "static", "--prefix-cache"], "dynamic cache only"),
         (["--requests", "[{"], "must be a JSON array"),
+        (["--requests", "[" * 10**5], "must be a JSON array"),
         (["caf\udce9"], "UTF-8"),
         (["x", "--device", "cuda:99"], "Use cpu or auto"),
         (["x", "--model", "/no/such/folder"], "neither a folder nor a hub id"),

@@ -235,6 +235,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
         ("a.csv", AZURE.replace("2024-03-15", "01/02/2024"), "line 2: .* either way round"),
         ("a.csv", AZURE.replace("2024-03-15 23:", ""), "line 2: .* with seconds"),
         ("a.csv", AZURE.replace("2024-03-15 ", ""), "line 2: .* a date and a time"),
+        ("a.csv", AZURE.replace("0000,", "0000+99:00,"), "line 2: .* a date and a time"),
+        ("a.jsonl", lines({"prompt": "a", "stop": "\ud800"}), "line 1: .* half a character"),
         ("a.jsonl", '{"prompt": "Hi"\n' + GOOD, "line 1: This is not valid JSON"),
         ("a.jsonl", GOOD + "\n" + '{"a":' * 10**5, "line 3: .* too deep"),
         ("a.jsonl", GOOD + '"Hi"', "line 2: .* JSON object"),

@@ -98,9 +98,11 @@ class AnswerSettings(Settings):
     prefill_only: bool = Field(False, description="Score the prompt and generate nothing.")
 
     @model_validator(mode="after")
-    def _refuse_empty_stop(self) -> Self:
+    def _check_stop(self) -> Self:
         if "" in self.stop:
             raise ValueError("A stop string is empty. Give it some text, or leave it out.")
+        if re.search(r"[\ud800-\udfff]", "".join(self.stop)):
+            raise ValueError("A stop string holds half a character. Give it in UTF-8.")
         return self
 
 

@@ -71,7 +71,7 @@ def settings_from(args: argparse.Namespace) -> dict[str, Any]:
     if "requests" in given:
         try:
             given["requests"] = json.loads(given["requests"])
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"--requests must be a JSON array of requests: {error}.") from None
     return {name: None if _unsets(name, value) else value for name, value in given.items()}
 

@@ -80,9 +80,11 @@ class Row:
                 "Write dates like 2023-11-16."
             )
         try:
-            return date_parser.parse(cell, dayfirst=has_dots)  # type: ignore[no-any-return]
+            time: datetime = date_parser.parse(cell, dayfirst=has_dots)
+            time.utcoffset()  # raises for an offset of a day or more
         except (ValueError, OverflowError):
             raise self._unreadable(column, "a date and a time: 2023-11-16 18:15:46") from None
+        return time
 
     def _unreadable(self, column: str, expected: str) -> InputError:
         cell = self.cells[column]
