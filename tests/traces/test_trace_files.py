@@ -12,7 +12,13 @@ from recorded_runs import record_run
 from stepscope.analysis.traces import reading, summarise
 from stepscope.analysis.traces.background import Parse
 from stepscope.analysis.traces.cache import read_summary, summary_path, trace_summary
-from stepscope.analysis.traces.library import all_traces, keep_upload, run_trace, traces_folder
+from stepscope.analysis.traces.library import (
+    all_traces,
+    keep_upload,
+    run_trace,
+    traces_folder,
+    window_of,
+)
 from stepscope.analysis.traces.timeline import timeline_chunks
 from stepscope.errors import InputError
 from stepscope.store import open_store
@@ -171,3 +177,46 @@ def test_the_timeline_has_every_event_and_the_runs_kv_counters():
     assert [(e["ts"], e["args"]["tokens"]) for e in events if e["name"] == "KV filled"] == [
         (step.start_us, reader.step(step.number).kv_filled_tokens) for step in trace.steps
     ]
+
+
+def file_of(tmp_path, *events):
+    operator = {
+        "ph": "X",
+        "cat": "cpu_op",
+        "name": "aten::mm",
+        "pid": 1,
+        "tid": 1,
+        "ts": 0,
+        "dur": 5,
+    }
+    path = tmp_path / "events.json"
+    path.write_text(json.dumps({"traceEvents": [operator | event for event in events]}))
+    return path
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [{"pid": [1]}],
+        [{"name": "\ud800"}],
+        [{"name": f"op{depth}", "ts": depth, "dur": 9000 - 2 * depth} for depth in range(4000)],
+    ],
+)
+def test_events_that_no_profiler_writes_are_refused(tmp_path, events):
+    with pytest.raises(InputError, match="damaged"):
+        trace_summary(file_of(tmp_path, *events))
+
+
+def test_work_under_a_repeated_step_label_counts_once(tmp_path):
+    label = {"cat": "user_annotation", "name": "step 0", "dur": 20}
+    trace = trace_summary(file_of(tmp_path, label, {"ts": 5}, label | {"ts": 30}, {"ts": 35}))
+    assert sum(step.operator_calls for step in trace.steps) == trace.operator_calls == 2
+
+
+def test_a_vast_window_in_an_opened_runs_trace_name_does_no_harm():
+    store, run_id = open_store(), record_run()
+    store.trace_folder(run_id).mkdir(parents=True)
+    for digits in (18, 30):
+        (store.trace_folder(run_id) / f"steps-0-{'9' * digits}.1.pt.trace.json").touch()
+    assert run_trace(store, run_id).parent.name == run_id
+    assert sorted(len(window_of(path)) for path in all_traces().values()) == [0, 10**18 - 1]

@@ -4,13 +4,14 @@ import hashlib
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError
 
 from stepscope.analysis.traces.library import traces_folder, write_whole
-from stepscope.analysis.traces.reading import Progress, no_progress, unreadable
+from stepscope.analysis.traces.reading import Progress, damaged, no_progress, unreadable
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope_storage.home import default_home
 
-SUMMARY_VERSION = 1
+SUMMARY_VERSION = 2
 """Raise it whenever the same trace would be summarised differently."""
 
 _SUMMARY = TypeAdapter(TraceSummary)
@@ -23,8 +24,12 @@ def trace_summary(path: Path, progress: Progress = no_progress) -> TraceSummary:
     # Only now: torch-tb-profiler takes a second to load.
     from stepscope.analysis.traces.summarise import summarise
 
-    summary = summarise(path, progress)
-    write_whole(kept_at, _SUMMARY.dump_json(summary))
+    try:
+        summary = summarise(path, progress)
+        written = _SUMMARY.dump_json(summary)
+    except (TypeError, RecursionError, PydanticSerializationError):
+        raise damaged(path) from None  # sound JSON, with events that no profiler writes
+    write_whole(kept_at, written)
     return summary
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # reading a file needs no database, whose libraries take a se
     from stepscope_storage.store import Store
 
 SUFFIX = re.compile(r"(\.pt)?(\.trace)?(\.json)?(\.gz)?$")
-WINDOW = re.compile(r"steps-(\d+)-(\d+)\.")
+WINDOW = re.compile(r"steps-(\d{1,18})-(\d{1,18})\.")
 UPLOAD_PREFIX = "upload-"
 LONGEST_STEM = 60
 
@@ -51,6 +51,8 @@ def run_trace(store: "Store", run_id: str, step: int | None = None) -> Path:
             f"Run {run_id} has no trace. Run it again with --profile 10:14, or pick a step on "
             "its page and profile that."
         )
+    if step is None:
+        return paths[-1]
     return next((path for path in paths if step in window_of(path)), paths[-1])
 
 

@@ -33,11 +33,13 @@ def find_steps(events: Events) -> tuple[StepSource, list[StepRange]]:
 
 
 def labelled_ranges(events: Events, label: re.Pattern[str]) -> list[StepRange]:
-    return sorted(
+    """Empty if a number comes twice: the work of both ranges would count for each."""
+    ranges = sorted(
         StepRange(event.start, event.end, int(match[1]))
         for event in events.ranges
         if (match := label.fullmatch(event.name))
     )
+    return ranges if len({each.number for each in ranges}) == len(ranges) else []
 
 
 def _starts_after_token_picks(events: Events) -> list[int]:
