@@ -11,8 +11,9 @@ from recorded_runs import record_run
 from stepscope.analysis import archive
 from stepscope.analysis.report import run_report
 from stepscope.cli import main
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.store import open_store
+from stepscope.store import open_store, submit
 
 TRACE = "steps-1-3.17.pt.trace.json.gz"
 
@@ -130,6 +131,21 @@ def test_a_run_from_before_a_setting_existed_gets_its_default(saved):
     path = with_database_changed(saved[0], "UPDATE run SET config = json_remove(config, '$.cache')")
     run_id, _ = archive.open_run(open_store(), path, "it")
     assert open_store().run(run_id).config["cache"] == "dynamic"
+
+
+def test_an_opened_runs_figures_come_from_its_steps(saved):
+    forged = "json_set(summary, '$.output_tokens', null, '$.steps', 0.5)"
+    path = with_database_changed(saved[0], f"UPDATE run SET summary = {forged}")
+    assert main(["open", str(path)]) == 0
+    assert run_report(open_store(), saved[1].id).summary == saved[1].summary
+    assert main(["runs"]) == 0
+
+
+def test_a_run_that_never_started_is_known_to_be_here_already(tmp_path):
+    store, run_id = open_store(), submit(RunConfig(prompts=["hi"]))
+    store.queue.cancel(run_id)
+    archive.save_run(store, run_id, tmp_path / "saved")
+    assert archive.open_run(store, tmp_path / "saved", "it") == (run_id, False)
 
 
 def test_the_commands_name_what_is_wrong(tmp_path, capsys):

@@ -38,6 +38,9 @@ def test_filters_reach_any_setting_tag_or_result(runs):
         "kv_memory=default": ["waiting", "fast"],
         "output_tokens_per_s>100": ["fast"],
         "status=queued": ["waiting"],
+        "speculate=none": ["waiting", "fast", "slow"],
+        "created<2999-01-01": ["waiting", "fast", "slow"],
+        "created>2999-01-01 12:00": [],
         "name=' OR 1=1 --": [],
     }.items():
         assert names(runs, conditions=[condition]) == expected, condition
@@ -47,6 +50,12 @@ def test_filters_reach_any_setting_tag_or_result(runs):
 def test_search_wants_every_word_in_any_case(runs):
     assert names(runs, search="ŻÓŁW dynamic") == ["fast"]
     assert names(runs, search="żółw static") == []
+
+
+def test_search_reaches_a_chats_messages():
+    chat = {"messages": [{"role": "user", "content": "Why do owls hoot?"}]}
+    submit(RunConfig(name="chat", requests=[chat, {"prompt": "And wolves?"}]))
+    assert names(open_store().runs(), search="owls wolves") == ["chat"]
 
 
 def test_runs_without_the_value_sort_last(runs):
@@ -63,7 +72,14 @@ def test_every_field_can_be_a_column(runs):
 
 @pytest.mark.parametrize(
     ("condition", "message"),
-    [("static", "Write it like"), ("speed>3", "nothing called"), ("steps>many", "needs a number")],
+    [
+        ("static", "Write it like"),
+        ("speed>3", "nothing called"),
+        ("steps>many", "needs a number"),
+        ("steps>1,000", "needs a number"),
+        ("kv_memory<1,5GiB", "needs a number"),
+        ("created>2026-13-01", "needs a number or a date"),
+    ],
 )
 def test_a_bad_filter_is_explained(condition, message):
     with pytest.raises(InputError, match=message):

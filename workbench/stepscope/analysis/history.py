@@ -2,8 +2,10 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields
+from datetime import datetime
 from typing import Any
 
 import pandas as pd
@@ -41,7 +43,10 @@ FIELDS: dict[str, Reader] = {
 
 _ORDERS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(!=|>=|<=|=|>|<|~)\s*(.*?)\s*", re.DOTALL)
-_WORDS = {"on": True, "true": True, "off": False, "false": False, "default": None}
+_WORDS = {"on": True, "true": True, "off": False, "false": False, "default": None, "none": None}
+_DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
+# pydantic would take the leading digits of any other text for a size: 1,000 for one byte.
+_QUANTITY = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)? ?[a-z]*", re.IGNORECASE)
 
 
 def find_runs(
@@ -94,7 +99,14 @@ def _searched_text(run: RunInfo) -> str:
     settings = [value for value in run.config.values() if isinstance(value, str)]
     labels = [run.id, run.name or "", run.notes, run.status, *run.tags]
     hardware = str(run.environment.get("device_name", ""))
-    return "\n".join([*labels, hardware, *settings, *run.config.get("prompts", ())]).casefold()
+    return "\n".join([*labels, hardware, *settings, *_prompts(run)]).casefold()
+
+
+def _prompts(run: RunInfo) -> Iterator[str]:
+    yield from run.config.get("prompts", ())
+    for request in run.config.get("requests", ()):
+        yield request.get("prompt") or ""
+        yield from (str(message["content"]) for message in request.get("messages") or ())
 
 
 def _condition(text: str) -> Callable[[RunInfo], bool]:
@@ -124,17 +136,23 @@ def _test(sign: str, wanted: str) -> Callable[[Any], bool]:
         readings = [wanted, _WORDS.get(wanted, wanted), wanted if number is None else number]
         return readings.__contains__
     if number is None:
-        raise InputError(f"{sign} needs a number, such as 50 or 2GiB, and {wanted!r} is not one.")
+        raise InputError(
+            f"{sign} needs a number or a date, such as 1500, 2GiB or 2026-03-01, "
+            f"and {wanted!r} is neither."
+        )
     return lambda value: isinstance(value, int | float) and _ORDERS[sign](value, number)
 
 
 def _number(text: str) -> float | None:
-    for kind in (int, float, ByteSize):
-        try:
-            number: float = TypeAdapter(kind).validate_python(text)
-        except ValidationError:
-            continue
-        return number
+    """A date counts as its Unix seconds, in local time unless it names a zone."""
+    if _DATE.fullmatch(text):
+        with suppress(ValueError, OverflowError):
+            return datetime.fromisoformat(text).timestamp()
+    elif _QUANTITY.fullmatch(text):
+        for kind in (int, float, ByteSize):
+            with suppress(ValidationError):
+                number: float = TypeAdapter(kind).validate_python(text)
+                return number
     return None
 
 
