@@ -175,3 +175,14 @@ def test_an_interrupted_sweep_resumes(tiny_model, capsys, monkeypatch):
     assert progress_of(open_store(), experiment.id).standing == "Stopped: 1 of 4 repeats done"
     status, document = sweep(capsys, "--resume", experiment.id)
     assert (status, [len(each["runs"]) for each in document["combinations"]]) == (0, [2, 2])
+
+
+def test_an_experiment_resumes_from_another_folder(tmp_path, monkeypatch):
+    store, workload = open_store(), tmp_path / "prompts.txt"
+    workload.write_text("Hello")
+    monkeypatch.chdir(tmp_path)
+    experiment_id = control.start(store, Plan(base={"workload": workload.name}, vary={}))
+    control.cancel(store, experiment_id)
+    monkeypatch.chdir(tmp_path.parent)
+    control.resume(store, experiment_id)
+    assert {run.config["workload"] for run in store.runs()} == {str(workload)}

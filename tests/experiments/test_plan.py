@@ -66,3 +66,8 @@ def test_an_invalid_combination_keeps_its_place_and_its_reason():
 def test_a_bad_plan_is_refused_with_its_cause(options, counts, message):
     with pytest.raises(InputError, match=message):
         plan(*options, **counts)
+
+
+def test_default_unsets_what_a_built_in_workload_would_set():
+    plan = Plan(base={"workload": "shared-prefix"}, vary={"concurrency": ("default", "2")})
+    assert [each.config.concurrency for each in plan.combinations()] == [None, 2]

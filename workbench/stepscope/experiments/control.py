@@ -16,6 +16,7 @@ from stepscope_storage.records import NewRun, Priority
 from stepscope_storage.store import Store
 
 MORE_REPEATS = 5
+_FILE_SETTINGS = {"workload", "medusa_heads"}
 
 
 def static_against_dynamic(settings: dict[str, object]) -> Plan:
@@ -33,7 +34,10 @@ def start(store: Store, plan: Plan, owner: str | None = None) -> str:
     for config in valid:
         new_run(config)  # text that cannot be stored is refused before anything is
     varied = {name: list(values) for name, values in plan.vary.items()}
-    base = to_jsonable_python(plan.base)
+    # With their full paths, since the experiment may be resumed from another folder.
+    shared = _FILE_SETTINGS - plan.vary.keys()
+    files = {name: path for name in shared if (path := getattr(valid[0], name))}
+    base = to_jsonable_python(plan.base | files)
     experiment = store.experiments.create(valid[0].name, base, varied, plan.repeats)
     _queue_missing(store, progress_of(store, experiment.id), plan.warmup, owner)
     return experiment.id

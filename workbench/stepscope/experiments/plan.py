@@ -75,8 +75,10 @@ class Plan(Settings):
     def _combination(self, values: dict[str, str]) -> Combination:
         shared = {name: value for name, value in self.base.items() if name not in values}
         given = {name: value for name, value in values.items() if value != DEFAULT}
+        # Merely left out, they would get the values of a built-in workload.
+        unset = {name: RunConfig.model_fields[name].default for name in values.keys() - given}
         try:
-            config = RunConfig.parse(overridden(shared, given))
+            config = RunConfig.parse(overridden(shared, given) | unset)
         except InputError as error:
             return Combination(values, None, str(error))
         return Combination(values, config, None)
