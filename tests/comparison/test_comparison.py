@@ -10,7 +10,7 @@ from stepscope.analysis.comparison.wording import sentences
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.store import open_store, submit
-from stepscope_storage.rows import RequestEnd, RequestRow, StepRecord, TokenRow
+from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, StepRecord, TokenRow
 
 
 def compared(*references):
@@ -95,6 +95,14 @@ def test_a_difference_in_a_later_repeat_is_not_missed():
     assert (difference.side, difference.run, difference.position) == (1, stray, 1)
 
 
+def test_a_near_tie_does_not_hide_a_later_repeats_real_difference():
+    baseline = answer([1, 2], gap=1e-4)
+    answer([1, 8], gap=1e-4, tag="b")
+    stray = answer([1, 9], gap=3.0, tag="b")
+    (difference,) = compared(baseline, "tag:b").differences
+    assert (difference.run, difference.kind) == (stray, "investigate")
+
+
 @pytest.mark.parametrize(
     ("first", "second", "kind"),
     [
@@ -156,9 +164,24 @@ def test_profiling_gets_a_warning():
         sink.add_step(StepRecord(step_row(0, time_s=1.0, profiled=True), [], [], []))
 
     found = compared(record(write, name="A"), record(write, name="B"))
-    assert found.warnings[0].startswith("Each side was profiled.")
+    assert found.warnings == [
+        "Each side was profiled. Its speed and latencies leave out the profiled steps."
+    ]
     assert found.verdicts == ["unknown"]
     assert "no outputs to compare" in sentences(found)[-1]
+
+
+@pytest.mark.parametrize(
+    ("arrival_s", "settings", "warned"),
+    [(0.9, {}, True), (0.1, {}, False), (0.9, {"concurrency": 1}, False), (0.1, {"rate": 2}, True)],
+)
+def test_arrivals_that_cap_the_speed_get_a_warning(arrival_s, settings, warned):
+    def write(sink):
+        sink.add_event(RequestEvent(0, "arrived", 0, arrival_s))
+        sink.add_step(StepRecord(step_row(0, time_s=1.0), [], [], []))
+
+    runs = [record(write, workload="arrivals.csv", **settings) for _ in range(2)]
+    assert ["by the clock" in warning for warning in compared(*runs).warnings] == [True] * warned
 
 
 def test_a_tag_leaves_out_failures_and_warm_ups_and_warns_of_mixed_settings():
@@ -176,6 +199,17 @@ def test_chosen_runs_with_the_same_settings_become_one_side():
     assert group_repeats(runs) == [f"{a}+{c}", b]
     assert group_repeats([runs[0], runs[2]]) == [a, c]
     assert [len(side.runs) for side in compared(*group_repeats(runs)).sides] == [2, 1]
+
+
+def test_chosen_runs_that_differ_only_in_their_tags_are_grouped_by_those():
+    a, b, c, d = (record_run(tag=tag) for tag in ("before", "before", "after", "after"))
+    runs = [open_store().run(run_id) for run_id in (a, b, c, d)]
+    assert group_repeats(runs) == [f"{a}+{b}", f"{c}+{d}"]
+
+
+def test_a_profile_window_is_shown_as_it_is_typed():
+    found = compared(record_run(), record_run(profile="10:14"))
+    assert [side.label for side in found.sides] == ["profile=default", "profile=10:14"]
 
 
 def test_sides_that_cannot_be_compared_are_refused():

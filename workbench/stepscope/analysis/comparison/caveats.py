@@ -1,6 +1,7 @@
 """Reasons why a difference between sides may not be the work of their settings."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import Side, hardware
@@ -18,7 +19,7 @@ _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
     "{} began with a warm prefix cache, which spares it prefill work.": (
         lambda run: run.setup and run.setup.warm_blocks
     ),
-    "{} was profiled. The profiled steps are left out of its speed, but not of its latencies.": (
+    "{} was profiled. Its speed and latencies leave out the profiled steps.": (
         _counted("profiled_steps")
     ),
     "{} used random weights: speed and memory are real, but the text is noise.": (
@@ -29,14 +30,12 @@ _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
     ),
     "{} had requests rejected, so it did less work.": _counted("rejected_requests"),
     "{} was cancelled before its end.": lambda run: run.status == "cancelled",
-    "{} got its requests at a set rate, which caps tokens/s. Look at its latencies.": (
-        lambda run: run.config.get("rate")
-    ),
 }
+_PACED = "{} got its requests by the clock, which caps tokens/s. Look at its latencies."
 
 
 def caveats(store: Store, sides: Sequence[Side]) -> list[str]:
-    return [*_between_sides(store, sides), *_within_sides(sides)]
+    return [*_between_sides(store, sides), *_within_sides(store, sides)]
 
 
 def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
@@ -52,8 +51,9 @@ def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
         yield "The same run is on more than one side."
 
 
-def _within_sides(sides: Sequence[Side]) -> Iterator[str]:
-    for sentence, applies in _OF_A_SIDE.items():
+def _within_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
+    checks = _OF_A_SIDE | {_PACED: partial(_was_paced, store)}
+    for sentence, applies in checks.items():
         labels = [side.label for side in sides if any(map(applies, side.runs))]
         if len(labels) == len(sides):
             yield sentence.format("Each side")
@@ -62,6 +62,18 @@ def _within_sides(sides: Sequence[Side]) -> Iterator[str]:
     for side in sides:
         if mixed := ", ".join(differing_settings(side.runs)):
             yield f"The runs of {side.label} are not true repeats: they differ in {mixed}."
+
+
+def _was_paced(store: Store, run: RunInfo) -> bool:
+    """By a set rate, or by a workload's own times if these span over half of the run."""
+    if run.config.get("rate"):
+        return True
+    follows_answers = run.config.get("concurrency") or run.config.get("turns", 1) > 1
+    if follows_answers or run.config.get("prompts") or not run.summary:
+        return False
+    half_s = run.summary["duration_s"] / 2
+    events = store.reader(run.id).request_events()
+    return any(event.kind == "arrived" and event.time_s > half_s > 0 for event in events)
 
 
 def _prompts_digest(store: Store, run: RunInfo) -> int:

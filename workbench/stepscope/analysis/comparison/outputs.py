@@ -47,14 +47,17 @@ class Difference:
 
 
 def output_differences(store: Store, sides: Sequence[Side]) -> list[Difference]:
-    """At most one for each side and request. Every repeat is checked, the first side's too."""
+    """At most one for each side and request. Every repeat is checked, the first side's too,
+    and one repeat's near tie does not hide another's difference to investigate."""
     baseline = _Answers(store, sides[0].first)
     found: dict[tuple[int, int], Difference] = {}
     for index, side in enumerate(sides):
         for run in side.runs:
             if run.id != baseline.run.id:
                 for difference in _differences(baseline, _Answers(store, run), index):
-                    found.setdefault((difference.request, index), difference)
+                    kept = found.setdefault((difference.request, index), difference)
+                    if difference.kind == "investigate" and kept.kind != "investigate":
+                        found[difference.request, index] = difference
     return [found[key] for key in sorted(found)]
 
 

@@ -39,5 +39,7 @@ def setting_text(name: str, value: Any) -> str:
         return "on" if value else "off"
     if name == "kv_memory":
         return format_bytes(value)
+    if name == "profile":
+        return ":".join(map(str, value))
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"

@@ -58,17 +58,23 @@ def combination_sides(progress: Progress) -> list[Side]:
 def group_repeats(runs: Sequence[RunInfo]) -> list[str]:
     """References in which the runs with the same settings and hardware make one side.
 
-    If all are alike, the user wants to see them against each other, so each stays a side.
+    If all are alike, as before and after a change of code, their tags tell the sides apart.
+    Failing that, the user wants to see them against each other, so each stays a side.
     """
-    groups: list[list[RunInfo]] = []
-    for run in runs:
-        if group := next((group for group in groups if _alike(group[0], run)), None):
-            group.append(run)
-        else:
-            groups.append([run])
-    if len(groups) == 1:
-        return [run.id for run in runs]
-    return ["+".join(run.id for run in group) for group in groups]
+    for together in (_alike, _tagged_alike):
+        groups: list[list[RunInfo]] = []
+        for run in runs:
+            if group := next((group for group in groups if together(group[0], run)), None):
+                group.append(run)
+            else:
+                groups.append([run])
+        if len(groups) > 1:
+            return ["+".join(run.id for run in group) for group in groups]
+    return [run.id for run in runs]
+
+
+def _tagged_alike(one: RunInfo, other: RunInfo) -> bool:
+    return set(one.tags) == set(other.tags)
 
 
 def _alike(one: RunInfo, other: RunInfo) -> bool:
