@@ -13,6 +13,8 @@ from typing import IO, NamedTuple
 from pydantic import ConfigDict, TypeAdapter
 from sqlalchemy import select
 
+from stepscope.analysis.block_map import block_map_at
+from stepscope.analysis.memory import fullest_step
 from stepscope.analysis.report import run_overview
 from stepscope.analysis.summary import summarize
 from stepscope.analysis.traces.library import traces_in
@@ -32,6 +34,8 @@ from stepscope_storage.transfer import adopt, copy_run_file
 SUFFIX = ".stepscope"
 MOST_BYTES = 8 * 2**30
 MOST_TRACES = 1000
+# Past any real cache. A block map takes memory for each, however small the file.
+MOST_BLOCKS = 2**26
 
 _DATABASE = "run.db"
 # Only names of this form are ever written to disk, so none can lead out of the data folder.
@@ -111,6 +115,7 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
         summary = asdict(summarize(run, reader))
         for figures in (run.summary or {}, summary):
             TypeAdapter(dict[str, float | None], config=_WARY).validate_python(figures, strict=True)
+        _check_facts(run, reader)
         RunConfig.parse(run.config)  # the overview would pass by a setting that it does not know
         config = run_overview(store, run._replace(status="finished")).config
     except InputError as fault:
@@ -118,6 +123,16 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
     except (ValueError, TypeError, LookupError, ArithmeticError):
         raise InputError("What it records is damaged. Save the run again.") from None
     return run._replace(config=stored_config(config), summary=summary if run.summary else None)
+
+
+def _check_facts(run: RunInfo, reader: RunReader) -> None:
+    """Reads what comparisons and reports will, so that damage is met now."""
+    reader.requests()
+    reader.token_table(("token_id", "gap"))
+    if run.setup and reader.step_count() and (row := reader.step(fullest_step(reader))):
+        if run.setup.blocks > MOST_BLOCKS:
+            raise ValueError("too many blocks")
+        block_map_at(reader, run.setup, row)
 
 
 def _check_database(database: Database) -> None:
