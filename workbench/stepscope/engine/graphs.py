@@ -43,6 +43,7 @@ class GraphedForward(Forward):
         with torch.cuda.stream(stream):
             super().warm_up(progress)
         self._device.synchronize()
+        torch.cuda.empty_cache()  # the rehearsals ran outside the graphs and their pool
 
     def _rehearse(self, size: StepSize) -> None:
         self._compute(size)
