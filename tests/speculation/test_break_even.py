@@ -8,6 +8,7 @@ from stepscope.analysis.comparison.ratio import Ratio
 from stepscope.analysis.comparison.sides import find_sides
 from stepscope.analysis.comparison.wording import results_table, sentences
 from stepscope.cli.experiments import print_experiment
+from stepscope.errors import InputError
 from stepscope.experiments.break_even import (
     Curve,
     Level,
@@ -121,3 +122,8 @@ def test_the_ready_experiment_keeps_the_drafter_and_has_requests_for_every_level
     configs = [each.config for each in speculation_against_plain(settings, on_gpu).combinations()]
     assert [config.speculate for config in configs] == [None, "draft"] * 4
     assert preview(configs[-1], None, on_gpu).requests == configs[-1].concurrency
+
+
+def test_the_ready_experiment_refuses_a_drafter_that_cannot_run():
+    with pytest.raises(InputError, match="needs medusa_heads"):
+        speculation_against_plain({"speculate": "medusa"}, on_gpu=False)

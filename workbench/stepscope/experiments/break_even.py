@@ -10,6 +10,7 @@ from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_
 from stepscope.analysis.results import SPEED, TOKENS_PER_STEP
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
 from stepscope.config import ModelSettings, SpeculationSettings
+from stepscope.errors import InputError
 from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import Outcome, Progress
 
@@ -24,11 +25,14 @@ def speculation_against_plain(settings: Mapping[str, Any], on_gpu: bool) -> Plan
     base = {name: settings[name] for name in kept if name in settings}
     drafter = base.pop("speculate", None) or "ngram"
     levels = GPU_LEVELS if on_gpu else CPU_LEVELS
-    return Plan(
+    plan = Plan(
         base=base
         | {"workload": "copy-and-answer", "limit": levels[-1], "name": "When speculation pays"},
         vary={"concurrency": tuple(map(str, levels)), "speculate": ("none", drafter)},
     )
+    if error := plan.combinations()[-1].error:
+        raise InputError(error)  # or the plain half would run with nothing to compare it to
+    return plan
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from stepscope.ui.scrubber import scrubber
 from stepscope_storage.rows import StepRow
 
 HEIGHT = 400
+TOKENS_IN_HEIGHT = 150
 MOST_TOKENS_SHOWN = 5_000
 MOST_REQUESTS_NAMED = 8
 ABOUT_DEPTH = """\
@@ -91,11 +92,9 @@ def _figures(view: RunView, decoding: pd.DataFrame) -> None:
 
 
 def _answer_and_tree(view: RunView) -> None:
-    request_column, step_column = st.columns([1, 7], vertical_alignment="bottom")
-    with request_column:
-        request = _choose_request(view)
-    origins = speculation.token_origins(view.reader, request)
-    with step_column:
+    with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
+        request = _choose_request(view) if view.reader.request_count() > 1 else 0
+        origins = speculation.token_origins(view.reader, request)
         row = _choose_step(view, origins)
     if withholds_acceptance(view.run):
         _tree(view, request, row)
@@ -109,8 +108,7 @@ def _answer_and_tree(view: RunView) -> None:
 
 def _choose_request(view: RunView) -> int:
     key = f"speculation-request-{view.run.id}"
-    alone = view.reader.request_count() == 1
-    return int(st.number_input("Request", 0, key=key, disabled=alone, persist_state="session"))
+    return int(st.number_input("Request", 0, key=key, width=140, persist_state="session"))
 
 
 def _choose_step(view: RunView, origins: Sequence[Origin]) -> StepRow:
@@ -125,14 +123,15 @@ def _answer(view: RunView, request: int, origins: Sequence[Origin], step: int) -
     st.subheader("Where each token came from", anchor=False)
     drafts = sum(origin.depth > 0 for origin in origins)
     cut = f" The last {MOST_TOKENS_SHOWN:,} are shown." if len(origins) > MOST_TOKENS_SHOWN else ""
-    st.caption(
-        f":green-background[{format_count(drafts, 'accepted draft')}] and "
-        f":blue-background[{len(origins) - drafts:,} of the model's own]. "
-        f"Click one to see its step.{cut}"
+    st.markdown(
+        f":green-badge[{format_count(drafts, 'accepted draft')}] "
+        f":blue-badge[{len(origins) - drafts:,} of the model's own]"
     )
-    with st.container(border=True, height=HEIGHT, autoscroll=view.live, key="origins"):
+    scrolls = view.live or len(origins) > TOKENS_IN_HEIGHT
+    with st.container(border=True, height=HEIGHT if scrolls else "content", autoscroll=view.live):
         key = f"origins-{view.run.id}-{request}"
         clicked = coloured_answer(origins[-MOST_TOKENS_SHOWN:], step, key)
+    st.caption(f"Click a token to see its step.{cut}")
     if clicked is not None:
         select_step(clicked)
         st.rerun()
@@ -152,7 +151,7 @@ def _tree(view: RunView, request: int, row: StepRow) -> None:
             f"each column is one deeper.{window}"
         )
     # While it follows a live run, a box that fitted each tree would shake the charts below.
-    with st.container(height=HEIGHT if view.live else "content", border=False, key="draft-tree"):
+    with st.container(height=HEIGHT if view.live else "content", border=False):
         if tree:
             draft_tree(tree, show_path, key=f"tree-{view.run.id}")
 

@@ -52,8 +52,8 @@ def step_charts(view: RunView) -> None:
     selected = None if selected_step() is None else view.step
     figure = step_figure(series, view.setup, selected)
     if view.config.auto_speculate:
-        stretches = speculating_stretches(view.reader, first, end)
-        figure["layout"]["shapes"] += speculating_bands(stretches)
+        bands = speculating_bands(speculating_stretches(view.reader, first, end))
+        figure["layout"]["shapes"] += [band | {"y1": ROWS["time"][1]} for band in bands]
     if click := chart(figure, key=key, clicks=True, zooms=True):
         select_step(int(click.x))
         st.session_state["tab"] = "Step"

@@ -33,8 +33,8 @@ def break_even_button(values: Mapping[str, Any]) -> None:
     ):
         store = open_store()
         has_gpu = any(worker.gpus for worker in store.workers.alive())
-        plan = speculation_against_plain(values, has_gpu and values.get("device") != "cpu")
         with input_errors_shown():
+            plan = speculation_against_plain(values, has_gpu and values.get("device") != "cpu")
             open_page("experiments", id=start(store, plan))
 
 
