@@ -24,7 +24,7 @@ def test_a_training_outlives_the_page_and_its_heads_start_a_run(page, tiny_model
     job_id = start_training(page, tiny_model)
     page.goto("about:blank")
     page.goto(f"/medusa?id={job_id}")
-    expect(page.get_by_text("Held-out accuracy")).to_be_visible()
+    expect(page.get_by_text("Top 5")).to_be_visible()
     training = open_store().trainings.get(job_id)
     expect(page.locator(".tree .node")).to_have_count(1 + len(training.result["choices"]))
 

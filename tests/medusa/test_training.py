@@ -78,14 +78,19 @@ def test_trained_heads_do_in_the_engine_what_was_estimated(model, tmp_path, caps
 
 
 def test_paths_off_the_first_branch_leave_the_cache_right(model, tmp_path):
-    assert train(model, tmp_path / "heads", "--epochs", "10") == 0
-    settings = ANSWERS | {"temperature": 0.4, "top_k": 3, "block_size": 4}
-    plain = run_engine(model, PROMPTS[:6], **settings)
+    assert (
+        train(
+            model, tmp_path / "heads", "--epochs", "30", "--learning-rate", "0.03", "--drafts", "40"
+        )
+        == 0
+    )
+    prompts, settings = random_prompts(*[5] * 8, seed=1), ANSWERS | {"block_size": 4}
+    plain = run_engine(model, prompts, **settings)
     facts = run_engine(
-        model, PROMPTS[:6], speculate="medusa", medusa_heads=tmp_path / "heads", **settings
+        model, prompts, speculate="medusa", medusa_heads=tmp_path / "heads", **settings
     )
     assert facts.outputs == plain.outputs
-    trees = [nodes for request in range(6) for _, nodes in drafted_trees(facts, request)]
+    trees = [nodes for request in facts.ends for _, nodes in drafted_trees(facts, request)]
     paths = [[node for node, (*_, taken) in enumerate(nodes) if taken] for nodes in trees]
     assert any(len(path) > 2 and path[1] > 1 for path in paths)
 

@@ -38,5 +38,5 @@ class TrainingResult(Settings):
         return (
             f"A tree of {format_count(len(self.choices), 'draft')} gives an estimated "
             f"{self.estimated_tokens_per_step:.2f} tokens a step on the held-out answers. "
-            "That is no speed-up: a wider step costs more."
+            "The speed-up is less, because a wider step costs more."
         )

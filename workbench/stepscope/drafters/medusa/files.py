@@ -38,7 +38,7 @@ def find_files(source: str, progress: hub.Progress) -> list[Path]:
 
 def read_tensors(files: list[Path]) -> dict[str, Tensor]:
     """Those that can belong to heads, without their prefix. A whole model's others stay unread."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in files:
         try:
             tensors |= _read(file)

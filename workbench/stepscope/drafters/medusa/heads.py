@@ -46,7 +46,7 @@ class Heads:
         if projection.dim() == 3:
             return x @ projection.mT
         # As rows of one product, so that a shared projection is read once.
-        return F.linear(x.flatten(0, 1), projection).unflatten(0, x.shape[:2])
+        return F.linear(x.flatten(0, 1), projection).view(len(self), len(states), -1)
 
     def candidates(self, states: Tensor, model_projection: Tensor, count: int) -> Tensor:
         """[states, heads, count]: each head's likeliest tokens, best first."""

@@ -33,10 +33,7 @@ class SavedHeads:
     target: Checkpoint
 
     def assemble(self) -> Heads:
-        for size in ("hidden_size", "vocab_size"):
-            stated, wanted = self.config.get(size), getattr(self.target.shape, size)
-            if stated not in (None, wanted):
-                self._refuse(f"their {size} is {stated!r}, not {wanted}")
+        self._check_config()
         heads, layers = self._counts()
         size, spelled = self.target.shape.hidden_size, VLLM_LAYER if self._vllm else ORIGINAL_LAYER
         names = [spelled.format(head=h, layer=n) for n in range(layers) for h in range(heads)]
@@ -56,6 +53,12 @@ class SavedHeads:
     @property
     def _vllm(self) -> bool:
         return any(name.startswith("blocks.") for name in self.tensors)
+
+    def _check_config(self) -> None:
+        for size in ("hidden_size", "vocab_size"):
+            stated, wanted = self.config.get(size), getattr(self.target.shape, size)
+            if stated not in (None, wanted):
+                self._refuse(f"their {size} is {stated!r}, not {wanted}")
 
     def _counts(self) -> tuple[int, int]:
         """Of heads and of layers, from the tensors: published configs understate them."""

@@ -88,7 +88,9 @@ def _loss_card(training: Training) -> None:
         showlegend=True,
     )
     for head, losses in enumerate(heads):
-        figure.add_trace(go.Scatter(x=epochs, y=losses, name=f"Head {head}", yhoverformat=".2f"))
+        figure.add_trace(
+            go.Scatter(x=epochs, y=losses, mode="lines", name=f"Head {head}", yhoverformat=".2f")
+        )
     with st.container(border=True):
         st.subheader("Training loss", anchor=False)
         chart(figure, key=f"loss-{training.job.id}")
