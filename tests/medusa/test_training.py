@@ -10,10 +10,11 @@ from stepscope.api import run_here
 from stepscope.cli import main
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.training.examples import NO_TARGET, split_examples
+from stepscope.training.examples import NO_TARGET, Examples, split_examples
+from stepscope.training.fitting import fit_heads
 from stepscope.training.jobs import submit_training
 from stepscope.training.output import save_folder
-from stepscope.training.settings import TrainingSettings, answering_config, default_prompts
+from stepscope.training.settings import Recipe, TrainingSettings, answering_config, default_prompts
 from stepscope.training.transcripts import Transcript
 from stepscope.worker import training as worker
 from stepscope.worker.training_job import TrainingJob
@@ -114,7 +115,14 @@ def test_head_k_learns_the_token_k_plus_one_after_the_next_and_no_prompt_is_on_b
     repeated = [Transcript((n % 2,), [n % 2, 11, 12], torch.zeros(3, 1)) for n in range(6)]
     training, held_out = split_examples(repeated, heads=2, seed=0)
     assert training.lengths == held_out.lengths == [3, 3, 3]
+    assert training.prompts == held_out.prompts == 1
     assert training.targets[:3].tolist() == [[11, 12], [12, NO_TARGET], [NO_TARGET] * 2]
+
+
+def test_a_single_batch_teaches_something():
+    examples = Examples(torch.eye(2), torch.tensor([[1], [0]]), [2], 1)
+    heads = fit_heads(examples, torch.eye(2), Recipe(heads=1, epochs=1), 0, lambda *_: None)
+    assert heads.weights.any()
 
 
 def test_the_default_prompts_need_no_workload(model, tmp_path):

@@ -20,6 +20,8 @@ class Examples(NamedTuple):
     """[tokens, heads]; NO_TARGET past the answer's end."""
     lengths: list[int]
     """Of each answer."""
+    prompts: int
+    """Distinct ones: a repeat or a later turn adds none."""
 
 
 def split_examples(
@@ -47,4 +49,5 @@ def _examples(transcripts: list[Transcript], heads: int) -> Examples:
         torch.cat([each.states for each in transcripts]),
         torch.cat([tokens.unfold(0, heads, 1) for tokens in following]),
         [len(each.tokens) for each in transcripts],
+        len({each.opening for each in transcripts}),
     )

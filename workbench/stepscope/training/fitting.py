@@ -34,12 +34,15 @@ def fit_heads(
     )
     optimizer = torch.optim.Adam([heads.weights, heads.biases], fused=True)
     discounts = HEAD_DISCOUNT ** torch.arange(1, recipe.heads + 1, device=device)
+    before = 0.0
     for done, rows in _batches(len(targets), recipe.epochs, seed):
         logits = heads.logits(examples.states[rows].to(projection), projection)
         losses = _losses(logits, targets[rows].T.to(device))
         if not losses.isfinite().all():
             raise InputError("The training loss is no longer a number. Lower learning_rate.")
-        optimizer.param_groups[0]["lr"] = recipe.learning_rate * _schedule(done)
+        # At the batch's midpoint, because the schedule is 0 at both ends.
+        optimizer.param_groups[0]["lr"] = recipe.learning_rate * _schedule((before + done) / 2)
+        before = done
         optimizer.zero_grad()
         (losses @ discounts).backward()
         optimizer.step()

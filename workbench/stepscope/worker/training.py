@@ -59,9 +59,9 @@ def _train(
         accuracies=accuracies,
         choices=choices,
         estimated_tokens_per_step=measuring.replayed_tokens_per_step(ranks, held_out, choices),
-        training_prompts=len(training.lengths),
+        training_prompts=training.prompts,
         training_tokens=len(training.states),
-        held_out_prompts=len(held_out.lengths),
+        held_out_prompts=held_out.prompts,
         held_out_tokens=len(held_out.states),
     )
     report_or_stop(job, "Saving")
