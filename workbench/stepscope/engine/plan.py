@@ -92,6 +92,21 @@ class Plan:
         self.spans += (sequence.row, start, count, self.tokens)
         self.tokens += count
 
+    def extend_steady(self, sequences: list[Sequence]) -> None:
+        """As `extend` by one token each, in bulk: most of most steps is this."""
+        count, first = len(sequences), len(self.sequences)
+        spans = [1] * (4 * count)
+        spans[::4] = [sequence.row for sequence in sequences]
+        spans[1::4] = [sequence.computed for sequence in sequences]
+        spans[3::4] = range(self.tokens, self.tokens + count)
+        for sequence in sequences:
+            sequence.computed = known = sequence.known
+            sequence.known = known + 1
+        self.spans += spans
+        self.sequences += sequences
+        self.drawing += range(first, first + count)
+        self.tokens += count
+
     def attach(self, trees: dict[int, Tree]) -> None:
         """Lengthen spans by their trees' drafts. With none at all, the step stays a plain one."""
         self.drafted_tokens = sum(len(tree.tokens) - 1 for tree in trees.values())

@@ -32,6 +32,7 @@ class Scheduler:
         self._cache = cache
         self._rows = list(reversed(range(cache.max_batch)))
         self._drawn: list[Sequence] = []
+        """Those of the last step that drew a token and may have cache to give up."""
         self._batch_places = 0
 
         # Megatron's reserve: enough blocks for the oldest few to reach the greatest length.
@@ -73,7 +74,6 @@ class Scheduler:
             self._admit_waiting(plan)
         if add_drafts:
             add_drafts(plan)
-        self._drawn = [plan.sequences[place] for place in plan.drawing]
         plan.block_events = self.pool.drain_events()
         plan.occupancy = self._occupancy(plan)
         return plan
@@ -93,21 +93,31 @@ class Scheduler:
         self.pool.truncate(sequence, self._cache.blocks_for(sequence.computed))
 
     def _continue_running(self, plan: Plan) -> None:
-        budget, block_size = self._cache.step_tokens, self._cache.block_size
-        prefix_cache = self._config.prefix_cache
+        steady = []
         for sequence in self.running:  # evictions shorten the list's tail
-            count = sequence.known - sequence.computed
-            if count > budget:
-                count = budget
+            if sequence.computed < sequence.steady_until:
+                steady.append(sequence)
+                continue
+            budget = self._cache.step_tokens - plan.tokens - len(steady)
+            count = min(sequence.known - sequence.computed, budget)
             end = sequence.computed + count
-            if end > len(sequence.blocks) * block_size and not self._grow(plan, sequence, end):
-                if not sequence.paused:
-                    break  # it evicted itself, being the last
-                count = 0
-            plan.extend(sequence, count)
-            budget -= count
-            if prefix_cache and end >= (sequence.published + 1) * block_size:
-                self._publish(sequence)
+            if end <= len(sequence.blocks) * self._cache.block_size or self._grow(
+                plan, sequence, end
+            ):
+                self._extend(plan, sequence, count)
+            elif sequence.paused:  # or else it evicted itself
+                plan.extend(sequence, 0)
+        plan.extend_steady(steady)
+
+    def _extend(self, plan: Plan, sequence: Sequence, count: int) -> None:
+        draws = sequence.computed + count == sequence.known
+        plan.extend(sequence, count)
+        self._publish(sequence)
+        if draws:
+            self._drawn.append(sequence)
+            # Its last step must come this way too, so that it is dismissed in time.
+            room = len(sequence.blocks) * self._cache.block_size
+            sequence.steady_until = min(room, sequence.final_length - 2)
 
     def _grow(self, plan: Plan, sequence: Sequence, tokens: int) -> bool:
         """Find blocks for the running sequence's first `tokens`, or else pause or evict it."""
@@ -189,8 +199,7 @@ class Scheduler:
 
         count = min(sequence.known - sequence.computed, self._cache.step_tokens - plan.tokens)
         self._take_blocks(plan, sequence, sequence.computed + count, first_new=0)
-        plan.extend(sequence, count)
-        self._publish(sequence)
+        self._extend(plan, sequence, count)
 
     def _take_blocks(self, plan: Plan, sequence: Sequence, tokens: int, first_new: int) -> None:
         for _ in range(len(sequence.blocks), self._cache.blocks_for(tokens)):

@@ -32,6 +32,8 @@ class Sequence:
     """Its row in the device's tables while it is admitted."""
     blocks: list[int] = field(default_factory=list)
     paused: bool = False
+    steady_until: int = 0
+    """While `computed` is below this, a step adds one token and needs no block and no decision."""
     published: int = 0
     """How many of its blocks the prefix cache has been offered."""
     _keys: list[bytes] = field(default_factory=list)
@@ -52,4 +54,4 @@ class Sequence:
     def discard_cache(self) -> None:
         self.discarded = max(self.discarded, self.computed)
         self.decodes_from = max(self.decodes_from, self.computed)
-        self.computed = self.drafter_computed = self.published = 0
+        self.computed = self.drafter_computed = self.steady_until = self.published = 0
