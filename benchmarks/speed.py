@@ -101,8 +101,9 @@ def generate() -> None:
     for model in (SMALL, LARGE):
         twin = peers.transformers_twin(product.one_stream(model))
         peers.generate_rate(twin, prompt, 4, 1)
-        eager = peers.generate_rate(twin, prompt, tokens, 1)
-        row(f"transformers `generate`, {model}", f"{eager:.0f} tokens/s")
+        for call in ("first", "second"):
+            eager = peers.generate_rate(twin, prompt, tokens, 1)
+            row(f"transformers `generate`, {model}, {call} call", f"{eager:.0f} tokens/s")
         # The median of three leaves out the call that compiles.
         compiled = peers.generate_rate(twin, prompt, tokens, 3, cache_implementation="static")
         row("– static cache, compiled", f"{compiled:.0f} tokens/s")
