@@ -22,7 +22,7 @@ from stepscope_storage.rows import RunSetup, StepRow
 
 ROLLUP_STEPS = 128
 Json = JSON(none_as_null=True)
-_SETUP_KEYS = {field.name for field in fields(RunSetup)}
+_SETUP_KEYS = [field.name for field in fields(RunSetup)]
 
 
 class SetupJson(TypeDecorator[RunSetup]):
@@ -34,7 +34,10 @@ class SetupJson(TypeDecorator[RunSetup]):
 
     def process_result_value(self, value: Any, dialect: Dialect) -> RunSetup | None:
         """A newer version that shares the folder may have kept more."""
-        return RunSetup(**{key: value[key] for key in _SETUP_KEYS & set(value)}) if value else None
+        if not value:
+            return None
+        # Our own keys are interned, unlike the JSON's, and so match the parameters far sooner.
+        return RunSetup(**{key: value[key] for key in _SETUP_KEYS if key in value})
 
 
 def _key(name: str, kind: Any = Integer) -> Column[Any]:

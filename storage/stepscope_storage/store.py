@@ -11,6 +11,7 @@ from sqlalchemy import Connection, delete, select, update
 
 from stepscope_storage.batches import describe
 from stepscope_storage.catalog import open_catalog
+from stepscope_storage.collector import collector_paused
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.errors import StoreError
 from stepscope_storage.owners import Owners
@@ -77,7 +78,7 @@ class Store:
             query = query.where(runs.c.status == status)
         if experiment_id is not None:
             query = query.where(runs.c.experiment_id == experiment_id)
-        with self.catalog.read() as connection:
+        with self.catalog.read() as connection, collector_paused():
             return list(map(RunInfo._make, connection.execute(query.limit(limit)).all()))
 
     def device_holders(self) -> list[RunInfo]:

@@ -8,6 +8,7 @@ import pytest
 from stepscope import RunConfig
 from stepscope.cli import COMMANDS, main
 from stepscope.cli.flags import add_settings, command_line, config_from, flag
+from stepscope.errors import InputError
 
 
 def parse(words):
@@ -39,6 +40,19 @@ def test_the_command_line_of_a_config_gives_that_config(settings):
 def test_the_command_line_names_only_what_differs():
     config = RunConfig(prompts="Why?", max_tokens=5, cache="dynamic")
     assert command_line(config) == "stepscope run 'Why?' --max-tokens 5"
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("1.5GiB", 3 * 2**29), (" .5 kib ", 512), ("2MB", 2 * 10**6), ("4096", 4096)]
+)
+def test_a_size_is_read_with_its_unit(text, size):
+    assert parse(["x", "--kv-memory", text]).kv_memory == size
+
+
+@pytest.mark.parametrize("text", ["1,5GiB", "1,000,000", "1.GiB", "1.000.000", "1GiB 512MiB"])
+def test_a_size_is_never_read_in_part(text):
+    with pytest.raises(InputError, match=r"kv_memory cannot be .* like 512MiB or 1\.5GiB"):
+        parse(["x", "--kv-memory", text])
 
 
 def help_text(capsys, *command):

@@ -49,6 +49,13 @@ def _step_window(value: Any) -> Any:
     raise ValueError(f"profile cannot be {value!r}. Write FIRST:END; 10:14 is steps 10 to 13.")
 
 
+def _whole_size(value: Any) -> Any:
+    """ByteSize ignores what follows the first odd character: it takes 1,5GiB for one byte."""
+    if isinstance(value, str) and not re.fullmatch(r"(\d*\.)?\d[\d_]*\s*[A-Za-z]*", value.strip()):
+        raise ValueError(f"kv_memory cannot be {value!r}. Write it like 512MiB or 1.5GiB.")
+    return value
+
+
 def _anchored(name: str) -> str:
     """A file or folder gets its full path: a worker, or a repeat of a run, may start elsewhere."""
     path = os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
@@ -119,7 +126,9 @@ class CacheSettings(Settings):
     kv_tokens: PositiveInt | None = Field(
         None, description="Capacity in tokens (default: fits the workload and the free memory)."
     )
-    kv_memory: ByteSize | None = Field(None, gt=0, description="Capacity in bytes, such as 2GiB.")
+    kv_memory: Annotated[ByteSize | None, Field(gt=0), BeforeValidator(_whole_size)] = Field(
+        None, description="Capacity in bytes, such as 2GiB."
+    )
     block_size: PositiveInt = Field(16, description="Tokens in a block of the dynamic cache.")
     max_length: PositiveInt | None = Field(
         None,

@@ -1,6 +1,9 @@
 """A run in a few words, for headings and lists. All of it is plain text, and may be users'."""
 
+from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import PurePath
+from typing import Any
 
 from stepscope.analysis.units import format_count
 from stepscope_storage.records import RunInfo
@@ -17,7 +20,7 @@ def run_title(run: RunInfo) -> str:
 
 def _subject(run: RunInfo) -> str:
     if workload := run.config["workload"]:
-        return PurePath(workload).name
+        return _last_part(workload)
     requests = run.config["requests"] or [{"prompt": text} for text in run.config["prompts"]]
     if len(requests) == 1:
         messages = requests[0].get("messages")
@@ -26,9 +29,17 @@ def _subject(run: RunInfo) -> str:
     return format_count(len(requests), "request")
 
 
-def model_label(run: RunInfo) -> str:
-    name = PurePath(run.config["model"]).name or run.config["model"]
-    return f"{name} (random weights)" if run.config["random_weights"] else str(name)
+def model_label(config: Mapping[str, Any], *, in_full: bool = False) -> str:
+    """The last part of the model's hub id or folder, unless it is wanted in full."""
+    model: str = config["model"]
+    name = model if in_full else _last_part(model) or model
+    return f"{name} (random weights)" if config["random_weights"] else name
+
+
+@lru_cache
+def _last_part(path: str) -> str:
+    """A long list names the same few again and again, and paths are slow to parse."""
+    return PurePath(path).name
 
 
 def path_label(setup: RunSetup) -> str:

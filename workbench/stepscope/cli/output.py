@@ -15,7 +15,13 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _escaped(text, "\\x{:02x}")
+
+
+def _escaped(text: str, spelling: str) -> str:
+    if text.isprintable():  # as nearly all is, and this is far quicker than the search
+        return text
+    return _CONTROL.sub(lambda match: spelling.format(ord(match[0])), text)
 
 
 def one_line(text: str, width: int) -> str:
@@ -36,7 +42,7 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 def print_json(document: Any, exclude: set[str] | None = None) -> None:
     """Takes dataclasses and pydantic models too. NaN and infinities become null."""
     text = to_json(document, exclude=exclude, inf_nan_mode="null").decode()
-    print(_CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text))
+    print(_escaped(text, "\\u{:04x}"))
 
 
 def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] | None = None) -> None:

@@ -15,6 +15,7 @@ from stepscope.analysis.units import format_number
 from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table
 from stepscope.errors import InputError
 from stepscope.store import open_store
+from stepscope_storage.collector import collector_paused
 from stepscope_storage.records import RunInfo, Status
 from stepscope_storage.store import Store
 
@@ -40,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
 
 
+@collector_paused()
 def execute(args: argparse.Namespace) -> int:
     if args.limit is not None and args.limit < 1:
         raise InputError(f"limit cannot be {args.limit}. Give 1 or more.")
@@ -71,7 +73,7 @@ def _row(store: Store, run: RunInfo) -> tuple[str, ...]:
         run.id,
         time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created_at)),
         run.status,
-        model_label(run),
+        model_label(run.config),
         run.config["cache"],
         f"{summary['output_tokens']:,}",
         format_number(summary["output_tokens_per_s"]),

@@ -3,6 +3,7 @@
 import argparse
 from statistics import fmean
 
+from stepscope.analysis.naming import model_label
 from stepscope.analysis.report import RequestReport, RunOverview, RunReport, run_report
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD
 from stepscope.analysis.summary import Summary
@@ -30,10 +31,6 @@ def execute(args: argparse.Namespace) -> int:
     if report.error:
         print(f"\nError: {printable(report.error)}")
     return DONE
-
-
-def model_label(run: RunOverview) -> str:
-    return run.config.model + (" (random weights)" if run.config.random_weights else "")
 
 
 def closing_line(run: RunOverview) -> str:
@@ -76,7 +73,7 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Tags", ", ".join(run.tags)),
         ("Notes", run.notes),
         ("Command", one_line(command_line(run.config), COMMAND_WIDTH)),
-        ("Model", model_label(run)),
+        ("Model", model_label(dict(run.config), in_full=True)),
         (
             "Device",
             f"{setup.device}, {setup.dtype}, {setup.attention} attention" if setup else None,

@@ -48,5 +48,5 @@ def show_recent_runs() -> None:
 
 def _facts(run: RunInfo) -> list[str]:
     rate = (run.summary or {}).get("output_tokens_per_s")
-    facts = [model_label(run), f"cache: {run.config['cache']}"]
+    facts = [model_label(run.config), f"cache: {run.config['cache']}"]
     return [*facts, f"{format_number(rate)} tokens/s"] if rate else facts

@@ -27,7 +27,7 @@ def status_badge(run: RunInfo) -> None:
 def run_heading(run: RunInfo) -> None:
     st.title(literal(run_title(run)), anchor=False)
     cache = run.config["cache"]
-    facts = [model_label(run), "no cache" if cache == "none" else f"{cache} cache"]
+    facts = [model_label(run.config), "no cache" if cache == "none" else f"{cache} cache"]
     if run.setup:
         facts += [run.setup.dtype, path_label(run.setup)]
     with st.container(horizontal=True, vertical_alignment="center", key="run-status"):

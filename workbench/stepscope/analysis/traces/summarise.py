@@ -1,9 +1,7 @@
 """From a trace file to its summary."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, mode
 
@@ -16,6 +14,7 @@ from stepscope.analysis.traces.reading import Progress, no_progress
 from stepscope.analysis.traces.records import KernelRow, MemoryCurve, Step, TraceSummary
 from stepscope.analysis.traces.steps import COLLECT_LABEL, StepRange, find_steps, labelled_ranges
 from stepscope.analysis.traces.work import KernelRun, Work, work_by_step
+from stepscope_storage.collector import collector_paused
 
 READING_SHARE = 0.5
 ASSIGNED_SHARE = 0.85
@@ -23,19 +22,7 @@ WAIT_LABEL = "wait for requests"
 MEMORY_BUCKETS = 500
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Millions of objects are made and none is garbage, so collections would only cost time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def summarise(path: Path, progress: Progress = no_progress) -> TraceSummary:
     events = read_events(path, lambda done: progress(done * READING_SHARE))
     source, ranges = find_steps(events)
