@@ -5,6 +5,7 @@ import pytest
 from engine_runs import random_prompts, run_engine
 from medusa_heads import save_trainer_heads
 from stepscope.analysis.block_map import BlockMap
+from stepscope.engine.switch import Switch
 from tiny_models import save_tiny_model
 
 SHARED = random_prompts(16, seed=1)[0]
@@ -39,6 +40,16 @@ def drafter(request, model, tmp_path):
     return {"speculate": request.param, "lookahead": "6,4,6", **sources}
 
 
+@pytest.fixture(autouse=True)
+def restless_switch(monkeypatch):
+    """The automatic mode changes every third step, whatever the clock says."""
+
+    def observe(switch, row, speculated):
+        switch.on = row.step // 3 % 2 == 0
+
+    monkeypatch.setattr(Switch, "observe", observe)
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_drafters_give_the_tokens_of_plain_decoding(model, plain, drafter, schedule):
     settings, expected = plain
@@ -47,7 +58,7 @@ def test_drafters_give_the_tokens_of_plain_decoding(model, plain, drafter, sched
     for index in facts.ends:
         scores = [token.logprob for token in expected.tokens(index)]
         assert [token.logprob for token in facts.tokens(index)] == pytest.approx(scores, abs=1e-4)
-    if schedule == "automatic":  # which mode wins depends on the clock, but both get a trial
+    if schedule == "automatic":
         assert {record.drafts is None for record in facts.records} == {True, False}
     else:
         assert sum(step.accepted_tokens for step in facts.steps) > 0
