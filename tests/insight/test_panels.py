@@ -1,9 +1,11 @@
 """The run page's panels, in Chromium."""
 
+from dataclasses import replace
+
 import pytest
 from playwright.sync_api import expect
 
-from recorded_runs import record, record_run, step_row
+from recorded_runs import SETUP, record, record_run, step_row
 from stepscope.store import open_store
 from stepscope_storage.rows import BlockChange, RequestRow, StepRecord
 
@@ -50,6 +52,25 @@ def test_scrubbing_redraws_the_map(page):
 
     page.get_by_role("button", name="Fullest step").click()
     expect(page.get_by_text("Blocks at step 1")).to_be_visible()
+
+
+def test_a_large_map_names_the_block_under_the_pointer(page):
+    def write(sink):
+        sink.add_request(RequestRow(0, None, "Hello", [1], {"max_tokens": 9}))
+        cache = {"kv_capacity_tokens": 32_768, "kv_allocated_tokens": 16, "kv_filled_tokens": 3}
+        row = step_row(0, step_ms=1.0, time_s=1.0, memory_bytes=2**30, **cache)
+        sink.add_step(StepRecord(row, [0, 0, 3], [BlockChange.TAKE, 0, 0, 1050], []))
+
+    page.goto(f"/run?id={record(write, setup=replace(SETUP, blocks=2048))}")
+    chart = plot(page, "block-map")
+    cells = chart.locator(".nsewdrag")
+    cells.scroll_into_view_if_needed()
+    box, columns, rows = cells.bounding_box(), 64, 32
+    for block, words in (1050, "request 0, 3/16 filled"), (1051, "free"):
+        row, column = divmod(block, columns)
+        x, y = (column + 0.5) / columns * box["width"], (row + 0.5) / rows * box["height"]
+        page.mouse.move(box["x"] + x, box["y"] + y, steps=3)
+        expect(chart.locator(".hoverlayer")).to_have_text(f"Block {block:,}: {words}")
 
 
 def test_clicking_a_step_gives_its_cause(page):

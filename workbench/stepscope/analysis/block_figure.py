@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
@@ -44,11 +45,16 @@ def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
 
 
 def block_map_spec(blocks: BlockMap, *, grouped: bool = False) -> dict[str, Any]:
-    """The same as a plain dict, for scrubbing: a Figure copies its words one by one, and often."""
+    """The same as a plain dict for the page's chart, which lets a grid send each phrase once."""
     figure, words = _draw(blocks, grouped)
     spec: dict[str, Any] = figure.to_dict()
-    spec["data"][0]["text"] = words.tolist()
+    spec["data"][0]["text"] = words.tolist() if words.ndim == 1 else _as_phrases(words)
     return spec
+
+
+def _as_phrases(grid: NDArray[np.object_]) -> dict[str, Any]:
+    picks, phrases = pd.factorize(grid.ravel())
+    return {"phrases": phrases.tolist(), "picks": picks.reshape(grid.shape).tolist()}
 
 
 def _draw(blocks: BlockMap, grouped: bool) -> tuple[go.Figure, NDArray[np.object_]]:
@@ -138,7 +144,7 @@ def _label(blocks: BlockMap, block: int, *, roomy: bool) -> str:
 
 
 def _descriptions(blocks: BlockMap) -> NDArray[np.object_]:
-    """By block. Brief, since a large map sends 50,000 of them."""
+    """By block."""
     words: NDArray[np.object_] = np.array(["free", "cached"], object)[blocks.cached.astype(int)]
     held = np.flatnonzero(blocks.holders)
     facts = np.column_stack([blocks.owner, blocks.holders, blocks.fill])[held].tolist()
@@ -160,7 +166,7 @@ def _tiles(blocks: BlockMap, order: Ints, columns: int) -> go.Heatmap:
         z=_grid(shades[order].astype(np.uint8), columns, 0),
         x0=0.5,
         dx=1,
-        customdata=_grid(order, columns, blocks.blocks),
+        customdata=_grid(order.astype(np.min_scalar_type(blocks.blocks)), columns, blocks.blocks),
         hovertemplate=_HOVER,
         showscale=False,
         xgap=gap,

@@ -31,6 +31,7 @@ def chart(
 
     With `clicks`, a click on a point reruns the script and is returned, once.
     With `zooms`, zooming reruns it too, so that it can draw what `zoomed_range` asks for.
+    A heatmap's `text` may be `{"phrases": [...], "picks": rows of places in that list}`.
     """
     events = _mount(
         key=key,

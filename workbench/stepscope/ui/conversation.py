@@ -11,6 +11,7 @@ from stepscope.ui.links import open_page
 from stepscope.ui.run_view import RunView
 from stepscope.ui.text import literal, show_error
 from stepscope_storage import schema
+from stepscope_storage.reader import RunReader
 from stepscope_storage.rows import FinishReason, RequestEnd, RequestRow
 
 HEIGHT = 470
@@ -25,7 +26,7 @@ ENDINGS: dict[FinishReason, str] = {
 
 
 def conversation(view: RunView) -> None:
-    count = view.reader.request_count()
+    count = view.read(RunReader.request_count)
     index = _choose_request(view, count) if count > 1 else 0
     with st.container(border=True, height=HEIGHT, autoscroll=view.live, key="conversation"):
         if not (requests := view.reader.requests(index, index + 1)):

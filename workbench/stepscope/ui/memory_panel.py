@@ -26,7 +26,7 @@ PARTS = {
 
 
 def memory_panel(view: RunView) -> None:
-    row = scrubber(view, "memory", "Fullest step", lambda: fullest_step(view.reader))
+    row = scrubber(view, "memory", "Fullest step", lambda: view.read(fullest_step))
     _usage(view.setup, row)
     with st.container(horizontal=True, vertical_alignment="bottom"):
         st.subheader(f"Blocks at step {row.step:,}", anchor=False)
@@ -113,7 +113,7 @@ def _account_figure(account: MemoryAccount) -> go.Figure:
     """The pool has a bar of its own, since beside the weights it is often a sliver."""
     figure = figures.base_figure(
         290,
-        margin={"t": 4},
+        margin={"t": 4, "r": 148, "b": 24},
         barmode="stack",
         barnorm="fraction",
         legend={

@@ -1,7 +1,9 @@
 """What each part of the run page is given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 from stepscope.config import RunConfig
 from stepscope.store import known_config, open_store
@@ -10,6 +12,9 @@ from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RunSetup
 from stepscope_storage.store import Store
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,19 @@ class RunView:
     @cached_property
     def config(self) -> RunConfig:
         return known_config(self.run)
+
+    def read(
+        self, query: Callable[[RunReader, *Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """`query(reader, *arguments)`. Once the run has ended it is kept, so do not change it."""
+        if self.live:
+            return query(self.reader, *arguments)
+        return cast(Result, _kept(query, self.reader, *arguments))
+
+
+@lru_cache(maxsize=64)
+def _kept(query: Callable[..., Any], *arguments: Any) -> Any:
+    return query(*arguments)
 
 
 @lru_cache(maxsize=16)

@@ -54,7 +54,10 @@ def serve(host: str = DEFAULT_HOST, port: int = DEFAULT_PORT) -> None:
     with _listen(host, port) as listener, suppress(KeyboardInterrupt):
         app = st.App(**prepare_app(host))
         print(f"Stepscope is at {_address(host, listener)} (Ctrl-C stops it)", flush=True)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
+        # Compressing a large chart takes longer than sending it.
+        config = uvicorn.Config(
+            app, log_level="warning", timeout_graceful_shutdown=2, ws_per_message_deflate=False
+        )
         uvicorn.Server(config).run([listener])
 
 

@@ -48,7 +48,7 @@ def step_charts(view: RunView) -> None:
     key = f"steps-{view.run.id}"
     left, right = zoomed_range(key) or (0, view.steps)
     first, end = math.floor(left), min(math.ceil(right) + 1, view.steps)
-    series = step_series(view.reader, MEASURES, first, end)
+    series = view.read(step_series, MEASURES, first, end)
     selected = None if selected_step() is None else view.step
     figure = step_figure(series, view.setup, selected)
     if view.config.auto_speculate:
@@ -77,7 +77,8 @@ def step_figure(series: pd.DataFrame, setup: RunSetup, selected: int | None) -> 
     layout = {
         "template": look.TEMPLATE,
         "height": HEIGHT,
-        "margin": {"l": 48},
+        # Room for the labels from the start: to widen a margin, Plotly draws everything twice.
+        "margin": {"l": 48, "t": 40, "b": 52},
         "hovermode": "x unified",
         "hoversubplots": "axis",
         "hoverdistance": -1,

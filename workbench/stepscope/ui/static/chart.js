@@ -40,6 +40,19 @@ function themed(layout, { color, family, muted, background, border }) {
   };
 }
 
+function spelledOut(trace) {
+  const { phrases, picks } = trace.text ?? {};
+  return picks ? { ...trace, text: picks.map((row) => row.map((pick) => phrases[pick])) } : trace;
+}
+
+// Charts take turns, a frame each, so that one shows without waiting for those after it.
+function inTurn(draw) {
+  window.chartTurns = Promise.resolve(window.chartTurns)
+    .then(() => new Promise(requestAnimationFrame))
+    .then(draw)
+    .catch(reportError);
+}
+
 class Chart {
   constructor(element) {
     this.element = element;
@@ -70,11 +83,15 @@ class Chart {
     });
   }
 
-  // One draw a frame, of the newest figure: a slow browser skips figures and never falls behind,
+  // Only the newest figure is drawn: a slow browser skips figures and never falls behind,
   // and a hidden tab draws none.
   schedule() {
-    cancelAnimationFrame(this.frame);
-    this.frame = requestAnimationFrame(() => this.draw());
+    if (this.waiting) return;
+    this.waiting = true;
+    inTurn(() => {
+      this.waiting = false;
+      this.draw();
+    });
   }
 
   draw() {
@@ -83,7 +100,7 @@ class Chart {
     const theme = themeOf(this.element);
     if (this.drawn === theme.color + figure) return;
     const { data, layout } = JSON.parse(figure);
-    Plotly.react(this.element, data, themed(layout, theme), CONFIG);
+    Plotly.react(this.element, data.map(spelledOut), themed(layout, theme), CONFIG);
     if (!this.drawn) {
       this.element.on("plotly_click", ({ points }) => this.reportClick(points[0]));
       this.element.on("plotly_relayout", () => this.reportZoom());
