@@ -34,7 +34,7 @@ from recorded_runs import SETUP, record, step_row
 BLOCKS, BLOCK_SIZE, BATCH, IN_FLIGHT, MAX_LENGTH = 50_000, 16, 16, 20, 8192
 SYSTEM_PROMPT = list(range(512))
 SPIKE_MS, SPIKES = 500.0, 5
-OPENINGS, SCRUBS = 3, 15
+OPENINGS, SCRUBS, SHORT_STEPS = 3, 15, 100
 CACHE = CachePlan(BLOCK_SIZE, BLOCKS, MAX_LENGTH, BATCH, 4096, SETUP.kv_bytes_per_token, "")
 LONG_SETUP = replace(SETUP, blocks=BLOCKS, max_length=MAX_LENGTH, max_batch=BATCH, step_tokens=4096)
 MEMORY_BYTES = SETUP.weight_bytes + CACHE.kv_bytes + 2**28
@@ -131,10 +131,22 @@ def seconds_until(page, action, condition):
     return time.perf_counter() - began
 
 
+DRAWN = f"{plot('steps')}?.data && {plot('block-map')}?.data"
+
+
 def open_run(page, run_id):
     """From asking for its address until the step charts and the map are both drawn."""
-    drawn = f"{plot('steps')}?.data && {plot('block-map')}?.data"
-    return seconds_until(page, lambda: page.goto(f"/run?id={run_id}", wait_until="commit"), drawn)
+    return seconds_until(page, lambda: page.goto(f"/run?id={run_id}", wait_until="commit"), DRAWN)
+
+
+def follow_link(page, steps):
+    """The same from a click on the first screen, in a tab that has drawn a chart before."""
+    page.get_by_role("link", name="New run").click()
+    link = page.get_by_role("link", name=f"{steps:,} steps", exact=True)
+    link.wait_for()
+    page.wait_for_function(f"!{plot('steps')} && !{plot('block-map')}")
+    link.hover()
+    return seconds_until(page, link.click, DRAWN)
 
 
 def scrub(page, step):
@@ -159,7 +171,7 @@ def report(what, seconds):
 
 def measure(folder, steps):
     os.environ["STEPSCOPE_HOME"] = str(folder / "home")
-    run_id = long_run(steps)
+    run_id, short_id = long_run(steps), long_run(SHORT_STEPS)
     with (
         serving(folder) as server,
         sync_playwright() as playwright,
@@ -177,6 +189,10 @@ def measure(folder, steps):
         assert found == spikes(steps), found
         targets = random.Random(0).sample(range(steps), SCRUBS)
         report("Scrubbing", [scrub(page, step) for step in targets])
+        # Where an opening's time goes: what any run costs, and what is left without a reload.
+        short = [open_run(page, short_id) for _ in range(OPENINGS)]
+        report(f"Opening a run of {SHORT_STEPS} steps", short)
+        report("Opening by a link", [follow_link(page, steps) for _ in range(OPENINGS)])
 
 
 if __name__ == "__main__":
