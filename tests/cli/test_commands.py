@@ -139,8 +139,6 @@ def test_ctrl_c_cancels_the_run_and_keeps_it_whole(tiny_run):
         words,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        # A shell's background jobs inherit an order to ignore Ctrl-C.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         (running,) = eventually(open_store().runs)
         eventually(open_store().reader(running.id).step_count)
