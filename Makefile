@@ -7,9 +7,11 @@ BIN := $(VENV)/bin
 run: $(VENV)/.run
 	$(BIN)/stepscope $(ARGS)
 
-# One thread a process: the tests run side by side, and their tensors are tiny.
+# One thread a process: the tests run side by side, and their tensors are tiny. A browser test
+# keeps a server, a worker and Chromium busy, so those take turns.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not browser" --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m browser
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

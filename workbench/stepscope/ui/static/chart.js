@@ -45,14 +45,6 @@ function spelledOut(trace) {
   return picks ? { ...trace, text: picks.map((row) => row.map((pick) => phrases[pick])) } : trace;
 }
 
-// Charts take turns, a frame each, so that one shows without waiting for those after it.
-function inTurn(draw) {
-  window.chartTurns = Promise.resolve(window.chartTurns)
-    .then(() => new Promise(requestAnimationFrame))
-    .then(draw)
-    .catch(reportError);
-}
-
 class Chart {
   constructor(element) {
     this.element = element;
@@ -83,15 +75,11 @@ class Chart {
     });
   }
 
-  // Only the newest figure is drawn: a slow browser skips figures and never falls behind,
+  // One draw a frame, of the newest figure: a slow browser skips figures and never falls behind,
   // and a hidden tab draws none.
   schedule() {
-    if (this.waiting) return;
-    this.waiting = true;
-    inTurn(() => {
-      this.waiting = false;
-      this.draw();
-    });
+    cancelAnimationFrame(this.frame);
+    this.frame = requestAnimationFrame(() => this.draw());
   }
 
   draw() {
