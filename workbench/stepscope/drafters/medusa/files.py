@@ -21,7 +21,7 @@ _HEAD_TENSOR = re.compile(
 
 def find_files(source: str, progress: hub.Progress) -> list[Path]:
     folder = hub.local_folder(source)
-    on_hub = not Path(source).expanduser().is_dir()
+    on_hub = not hub.is_folder(source)
     files = _weight_files(folder) if folder else []
     # Shards in the hub's cache may be what is left of an interrupted download.
     if on_hub and (not files or "-of-" in files[0].name):
