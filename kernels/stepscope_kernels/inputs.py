@@ -64,12 +64,16 @@ class StepLayout:
         return self.slots[self.slots >= 0]
 
     @cached_property
+    def real_spans(self) -> list[list[int]]:
+        """Waits for the device."""
+        return [span for span in self.spans.tolist() if span[2]]
+
+    @cached_property
     def contexts(self) -> list[tuple[int, int, slice | Tensor]]:
-        """Each span's offset, count and the slots of its whole context. Waits for the device."""
+        """Each span's offset, count and the slots of its whole context."""
         return [
             (offset, count, self._context_slots(row, start + count))
-            for row, start, count, offset in self.spans.tolist()
-            if count
+            for row, start, count, offset in self.real_spans
         ]
 
     def _context_slots(self, row: int, length: int) -> slice | Tensor:
@@ -100,6 +104,32 @@ class Linear(NamedTuple):
     weight: Tensor
     """[outputs, inputs]"""
     bias: Tensor | None = None
+
+
+class Convolution(NamedTuple):
+    weight: Tensor
+    """[channels, width], the newest token's factor last."""
+    bias: Tensor | None
+    silu: bool
+
+
+class Dynamics(NamedTuple):
+    """A selective scan's constants, in float32. Its Δ is softplus(step + bias), within limits."""
+
+    rates: Tensor
+    """Negative. [heads, state_size] in Mamba 1, and [heads, 1] in Mamba 2."""
+    skip: Tensor
+    """[heads]"""
+    step_bias: Tensor
+    """[heads]"""
+    step_limits: tuple[float, float]
+
+
+class Experts(NamedTuple):
+    gate_up: Tensor
+    """[experts, 2 * width, hidden_size], each expert's gate first."""
+    down: Tensor
+    """[experts, hidden_size, width]"""
 
 
 class SamplingTable(NamedTuple):

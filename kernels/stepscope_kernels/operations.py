@@ -19,6 +19,12 @@ class Operations(NamedTuple):
     gated_linear: Callable[..., Tensor]
     normed_linear: Callable[..., None]
     sample: Callable[..., None]
+    normalise: Callable[..., Tensor]
+    convolve: Callable[..., Tensor]
+    scan: Callable[..., Tensor]
+    recur: Callable[..., Tensor]
+    gated_norm: Callable[..., Tensor]
+    add_experts: Callable[..., None]
 
 
 class Compilations:

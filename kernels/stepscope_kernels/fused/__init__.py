@@ -8,17 +8,25 @@ size compiles another. Tensors are contiguous, and a device runs one operation a
 from stepscope_kernels.fused.attention import attention
 from stepscope_kernels.fused.embed import embed
 from stepscope_kernels.fused.gate import gated_linear
-from stepscope_kernels.fused.norm import normed_linear
+from stepscope_kernels.fused.norm import normalise, normed_linear
 from stepscope_kernels.fused.qkv import project_qkv
 from stepscope_kernels.fused.residual import add_linear
 from stepscope_kernels.fused.sample import sample
+from stepscope_kernels.reference.experts import add_experts
+from stepscope_kernels.reference.recurrent import convolve, gated_norm, recur, scan
 
 __all__ = [
+    "add_experts",
     "add_linear",
     "attention",
+    "convolve",
     "embed",
     "gated_linear",
+    "gated_norm",
+    "normalise",
     "normed_linear",
     "project_qkv",
+    "recur",
     "sample",
+    "scan",
 ]

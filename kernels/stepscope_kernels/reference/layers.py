@@ -32,18 +32,18 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
         hidden[real:], layout.positions[real:], layout.slots[real:] = 0, 0, -1
 
 
-def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def normalise(x: Tensor, norm: Norm) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
 
 def normed_linear(x: Tensor, norm: Norm, weight: Tensor, out: Tensor) -> None:
     """out = norm(x) @ weight.T"""
-    torch.mm(rms_norm(x, norm), weight.T, out=out)
+    torch.mm(normalise(x, norm), weight.T, out=out)
 
 
 def gated_linear(x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
     """silu(gate) * up, where the first half of the product's outputs is the gate."""
-    gate, up = F.linear(rms_norm(x, norm), *gate_up).chunk(2, dim=-1)
+    gate, up = F.linear(normalise(x, norm), *gate_up).chunk(2, dim=-1)
     return F.silu(gate).mul_(up)
 
 
@@ -69,12 +69,12 @@ def project_qkv(
     float32 [positions, head_size]: cosines, then sines.
     """
     kv_heads, _, head_size = cache.keys.shape
-    projected = F.linear(rms_norm(x, norm), *qkv).unflatten(1, (-1, head_size))
+    projected = F.linear(normalise(x, norm), *qkv).unflatten(1, (-1, head_size))
     heads = projected.shape[1] - 2 * kv_heads
     turning, values = projected.split([heads + kv_heads, kv_heads], dim=1)
     if head_norms:
         parts = zip(turning.split([heads, kv_heads], dim=1), head_norms, strict=True)
-        turning = torch.cat([rms_norm(*each) for each in parts], dim=1)
+        turning = torch.cat([normalise(*each) for each in parts], dim=1)
     cos, sin = layout.rotation(rotary)
     turned = torch.addcmul(turning * cos, turning.roll(head_size // 2, -1), sin).to(x.dtype)
     queries, keys = turned[:, :heads], turned[:, heads:]

@@ -1,0 +1,107 @@
+"""The operations that carry a request's state from step to step, one span at a time.
+
+A request's state lives in the slot of its row. A span that starts at token 0 takes the state to be
+zero, whatever the slot holds. Padding touches no slot, and its rows of the result are undefined.
+The [tokens, …] inputs may be columns of a wider tensor: each row is contiguous, but not the whole.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stepscope_kernels.inputs import Convolution, Dynamics, Norm, StepLayout
+
+SCANNED_AT_ONCE = 64
+
+
+def convolve(x: Tensor, convolution: Convolution, history: Tensor, layout: StepLayout) -> Tensor:
+    """Causal convolution of each of x's channels. `history` is [rows, width - 1, channels]."""
+    weight, bias, silu = convolution
+    out = x.new_zeros(x.shape)
+    for span, earlier in _with_states(layout, history):
+        inputs = torch.cat([earlier, x[span]])
+        windows = inputs.float().unfold(0, weight.shape[1], 1)
+        sums = (windows * weight).sum(-1) + (0 if bias is None else bias)
+        out[span] = F.silu(sums) if silu else sums
+        earlier.copy_(inputs[len(inputs) - len(earlier) :])
+    return out
+
+
+def scan(
+    x: Tensor,
+    steps: Tensor,
+    b: Tensor,
+    c: Tensor,
+    dynamics: Dynamics,
+    state: Tensor,
+    layout: StepLayout,
+) -> Tensor:
+    """Mamba's selective scan: h ← exp(Δ·rate)·h + Δ·x·b, and the result is h·c + skip·x.
+
+    `state` is float32 [rows, heads, head_size, state_size]; Mamba 1 has a head of size 1 for each
+    channel. `x` and the result are [tokens, heads * head_size], and `steps` is [tokens, heads].
+    `b` and `c` are [tokens, groups * state_size], each group serving a run of heads.
+    """
+    _, heads, head_size, state_size = state.shape
+    inputs = x.float().unflatten(1, (heads, head_size))
+    deltas = F.softplus(steps.float() + dynamics.step_bias).clamp(*dynamics.step_limits)
+    b, c = (each.float().unflatten(1, (-1, state_size)) for each in (b, c))
+    out = inputs * dynamics.skip[:, None]
+    advance = _advance_chunk if dynamics.rates.shape[1] == 1 else _advance_tokens
+    for span, h in _with_states(layout, state):
+        for start in range(span.start, span.stop, SCANNED_AT_ONCE):
+            part = slice(start, min(start + SCANNED_AT_ONCE, span.stop))
+            scaled = inputs[part] * deltas[part, :, None]
+            out[part] += advance(
+                h, deltas[part, :, None] * dynamics.rates, scaled, b[part], c[part]
+            )
+    return out.flatten(1).to(x.dtype)
+
+
+def recur(x: Tensor, log_decay: Tensor, state: Tensor, layout: StepLayout) -> Tensor:
+    """RecurrentGemma's h ← a·h + √(1 − a²)·x, where a request's first token sets h to x.
+
+    `log_decay`, the logarithm of a, is float32. It, `x` and the result are [tokens, channels], and
+    `state` is float32 [rows, channels].
+    """
+    inputs = x.float() * (-torch.expm1(2 * log_decay)).sqrt()
+    inputs = torch.where(layout.positions[:, None] == 0, x, inputs)
+    decay, out = log_decay.exp(), x.new_zeros(x.shape)
+    for span, h in _with_states(layout, state):
+        for token in range(span.start, span.stop):
+            out[token] = h.mul_(decay[token]).add_(inputs[token])
+    return out
+
+
+def gated_norm(x: Tensor, gate: Tensor, norm: Norm, groups: int) -> Tensor:
+    """norm(x * silu(gate)), each of `groups` runs of columns normalised by itself."""
+    gated = (x.float() * F.silu(gate.float())).unflatten(1, (groups, -1))
+    return (F.rms_norm(gated, gated.shape[-1:], eps=norm.eps).flatten(1) * norm.weight).to(x.dtype)
+
+
+def _with_states(layout: StepLayout, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    for row, start, count, offset in layout.real_spans:
+        yield slice(offset, offset + count), states[row] if start else states[row].zero_()
+
+
+def _advance_tokens(h: Tensor, log_decay: Tensor, x: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    b, c = (each.repeat_interleave(len(h) // each.shape[1], dim=1) for each in (b, c))
+    states = x[..., None] * b[:, :, None]  # [tokens, heads, head_size, state_size]
+    before = h
+    for after, decay in zip(states, log_decay.exp()[:, :, None], strict=True):
+        before = after.addcmul_(before, decay)
+    h.copy_(before)
+    return (states * c[:, :, None]).sum(-1)
+
+
+def _advance_chunk(h: Tensor, log_decay: Tensor, x: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """With one rate for a whole head, a chunk is a few matrix products."""
+    b, c = (each.transpose(0, 1).repeat_interleave(len(h) // each.shape[1], 0) for each in (b, c))
+    x, since_start = x.transpose(0, 1), log_decay.transpose(0, 1).double().cumsum(1)
+    between = (since_start - since_start.mT).float().clamp(max=0).exp().tril()  # [heads, to, from]
+    carried = since_start.float().exp()
+    out = (c @ b.mT * between) @ x + carried * (c @ h.mT)
+    h.mul_(carried[:, -1:]).baddbmm_(x.mT * between[:, -1:], b)
+    return out.transpose(0, 1)
