@@ -21,7 +21,7 @@ from pandas import DataFrame
 import stepscope
 from stepscope import RunConfig
 from stepscope.analysis.report import RunReport
-from stepscope.config import FIRST_RUN_MODEL
+from stepscope.setting_groups import FIRST_RUN_MODEL
 from stepscope.store import open_store
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

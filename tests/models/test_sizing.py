@@ -2,10 +2,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stepscope.config import FIRST_RUN_MODEL, RunConfig
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.shape import SHAPES, ModelShape, find_shape, read_config
+from stepscope.setting_groups import FIRST_RUN_MODEL
 from stepscope.sizing import RequestSize, plan_cache
 from tiny_models import TINY
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from engine_runs import run_engine
-from stepscope.config import FIRST_RUN_MODEL
 from stepscope.errors import InputError
+from stepscope.setting_groups import FIRST_RUN_MODEL
 from tiny_models import save_tiny_model
 
 

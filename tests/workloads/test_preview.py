@@ -5,9 +5,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from stepscope.analysis.preview_text import too_long_line
-from stepscope.config import FIRST_RUN_MODEL, RunConfig
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.hub import fetch_description
+from stepscope.setting_groups import FIRST_RUN_MODEL
 from stepscope.workloads.preview import preview
 from stepscope.workloads.uploads import store_upload
 from stepscope.workloads.workload import load_workload

@@ -1,6 +1,7 @@
 """A request as users write it: a prompt in one of four forms, and how to answer it."""
 
 import re
+from os import PathLike
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import (
@@ -24,11 +25,11 @@ ROLES = ("system", "user", "assistant", "tool")
 PROMPT_FORMS = ("prompt", "messages", "prompt_token_ids", "prompt_length")
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | PathLike) else value
 
 
-Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(listed)]
 
 
 class Lookahead(NamedTuple):

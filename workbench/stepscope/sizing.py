@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from pydantic import ByteSize
 
-from stepscope.config import DType, RunConfig
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.shape import ELEMENT_BYTES, ModelShape
 from stepscope.request import DEFAULT_MAX_TOKENS
+from stepscope.setting_groups import DType
 
 # A step on a CPU should stay short enough to watch, and to cancel.
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096

@@ -8,8 +8,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from stepscope.config import SETTING_GROUPS, RunConfig
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
+from stepscope.setting_groups import SETTING_GROUPS, NameOrPath
 from stepscope.settings import Settings
 from stepscope.workloads.builtin import with_builtin_settings
 
@@ -45,7 +46,7 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
     if _is_repeatable(field):
-        return {"action": _AppendText, "metavar": "TEXT"}
+        return {"action": _AppendText, "metavar": "FILE" if name == "image" else "TEXT"}
     kinds = (field.annotation, *get_args(field.annotation))
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     placeholder = "JSON" if name == "requests" else name.split("_")[-1].upper()
@@ -53,7 +54,7 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
 
 
 def _is_repeatable(field: FieldInfo) -> bool:
-    return field.annotation == tuple[str, ...]
+    return field.annotation in (tuple[str, ...], tuple[NameOrPath, ...])
 
 
 def _help(field: FieldInfo) -> str:

@@ -17,9 +17,9 @@ from stepscope.cli.output import (
     print_table,
     printable,
 )
-from stepscope.config import CacheSettings, InputSettings, ModelSettings, SchedulingSettings
 from stepscope.errors import InputError
 from stepscope.request import AnswerSettings
+from stepscope.setting_groups import CacheSettings, InputSettings, ModelSettings, SchedulingSettings
 from stepscope.training.settings import ANSWER_TOKENS, Recipe, TrainingSettings, answering_config
 from stepscope_storage.records import Training
 

@@ -1,6 +1,7 @@
 """The requests under way: taking them in, giving each its share of a step, seeing them out."""
 
 import math
+import sys
 
 import torch
 from torch import Tensor
@@ -10,25 +11,25 @@ from stepscope.engine.scheduler import Scheduler
 from stepscope.engine.step import LaunchedStep
 from stepscope.errors import InputError
 from stepscope.models.checkpoint import Checkpoint
-from stepscope.workloads.arrivals import Arrivals
 from stepscope.workloads.prepared import PreparedRequest
+from stepscope.workloads.traffic import Traffic
 from stepscope_storage.rows import RequestEvent, RequestRow, Sink, TokenRow
 
 
 class Answers:
     def __init__(
-        self, checkpoint: Checkpoint, arrivals: Arrivals, scheduler: Scheduler, sink: Sink
+        self, checkpoint: Checkpoint, traffic: Traffic, scheduler: Scheduler, sink: Sink
     ) -> None:
         self.prompt_logits: dict[int, Tensor] = {}
         self._tokenizer = checkpoint.tokenizer.backend_tokenizer if checkpoint.tokenizer else None
         self._eos_tokens = checkpoint.eos_tokens
-        self._arrivals, self._scheduler, self._sink = arrivals, scheduler, sink
+        self._traffic, self._scheduler, self._sink = traffic, scheduler, sink
         self._open: dict[int, Answer] = {}
         self._finished: list[Answer] = []
 
     def receive(self, now_s: float) -> None:
-        """Queue the requests that are due. A rejection can make the next one due at once."""
-        while requests := self._arrivals.due(now_s):
+        """Queue what is due, and drop what is withdrawn. A rejection can make more due at once."""
+        while requests := self._traffic.due(now_s):
             for request in requests:
                 answer, step = self._register(request), self._scheduler.step
                 self._sink.add_event(
@@ -39,6 +40,10 @@ class Answers:
                 else:
                     self._open[request.index] = answer
                     self._scheduler.add(answer.sequence)
+        for index in self._traffic.withdrawn():
+            if withdrawn := self._open.pop(index, None):
+                self._scheduler.remove(withdrawn.sequence)
+                self._end(withdrawn, max(self._scheduler.step - 1, 0), now_s)
 
     def deliver(self, step: LaunchedStep, time_s: float) -> list[TokenRow]:
         """Hand out the step's draws; return those that are output. Fills in `step.paths`."""
@@ -68,7 +73,7 @@ class Answers:
 
     def cancel(self, now_s: float) -> None:
         """End every request that has not, sent or unsent."""
-        for request in self._arrivals.drain():
+        for request in self._traffic.drain():
             self._sink.end_request(self._register(request).end()._replace(arrival_s=None))
         for answer in self._open.values():
             self._end(answer, max(self._scheduler.step - 1, 0), now_s)
@@ -82,12 +87,13 @@ class Answers:
         end = answer.end()
         self._sink.add_event(RequestEvent(end.request, "finished", step, time_s))
         self._sink.end_request(end)
-        self._arrivals.ended(end.request, end.text, time_s)
+        self._traffic.ended(end.request, end.text, time_s)
 
     def _keep_scores(self, step: LaunchedStep) -> None:
         # By position, because an evicted prompt is scored again from its start.
         for sequence, start, logprobs, logits in step.prompt_scores:
-            self._open[sequence.index].prompt_logprobs[start:] = logprobs.tolist()
+            if answer := self._open.get(sequence.index):
+                answer.prompt_logprobs[start:] = logprobs.tolist()
             if logits is not None:
                 earlier = self.prompt_logits.get(sequence.index, logits)[:start]
                 self.prompt_logits[sequence.index] = torch.cat([earlier, logits])
@@ -108,13 +114,13 @@ def _give(answer: Answer, step: LaunchedStep, draw: int, time_s: float) -> Token
     return TokenRow(request.index, position, step.plan.step, token, logprob, gap, text, others)
 
 
-def record_rejections(arrivals: Arrivals, sink: Sink) -> None:
+def record_rejections(traffic: Traffic, sink: Sink) -> None:
     """For a workload of which nothing fits: every request is recorded without waiting its turn."""
-    while (time_s := arrivals.next_s) is not None:
-        for request in arrivals.due(time_s):
+    while requests := traffic.due(sys.float_info.max):
+        for request in requests:
             sink.add_request(_row_of(request))
             sink.end_request(Answer(request, None, frozenset()).end())
-            arrivals.ended(request.index, "", time_s)
+            traffic.ended(request.index, "", request.arrival_s)
 
 
 def _row_of(request: PreparedRequest) -> RequestRow:

@@ -23,7 +23,7 @@ from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
 from stepscope.sizing import CachePlan
-from stepscope.workloads.arrivals import Arrivals
+from stepscope.workloads.traffic import Traffic
 from stepscope_storage.rows import Sink
 
 
@@ -58,19 +58,19 @@ class Engine:
 
     def run(
         self,
-        arrivals: Arrivals,
+        traffic: Traffic,
         sink: Sink,
         trace_folder: Path,
         cancelled: Callable[[], bool],
         steps_to_profile: Callable[[], int],
     ) -> dict[int, Tensor]:
-        """Serve the arrivals to their end. Returns the prompt logits, if they were to be kept."""
+        """Serve the traffic to their end. Returns the prompt logits, if they were to be kept."""
         device, scheduler, overlap = self._device, self.scheduler, self._path.overlap
-        answers = Answers(self._checkpoint, arrivals, scheduler, sink)
+        answers = Answers(self._checkpoint, traffic, scheduler, sink)
         profiler = StepProfiler(device, trace_folder, self._config.profile)
         runner, speculation = self._runner, self._speculation()
         loop = Loop(
-            device, arrivals, answers, scheduler, runner, profiler, sink, overlap, speculation
+            device, traffic, answers, scheduler, runner, profiler, sink, overlap, speculation
         )
         loop.run(cancelled, steps_to_profile)
         return answers.prompt_logits

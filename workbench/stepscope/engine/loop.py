@@ -1,6 +1,5 @@
 """The one loop: plan a step, launch it, and read the step before it while it runs."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,16 +15,14 @@ from stepscope.engine.runner import Runner
 from stepscope.engine.scheduler import Scheduler
 from stepscope.engine.speculation import Speculation
 from stepscope.engine.step import LaunchedStep
-from stepscope.workloads.arrivals import Arrivals
+from stepscope.workloads.traffic import Traffic
 from stepscope_storage.rows import Sink, StepRecord, StepRow
-
-LONGEST_SLEEP_S = 0.1  # how soon an idle run notices a cancellation
 
 
 @dataclass
 class Loop:
     device: Device
-    arrivals: Arrivals
+    traffic: Traffic
     answers: Answers
     scheduler: Scheduler
     runner: Runner
@@ -125,9 +122,7 @@ class Loop:
 
     def _wait_for_requests(self) -> bool:
         """False if none will come."""
-        if self.arrivals.next_s is None:
-            return False
         with label("wait for requests"):
-            time.sleep(min(max(self.arrivals.next_s - self._meter.now(), 0), LONGEST_SLEEP_S))
+            more = self.traffic.wait(self._meter.now())
         self._meter.restart()
-        return True
+        return more

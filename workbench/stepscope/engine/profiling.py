@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch.autograd import profiler as autograd_profiler
 
-from stepscope.config import MOST_PROFILED_STEPS
 from stepscope.engine.devices import Device
+from stepscope.setting_groups import MOST_PROFILED_STEPS
 
 _UNLABELLED = nullcontext()
 

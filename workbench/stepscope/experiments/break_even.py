@@ -9,10 +9,10 @@ from stepscope.analysis.comparison.comparison import typical
 from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_verdict
 from stepscope.analysis.results import SPEED, TOKENS_PER_STEP
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
-from stepscope.config import ModelSettings, SpeculationSettings
 from stepscope.errors import InputError
 from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import Outcome, Progress
+from stepscope.setting_groups import ModelSettings, SpeculationSettings
 
 # A CPU is busy with a few requests, where a GPU takes dozens at no cost.
 CPU_LEVELS, GPU_LEVELS = (1, 2, 4, 8), (1, 8, 32, 128)

@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from stepscope.config import LabelSettings, RunConfig
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
+from stepscope.setting_groups import LabelSettings
 from stepscope.settings import Settings
 
 MOST_RUNS = 2000

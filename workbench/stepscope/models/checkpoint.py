@@ -13,11 +13,11 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from stepscope.config import ModelSettings
 from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.shape import ModelShape, built_in_config, read_config
 from stepscope.models.support import refuse_unsupported
+from stepscope.setting_groups import ModelSettings
 
 
 @dataclass(frozen=True)

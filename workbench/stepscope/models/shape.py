@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from stepscope.config import FIRST_RUN_MODEL, DType, ModelSettings
 from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.published import FIRST_RUN_CONFIG, SHAPES
+from stepscope.setting_groups import FIRST_RUN_MODEL, DType, ModelSettings
 
 __all__ = ["SHAPES", "ModelShape", "find_shape", "read_config"]
 

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from stepscope.config import PathText, RunConfig
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.request import MOST_TREE_NODES
+from stepscope.setting_groups import PathText
 from stepscope.settings import Settings
 from stepscope.workloads.builtin import with_builtin_settings
 

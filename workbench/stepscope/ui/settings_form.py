@@ -5,8 +5,9 @@ from typing import Any, get_args
 
 import streamlit as st
 
-from stepscope.config import FIRST_RUN_MODEL, SETTING_GROUPS, CacheKind, RunConfig
+from stepscope.config import RunConfig
 from stepscope.models.shape import SHAPES
+from stepscope.setting_groups import FIRST_RUN_MODEL, SETTING_GROUPS, CacheKind
 from stepscope.store import open_store
 from stepscope.ui.setting_fields import default_of, setting_field, widget_options
 from stepscope.ui.workload_picker import choose_workload

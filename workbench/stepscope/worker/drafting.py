@@ -14,13 +14,13 @@ from stepscope.engine.path import ExecutionPath
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.request import Lookahead
 from stepscope.worker.loaded_model import LoadedModel
-from stepscope.workloads.workload import Workload
+from stepscope.workloads.traffic import Demand
 
 
 def open_drafter(
     config: RunConfig,
     target: Checkpoint,
-    workload: Workload,
+    workload: Demand,
     device: Device,
     path: ExecutionPath,
     report: Callable[[str, float], None],

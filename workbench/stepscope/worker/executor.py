@@ -21,12 +21,13 @@ from stepscope.worker.drafting import open_drafter
 from stepscope.worker.environment import describe_environment
 from stepscope.worker.job import Job
 from stepscope.worker.loaded_model import LoadedModel
-from stepscope.workloads.arrivals import Arrivals
-from stepscope.workloads.workload import Workload, load_workload
+from stepscope.workloads.traffic import Demand, Traffic
+from stepscope.workloads.workload import load_workload
 from stepscope_storage.rows import RunSetup
 
 MakeDrafter = Callable[..., Drafter | None]
 """Takes what `open_drafter` takes."""
+ReadDemand = Callable[[RunConfig, Checkpoint], Demand]
 
 
 class CancelledEarly(BaseException):
@@ -37,6 +38,13 @@ def resolve(config: RunConfig) -> RunConfig:
     """The config with its device and dtype spelled out."""
     device = full_device_name(config.device)
     return config.changed(device=device, dtype=config.dtype or default_dtype(device != "cpu"))
+
+
+def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Demand:
+    workload = load_workload(config, checkpoint.tokenizer, checkpoint.shape.vocab_size)
+    if not checkpoint.tokenizer and any(workload.values_of("stop")):
+        raise InputError(f"{config.model} has no tokenizer, so no text can match stop. Drop it.")
+    return workload
 
 
 class Executor:
@@ -65,6 +73,7 @@ class Executor:
         job: Job,
         keep_logits: bool = False,
         make_drafter: MakeDrafter = open_drafter,
+        read_demand: ReadDemand = read_workload,
     ) -> dict[int, Tensor]:
         """Returns when the run has finished or was cancelled; bad input raises InputError.
 
@@ -72,7 +81,7 @@ class Executor:
         """
         config = resolve(config)
         try:
-            return self._execute(config, open_device(config.device), job, keep_logits, make_drafter)
+            return self._execute(config, job, keep_logits, make_drafter, read_demand)
         except CancelledEarly:
             return {}
         except torch.OutOfMemoryError:
@@ -84,11 +93,12 @@ class Executor:
     def _execute(
         self,
         config: RunConfig,
-        device: Device,
         job: Job,
         keep_logits: bool,
         make_drafter: MakeDrafter,
+        read_demand: ReadDemand,
     ) -> dict[int, Tensor]:
+        device = open_device(config.device)
         began = time.perf_counter()
         path = choose_path(config, device)
         report_or_stop(job, "Reading the model")
@@ -97,7 +107,8 @@ class Executor:
         warm_prefix, model.cached_blocks = warm_prefix and warm_prefix.on_host(), None
         bandwidth = device.bandwidth
         device.activate()  # after the probe, whose buffer the weights would otherwise pin
-        workload = _read_workload(config, model.checkpoint, job)
+        report_or_stop(job, "Reading the workload")
+        workload = read_demand(config, model.checkpoint)
         report = partial(report_or_stop, job)
         drafter = make_drafter(config, model.checkpoint, workload, device, path, report)
         cache, arrivals = _plan(config, device, model, workload, drafter, job)
@@ -147,22 +158,14 @@ class Executor:
         return self._model
 
 
-def _read_workload(config: RunConfig, checkpoint: Checkpoint, job: Job) -> Workload:
-    report_or_stop(job, "Reading the workload")
-    workload = load_workload(config, checkpoint.tokenizer, checkpoint.shape.vocab_size)
-    if not checkpoint.tokenizer and any(workload.values_of("stop")):
-        raise InputError(f"{config.model} has no tokenizer, so no text can match stop. Drop it.")
-    return workload
-
-
 def _plan(
     config: RunConfig,
     device: Device,
     model: LoadedModel,
-    workload: Workload,
+    workload: Demand,
     drafter: Drafter | None,
     job: Job,
-) -> tuple[CachePlan, Arrivals]:
+) -> tuple[CachePlan, Traffic]:
     """The last that can refuse a run, before its weights are downloaded."""
     shape = model.checkpoint.shape
     to_load = 0 if model.decoder else shape.weight_bytes(config.dtype or "float32")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import deque
 from typing import TYPE_CHECKING
 
@@ -12,21 +13,22 @@ from stepscope.workloads.prepared import PreparedRequest
 if TYPE_CHECKING:
     from stepscope.workloads.workload import Workload
 
+LONGEST_SLEEP_S = 0.1  # how soon an idle run notices a cancellation
+
 
 class Arrivals:
-    """One run's pass through a workload. A conversation holds one place for all its turns."""
+    """A workload's Traffic. A conversation holds one place for all its turns."""
 
     def __init__(self, workload: Workload, plan: CachePlan, concurrency: int | None) -> None:
         self._workload = workload
         self._plan = plan
-        self._openings = deque(sorted((time, index) for index, time in workload.times.items()))
+        self._openings = deque(sorted((due_s, index) for index, due_s in workload.times.items()))
         places = min(concurrency or len(self._openings), len(self._openings))
         self._free_since = deque([0.0] * places)
         self._next_turns: deque[PreparedRequest] = deque()
         self._awaiting_answer: dict[int, PreparedRequest] = {}
         self._due_s = self._earliest()
         self.all_rejected = workload.why_nothing_fits(plan)
-        """The message, if no request fits."""
 
     @property
     def next_s(self) -> float | None:
@@ -34,7 +36,6 @@ class Arrivals:
         return None if self._due_s == math.inf else self._due_s
 
     def due(self, now_s: float) -> list[PreparedRequest]:
-        """The requests to send now, rejected ones included, in order of arrival."""
         if now_s < self._due_s:
             return []
         requests = list(self._next_turns)
@@ -49,8 +50,16 @@ class Arrivals:
                 self._awaiting_answer[request.index] = request
         return sorted(requests, key=lambda request: request.arrival_s)
 
+    def withdrawn(self) -> tuple[()]:
+        return ()
+
+    def wait(self, now_s: float) -> bool:
+        if self._due_s == math.inf:
+            return False
+        time.sleep(min(max(self._due_s - now_s, 0), LONGEST_SLEEP_S))
+        return True
+
     def ended(self, index: int, text: str, now_s: float) -> None:
-        """Tell of every request that ends, however it does."""
         if before := self._awaiting_answer.pop(index, None):
             self._next_turns.append(self._workload.next_turn(before, text, self._plan, now_s))
         else:
@@ -58,7 +67,6 @@ class Arrivals:
         self._due_s = self._earliest()
 
     def drain(self) -> list[PreparedRequest]:
-        """Give up the requests that were never sent, in input order."""
         firsts = [
             *(index for _, index in self._openings),
             *(request.index for request in self._next_turns),

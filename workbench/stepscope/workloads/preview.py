@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stepscope.config import DType, RunConfig
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.shape import ModelShape, built_in_config, find_shape
 from stepscope.request import RequestSpec
+from stepscope.setting_groups import DType
 from stepscope.sizing import CachePlan, default_dtype, plan_cache
 from stepscope.workloads.counting import BYTES_PER_TOKEN, EstimatingTokenizer, folder_tokenizer
 from stepscope.workloads.encoding import Tokenizer

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepscope.analysis.units import format_bytes
-from stepscope.config import LabelSettings, RunConfig
+from stepscope.config import RunConfig
+from stepscope.setting_groups import LabelSettings
 from stepscope_storage.records import RunInfo
 
 LONGEST_TEXT = 200

@@ -15,7 +15,7 @@ from stepscope.medusa_choices import Choice
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
 from stepscope.sizing import CachePlan
-from stepscope_kernels.reference.layers import rms_norm
+from stepscope_kernels.reference.layers import normalise
 
 
 class _Candidates(NamedTuple):
@@ -57,7 +57,7 @@ class MedusaDrafter(Drafter):
                 self._candidates[sequence] = _Candidates(len(sequence.tokens), tokens)
 
     def _draft(self, hidden: Tensor, rows: list[int]) -> list[list[int]]:
-        states = rms_norm(hidden[rows], self._target.norm)
+        states = normalise(hidden[rows], self._target.norm)
         return self._heads.candidates(states, self._target.head, self._width).flatten(1).tolist()
 
     def _layout(self, drafts: int, depth: int) -> Layout:

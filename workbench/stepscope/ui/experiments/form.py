@@ -5,10 +5,11 @@ from typing import Any
 import streamlit as st
 
 from stepscope.analysis.units import format_count
-from stepscope.config import ModelSettings, RunConfig
+from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.experiments.control import start, static_against_dynamic
 from stepscope.experiments.plan import DEFAULT, VARIABLE_SETTINGS, Plan, split_values
+from stepscope.setting_groups import ModelSettings
 from stepscope.store import open_store
 from stepscope.ui.links import open_page
 from stepscope.ui.settings_form import FIRST_PROMPT, run_form

@@ -6,7 +6,7 @@ from typing import Any
 import streamlit as st
 
 from stepscope.analysis.naming import run_title
-from stepscope.config import FIRST_RUN_MODEL
+from stepscope.setting_groups import FIRST_RUN_MODEL
 from stepscope.store import open_store
 from stepscope.training.jobs import submit_training
 from stepscope.training.settings import (

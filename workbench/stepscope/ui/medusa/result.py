@@ -3,9 +3,10 @@
 import streamlit as st
 
 from stepscope.analysis.units import format_share
-from stepscope.config import ModelSettings, RunConfig
+from stepscope.config import RunConfig
 from stepscope.drafters.medusa.choices import Layout, candidates_per_head, worth
 from stepscope.medusa_choices import Choice, in_tree_order, spelling
+from stepscope.setting_groups import ModelSettings
 from stepscope.store import submit
 from stepscope.training.results import TrainingResult
 from stepscope.ui.comparison.details import show_table

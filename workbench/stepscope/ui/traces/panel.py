@@ -3,7 +3,7 @@
 import streamlit as st
 
 from stepscope.analysis.traces.library import key_of, traces_in, window_of
-from stepscope.config import MOST_PROFILED_STEPS
+from stepscope.setting_groups import MOST_PROFILED_STEPS
 from stepscope.store import config_of, open_store, submit
 from stepscope.ui.links import open_page, page_link
 from stepscope.ui.run_view import RunView
