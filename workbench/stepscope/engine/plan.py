@@ -95,13 +95,14 @@ class Plan:
     def extend_steady(self, sequences: list[Sequence]) -> None:
         """As `extend` by one token each, in bulk: most of most steps is this."""
         count, first = len(sequences), len(self.sequences)
-        spans = [1] * (4 * count)
-        spans[::4] = [sequence.row for sequence in sequences]
-        spans[1::4] = [sequence.computed for sequence in sequences]
-        spans[3::4] = range(self.tokens, self.tokens + count)
+        rows, starts = [], []
         for sequence in sequences:
+            rows.append(sequence.row)
+            starts.append(sequence.computed)
             sequence.computed = known = sequence.known
             sequence.known = known + 1
+        spans = [1] * (4 * count)
+        spans[::4], spans[1::4], spans[3::4] = rows, starts, range(self.tokens, self.tokens + count)
         self.spans += spans
         self.sequences += sequences
         self.drawing += range(first, first + count)

@@ -7,6 +7,9 @@ from itertools import chain
 from stepscope.engine.sequence import Sequence
 from stepscope_storage.rows import NO_REQUEST, BlockChange
 
+# As plain integers: looking up an enum's member costs as much as the rest of an event.
+TAKE, SHARE, FREE, KEEP = map(int, BlockChange)
+
 
 class BlockPool:
     """Each block is free, held by requests, or cached: held by none, its contents still of use."""
@@ -18,7 +21,7 @@ class BlockPool:
         self._holders = [0] * blocks
         self._free = list(reversed(range(blocks)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._key_of: dict[int, bytes] = {}
+        self._key_of = [b""] * blocks
         self._block_of: dict[bytes, int] = {}
         self._events: list[int] = []
 
@@ -42,9 +45,9 @@ class BlockPool:
         """Begin with these keys cached in blocks 0, 1, 2 and so on."""
         for key in keys:
             block = self._free.pop()
-            self.publish(block, key)
+            self._key_of[block], self._block_of[key] = key, block
             self._cached[block] = None
-            self._events += (BlockChange.KEEP, NO_REQUEST, 0, block)
+            self._events += (KEEP, NO_REQUEST, 0, block)
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks that hold the longest leading run of `keys`."""
@@ -64,24 +67,39 @@ class BlockPool:
         holds = Counter(chain.from_iterable(sequence.blocks for sequence in sequences))
         return sum(count == self._holders[block] for block, count in holds.items())
 
-    def publish(self, block: int, key: bytes) -> None:
-        if key not in self._block_of:
-            self._key_of[block], self._block_of[key] = key, block
+    def publish(self, sequence: Sequence, full: int) -> None:
+        """Offer the sequence's first `full` blocks for reuse. The first to hold a key keeps it."""
+        key_of, block_of = self._key_of, self._block_of
+        for index in range(sequence.published, full):
+            key, block = sequence.keys[index], sequence.blocks[index]
+            if block_of.setdefault(key, block) == block:
+                key_of[block] = key
+        sequence.published = full
 
-    def share(self, sequence: Sequence, block: int) -> None:
-        if self._holders[block]:
-            self.extra_holds += 1
-        else:
-            del self._cached[block]
-        self._hold(sequence, block, BlockChange.SHARE)
+    def share(self, sequence: Sequence, blocks: list[int]) -> None:
+        """Begin the sequence with blocks that `match` found."""
+        for index, block in enumerate(blocks):
+            if self._holders[block]:
+                self.extra_holds += 1
+            else:
+                del self._cached[block]
+            self._holders[block] += 1
+            self._events += (SHARE, sequence.index, index, block)
+        sequence.blocks += blocks
+        sequence.published = len(blocks)
 
-    def take(self, sequence: Sequence) -> None:
-        if self._free:
-            block = self._free.pop()
-        else:
-            block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-        self._hold(sequence, block, BlockChange.TAKE)
+    def take(self, sequence: Sequence, total: int) -> None:
+        """Add empty blocks until the sequence has `total`."""
+        for index in range(len(sequence.blocks), total):
+            if self._free:
+                block = self._free.pop()
+            else:
+                block, _ = self._cached.popitem(False)
+                del self._block_of[self._key_of[block]]
+                self._key_of[block] = b""
+            self._holders[block] = 1
+            self._events += (TAKE, sequence.index, index, block)
+            sequence.blocks.append(block)
 
     def release(self, sequence: Sequence) -> None:
         self.truncate(sequence, 0)
@@ -91,9 +109,8 @@ class BlockPool:
         # Last block first: a suffix is overwritten before the prefix that it depends on.
         for index in reversed(range(blocks, len(sequence.blocks))):
             block = sequence.blocks.pop()
-            reusable = block in self._key_of
-            change = BlockChange.KEEP if reusable else BlockChange.FREE
-            self._events += (change, sequence.index, index, block)
+            reusable = self._key_of[block]
+            self._events += (KEEP if reusable else FREE, sequence.index, index, block)
             self._holders[block] -= 1
             if self._holders[block]:
                 self.extra_holds -= 1
@@ -105,8 +122,3 @@ class BlockPool:
     def drain_events(self) -> list[int]:
         events, self._events = self._events, []
         return events
-
-    def _hold(self, sequence: Sequence, block: int, change: BlockChange) -> None:
-        self._holders[block] += 1
-        self._events += (change, sequence.index, len(sequence.blocks), block)
-        sequence.blocks.append(block)

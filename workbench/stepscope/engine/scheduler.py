@@ -95,7 +95,7 @@ class Scheduler:
     def _continue_running(self, plan: Plan) -> None:
         steady = []
         for sequence in self.running:  # evictions shorten the list's tail
-            if sequence.computed < sequence.steady_until:
+            if sequence.computed < sequence.steady_until or self._stays_steady(plan, sequence):
                 steady.append(sequence)
                 continue
             budget = self._cache.step_tokens - plan.tokens - len(steady)
@@ -108,6 +108,19 @@ class Scheduler:
             elif sequence.paused:  # or else it evicted itself
                 plan.extend(sequence, 0)
         plan.extend_steady(steady)
+
+    def _stays_steady(self, plan: Plan, sequence: Sequence) -> bool:
+        """Give a decoding sequence its next block, if that takes no decision."""
+        full, last = sequence.computed, sequence.final_length - 2
+        if not 0 < full == sequence.steady_until < last:
+            return False
+        if sequence.paused or self.pool.available <= self.reserve_blocks:
+            return False
+        index = full // self._cache.block_size
+        self.pool.take(sequence, index + 1)
+        plan.grants += (sequence.row, index, sequence.blocks[index])
+        sequence.steady_until = min(full + self._cache.block_size, last)
+        return True
 
     def _extend(self, plan: Plan, sequence: Sequence, count: int) -> None:
         draws = sequence.computed + count == sequence.known
@@ -178,7 +191,8 @@ class Scheduler:
         if not self._config.prefix_cache or sequence.settings.prefill_only:
             return []
         count = (sequence.known - 1) // self._cache.block_size
-        return self.pool.match(sequence.block_keys(count, self._cache.block_size)[:count])
+        sequence.extend_keys(count, self._cache.block_size)
+        return self.pool.match(sequence.keys[:count])
 
     def _has_blocks_for(self, sequence: Sequence, hits: list[int]) -> bool:
         """All of the prompt must fit, though its blocks are taken chunk by chunk."""
@@ -190,9 +204,7 @@ class Scheduler:
         self.running.append(sequence)
         self._batch_places -= 1
         sequence.row = self._rows.pop()
-        for block in hits:
-            self.pool.share(sequence, block)
-        sequence.published = len(hits)
+        self.pool.share(sequence, hits)
         sequence.computed = len(hits) * self._cache.block_size
         plan.admitted.append(sequence)
         plan.note(sequence, "admitted", sequence.computed)
@@ -202,20 +214,21 @@ class Scheduler:
         self._extend(plan, sequence, count)
 
     def _take_blocks(self, plan: Plan, sequence: Sequence, tokens: int, first_new: int) -> None:
-        for _ in range(len(sequence.blocks), self._cache.blocks_for(tokens)):
-            self.pool.take(sequence)
+        self.pool.take(sequence, self._cache.blocks_for(tokens))
         for index in range(first_new, len(sequence.blocks)):
             plan.grants += (sequence.row, index, sequence.blocks[index])
 
     def _publish(self, sequence: Sequence) -> None:
-        """Offer full blocks for reuse, even in this step: a layer writes before it attends."""
+        """Offer full blocks for reuse, even in this step: a layer writes before it attends.
+
+        Those of an answer wait for its end, before which hardly a prompt could begin with them.
+        """
         if not self._config.prefix_cache:
             return
         full = min(sequence.computed, len(sequence.tokens)) // self._cache.block_size
-        keys = sequence.block_keys(full, self._cache.block_size)
-        for index in range(sequence.published, full):
-            self.pool.publish(sequence.blocks[index], keys[index])
-        sequence.published = full
+        if full > sequence.published:
+            sequence.extend_keys(full, self._cache.block_size)
+            self.pool.publish(sequence, full)
 
     def _dismiss(self, sequence: Sequence) -> None:
         self._publish(sequence)

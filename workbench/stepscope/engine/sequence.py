@@ -1,8 +1,9 @@
 """A request as the scheduler sees it: tokens, and how many of them are in the cache."""
 
-from array import array
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import blake2b
+from struct import iter_unpack, pack
 
 from stepscope.request import OutputSettings
 
@@ -36,20 +37,21 @@ class Sequence:
     """While `computed` is below this, a step adds one token and needs no block and no decision."""
     published: int = 0
     """How many of its blocks the prefix cache has been offered."""
-    _keys: list[bytes] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    """For its first blocks. Each stands for all tokens up to the block's end."""
+    _hash: blake2b = field(default_factory=partial(blake2b, digest_size=16))
 
     def __post_init__(self) -> None:
         self.prompt_length = self.known = self.decodes_from = len(self.tokens)
         max_tokens = 0 if self.settings.prefill_only else self.settings.max_tokens or 0
         self.final_length = self.prompt_length + max_tokens
 
-    def block_keys(self, count: int, block_size: int) -> list[bytes]:
-        """Keys for at least the first `count` blocks. Each stands for all tokens up to its end."""
-        keys = self._keys
-        for start in range(len(keys) * block_size, count * block_size, block_size):
-            contents = array("i", self.tokens[start : start + block_size]).tobytes()
-            keys.append(blake2b((keys[-1] if keys else b"") + contents, digest_size=16).digest())
-        return keys
+    def extend_keys(self, count: int, block_size: int) -> None:
+        """See that at least the first `count` blocks have keys."""
+        fresh = self.tokens[len(self.keys) * block_size : count * block_size]
+        for (block,) in iter_unpack(f"{4 * block_size}s", pack(f"{len(fresh)}i", *fresh)):
+            self._hash.update(block)
+            self.keys.append(self._hash.digest())
 
     def discard_cache(self) -> None:
         self.discarded = max(self.discarded, self.computed)
