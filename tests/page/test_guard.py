@@ -7,8 +7,9 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.testclient import TestClient
 from starlette.websockets import WebSocketDisconnect
 
+from stepscope.access import Access, Guard
 from stepscope.errors import InputError
-from stepscope.ui.guard import CONTENT_POLICY, SameOriginOnly
+from stepscope.ui.guard import CONTENT_POLICY, WithContentPolicy
 from stepscope.ui.server import serve
 
 OURS = "127.0.0.1:8501"
@@ -19,11 +20,16 @@ async def greet(websocket):
     await websocket.send_text("hello")
 
 
-@pytest.fixture
-def client():
+def guarded(token=None):
     strict = PlainTextResponse("", headers={"Content-Security-Policy": "default-src 'none'"})
     routes = [Route("/", PlainTextResponse("")), Route("/own", strict), WebSocketRoute("/", greet)]
-    return TestClient(SameOriginOnly(Starlette(routes=routes), address="bench.invalid"))
+    app = Guard(WithContentPolicy(Starlette(routes=routes)), Access("bench.invalid", token))
+    return TestClient(app, f"http://{OURS}")
+
+
+@pytest.fixture
+def client():
+    return guarded()
 
 
 @pytest.mark.parametrize("host", [OURS, "localhost:9000", "[::1]:8501", "[::1]", "Bench.invalid"])
@@ -49,6 +55,63 @@ def test_other_sites_are_refused(client, headers):
     assert client.post("/", headers=headers).status_code == 403
     with pytest.raises(WebSocketDisconnect), client.websocket_connect("/", headers=headers):
         pass
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.8.0.1", "::1", "LocalHost"])
+def test_loopback_needs_no_token_unless_the_user_sets_one(monkeypatch, host):
+    assert Access.on(host).token is None
+    monkeypatch.setenv("STEPSCOPE_TOKEN", "chosen")
+    assert Access.on(host).token == "chosen"
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.7", "localhost.invalid"])
+def test_any_other_address_gets_a_new_token_at_each_start(host):
+    first, second = Access.on(host).token, Access.on(host).token
+    assert first != second and len(first) == 48
+
+
+def test_the_printed_address_is_one_that_the_guard_answers_to():
+    assert Access("::1", None).url(80) == "http://[::1]:80"
+    everywhere = Access.on("0.0.0.0")
+    assert everywhere.url(80) == f"http://{socket.gethostname()}:80"
+    assert everywhere.answers_to(f"{socket.gethostname()}:80")
+
+
+@pytest.mark.parametrize(
+    ("query", "headers"),
+    [
+        ("", {}),
+        ("?token=", {}),
+        ("?token=secre", {}),
+        ("?token=%C5%BC%FF", {}),
+        ("", {"authorization": "Bearer wrong"}),
+        ("", {"cookie": "stepscope-8501=wrong"}),
+    ],
+)
+def test_without_the_token_neither_requests_nor_sockets_get_through(query, headers):
+    client = guarded("secret")
+    response = client.get(f"/{query}", headers=headers)
+    assert (response.status_code, dict(client.cookies)) == (401, {})
+    with (
+        pytest.raises(WebSocketDisconnect),
+        client.websocket_connect(f"ws://{OURS}/{query}", headers=headers),
+    ):
+        pass
+
+
+def test_the_token_leaves_the_address_for_a_cookie_that_scripts_cannot_read():
+    client = guarded("a b;c")
+    response = client.get("/own", params={"id": "x", "token": "a b;c"})
+    assert (response.status_code, response.url) == (200, f"http://{OURS}/own?id=x")
+    assert "HttpOnly" in response.history[0].headers["set-cookie"]
+    with client.websocket_connect(f"ws://{OURS}/") as connection:
+        assert connection.receive_text() == "hello"
+
+
+def test_a_program_gives_the_token_as_its_key_and_another_site_gains_nothing_by_it():
+    client, key = guarded("secret"), {"authorization": "Bearer secret"}
+    assert client.post("/", headers=key).status_code == 200
+    assert client.post("/", headers=key | {"origin": "http://other.invalid"}).status_code == 403
 
 
 def test_responses_carry_a_content_policy_unless_they_have_their_own(client):

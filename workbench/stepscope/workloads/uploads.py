@@ -2,24 +2,47 @@
 
 import hashlib
 import re
+import shutil
+import time
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from stepscope.errors import InputError
+from stepscope_storage.store import Store
 
 LONGEST_NAME = 60
+# An open form may hold a file that no run names yet.
+KEPT_UNUSED_S = 24 * 3600
 
 
 def store_upload(home: Path, name: str, content: bytes) -> Path:
     """The folder is named by the content, so a file is kept once and never changes under a run."""
     folder = home / "workloads" / hashlib.sha256(content).hexdigest()[:12]
     path = folder / (re.sub(r"[^\w.-]", "_", name)[-LONGEST_NAME:].lstrip(".") or "workload")
-    if path.exists():
-        return path
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=folder, delete=False) as partial:
-            partial.write(content)
-        return Path(partial.name).replace(path)
+        folder.touch()
+        if not path.exists():
+            with NamedTemporaryFile(dir=folder, delete=False) as partial:
+                partial.write(content)
+            Path(partial.name).replace(path)
     except OSError as error:
         raise InputError(f"The file cannot be saved in {folder}: {error.strerror}.") from None
+    return path
+
+
+def remove_unused_uploads(store: Store) -> None:
+    """Those that are over a day old, and that no run, training or experiment names."""
+    folders = (store.home / "workloads").glob("*/")
+    old = [folder for folder in folders if time.time() - folder.stat().st_mtime > KEPT_UNUSED_S]
+    if not old:
+        return
+    settings = [
+        *(run.config.get("workload") for run in store.runs()),
+        *((each.job.config, each.settings) for each in store.trainings.all()),
+        *((each.config, each.varied) for each in store.experiments.all()),
+    ]
+    named = repr(settings)
+    for folder in old:
+        if re.fullmatch(r"[0-9a-f]{12}", folder.name) and folder.name not in named:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,136 @@
+"""Who may reach a Stepscope server: its own page, and beyond this machine only with a token."""
+
+import errno
+import ipaddress
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Self
+
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stepscope.errors import InputError
+
+DEFAULT_HOST = "127.0.0.1"
+TOKEN_VARIABLE = "STEPSCOPE_TOKEN"
+FOREIGN_HOST = "Stepscope does not answer to this name. Open the address that it printed."
+FOREIGN_ORIGIN = "Stepscope answers only its own page."
+NO_TOKEN = (
+    "Stepscope needs the token that it printed at start. Open the address with its ?token=, "
+    "or give the token as the API key."
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    host: str
+    token: str | None
+
+    @classmethod
+    def on(cls, host: str) -> Self:
+        """Loopback needs no token, unless the user has set one. Any other address gets one."""
+        number = _as_number(host)
+        loopback = number.is_loopback if number else host.lower() == "localhost"
+        chosen = os.environ.get(TOKEN_VARIABLE)
+        return cls(host, chosen or (None if loopback else secrets.token_hex(24)))
+
+    def listen(self, port: int) -> socket.socket:
+        """Port 0 takes any free port."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, port), family=family)
+        except OverflowError:
+            raise InputError(f"There is no port {port}. Give --port one up to 65535.") from None
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise InputError(
+                    f"Port {port} is in use, perhaps by another Stepscope. "
+                    "Stop that program, or choose another port with --port."
+                ) from None
+            raise InputError(
+                f"Cannot listen on {self.host}, port {port}: {error.strerror}. "
+                "Check --host and --port."
+            ) from None
+
+    def url(self, port: int) -> str:
+        """Without the token. "Every address" is no place to go, so the machine is named instead."""
+        number = _as_number(self.host)
+        everywhere = number.is_unspecified if number else not self.host
+        name = socket.gethostname() if everywhere else self.host
+        return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+
+    def answers_to(self, host_header: str) -> bool:
+        """Another site can point its own name at this machine, but cannot pose as a number."""
+        name, _, port = host_header.rpartition(":")
+        name = (name if port.isdecimal() else host_header).strip("[]").lower()
+        ours = ("localhost", self.host.lower(), socket.gethostname().lower())
+        return _as_number(name) is not None or name in ours
+
+    def admits(self, token: str) -> bool:
+        return self.token is None or secrets.compare_digest(token.encode(), self.token.encode())
+
+
+class Guard:
+    """Refuses other sites, and callers without the token, before the app sees them.
+
+    `refusal` makes the response from a message and a status, for an app with its own error format.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        access: Access,
+        refusal: Callable[[str, int], Response] = PlainTextResponse,
+    ) -> None:
+        self._app, self._access, self._refusal = app, access, refusal
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = None if scope["type"] == "lifespan" else self._answer(HTTPConnection(scope))
+        if answer is None:
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await answer(scope, receive, send)
+
+    def _answer(self, caller: HTTPConnection) -> Response | None:
+        """None lets the request through."""
+        host = caller.headers.get("host", "")
+        if not self._access.answers_to(host):
+            return self._refusal(FOREIGN_HOST, HTTPStatus.FORBIDDEN)
+        if caller.headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
+            return self._refusal(FOREIGN_ORIGIN, HTTPStatus.FORBIDDEN)
+        if self._access.token and self._access.admits(caller.query_params.get("token", "")):
+            return _into_cookie(caller)
+        bearer = caller.headers.get("authorization", "").removeprefix("Bearer ")
+        if any(map(self._access.admits, (bearer, caller.cookies.get(_cookie_name(caller), "")))):
+            return None
+        return self._refusal(NO_TOKEN, HTTPStatus.UNAUTHORIZED)
+
+
+def _into_cookie(caller: HTTPConnection) -> Response:
+    """Moves the token out of the address, which people copy to share a run."""
+    query = caller.url.remove_query_params("token").query
+    # Relative, to survive a proxy; with one leading slash, so that it never names another site.
+    path = caller.url.path.lstrip("/")
+    response = RedirectResponse(f"/{path}?{query}".removesuffix("?"))
+    response.set_cookie(_cookie_name(caller), caller.query_params["token"], httponly=True)
+    return response
+
+
+def _cookie_name(caller: HTTPConnection) -> str:
+    """Browsers share a host's cookies between its ports, and each may be another Stepscope."""
+    _, port = caller.scope["server"]
+    return f"stepscope-{port}"
+
+
+def _as_number(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
