@@ -4,6 +4,8 @@ import os
 import sys
 import threading
 
+from stepscope_storage.errors import StoreError
+
 
 def exit_with_supervisor() -> None:
     """The supervisor holds our standard input open, and the system closes it however that ends."""
@@ -15,7 +17,10 @@ def main(device: str, owner: str) -> None:
     threading.Thread(target=exit_with_supervisor, name="lifeline", daemon=True).start()
     from stepscope.worker.service import Worker  # after the lifeline: torch loads for seconds
 
-    Worker(device, owner).serve()
+    try:
+        Worker(device, owner).serve()
+    except StoreError as error:
+        sys.exit(f"stepscope: The worker for {device} cannot go on. {error}")
 
 
 if __name__ == "__main__":

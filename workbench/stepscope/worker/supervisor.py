@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from stepscope.store import open_store
 from stepscope.worker.routing import claim_for, gpu_names
@@ -50,8 +50,10 @@ def supervised_workers() -> Iterator[None]:
 def _supervise(store: Store, stop: threading.Event) -> None:
     lock = FileLock(store.home / "locks" / "supervisor.lock")
     while not stop.is_set():
-        with suppress(Timeout), lock.acquire(timeout=POLL_S):
+        # Another copy holds the lock (filelock's Timeout is an OSError), or the disk is full.
+        with suppress(OSError), lock.acquire(blocking=False):
             Supervisor(store).run(stop)
+        stop.wait(POLL_S)
 
 
 class WorkerProcess:
@@ -110,7 +112,8 @@ class Supervisor:
             for worker in self._workers.values():
                 worker.kill()
             for worker in self._workers.values():
-                self._store.abandon(worker.owner, STOPPED)
+                with suppress(StoreError):  # the next reader will find the run's owner gone
+                    self._store.abandon(worker.owner, STOPPED)
 
     def _check(self) -> None:
         for info in self._store.workers.alive():
@@ -126,9 +129,11 @@ class Supervisor:
     def _retire(self, device: str, fault: str) -> None:
         worker = self._workers.pop(device)
         worker.kill()
-        self._store.abandon(worker.owner, fault)
-        if worker.heartbeat_at is None and worker.process.returncode not in ORDERED_ENDS:
+        failed_start = worker.heartbeat_at is None and worker.process.returncode not in ORDERED_ENDS
+        if failed_start:
             self._not_before[device] = time.monotonic() + RETRY_FAILED_START_S
+        self._store.abandon(worker.owner, fault)
+        if failed_start:
             self._fail_queued(device, f"No worker could start on {device}. {fault}")
 
     def _fail_queued(self, device: str, reason: str) -> None:
