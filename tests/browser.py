@@ -12,6 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from stepscope.store import open_store
+from waiting import eventually
+
 PATIENCE_S = 60
 STEPSCOPE = [sys.executable, "-m", "stepscope", "--port", "0"]
 
@@ -92,7 +95,16 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def page(chromium, server, monkeypatch):
-    """A blank tab. Runs that the test records itself go into the server's store."""
+    """A blank tab and an idle worker. Runs that the test records go into the server's store."""
     monkeypatch.setenv("STEPSCOPE_HOME", str(server.home))
+    store = open_store()
     with visiting(chromium, server.url) as tab:
+        eventually(store.workers.alive)
         yield tab
+        store.queue.cancel(*(run.id for run in store.runs() if not run.ended))
+
+
+def choose_model(page, model):
+    """A model that an earlier run used is listed already; any other is offered to be added."""
+    page.get_by_role("combobox", name="Model").fill(str(model))
+    page.get_by_role("option", name=str(model)).first.click()

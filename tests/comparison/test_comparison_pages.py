@@ -7,7 +7,8 @@ from uuid import uuid4
 import pytest
 from playwright.sync_api import expect
 
-from browser import visiting
+from browser import choose_model, visiting
+from late_refreshes import refresh_before_tidying_up
 from recorded_runs import record_run
 from stepscope.cli import main
 from stepscope.store import open_store
@@ -47,9 +48,7 @@ def assert_only_text(page):
 
 def test_one_button_compares_static_and_dynamic(page, tiny_model):
     page.goto("/")
-    model = page.get_by_role("combobox", name="Model")
-    model.fill(str(tiny_model))
-    model.press("Enter")
+    choose_model(page, tiny_model)
     expect(page.locator(".st-key-fit")).to_contain_text("KiB")
     press(page, "Compare static and dynamic")
     verdict = page.locator(".st-key-verdict")
@@ -65,6 +64,7 @@ def test_one_button_compares_static_and_dynamic(page, tiny_model):
 
 def test_an_unknown_verdict_offers_more_repeats(page, tiny_model):
     settings = {"model": tiny_model, "prompt_lengths": [5], "tokens": 2}
+    refresh_before_tidying_up(page)
     page.goto(f"/compare?sides={record_run(**settings)},{record_run(**settings, cache='none')}")
     verdict = page.locator(".st-key-verdict")
     expect(verdict).to_contain_text("The verdict is unknown")

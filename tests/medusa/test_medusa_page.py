@@ -1,6 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from browser import choose_model
 from stepscope.store import open_store
 
 pytestmark = pytest.mark.browser
@@ -8,9 +9,7 @@ pytestmark = pytest.mark.browser
 
 def start_training(page, model, **fields):
     page.goto("/medusa")
-    chooser = page.get_by_role("combobox", name="Model")
-    chooser.fill(str(model))
-    chooser.press("Enter")
+    choose_model(page, model)
     for name, value in {"limit": "8", "max_tokens": "12", **fields}.items():
         field = page.get_by_role("textbox", name=name, exact=True)
         field.fill(value)

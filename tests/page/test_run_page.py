@@ -6,6 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from playwright.sync_api import expect
 
+from browser import choose_model
 from recorded_runs import record, record_run, step_row
 from stepscope.config import RunConfig
 from stepscope.store import open_store, submit
@@ -17,13 +18,6 @@ CHART = "[class*=st-key-steps] .live-chart"
 # Without a cache, this takes the tiny model far longer than any test.
 ENDLESS = {"cache": "none", "max_tokens": 8000, "ignore_eos": True}
 MARKUP = "![x](/leak.png) <img src=/leak.png> **b** [l](/leak) :smile: $x$ www.a.invalid a -> b"
-
-
-@pytest.fixture(autouse=True)
-def idle_worker_afterwards(page):
-    yield
-    store = open_store()
-    store.queue.cancel(*(run.id for run in store.runs() if not run.ended))
 
 
 def shown_run(page):
@@ -62,11 +56,6 @@ def drag(page, start, end):
     page.mouse.down()
     page.mouse.move(*end, steps=3)
     page.mouse.up()
-
-
-def choose_model(page, model):
-    page.get_by_role("combobox", name="Model").fill(str(model))
-    page.get_by_role("option", name=f"Add: {model}").click()
 
 
 def test_generate_then_follow_up(page, tiny_model):
@@ -176,6 +165,7 @@ def test_any_of_many_requests_can_be_read(page):
     page.goto(f"/run?id={run_id}&tab=Outputs")
     turns = page.locator(".st-key-conversation").get_by_test_id("stText")
     expect(turns.first).to_have_text("Question 0")
+    expect(page.locator('td:text-is("Question 2")')).to_be_attached()
     page.get_by_test_id("stDataFrame").click(position={"x": 15, "y": 115})
     expect(turns).to_have_text(["Question 2", open_store().reader(run_id).text(2)])
 

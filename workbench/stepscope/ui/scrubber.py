@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import streamlit as st
 
+from stepscope.ui.edits import when_edited
 from stepscope.ui.links import select_step, selected_step
 from stepscope.ui.run_view import RunView
 from stepscope_storage.rows import StepRow
@@ -42,8 +43,7 @@ def _controls(view: RunView, name: str, step: int | None) -> None:
     position = end if step is None else step
     slider, typed = _key(f"{name}-scrubber", position), _key(f"{name}-step", step)
 
-    def choose(key: str) -> None:
-        value = st.session_state[key]
+    def choose(value: int | None) -> None:
         show_step(None if value is None else min(value, last))
 
     st.slider(
@@ -52,8 +52,7 @@ def _controls(view: RunView, name: str, step: int | None) -> None:
         end,
         position,
         key=slider,
-        on_change=choose,
-        args=[slider],
+        on_change=when_edited(slider, position, choose),
         format="step %d",
         label_visibility="collapsed",
     )
@@ -63,8 +62,7 @@ def _controls(view: RunView, name: str, step: int | None) -> None:
         value=step,
         placeholder="Newest",
         key=typed,
-        on_change=choose,
-        args=[typed],
+        on_change=when_edited(typed, step, choose),
         width=150,
         label_visibility="collapsed",
     )

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import streamlit as st
 
-from stepscope.config import RunConfig
+from stepscope.config import SOURCES, RunConfig
 from stepscope.models.shape import SHAPES
 from stepscope.setting_groups import FIRST_RUN_MODEL, SETTING_GROUPS, CacheKind
 from stepscope.store import open_store
@@ -14,7 +14,6 @@ from stepscope.ui.workload_picker import choose_workload
 from stepscope.workloads.builtin import with_builtin_settings
 
 FIRST_PROMPT = "Explain in a few sentences why the sky is blue."
-SOURCES = ("prompts", "requests", "workload")
 ARRIVAL_SETTINGS = ("limit", "turns", "rate", "concurrency", "time_scale")
 DYNAMIC_ONLY = ("block_size", "prefix_cache", "warm_prefix", "pressure", "reserve_fraction")
 FIELDS_IN_A_ROW = 3

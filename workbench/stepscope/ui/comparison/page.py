@@ -13,6 +13,7 @@ from stepscope.experiments.progress import title_of
 from stepscope.store import open_store
 from stepscope.ui.comparison.details import show_details
 from stepscope.ui.comparison.verdict import address_of, compared, show_verdict
+from stepscope.ui.edits import when_edited
 from stepscope.ui.links import open_page
 
 MOST_LISTED_RUNS = 500
@@ -52,14 +53,16 @@ def _choose(current: Sequence[str]) -> list[str]:
         },
         **{run.id: f"{run_title(run)} ({run.id})" for run in runs if not run.warmup},
     }
-    key = f"sides-{address_of(current)}"
+    key, shown = f"sides-{address_of(current)}", list(dict.fromkeys(current))
     return st.multiselect(
         "Sides",
         options,
-        list(dict.fromkeys(current)),
+        shown,
         lambda reference: options.get(reference, reference),
         key=key,
-        on_change=lambda: st.query_params.update(sides=address_of(st.session_state[key])),
+        on_change=when_edited(
+            key, shown, lambda new: st.query_params.update(sides=address_of(new))
+        ),
         accept_new_options=True,
         select_all=False,
         placeholder="Choose runs, tags or experiments, or type a run's id",

@@ -23,6 +23,7 @@ from stepscope.analysis.traces.reading import LARGEST_TRACE_BYTES, LIMIT_TEXT
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope.errors import InputError
 from stepscope.store import open_store
+from stepscope.ui.edits import when_edited
 from stepscope.ui.links import selected_step
 from stepscope.ui.text import literal, show_error
 from stepscope_storage.errors import StoreError
@@ -122,7 +123,7 @@ def _select(
     label: str, side: str, chosen: Path | None, labels: dict[str, str], placeholder: str
 ) -> None:
     widget = f"{side}trace_choice"
-    st.session_state[widget] = key_of(chosen) if chosen else None
+    st.session_state[widget] = shown = key_of(chosen) if chosen else None
     st.selectbox(
         label,
         list(labels),
@@ -130,7 +131,7 @@ def _select(
         format_func=labels.__getitem__,
         key=widget,
         placeholder=placeholder,
-        on_change=lambda: _address(side, st.session_state[widget]),
+        on_change=when_edited(widget, shown, lambda key: _address(side, key)),
     )
 
 

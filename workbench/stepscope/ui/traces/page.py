@@ -12,6 +12,7 @@ from stepscope.analysis.traces.library import key_of, run_of
 from stepscope.analysis.traces.records import Step, Tables, TraceSummary
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
 from stepscope.ui.chart import chart
+from stepscope.ui.edits import when_edited
 from stepscope.ui.links import open_page, select_step, selected_step
 from stepscope.ui.text import literal
 from stepscope.ui.traces.choice import (
@@ -68,16 +69,17 @@ def _one_trace(path: Path, trace: TraceSummary) -> None:
 def _step_choice(path: Path, trace: TraceSummary, step: Step | None) -> None:
     numbers = {"All steps": None} | {f"Step {step.number}": step.number for step in trace.steps}
 
-    def choose() -> None:
-        number = numbers[st.session_state["trace_step"]]
+    def choose(label: str) -> None:
+        number = numbers[label]
         if number is None:
             st.query_params.pop("step", None)
             st.query_params["file"] = key_of(path)  # the step may have chosen among a run's traces
         else:
             select_step(number)
 
-    st.session_state["trace_step"] = f"Step {step.number}" if step else "All steps"
-    st.selectbox("Step", list(numbers), key="trace_step", on_change=choose, width=220)
+    st.session_state["trace_step"] = shown = f"Step {step.number}" if step else "All steps"
+    edited = when_edited("trace_step", shown, choose)
+    st.selectbox("Step", list(numbers), key="trace_step", on_change=edited, width=220)
 
 
 def _actions(path: Path, step: Step | None) -> None:
