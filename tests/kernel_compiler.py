@@ -4,6 +4,7 @@ Run as a script, without TRITON_INTERPRET. The real launchers run, on tensors wi
 """
 
 import json
+import math
 import sys
 from types import SimpleNamespace
 
@@ -13,7 +14,16 @@ from triton.backends.compiler import GPUTarget
 
 from stepscope_kernels import fused
 from stepscope_kernels.fused import card
-from stepscope_kernels.inputs import LayerCache, Linear, Norm, SamplingTable, StepLayout
+from stepscope_kernels.inputs import (
+    Convolution,
+    Dynamics,
+    Experts,
+    LayerCache,
+    Linear,
+    Norm,
+    SamplingTable,
+    StepLayout,
+)
 
 CARDS = {
     80: card.Card(80, 108, 163 * 1024),
@@ -59,6 +69,35 @@ def attend(layout, dtype, head_size, window=None):
     return cache, fused.attention(queries, cache, layout, window)
 
 
+def scan(layout, dtype, heads=80, head_size=64, state_size=128):
+    widths = (heads * head_size, state_size, state_size, heads)
+    x, b, c, steps = empty(len(layout.slots), sum(widths), dtype=dtype).split(widths, dim=1)
+    rates = empty(heads, state_size if head_size == 1 else 1, dtype=torch.float32)
+    dynamics = Dynamics(rates, *empty(2, heads, dtype=torch.float32), (0.0, math.inf))
+    states = empty(len(layout.spans), heads, head_size, state_size, dtype=torch.float32)
+    return fused.scan(x, steps, b, c, dynamics, states, layout)
+
+
+def recurrent_layers(layout, dtype):
+    x, rows = scan(layout, dtype), len(layout.spans)
+    tokens, size = x.shape
+    scan(layout, dtype, size, head_size=1, state_size=16)
+    convolution = Convolution(empty(size, 4, dtype=dtype), empty(size, dtype=dtype), silu=True)
+    fused.convolve(x, convolution, empty(rows, 3, size, dtype=dtype), layout)
+    fused.recur(x, *(empty(n, size, dtype=torch.float32) for n in (tokens, rows)), layout)
+    fused.gated_norm(x, x, Norm(empty(size, dtype=dtype), 1e-5), groups=1)
+
+
+def mix_experts(tokens, dtype, chosen=8, count=128, width=768, size=2048):
+    x = empty(tokens, size, dtype=dtype)
+    choices, shares = (empty(tokens, chosen, dtype=each) for each in (torch.int64, torch.float32))
+    gate_up, down = (
+        empty(count, 2 * width, size, dtype=dtype),
+        empty(count, size, width, dtype=dtype),
+    )
+    fused.add_experts(x, x, choices, shares, Experts(gate_up, down))
+
+
 def step(layout, dtype=torch.bfloat16, window=None):
     """Every operation, with and without its options."""
     size, head_size, vocab_size, rows = 3584, 128, 151_936, len(layout.spans)
@@ -76,6 +115,8 @@ def step(layout, dtype=torch.bfloat16, window=None):
     fused.add_linear(hidden, attended, Linear(empty(size, size, dtype=dtype)))
     fused.gated_linear(hidden, norm, linear)
     fused.normed_linear(hidden[:rows], norm, embeddings, logits)
+    recurrent_layers(layout, dtype)
+    mix_experts(len(hidden), dtype)
     floats, seeds = empty(rows, dtype=torch.float32), empty(rows, dtype=torch.int64)
     table = SamplingTable(floats, empty(rows), floats, floats, seeds)
     for filtered in (False, True):
@@ -93,6 +134,7 @@ def every_variant():
     every_kernel()
     for layout in (layout_of(20, 20), layout_of(256, 256), layout_of(99, 2, words=1)):
         step(layout)
+    mix_experts(300, torch.bfloat16)
 
 
 def other_sizes():
@@ -107,6 +149,9 @@ def largest_tiles(slot_size=100):
         attend(layout_of(300, 256, 1, slot_size), dtype, head_size)
     x, weight = empty(2, 2048, dtype=torch.float16), empty(2048, 2048, dtype=torch.float16)
     fused.add_linear(x, x, Linear(weight))
+    scan(layout_of(300, 256), torch.float16)
+    for tokens in (2, 300):
+        mix_experts(tokens, torch.float16)
 
 
 def other_slot_sizes():

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from stepscope_kernels import fused, reference
 from stepscope_kernels.inputs import LayerCache, Linear, Norm, StepLayout
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -17,6 +18,7 @@ FLOAT16 = pytest.param(torch.float16, id="fp16")
 BFLOAT16 = pytest.param(torch.bfloat16, id="bf16", marks=pytest.mark.gpu)  # wrong when interpreted
 every_dtype = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16])
 main_dtypes = pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
+both_packages = pytest.mark.parametrize("package", [fused, reference], ids=["fused", "reference"])
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 

@@ -6,19 +6,29 @@ import sys
 import kernel_compiler
 
 KERNELS = {
+    "add_shares",
+    "convolve_batch",
+    "convolve_starts",
     "decode_attention",
     "embed_tokens",
+    "expert_matvec",
     "few_rows_matmul",
     "gate_matvec",
+    "gated_rms_norm",
+    "grouped_matmul",
     "norm_matvec",
     "prefill_attention",
     "qkv_matvec",
+    "recur_tokens",
     "residual_matvec",
     "rms_norm",
     "rotate_and_cache",
     "sample_cutoff",
     "sample_token",
+    "scan_chunks",
+    "scan_tokens",
     "silu_gate",
+    "sort_pairs",
 }
 
 
@@ -41,5 +51,7 @@ def test_every_kernel_compiles_for_sm_90_and_no_size_compiles_another():
 
 
 def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another():
-    largest = {"decode_attention", "prefill_attention", "few_rows_matmul"}
-    assert compiled(86, "largest_tiles", "other_slot_sizes") == [largest, set()]
+    largest, others = compiled(86, "largest_tiles", "other_slot_sizes")
+    assert largest >= {"decode_attention", "prefill_attention", "few_rows_matmul"}
+    assert largest >= {"scan_chunks", "grouped_matmul"}
+    assert others == set()

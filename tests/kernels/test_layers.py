@@ -5,8 +5,11 @@ import pytest
 import torch
 
 from kernel_inputs import (
+    BFLOAT16,
     DEVICE,
+    FLOAT16,
     assert_rows_close,
+    both_packages,
     every_dtype,
     main_dtypes,
     make_cache,
@@ -25,6 +28,9 @@ odd_shapes = pytest.mark.parametrize(
     [
         (75, 576, True),
         (130, 40, False),
+        (8, 64, False),
+        pytest.param(8, 4096, False, marks=pytest.mark.gpu),
+        pytest.param(10_576, 2560, False, marks=pytest.mark.gpu),
         pytest.param(2051, 3584, False, marks=pytest.mark.gpu),
         pytest.param(1024, 9000, False, marks=pytest.mark.gpu),
     ],
@@ -99,6 +105,24 @@ def test_add_linear(dtype, rows, outputs, inputs, bias):
     fused.add_linear(actual, x, linear)
     reference.add_linear(expected, x, linear)
     assert_rows_close(actual, expected)
+
+
+@both_packages
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16])
+@pytest.mark.parametrize("rows", [1, 3, 17])
+def test_a_float32_residual_beside_narrower_weights(package, dtype, rows):
+    """Its values are too large for float16, and so large that any 16 bits would lose the sum."""
+    norm, linear = make_norm(24, dtype), make_linear(24, 24, dtype, bias=False)
+    residual = 1e5 * normal(rows, 24, dtype=torch.float32)
+    before, out = residual.double(), linear.weight.new_empty(rows, 24)
+    x = 1e3 * normal(rows, 24, dtype=dtype)
+
+    package.normed_linear(residual, norm, linear.weight, out)
+    package.add_linear(residual, x, linear)
+
+    weight, normed = linear.weight.double(), before / before.square().mean(1, True).sqrt()
+    assert_rows_close(out, (normed * norm.weight @ weight.T).to(dtype))
+    assert_rows_close((residual - before).to(dtype), (x.double() @ weight.T).to(dtype))
 
 
 @every_dtype

@@ -2,18 +2,22 @@
 
 A launch depends on shapes alone, never on a tensor's contents, so CUDA graphs can hold it.
 Kernels are compiled for a model, a dtype and a block size: no batch size, context length or cache
-size compiles another. Tensors are contiguous, and a device runs one operation at a time.
+size compiles another. Tensors are contiguous unless their reference says otherwise, and a device
+runs one operation at a time.
 """
 
 from stepscope_kernels.fused.attention import attention
+from stepscope_kernels.fused.convolution import convolve
 from stepscope_kernels.fused.embed import embed
+from stepscope_kernels.fused.experts import add_experts
 from stepscope_kernels.fused.gate import gated_linear
+from stepscope_kernels.fused.gated_norm import gated_norm
 from stepscope_kernels.fused.norm import normalise, normed_linear
 from stepscope_kernels.fused.qkv import project_qkv
+from stepscope_kernels.fused.recurrence import recur
 from stepscope_kernels.fused.residual import add_linear
 from stepscope_kernels.fused.sample import sample
-from stepscope_kernels.reference.experts import add_experts
-from stepscope_kernels.reference.recurrent import convolve, gated_norm, recur, scan
+from stepscope_kernels.fused.scan import scan
 
 __all__ = [
     "add_experts",

@@ -21,17 +21,20 @@ def normed_product(x: Tensor, norm: Norm, linear: Linear, out: Tensor) -> None:
         options = matvec_options(weight)
         grid = (ceil_div(len(weight), options["ROWS"]),)
         norm_matvec[grid](x, *norm, weight, bias, out, **options)
-    elif has_few_rows(x):
-        multiply_few_rows(normalise(x, norm), linear, out)
+        return
+
+    normed = normalise(x, norm, weight.dtype)
+    if has_few_rows(normed):
+        multiply_few_rows(normed, linear, out)
     elif bias is None:
-        torch.mm(normalise(x, norm), weight.T, out=out)
+        torch.mm(normed, weight.T, out=out)
     else:
-        torch.addmm(bias, normalise(x, norm), weight.T, out=out)
+        torch.addmm(bias, normed, weight.T, out=out)
 
 
-def normalise(x: Tensor, norm: Norm) -> Tensor:
+def normalise(x: Tensor, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
     tokens, size = x.shape
-    out = torch.empty_like(x)
+    out = torch.empty_like(x, dtype=dtype)
     options = {"num_warps": 4 if size <= 2048 else 8, **card_of(x.device).early_start}
     rms_norm[(tokens,)](x, *norm, out, size, padded(size), **options)
     return out

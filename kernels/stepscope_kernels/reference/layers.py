@@ -32,13 +32,13 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
         hidden[real:], layout.positions[real:], layout.slots[real:] = 0, 0, -1
 
 
-def normalise(x: Tensor, norm: Norm) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+def normalise(x: Tensor, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps).to(dtype or x.dtype)
 
 
 def normed_linear(x: Tensor, norm: Norm, weight: Tensor, out: Tensor) -> None:
-    """out = norm(x) @ weight.T"""
-    torch.mm(normalise(x, norm), weight.T, out=out)
+    """out = norm(x) @ weight.T, where `x` may be float32 whatever the weights are."""
+    torch.mm(normalise(x, norm, weight.dtype), weight.T, out=out)
 
 
 def gated_linear(x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
@@ -48,8 +48,11 @@ def gated_linear(x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
 
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
-    """residual += linear(x)"""
-    residual.addmm_(x, linear.weight.T)
+    """residual += linear(x), where `residual` may be float32 whatever the weights are."""
+    if residual.dtype == x.dtype:
+        residual.addmm_(x, linear.weight.T)
+    else:
+        residual += x @ linear.weight.T
     if linear.bias is not None:
         residual += linear.bias
 

@@ -1,0 +1,203 @@
+"""The recurrent operations, kernels and references alike, against a token at a time in float64."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kernel_inputs import (
+    DEVICE,
+    assert_rows_close,
+    both_packages,
+    every_dtype,
+    integers,
+    make_layout,
+    make_norm,
+    normal,
+)
+from stepscope_kernels import fused
+from stepscope_kernels.inputs import Convolution, Dynamics
+
+MIXED = [(0, 19), (7, 1), (0, 1), (1, 2), (0, 2), (30, 5)]
+SINGLE = [(9, 1), (0, 1), (1, 1)]
+LARGE = [(1000, 700), *((index % 5, 1) for index in range(200)), (0, 1500), (3, 2)]
+each_step = pytest.mark.parametrize("spans", [MIXED, SINGLE], ids=["mixed", "single"])
+large_steps = pytest.mark.parametrize(
+    ("spans", "padding"), [(LARGE, 53), (SINGLE * 80, 16), ([(5, 1)], 0)], ids=["mixed", "240", "1"]
+)
+
+
+def step_of(spans, padding):
+    layout = make_layout(spans, None, padding)
+    positions = [start + index for start, count in spans for index in range(count)]
+    return replace(layout, positions=integers(positions + [0] * padding))
+
+
+def columns(layout, *widths, dtype):
+    """Random columns of one wider tensor, with NaN in the padding tokens."""
+    wide = normal(len(layout.slots), sum(widths) + 16, dtype=dtype)
+    wide[sum(count for _, _, count, _ in layout.real_spans) :] = torch.nan
+    return wide[:, :-16].split(widths, dim=1)
+
+
+def make_states(layout, *shape, dtype=torch.float32):
+    """NaN in every slot but those of the spans that continue."""
+    states = torch.full((len(layout.block_table), *shape), torch.nan, dtype=dtype, device=DEVICE)
+    for row, start, _, _ in layout.real_spans:
+        if start:
+            states[row] = normal(*shape, dtype=dtype)
+    return states
+
+
+def check(run, advance, states, layout):
+    """`run` must give what `advance(state, token)` gives, a new state and an output, in turn."""
+    expected, outputs = states.double(), []
+    for row, start, count, offset in layout.real_spans:
+        state = expected[row] if start else torch.zeros_like(expected[row])
+        for token in range(offset, offset + count):
+            state, output = advance(state, token)
+            outputs.append(output)
+        expected[row] = state
+
+    actual = run()
+
+    assert len(actual) == len(layout.slots)
+    assert_rows_close(actual[: len(outputs)], torch.stack(outputs).to(actual.dtype))
+    assert torch.equal(states.isnan(), expected.isnan())
+    # A state is as exact as the inputs' dtype, whatever its own.
+    both = (each.flatten(1).nan_to_num(1).to(actual.dtype) for each in (states, expected))
+    assert_rows_close(*both)
+
+
+def check_convolve(package, dtype, layout, channels, width, extras):
+    (x,) = columns(layout, channels, dtype=dtype)
+    weight = normal(channels, width, dtype=dtype)
+    bias = normal(channels, dtype=dtype) if extras else None
+    history = make_states(layout, width - 1, channels, dtype=dtype)
+
+    def advance(earlier, token):
+        window = torch.cat([earlier, x[token, None].double()])
+        sums = (window * weight.T).sum(0)
+        return window[1:], F.silu(sums + bias) if extras else sums
+
+    convolution = Convolution(weight, bias, silu=extras)
+    check(lambda: package.convolve(x, convolution, history, layout), advance, history, layout)
+
+
+def check_scan(package, dtype, layout, shape, limits=(0.0, math.inf), step_bias=-2):
+    heads, head_size, state_size, groups = shape
+    widths = (heads * head_size, groups * state_size, groups * state_size, heads)
+    x, b, c, steps = columns(layout, *widths, dtype=dtype)
+    rates = -normal(heads, state_size if head_size == 1 else 1, dtype=torch.float32).exp()
+    skip, bias = (normal(heads, dtype=torch.float32) for _ in range(2))
+    dynamics = Dynamics(rates, skip, bias + step_bias, limits)
+    states = make_states(layout, heads, head_size, state_size)
+    group = torch.arange(heads, device=DEVICE) // (heads // groups)
+
+    def advance(h, token):
+        delta = F.softplus(steps[token].double() + dynamics.step_bias).clamp(*limits)[:, None, None]
+        inputs = x[token].double().view(heads, head_size, 1)
+        writes, reads = (each[token].double().view(groups, 1, -1)[group] for each in (b, c))
+        h = h * (delta * rates[:, None]).exp() + delta * inputs * writes
+        return h, ((h * reads).sum(2) + skip[:, None] * inputs[..., 0]).flatten()
+
+    check(lambda: package.scan(x, steps, b, c, dynamics, states, layout), advance, states, layout)
+
+
+def check_recur(package, dtype, layout, channels, scale=1.0):
+    (x,) = columns(layout, channels, dtype=dtype)
+    log_decay = -scale * (2 * columns(layout, channels, dtype=torch.float32)[0]).exp()
+    states, positions = make_states(layout, channels).mul_(scale), layout.positions.tolist()
+
+    def advance(h, token):
+        decay, inputs = log_decay[token].double().exp(), x[token].double()
+        h = decay * h + (1 - decay**2).sqrt() * inputs if positions[token] else inputs
+        return h, h
+
+    check(lambda: package.recur(x, log_decay, states, layout), advance, states, layout)
+
+
+@both_packages
+@every_dtype
+@each_step
+@pytest.mark.parametrize(("channels", "width", "extras"), [(300, 4, True), (7, 2, False)])
+def test_convolve(package, dtype, spans, channels, width, extras):
+    check_convolve(package, dtype, step_of(spans, 2), channels, width, extras)
+
+
+@both_packages
+@every_dtype
+@pytest.mark.parametrize("spans", [[(4, 70), *MIXED[1:5]], SINGLE], ids=["mixed", "single"])
+def test_mamba_2_scan(package, dtype, spans):
+    check_scan(package, dtype, step_of(spans, 2), (4, 5, 12, 2), limits=(0.05, 0.5))
+
+
+@both_packages
+@every_dtype
+def test_mamba_2_scan_with_a_head_wider_than_a_tile(package, dtype):
+    check_scan(package, dtype, step_of([(0, 3), (7, 1)], 0), (1, 40, 128, 1))
+
+
+@both_packages
+@every_dtype
+@each_step
+def test_mamba_1_scan(package, dtype, spans):
+    check_scan(package, dtype, step_of(spans, 2), (20, 1, 16, 1))
+
+
+def test_a_scan_of_more_spans_than_lanes():
+    spans = [(index % 3, 1 + index % 2) for index in range(19)]
+    check_scan(fused, torch.float32, step_of(spans, 1), (1, 8, 4, 1))
+
+
+@both_packages
+@pytest.mark.parametrize("step_bias", [-12, 100])
+def test_a_scan_keeps_tiny_and_huge_steps_exact(package, step_bias):
+    layout = step_of([(0, 3), (0, 1)], 0)
+    check_scan(package, torch.float32, layout, (2, 8, 4, 1), step_bias=step_bias)
+
+
+@both_packages
+@every_dtype
+@each_step
+def test_recur(package, dtype, spans):
+    check_recur(package, dtype, step_of(spans, 2), 150)
+
+
+@both_packages
+def test_recur_keeps_a_decay_near_one_exact(package):
+    check_recur(package, torch.float32, step_of([(5, 3)], 0), 64, scale=1e-7)
+
+
+@both_packages
+@every_dtype
+@pytest.mark.parametrize(
+    ("size", "groups"), [(72, 1), (72, 3), pytest.param(5120, 1, marks=pytest.mark.gpu)]
+)
+def test_gated_norm(package, dtype, size, groups):
+    gate, x = columns(step_of([(0, 3)], 0), size, size, dtype=dtype)
+    norm = make_norm(size, dtype)
+    gated = (x.double() * F.silu(gate.double())).view(3, groups, -1)
+    normed = gated / (gated.square().mean(2, keepdim=True) + norm.eps).sqrt()
+    expected = (normed.flatten(1) * norm.weight).to(dtype)
+    assert_rows_close(package.gated_norm(x, gate, norm, groups), expected)
+
+
+@pytest.mark.gpu
+@every_dtype
+@large_steps
+def test_convolve_and_recur_at_real_sizes(dtype, spans, padding):
+    check_convolve(fused, dtype, step_of(spans, padding), 5376, 4, extras=True)
+    check_recur(fused, dtype, step_of(spans, padding), 2560)
+
+
+@pytest.mark.gpu
+@every_dtype
+@large_steps
+@pytest.mark.parametrize(
+    "shape", [(80, 64, 128, 1), (128, 64, 128, 8), (48, 64, 256, 1), (5120, 1, 16, 1)], ids=str
+)
+def test_scan_at_real_sizes(dtype, spans, padding, shape):
+    check_scan(fused, dtype, step_of(spans, padding), shape)
