@@ -108,6 +108,8 @@ class BlockChange(IntEnum):
 
 NO_REQUEST = -1
 """The holder in the KEEP events that open a run with a warm prefix cache."""
+WITHHELD_TOKEN = -1
+"""Stands for every token id in a private record."""
 
 
 class Drafts(NamedTuple):

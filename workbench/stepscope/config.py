@@ -18,6 +18,7 @@ from stepscope.setting_groups import (
     MirrorSettings,
     ModelSettings,
     SchedulingSettings,
+    ServingSettings,
     ShardingSettings,
     SpeculationSettings,
 )
@@ -29,6 +30,7 @@ SOURCES = ("prompts", "requests", "workload", "served")
 class RunConfig(
     LabelSettings,
     MirrorSettings,
+    ServingSettings,
     ShardingSettings,
     ExecutionSettings,
     SpeculationSettings,
@@ -64,6 +66,8 @@ class RunConfig(
             raise ValueError("The prompt is empty. Write something for the model to answer.")
         if self.raw and self.system is not None:
             raise ValueError("A system message needs the chat template. Drop raw or system.")
+        if self.image and self.clip:
+            raise ValueError("clip could cut an image in two. Drop clip, or image.")
         return self
 
     @model_validator(mode="after")
@@ -98,6 +102,19 @@ class RunConfig(
         for name in ("image", "warm_prefix"):
             if self.ranks > 1 and getattr(self, name):
                 raise ValueError(f"{name} works on one rank only. Drop it, or tp, pp and ep.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_serving(self) -> Self:
+        if self.private and not self.served:
+            raise ValueError("private is for `stepscope serve` only. Drop it.")
+        for name in ("system", "stop"):
+            if self.private and getattr(self, name):
+                raise ValueError(
+                    f"{name} would be recorded, and private is on. Let clients send it."
+                )
+        if self.served and self.image:
+            raise ValueError("A server takes no images. Drop image.")
         return self
 
     @model_validator(mode="after")

@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
 )
@@ -100,9 +101,6 @@ class InputSettings(Settings):
         None,
         description="A workload file, a built-in's name, or lengths such as "
         "synthetic:requests=256,input=100-1024,output=100-1024.",
-    )
-    served: bool = Field(
-        False, description="Requests come from clients over HTTP. `stepscope serve` sets this."
     )
     limit: PositiveInt | None = Field(None, description="Use only the first N requests.")
     turns: PositiveInt = Field(
@@ -225,6 +223,18 @@ class ShardingSettings(Settings):
         return self.tp * self.pp * self.ep
 
 
+class ServingSettings(Settings):
+    """Serving"""
+
+    served: bool = Field(False, description="Requests come from clients: `stepscope serve`.")
+    max_queue: NonNegativeInt = Field(
+        1024, description="Most requests that wait beyond a full batch. More are answered with 429."
+    )
+    private: bool = Field(
+        False, description="Record lengths and times, but nothing of the prompts and answers."
+    )
+
+
 class MirrorSettings(Settings):
     """Weights & Biases"""
 
@@ -244,6 +254,7 @@ class LabelSettings(Settings):
     tag: Texts = Field((), description="A tag; repeats that share one can be compared as a group.")
 
 
+# Those that any run takes. ServingSettings are for `stepscope serve` alone.
 SETTING_GROUPS: tuple[type[Settings], ...] = (
     ModelSettings,
     InputSettings,

@@ -3,7 +3,7 @@
 import argparse
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -30,12 +30,16 @@ def flag(name: str) -> str:
 
 
 def add_settings(
-    parser: argparse.ArgumentParser, groups: Iterable[type[Settings]] = SETTING_GROUPS
+    parser: argparse.ArgumentParser,
+    groups: Iterable[type[Settings]] = SETTING_GROUPS,
+    without: Collection[str] = (),
 ) -> None:
     """Values stay as they were typed: RunConfig converts them, and words every refusal."""
     for settings in groups:
         group = parser.add_argument_group(settings.__doc__, argument_default=argparse.SUPPRESS)
         for name, field in settings.model_fields.items():
+            if name in without:
+                continue
             if name == "prompts":
                 group.add_argument(name, nargs="*", metavar="PROMPT", help=field.description)
             else:
@@ -88,10 +92,12 @@ def config_from(args: argparse.Namespace) -> RunConfig:
 
 def command_line(config: RunConfig) -> str:
     """The shell command that runs `config`, with no flag that changes nothing."""
-    flags = [word for name, value in _departures(config).items() for word in _words(name, value)]
+    settings = _departures(config)
+    command = ["stepscope", "serve" if settings.pop("served", False) else "run"]
+    flags = [word for name, value in settings.items() for word in _words(name, value)]
     if any(prompt.startswith("-") for prompt in config.prompts):
-        return shlex.join(["stepscope", "run", *flags, "--", *config.prompts])
-    return shlex.join(["stepscope", "run", *config.prompts, *flags])
+        return shlex.join([*command, *flags, "--", *config.prompts])
+    return shlex.join([*command, *config.prompts, *flags])
 
 
 def _departures(config: RunConfig) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Tracing a window of steps with torch.profiler."""
 
+import os
 import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -10,6 +11,7 @@ from torch.autograd import profiler as autograd_profiler
 from stepscope.engine.devices import Device
 from stepscope.setting_groups import MOST_PROFILED_STEPS
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print a line at each start and stop
 _UNLABELLED = nullcontext()
 
 

@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.request import RequestSpec
+from stepscope.request import LONGEST_REQUEST, RequestSpec
 from stepscope.workloads.prepared import Chat
 
 
@@ -123,6 +123,10 @@ class PromptEncoder:
         return self._checked(token_ids[1:] if wrote_its_own_bos else token_ids)
 
     def _tokenize(self, text: str, special_tokens: bool) -> Sequence[int]:
+        if len(text) > LONGEST_REQUEST:  # tokenizing takes a hundred times the text's memory
+            raise InputError(
+                f"The prompt is over the limit of {LONGEST_REQUEST:,} characters. Shorten it."
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from stepscope.config import RunConfig
+from stepscope.errors import InputError
 from stepscope.request import RequestSpec
 from stepscope.workloads.builtin import BUILTINS
 from stepscope.workloads.readers.files import read_file
@@ -12,6 +13,11 @@ from stepscope.workloads.synthetic import SyntheticLengths, is_synthetic
 
 def load_source(config: RunConfig) -> Source:
     """The first `limit` requests of the run's prompts, built-in, synthetic lengths or file."""
+    if config.served:
+        raise InputError(
+            "A server's requests come from its clients. Start one with `stepscope serve`, "
+            "or replay one with `stepscope again RUN`."
+        )
     name = config.workload
     if not name:
         specs = config.requests or [RequestSpec.parse({"prompt": text}) for text in config.prompts]
