@@ -23,26 +23,26 @@ class Recorder:
         self._steps_added = 0
         self._steps_written = 0
         self._failure: Exception | None = None
-        self._closing = False
+        self._closing = self._asleep = False
         self._wake = threading.Event()
         self._flushed = threading.Condition()
         self._thread = threading.Thread(target=self._write, name="recorder", daemon=True)
         self._thread.start()
 
     def describe(self, run: RunInfo) -> None:
-        self._buffer.append(run)
+        self._add(run)
 
     def add_request(self, request: RequestRow) -> None:
-        self._buffer.append(request)
+        self._add(request)
 
     def add_event(self, event: RequestEvent) -> None:
-        self._buffer.append(event)
+        self._add(event)
 
     def end_request(self, end: RequestEnd) -> None:
-        self._buffer.append(end)
+        self._add(end)
 
     def add_step(self, record: StepRecord) -> float:
-        self._buffer.append(record)
+        self._add(record)
         self._steps_added += 1
         if self._failure is None and self._has_room():
             return 0.0
@@ -60,6 +60,11 @@ class Recorder:
         self._thread.join()
         self._raise_failure()
 
+    def _add(self, fact: Fact) -> None:
+        self._buffer.append(fact)
+        if self._asleep:
+            self._wake.set()
+
     def _has_room(self) -> bool:
         return self._steps_added - self._steps_written < MOST_BUFFERED_STEPS
 
@@ -71,6 +76,7 @@ class Recorder:
         try:
             with self._file.connect() as connection:
                 while not self._closing or self._buffer:
+                    self._sleep_while_empty()
                     self._wake.wait(0 if self._closing else FLUSH_INTERVAL_S)
                     self._wake.clear()
                     if facts := [self._buffer.popleft() for _ in range(len(self._buffer))]:
@@ -81,6 +87,14 @@ class Recorder:
         except Exception as failure:  # raised again in the loop's thread
             self._failure = failure
             self._notify()
+
+    def _sleep_while_empty(self) -> None:
+        """A server can be idle for days. The flag goes up before the look, so no fact is missed."""
+        self._asleep = True
+        if not (self._buffer or self._closing):
+            self._wake.wait()
+            self._wake.clear()
+        self._asleep = False
 
     def _notify(self) -> None:
         with self._flushed:

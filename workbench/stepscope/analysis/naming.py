@@ -19,6 +19,8 @@ def run_title(run: RunInfo) -> str:
 
 
 def _subject(run: RunInfo) -> str:
+    if run.config.get("served"):
+        return "Private server" if run.config.get("private") else "Server"
     if workload := run.config["workload"]:
         return _last_part(workload)
     requests = run.config["requests"] or [{"prompt": text} for text in run.config["prompts"]]

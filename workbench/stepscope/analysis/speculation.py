@@ -8,9 +8,11 @@ import pandas as pd
 
 from stepscope_storage.reader import Int32s, RunReader
 from stepscope_storage.records import RunInfo
+from stepscope_storage.rows import WITHHELD_TOKEN
 
 ROOT = -1
 """The parent of a tree's first node."""
+WITHHELD_TEXT = "•"
 SAMPLED_STEPS = 2_000
 SAMPLED_NODES = 500_000
 ACCEPTANCE_WITHHELD = (
@@ -45,7 +47,8 @@ def token_origins(reader: RunReader, request: int) -> list[Origin]:
     origins, depth = [], 0
     for token, following in zip(tokens, [*tokens[1:], None], strict=False):
         depth = depth + 1 if following and following.step == token.step else 0
-        origins.append(Origin(token.text if has_text else f"{token.token_id} ", token.step, depth))
+        stand_in = WITHHELD_TEXT if token.token_id == WITHHELD_TOKEN else token.token_id
+        origins.append(Origin(token.text if has_text else f"{stand_in} ", token.step, depth))
     return origins
 
 
@@ -61,6 +64,7 @@ def trees_at(reader: RunReader, step: int) -> dict[int, list[Node]]:
     """By request, for those that had drafts. Parents come before their children."""
     nodes = reader.draft_nodes_at([step])
     spellings = reader.spellings(np.unique(nodes[:, 3]))
+    spellings[WITHHELD_TOKEN] = WITHHELD_TEXT
     trees: dict[int, list[Node]] = {}
     for _, request, parent, token, accepted in nodes.tolist():
         node = Node(parent, token, spellings.get(token), bool(accepted))

@@ -20,6 +20,7 @@ from stepscope_storage.rows import RequestEvent, RunSetup
 
 _MEASURES = (
     "time_s",
+    "step_ms",
     "output_tokens",
     "accepted_tokens",
     "recomputed_tokens",
@@ -93,7 +94,8 @@ def summarize(run: RunInfo, reader: RunReader) -> Summary:
     rollups = reader.rollups(measures=_MEASURES)
     if not rollups.empty:
         answered = int((latencies["output_tokens"] > 0).sum())
-        summary = replace(summary, **_step_figures(rollups, profiled_steps(reader), answered))
+        figures = _step_figures(rollups, profiled_steps(reader), answered, run.config.get("served"))
+        summary = replace(summary, **figures)
     if run.setup:
         summary = replace(summary, **_setup_figures(run.setup, rollups))
     return replace(summary, tokens_per_step=None) if withholds_acceptance(run) else summary
@@ -125,12 +127,16 @@ def _latency_figures(latencies: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def _step_figures(rollups: pd.DataFrame, profiled: pd.DataFrame, answered: int) -> dict[str, Any]:
+def _step_figures(
+    rollups: pd.DataFrame, profiled: pd.DataFrame, answered: int, served: bool | None
+) -> dict[str, Any]:
     total = rollups.sum()
     steps, duration_s = int(total["steps"]), float(rollups["time_s_max"].max())
     output_tokens, accepted = int(total["output_tokens_sum"]), int(total["accepted_tokens_sum"])
     timed_tokens = output_tokens - int(profiled["output_tokens"].sum())
-    timed_s = duration_s - float(profiled["step_ms"].sum()) / 1000
+    # A server can stand idle for a night, which says nothing of its speed.
+    spent_s = float(total["step_ms_sum"]) / 1000 if served else duration_s
+    timed_s = spent_s - float(profiled["step_ms"].sum()) / 1000
     timed = steps > len(profiled) and timed_s > 0
     # Prefill gives a request its first token; each decode step gives one, and its accepted drafts.
     decode_steps = output_tokens - answered - accepted

@@ -14,6 +14,7 @@ from stepscope_storage.errors import StoreError
 # Only the chosen command's module is imported, which keeps --help quick.
 COMMANDS = {
     "run": "Run and record one job in this process.",
+    "serve": "Serve an OpenAI-compatible API, recorded as a run.",
     "preview": "Show a workload's requests, and predict whether the run fits.",
     "runs": "List past runs.",
     "show": "Show one run.",
@@ -21,7 +22,7 @@ COMMANDS = {
     "compare": "Say whether a change was faster, and whether it altered the output.",
     "sweep": "Run an experiment: a grid of settings, with interleaved repeats.",
     "experiments": "List experiments, or show or cancel one.",
-    "again": "Repeat a run with changes, or print its command line.",
+    "again": "Repeat a run or replay a server's traffic, with changes.",
     "report": "Write a run or a comparison as one HTML file.",
     "save": "Save a run as one file, with its traces.",
     "open": "Add saved runs to the history.",

@@ -7,12 +7,15 @@ from stepscope.cli.output import DONE, add_json_flag, printable
 from stepscope.cli.run import run_and_report
 from stepscope.config import RunConfig
 from stepscope.experiments.plan import overridden
-from stepscope.store import config_of, open_store
+from stepscope.serving.replay import repeatable_config
+from stepscope.store import open_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s RUN [PROMPT ...] [settings] [--command] [--json]"
-    parser.add_argument("run", metavar="RUN", help="The run whose settings are the starting point.")
+    parser.add_argument(
+        "run", metavar="RUN", help="The run to start from. A server's traffic is replayed."
+    )
     parser.add_argument(
         "--command", action="store_true", help="Only print the equivalent command line."
     )
@@ -21,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    before, changes = config_of(open_store().run(args.run)), settings_from(args)
+    store = open_store()
+    before, changes = repeatable_config(store, store.run(args.run)), settings_from(args)
     if changes:  # it is then no repeat, and must not join the groups that the old run's tags name
         before = before.changed(name=None, tag=())
     config = RunConfig.parse(overridden(dict(before), changes))

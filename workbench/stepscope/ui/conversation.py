@@ -34,14 +34,20 @@ def conversation(view: RunView) -> None:
             return
         request, answer = requests[0], view.reader.text(index)
         end = view.reader.request_ends(index, index + 1).get(index)
-        _show_prompt(request)
+        if view.run.config.get("private"):
+            length = format_count(len(request.prompt_token_ids), "token")
+            st.caption(f"This record is private, and keeps no text. The prompt had {length}.")
+        else:
+            _show_prompt(request)
         if request.settings.get("clipped"):
             st.caption(
                 f"Clipped to fit: {format_count(len(request.prompt_token_ids), 'token')} of "
                 f"prompt, and up to {request.settings['max_tokens']:,} of answer."
             )
         _show_answer(view, index, answer, end)
-    if count > 1 or request.prompt is None or request.settings.get("prefill_only"):
+    if count > 1 or view.run.config.get("served"):
+        return
+    if request.prompt is None or request.settings.get("prefill_only"):
         return
     if turn := st.chat_input("Ask a follow-up", disabled=view.live, key="follow-up"):
         open_page("run", id=submit(follow_up(config_of(view.run), request, answer, turn)))
@@ -95,10 +101,11 @@ def _show_answer(view: RunView, index: int, answer: str, end: RequestEnd | None)
     if end and end.prompt_logprobs is not None:
         st.caption("The prompt was scored; `stepscope show --json` has its log-probabilities.")
         return
-    # A model without a tokenizer makes tokens but no text.
-    text = answer or _token_ids([token.token_id for token in view.reader.tokens(index)])
-    role = "assistant (random weights)" if view.run.config["random_weights"] else "assistant"
-    _show_turn(role, text if end or not view.live else f"{text}▍")
+    if not view.run.config.get("private"):
+        # A model without a tokenizer makes tokens but no text.
+        text = answer or _token_ids([token.token_id for token in view.reader.tokens(index)])
+        role = "assistant (random weights)" if view.run.config["random_weights"] else "assistant"
+        _show_turn(role, text if end or not view.live else f"{text}▍")
     if end and end.finish_reason in ENDINGS:
         st.caption(
             f"{ENDINGS[end.finish_reason]} after {format_count(end.output_tokens, 'token')}."
@@ -139,6 +146,8 @@ def outputs_panel(view: RunView) -> None:
         "tpot_ms": number("Per token, ms", format="%.2f", help="The mean gap between its tokens."),
         "e2e_ms": number("Total, ms", format="%.1f", help="From arrival to the last token."),
     }
+    if view.run.config.get("private") and table["answer"].fillna("").eq("").all():
+        del columns["prompt"], columns["answer"]
     key = f"outputs-{view.run.id}"
 
     def show_chosen() -> None:

@@ -7,6 +7,7 @@ import streamlit as st
 
 from stepscope.analysis import figures
 from stepscope.analysis.speculation import Node, Origin
+from stepscope_storage.rows import WITHHELD_TOKEN
 
 _STATIC = Path(__file__).parent / "static"
 _COLOURS = f":host {{ --own: {figures.DECODE}; --drafted: {figures.DRAFTED}; }}\n"
@@ -38,7 +39,7 @@ def draft_tree(tree: Sequence[Node], show_path: bool, key: str) -> None:
         {
             "parent": node.parent,
             "label": _label(node),
-            "tooltip": f"{_label(node)} (token {node.token_id})",
+            "tooltip": _tooltip(node),
             "accepted": show_path and node.accepted,
         }
         for node in tree
@@ -53,6 +54,11 @@ def labelled_tree(parents: Sequence[int], labels: Sequence[tuple[str, str]], key
         for parent, (label, tooltip) in zip(parents, labels, strict=True)
     ]
     _tree(key=key, data={"nodes": nodes})
+
+
+def _tooltip(node: Node) -> str:
+    withheld = node.token_id == WITHHELD_TOKEN
+    return "Not recorded" if withheld else f"{_label(node)} (token {node.token_id})"
 
 
 def _label(node: Node) -> str:

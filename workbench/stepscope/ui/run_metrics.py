@@ -16,6 +16,8 @@ def run_metrics(view: RunView) -> None:
     summary = current_summary(view)
     median = " The median over the requests." if summary.requests > 1 else ""
     unprofiled = " Profiled steps are left out." if summary.profiled_steps else ""
+    served = view.run.config.get("served")
+    span = "over the time spent in steps" if served else "from the end of warm-up"
     metrics = {
         "Time to first token": (
             format_ms(summary.ttft_p50_ms),
@@ -27,7 +29,7 @@ def run_metrics(view: RunView) -> None:
         ),
         "Output tokens/s": (
             format_number(summary.output_tokens_per_s),
-            f"Of all requests together, from the end of warm-up, prefill included.{unprofiled}",
+            f"Of all requests together, {span}, prefill included.{unprofiled}",
         ),
         "Output tokens": (
             f"{summary.output_tokens:,}",

@@ -41,7 +41,8 @@ def run_progress(run: RunInfo) -> None:
         if run.status == "queued":
             _queue_place(run)
             return
-        stage = "computing the first step" if run.setup else run.stage or "starting"
+        ready = "waiting for a request" if run.config.get("served") else "computing the first step"
+        stage = ready if run.setup else run.stage or "starting"
         stage = "cancelling" if run.cancel_requested else stage
         label = literal(stage[0].upper() + stage[1:])
         if run.fraction is None:
@@ -73,5 +74,7 @@ def page_of(holder: RunInfo) -> str:
 def run_outcome(run: RunInfo) -> None:
     if run.error:
         show_error(run.error)
+    elif run.config.get("served") and run.setup and not (run.summary or {}).get("steps"):
+        st.info("This server answered no request.")
     elif run.status == "cancelled" and not (run.summary or {}).get("steps"):
         st.info("This run was cancelled before its first step.")

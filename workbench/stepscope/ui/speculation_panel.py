@@ -55,7 +55,7 @@ def speculation_panel(view: RunView) -> None:
         st.info(ACCEPTANCE_WITHHELD, icon=":material/visibility_off:")
     _answer_and_tree(view)
     _charts(view, sample, decoding)
-    if not withholds_acceptance(view.run):
+    if not (withholds_acceptance(view.run) or view.config.served):
         with st.container(horizontal=True, vertical_alignment="center"):
             break_even_button(dict(view.config))
             st.caption(

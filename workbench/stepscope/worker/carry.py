@@ -18,10 +18,12 @@ from stepscope.worker.recorded_job import RecordedJob, WatchedJob
 from stepscope.worker.training import train
 from stepscope.worker.training_job import TrainingJob
 from stepscope_storage.errors import StoreError
+from stepscope_storage.recorder import Recorder
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
 log = logging.getLogger(__name__)
+MakeJob = Callable[[Store, RunInfo, Recorder], RecordedJob]
 
 
 @dataclass(frozen=True)
@@ -38,19 +40,21 @@ def carry_out(
     *,
     keep_logits: bool = False,
     on_stuck: Callable[[], None] | None = None,
+    make_job: MakeJob = RecordedJob,
 ) -> Outcome:
-    """Ctrl-C cancels the run, and is raised once that is recorded."""
+    """Ctrl-C cancels the run, or finishes a server's, and is raised once that is recorded."""
     with mirrored(store, run):
         try:
-            with _job(store, run) as job, job.watched(on_stuck), _interrupt_cancels(job):
+            with _job(store, run, make_job) as job, job.watched(on_stuck), _interrupt_cancels(job):
                 config, logits = resolve(config_of(run)), {}
                 store.queue.resolve(run.id, stored_config(config), config.device)
                 if isinstance(job, TrainingJob):
                     train(executor, config, job)
                 else:
-                    logits = executor.execute(config, job, keep_logits)
+                    logits = executor.execute(config, job, keep_logits, read_demand=job.read_demand)
         except KeyboardInterrupt:
-            store.finish(run.id, "cancelled")
+            has_served = run.config.get("served") and store.run(run.id).setup
+            store.finish(run.id, "finished" if has_served else "cancelled")
             raise
         except Exception as error:
             store.finish(run.id, "failed", _reason(error))
@@ -60,12 +64,12 @@ def carry_out(
 
 
 @contextmanager
-def _job(store: Store, run: RunInfo) -> Iterator[RecordedJob | TrainingJob]:
+def _job(store: Store, run: RunInfo, make_job: MakeJob) -> Iterator[RecordedJob | TrainingJob]:
     if training := store.trainings.find(run.id):
         yield TrainingJob(store, training)
     else:
         with closing(store.recorder(run)) as recorder:
-            yield RecordedJob(store, run, recorder)
+            yield make_job(store, run, recorder)
 
 
 def _reason(error: Exception) -> str:

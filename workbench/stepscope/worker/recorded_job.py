@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.background import repeating
+from stepscope.config import RunConfig
+from stepscope.models.checkpoint import Checkpoint
+from stepscope.worker.executor import read_workload
+from stepscope.workloads.traffic import Demand
 from stepscope_storage.recorder import Recorder
 from stepscope_storage.records import RunInfo
-from stepscope_storage.rows import RunSetup
+from stepscope_storage.rows import RunSetup, Sink
 from stepscope_storage.store import Store
 
-POLL_S = 0.15
 # How long a cancelled run may go on. A download or a load can block for minutes; a step should not.
 GRACE_BEFORE_BEGIN_S = 0.4
 GRACE_AFTER_BEGIN_S = 15.0
@@ -21,6 +24,8 @@ GRACE_AFTER_BEGIN_S = 15.0
 
 class WatchedJob:
     """What runs and trainings share: cancellation, and progress."""
+
+    poll_s = 0.15
 
     def __init__(self, store: Store, run: RunInfo) -> None:
         self.trace_folder: Path = store.trace_folder(run.id)
@@ -52,7 +57,7 @@ class WatchedJob:
                 on_stuck()
             self._exchange()
 
-        return repeating(watch, POLL_S)
+        return repeating(watch, self.poll_s)
 
     def _exchange(self) -> None:
         cancel, profile_steps = self._store.queue.take_requests(self._run_id)
@@ -71,9 +76,13 @@ class WatchedJob:
 class RecordedJob(WatchedJob):
     def __init__(self, store: Store, run: RunInfo, recorder: Recorder) -> None:
         super().__init__(store, run)
-        self.sink = recorder
+        self.sink: Sink = recorder
+        self._recorder = recorder
+
+    def read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> Demand:
+        return read_workload(config, checkpoint)
 
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
         self.begun = True
         self._store.queue.begin(self._run_id, setup, environment)
-        self.sink.describe(self._store.run(self._run_id))
+        self._recorder.describe(self._store.run(self._run_id))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stepscope.analysis.comparison.outputs import Difference
-from stepscope.analysis.comparison.sides import Side
+from stepscope.analysis.comparison.sides import Side, has_outputs
 from stepscope_storage.store import Store
 
 
@@ -24,7 +24,7 @@ def requests_to_show(
 ) -> list[int]:
     """All of them, those that need looking into first."""
     ranked = sorted(differences, key=lambda difference: difference.kind != "investigate")
-    count = store.reader(sides[0].first.id).request_count()
+    count = store.reader(sides[0].first.id).request_count() if has_outputs(sides) else 0
     return list(dict.fromkeys([*(difference.request for difference in ranked), *range(count)]))
 
 

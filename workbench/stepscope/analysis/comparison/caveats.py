@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from stepscope.analysis.comparison.settings import differing_settings
-from stepscope.analysis.comparison.sides import Side, hardware
+from stepscope.analysis.comparison.sides import Side, hardware, has_outputs
 from stepscope.analysis.results import OUTPUT_TOKENS
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
 from stepscope_storage.records import RunInfo
@@ -28,6 +28,9 @@ _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
     f"{{}} speculated on random weights. {ACCEPTANCE_WITHHELD} Nor does its speed.": (
         withholds_acceptance
     ),
+    "{} was a server, whose tokens/s leaves out idle time. Its latencies can be compared.": (
+        lambda run: run.config.get("served")
+    ),
     "{} had requests rejected, so it did less work.": _counted("rejected_requests"),
     "{} was cancelled before its end.": lambda run: run.status == "cancelled",
 }
@@ -42,7 +45,7 @@ def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
     runs = [run for side in sides for run in side.runs]
     if len(devices := dict.fromkeys(map(hardware, runs))) > 1:
         yield f"The runs used different hardware: {' and '.join(devices)}."
-    if len({_prompts_digest(store, side.first) for side in sides}) > 1:
+    if has_outputs(sides) and len({_prompts_digest(store, side.first) for side in sides}) > 1:
         yield "The runs had different prompts."
     counts = OUTPUT_TOKENS.values(runs)
     if len(set(counts)) > 1:
@@ -69,7 +72,7 @@ def _was_paced(store: Store, run: RunInfo) -> bool:
     if run.config.get("rate"):
         return True
     follows_answers = run.config.get("concurrency") or run.config.get("turns", 1) > 1
-    if follows_answers or run.config.get("prompts") or not run.summary:
+    if follows_answers or run.config.get("prompts") or run.config.get("served") or not run.summary:
         return False
     half_s = run.summary["duration_s"] / 2
     events = store.reader(run.id).request_events()

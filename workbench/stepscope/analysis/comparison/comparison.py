@@ -9,7 +9,7 @@ from stepscope.analysis.comparison.caveats import caveats
 from stepscope.analysis.comparison.outputs import Difference, output_differences
 from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_verdict
 from stepscope.analysis.comparison.settings import differing_settings
-from stepscope.analysis.comparison.sides import Side
+from stepscope.analysis.comparison.sides import Side, has_outputs
 from stepscope.analysis.results import RESULTS, SPEED, Result
 from stepscope_storage.store import Store
 
@@ -53,7 +53,7 @@ def compare(store: Store, sides: Sequence[Side]) -> Comparison:
             for result, each in measured.items()
             if result is SPEED or any(any(side.values) for side in each)
         },
-        output_differences(store, sides),
+        output_differences(store, sides) if has_outputs(sides) else [],
     )
 
 

@@ -81,6 +81,11 @@ def _alike(one: RunInfo, other: RunInfo) -> bool:
     return hardware(one) == hardware(other) and not differing_settings([one, other])
 
 
+def has_outputs(sides: Sequence[Side]) -> bool:
+    """A private record has no tokens to compare."""
+    return not any(run.config.get("private") for side in sides for run in side.runs)
+
+
 def hardware(run: RunInfo) -> str:
     return str(run.environment.get("device_name", run.device))
 

@@ -7,6 +7,7 @@ from stepscope.analysis.comparison.comparison import Comparison, Measurement
 from stepscope.analysis.comparison.outputs import Kind
 from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, speed_verdict
 from stepscope.analysis.comparison.settings import setting_text
+from stepscope.analysis.comparison.sides import has_outputs
 from stepscope.analysis.results import (
     FIRST_TOKEN,
     KV_ALLOCATED,
@@ -120,6 +121,8 @@ def _chain(result: Result, sides: list[Measurement]) -> str:
 def outputs_sentence(comparison: Comparison) -> str:
     if OUTPUT_TOKENS not in comparison.measurements:
         return "No tokens were generated, so there are no outputs to compare."
+    if not has_outputs(comparison.sides):
+        return "A private record keeps no outputs, so they are not compared."
     if not comparison.differences:
         return "Outputs identical."
     kinds = Counter(kind for kind, _ in {(d.kind, d.request) for d in comparison.differences})

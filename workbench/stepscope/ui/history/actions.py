@@ -12,6 +12,7 @@ from stepscope.analysis.units import format_count
 from stepscope.cli.flags import command_line
 from stepscope.config import RunConfig
 from stepscope.reports.render import run_html
+from stepscope.serving.replay import repeatable_config
 from stepscope.store import config_of, open_store, submit
 from stepscope.ui.links import open_page
 from stepscope.ui.settings_form import run_form
@@ -41,10 +42,11 @@ def delete_button(runs: Sequence[RunInfo]) -> None:
 
 def again_page() -> None:
     run = open_store().run(st.query_params.get("id", ""))
+    before = repeatable_config(open_store(), run)
     st.title("Run again with changes", anchor=False)
     st.text(run_title(run))
     with st.columns([2, 1])[0], st.container(border=True):
-        values = run_form(config_of(run).changed(name=None, tag=()), key=f"again-{run.id}")
+        values = run_form(before.changed(name=None, tag=()), key=f"again-{run.id}")
         if st.button("Generate", type="primary", icon=":material/play_arrow:"):
             with input_errors_shown():
                 open_page("run", id=submit(RunConfig.parse(values)))

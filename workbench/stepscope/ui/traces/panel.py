@@ -3,8 +3,9 @@
 import streamlit as st
 
 from stepscope.analysis.traces.library import key_of, traces_in, window_of
+from stepscope.serving.replay import repeatable_config
 from stepscope.setting_groups import MOST_PROFILED_STEPS
-from stepscope.store import config_of, open_store, submit
+from stepscope.store import open_store, submit
 from stepscope.ui.links import open_page, page_link
 from stepscope.ui.run_view import RunView
 from stepscope.ui.traces.choice import window_text
@@ -43,7 +44,7 @@ def _profile_again(view: RunView) -> None:
     window = (max(0, view.step - 1), min(view.steps, view.step + 2))
     if st.button(f"Run again and profile step {view.step}", icon=":material/replay:"):
         # Without tags, so that the slower run joins no group of repeats.
-        run_id = submit(config_of(view.run).changed(profile=window, tag=()))
+        run_id = submit(repeatable_config(open_store(), view.run).changed(profile=window, tag=()))
         st.query_params.update(id=run_id, step=str(view.step))
         st.rerun()
     st.caption(

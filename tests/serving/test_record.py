@@ -1,0 +1,168 @@
+"""A server's run: how it ends, what a private one keeps, and its replay."""
+
+import json
+import os
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from api_servers import OLD_ENDPOINT, api_server
+from stepscope import InputError, RunConfig, run
+from stepscope.analysis.report import run_report
+from stepscope.serving import replay
+from stepscope.store import open_store
+from stepscope_storage.rows import WITHHELD_TOKEN
+from tiny_models import save_tiny_model
+from waiting import eventually
+from warm_processes import command
+
+pytestmark = OLD_ENDPOINT
+THROUGH_EOS = {"extra_body": {"ignore_eos": True}}
+SECRET, KEY = "the-eagle-lands-at-dawn", "a-key-of-the-users"
+
+
+@pytest.fixture(scope="module")
+def stopped(tiny_model, tmp_path_factory):
+    """A server that got requests of every kind, and SIGTERM in the middle of the last."""
+    flags = ("--kv-tokens", 8192, "--system", "Be brief.", "--max-tokens", 9)
+    with api_server(tmp_path_factory.mktemp("stopped"), tiny_model, *flags) as api:
+        api.chat(temperature=1, n=2)
+        api.complete("Once", max_tokens=20, **THROUGH_EOS)
+        api.complete([5, 6, 7], temperature=0.7, top_p=0.9, seed=3)
+        with pytest.raises(openai.BadRequestError):
+            api.complete(max_tokens=9000)
+        chunks = api.complete(max_tokens=8000, stream=True, **THROUGH_EOS)
+        next(chunks)
+        api.process.terminate()
+        with pytest.raises(openai.APIError, match="stopping"):
+            list(chunks)
+        assert api.exit_status() == 0
+        yield api
+
+
+@pytest.fixture(scope="module")
+def private(tiny_model, tmp_path_factory):
+    """A private server with a key, cancelled while idle; and what it answered."""
+    flags = ("--private", "--api-key", KEY, "--speculate", "lookahead", "--lookahead", "3,3,3")
+    with api_server(tmp_path_factory.mktemp("private"), tiny_model, *flags, key=KEY) as api:
+        reply = api.chat(SECRET * 2, max_tokens=60, stop=SECRET, logprobs=True, top_logprobs=2)
+        api.recorded_end(reply)
+        drafted = api.metric("vllm:spec_decode_num_draft_tokens_total")
+        keyless = httpx.get(f"{api.url}/v1/models")
+        api.store.queue.cancel(api.run_id)
+        assert api.exit_status() == 0
+        yield api, reply, drafted, keyless
+
+
+def test_a_stopped_server_is_a_finished_run_with_every_request(stopped, monkeypatch):
+    report = run_report(stopped.store, stopped.run_id)
+    assert report.status == "finished"
+    endings = [request.finish_reason for request in report.requests]
+    assert endings == ["length"] * 4 + ["rejected", "cancelled"]
+    assert [len(request.token_ids) for request in report.requests[:4]] == [9, 9, 20, 9]
+    busy_s = stopped.reader.steps()["step_ms"].sum() / 1000
+    assert report.summary.output_tokens_per_s == pytest.approx(
+        report.summary.output_tokens / busy_s
+    )
+    monkeypatch.setenv("STEPSCOPE_HOME", str(stopped.store.home))
+    assert "stepscope serve --model" in command("show", stopped.run_id)[1]
+
+
+def test_a_replay_has_the_same_tokens_and_times_under_another_cache(stopped, monkeypatch):
+    monkeypatch.setenv("STEPSCOPE_HOME", str(stopped.store.home))
+    status, output, _ = command("again", stopped.run_id, "--cache", "static", "--json")
+    again, before = json.loads(output), run_report(stopped.store, stopped.run_id)
+    assert (status, again["config"]["cache"], again["config"]["kv_tokens"]) == (0, "static", 8192)
+    for old, new in zip(before.requests, again["requests"], strict=True):
+        assert (new["prompt_token_ids"], new["token_ids"]) == (old.prompt_token_ids, old.token_ids)
+
+    def arrivals(run_id):
+        times = [end.arrival_s for end in stopped.store.reader(run_id).request_ends().values()]
+        return [time - times[0] for time in times]
+
+    gaps = zip(arrivals(stopped.run_id), arrivals(again["id"]), strict=True)
+    assert all(new == pytest.approx(old, abs=1e-5) for old, new in gaps if old < 10)
+
+
+def test_a_replay_shortens_only_the_time_in_which_the_server_was_idle(stopped, monkeypatch):
+    monkeypatch.setattr(replay, "LONGEST_IDLE_S", 0)
+    file = Path(replay.repeatable_config(stopped.store, stopped.run).workload)
+    times = [json.loads(line)["arrival_s"] for line in file.read_text().splitlines()]
+    ends = stopped.reader.request_ends()
+    took_s = ends[2].last_token_s - ends[2].arrival_s
+    assert times[:2] == [0, 0]
+    assert times[3] - times[2] == pytest.approx(took_s, abs=1e-5)
+
+
+def test_a_private_record_has_lengths_and_nothing_else(private):
+    api, reply, drafted, _ = private
+    assert reply.choices[0].message.content and reply.choices[0].logprobs.content[0].top_logprobs
+    assert api.run.status == "cancelled"
+    for path in [*api.store.home.rglob("*.*"), api.log]:
+        assert SECRET.encode() not in path.read_bytes() and KEY.encode() not in path.read_bytes()
+    (request,) = run_report(api.store, api.run_id).requests
+    assert request.prompt_token_ids == [WITHHELD_TOKEN] * reply.usage.prompt_tokens
+    assert request.token_ids == [WITHHELD_TOKEN] * reply.usage.completion_tokens
+    assert (request.prompt, request.text, request.logprobs) == (None, "", None)
+    nodes = api.reader.draft_nodes_at(range(api.reader.step_count()))
+    assert set(nodes[:, 3]) == {WITHHELD_TOKEN}
+    assert (nodes[:, 2] >= 0).sum() == drafted
+    with closing(sqlite3.connect(api.store.run_path(api.run_id))) as file:
+        assert not file.execute("SELECT * FROM spellings").fetchall()
+        assert not file.execute("SELECT * FROM alternatives").fetchall()
+        kept = file.execute("SELECT DISTINCT logprob, gap, text FROM tokens").fetchall()
+        assert kept == [(None, None, "")]
+
+
+def test_a_key_is_demanded(private):
+    *_, keyless = private
+    assert (keyless.status_code, keyless.json()["error"]["type"]) == (401, "authentication_error")
+
+
+def test_a_private_run_replays_by_length_and_its_outputs_are_not_compared(private, monkeypatch):
+    api, reply, *_ = private
+    monkeypatch.setenv("STEPSCOPE_HOME", str(api.store.home))
+    again = json.loads(command("again", api.run_id, "--json")[1])
+    lengths = [again["summary"][name] for name in ("prompt_tokens", "output_tokens")]
+    assert lengths == [reply.usage.prompt_tokens, reply.usage.completion_tokens]
+    verdict = json.loads(command("compare", api.run_id, again["id"], "--json")[1])
+    assert verdict["outputs"] == {"identical": None, "differences": []}
+
+
+def test_a_model_without_a_tokenizer_answers_in_ids_and_a_dead_api_fails_the_run(tmp_path):
+    model = save_tiny_model(tmp_path / "model", tokenizer=False)
+    with api_server(tmp_path, model, "--clip", "--max-length", 8) as api:
+        reply = api.complete(list(range(20)), max_tokens=2)
+        api.recorded_end(reply)
+        assert reply.choices[0].text == "".join(f" {t.token_id}" for t in api.reader.tokens(0))
+        assert reply.usage.total_tokens == 8
+        with pytest.raises(openai.BadRequestError, match="no tokenizer"):
+            api.complete("Text")
+        (child,) = psutil.Process(api.process.pid).children()
+        child.kill()
+        assert api.exit_status() == 1
+        assert "HTTP died" in api.run.error
+
+
+def test_a_killed_server_takes_its_api_along_and_has_nothing_to_replay(tiny_model, tmp_path):
+    with api_server(tmp_path, tiny_model) as api:
+        (child,) = psutil.Process(api.process.pid).children()
+        os.kill(api.process.pid, signal.SIGKILL)
+        eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+        eventually(lambda: api.run.status == "failed")
+    status, _, errors = command("again", api.run_id)
+    assert status == 2 and "nothing to replay" in errors
+
+
+def test_only_serve_can_start_a_served_run(tiny_model):
+    assert command("run", "--served")[0] == 2
+    assert command("serve", "--private", "--stop", SECRET)[0] == 2
+    assert not open_store().runs()
+    with pytest.raises(InputError, match="stepscope serve"):
+        run(RunConfig(model=str(tiny_model), served=True))

@@ -1,0 +1,153 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from prometheus_client.exposition import choose_encoder
+from pydantic_core import from_json
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from stepscope.access import Guard
+from stepscope.serving.api.bodies import Body, Order, read_chat, read_completion
+from stepscope.serving.api.errors import ApiError, stopping
+from stepscope.serving.api.replies import ChatReply, CompletionReply, Reply
+from stepscope.serving.api.spelling import Speller
+from stepscope.serving.api.switchboard import Switchboard
+from stepscope.serving.link import Ready
+
+LARGEST_BODY_BYTES = 4 * 2**20
+
+
+def make_app(board: Switchboard) -> Starlette:
+    ready, speller = board.ready, Speller(board.ready.tokenizer)
+    card = {
+        "id": ready.model_names[0],
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "stepscope",
+        "max_model_len": ready.max_length,
+    }
+
+    async def models(_: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    async def model(request: Request) -> Response:
+        _check_model(request.path_params["name"], ready)
+        return JSONResponse(card)
+
+    async def health(_: Request) -> Response:
+        return Response() if board.connected else stopping().response
+
+    async def metrics(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(board.metrics.registry), media_type=media_type)
+
+    completions = Completions(board, speller, read_completion, CompletionReply)
+    chats = Completions(board, speller, read_chat, ChatReply)
+    return Starlette(
+        routes=[
+            Route("/v1/completions", completions, methods=["POST"]),
+            Route("/v1/chat/completions", chats, methods=["POST"]),
+            Route("/v1/models", models),
+            Route("/v1/models/{name:path}", model),
+            Route("/health", health),
+            Route("/metrics", metrics),
+        ],
+        middleware=[Middleware(Guard, access=ready.access, refusal=_refusal)],
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _answer_error),
+    )
+
+
+@dataclass(frozen=True)
+class Completions:
+    """An ASGI app, not a function, so that it sees its response through to the end."""
+
+    board: Switchboard
+    speller: Speller
+    read: Callable[[Body], Order]
+    reply: type[Reply]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer(reply: Reply, streams: bool) -> None:
+            if streams:
+                headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+                stream = StreamingResponse(reply.events(), 200, headers, "text/event-stream")
+                await stream.stream_response(send)
+            else:
+                whole = Response(await reply.whole(), media_type="application/json")
+                await whole(scope, receive, send)
+
+        with suppress(ClientDisconnect):
+            call, options = self.read(await _read_body(Request(scope, receive)))
+            _check_model(options.model, self.board.ready)
+            async with self.board.exchange(call, options.stream) as exchange:
+                reply = self.reply(exchange, options, self.board.ready, self.speller)
+                await _unless_gone(asyncio.create_task(answer(reply, options.stream)), receive)
+
+
+async def _unless_gone(answering: asyncio.Task[None], receive: Receive) -> None:
+    """The body has been read, so all that `receive` has left to tell is the client's leaving."""
+    leaving = asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if answering.done():
+            answering.result()
+    finally:
+        answering.cancel()
+        leaving.cancel()
+
+
+async def _read_body(request: Request) -> Body:
+    data, stated = bytearray(), int(request.headers.get("content-length", 0))
+    _check_size(stated)
+    async for chunk in request.stream():
+        data += chunk
+        _check_size(len(data))
+    try:
+        body = from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise ApiError("The body must be a JSON object.")
+    return body
+
+
+def _check_size(size: int) -> None:
+    if size > LARGEST_BODY_BYTES:
+        raise ApiError(f"The body is over {LARGEST_BODY_BYTES >> 20} MiB. Send less.", 413)
+
+
+def _check_model(name: str | None, ready: Ready) -> None:
+    if name and name not in ready.model_names:
+        raise ApiError(
+            f"There is no model {name!r} here. Ask for {ready.model_names[0]!r}.",
+            HTTPStatus.NOT_FOUND,
+            param="model",
+            code="model_not_found",
+        )
+
+
+def _refusal(message: str, status: int) -> Response:
+    return ApiError(message, status).response
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response
+    if isinstance(error, HTTPException):
+        return _refusal(
+            f"There is no {request.method} {request.url.path}. "
+            "POST to /v1/completions or /v1/chat/completions.",
+            error.status_code,
+        )
+    return _refusal("The server failed. Its terminal says why.", HTTPStatus.INTERNAL_SERVER_ERROR)

@@ -1,0 +1,82 @@
+"""One call under way: what the engine has produced for it and the client has not yet been sent."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stepscope.serving.api.errors import ApiError, stopping
+from stepscope.serving.link import Call
+from stepscope_storage.rows import FinishReason, TokenRow
+
+FINISH_REASONS: dict[FinishReason, str] = {"eos": "stop", "stop": "stop", "length": "length"}
+
+
+class Piece(NamedTuple):
+    """A stretch of one choice."""
+
+    choice: int
+    tokens: list[TokenRow]
+    finish_reason: str | None
+
+
+@dataclass
+class Exchange:
+    call: Call
+    streams: bool
+    requests: range = range(0)
+    """The run's numbers for its choices, once the engine has accepted it."""
+    prompt_tokens: int = 0
+    unfinished: set[int] = field(default_factory=set)
+    _tokens: dict[int, list[TokenRow]] = field(default_factory=dict)
+    _endings: dict[int, str] = field(default_factory=dict)
+    _error: ApiError | None = None
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def accept(self, prompt_lengths: dict[int, int]) -> None:
+        self.requests = range(min(prompt_lengths), max(prompt_lengths) + 1)
+        self.unfinished = set(self.requests)
+        self.prompt_tokens = sum(prompt_lengths.values()) // self.call.choices
+        self._changed.set()
+
+    def fail(self, error: ApiError) -> None:
+        self._error = error
+        self._changed.set()
+
+    def add(self, token: TokenRow) -> None:
+        self._tokens.setdefault(token.request, []).append(token)
+        if self.streams:
+            self._changed.set()
+
+    def end(self, request: int, reason: FinishReason) -> None:
+        if reason not in FINISH_REASONS:
+            self.fail(stopping())
+            return
+        self.unfinished.remove(request)
+        self._tokens.setdefault(request, [])
+        self._endings[request] = FINISH_REASONS[reason]
+        if self.streams or not self.unfinished:
+            self._changed.set()
+
+    async def accepted(self) -> None:
+        await self._changed.wait()
+        if self._error:
+            raise self._error
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        """A client that is behind gets longer pieces; one that does not stream, whole choices."""
+        while self.unfinished or self._tokens:
+            await self._changed.wait()
+            self._changed.clear()
+            if self._error:
+                raise self._error
+            if self.streams or not self.unfinished:
+                for piece in self._take():
+                    yield piece
+
+    def _take(self) -> list[Piece]:
+        taken, self._tokens = self._tokens, {}
+        return [
+            Piece(request - self.requests.start, taken[request], self._endings.get(request))
+            for request in sorted(taken)
+        ]

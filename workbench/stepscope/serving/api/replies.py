@@ -1,0 +1,144 @@
+"""Answers in OpenAI's two formats, whole or as a stream of events."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncIterator
+from itertools import accumulate
+from typing import Any
+
+from stepscope.serving.api.bodies import Options
+from stepscope.serving.api.errors import ApiError
+from stepscope.serving.api.exchange import Exchange, Piece
+from stepscope.serving.api.spelling import Speller
+from stepscope.serving.link import Ready
+from stepscope_storage.rows import TokenRow
+
+Document = dict[str, Any]
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
+# In ASCII, because clients that read events by the line take U+2028 and others for a line's end.
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Reply(ABC):
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(
+        self, exchange: Exchange, options: Options, ready: Ready, speller: Speller
+    ) -> None:
+        self._exchange, self._options, self._speller = exchange, options, speller
+        self._makes_text = ready.tokenizer is not None
+        self._head = {
+            # Its end is the request's number in the record.
+            "id": f"{self.id_prefix}-{secrets.token_hex(8)}-{exchange.requests.start}",
+            "object": self.chunk_kind if options.stream else self.whole_kind,
+            "created": int(time.time()),
+            "model": ready.model_names[0],
+        }
+        self._generated = 0
+        self._characters: Counter[int] = Counter()
+        """Of each choice that has begun."""
+
+    async def whole(self) -> str:
+        choices = [self._choice(piece) async for piece in self._exchange.pieces()]
+        return _encode({**self._head, "choices": choices, "usage": self._usage()})
+
+    async def events(self) -> AsyncIterator[str]:
+        wanted = self._options.stream_options
+        try:
+            async for piece in self._exchange.pieces():
+                chunk: Document = {**self._head, "choices": [self._choice(piece)]}
+                if wanted.include_usage:
+                    chunk["usage"] = self._usage() if wanted.continuous_usage_stats else None
+                yield _event(chunk)
+        except ApiError as error:
+            yield _event(error.document)
+            return
+        if wanted.include_usage:
+            yield _event({**self._head, "choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def _choice(self, piece: Piece) -> Document:
+        text = "".join(map(self._text, piece.tokens))
+        scored = "logprobs" in self._exchange.call.output and piece.tokens
+        choice = {
+            "index": piece.choice,
+            **self._content(piece, text),
+            "logprobs": self._logprobs(piece) if scored else None,
+            "finish_reason": piece.finish_reason,
+        }
+        self._generated += len(piece.tokens)
+        self._characters[piece.choice] += len(text)
+        return choice
+
+    def _text(self, token: TokenRow) -> str:
+        """Without a tokenizer it is the id: load generators time only chunks that have text."""
+        return token.text if self._makes_text else self._speller.text_of(token.token_id)
+
+    def _usage(self) -> Document:
+        prompt = self._exchange.prompt_tokens
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt + self._generated,
+        }
+
+    @abstractmethod
+    def _content(self, piece: Piece, text: str) -> Document: ...
+
+    @abstractmethod
+    def _logprobs(self, piece: Piece) -> Document: ...
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def _content(self, piece: Piece, text: str) -> Document:
+        return {"text": text}
+
+    def _logprobs(self, piece: Piece) -> Document:
+        lengths = (len(self._text(token)) for token in piece.tokens[:-1])
+        return {
+            "tokens": [self._speller.text_of(token.token_id) for token in piece.tokens],
+            "token_logprobs": [max(token.logprob, LEAST_LOGPROB) for token in piece.tokens],
+            "top_logprobs": list(map(self._likeliest, piece.tokens)),
+            "text_offset": list(accumulate(lengths, initial=self._characters[piece.choice])),
+        }
+
+    def _likeliest(self, token: TokenRow) -> dict[str, float]:
+        """In this format, the token that was drawn is always among them."""
+        pairs = [*(token.top_logprobs or ()), (token.token_id, token.logprob)]
+        return {self._speller.text_of(each): max(score, LEAST_LOGPROB) for each, score in pairs}
+
+
+class ChatReply(Reply):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, piece: Piece, text: str) -> Document:
+        role = {} if piece.choice in self._characters else {"role": "assistant"}
+        return {"delta" if self._options.stream else "message": {**role, "content": text}}
+
+    def _logprobs(self, piece: Piece) -> Document:
+        content = [
+            {
+                **self._scored(token.token_id, token.logprob),
+                "top_logprobs": [self._scored(*other) for other in token.top_logprobs or ()],
+            }
+            for token in piece.tokens
+        ]
+        return {"content": content}
+
+    def _scored(self, token: int, logprob: float) -> Document:
+        return {
+            "token": self._speller.text_of(token),
+            "logprob": max(logprob, LEAST_LOGPROB),
+            "bytes": list(self._speller.bytes_of(token)),
+        }
+
+
+def _event(document: Document) -> str:
+    return f"data: {_encode(document)}\n\n"

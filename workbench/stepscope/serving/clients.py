@@ -1,0 +1,105 @@
+"""The engine's Traffic when clients make it. A thread tokenizes their calls while the loop runs."""
+
+import logging
+import math
+import threading
+import time
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from stepscope.errors import InputError
+from stepscope.serving.intake import Intake
+from stepscope.serving.link import Accepted, Call, LinkToApi, Refused, Withdrawal
+from stepscope.workloads.prepared import PreparedRequest
+
+log = logging.getLogger(__name__)
+
+
+class Arrival(NamedTuple):
+    received_at: float
+    requests: list[PreparedRequest]
+
+
+class Clients:
+    all_rejected: str | None = None
+
+    def __init__(self, link: LinkToApi) -> None:
+        self._link = link
+        # One queue for both, so that no withdrawal overtakes its request. None only wakes.
+        self._inbox: SimpleQueue[Arrival | Withdrawal | None] = SimpleQueue()
+        self._arrivals: list[Arrival] = []
+        self._withdrawn: list[int] = []
+        self._clock_origin = math.inf
+        self._closed = self._cut_off = False
+
+    def open(self, intake: Intake) -> None:
+        threading.Thread(target=self._listen, args=[intake], name="intake", daemon=True).start()
+
+    def close(self) -> None:
+        """End the engine's wait. Safe in any thread, and in a signal handler."""
+        self._closed = True
+        self._inbox.put(None)
+
+    def due(self, now_s: float) -> list[PreparedRequest]:
+        # The least, because a switch of threads can come between the two readings.
+        self._clock_origin = min(self._clock_origin, time.perf_counter() - now_s)
+        while not self._inbox.empty():
+            self._take()
+        arrivals, self._arrivals = self._arrivals, []
+        return [
+            replace(request, arrival_s=min(max(received_at - self._clock_origin, 0), now_s))
+            for received_at, requests in arrivals
+            for request in requests
+        ]
+
+    def withdrawn(self) -> list[int]:
+        if self._cut_off:
+            raise ConnectionError("The process that answered HTTP died. Start the server again.")
+        withdrawn, self._withdrawn = self._withdrawn, []
+        return withdrawn
+
+    def wait(self, now_s: float) -> bool:
+        if not (self._closed or self._cut_off):
+            self._take()
+        return True
+
+    def ended(self, index: int, text: str, now_s: float) -> None:
+        """Clients hear of it through the sink."""
+
+    def drain(self) -> list[PreparedRequest]:
+        return self.due(0.0)
+
+    def _take(self) -> None:
+        match self._inbox.get():
+            case Arrival() as arrival:
+                self._arrivals.append(arrival)
+            case Withdrawal(requests):
+                self._withdrawn += requests
+
+    def _listen(self, intake: Intake) -> None:
+        try:
+            for message in self._link.messages():
+                self._inbox.put(
+                    self._answer(message, intake) if isinstance(message, Call) else message
+                )
+        finally:
+            self._cut_off = True
+            self._inbox.put(None)
+
+    def _answer(self, call: Call, intake: Intake) -> Arrival:
+        requests: list[PreparedRequest] = []
+        try:
+            requests = intake.prepare(call)
+        except InputError as error:
+            self._link.send(Refused(str(error)))
+        except Exception as error:  # a chat template is a program, and can raise anything
+            log.error("A request could not be read.", exc_info=error)
+            self._link.send(Refused(f"The request cannot be read: {type(error).__name__}: {error}"))
+        else:
+            lengths = {request.index: len(request.prompt_token_ids) for request in requests}
+            too_long = requests[0].error
+            self._link.send(
+                Refused(too_long, "context_length_exceeded") if too_long else Accepted(lengths)
+            )
+        return Arrival(call.received_at, requests)

@@ -1,0 +1,74 @@
+"""From a client's call to the engine's requests."""
+
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.models.checkpoint import Checkpoint
+from stepscope.request import OutputSettings
+from stepscope.serving.link import SEEDS, Call
+from stepscope.sizing import CachePlan, RequestSize
+from stepscope.workloads.encoding import Prompt, PromptEncoder
+from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
+from stepscope.workloads.prepared import PreparedRequest
+from stepscope.workloads.workload import stand_in_tokenizer
+
+
+class Intake:
+    """Numbers the requests as they come. The run's output settings are their defaults."""
+
+    def __init__(self, config: RunConfig, checkpoint: Checkpoint, plan: CachePlan) -> None:
+        self._config, self._plan = config, plan
+        self._makes_text = checkpoint.tokenizer is not None
+        self._defaults = OutputSettings.parse(
+            config.model_dump(include=set(OutputSettings.model_fields))
+        )
+        tokenizer = checkpoint.tokenizer or stand_in_tokenizer(config)
+        self._encoder = PromptEncoder(config, tokenizer, checkpoint.shape.vocab_size)
+        self._count = 0
+
+    def prepare(self, call: Call) -> list[PreparedRequest]:
+        """A request for each choice; or, if a prompt does not fit, that one alone, rejected."""
+        settings = self._defaults.changed(**call.output)
+        if settings.stop and not self._makes_text:
+            raise InputError("The model has no tokenizer, so no text can match stop. Drop it.")
+        prompts = [self._encoder.encode(spec) for spec in call.prompts]
+        sizes = [self._size(call, prompt) for prompt in prompts]
+        for prompt, size in zip(prompts, sizes, strict=True):
+            if not fit(size, self._plan.max_length, self._config.clip):
+                return [self._request(prompt, size, settings)]
+        return [
+            self._request(prompt, size, self._seeded(settings, call, choice))
+            for prompt, size in zip(prompts, sizes, strict=True)
+            for choice in range(call.choices)
+        ]
+
+    def _size(self, call: Call, prompt: Prompt) -> RequestSize:
+        """The client's max_tokens must fit. A default makes do with the room that is left."""
+        length = len(prompt.token_ids)
+        room = self._plan.max_length - length
+        default = min(self._defaults.max_tokens or call.usual_max_tokens or room, room)
+        return RequestSize(length, call.output.get("max_tokens", default if room > 0 else None))
+
+    def _seeded(self, settings: OutputSettings, call: Call, choice: int) -> OutputSettings:
+        """Without a seed of the client's, asking again draws another answer."""
+        offset = choice if "seed" in call.output else self._count
+        return settings.model_copy(update={"seed": (settings.seed + offset) % SEEDS})
+
+    def _request(
+        self, prompt: Prompt, size: RequestSize, settings: OutputSettings
+    ) -> PreparedRequest:
+        lengths = fit(size, self._plan.max_length, self._config.clip)
+        token_ids = list(prompt.token_ids)
+        if lengths and lengths.prompt_tokens < size.prompt_tokens:
+            token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
+        max_tokens = lengths.max_tokens if lengths else wanted_output(size)
+        self._count += 1
+        return PreparedRequest(
+            index=self._count - 1,
+            prompt_token_ids=token_ids,
+            settings=settings.model_copy(update={"max_tokens": max_tokens}),
+            prompt=prompt.text,
+            messages=prompt.chat,
+            arrival_s=0.0,
+            error=None if lengths else rejection(size, self._plan),
+            clipped=bool(lengths) and not fits(size, self._plan.max_length),
+        )

@@ -1,0 +1,83 @@
+"""The Job of a served run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from stepscope.access import Access
+from stepscope.config import RunConfig
+from stepscope.models.checkpoint import Checkpoint
+from stepscope.request import DEFAULT_MAX_TOKENS
+from stepscope.serving.clients import Clients
+from stepscope.serving.intake import Intake
+from stepscope.serving.link import LinkToApi, Ready
+from stepscope.serving.sinks import Private, Relay
+from stepscope.sizing import CachePlan, RequestSize
+from stepscope.worker.recorded_job import RecordedJob
+from stepscope_storage.recorder import Recorder
+from stepscope_storage.records import RunInfo
+from stepscope_storage.rows import RunSetup
+from stepscope_storage.store import Store
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    link: LinkToApi
+    access: Access
+    model_name: str
+    on_ready: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class UnknownDemand:
+    config: RunConfig
+    checkpoint: Checkpoint
+    clients: Clients
+
+    @property
+    def sizes(self) -> list[RequestSize]:
+        """A full batch of the longest requests. A CPU shares its memory, so there only one is."""
+        longest = RequestSize(1, self.checkpoint.shape.max_positions - 1)
+        other = RequestSize(1, DEFAULT_MAX_TOKENS - 1) if self.config.device == "cpu" else longest
+        return [longest, *[other] * (self.config.max_batch - 1)]
+
+    def values_of(self, setting: str) -> list[Any]:
+        return [getattr(self.config, setting)]
+
+    def arrivals(self, plan: CachePlan) -> Clients:
+        self.clients.open(Intake(self.config, self.checkpoint, plan))
+        return self.clients
+
+
+class ServedJob(RecordedJob):
+    poll_s = 1.0  # all that an idle server does
+
+    def __init__(self, endpoint: Endpoint, store: Store, run: RunInfo, recorder: Recorder) -> None:
+        super().__init__(store, run, recorder)
+        self.sink = Relay(endpoint.link, Private(recorder) if run.config["private"] else recorder)
+        self._endpoint = endpoint
+        self._clients = Clients(endpoint.link)
+
+    def read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> UnknownDemand:
+        self._demand = UnknownDemand(config, checkpoint, self._clients)
+        return self._demand
+
+    def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
+        super().begin(setup, environment)
+        endpoint, config = self._endpoint, self._demand.config
+        tokenizer = self._demand.checkpoint.tokenizer
+        ready = Ready(
+            access=endpoint.access,
+            model_names=[endpoint.model_name, config.model, PurePath(config.model).name],
+            max_length=setup.max_length,
+            places=min(setup.max_batch, setup.blocks) + config.max_queue,
+            prefix_cache=config.prefix_cache,
+            tokenizer=tokenizer.backend_tokenizer if tokenizer else None,
+        )
+        endpoint.link.send(ready)
+        endpoint.on_ready()
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._clients.close()

@@ -1,0 +1,86 @@
+"""A server's traffic as a workload, to run under the same settings or others."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.setting_groups import ServingSettings
+from stepscope.store import config_of
+from stepscope.workloads.uploads import store_upload
+from stepscope_storage.reader import RunReader
+from stepscope_storage.records import RunInfo
+from stepscope_storage.rows import RequestRow, RunSetup
+from stepscope_storage.store import Store
+
+# A night's silence teaches nothing, but a replay that is slower needs some time to catch up.
+LONGEST_IDLE_S = 10.0
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "seed")
+
+
+def repeatable_config(store: Store, run: RunInfo) -> RunConfig:
+    """The settings that do a run's work again. For a served run, those of its replay."""
+    config = config_of(run)
+    if not config.served:
+        return config
+    lines = "".join(f"{json.dumps(line)}\n" for line in _lines(store.reader(run.id), config))
+    if not (lines and run.setup):
+        raise InputError(f"Server {run.id} has answered no request, so there is nothing to replay.")
+    return config.changed(
+        **dict(ServingSettings()),
+        **_same_cache(config, run.setup),
+        workload=store_upload(store.home, f"replay-of-{run.id}.jsonl", lines.encode()),
+        # These have had their effect on the recorded requests.
+        system=None,
+        max_tokens=None,
+        stop=(),
+        name=None,
+        tag=(),
+    )
+
+
+def _same_cache(config: RunConfig, setup: RunSetup) -> dict[str, int]:
+    """Left unset, the cache would be fitted to the workload, which the server could not know."""
+    sizes = {} if config.kv_memory else {"kv_tokens": setup.blocks * setup.block_size}
+    return sizes | {"max_length": setup.max_length} if config.cache == "static" else sizes
+
+
+def _lines(reader: RunReader, config: RunConfig) -> Iterator[dict[str, Any]]:
+    """The requests that have ended, each with the length that its answer reached."""
+    ends = reader.request_ends()
+    skipped_s = busy_until_s = None
+    for request in reader.requests():
+        if (end := ends.get(request.request)) is None or end.arrival_s is None:
+            continue
+        if skipped_s is None or busy_until_s is None:
+            skipped_s = busy_until_s = end.arrival_s
+        skipped_s += max(end.arrival_s - busy_until_s - LONGEST_IDLE_S, 0)
+        busy_until_s = max(busy_until_s, end.last_token_s or end.arrival_s)
+        length = request.settings["max_tokens"] if end.error else max(end.output_tokens, 1)
+        yield {
+            "arrival_s": max(round(end.arrival_s - skipped_s, 6), 0),
+            "output_length": length,
+            **_sampling(request.settings, config),
+            **_prompt(request, config),
+        }
+
+
+def _sampling(settings: dict[str, Any], config: RunConfig) -> dict[str, Any]:
+    names = SAMPLING_SETTINGS if settings["temperature"] else ("temperature",)
+    return {
+        name: settings[name]
+        for name in (*names, "logprobs")
+        if settings[name] not in (None, getattr(config, name))
+    }
+
+
+def _prompt(request: RequestRow, config: RunConfig) -> dict[str, Any]:
+    """Text where there is any: it gives the same tokens, and another model can read it too."""
+    if config.private:
+        return {"prompt_length": len(request.prompt_token_ids)}
+    if request.prompt is None or request.settings["clipped"]:
+        return {"prompt_token_ids": request.prompt_token_ids}
+    if request.messages:
+        return {"messages": request.messages}
+    return {"prompt": request.prompt, "raw": True}

@@ -1,0 +1,76 @@
+"""A server's life: the engine in this process, the API in a child, and one run for all of it."""
+
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from stepscope.access import Access
+from stepscope.api import reserved_run
+from stepscope.config import RunConfig
+from stepscope.serving.job import Endpoint, ServedJob
+from stepscope.serving.link import LinkToApi
+from stepscope.store import open_store
+from stepscope.worker.carry import Outcome, carry_out
+from stepscope.worker.executor import Executor
+
+API_COMMAND = (sys.executable, "-P", "-m", "stepscope.serving.api")
+PATIENCE_S = 10
+
+
+def serve(
+    config: RunConfig,
+    access: Access,
+    listener: socket.socket,
+    model_name: str,
+    on_ready: Callable[[str], None],
+) -> tuple[str, Outcome]:
+    """Serve until Ctrl-C, SIGTERM or Cancel. `on_ready` gets the run's id."""
+    store, outcome = open_store(), Outcome()
+    with (
+        _stopped_by_signals(),
+        reserved_run(config) as (run_id, owner),
+        _api_process(listener) as link,
+        suppress(KeyboardInterrupt),
+    ):
+        if run := store.queue.claim(owner, run_id=run_id):
+            endpoint = Endpoint(link, access, model_name, partial(on_ready, run_id))
+            outcome = carry_out(store, run, Executor(), make_job=partial(ServedJob, endpoint))
+    return run_id, outcome
+
+
+@contextmanager
+def _stopped_by_signals() -> Iterator[None]:
+    """Service managers send SIGTERM, and a shell's background job is born deaf to Ctrl-C."""
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    terminate = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, terminate)
+
+
+@contextmanager
+def _api_process(listener: socket.socket) -> Iterator[LinkToApi]:
+    """It ends when the link closes, so it cannot outlive this process."""
+    ours, theirs = socket.socketpair()
+    with theirs, listener:
+        descriptors = (theirs.fileno(), listener.fileno())
+        process = subprocess.Popen(
+            [*API_COMMAND, *map(str, descriptors)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            start_new_session=True,  # after Ctrl-C it still has to tell the clients
+        )
+    try:
+        yield LinkToApi(ours)
+    finally:
+        with ours, suppress(OSError, subprocess.TimeoutExpired):
+            ours.shutdown(socket.SHUT_RDWR)
+            process.wait(PATIENCE_S)
+        process.kill()
+        process.wait()

@@ -1,0 +1,76 @@
+"""Between the engine and the recorder: the clients' copy of the facts, and a private record."""
+
+import math
+
+from stepscope.serving.link import LinkToApi, Stepped
+from stepscope_storage.rows import (
+    WITHHELD_TOKEN,
+    Drafts,
+    RequestEnd,
+    RequestEvent,
+    RequestRow,
+    Sink,
+    StepRecord,
+    TokenRow,
+)
+
+
+class Relay:
+    """Sends each step's tokens to the API before the recorder has them."""
+
+    def __init__(self, link: LinkToApi, record: Sink) -> None:
+        self._link, self._record = link, record
+        self._events: list[RequestEvent] = []
+
+    def add_request(self, request: RequestRow) -> None:
+        self._record.add_request(request)
+
+    def add_event(self, event: RequestEvent) -> None:
+        if event.kind in ("arrived", "admitted", "evicted"):
+            self._events.append(event)
+        self._record.add_event(event)
+
+    def end_request(self, end: RequestEnd) -> None:
+        self._link.send(end)
+        self._record.end_request(end)
+
+    def add_step(self, record: StepRecord) -> float:
+        trees = record.drafts.nodes[1::4].count(-1) if record.drafts else 0
+        self._link.send(Stepped(record.row, self._events, list(map(tuple, record.tokens)), trees))
+        self._events = []
+        return self._record.add_step(record)
+
+
+class Private:
+    """Passes on lengths and times only. Log-probabilities go too: they can identify a text."""
+
+    def __init__(self, record: Sink) -> None:
+        self._record = record
+
+    def add_request(self, request: RequestRow) -> None:
+        token_ids = [WITHHELD_TOKEN] * len(request.prompt_token_ids)
+        settings = request.settings | {"stop": (), "logprobs": None}
+        self._record.add_request(RequestRow(request.request, None, None, token_ids, settings))
+
+    def add_event(self, event: RequestEvent) -> None:
+        self._record.add_event(event)
+
+    def end_request(self, end: RequestEnd) -> None:
+        self._record.end_request(end._replace(text="", prompt_logprobs=None))
+
+    def add_step(self, record: StepRecord) -> float:
+        tokens = [
+            TokenRow(each.request, each.position, each.step, WITHHELD_TOKEN, *_NOTHING)
+            for each in record.tokens
+        ]
+        drafts = record.drafts and _shapes_only(record.drafts)
+        return self._record.add_step(record._replace(tokens=tokens, drafts=drafts))
+
+
+_NOTHING = (math.nan, math.nan, "", None)
+
+
+def _shapes_only(drafts: Drafts) -> Drafts:
+    nodes = drafts.nodes.copy()
+    nodes[2::4] = [WITHHELD_TOKEN] * (len(nodes) // 4)
+    return Drafts(drafts.draft_ms, nodes, {})

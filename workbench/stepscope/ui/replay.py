@@ -1,0 +1,16 @@
+"""On a served run's page: its traffic again, as a workload."""
+
+import streamlit as st
+
+from stepscope.serving.replay import repeatable_config
+from stepscope.store import open_store, submit
+from stepscope.ui.links import open_page
+from stepscope.ui.text import input_errors_shown
+from stepscope_storage.records import RunInfo
+
+
+def replay_button(run: RunInfo) -> None:
+    hint = "Send the same requests at the same times. Run again does so with other settings."
+    if st.button("Replay", icon=":material/history:", help=hint):
+        with input_errors_shown():
+            open_page("run", id=submit(repeatable_config(open_store(), run)))
