@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -50,7 +49,10 @@ def _build(catalog: Database, run_folder: Path) -> None:
 
 def _described_runs(run_folder: Path) -> Iterator[RunInfo]:
     for path in run_folder.glob("*.db"):
-        with suppress(StoreError):  # one damaged file must not cost the others
+        try:
             run = RunReader(path).description()
-            if run and run.id == path.stem:
+        except (StoreError, TypeError, ValueError) as fault:  # one file must not cost the others
+            log.warning("%s is left out of the catalog. %s", path.name, fault)
+        else:
+            if run and run.id == path.stem and isinstance(run.created_at, float):
                 yield run

@@ -78,6 +78,10 @@ class Database:
                 yield connection
         except DBAPIError as error:
             raise _store_error(self.path, error) from error
+        except UnicodeEncodeError as error:  # a terminal in another encoding leaves such arguments
+            raise StoreError(
+                f"{error.object[:40]!a} is not valid text. Give it in UTF-8."
+            ) from None
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -98,7 +102,7 @@ class Database:
         try:
             draft.path.write_bytes(b"")
         except OSError as error:
-            raise StoreError(f"Cannot write {self.path}: {error.strerror}. {MAKE_ROOM}") from error
+            raise cannot_write(self.path, error) from error
         with draft.connect() as connection:
             with writing(connection):
                 self._format.metadata.create_all(connection, checkfirst=False)
@@ -132,6 +136,10 @@ def writing(connection: Connection) -> Iterator[None]:
     connection.exec_driver_sql("BEGIN IMMEDIATE")
     yield
     connection.commit()
+
+
+def cannot_write(path: Path, error: OSError) -> StoreError:
+    return StoreError(f"Cannot write {path}: {error.strerror}. {MAKE_ROOM}")
 
 
 def _store_error(path: Path, error: DBAPIError) -> StoreError:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from stepscope_storage.database import cannot_write
 from stepscope_storage.records import new_id
 
 
@@ -20,11 +21,16 @@ class Owners:
     def hold(self, owner: str | None = None) -> Iterator[str]:
         """A new owner, alive until the block or the process ends."""
         owner = owner or new_id()
+        path = self._path(owner)
         try:
-            with FileLock(self._path(owner), thread_local=False):
+            held = FileLock(path, thread_local=False).acquire()
+        except OSError as error:
+            raise cannot_write(path, error) from error
+        try:
+            with held:
                 yield owner
         finally:
-            self._path(owner).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
     def alive(self, owner: str) -> bool:
         path = self._path(owner)

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, delete, select, update
 from stepscope_storage.batches import describe
 from stepscope_storage.catalog import open_catalog
 from stepscope_storage.collector import collector_paused
-from stepscope_storage.database import RUN_FILE, Database
+from stepscope_storage.database import RUN_FILE, Database, cannot_write
 from stepscope_storage.errors import StoreError
 from stepscope_storage.owners import Owners
 from stepscope_storage.queue import INSERTION_ORDER, Queue
@@ -25,6 +25,9 @@ from stepscope_storage.trainings import Trainings
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
 DIED = "The process that carried this run died: it was killed, or it crashed. Run it again."
+# Held while a run lasts, so that its end can be recorded even if the disk fills up meanwhile.
+# Twice what a write-ahead log usually grows to, since that is copied into the run's file first.
+SPARE_BYTES = 8 * 2**20
 
 
 class Store:
@@ -94,6 +97,10 @@ class Store:
     def recorder(self, run: RunInfo) -> Recorder:
         """Create the file of a claimed run, and start its one writer."""
         file = Database(self.run_path(run.id), RUN_FILE)
+        try:
+            self._spare_path(run.id).write_bytes(bytes(SPARE_BYTES))
+        except OSError as error:
+            raise cannot_write(file.path, error) from error
         with file.creating() as connection:
             describe(connection, run)
         return Recorder(file)
@@ -102,6 +109,7 @@ class Store:
         """End a running run whose recorder has stopped. A run that has ended stays as it is."""
         with self.catalog.read() as connection:
             run = _fetch(connection, run_id)
+        self._spare_path(run_id).unlink(missing_ok=True)
         if run.ended:
             return
         try:
@@ -137,11 +145,12 @@ class Store:
         running = select(runs.c.id, runs.c.cancel_requested).where(
             owned, runs.c.status == "running"
         )
-        with self.catalog.write() as connection:
-            connection.execute(release)
+        with self.catalog.read() as connection:
             left = connection.execute(running).all()
         for run_id, cancelled in left:
             self.finish(run_id, *(("cancelled", None) if cancelled else ("failed", reason)))
+        with self.catalog.write() as connection:
+            connection.execute(release)
         # A reader may have noticed the death first, without knowing its cause.
         unexplained = select(runs.c.id).where(owned, runs.c.error == DIED, runs.c.error != reason)
         with self.catalog.read() as connection:
@@ -165,13 +174,20 @@ class Store:
             for run_id in run_ids:
                 if _fetch(connection, run_id).status == "running":
                     raise StoreError(f"Run {run_id} is still running. Cancel it first.")
+            # The files go first: on a full disk, the catalog needs their room for its journal.
+            for run_id in run_ids:
+                self._remove_files(run_id)
             connection.execute(delete(runs).where(runs.c.id.in_(run_ids)))
             connection.execute(delete(trainings).where(trainings.c.id.in_(run_ids)))
-        for run_id in run_ids:
-            for suffix in (".db", ".db-wal", ".db-shm", ".new"):
-                self.run_path(run_id).with_suffix(suffix).unlink(missing_ok=True)
-            if self.trace_folder(run_id).exists():
-                shutil.rmtree(self.trace_folder(run_id))
+
+    def _remove_files(self, run_id: str) -> None:
+        for suffix in (".db", ".db-wal", ".db-shm", ".new", ".new-journal", ".spare"):
+            self.run_path(run_id).with_suffix(suffix).unlink(missing_ok=True)
+        if self.trace_folder(run_id).exists():
+            shutil.rmtree(self.trace_folder(run_id))
+
+    def _spare_path(self, run_id: str) -> Path:
+        return self.run_path(run_id).with_suffix(".spare")
 
     def _amend(self, run_id: str, **values: Any) -> None:
         with self.catalog.write() as connection:

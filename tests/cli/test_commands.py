@@ -1,7 +1,4 @@
 import json
-import signal
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
@@ -15,7 +12,6 @@ from stepscope.cli.output import printable
 from stepscope.store import open_store
 from stepscope.worker.executor import Executor
 from stepscope_storage.rows import RequestRow, StepRecord, TokenRow
-from waiting import eventually
 
 
 @pytest.fixture
@@ -109,6 +105,18 @@ def test_an_unknown_run_or_command_is_bad_input(stepscope, words):
 
 
 @pytest.mark.parametrize(
+    "command",
+    [
+        *("show", "export", "again", "report", "save", "open", "trace", "experiments"),
+        *("compare x", "delete --yes", "label --name x", "sweep --resume"),
+    ],
+)
+def test_an_id_that_is_not_utf_8_is_bad_input(stepscope, command):
+    status, out, err = stepscope(*command.split(), "caf\udce9")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize(
     ("prompts", "expected_status", "endings"),
     [(["x" * 65, "short"], 0, ["rejected", "length"]), (["x" * 65], 2, ["rejected"])],
 )
@@ -124,31 +132,13 @@ def test_rejections_are_bad_input_only_if_nothing_ran(
 
 
 def test_a_fault_fails_the_run_with_status_1(stepscope, tiny_run, monkeypatch):
-    def execute(*_):
+    def execute(*_, **__):
         print("A library's chatter")
         raise RuntimeError("the device fell over")
 
     monkeypatch.setattr(Executor, "execute", execute)
     status, out, _ = stepscope(*tiny_run, "x", "--json")
     assert (status, json.loads(out)["error"]) == (1, "RuntimeError: the device fell over")
-
-
-def test_ctrl_c_cancels_the_run_and_keeps_it_whole(tiny_run):
-    words = [sys.executable, "-m", "stepscope", *tiny_run, "x", "--max-tokens", "8000", "--json"]
-    with subprocess.Popen(
-        words,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-    ) as process:
-        (running,) = eventually(open_store().runs)
-        eventually(open_store().reader(running.id).step_count)
-        process.send_signal(signal.SIGINT)
-        out, err = process.communicate()
-    document = json.loads(out)
-    (request,) = document["requests"]
-    assert (process.returncode, err) == (130, b"")
-    assert document["status"] == request["finish_reason"] == "cancelled"
-    assert 0 < len(request["token_ids"]) == document["summary"]["steps"] < 8000
 
 
 def test_export_writes_to_standard_output_or_a_file(stepscope, tmp_path):

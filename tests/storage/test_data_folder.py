@@ -10,6 +10,7 @@ from sqlalchemy import create_engine
 
 from recorded_runs import record, record_run
 from stepscope.analysis.report import run_report
+from stepscope.cli import main
 from stepscope.errors import InputError
 from stepscope.store import config_of, open_store
 from stepscope_storage import migrations
@@ -89,6 +90,17 @@ def test_a_newer_format_is_refused_untouched(stepscope_home):
     assert [path.read_bytes() for path in paths] == before
 
 
+def test_the_page_does_not_start_on_a_newer_folder(tmp_path, monkeypatch, capsys):
+    catalog = reopen(tmp_path / "newer").catalog.path
+    execute(catalog, "UPDATE alembic_version SET version_num = 'future'")
+    before = {path: path.stat().st_mtime_ns for path in catalog.parent.rglob("*")}
+    monkeypatch.setenv("STEPSCOPE_HOME", str(catalog.parent))
+    assert main(["--port", "0"]) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and "Upgrade Stepscope" in err
+    assert {path: path.stat().st_mtime_ns for path in catalog.parent.rglob("*")} == before
+
+
 def test_a_run_with_a_newer_versions_setting_can_be_read_but_not_repeated():
     run_id, store = record_run(), open_store()
     before = run_report(store, run_id)
@@ -151,12 +163,25 @@ def test_a_damaged_catalog_is_rebuilt_from_the_sound_run_files(stepscope_home, d
     assert len(list(stepscope_home.glob("catalog.damaged-*"))) == 1
 
 
-def test_a_damaged_run_file_is_named_and_harms_nothing_else():
+@pytest.mark.parametrize("change", ["config = '{'", "setup = '[1]'", "created_at = 'noon'"])
+def test_a_garbled_description_does_not_stop_a_rebuild(stepscope_home, change):
+    good, garbled, store = record_run(), record_run(), open_store()
+    execute(store.run_path(garbled), f"UPDATE run SET {change}")
+    store.catalog.path.unlink()
+    assert [run.id for run in reopen(stepscope_home).runs()] == [good]
+
+
+def test_a_damaged_run_file_is_named_and_harms_nothing_else(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     good, bad, store = record_run(), record_run(), open_store()
     store.run_path(bad).write_bytes(b"garbage" * 1000)
     with pytest.raises(StoreError, match=f"{bad}.db: it is damaged"):
         store.reader(bad).steps()
     assert len(store.runs()) == 2
+    for command in ("show", "export", "report", "save"):
+        assert main([command, bad]) == 2
+        assert f"{bad}.db: it is damaged" in capsys.readouterr().err
+    assert main(["runs", "--json"]) == main(["show", good]) == 0
     store.delete(bad)
     assert store.reader(good).step_count() == 14
 
