@@ -152,9 +152,20 @@ def test_a_sweep_needs_no_page_and_goes_on_past_what_cannot_run(tiny_model, caps
     assert main(["compare", f"experiment:{document['id']}"]) == 0
 
 
-def test_a_sweep_in_which_every_run_fails_exits_with_1(tmp_path, capsys):
-    status, document = sweep(capsys, "hi", "--model", tmp_path, "--repeats", 1, "--no-warmup")
+def test_a_sweep_in_which_every_run_fails_exits_with_1(capsys, monkeypatch):
+    def fall_over(*_, **__):
+        raise RuntimeError("the device fell over")
+
+    monkeypatch.setattr("stepscope.worker.executor.Executor.execute", fall_over)
+    status, document = sweep(capsys, "hi", "--repeats", 1, "--no-warmup")
     assert (status, document["status"]) == (1, "failed")
+
+
+def test_a_sweep_in_which_every_run_is_bad_input_exits_with_2(tmp_path, capsys):
+    assert main(["sweep", "hi", "--model", str(tmp_path), "--repeats", "1", "--json"]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("stepscope: ")) == ("", 1)
+    assert "config.json" in err.splitlines()[-1]
 
 
 def test_an_interrupted_sweep_resumes(tiny_model, capsys, monkeypatch):
@@ -162,11 +173,11 @@ def test_an_interrupted_sweep_resumes(tiny_model, capsys, monkeypatch):
 
     execute, calls = Executor.execute, []
 
-    def interrupted_once(*arguments):
+    def interrupted_once(*arguments, **options):
         calls.append(None)
         if len(calls) == 4:
             signal.raise_signal(signal.SIGINT)
-        return execute(*arguments)
+        return execute(*arguments, **options)
 
     monkeypatch.setattr(Executor, "execute", interrupted_once)
     settings = ["hi", "--model", tiny_model, "--max-tokens", 2, "--repeats", 2]

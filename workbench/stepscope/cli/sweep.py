@@ -44,12 +44,14 @@ def execute(args: argparse.Namespace) -> int:
     with store.owners.hold() as owner:
         experiment_id = _queue(store, args, owner)
         try:
-            _carry_out(store, experiment_id, owner)
+            faults = _carry_out(store, experiment_id, owner)
         except KeyboardInterrupt:
             control.cancel(store, experiment_id)
             complain(f"Cancelled. To go on: stepscope sweep --resume {experiment_id}")
             return INTERRUPTED
     progress = progress_of(store, experiment_id)
+    if faults and all(isinstance(fault, InputError) for fault in faults) and not progress.finished:
+        raise InputError(str(faults[0]))
     print_experiment(store, progress, args.json)
     return DONE if progress.state == "finished" else FAILED
 
@@ -67,18 +69,21 @@ def _queue(store: Store, args: argparse.Namespace, owner: str) -> str:
     return str(args.resume)
 
 
-def _carry_out(store: Store, experiment_id: str, owner: str) -> None:
+def _carry_out(store: Store, experiment_id: str, owner: str) -> list[Exception | None]:
+    """Returns, for each run, what failed it."""
     runs = store.runs(status="queued", experiment_id=experiment_id)[::-1]
     print(f"Experiment {experiment_id}: {len(runs):,} runs to do.", file=sys.stderr)
 
     from stepscope.api import run_here  # brings torch, which a refusal should not wait for
 
+    faults = []
     for number, run in enumerate(runs, start=1):
         if run.id not in store.queue.waiting():
             continue  # it was cancelled from the page
         with following(store, run.id, None), redirect_stdout(sys.stderr):
-            run_here(run.id, owner)
+            faults.append(run_here(run.id, owner).error)
         print(printable(f"{number}/{len(runs)}  {_outcome(store.run(run.id))}"), file=sys.stderr)
+    return faults
 
 
 def _outcome(run: RunInfo) -> str:
