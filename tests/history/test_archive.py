@@ -145,6 +145,14 @@ def test_an_opened_runs_figures_come_from_its_steps(saved):
     assert main(["runs"]) == 0
 
 
+def test_an_opened_run_does_not_bring_its_authors_tracker(saved):
+    theirs = "json_set(config, '$.wandb_project', 'them/theirs', '$.wandb_run', 'abc')"
+    path = with_database_changed(saved[0], f"UPDATE run SET config = {theirs}")
+    run_id, _ = archive.open_run(open_store(), path, "it")
+    for run in (open_store().run(run_id), open_store().reader(run_id).description()):
+        assert (run.config["wandb_project"], run.config["wandb_run"]) == (None, None)
+
+
 def test_a_run_that_never_started_is_known_to_be_here_already(tmp_path):
     store, run_id = open_store(), submit(RunConfig(prompts=["hi"]))
     store.queue.cancel(run_id)

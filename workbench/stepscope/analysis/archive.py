@@ -122,6 +122,8 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
         raise InputError(f"It may be from a newer Stepscope, so upgrade yours. {fault}") from None
     except (ValueError, TypeError, LookupError, ArithmeticError):
         raise InputError("What it records is damaged. Save the run again.") from None
+    # Run again, it must not send anything to its author's tracker.
+    config = config.changed(wandb_project=None, wandb_run=None)
     return run._replace(config=stored_config(config), summary=summary if run.summary else None)
 
 
