@@ -1,13 +1,14 @@
 import gzip
 import json
 import time
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from torch_tb_profiler.plugin import TorchProfilerPlugin
 
-from made_traces import MadeTrace, eager_trace, engine_trace
+from made_traces import MadeTrace, eager_trace, engine_trace, raw_events
 from recorded_runs import record_run
 from stepscope.analysis.traces import reading, summarise
 from stepscope.analysis.traces.background import Parse
@@ -177,6 +178,17 @@ def test_the_timeline_has_every_event_and_the_runs_kv_counters():
     assert [(e["ts"], e["args"]["tokens"]) for e in events if e["name"] == "KV filled"] == [
         (step.start_us, reader.step(step.number).kv_filled_tokens) for step in trace.steps
     ]
+
+
+def test_kernels_that_overlap_get_lanes_from_another_process(tmp_path, monkeypatch):
+    path = engine_trace(early_us=5).save(tmp_path / "trace.json.gz")
+    trace = trace_summary(path)
+    with monkeypatch.context() as patch:
+        patch.delattr(json, "loads")
+        timeline = b"".join(timeline_chunks(path, trace, None))
+    kernels = [e for e in json.loads(timeline)["traceEvents"] if e.get("cat") == "kernel"]
+    assert [e | {"tid": 7} for e in kernels] == raw_events(path, "kernel")
+    assert all(one["tid"] != other["tid"] for one, other in pairwise(kernels))
 
 
 def file_of(tmp_path, *events):

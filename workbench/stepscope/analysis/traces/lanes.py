@@ -1,8 +1,13 @@
 """Lanes for kernels that overlap on one stream, of which Perfetto would drop the later."""
 
+import json
+import sys
 from collections import defaultdict
 from itertools import count
+from pathlib import Path
 from typing import Any
+
+from stepscope.analysis.traces.reading import read_text
 
 RawEvent = dict[str, Any]
 
@@ -45,3 +50,9 @@ def _lanes(work: list[RawEvent]) -> list[list[RawEvent]]:
         else:
             lanes.append([event])
     return lanes
+
+
+if __name__ == "__main__":
+    listed = json.loads(read_text(Path(sys.argv[1])), strict=False)["traceEvents"]
+    spread_over_lanes(listed)
+    print(json.dumps({"traceEvents": listed}))

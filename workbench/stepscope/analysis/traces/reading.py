@@ -11,6 +11,8 @@ LARGEST_TRACE_BYTES = 2**30
 """Unpacked."""
 LIMIT_TEXT = "1 GiB"
 CHUNK_BYTES = 2**22
+# A small file can unpack to any size, so no more than this is kept before that size is known.
+UNMEASURED_BYTES = 2**27
 EVENTS_KEY = b'"traceEvents"'
 GZIP_MAGIC = b"\x1f\x8b"
 
@@ -50,8 +52,11 @@ def read_text(path: Path, progress: Progress = no_progress) -> str:
         data = bytearray(next(chunks, b""))
         if EVENTS_KEY not in data:
             raise not_a_trace(path)
+        measured = False
         for chunk in chunks:
             data += chunk
+            if len(data) > UNMEASURED_BYTES and not measured:
+                measured = all(unpacked_chunks(path))  # raises past the limit
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise damaged(path) from None
     except OSError as error:

@@ -1,18 +1,20 @@
 """A trace as Perfetto should see it: its GPUs named, and counters added as tracks."""
 
 import json
+import subprocess
+import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stepscope.analysis.traces.lanes import spread_over_lanes
-from stepscope.analysis.traces.reading import EVENTS_KEY, read_text, unpacked_chunks
+from stepscope.analysis.traces import lanes
+from stepscope.analysis.traces.reading import CHUNK_BYTES, EVENTS_KEY, unpacked_chunks
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope_storage.reader import RunReader
 
 # Just past Linux's largest process id.
 COUNTERS_PROCESS = 2**22 + 1
-EVENTS_A_CHUNK = 5000
 KV_TRACKS = {
     "kv_allocated_tokens": "KV allocated",
     "kv_filled_tokens": "KV filled",
@@ -27,7 +29,9 @@ def timeline_chunks(path: Path, trace: TraceSummary, reader: RunReader | None) -
         added += _kv_counters(trace, reader)
     overlap = any(row.exclusive_us < row.device_time_us for row in trace.kernels)
     chunks = _chunks_in_lanes(path) if overlap else unpacked_chunks(path)
-    head = next(chunks)
+    if not (head := next(chunks, b"")):  # there was no memory for lanes
+        chunks = unpacked_chunks(path)
+        head = next(chunks)
     inside = head.index(b"[", head.index(EVENTS_KEY)) + 1
     yield head[head.index(b"{") : inside]
     yield "".join(f"{json.dumps(event)}," for event in added).encode()
@@ -36,13 +40,14 @@ def timeline_chunks(path: Path, trace: TraceSummary, reader: RunReader | None) -
 
 
 def _chunks_in_lanes(path: Path) -> Iterator[bytes]:
-    # A hook written in Python lets the server's other threads run during the parse.
-    events = json.loads(read_text(path), object_hook=lambda item: item, strict=False)["traceEvents"]
-    spread_over_lanes(events)
-    for first in range(0, len(events), EVENTS_A_CHUNK):
-        listed = json.dumps(events[first : first + EVENTS_A_CHUNK])[1:-1]
-        yield (b"," if first else b"{" + EVENTS_KEY + b": [") + listed.encode()
-    yield b"]}"
+    """From a process of its own: the whole trace is parsed, which takes many times its size."""
+    command = [sys.executable, "-P", "-m", lanes.__name__, str(path)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        try:
+            yield from iter(partial(process.stdout.read, CHUNK_BYTES), b"")
+        finally:
+            process.kill()  # the browser may have left
 
 
 def _names(trace: TraceSummary) -> Iterator[dict[str, Any]]:
