@@ -1,6 +1,7 @@
 """Open a workload file, recognise its layout by its content, and read it."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -11,6 +12,7 @@ from stepscope.errors import InputError
 from stepscope.request import RequestSpec
 from stepscope.workloads.builtin import BUILTINS
 from stepscope.workloads.readers.json_files import looks_like_json, read_json
+from stepscope.workloads.readers.pieces import lines_of
 from stepscope.workloads.readers.records import Reading, Record
 from stepscope.workloads.readers.tables import find_header, read_table
 from stepscope.workloads.source import MOST_REQUESTS, Entry, Skip, Source, faults_at
@@ -20,6 +22,7 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
 HEAD_CHARACTERS = 2**16
 NOT_TEXT = "It is not UTF-8 text. Unpack it, or save it again as UTF-8 text, CSV or JSON."
+_OBJECT = re.compile(rb'\{\s*"')
 
 
 def read_file(path: Path, limit: int | None = None) -> Source:
@@ -37,8 +40,8 @@ def read_file(path: Path, limit: int | None = None) -> Source:
         try:
             with path.open(encoding="utf-8-sig") as file:
                 reading = _recognise(file, path.suffix.lower())
-                if reading.by_line and (limit is None or limit > MOST_REQUESTS):
-                    _refuse_too_many_lines(path)
+                if limit is None or limit > MOST_REQUESTS:
+                    _refuse_too_many(path, reading.by_line)
                 return _collect(path.name, reading, limit)
         except UnicodeDecodeError:
             raise InputError(f"line {_first_undecodable_line(path)}: {NOT_TEXT}") from None
@@ -63,23 +66,25 @@ def _recognise(file: TextIO, suffix: str) -> Reading:
 
 
 def _lines(file: TextIO) -> Iterator[Record]:
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(lines_of(file), 1):
         if prompt := line.strip():
             yield Record(f"line {number}", RequestSpec(prompt=prompt))
 
 
 def _first_undecodable_line(path: Path) -> int:
     with path.open(encoding="utf-8", errors="replace") as file:
-        return next((number for number, line in enumerate(file, 1) if "\ufffd" in line), 1)
+        lines = enumerate(lines_of(file), 1)
+        return next((number for number, line in lines if "\ufffd" in line), 1)
 
 
-def _refuse_too_many_lines(path: Path) -> None:
-    lines = 0
+def _refuse_too_many(path: Path, by_line: bool) -> None:
+    """By a count that takes a second, where reading the requests would take minutes."""
+    count = 0
     with path.open("rb") as file:
         while chunk := file.read(2**20):
-            lines += chunk.count(b"\n")
-            if lines > MOST_REQUESTS:
-                raise _too_many("lines")
+            count += max(map(chunk.count, b"\n\r")) if by_line else len(_OBJECT.findall(chunk))
+            if count > MOST_REQUESTS:
+                raise _too_many("lines" if by_line else "JSON objects")
 
 
 def _too_many(things: str) -> InputError:

@@ -8,7 +8,9 @@ from itertools import islice
 from typing import NamedTuple, TextIO
 
 from stepscope.errors import InputError
+from stepscope.request import LONGEST_REQUEST
 from stepscope.workloads.readers.cells import Row, find_decimal_mark
+from stepscope.workloads.readers.pieces import lines_of
 from stepscope.workloads.readers.records import Reading, Record
 from stepscope.workloads.readers.table_layouts import LAYOUTS, PROMPTS, Layout
 from stepscope.workloads.source import faults_at
@@ -17,7 +19,6 @@ DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, so its text may hold any of them unquoted.
 NO_DELIMITER = "\x1f"
 MOST_TITLE_LINES = 50
-LONGEST_CELL = 2**26
 MISSPELLING_LIKENESS = 0.85
 # What Markdown leaves in a table that was copied from a chat: a closing fence, the header's rule.
 _NO_DATA = re.compile(r"(`{3,}|~{3,}|:?-{3,}:?)?")
@@ -104,9 +105,9 @@ def _records(
 
 def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold data, and not the header again, each with the line on which it starts."""
-    csv.field_size_limit(LONGEST_CELL)
+    csv.field_size_limit(LONGEST_REQUEST)
     reader = csv.reader(
-        islice(file, header.line, None),
+        islice(lines_of(file), header.line, None),
         delimiter=header.delimiter,
         skipinitialspace=True,
         strict=True,
