@@ -43,7 +43,7 @@ class Access:
         """Port 0 takes any free port."""
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
-            return socket.create_server((self.host, port), family=family)
+            listener = socket.create_server((self.host, port), family=family)
         except OverflowError:
             raise InputError(f"There is no port {port}. Give --port one up to 65535.") from None
         except OSError as error:
@@ -56,6 +56,9 @@ class Access:
                 f"Cannot listen on {self.host}, port {port}: {error.strerror}. "
                 "Check --host and --port."
             ) from None
+        # asyncio does this only for sockets of its own. Without it a token can wait 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
 
     def url(self, port: int) -> str:
         """Without the token. "Every address" is no place to go, so the machine is named instead."""
