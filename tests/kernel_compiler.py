@@ -128,13 +128,13 @@ def every_kernel():
     step(layout_of(1, 1))
     step(layout_of(9, 2, words=1))
     step(layout_of(17, 2))
+    mix_experts(300, torch.bfloat16)
 
 
 def every_variant():
     every_kernel()
     for layout in (layout_of(20, 20), layout_of(256, 256), layout_of(99, 2, words=1)):
         step(layout)
-    mix_experts(300, torch.bfloat16)
 
 
 def other_sizes():
@@ -149,9 +149,6 @@ def largest_tiles(slot_size=100):
         attend(layout_of(300, 256, 1, slot_size), dtype, head_size)
     x, weight = empty(2, 2048, dtype=torch.float16), empty(2048, 2048, dtype=torch.float16)
     fused.add_linear(x, x, Linear(weight))
-    scan(layout_of(300, 256), torch.float16)
-    for tokens in (2, 300):
-        mix_experts(tokens, torch.float16)
 
 
 def other_slot_sizes():

@@ -109,6 +109,13 @@ def test_large_steps(dtype, shape, block_size, window):
 
 
 @pytest.mark.gpu
+@main_dtypes
+@pytest.mark.parametrize("shape", [(10, 1, 256), (12, 12, 64)], ids=["recurrentgemma", "gpt2"])
+def test_one_kv_head_and_ungrouped_heads(dtype, shape):
+    check_attention([(3000, 1), *MIXED, (500, 300)], dtype, shape, window=2048, padding=2)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("spans", [2, 16, 40])
 def test_batches_of_single_tokens(spans):
     lengths = torch.randint(3000, (spans,)).tolist()

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import chain
 
 import kernel_compiler
 
@@ -30,6 +31,8 @@ KERNELS = {
     "silu_gate",
     "sort_pairs",
 }
+FITTED_TO_THE_CARD = {"decode_attention", "prefill_attention", "few_rows_matmul"}
+"""The others must fit the card with the least shared memory."""
 
 
 def compiled(capability, *scenarios):
@@ -37,8 +40,9 @@ def compiled(capability, *scenarios):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, kernel_compiler.__file__, str(capability), *scenarios]
     report = json.loads(subprocess.check_output(command, env=environment))
-    limit = kernel_compiler.CARDS[capability].shared_memory
-    assert [kernel for kernels in report for kernel in kernels if kernel[1] > limit] == []
+    for name, shared in chain(*report):
+        card = kernel_compiler.CARDS[capability if name in FITTED_TO_THE_CARD else 86]
+        assert shared <= card.shared_memory, name
     return [{name for name, _ in kernels} for kernels in report]
 
 
@@ -51,7 +55,4 @@ def test_every_kernel_compiles_for_sm_90_and_no_size_compiles_another():
 
 
 def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another():
-    largest, others = compiled(86, "largest_tiles", "other_slot_sizes")
-    assert largest >= {"decode_attention", "prefill_attention", "few_rows_matmul"}
-    assert largest >= {"scan_chunks", "grouped_matmul"}
-    assert others == set()
+    assert compiled(86, "largest_tiles", "other_slot_sizes") == [FITTED_TO_THE_CARD, set()]

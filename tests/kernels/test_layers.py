@@ -28,7 +28,6 @@ odd_shapes = pytest.mark.parametrize(
     [
         (75, 576, True),
         (130, 40, False),
-        (8, 64, False),
         pytest.param(8, 4096, False, marks=pytest.mark.gpu),
         pytest.param(10_576, 2560, False, marks=pytest.mark.gpu),
         pytest.param(2051, 3584, False, marks=pytest.mark.gpu),

@@ -12,7 +12,9 @@ from stepscope_kernels.fused.card import await_inputs, await_inputs_if, card_of,
 from stepscope_kernels.fused.spans import load_span
 from stepscope_kernels.inputs import Convolution, StepLayout
 
-TOKENS, COLUMNS = tl.constexpr(16), tl.constexpr(256)
+TOKENS, COLUMNS = tl.constexpr(32), tl.constexpr(128)
+WARPS = 8
+"""More threads than columns, or the weights get a layout that every tile is converted to."""
 
 
 def convolve(x: Tensor, convolution: Convolution, history: Tensor, layout: StepLayout) -> Tensor:
@@ -20,11 +22,11 @@ def convolve(x: Tensor, convolution: Convolution, history: Tensor, layout: StepL
     width, out = weight.shape[1], x.new_empty(x.shape)
     arguments = (x, weight, bias, out)
     options = {"STRIDE": x.stride(0), "CHANNELS": channels, "WIDTH": width, "SILU": silu}
-    options |= card_of(x.device).early_start
+    options |= {"num_warps": WARPS, **card_of(x.device).early_start}
     spans, blocks = min(len(layout.spans), tokens), ceil_div(channels, COLUMNS.value)
     if not layout.single_tokens:
         grid = (ceil_div(tokens, TOKENS.value), blocks)
-        convolve_batch[grid](*arguments, tokens, num_warps=8, **options)
+        convolve_batch[grid](*arguments, tokens, **options)
     convolve_starts[(spans, blocks)](
         *arguments, history, layout.spans, spans, ROWS=padded(width), **options
     )

@@ -14,6 +14,7 @@ from stepscope_kernels.fused.card import Card, await_inputs, card_of, ceil_div, 
 from stepscope_kernels.fused.spans import load_span
 from stepscope_kernels.inputs import Dynamics, StepLayout
 
+STEPPED_CHANNELS = 32
 SPAN_LANES = 16
 """Programs take every so-many-th span: a padded step has too many empty ones for a program each."""
 
@@ -21,17 +22,17 @@ SPAN_LANES = 16
 class Tiles(NamedTuple):
     tokens: int
     channels: int
+    warps: int
     stages: int
 
 
-def choose_tiles(head_size: int, columns: int, item_bytes: int, card: Card) -> Tiles:
-    """Half a head of 64 for each program, so that one span fills a large card."""
+def choose_tiles(columns: int, item_bytes: int, card: Card) -> Tiles:
     if item_bytes == 4:  # exact products use no tensor cores, and large tiles would spill
-        return Tiles(tokens=16, channels=16, stages=1)
-    tokens = 64 if columns <= 128 else 32
-    stage_bytes = 2 * tokens * columns * item_bytes
-    stages = 2 if 3 * stage_bytes <= card.shared_memory else 1
-    return Tiles(tokens, channels=32 if head_size > 16 else 16, stages=stages)
+        return Tiles(tokens=16, channels=16, warps=8, stages=1)
+    if columns > 128 or 80 <= card.capability < 90:  # larger tiles would spill here too
+        return Tiles(tokens=32, channels=16, warps=4, stages=2)
+    # Half of the usual head, so that a single span has a program for every multiprocessor.
+    return Tiles(tokens=64, channels=32, warps=4, stages=2)
 
 
 def scan(
@@ -54,13 +55,19 @@ def scan(
     options = {"COLUMNS": columns, **card.early_start}
 
     if rate_count == 1 and not layout.single_tokens:
-        tiles = choose_tiles(head_size, columns, x.itemsize, card)
+        tiles = choose_tiles(columns, x.itemsize, card)
         scan_chunks[(ceil_div(head_size, tiles.channels), heads, lanes)](
-            *arguments, *shape, tiles.tokens, tiles.channels, num_stages=tiles.stages, **options
+            *arguments,
+            *shape,
+            *tiles[:2],
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+            **options,
         )
-    rows = min(ceil_div(4096, columns), 32)
-    grid = (ceil_div(x.shape[1] // groups, rows), groups, lanes)
-    scan_tokens[grid](*arguments, *shape, rate_count, rows, **options)
+    # More threads than columns, or b and c get a layout that the whole state is converted to.
+    warps = min(max(columns // 16, 4), 16)
+    grid = (ceil_div(x.shape[1] // groups, STEPPED_CHANNELS), groups, lanes)
+    scan_tokens[grid](*arguments, *shape, rate_count, STEPPED_CHANNELS, num_warps=warps, **options)
     return out
 
 

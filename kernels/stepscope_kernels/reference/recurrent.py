@@ -48,7 +48,7 @@ def scan(
     inputs = x.float().unflatten(1, (heads, head_size))
     deltas = F.softplus(steps.float() + dynamics.step_bias).clamp(*dynamics.step_limits)
     b, c = (each.float().unflatten(1, (-1, state_size)) for each in (b, c))
-    out = inputs * dynamics.skip[:, None]
+    out: Tensor = inputs * dynamics.skip[:, None]
     advance = _advance_chunk if dynamics.rates.shape[1] == 1 else _advance_tokens
     for span, h in _with_states(layout, state):
         for start in range(span.start, span.stop, SCANNED_AT_ONCE):
