@@ -16,6 +16,8 @@ Progress = Callable[[float], None]
 DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "model.safetensors.index.json",
     "tokenizer*",
     "special_tokens_map.json",
@@ -84,22 +86,40 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _is_complete(folder: Path) -> bool:
-    return all(map(Path.exists, [folder / "tokenizer_config.json", *_weight_files(folder)]))
+    files = [folder / "tokenizer_config.json", *_weight_files(folder)]
+    return has_tokenizer(folder) and all(map(Path.exists, files))
 
 
-def download(model: str, files: list[str], revision: str | None, progress: Progress) -> Path:
+def _silent_bar(progress: Progress) -> Any:
     class Bar(tqdm):  # type: ignore[misc]
-        def display(self, *_: Any, **__: Any) -> None:
-            if self.unit == "B" and self.total:
-                progress(min(self.n / self.total, 1.0))
-
         def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
             super().__init__(*args, **{**options, "disable": False, "leave": False})
 
+        def display(self, *_: Any, **__: Any) -> None:
+            pass
+
+        def update(self, n: float | None = 1) -> None:
+            """`progress` raises to cancel. From `display`, that would leave tqdm's lock held."""
+            super().update(n)
+            if self.unit == "B" and self.total:
+                progress(min(self.n / self.total, 1.0))
+
+    return Bar
+
+
+def _remove_abandoned_parts(snapshot: Path) -> None:
+    """The hub's client never resumes or removes what a killed process had fetched of a file."""
+    for part in (snapshot.parents[1] / "blobs").glob("*.incomplete"):
+        if part.with_name(part.name.partition(".")[0]).exists():
+            part.unlink(missing_ok=True)
+
+
+def download(model: str, files: list[str], revision: str | None, progress: Progress) -> Path:
+    bar = _silent_bar(progress)
     try:
-        return Path(
-            snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=Bar)
-        )
+        folder = snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=bar)
+        _remove_abandoned_parts(Path(folder))
+        return Path(folder)
     except errors.GatedRepoError:
         raise InputError(
             f"{model} is gated. Accept its terms on the model hub, then run `hf auth login`."
