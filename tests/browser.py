@@ -16,6 +16,7 @@ from stepscope.store import open_store
 from waiting import eventually
 
 PATIENCE_S = 60
+VIEWPORT = {"width": 1400, "height": 1000}
 STEPSCOPE = [sys.executable, "-m", "stepscope", "--port", "0"]
 
 
@@ -48,7 +49,7 @@ def serving(folder, command=STEPSCOPE):
 
 def _printed_address(process, log):
     deadline = time.monotonic() + PATIENCE_S
-    while not (address := re.search(r"http://[\d.]+:\d+(?=\s)", log.read_text())):
+    while not (address := re.search(r"http://[\d.]+:\d+(?=\D)", log.read_text())):
         assert process.poll() is None and time.monotonic() < deadline, log.read_text()
         time.sleep(0.05)
     return address.group()
@@ -56,21 +57,35 @@ def _printed_address(process, log):
 
 @contextmanager
 def visiting(chromium, url, **options):
+    """A watched tab in a window of its own, with nothing cached."""
+    with (
+        chromium.new_context(base_url=url, viewport=VIEWPORT, **options) as context,
+        _watched_tab(context, url) as page,
+    ):
+        yield page
+
+
+@contextmanager
+def _watched_tab(context, url):
     """A tab that must ask for nothing outside `url` and must end with no exception showing."""
     requested = []
-    options = {"viewport": {"width": 1400, "height": 1000}, **options}
-    with chromium.new_context(base_url=url, **options) as context:
-        context.set_default_timeout(PATIENCE_S * 1000)
-        context.on("request", lambda request: requested.append(request.url))
-        page = context.new_page()
+
+    def note(request):
+        requested.append(request.url)
+
+    context.set_default_timeout(PATIENCE_S * 1000)
+    context.on("request", note)
+    with context.new_page() as page:
         page.on("websocket", lambda socket: requested.append(socket.url.replace("ws", "http", 1)))
         yield page
         assert page.get_by_test_id("stException").all_inner_texts() == []
+    context.remove_listener("request", note)
     assert [link for link in requested if not link.startswith((f"{url}/", "data:", "blob:"))] == []
 
 
 @pytest.fixture(scope="session")
-def chromium():
+def window(server, tmp_path_factory):
+    """One profile for all tests: with the page's scripts cached, a tab opens seconds sooner."""
     # Imported here, so that the other tests run where Playwright is not installed.
     from playwright.sync_api import Error, expect, sync_playwright
 
@@ -78,13 +93,23 @@ def chromium():
     installed = shutil.which("chromium") or shutil.which("chromium-browser")
     with sync_playwright() as playwright:
         try:
-            browser = playwright.chromium.launch(executable_path=installed)
+            context = playwright.chromium.launch_persistent_context(
+                tmp_path_factory.mktemp("profile"),
+                executable_path=installed,
+                base_url=server.url,
+                viewport=VIEWPORT,
+            )
         except Error as error:
             give_up = pytest.fail if os.environ.get("CI") else pytest.skip
             reason = error.message.splitlines()[0]
             give_up(f"No Chromium; `playwright install chromium` gets one. {reason}")
-        with browser:
-            yield browser
+        with context:
+            yield context
+
+
+@pytest.fixture(scope="session")
+def chromium(window):
+    return window.browser
 
 
 @pytest.fixture(scope="session")
@@ -94,11 +119,11 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def page(chromium, server, monkeypatch):
+def page(window, server, monkeypatch):
     """A blank tab and an idle worker. Runs that the test records go into the server's store."""
     monkeypatch.setenv("STEPSCOPE_HOME", str(server.home))
     store = open_store()
-    with visiting(chromium, server.url) as tab:
+    with _watched_tab(window, server.url) as tab:
         eventually(store.workers.alive)
         yield tab
         store.queue.cancel(*(run.id for run in store.runs() if not run.ended))

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from recorded_runs import SETUP, record, record_run, step_row
 from stepscope.store import open_store
 from stepscope_storage.rows import BlockChange, RequestRow, StepRecord
+from waiting import eventually
 
 pytestmark = pytest.mark.browser
 
@@ -27,10 +28,12 @@ def expect_labels(page, *labels):
 
 def click_on(page, mark):
     """Plotly covers its marks with a layer that takes the pointer's events."""
-    mark.scroll_into_view_if_needed()
-    box = mark.bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, steps=3)
-    page.locator(".hoverlayer text").first.wait_for()
+
+    def hovered():  # the mark moves while the page above it is still being laid out
+        mark.hover(force=True)
+        return page.locator(".hoverlayer text").count()
+
+    eventually(hovered)
     page.mouse.down()
     page.mouse.up()
 

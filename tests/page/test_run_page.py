@@ -51,6 +51,11 @@ def point_at(page, step):
     )
 
 
+def expect_mark_at(page, step):
+    place = f"chart._fullLayout.xaxis._offset + chart._fullLayout.xaxis.l2p({step})"
+    wait_for_chart(page, f"Math.abs(chart.querySelector('.step-mark')?.offsetLeft - ({place})) < 2")
+
+
 def drag(page, start, end):
     page.mouse.move(*start)
     page.mouse.down()
@@ -154,8 +159,13 @@ def test_zooming_fetches_detail_and_a_click_selects_a_step(page):
     expect(page.locator(f"{CHART} .hoverlayer")).to_contain_text(re.compile("1,234.*: 50 ms"))
     page.mouse.click(*point_at(page, 1234))
     expect(page).to_have_url(re.compile("step=1234"))
-    wait_for_chart(page, "chart.layout.shapes.some(shape => shape.x0 === 1234)")
+    expect_mark_at(page, 1234)
+    page.locator(CHART).evaluate("chart => { chart.before = chart.data }")
+    page.get_by_role("slider").press("ArrowRight")
+    expect_mark_at(page, 1235)
+    assert wait_for_chart(page, "[chart.before === chart.data]") == [True]
 
+    page.locator(CHART).scroll_into_view_if_needed()
     page.mouse.dblclick(*point_at(page, 1200))
     wait_for_chart(page, "trace.filled.x.at(-1) > 2990 && chart.layout.xaxis.range[1] > 2990")
 

@@ -1,6 +1,7 @@
 """The block map as a picture: a cell for each block, in the pool's order, like lines of text."""
 
 import math
+from base64 import b64encode
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from stepscope.analysis import figures
 from stepscope.analysis.block_map import BlockMap, Ints
-from stepscope.analysis.figures import base_figure, translucent
+from stepscope.analysis.figures import Spec, base_layout, translucent
 from stepscope.analysis.units import format_count
 
 OWNER_COLOURS = (
@@ -39,29 +40,33 @@ _HOVER = "Block %{customdata:,}: %{text}<extra></extra>"
 
 def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
     """Each point's customdata is its block. `grouped` brings each request's blocks together."""
-    figure, words = _draw(blocks, grouped)
-    figure.data[0].text = words
+    return go.Figure(_draw(blocks, grouped))
+
+
+def block_map_spec(blocks: BlockMap, *, grouped: bool = False) -> Spec:
+    """The same for the page's chart, to which a grid sends bytes, and each phrase once."""
+    figure = _draw(blocks, grouped)
+    if (cells := figure["data"][0])["type"] == "heatmap":
+        cells |= {name: _as_bytes(cells[name]) for name in ("z", "customdata")}
+        cells["text"] = _as_phrases(cells["text"])
     return figure
 
 
-def block_map_spec(blocks: BlockMap, *, grouped: bool = False) -> dict[str, Any]:
-    """The same as a plain dict for the page's chart, which lets a grid send each phrase once."""
-    figure, words = _draw(blocks, grouped)
-    spec: dict[str, Any] = figure.to_dict()
-    spec["data"][0]["text"] = words.tolist() if words.ndim == 1 else _as_phrases(words)
-    return spec
+def _as_bytes(grid: NDArray[np.unsignedinteger]) -> Spec:
+    """Plotly's form of a typed array."""
+    data = b64encode(grid.tobytes()).decode()
+    return {"dtype": grid.dtype.name, "shape": ",".join(map(str, grid.shape)), "bdata": data}
 
 
-def _as_phrases(grid: NDArray[np.object_]) -> dict[str, Any]:
+def _as_phrases(grid: NDArray[np.object_]) -> Spec:
     picks, phrases = pd.factorize(grid.ravel())
     return {"phrases": phrases.tolist(), "picks": picks.reshape(grid.shape).tolist()}
 
 
-def _draw(blocks: BlockMap, grouped: bool) -> tuple[go.Figure, NDArray[np.object_]]:
-    """The figure, and the words for the cells of its first trace."""
+def _draw(blocks: BlockMap, grouped: bool) -> Spec:
     columns = _columns(blocks)
     rows = math.ceil(blocks.blocks / columns)
-    figure = base_figure(
+    layout = base_layout(
         height=min(max(rows * 30, 72), 400) + 48,
         margin={"l": 0, "r": 0},
         barmode="overlay",
@@ -71,13 +76,8 @@ def _draw(blocks: BlockMap, grouped: bool) -> tuple[go.Figure, NDArray[np.object
         yaxis={"visible": False, "autorange": "reversed"},
     )
     order = _by_owner(blocks) if grouped else np.arange(blocks.blocks, dtype=np.int32)
-    words = _descriptions(blocks)[order]
-    if blocks.blocks <= MOST_GAUGES:
-        figure.add_traces(_gauges(blocks, order, columns))
-    else:
-        figure.add_trace(_tiles(blocks, order, columns))
-        words = _grid(words, columns, "beyond the end of the pool")
-    return figure.add_traces(_legend(blocks)), words
+    cells = _gauges if blocks.blocks <= MOST_GAUGES else _tiles
+    return {"data": [*cells(blocks, order, columns), *_legend(blocks)], "layout": layout}
 
 
 def _by_owner(blocks: BlockMap) -> Ints:
@@ -99,30 +99,37 @@ def _kinds(blocks: BlockMap) -> Ints:
     return np.select(states, [SHARED, CACHED, FREE], blocks.owner % len(OWNER_COLOURS))
 
 
-def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[go.Bar | go.Scatter]:
+def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
     """A pale bar for each block, and over it a solid one as long as its fill."""
     row, column = np.divmod(np.arange(blocks.blocks), columns)
     kinds, held = _kinds(blocks)[order], blocks.holders[order] > 0
     fill = held * blocks.fill[order] / blocks.block_size
     length = 1 - 0.003 * max(columns, 3)
 
-    def bars(lengths: Any, colours: list[str], **hover: Any) -> go.Bar:
-        marker = {"color": kinds, "line_width": 0, **_scale(colours, "cmin", "cmax")}
+    def bars(lengths: Any, colours: list[str], **hover: Any) -> Spec:
+        marker = {"color": kinds, "line": {"width": 0}, **_scale(colours, "cmin", "cmax")}
         place = {"orientation": "h", "y": row, "base": column, "width": 0.86}
-        return go.Bar(x=lengths, marker=marker, showlegend=False, **place, **hover)
+        return {
+            "type": "bar",
+            "x": lengths,
+            "marker": marker,
+            "showlegend": False,
+            **place,
+            **hover,
+        }
 
-    def labels(chosen: Any, colour: str | None) -> go.Scatter:
-        return go.Scatter(
-            x=column[chosen] + length / 2,
-            y=row[chosen],
-            text=[_label(blocks, block, roomy=columns <= 8) for block in order[chosen]],
-            mode="text",
-            textfont={"size": 12, "color": colour},
-            hoverinfo="skip",
-            showlegend=False,
-        )
+    def labels(chosen: Any, colour: str | None) -> Spec:
+        return {
+            "x": column[chosen] + length / 2,
+            "y": row[chosen],
+            "text": [_label(blocks, block, roomy=columns <= 8) for block in order[chosen]],
+            "mode": "text",
+            "textfont": {"size": 12, "color": colour},
+            "hoverinfo": "skip",
+            "showlegend": False,
+        }
 
-    hover = {"customdata": order, "hovertemplate": _HOVER}
+    hover = {"customdata": order, "text": _descriptions(blocks)[order], "hovertemplate": _HOVER}
     traces = [
         bars(np.full(blocks.blocks, length), _PALE, textposition="none", **hover),
         bars(length * fill, _SOLID, hoverinfo="skip"),
@@ -157,22 +164,25 @@ def _descriptions(blocks: BlockMap) -> NDArray[np.object_]:
     return words
 
 
-def _tiles(blocks: BlockMap, order: Ints, columns: int) -> go.Heatmap:
+def _tiles(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
     """One flat colour for each block, pale if it is less than half full."""
     colours = [translucent(figures.GREY, 0), *_SOLID, *_PALE]
     shades = 1 + _kinds(blocks) + len(_SOLID) * (2 * blocks.fill < blocks.block_size)
     gap = int(columns <= 128)
-    return go.Heatmap(
-        z=_grid(shades[order].astype(np.uint8), columns, 0),
-        x0=0.5,
-        dx=1,
-        customdata=_grid(order.astype(np.min_scalar_type(blocks.blocks)), columns, blocks.blocks),
-        hovertemplate=_HOVER,
-        showscale=False,
-        xgap=gap,
-        ygap=gap,
-        **_scale(colours, "zmin", "zmax"),
-    )
+    numbers = order.astype(np.min_scalar_type(blocks.blocks))
+    tiles = {
+        "type": "heatmap",
+        "z": _grid(shades[order].astype(np.uint8), columns, 0),
+        "x0": 0.5,
+        "dx": 1,
+        "customdata": _grid(numbers, columns, blocks.blocks),
+        "text": _grid(_descriptions(blocks)[order], columns, "beyond the end of the pool"),
+        "hovertemplate": _HOVER,
+        "showscale": False,
+        "xgap": gap,
+        "ygap": gap,
+    }
+    return [tiles | _scale(colours, "zmin", "zmax")]
 
 
 def _grid(values: NDArray[Any], columns: int, beyond_the_end: object) -> NDArray[Any]:
@@ -180,12 +190,14 @@ def _grid(values: NDArray[Any], columns: int, beyond_the_end: object) -> NDArray
     return np.append(values, padding).reshape(-1, columns)
 
 
-def _scale(colours: list[str], least: str, most: str) -> dict[str, Any]:
+def _scale(colours: list[str], least: str, most: str) -> Spec:
     """A colour scale on which the value i is exactly colours[i]."""
-    return {"colorscale": colours, least: 0, most: len(colours) - 1}
+    last = len(colours) - 1
+    stops = [[place / last, colour] for place, colour in enumerate(colours)]
+    return {"colorscale": stops, least: 0, most: last}
 
 
-def _legend(blocks: BlockMap) -> list[go.Scatter]:
+def _legend(blocks: BlockMap) -> list[Spec]:
     empty = "Allocated, empty" if blocks.blocks <= MOST_GAUGES else "Under half full"
     entries = {
         "Filled (a colour for each request)": _SOLID[0],
@@ -195,12 +207,12 @@ def _legend(blocks: BlockMap) -> list[go.Scatter]:
         "Free": _SOLID[FREE],
     }
     return [
-        go.Scatter(
-            x=[None],
-            y=[None],
-            name=name,
-            mode="markers",
-            marker={"symbol": "square", "size": 13, "color": colour},
-        )
+        {
+            "x": [None],
+            "y": [None],
+            "name": name,
+            "mode": "markers",
+            "marker": {"symbol": "square", "size": 13, "color": colour},
+        }
         for name, colour in entries.items()
     ]

@@ -6,6 +6,9 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+Spec = dict[str, Any]
+"""A figure, or a part of one, as Plotly's JavaScript takes it."""
+
 BLUE = "#3b82f6"
 ORANGE = "#f28c28"
 TEAL = "#14b8a6"
@@ -78,6 +81,11 @@ TEMPLATE: dict[str, Any] = {
         "yaxis": _AXIS,
     }
 }
+
+
+def base_layout(height: int, **layout: Any) -> Spec:
+    """For a figure that is redrawn often, as a plain dict: validating a Figure is slow."""
+    return {"template": TEMPLATE, "height": height, **layout}
 
 
 def base_figure(height: int = 320, **layout: Any) -> go.Figure:

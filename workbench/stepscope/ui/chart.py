@@ -7,10 +7,14 @@ import plotly.graph_objects as go
 import plotly.io as pio
 import streamlit as st
 
+from stepscope.ui.assets import PLOTLY_URL
+
+_STATIC = Path(__file__).with_name("static")
 _mount = st.components.v2.component(
     "live_chart",
     html='<div class="live-chart"></div>',
-    js=(Path(__file__).parent / "static" / "chart.js").read_text(encoding="utf-8"),
+    css=(_STATIC / "chart.css").read_text(encoding="utf-8"),
+    js=(_STATIC / "chart.js").read_text(encoding="utf-8"),
     # Plotly puts its styles in the document's head, which a shadow root would not see.
     isolate_styles=False,
 )
@@ -25,12 +29,20 @@ class Click(NamedTuple):
 
 
 def chart(
-    figure: go.Figure | dict[str, Any], *, key: str, clicks: bool = False, zooms: bool = False
+    figure: go.Figure | dict[str, Any],
+    *,
+    key: str,
+    clicks: bool = False,
+    zooms: bool = False,
+    marks_step: bool = False,
+    lazy: bool = False,
 ) -> Click | None:
     """Draw `figure`, which must have a height. A new `key` or `layout.uirevision` resets the zoom.
 
     With `clicks`, a click on a point reruns the script and is returned, once.
     With `zooms`, zooming reruns it too, so that it can draw what `zoomed_range` asks for.
+    With `marks_step`, its x axis counts steps, and shows the one given to `mark_step`.
+    With `lazy`, it is drawn only while it is in view.
     A heatmap's `text` may be `{"phrases": [...], "picks": rows of places in that list}`.
     """
     events = _mount(
@@ -40,6 +52,9 @@ def chart(
             "height": figure["layout"]["height"],
             "clicks": clicks,
             "zooms": zooms,
+            "marks_step": marks_step,
+            "lazy": lazy,
+            "plotly_url": PLOTLY_URL,
         },
         on_click_change=lambda: None,
         on_zoom_change=lambda: None,

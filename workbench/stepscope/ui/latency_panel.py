@@ -17,6 +17,7 @@ from stepscope.analysis.latency import (
 )
 from stepscope.analysis.units import format_count, format_ms, format_number, format_share
 from stepscope.ui.chart import chart
+from stepscope.ui.readouts import Readout, readout_row
 from stepscope.ui.run_view import RunView
 
 METRICS = {
@@ -94,19 +95,21 @@ def _goodput(view: RunView, latencies: pd.DataFrame, limits: LatencyLimits) -> N
     good = goodput(latencies, duration_s, limits)
     completed = goodput(latencies, duration_s, LatencyLimits())
     ended = int(latencies["finish_reason"].notna().sum())
-    with st.container(horizontal=True, border=True, key="goodput"):
-        st.metric(
+    readouts = [
+        Readout(
             "Goodput",
             f"{format_number(good.requests_per_s)} requests/s",
-            delta_description="completed within every limit above",
-        )
-        st.metric(
+            detail="completed within every limit above",
+        ),
+        Readout(
             "Within the limits",
             format_share(good.requests / ended if ended else None),
-            delta_description=f"{good.requests:,} of {format_count(ended, 'ended request')}",
-        )
-        st.metric(
+            detail=f"{good.requests:,} of {format_count(ended, 'ended request')}",
+        ),
+        Readout(
             "Request throughput",
             f"{format_number(completed.requests_per_s)} requests/s",
-            delta_description="completed, however slowly",
-        )
+            detail="completed, however slowly",
+        ),
+    ]
+    readout_row(readouts, key="goodput")

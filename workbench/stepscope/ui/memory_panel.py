@@ -1,6 +1,5 @@
 """Where the memory is at one step: the map of the blocks, and the account in bytes."""
 
-import plotly.graph_objects as go
 import streamlit as st
 
 from stepscope.analysis import figures
@@ -9,6 +8,7 @@ from stepscope.analysis.block_map import block_map_at
 from stepscope.analysis.memory import MemoryAccount, cache_usage, fullest_step, memory_account
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
 from stepscope.ui.chart import chart
+from stepscope.ui.readouts import Readout, readout_row, readout_table
 from stepscope.ui.run_view import RunView
 from stepscope.ui.scrubber import scrubber
 from stepscope_storage.rows import RunSetup, StepRow
@@ -43,9 +43,10 @@ def memory_panel(view: RunView) -> None:
     account = memory_account(view.setup, row)
     st.subheader(f"Where the {format_bytes(row.memory_bytes)} went", anchor=False)
     table, picture = st.columns([3, 2], gap="medium")
-    table.markdown(_account_table(account))
+    with table:
+        _account_table(account)
     with picture:
-        chart(_account_figure(account), key=f"memory-account-{view.run.id}")
+        chart(_account_figure(account), key=f"memory-account-{view.run.id}", lazy=True)
     measured = "the whole process's" if view.setup.device == "cpu" else "measured on the device"
     st.caption(f"Memory is {measured}; {format_bytes(row.memory_free_bytes)} more was free.")
     if account.everything_else < 0:
@@ -84,11 +85,12 @@ def _usage(setup: RunSetup, row: StepRow) -> None:
             f"A slot holds one token's keys and values: {format_bytes(setup.kv_bytes_per_token)}.",
         ),
     }
-    with st.container(horizontal=True, border=True, key="cache-usage"):
-        for label, (value, tokens, explanation) in shown.items():
-            size = format_bytes(tokens * setup.kv_bytes_per_token)
-            amount = f"{size} · {format_count(tokens, 'token')}"
-            st.metric(label, value, delta_description=amount, help=explanation)
+    readouts = []
+    for label, (value, tokens, explanation) in shown.items():
+        size = format_bytes(tokens * setup.kv_bytes_per_token)
+        amount = f"{size} · {format_count(tokens, 'token')}"
+        readouts.append(Readout(label, value, explanation, amount))
+    readout_row(readouts, key="cache-usage")
 
 
 def _about_the_map(view: RunView, row: StepRow) -> str:
@@ -109,9 +111,9 @@ def _parts(account: MemoryAccount) -> dict[str, int]:
     return {name: size for name, size in sizes if size or name != "Drafter"}
 
 
-def _account_figure(account: MemoryAccount) -> go.Figure:
+def _account_figure(account: MemoryAccount) -> figures.Spec:
     """The pool has a bar of its own, since beside the weights it is often a sliver."""
-    figure = figures.base_figure(
+    layout = figures.base_layout(
         290,
         margin={"t": 4, "r": 148, "b": 24},
         barmode="stack",
@@ -128,23 +130,27 @@ def _account_figure(account: MemoryAccount) -> go.Figure:
         yaxis={"visible": False, "fixedrange": True, "range": [1, 0]},
     )
     bars = ["All memory", f"KV pool, {format_bytes(account.pool)}"]
+    traces = []
     for name, size in _parts(account).items():
         within = bars[:1] if name in ("Weights", "Drafter", "Everything else") else bars
-        figure.add_bar(
-            name=name,
-            x=within,
-            y=[max(size, 0)] * len(within),
-            marker={"color": PARTS[name][0], "line_width": 0},
-            hovertemplate=f"{name}: {format_bytes(size)}<extra></extra>",
+        traces.append(
+            {
+                "type": "bar",
+                "name": name,
+                "x": within,
+                "y": [max(size, 0)] * len(within),
+                "marker": {"color": PARTS[name][0], "line": {"width": 0}},
+                "hovertemplate": f"{name}: {format_bytes(size)}<extra></extra>",
+            }
         )
-    return figure
+    return {"data": traces, "layout": layout}
 
 
-def _account_table(account: MemoryAccount) -> str:
+def _account_table(account: MemoryAccount) -> None:
     total = sum(account)
     rows = [(name, PARTS[name][1], size) for name, size in _parts(account).items()]
-    lines = [
-        f"| {name} | {what} | {format_bytes(size)} | {format_share(size / total)} | {size:,} |"
-        for name, what, size in [*rows, ("**Measured**", "the sum of the above", total)]
+    cells = [
+        (name, what, format_bytes(size), format_share(size / total), f"{size:,}")
+        for name, what, size in [*rows, ("Measured", "the sum of the above", total)]
     ]
-    return "\n".join(["| Part | What it is | Size | Share | Bytes |", "|-|-|-:|-:|-:|", *lines])
+    readout_table(("Part", "What it is", "Size", "Share", "Bytes"), cells)

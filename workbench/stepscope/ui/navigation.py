@@ -22,8 +22,7 @@ def show_current_page() -> None:
     # A Material icon here would be fetched from Google.
     st.set_page_config(page_icon=STATIC / "icon.svg", layout="wide")
     st.logo(STATIC / "icon.svg", size="large")
-    # Streamlit's own CSV of a table would hand users' text to a spreadsheet as formulas.
-    st.html('<style>button[aria-label^="Download as CSV"] { display: none }</style>')
+    st.html(STATIC / "page.css")
     pages = [
         st.Page(new_run_page, title="New run", default=True),
         st.Page(run_page, title="Run", url_path="run", visibility="hidden"),

@@ -12,7 +12,6 @@ import streamlit as st
 _mount = st.components.v2.component(
     "refresh",
     html='<div class="refresh"></div>',
-    css="\n.stElementContainer:has(.refresh) {\n  display: none;\n}\n",
     js=(Path(__file__).parent / "static" / "refresh.js").read_text(encoding="utf-8"),
     isolate_styles=False,
 )
@@ -22,4 +21,4 @@ def refresh_again(period_s: float, key: str) -> None:
     """Call it last in a fragment, to have the fragment run once more."""
     # The browser hears of a run only if the data has changed.
     data = {"period_ms": 1000 * period_s, "sent_at": time.monotonic()}
-    _mount(key=key, data=data, on_due_change=lambda: None)
+    _mount(key=f"refresh-{key}", data=data, on_due_change=lambda: None)

@@ -6,6 +6,7 @@ import streamlit as st
 
 from stepscope.analysis.summary import Summary, summary_of
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_number
+from stepscope.ui.readouts import Readout, readout_row
 from stepscope.ui.run_view import RunView
 
 # A summary costs more as requests pile up. It may take this share of the time, and no more.
@@ -46,9 +47,7 @@ def run_metrics(view: RunView) -> None:
             "Measured on the GPU; on a CPU, the whole process's.",
         ),
     }
-    with st.container(horizontal=True, border=True, key="metrics"):
-        for label, (value, explanation) in metrics.items():
-            st.metric(label, value, help=explanation)
+    readout_row((Readout(label, *shown) for label, shown in metrics.items()), key="metrics")
     if notes := _notes(summary):
         st.caption(" ".join(notes))
 

@@ -9,15 +9,17 @@ from stepscope.store import open_store
 from stepscope.ui.conversation import conversation, outputs_panel
 from stepscope.ui.history.actions import run_actions
 from stepscope.ui.latency_panel import latency_panel
-from stepscope.ui.links import page_link
+from stepscope.ui.links import page_link, selected_step
 from stepscope.ui.memory_panel import memory_panel
 from stepscope.ui.refresh import refresh_again
+from stepscope.ui.replay import replay_button
 from stepscope.ui.run_facts import run_facts
 from stepscope.ui.run_metrics import run_metrics
 from stepscope.ui.run_status import run_heading, run_outcome, run_progress
 from stepscope.ui.run_view import RunView, view_of
 from stepscope.ui.speculation_panel import speculation_panel
 from stepscope.ui.step_charts import step_charts
+from stepscope.ui.step_mark import mark_step
 from stepscope.ui.step_panel import step_panel
 from stepscope.ui.text import input_errors_shown, show_error
 from stepscope.ui.timeline_panel import timeline_panel
@@ -48,9 +50,9 @@ def run_page() -> None:
         return
     started = view_of(run) is not None
     _header(run)
-    st.fragment(_overview, key="overview")(run, started)
+    st.fragment(_overview)(run, started)
     if started:
-        st.fragment(_panels, key="panels")(run)
+        st.fragment(_panels)(run)
     elif run.ended:
         run_facts(run)
 
@@ -67,6 +69,8 @@ def _header(run: RunInfo) -> None:
                 on_click=open_store().queue.cancel,
                 args=[run.id],
             )
+        if run.config.get("served") and run.setup:
+            replay_button(run)
         run_actions(run)
 
 
@@ -89,7 +93,7 @@ def _overview(before: RunInfo, started: bool) -> None:
             with chart_column:
                 step_charts(view)
         if not run.ended:
-            refresh_again(OVERVIEW_REFRESH_S, key="refresh-overview")
+            refresh_again(OVERVIEW_REFRESH_S, key="overview")
 
 
 def _panels(run: RunInfo) -> None:
@@ -99,5 +103,6 @@ def _panels(run: RunInfo) -> None:
             with tab, input_errors_shown():
                 if view := view_of(open_store().run(run.id)):
                     PANELS[name](view)
+                    mark_step(None if selected_step() is None else view.step)
     if not run.ended:
-        refresh_again(PANEL_REFRESH_S, key="refresh-panels")
+        refresh_again(PANEL_REFRESH_S, key="panels")

@@ -80,10 +80,9 @@ def _key(name: str, value: int | None) -> str:
 
 
 def show_step(step: int | None) -> None:
-    """A widget's callback. The panel is redrawn first, then the step's mark in the charts."""
+    """For the callback of a widget in a panel."""
     st.session_state["step-choice"] = dict(st.query_params), step, time.monotonic()
     _set_address(step)
-    st.rerun(["panels", "overview"])
 
 
 def _uphold_choice() -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -10,12 +9,12 @@ from urllib.parse import urlencode
 import streamlit as st
 import uvicorn
 from starlette.middleware import Middleware
-from starlette.routing import BaseRoute, Mount
-from starlette.staticfiles import StaticFiles
+from starlette.routing import BaseRoute
 
 from stepscope.access import DEFAULT_HOST, Access, Guard
 from stepscope.background import repeating
 from stepscope.store import open_store
+from stepscope.ui.assets import asset_routes
 from stepscope.ui.guard import WithContentPolicy
 from stepscope.ui.options import apply_options
 from stepscope.ui.traces.perfetto import perfetto_routes
@@ -27,11 +26,7 @@ TIDY_EVERY_S = 600
 
 
 def routes() -> list[BaseRoute]:
-    plotly_files = StaticFiles(directory=str(files("plotly") / "package_data"))
-    return [
-        Mount("/assets/plotly", plotly_files),
-        perfetto_routes(),
-    ]
+    return [*asset_routes(), perfetto_routes()]
 
 
 @asynccontextmanager

@@ -25,6 +25,7 @@ from stepscope.ui.chart import chart
 from stepscope.ui.draft_views import coloured_answer, draft_tree
 from stepscope.ui.experiments.break_even import break_even_button
 from stepscope.ui.links import select_step
+from stepscope.ui.readouts import Readout, readout_row
 from stepscope.ui.run_metrics import current_summary
 from stepscope.ui.run_view import RunView
 from stepscope.ui.scrubber import scrubber
@@ -86,9 +87,7 @@ def _figures(view: RunView, decoding: pd.DataFrame) -> None:
             "Its weights and its own cache. N-gram and lookahead have neither.",
         ),
     }
-    with st.container(horizontal=True, border=True, key="speculation-figures"):
-        for label, (value, explanation) in shown.items():
-            st.metric(label, value, help=explanation)
+    readout_row((Readout(label, *each) for label, each in shown.items()), "speculation-figures")
 
 
 def _answer_and_tree(view: RunView) -> None:

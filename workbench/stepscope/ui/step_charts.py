@@ -8,12 +8,13 @@ import pandas as pd
 import streamlit as st
 
 from stepscope.analysis import figures as look
+from stepscope.analysis.figures import Spec
 from stepscope.analysis.series import step_series
 from stepscope.analysis.speculation import speculating_stretches
 from stepscope.analysis.speculation_figures import speculating_bands
 from stepscope.analysis.units import byte_unit, format_bytes
 from stepscope.ui.chart import chart, zoomed_range
-from stepscope.ui.links import select_step, selected_step
+from stepscope.ui.links import select_step
 from stepscope.ui.run_view import RunView
 from stepscope_storage.rows import RunSetup
 
@@ -39,8 +40,6 @@ EXPLANATION = """\
 - **Step time**: wall time of a step. **Prefill** steps read prompt tokens; **decode** steps do not.
 """
 
-# Plain dicts: validating a Figure would take longer than all the rest of a refresh.
-Spec = dict[str, Any]
 NO_TOOLTIP: Spec = {"hoverinfo": "skip", "hovertemplate": ""}
 
 
@@ -49,12 +48,11 @@ def step_charts(view: RunView) -> None:
     left, right = zoomed_range(key) or (0, view.steps)
     first, end = math.floor(left), min(math.ceil(right) + 1, view.steps)
     series = view.read(step_series, MEASURES, first, end)
-    selected = None if selected_step() is None else view.step
-    figure = step_figure(series, view.setup, selected)
+    figure = step_figure(series, view.setup)
     if view.config.auto_speculate:
         bands = speculating_bands(speculating_stretches(view.reader, first, end))
         figure["layout"]["shapes"] += [band | {"y1": ROWS["time"][1]} for band in bands]
-    if click := chart(figure, key=key, clicks=True, zooms=True):
+    if click := chart(figure, key=key, clicks=True, zooms=True, marks_step=True):
         select_step(int(click.x))
         st.session_state["tab"] = "Step"
         st.rerun()
@@ -64,7 +62,7 @@ def step_charts(view: RunView) -> None:
     st.caption(hint, help=EXPLANATION)
 
 
-def step_figure(series: pd.DataFrame, setup: RunSetup, selected: int | None) -> Spec:
+def step_figure(series: pd.DataFrame, setup: RunSetup) -> Spec:
     unit, unit_bytes = byte_unit(np.max(series["memory_bytes"].to_numpy(), initial=0))
     series = series.assign(
         memory=series["memory_bytes"] / unit_bytes, weights=setup.weight_bytes / unit_bytes
@@ -74,17 +72,16 @@ def step_figure(series: pd.DataFrame, setup: RunSetup, selected: int | None) -> 
         "memory": f"<b>Memory</b>, {unit}",
         "time": "<b>Step time</b>, ms",
     }
-    layout = {
-        "template": look.TEMPLATE,
-        "height": HEIGHT,
+    layout = look.base_layout(
+        HEIGHT,
         # Room for the labels from the start: to widen a margin, Plotly draws everything twice.
-        "margin": {"l": 48, "t": 40, "b": 52},
-        "hovermode": "x unified",
-        "hoversubplots": "axis",
-        "hoverdistance": -1,
-        "xaxis": _step_axis(series),
-        "shapes": [*_profiled_bands(series), *_selection(series, selected)],
-    }
+        margin={"l": 48, "t": 40, "b": 52},
+        hovermode="x unified",
+        hoversubplots="axis",
+        hoverdistance=-1,
+        xaxis=_step_axis(series),
+        shapes=_profiled_bands(series),
+    )
     for row, title in titles.items():
         layout |= _row_layout(row, title)
     return {"data": _traces(series, unit), "layout": layout}
@@ -118,6 +115,9 @@ def _traces(series: pd.DataFrame, unit: str) -> list[Spec]:
         "marker": {"size": 4},
     }
     prefill = {"mode": "markers", "marker": {"color": look.PREFILL, "size": 8, "symbol": "diamond"}}
+    if series["prefill_step_ms"].count() > MOST_MARKERS and series["bucket_steps"].max() > 1:
+        # So many markers merge into a band, which a line draws in a fraction of the time.
+        prefill = {"line": {"color": look.PREFILL, "width": 1.5}}
     # Each kind has gaps, where Plotly would quote a distant step. An unseen trace speaks for both.
     unseen = {"mode": "markers", "marker": {"maxdisplayed": 1, "opacity": 0}, "showlegend": False}
     return [
@@ -167,11 +167,3 @@ def _profiled_bands(series: pd.DataFrame) -> list[Spec]:
     edges = np.flatnonzero(np.diff(profiled, prepend=0, append=0)).reshape(-1, 2)
     stretches = [(steps[first], steps[end - 1]) for first, end in edges]
     return look.bands(stretches, "profiled", look.PROFILED)
-
-
-def _selection(series: pd.DataFrame, step: int | None) -> list[Spec]:
-    if step is None or series.empty:
-        return []
-    line = {"type": "line", "x0": step, "x1": step, "line": {"color": look.GREY, "width": 1.5}}
-    # A piece in each row, so that it does not cross the legends.
-    return [line | {"yref": "paper", "y0": y0, "y1": y1} for y0, y1 in ROWS.values()]

@@ -13,6 +13,7 @@ from stepscope.analysis.units import format_bytes, format_ms, format_share
 from stepscope.analysis.usual import Usual
 from stepscope.analysis.waits import waiters
 from stepscope.ui.links import page_link
+from stepscope.ui.readouts import Readout, readout_row
 from stepscope.ui.run_view import RunView
 from stepscope.ui.scrubber import scrubber, show_step
 from stepscope_storage.rows import RunSetup, StepRow
@@ -53,33 +54,35 @@ def step_panel(view: RunView) -> None:
 def _times(setup: RunSetup, row: StepRow, usual: Usual) -> None:
     read = format_bytes(bytes_read(setup, row))
     bandwidth = f"{format_bytes(setup.bandwidth_bytes_per_s)}/s"
-    with st.container(horizontal=True, border=True):
-        st.metric(
+    readouts = [
+        Readout(
             "Step time",
             format_ms(row.step_ms),
-            delta_description=f"usual decode: {format_ms(usual.step_ms)}",
-            help="Wall time. Usual is the median of this run's steps that only decoded.",
-        )
-        st.metric(
+            "Wall time. Usual is the median of this run's steps that only decoded.",
+            f"usual decode: {format_ms(usual.step_ms)}",
+        ),
+        Readout(
             "Device time",
             format_ms(row.device_ms),
-            delta_description=f"{format_share(row.device_ms / row.step_ms)} of the step",
-            help="The forward pass and sampling.",
-        )
-        st.metric(
+            "The forward pass and sampling.",
+            f"{format_share(row.device_ms / row.step_ms)} of the step",
+        ),
+        Readout(
             "Host CPU time",
             format_ms(row.host_cpu_ms),
-            delta_description=f"{format_share(row.host_cpu_ms / row.step_ms)} of the step",
-            help="CPU time of the engine's thread. On a CPU it includes the forward pass.",
-        )
-        st.metric(
+            "CPU time of the engine's thread. On a CPU it includes the forward pass.",
+            f"{format_share(row.host_cpu_ms / row.step_ms)} of the step",
+        ),
+        Readout(
             "Bandwidth ceiling",
             format_share(ceiling_share(setup, row)),
-            delta_description=f"{read} at {bandwidth}",
-            help=f"The step had to read {read} of weights and cache, and the memory was measured "
+            f"The step had to read {read} of weights and cache, and the memory was measured "
             f"at {bandwidth}. At 100% it did nothing but wait for memory. Prefill is far lower, "
             "since arithmetic limits it.",
-        )
+            f"{read} at {bandwidth}",
+        ),
+    ]
+    readout_row(readouts)
 
 
 def _drafts(view: RunView, row: StepRow) -> None:
@@ -88,14 +91,16 @@ def _drafts(view: RunView, row: StepRow) -> None:
         st.caption("Speculation was off in this step.")
         return
     withheld = withholds_acceptance(view.run)
-    with st.container(horizontal=True, border=True):
-        st.metric("Drafted tokens", f"{row.drafted_tokens:,}")
-        st.metric(
+    readouts = [
+        Readout("Drafted tokens", f"{row.drafted_tokens:,}"),
+        Readout(
             "Accepted tokens",
             "withheld" if withheld else f"{row.accepted_tokens:,}",
-            help=ACCEPTANCE_WITHHELD if withheld else "Drafts that became output.",
-        )
-        st.metric("Drafting time", format_ms(times[0]), help="It is not in the device time.")
+            ACCEPTANCE_WITHHELD if withheld else "Drafts that became output.",
+        ),
+        Readout("Drafting time", format_ms(times[0]), "It is not in the device time."),
+    ]
+    readout_row(readouts)
 
 
 def _requests(view: RunView, row: StepRow) -> None:

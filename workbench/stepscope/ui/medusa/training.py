@@ -64,7 +64,7 @@ def _follow(before: RunInfo) -> None:
         if not training.losses:
             st.caption("The loss curve begins when the model has answered the prompts.")
         _loss_card(training)
-        refresh_again(REFRESH_S, key="refresh-training")
+        refresh_again(REFRESH_S, key="training")
 
 
 def _finished(training: Training, result: TrainingResult) -> None:

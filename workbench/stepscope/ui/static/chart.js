@@ -9,11 +9,13 @@ const CONFIG = {
   showTips: false,
 };
 
-function loadPlotly() {
-  window.plotlyLoaded ??= new Promise((resolve, reject) => {
-    const script = document.createElement("script");
-    Object.assign(script, { src: "/assets/plotly/plotly.min.js", onload: resolve, onerror: reject });
-    document.head.append(script);
+// The run page's document has begun to load it already.
+function loadPlotly(src) {
+  window.plotlyLoaded ??= new Promise((onload, onerror) => {
+    if (window.Plotly) return onload();
+    const script = document.getElementById("plotly") ?? document.createElement("script");
+    Object.assign(script, { onload, onerror });
+    if (!script.isConnected) document.head.append(Object.assign(script, { src }));
   });
   return window.plotlyLoaded;
 }
@@ -54,6 +56,12 @@ class Chart {
     element.addEventListener("pointerdown", () => (this.held = true), options);
     window.addEventListener("pointerup", () => this.release(), options);
     window.addEventListener("pointercancel", () => this.release(), options);
+    window.addEventListener("stepmarked", () => this.markStep(), options);
+    this.scrolling = new IntersectionObserver((changes) => {
+      this.inView = changes.at(-1).isIntersecting;
+      if (this.inView && this.component.data.lazy) this.update(this.component);
+    });
+    this.scrolling.observe(element);
     this.resizing = new ResizeObserver(() => {
       if (this.drawn && element.offsetWidth) Plotly.Plots.resize(element);
     });
@@ -63,7 +71,7 @@ class Chart {
   update(component) {
     this.component = component;
     this.element.style.height = `${component.data.height}px`;
-    loadPlotly().then(() => this.schedule());
+    loadPlotly(component.data.plotly_url).then(() => this.schedule());
   }
 
   // A redraw under the pointer would abort the drag or click that Plotly is about to report.
@@ -83,8 +91,8 @@ class Chart {
   }
 
   draw() {
-    if (this.held || this.listeners.signal.aborted) return;
-    const { figure } = this.component.data;
+    const { figure, lazy } = this.component.data;
+    if (this.held || this.listeners.signal.aborted || (lazy && !this.inView)) return;
     const theme = themeOf(this.element);
     if (this.drawn === theme.color + figure) return;
     const { data, layout } = JSON.parse(figure);
@@ -92,8 +100,25 @@ class Chart {
     if (!this.drawn) {
       this.element.on("plotly_click", ({ points }) => this.reportClick(points[0]));
       this.element.on("plotly_relayout", () => this.reportZoom());
+      this.element.on("plotly_afterplot", () => this.markStep());
     }
     this.drawn = theme.color + figure;
+    this.markStep();
+  }
+
+  // Not one of Plotly's shapes: to move those, it draws every trace again.
+  markStep() {
+    if (!this.drawn || !this.component.data.marks_step) return;
+    for (const mark of this.element.querySelectorAll(".step-mark")) mark.remove();
+    const { xaxis, _plots } = this.element._fullLayout;
+    const x = xaxis.l2p(window.markedStep ?? NaN);
+    if (!(x >= 0 && x <= xaxis._length)) return;
+    // A piece in each row, so that it does not cross the legends.
+    for (const { yaxis } of Object.values(_plots)) {
+      const mark = this.element.appendChild(document.createElement("div"));
+      mark.className = "step-mark";
+      mark.style = `left: ${xaxis._offset + x}px; top: ${yaxis._offset}px; height: ${yaxis._length}px`;
+    }
   }
 
   reportClick({ x, y, curveNumber, customdata }) {
@@ -112,6 +137,7 @@ class Chart {
   remove() {
     this.listeners.abort();
     this.resizing.disconnect();
+    this.scrolling.disconnect();
     if (this.drawn) Plotly.purge(this.element);
   }
 }

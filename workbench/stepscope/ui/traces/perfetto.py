@@ -6,13 +6,13 @@ from pathlib import Path
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
-from starlette.staticfiles import StaticFiles
 
 from stepscope.analysis.traces.cache import read_summary, summary_path
 from stepscope.analysis.traces.library import find_trace, run_of
 from stepscope.analysis.traces.timeline import timeline_chunks
 from stepscope.errors import InputError
 from stepscope.store import open_store
+from stepscope.ui.assets import LargeFiles
 
 STATIC = Path(__file__).parents[1] / "static"
 CONTENT_POLICY = (
@@ -29,7 +29,7 @@ def perfetto_routes() -> Mount:
             Route("/frame", _frame),
             Route("/frame.js", lambda _: FileResponse(STATIC / "perfetto_frame.js")),
             Route("/trace/{key:path}", _trace),
-            Mount("/ui", StaticFiles(directory=next(web_dist.glob("v*/")))),
+            Mount("/ui", LargeFiles(directory=next(web_dist.glob("v*/")))),
         ],
     )
 

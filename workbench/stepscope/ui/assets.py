@@ -1,0 +1,57 @@
+"""What the browser loads before the page can show: Streamlit's document, and Plotly."""
+
+from functools import partial
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
+
+PLOTLY_URL = f"/assets/plotly/plotly.min.js?v={version('plotly')}"
+_STREAMLIT = Path(str(files("streamlit") / "static"))
+# Untold, Streamlit looks for its server under the page's path first, and asks it for these
+# settings before it connects.
+_CONNECT_AT_ONCE = """<script>window.__streamlit = {
+  BACKEND_BASE_URL: location.origin,
+  HOST_CONFIG: { allowedOrigins: [location.origin], useExternalAuthToken: false },
+}</script>"""
+_RUN_PAGE_WIDGETS = ("BidiComponent", "Button", "Checkbox", "Html", "NumberInput", "Slider")
+_OTHER_PAGES = ("", "again", "history", "compare", "experiments", "trace", "medusa")
+
+
+class LargeFiles(StaticFiles):
+    """Sent as they are. Streamlit would compress them for each request, which takes seconds."""
+
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(*arguments, **options)
+        response.headers["Content-Encoding"] = "identity"
+        return response
+
+
+def asset_routes() -> list[BaseRoute]:
+    return [
+        Mount("/assets/plotly", LargeFiles(directory=str(files("plotly") / "package_data"))),
+        _document("run", _CONNECT_AT_ONCE + _run_page_scripts()),
+        *(_document(page, _CONNECT_AT_ONCE) for page in _OTHER_PAGES),
+    ]
+
+
+def _run_page_scripts() -> str:
+    """They load while the server reads the run. Each would else wait until it is first needed."""
+    folder = _STREAMLIT / "static" / "js"
+    widgets = [path.name for name in _RUN_PAGE_WIDGETS for path in folder.glob(f"{name}.*.js")]
+    tags = [f'<script type="module" src="/static/js/{name}"></script>' for name in widgets]
+    return "".join([*tags, f'<script id="plotly" async src="{PLOTLY_URL}"></script>'])
+
+
+def _document(page: str, tags: str) -> Route:
+    html = (_STREAMLIT / "index.html").read_text("utf-8").replace("</head>", f"{tags}</head>")
+    return Route(f"/{page}", partial(_send, html))
+
+
+async def _send(html: str, _: Request) -> Response:
+    return HTMLResponse(html, headers={"Cache-Control": "no-cache"})

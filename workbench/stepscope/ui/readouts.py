@@ -1,0 +1,34 @@
+"""Figures as plain HTML. Streamlit parses each label and cell as Markdown, on every refresh."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import NamedTuple
+
+import streamlit as st
+
+
+class Readout(NamedTuple):
+    label: str
+    value: str
+    explanation: str = ""
+    detail: str = ""
+
+
+def readout_row(readouts: Iterable[Readout], key: str | None = None) -> None:
+    st.container(key=key).html(f'<div class="readouts">{"".join(map(_readout, readouts))}</div>')
+
+
+def _readout(readout: Readout) -> str:
+    label, value, explanation, detail = map(escape, readout)
+    hint = explanation and f'<span tabindex="0" role="note" aria-label="{explanation}"></span>'
+    return f"<div><div>{label}{hint}</div><b>{value}</b><small>{detail}</small></div>"
+
+
+def readout_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Two columns of words, then numbers. The last row is the total."""
+    body = "".join(_row("td", cells) for cells in rows)
+    st.html(f'<table class="readout-table">{_row("th", heads)}{body}</table>')
+
+
+def _row(tag: str, cells: Sequence[str]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
