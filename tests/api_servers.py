@@ -68,7 +68,7 @@ class ApiServer:
 def api_server(folder, model, *flags, key="any"):
     """It records into `folder`/home."""
     log = folder / "serve.log"
-    log.touch()
+    log.write_text("")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPSCOPE_HOME", str(folder / "home"))
         patch.setenv("OMP_NUM_THREADS", "1")

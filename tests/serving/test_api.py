@@ -18,7 +18,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def api(tiny_model, tmp_path_factory):
-    flags = ("--max-length", MAX_LENGTH, "--prefix-cache")
+    flags = ("--kv-tokens", MAX_LENGTH, "--prefix-cache")
     with api_server(tmp_path_factory.mktemp("api"), tiny_model, *flags) as running:
         yield running
         assert "Traceback" not in running.log.read_text()

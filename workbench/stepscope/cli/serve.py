@@ -9,7 +9,7 @@ from stepscope.cli.flags import add_settings, settings_from
 from stepscope.cli.output import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.setting_groups import SETTING_GROUPS, InputSettings, ServingSettings
+from stepscope.setting_groups import InputSettings, ServingSettings
 
 DEFAULT_PORT = 8000
 LEFT_TO_CLIENTS = {*InputSettings.model_fields, "logprobs", "prefill_only"} - {"system", "clip"}
@@ -17,7 +17,10 @@ LEFT_TO_CLIENTS = {*InputSettings.model_fields, "logprobs", "prefill_only"} - {"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--host HOST] [--port PORT] [settings]"
-    parser.epilog = "The output settings are defaults, for requests that do not give their own."
+    parser.epilog = (
+        "The output settings are defaults, for requests that do not give their own. Without "
+        "--max-tokens, a completion gets 16 tokens and a chat as many as fit."
+    )
     parser.add_argument(
         "--host", default=DEFAULT_HOST, help="The address to listen on (default: %(default)s)."
     )
@@ -38,8 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="The model's name in the API (default: --model).",
     )
-    groups = (ServingSettings, *SETTING_GROUPS)
-    add_settings(parser, groups, without={"served", "warm_prefix", *LEFT_TO_CLIENTS})
+    add_settings(parser, [ServingSettings], without={"served"})
+    add_settings(parser, without={"warm_prefix", *LEFT_TO_CLIENTS})
 
 
 def execute(args: argparse.Namespace) -> int:

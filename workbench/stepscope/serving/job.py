@@ -29,6 +29,14 @@ class Endpoint:
     on_ready: Callable[[], None]
 
 
+class AsLongAsFits(RequestSize):
+    """A request that is never too long for the cache: it takes what there is."""
+
+    @property
+    def fewest_tokens(self) -> int:
+        return self.prompt_tokens + 1
+
+
 @dataclass(frozen=True)
 class UnknownDemand:
     config: RunConfig
@@ -38,7 +46,7 @@ class UnknownDemand:
     @property
     def sizes(self) -> list[RequestSize]:
         """A full batch of the longest requests. A CPU shares its memory, so there only one is."""
-        longest = RequestSize(1, self.checkpoint.shape.max_positions - 1)
+        longest = AsLongAsFits(1, self.checkpoint.shape.max_positions - 1)
         other = RequestSize(1, DEFAULT_MAX_TOKENS - 1) if self.config.device == "cpu" else longest
         return [longest, *[other] * (self.config.max_batch - 1)]
 

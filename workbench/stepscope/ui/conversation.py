@@ -80,10 +80,16 @@ def _choose_request(view: RunView, count: int) -> int:
     with st.container(horizontal=True, vertical_alignment="center"):
         st.markdown("Request", width="content")
         index = st.number_input(
-            "Request", min_value=0, key=_request_key(view), label_visibility="collapsed", width=140
+            "Request",
+            min_value=0,
+            value=None if view.run.config.get("served") else 0,
+            placeholder="newest",
+            key=_request_key(view),
+            label_visibility="collapsed",
+            width=140,
         )
         st.caption(f"0 to {count - 1:,}")
-    return int(index)
+    return count - 1 if index is None else int(index)
 
 
 def _show_prompt(request: RequestRow) -> None:

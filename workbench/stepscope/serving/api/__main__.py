@@ -44,5 +44,5 @@ async def main(link: socket.socket, listener: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    disable_created_metrics()
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     asyncio.run(main(*(socket.socket(fileno=int(number)) for number in sys.argv[1:])))

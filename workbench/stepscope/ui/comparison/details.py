@@ -10,7 +10,7 @@ from streamlit.delta_generator import DeltaGenerator
 from stepscope.analysis.comparison import charts
 from stepscope.analysis.comparison.answers import MarkedAnswer, marked_answers, requests_to_show
 from stepscope.analysis.comparison.comparison import Comparison
-from stepscope.analysis.comparison.sides import Side
+from stepscope.analysis.comparison.sides import Side, has_outputs
 from stepscope.analysis.comparison.wording import results_table, settings_table
 from stepscope.analysis.results import HEADLINE_RESULTS
 from stepscope.store import open_store
@@ -32,7 +32,8 @@ def show_details(comparison: Comparison) -> None:
     _results(comparison, key)
     _curves(comparison.sides, key)
     _block_maps(comparison.sides, key)
-    _outputs(comparison, key)
+    if has_outputs(comparison.sides):
+        _outputs(comparison, key)
 
 
 def show_table(rows: Sequence[Sequence[str]]) -> None:

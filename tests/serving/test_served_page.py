@@ -1,0 +1,39 @@
+import pytest
+from playwright.sync_api import expect
+
+from api_servers import api_server
+from waiting import eventually
+
+pytestmark = pytest.mark.browser
+
+
+def test_a_server_is_watched_cancelled_and_replayed(page, server, tiny_model):
+    with api_server(server.home.parent, tiny_model) as api:
+        page.goto(f"/run?id={api.run_id}")
+        expect(page.get_by_text("Waiting for a request")).to_be_visible()
+        reply = api.chat("From **a client**", max_tokens=12)
+        expect(page.get_by_text("From **a client**")).to_be_visible()
+        api.chat("The newest is shown", max_tokens=1)
+        expect(page.get_by_text("The newest is shown")).to_be_visible()
+        expect(page.locator(f".st-key-steps-{api.run_id} .live-chart")).to_be_visible()
+        page.get_by_role("button", name="Cancel").click()
+        assert api.exit_status() == 0
+
+    expect(page.locator(".st-key-run-status")).to_contain_text("Cancelled")
+    expect(page.get_by_placeholder("Ask a follow-up")).to_have_count(0)
+    page.get_by_role("button", name="Replay").click()
+    expect(page.get_by_role("heading", name=f"replay-of-{api.run_id}")).to_be_visible()
+    (replay,) = api.store.runs(limit=1)
+    ends = eventually(api.store.reader(replay.id).request_ends)
+    assert ends[0].text == reply.choices[0].message.content
+
+
+def test_a_private_run_says_so_in_place_of_its_tokens(page, server, tiny_model):
+    flags = ("--private", "--speculate", "lookahead", "--lookahead", "3,3,3")
+    with api_server(server.home.parent, tiny_model, *flags) as api:
+        api.chat(max_tokens=12, extra_body={"ignore_eos": True})
+    page.goto(f"/run?id={api.run_id}&step=2")
+    expect(page.get_by_role("heading", name="Private server")).to_be_visible()
+    expect(page.locator(".st-key-conversation")).to_contain_text("The prompt had 24 tokens")
+    expect(page.locator(".answer span")).to_have_text(["•"] * 12)
+    expect(page.locator(".tree .root")).to_have_text("•")
