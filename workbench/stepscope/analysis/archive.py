@@ -11,7 +11,6 @@ from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter
-from sqlalchemy import select
 
 from stepscope.analysis.block_map import block_map_at
 from stepscope.analysis.memory import fullest_step
@@ -22,12 +21,13 @@ from stepscope.analysis.units import format_bytes
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.store import stored_config
-from stepscope_storage import schema
 from stepscope_storage.batches import describe
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.errors import StoreError
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
+from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow
+from stepscope_storage.soundness import check_run_file
 from stepscope_storage.store import Store
 from stepscope_storage.transfer import adopt, copy_run_file
 
@@ -42,6 +42,7 @@ _DATABASE = "run.db"
 _TRACE = re.compile(r"traces/\w[\w.-]{0,150}\.pt\.trace\.json(\.gz)?", re.ASCII)
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 _WARY = ConfigDict(allow_inf_nan=False, revalidate_instances="always")
+_REQUESTS = TypeAdapter(tuple[list[RequestRow], list[RequestEnd], list[RequestEvent]])
 
 
 class Opened(NamedTuple):
@@ -109,7 +110,7 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
     """The run in the file, with every setting filled in, once it is known to be fit for listing."""
     reader = RunReader(path)
     try:
-        _check_database(Database(path, RUN_FILE))
+        check_run_file(Database(path, RUN_FILE))
         run = TypeAdapter(RunInfo, config=_WARY).validate_python(reader.description(), strict=True)
         # History lists the summary unchecked, so it is made anew from the facts.
         summary = asdict(summarize(run, reader))
@@ -129,23 +130,10 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
 
 def _check_facts(run: RunInfo, reader: RunReader) -> None:
     """Reads what comparisons and reports will, so that damage is met now."""
-    reader.requests()
-    reader.token_table(("token_id", "gap"))
+    rows = reader.requests(), list(reader.request_ends().values()), reader.request_events()
+    _REQUESTS.validate_python(rows, strict=True)
+    reader.spans()
     if run.setup and reader.step_count() and (row := reader.step(fullest_step(reader))):
         if run.setup.blocks > MOST_BLOCKS:
             raise ValueError("too many blocks")
         block_map_at(reader, run.setup, row)
-
-
-def _check_database(database: Database) -> None:
-    with database.read() as connection:
-        # Triggers, views and virtual tables are programs that would run whenever the file is used.
-        programs = connection.exec_driver_sql(
-            "SELECT count(*) FROM sqlite_master WHERE coalesce(rootpage, 0) = 0"
-        ).scalar()
-        if programs or connection.exec_driver_sql("PRAGMA quick_check").scalar() != "ok":
-            raise ValueError("not a sound database of plain tables")
-    database.upgrade()
-    with database.read() as connection:
-        for table in schema.run_file.tables.values():
-            connection.execute(select(table).limit(1)).all()
