@@ -129,6 +129,14 @@ def page(window, server, monkeypatch):
         store.queue.cancel(*(run.id for run in store.runs() if not run.ended))
 
 
+def settled(page):
+    """Until the script has run, and nothing is left of what the page showed before."""
+    page.locator("[data-test-script-state=notRunning] .stElementContainer").first.wait_for(
+        state="attached"
+    )
+    page.locator("[data-stale=true]").first.wait_for(state="detached")
+
+
 def choose_model(page, model):
     """A model that an earlier run used is listed already; any other is offered to be added."""
     page.get_by_role("combobox", name="Model").fill(str(model))

@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 from playwright.sync_api import expect
 
-from browser import choose_model, visiting
+from browser import choose_model, settled, visiting
 from late_refreshes import refresh_before_tidying_up
 from recorded_runs import record_run
 from stepscope.cli import main
@@ -23,6 +23,7 @@ def press(page, name):
 
 
 def downloaded(page, name):
+    settled(page)
     with page.expect_download() as download:
         press(page, name)
     return download.value.path()
@@ -133,5 +134,6 @@ def test_a_run_is_found_renamed_saved_deleted_and_opened_again(page):
     assert not store.run_path(run_id).exists()
 
     press(page, "Open a saved run")
+    settled(page)
     page.locator("input[type=file]").set_input_files(saved)
     expect(page.get_by_role("heading", level=1)).to_have_text("renamed")

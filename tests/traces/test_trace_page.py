@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from browser import settled
 from made_traces import GPU_NAME, clock_us, eager_trace, engine_trace
 from recorded_runs import record_run
 from stepscope.analysis.traces.library import all_traces, traces_in, window_of
@@ -37,6 +38,7 @@ def table_cell(page, text):
 
 def upload(page, name, data):
     file = {"name": name, "mimeType": "application/json", "buffer": data}
+    settled(page)
     page.locator("input[type=file]").set_input_files(file)
 
 
@@ -73,6 +75,7 @@ def test_an_upload_is_refused_or_summarised_and_comes_back_unchanged(page):
 
     upload(page, "mine.json", data)
     expect(page.get_by_text("GPU busy 6%, 2 launches a step")).to_be_visible()
+    settled(page)
     with page.expect_download() as download:
         page.get_by_role("button", name="Download", exact=False).first.click()
     assert download.value.path().read_bytes() == data

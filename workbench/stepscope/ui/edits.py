@@ -12,7 +12,8 @@ def when_edited(key: str, shown: Value, action: Callable[[Value], object]) -> Ca
     """An `on_change` for the widget `key`, which now shows `shown`.
 
     A refresh can bring back the value of a widget that has just left the page. Streamlit has
-    forgotten that value by then, and takes it for a change.
+    forgotten that value by then, and takes it for a change. So does it after a widget's state was
+    set: to move a widget, give it a new key.
     """
 
     def callback() -> None:

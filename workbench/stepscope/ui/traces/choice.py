@@ -122,12 +122,12 @@ def _address(side: str, key: str | None) -> None:
 def _select(
     label: str, side: str, chosen: Path | None, labels: dict[str, str], placeholder: str
 ) -> None:
-    widget = f"{side}trace_choice"
-    st.session_state[widget] = shown = key_of(chosen) if chosen else None
+    shown = key_of(chosen) if chosen else None
+    widget = f"{side}trace-{shown}"
     st.selectbox(
         label,
         list(labels),
-        index=None,
+        index=list(labels).index(shown) if shown in labels else None,
         format_func=labels.__getitem__,
         key=widget,
         placeholder=placeholder,

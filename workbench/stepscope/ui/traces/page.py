@@ -77,9 +77,10 @@ def _step_choice(path: Path, trace: TraceSummary, step: Step | None) -> None:
         else:
             select_step(number)
 
-    st.session_state["trace_step"] = shown = f"Step {step.number}" if step else "All steps"
-    edited = when_edited("trace_step", shown, choose)
-    st.selectbox("Step", list(numbers), key="trace_step", on_change=edited, width=220)
+    shown = f"Step {step.number}" if step else "All steps"
+    key, labels = f"trace-step-{shown}", list(numbers)
+    edited = when_edited(key, shown, choose)
+    st.selectbox("Step", labels, labels.index(shown), key=key, on_change=edited, width=220)
 
 
 def _actions(path: Path, step: Step | None) -> None:
