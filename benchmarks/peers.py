@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from stepscope import RunConfig
 from stepscope.analysis.report import RequestReport
 from stepscope.models.checkpoint import open_checkpoint
-from stepscope.models.weights import random_decoder
+from stepscope.models.share import Piece
+from stepscope.models.tensors import RandomTensors
 
 LARGEST_FLIPPED_GAP = 0.5
 
@@ -32,30 +33,12 @@ def measure_ceilings() -> Ceilings:
 
 def transformers_twin(config: RunConfig) -> PreTrainedModel:
     """transformers' model of a built-in shape, holding the random weights that Stepscope draws."""
-    checkpoint = open_checkpoint(config)
-    ours = random_decoder(checkpoint, torch.device("cuda"), torch.bfloat16, lambda _: None)
-    with torch.device("cuda"):
-        twin = AutoModelForCausalLM.from_config(checkpoint.config, dtype=torch.bfloat16).eval()
-
-    def give(stacked: torch.Tensor, *modules: torch.nn.Module) -> None:
-        parts = stacked.split([len(module.weight) for module in modules])
-        for module, part in zip(modules, parts, strict=True):
-            module.weight.data.copy_(part)
-
-    give(ours.embedding, twin.model.embed_tokens)
-    give(ours.norm.weight, twin.model.norm)
-    give(ours.head, twin.lm_head)
-    for layer, theirs in zip(ours.layers, twin.model.layers, strict=True):
-        attention, mlp = theirs.self_attn, theirs.mlp
-        give(layer.attention_norm.weight, theirs.input_layernorm)
-        give(layer.qkv.weight, attention.q_proj, attention.k_proj, attention.v_proj)
-        give(layer.output.weight, attention.o_proj)
-        give(layer.mlp_norm.weight, theirs.post_attention_layernorm)
-        give(layer.gate_up.weight, mlp.gate_proj, mlp.up_proj)
-        give(layer.down.weight, mlp.down_proj)
-        if layer.head_norms:
-            give(layer.head_norms[0].weight, attention.q_norm)
-            give(layer.head_norms[1].weight, attention.k_norm)
+    on_cpu = config.device == "cpu"
+    with torch.device("cpu" if on_cpu else "cuda"):
+        dtype = torch.float32 if on_cpu else torch.bfloat16
+        twin = AutoModelForCausalLM.from_config(open_checkpoint(config).config, dtype=dtype).eval()
+    for name, weight in twin.named_parameters():
+        RandomTensors().fill(Piece(name, tuple(weight.shape)), weight.data)
     return twin
 
 

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from stepscope.engine.devices import full_device_name, open_device
-from stepscope.models.shape import SHAPES, ModelShape
+from stepscope.models.shape import SHAPES, describe
 from stepscope.setting_groups import FIRST_RUN_MODEL
 from stepscope.worker.environment import describe_environment
 
@@ -68,7 +68,7 @@ def batch() -> None:
     lengths, limits = product.batch_lengths(), ceilings()
     config = product.config_for(BATCHED, lengths, temperature=0.6, logprobs=0)
     cost, reports = product.recording_cost(config, repeats=2)
-    report, shape = reports[0], ModelShape.from_config(SHAPES[BATCHED])
+    report, shape = reports[0], describe(SHAPES[BATCHED])
     twin = peers.transformers_twin(config)
     for request in report.requests[::64]:
         peers.check_answer(twin, request, greedy=False)
@@ -77,7 +77,7 @@ def batch() -> None:
     longest = max(output for _, output in lengths)
     read = contexts * report.setup.kv_bytes_per_token + longest * report.setup.step_weight_bytes
     layer_weights = report.setup.weight_bytes // 2 - shape.vocab_size * shape.hidden_size
-    attention_width = shape.layers * shape.heads * shape.head_size
+    attention_width = sum(part.heads * part.head_size for part in shape.attention())
     flops = sum(2 * prompt * (layer_weights + prompt * attention_width) for prompt, _ in lengths)
     floor_s = read / limits.bytes_per_s + flops / limits.flops_per_s
     summary = report.summary

@@ -108,11 +108,11 @@ def expected_logits(model, tokens, device="cpu", dtype=torch.float32):
     return transformers_model(model, device, dtype)(ids, use_cache=False).logits[0].float().cpu()
 
 
-def assert_follows_transformers(model, facts):
+def assert_follows_transformers(model, facts, logits_of=expected_logits):
     """Every generated token's alternatives are transformers' likeliest, scored within 1e-3."""
     for index, request in facts.requests.items():
         tokens, prompt = facts.tokens(index), request.prompt_token_ids
-        logits = expected_logits(model, prompt + [token.token_id for token in tokens])
+        logits = logits_of(model, prompt + [token.token_id for token in tokens])
         assert tokens
         for token, row in zip(tokens, logits[len(prompt) - 1 :], strict=False):
             logprobs, (best, runner_up) = row.log_softmax(0), row.topk(2).values
@@ -121,3 +121,29 @@ def assert_follows_transformers(model, facts):
             assert abs(token.gap - (best - runner_up)) < 1e-3
             assert abs(token.logprob - logprobs[token.token_id]) < 1e-3
             assert (torch.tensor(scores) - logprobs[list(ids)]).abs().max() < 1e-3
+
+
+def assert_scores_like_transformers(model, facts, logits_of=expected_logits):
+    """For a prefill-only run: all logits of every prompt, within 1e-3."""
+    assert facts.requests
+    for index, request in facts.requests.items():
+        expected = logits_of(model, request.prompt_token_ids)
+        assert (facts.logits[index] - expected).abs().max() < 1e-3
+
+
+GENERATING = {"max_tokens": 12, "ignore_eos": True, "logprobs": 5}
+# The ways of being served that must not change an answer.
+CIRCUMSTANCES = {
+    "alone, in a reused slot": {"max_batch": 1},
+    "batched": {},
+    "overlapped": {"run_ahead": True, "step_tokens": 16},
+    "in chunks shorter than a convolution": {"step_tokens": 2},
+    "evicted": {"kv_tokens": 72, "block_size": 4},
+    "paused": {"kv_tokens": 120, "block_size": 4, "pressure": "reserve"},
+    "static": {"cache": "static", "max_batch": 2},
+    "uncached": {"cache": "none", "max_tokens": 3},
+}
+
+
+def assert_circumstance_arose(name, facts):
+    assert name not in ("evicted", "paused") or facts.count(name)

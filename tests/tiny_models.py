@@ -22,6 +22,27 @@ TINY = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
+_SELECTIVE = {key: TINY[key] for key in ("vocab_size", "bos_token_id", "eos_token_id")} | {
+    "hidden_size": 48,
+    "num_hidden_layers": 2,
+    "state_size": 12,
+}
+_NO_HEAD_DIM = {key: value for key, value in TINY.items() if key != "head_dim"}
+# For the families that TINY does not describe.
+CONFIGS = {
+    "mamba": _SELECTIVE,
+    "mamba2": _SELECTIVE | {"num_heads": 6, "head_dim": 16, "n_groups": 1, "chunk_size": 16},
+    "bamba": _NO_HEAD_DIM
+    | {"num_hidden_layers": 3, "attn_layer_indices": [1], "mamba_n_heads": 12}
+    | {"mamba_d_state": 12, "mamba_chunk_size": 16},
+    "recurrent_gemma": _NO_HEAD_DIM
+    | {"num_hidden_layers": 3, "num_key_value_heads": 1, "attention_window_size": 16},
+    "mixtral": TINY | {"num_local_experts": 4},
+    "qwen3_moe": TINY | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    "phi3": _NO_HEAD_DIM | {"pad_token_id": None},
+    "gpt2": {key: TINY[key] for key in ("vocab_size", "bos_token_id", "eos_token_id")}
+    | {"n_embd": 48, "n_layer": 2, "n_head": 3},
+}
 
 
 def byte_tokenizer():
@@ -37,13 +58,19 @@ def byte_tokenizer():
     )
 
 
-def save_tiny_model(folder, family="llama", tokenizer=True, shard_size="1GB", std=0.15, **config):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(TINY | config)))
-    # transformers' own initial weights are too small and too regular to expose a fault.
+def redrawn(model, std=0.15):
+    """transformers' own initial weights are too small and too regular to expose a fault."""
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=1.0 if "norm" in name else 0.0, std=std)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+def save_tiny_model(folder, family="llama", tokenizer=True, shard_size="1GB", std=0.15, **config):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **(CONFIGS.get(family, TINY) | config))
+    redrawn(AutoModelForCausalLM.from_config(config), std).save_pretrained(
+        folder, max_shard_size=shard_size
+    )
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return folder

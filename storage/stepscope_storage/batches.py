@@ -50,6 +50,7 @@ def write_batch(connection: Connection, facts: Iterable[Fact]) -> int:
         _write_steps(connection, records)
         _write_block_events(connection, records)
         _write_drafts(connection, records)
+        _write_model_facts(connection, records)
         _write_tokens(connection, list(chain.from_iterable(record.tokens for record in records)))
     return len(records)
 
@@ -93,6 +94,17 @@ def _write_drafts(connection: Connection, records: list[StepRecord]) -> None:
     _insert(connection, schema.drafts, rows)
     spellings = (pair for each in drafted.values() for pair in each.spellings.items())
     _insert(connection, schema.spellings, spellings)
+
+
+def _write_model_facts(connection: Connection, records: list[StepRecord]) -> None:
+    """Those that only some models have."""
+    slots = ((r.row.step, *slot) for r in records for slot in r.state_slots)
+    _insert(connection, schema.state_slots, slots)
+    _insert(connection, schema.images, (image for r in records for image in r.images))
+    _insert(connection, schema.rank_steps, ((r.row.step, *x) for r in records for x in r.ranks))
+    if (totals := records[-1].expert_tokens) is not None:
+        row = {"experts": totals.shape[1], "totals": totals.astype("<i8").tobytes()}
+        connection.execute(insert(schema.expert_tokens).prefix_with("OR REPLACE"), row)
 
 
 def _write_tokens(connection: Connection, tokens: list[TokenRow]) -> None:

@@ -3,7 +3,8 @@
 Times in seconds count from the start of the run's clock, which starts after warm-up.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -24,6 +25,7 @@ class RunSetup:
     block_size: int
     """For the static cache a block is a whole slot of `max_length` tokens."""
     blocks: int
+    """0 for a model without attention, unless `kv_tokens` gave it a budget of tokens."""
     reserve_blocks: int
     warm_blocks: int
     """Blocks cached from the previous run when this one began."""
@@ -33,13 +35,21 @@ class RunSetup:
     kv_bytes_per_token: int
     weight_bytes: int
     step_weight_bytes: int
-    """The weights that every step reads: all but an untied embedding table."""
+    """What every step reads: no untied embedding or vision tower, and one token's experts."""
     bandwidth_bytes_per_s: float
     """The device's read bandwidth, measured before the run."""
     load_s: float
     warmup_s: float
     drafter_bytes: int = 0
     """A drafter's weights, and its own cache."""
+    state_bytes_per_slot: int = 0
+    """Recurrent state. There are `max_batch` slots."""
+    family: str | None = None
+    borrowed: bool = False
+    """transformers' own class ran the model, with our attention and cache plugged in."""
+    rank_devices: list[str] = field(default_factory=list)
+    """Empty unless the model is sharded. The ranks then share the KV cache's bytes evenly."""
+    rank_weight_bytes: list[int] = field(default_factory=list)
 
 
 class StepRow(NamedTuple):
@@ -124,6 +134,27 @@ class Drafts(NamedTuple):
     """The text of each token that no earlier tree had."""
 
 
+class ImageRow(NamedTuple):
+    image: int
+    """Counts the run's distinct images."""
+    step: int
+    """The step that encoded it, and whose `device_ms` includes `encoder_ms`."""
+    name: str
+    tokens: int
+    encoder_ms: float
+
+
+class RankRow(NamedTuple):
+    """For the rest of the step's `device_ms` the rank was idle."""
+
+    rank: int
+    compute_ms: float
+    communication_ms: float
+    """In collectives and sends. A collective includes the wait for its slowest rank."""
+    memory_bytes: int
+    memory_free_bytes: int
+
+
 class StepRecord(NamedTuple):
     row: StepRow
     spans: list[int]
@@ -135,6 +166,12 @@ class StepRecord(NamedTuple):
     tokens: list[TokenRow]
     """Of a request's tokens in one step, all but the last are accepted drafts."""
     drafts: Drafts | None = None
+    state_slots: Sequence[tuple[int, int]] = ()
+    """(request, slot) for each request admitted to a model with recurrent state."""
+    images: Sequence[ImageRow] = ()
+    ranks: Sequence[RankRow] = ()
+    expert_tokens: Any = None
+    """An int64 array [layers with experts, experts]: the tokens sent to each in the run so far."""
 
 
 class RequestRow(NamedTuple):

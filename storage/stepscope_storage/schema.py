@@ -117,13 +117,30 @@ rollups = Table(
     *(Column(f"{name}_{aggregate}", Float) for name in MEASURES for aggregate in AGGREGATES),
 )
 
-# Every blob is little-endian int32.
+# Blobs are little-endian int32, unless they say otherwise.
 spans = Table("spans", run_file, _key("step"), *_columns(data=LargeBinary))
 block_events = Table(
     "block_events", run_file, _key("last_step"), *_columns(first_step=Integer, data=LargeBinary)
 )
 drafts = Table("drafts", run_file, _key("step"), *_columns(draft_ms=Float, nodes=LargeBinary))
 spellings = Table("spellings", run_file, _key("token_id"), *_columns(text=Text))
+state_slots = Table("state_slots", run_file, _key("step"), _key("request"), *_columns(slot=Integer))
+images = Table(
+    "images",
+    run_file,
+    _key("image"),
+    *_columns(step=Integer, name=Text, tokens=Integer, encoder_ms=Float),
+)
+rank_steps = Table(
+    "rank_steps",
+    run_file,
+    _key("step"),
+    _key("rank"),
+    *_columns(compute_ms=Float, communication_ms=Float),
+    *_columns(memory_bytes=Integer, memory_free_bytes=Integer),
+)
+# One row, of the run so far. Its blob is little-endian int64, [layers with experts, experts].
+expert_tokens = Table("expert_tokens", run_file, _key("experts"), *_columns(totals=LargeBinary))
 tokens = Table(
     "tokens",
     run_file,

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
+from edited_models import edit_config, edit_tensors
 from engine_runs import assert_follows_transformers, run_engine
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
@@ -15,17 +15,6 @@ from stepscope.errors import InputError
 @pytest.fixture
 def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, changes):
-    tensors = load_file(folder / "model.safetensors") | changes
-    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
-    save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
 LONGROPE = {
@@ -51,7 +40,7 @@ LONGROPE = {
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
-        ({"rope_parameters": "linear"}, "rotary"),
+        ({"rope_parameters": "linear"}, "rope_parameters"),
         ({"is_causal": False}, "is_causal"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"hidden_size": "wide"}, "hidden_size"),

@@ -5,13 +5,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models import hub
-from stepscope.models.shape import SHAPES, ModelShape, find_shape, read_config
+from stepscope.models.shape import SHAPES, describe, find_shape, read_config
 from stepscope.setting_groups import FIRST_RUN_MODEL
 from stepscope.sizing import RequestSize, plan_cache
 from tiny_models import TINY
 
 GIB = 2**30
-LLAMA_1B = ModelShape.from_config(SHAPES["llama-3.2-1b"])
+LLAMA_1B = describe(SHAPES["llama-3.2-1b"])
 SIZES = [RequestSize(100, 20), RequestSize(10, 7), RequestSize(30, 2)]
 
 
@@ -30,13 +30,13 @@ def plan(sizes=SIZES, free=40 * GIB, **settings):
 def test_predicted_weights_are_transformers_parameters(config):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    assert ModelShape.from_config(config).weight_bytes("bfloat16") == 2 * model.num_parameters()
+    assert describe(config).weight_bytes("float32") == 4 * model.num_parameters()
 
 
 @pytest.mark.hub
 def test_the_first_run_shape_is_the_published_one():
     published = read_config(hub.fetch_description(FIRST_RUN_MODEL))
-    assert find_shape(RunConfig(prompts="x"), download=False) == ModelShape.from_config(published)
+    assert find_shape(RunConfig(prompts="x"), download=False) == describe(published)
 
 
 def test_capacity_in_bytes_and_in_tokens_agree():

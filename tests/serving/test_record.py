@@ -11,6 +11,7 @@ import httpx
 import openai
 import psutil
 import pytest
+from warm_processes import command
 
 from api_servers import OLD_ENDPOINT, api_server
 from stepscope import InputError, RunConfig, run
@@ -20,7 +21,6 @@ from stepscope.store import open_store
 from stepscope_storage.rows import WITHHELD_TOKEN
 from tiny_models import save_tiny_model
 from waiting import eventually
-from warm_processes import command
 
 pytestmark = OLD_ENDPOINT
 THROUGH_EOS = {"extra_body": {"ignore_eos": True}}

@@ -99,9 +99,8 @@ class RunConfig(
             raise ValueError("sp splits the tokens between tp's ranks, and tp is 1. Raise tp.")
         if self.ranks > MOST_RANKS:
             raise ValueError(f"tp, pp and ep make {self.ranks:,} ranks. The limit is {MOST_RANKS}.")
-        for name in ("image", "warm_prefix"):
-            if self.ranks > 1 and getattr(self, name):
-                raise ValueError(f"{name} works on one rank only. Drop it, or tp, pp and ep.")
+        if self.ranks > 1 and self.warm_prefix:
+            raise ValueError("warm_prefix works on one rank only. Drop it, or tp, pp and ep.")
         return self
 
     @model_validator(mode="after")

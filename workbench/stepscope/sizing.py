@@ -1,6 +1,7 @@
 """How large the cache and the batch are, given the settings, the model and the free memory."""
 
 import heapq
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,9 @@ from pydantic import ByteSize
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.models.shape import ELEMENT_BYTES, ModelShape
+from stepscope.models.architecture import ELEMENT_BYTES, ModelShape
+from stepscope.models.combinations import refuse_combinations
+from stepscope.models.share import Share
 from stepscope.request import DEFAULT_MAX_TOKENS
 from stepscope.setting_groups import DType
 
@@ -17,6 +20,7 @@ from stepscope.setting_groups import DType
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
 # What a cache of no stated size may take. A CPU's memory is shared with everything else.
 CPU_MEMORY_SHARE, GPU_MEMORY_SHARE = 0.25, 0.9
+HYBRID_STATE_SHARE = 0.5  # of that; the KV cache has the rest
 # Library workspaces, compiled kernels and graphs.
 FIXED_WORKSPACE_BYTES = 512 * 2**20
 
@@ -47,6 +51,15 @@ class CachePlan:
     kv_bytes_per_token: int
     limit: str
     """What bounds a request's length, as a clause: "the cache holds 64 tokens"."""
+    state_bytes_per_slot: int = 0
+
+    @property
+    def most_step_tokens(self) -> int:
+        return min(self.step_tokens, self.max_batch * self.max_length)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.max_batch * self.state_bytes_per_slot
 
     @property
     def capacity_tokens(self) -> int:
@@ -57,7 +70,11 @@ class CachePlan:
         return self.capacity_tokens * self.kv_bytes_per_token
 
     def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+        return -(-tokens // self.block_size) if self.blocks else 0
+
+    def tokens_in(self, blocks: int) -> int:
+        """A model without attention has no pool, and needs no block for any length."""
+        return blocks * self.block_size if self.blocks else self.max_length
 
 
 def default_dtype(on_gpu: bool) -> DType:
@@ -73,28 +90,33 @@ def plan_cache(
     drafts: int = 0,
     drafter_token_bytes: int = 0,
 ) -> CachePlan:
-    """`free_bytes` is what the device has left once the weights are on it.
+    """`free_bytes` is what the fullest rank has left once the weights are on it.
 
     A request needs room for its `drafts` too, and a drafter may keep a cache of the same length.
     """
-    dtype = config.dtype or default_dtype(on_gpu)
-    token_bytes = shape.kv_bytes_per_token(dtype)
+    refuse_combinations(config, shape)
+    dtype, share = config.dtype or default_dtype(on_gpu), Share(config.tp, config.pp, config.ep)
+    rank_token_bytes = shape.kv_bytes_per_token(dtype, share)
+    token_bytes, slot_bytes = rank_token_bytes * share.ranks, shape.state_bytes_per_slot(dtype)
     max_batch = min(config.max_batch, config.concurrency or len(sizes), len(sizes))
     step_tokens = config.step_tokens or (GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS)
+    memory_share = GPU_MEMORY_SHARE if on_gpu else CPU_MEMORY_SHARE
 
     step_room = min(step_tokens, sum(size.tokens + drafts for size in sizes))
-    room = free_bytes - _workspace_bytes(shape, dtype, step_room, max_batch)
-    if room < token_bytes:
+    room = free_bytes - workspace_bytes(shape, dtype, step_room, max_batch)
+    if (short := rank_token_bytes + slot_bytes - room) > 0:
         raise InputError(
-            f"The model does not fit: its weights take {_bytes(shape.weight_bytes(dtype))} in "
-            f"{dtype}, and the device is {_bytes(token_bytes - room)} short. "
-            "Use a smaller model, dtype or step_tokens, or free some memory."
+            f"The model does not fit: its weights take {_bytes(shape.weight_bytes(dtype, share))} "
+            f"{'a rank ' * (share.ranks > 1)}in {dtype}, and the device is {_bytes(short)} short. "
+            "Use a smaller model, dtype or step_tokens, more ranks, or free some memory."
         )
-    room = room * token_bytes // (token_bytes + drafter_token_bytes)
-    stated = _stated_capacity(config, token_bytes, room)
-    capacity = (
-        stated or int(room * (GPU_MEMORY_SHARE if on_gpu else CPU_MEMORY_SHARE)) // token_bytes
-    )
+    if slot_bytes:
+        for_state = room * memory_share * (HYBRID_STATE_SHARE if token_bytes else 1)
+        max_batch = min(max_batch, max(int(for_state // slot_bytes), 1))
+        room -= max_batch * slot_bytes
+    most_tokens = room // (rank_token_bytes + drafter_token_bytes) if token_bytes else sys.maxsize
+    stated = _stated_capacity(config, token_bytes, most_tokens)
+    capacity = stated or int(most_tokens * memory_share)
     if config.cache != "static":
         capacity = _whole_blocks(capacity, config.block_size)
     longest, limit = _length_limit(config, shape, capacity)
@@ -105,32 +127,34 @@ def plan_cache(
 
     block_size = max_length if config.cache == "static" else config.block_size
     blocks = capacity // block_size
-    if not stated:
+    if not (stated or token_bytes):
+        block_size, blocks = max_length, 0
+    elif not stated:
         wanted = [-(-min(need, max_length) // block_size) for need in needs]
         # Finished requests leave their blocks in the prefix cache, so all of them count.
         blocks = min(
             blocks, sum(wanted if config.prefix_cache else heapq.nlargest(max_batch, wanted))
         )
         blocks = max(blocks, -(-max_length // block_size))
-    return CachePlan(block_size, blocks, max_length, max_batch, step_tokens, token_bytes, limit)
-
-
-def _workspace_bytes(shape: ModelShape, dtype: DType, tokens: int, rows: int) -> int:
-    activations = tokens * (3 * shape.mlp_size + 2 * shape.qkv_size + 3 * shape.hidden_size)
-    return (
-        FIXED_WORKSPACE_BYTES + 2 * (activations + rows * shape.vocab_size) * ELEMENT_BYTES[dtype]
+    return CachePlan(
+        block_size, blocks, max_length, max_batch, step_tokens, token_bytes, limit, slot_bytes
     )
 
 
-def _stated_capacity(config: RunConfig, token_bytes: int, room: int) -> int | None:
+def workspace_bytes(shape: ModelShape, dtype: DType, tokens: int, rows: int) -> int:
+    numbers = tokens * shape.activations + rows * shape.vocab_size
+    return FIXED_WORKSPACE_BYTES + 2 * numbers * ELEMENT_BYTES[dtype]
+
+
+def _stated_capacity(config: RunConfig, token_bytes: int, most_tokens: int) -> int | None:
     tokens = config.kv_memory // token_bytes if config.kv_memory else config.kv_tokens
     if tokens == 0:
         raise InputError(f"kv_memory holds no token: one takes {_bytes(token_bytes)}. Raise it.")
-    if tokens and tokens * token_bytes > room:
+    if tokens and tokens > most_tokens:
         raise InputError(
             f"A cache of {tokens:,} tokens takes {_bytes(tokens * token_bytes)}, and only "
-            f"{_bytes(room)} is free beside the model. Ask for {room // token_bytes:,} tokens "
-            "or fewer."
+            f"{_bytes(most_tokens * token_bytes)} is free beside the model. "
+            f"Ask for {most_tokens:,} tokens or fewer."
         )
     return tokens
 

@@ -23,6 +23,11 @@ DEFAULT_DRAFT_TOKENS = 4
 
 def check_draft_model(draft: Checkpoint, target: Checkpoint) -> None:
     """Token ids must mean the same to both. A series may pad its tables to different sizes."""
+    if draft.shape.states:
+        raise InputError(
+            f"The draft model {draft.model} keeps a recurrent state, from which a rejected draft "
+            "cannot be taken back. Use a model with attention alone."
+        )
     sizes = draft.shape.vocab_size, target.shape.vocab_size
     if draft.tokenizer and target.tokenizer:
         fits, cause = draft.tokenizer.vocab == target.tokenizer.vocab, "its vocabulary is another"
@@ -41,7 +46,6 @@ class ModelDrafter(Drafter):
     def __init__(
         self,
         config: RunConfig,
-        checkpoint: Checkpoint,
         decoder: Decoder,
         device: Device,
         path: ExecutionPath,
@@ -49,10 +53,9 @@ class ModelDrafter(Drafter):
         self.most_nodes = 1 + (config.draft_tokens or DEFAULT_DRAFT_TOKENS)
         # Blocks from another run, or filled while speculation was off, hold nothing of ours.
         self._sees_every_block = not (config.warm_prefix or config.auto_speculate)
-        self.weight_bytes = decoder.weight_bytes
-        self.kv_bytes_per_token = decoder.kv_bytes_per_token
-        self._checkpoint, self._decoder = checkpoint, decoder
-        self._device, self._path = device, path
+        self.weight_bytes = decoder.shape.weight_bytes(config.dtype or "float32")
+        self.kv_bytes_per_token = decoder.shape.kv_bytes_per_token(config.dtype or "float32")
+        self._decoder, self._device, self._path = decoder, device, path.for_model(decoder.shape)
 
     def warm_up(
         self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress
@@ -61,7 +64,7 @@ class ModelDrafter(Drafter):
         self._step_tokens = cache.step_tokens
         self._last_token = min(decoder.shape.vocab_size, target.shape.vocab_size) - 1
         self._state = state.for_drafter(decoder)
-        self._forward = build_forward(device, self._checkpoint, decoder, path, self._state, cache)
+        self._forward = build_forward(device, decoder, path, self._state, cache)
         self._draws = torch.zeros(self.most_nodes, cache.max_batch, 3, pin_memory=device.is_gpu)
         self._forward.warm_up(progress)
 

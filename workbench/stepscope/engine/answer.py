@@ -14,7 +14,8 @@ class Answer:
     ) -> None:
         settings = request.settings
         self.request = request
-        self.sequence = Sequence(request.index, list(request.prompt_token_ids), settings)
+        tokens = list(request.prompt_token_ids)
+        self.sequence = Sequence(request.index, tokens, settings, request.images)
         self.finish_reason: FinishReason | None = None
         self.output_tokens = 0
         self.prompt_logprobs: list[float] = []

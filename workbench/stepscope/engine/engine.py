@@ -1,6 +1,7 @@
 """The parts of the engine, put together for one run."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,8 +12,10 @@ from stepscope.engine.answers import Answers
 from stepscope.engine.devices import Device
 from stepscope.engine.drafter import Drafter
 from stepscope.engine.graphs import build_forward
+from stepscope.engine.images import ImageFeed
 from stepscope.engine.loop import Loop
 from stepscope.engine.path import ExecutionPath
+from stepscope.engine.peers import Peers
 from stepscope.engine.profiling import StepProfiler
 from stepscope.engine.runner import Runner
 from stepscope.engine.scheduler import Scheduler
@@ -27,34 +30,38 @@ from stepscope.workloads.traffic import Traffic
 from stepscope_storage.rows import Sink
 
 
+@dataclass
 class Engine:
-    def __init__(
-        self,
-        config: RunConfig,
-        device: Device,
-        path: ExecutionPath,
-        checkpoint: Checkpoint,
-        decoder: Decoder,
-        cache: CachePlan,
-        drafter: Drafter | None,
-        keep_logits: bool,
-    ) -> None:
-        self.scheduler = Scheduler(config, cache)
-        self._config, self._device, self._path, self._checkpoint = config, device, path, checkpoint
-        self._state = state = DeviceState(device, decoder, cache)
-        self._decoder, self._cache, self._drafter = decoder, cache, drafter
-        nodes = drafter.most_nodes if drafter else 0
-        forward = build_forward(device, checkpoint, decoder, path, state, cache, nodes)
-        self._runner = Runner(device, decoder, state, forward, keep_logits)
+    config: RunConfig
+    device: Device
+    path: ExecutionPath
+    checkpoint: Checkpoint
+    decoder: Decoder
+    peers: Peers
+    cache: CachePlan
+    drafter: Drafter | None
+    keep_logits: bool
+
+    def __post_init__(self) -> None:
+        device, decoder, cache = self.device, self.decoder, self.cache
+        self.scheduler = Scheduler(self.config, cache)
+        self._state = DeviceState(device, decoder, cache)
+        images = None
+        if self.config.image and self.checkpoint.vision:
+            images = ImageFeed(device, self.checkpoint.vision, decoder, cache.most_step_tokens)
+        nodes = self.drafter.most_nodes if self.drafter else 0
+        forward = build_forward(device, decoder, self.path, self._state, cache, nodes, images)
+        self._runner = Runner(device, decoder, self._state, forward, self.keep_logits)
 
     @torch.inference_mode()
     def warm_up(self, progress: Progress, warm_prefix: CachedBlocks | None) -> None:
         self._runner.warm_up(progress)
-        if self._drafter:
-            self._drafter.warm_up(self._decoder, self._state, self._cache, progress)
+        if self.drafter:
+            self.drafter.warm_up(self.decoder, self._state, self.cache, progress)
         if warm_prefix:
             warm_prefix.restore(self.scheduler.pool, self._state)
-        self._device.synchronize()
+        self.device.synchronize()
+        self.peers.report(None)
 
     def run(
         self,
@@ -64,24 +71,33 @@ class Engine:
         cancelled: Callable[[], bool],
         steps_to_profile: Callable[[], int],
     ) -> dict[int, Tensor]:
-        """Serve the traffic to their end. Returns the prompt logits, if they were to be kept."""
-        device, scheduler, overlap = self._device, self.scheduler, self._path.overlap
-        answers = Answers(self._checkpoint, traffic, scheduler, sink)
-        profiler = StepProfiler(device, trace_folder, self._config.profile)
-        runner, speculation = self._runner, self._speculation()
+        """Serve the traffic to its end. Returns the prompt logits, if they were to be kept."""
+        answers = Answers(self.checkpoint, traffic, self.scheduler, sink)
         loop = Loop(
-            device, traffic, answers, scheduler, runner, profiler, sink, overlap, speculation
+            device=self.device,
+            peers=self.peers,
+            traffic=traffic,
+            answers=answers,
+            scheduler=self.scheduler,
+            runner=self._runner,
+            profiler=StepProfiler(self.device, self.peers, trace_folder, self.config.profile),
+            sink=sink,
+            overlap=self.path.overlap,
+            speculation=self._speculation(),
         )
         loop.run(cancelled, steps_to_profile)
         return answers.prompt_logits
 
     def cached_blocks(self) -> CachedBlocks | None:
+        """For a later run's `warm_prefix`, which a sharded model does not take."""
         places = self.scheduler.pool.cached_blocks()
-        return CachedBlocks(places, self._state.blocks) if places else None
+        return (
+            CachedBlocks(places, self._state.blocks) if places and self.config.ranks == 1 else None
+        )
 
     def _speculation(self) -> Speculation | None:
-        if self._drafter is None:
+        if self.drafter is None:
             return None
-        tokenizer, automatic = self._checkpoint.tokenizer, self._config.auto_speculate
+        tokenizer, automatic = self.checkpoint.tokenizer, self.config.auto_speculate
         backend = tokenizer.backend_tokenizer if tokenizer else None
-        return Speculation(self._drafter, self.scheduler, self._runner, backend, automatic)
+        return Speculation(self.drafter, self.scheduler, self._runner, backend, automatic)

@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepscope.engine.devices import Device
+from stepscope.engine.images import ImageFeed
 from stepscope.engine.staging import Staged
 from stepscope.engine.state import DeviceState
 from stepscope.engine.tree import mask_words
+from stepscope.models.batch import Batch
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
 from stepscope.sizing import CachePlan
@@ -45,13 +47,13 @@ class Forward:
         decoder: Decoder,
         ops: Operations,
         state: DeviceState,
-        rotary: Tensor,
         cache: CachePlan,
         most_nodes: int,
+        images: ImageFeed | None,
     ) -> None:
         self._device, self._decoder, self._ops = device, decoder, ops
-        self._state, self._rotary = state, rotary.to(device.torch)
-        tokens = min(cache.step_tokens, cache.max_batch * cache.max_length)
+        self._state, self.images = state, images
+        tokens = cache.most_step_tokens
         spans = min(cache.max_batch, tokens)
         tree_draws = min(spans * most_nodes, max(MOST_TREE_DRAWS, spans), tokens)
         self.largest = StepSize(tokens, spans, tree_draws=tree_draws)
@@ -63,8 +65,8 @@ class Forward:
             self._positions = torch.zeros(tokens, dtype=torch.int32)
             self._slots = torch.zeros(tokens, dtype=torch.int64)
             self._last_tokens = torch.zeros(spans, dtype=torch.int64)
-        self.hidden = decoder.embedding.new_zeros(tokens, decoder.shape.hidden_size)
-        self.logits = decoder.embedding.new_zeros(max(spans, tree_draws), decoder.shape.vocab_size)
+        self.hidden = decoder.zeros(tokens, decoder.shape.hidden_size)
+        self.logits = decoder.zeros(max(spans, tree_draws), decoder.shape.vocab_size)
 
     def run(self, spans: list[int], tokens: int, trees: TreeInputs | None = None) -> None:
         """`spans` is flat (row, start, count, offset)."""
@@ -143,7 +145,11 @@ class Forward:
             single_tokens=size.single_tokens,
             nodes=self._nodes[: size.tokens] if size.tree_draws else None,
         )
-        self._decoder.forward(self._ops, state.tokens, layout, state.caches, self._rotary, hidden)
+        memory, images = state.memory, self.images and self.images.rows(size.tokens)
+        if memory.expert_tokens.numel():
+            memory.expert_tokens.zero_()
+        batch = Batch(self._ops, state.tokens, layout, memory, memory.rotary, images)
+        self._decoder.forward(batch, hidden)
         if size.tree_draws:
             hidden = hidden.index_select(0, self._tree_draws[: size.tree_draws, 3])
         elif not size.single_tokens:

@@ -8,27 +8,25 @@ import torch
 
 from stepscope.engine.devices import Device
 from stepscope.engine.forward import Forward, StepSize
+from stepscope.engine.images import ImageFeed
 from stepscope.engine.path import ExecutionPath
 from stepscope.engine.state import DeviceState
-from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
-from stepscope.models.rotary import rotary_table
 from stepscope.sizing import CachePlan
 
 
 def build_forward(
     device: Device,
-    checkpoint: Checkpoint,
     decoder: Decoder,
     path: ExecutionPath,
     state: DeviceState,
     cache: CachePlan,
     most_nodes: int = 0,
+    images: ImageFeed | None = None,
 ) -> Forward:
-    rotary = rotary_table(checkpoint.config, decoder.shape.head_size, cache.max_length)
     kind = GraphedForward if path.graphs else Forward
-    return kind(device, decoder, path.ops, state, rotary, cache, most_nodes)
+    return kind(device, decoder, path.ops, state, cache, most_nodes, images)
 
 
 class GraphedForward(Forward):

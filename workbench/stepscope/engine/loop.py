@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from stepscope.engine.answers import Answers
 from stepscope.engine.devices import Device
 from stepscope.engine.meter import Meter
+from stepscope.engine.peers import Peers
 from stepscope.engine.plan import Plan
 from stepscope.engine.profiling import StepProfiler, label
 from stepscope.engine.runner import Runner
@@ -16,12 +19,13 @@ from stepscope.engine.scheduler import Scheduler
 from stepscope.engine.speculation import Speculation
 from stepscope.engine.step import LaunchedStep
 from stepscope.workloads.traffic import Traffic
-from stepscope_storage.rows import Sink, StepRecord, StepRow
+from stepscope_storage.rows import RankRow, Sink, StepRecord, StepRow
 
 
 @dataclass
 class Loop:
     device: Device
+    peers: Peers
     traffic: Traffic
     answers: Answers
     scheduler: Scheduler
@@ -31,6 +35,7 @@ class Loop:
     overlap: bool
     speculation: Speculation | None
     _meter: Meter = field(default_factory=Meter)
+    _expert_tokens: NDArray[np.int64] | None = None
 
     @torch.inference_mode()
     def run(self, cancelled: Callable[[], bool], steps_to_profile: Callable[[], int]) -> None:
@@ -38,8 +43,8 @@ class Loop:
             try:
                 self._run_steps(cancelled, steps_to_profile)
             finally:
-                self.profiler.close(self.scheduler.step)
                 self.answers.cancel(self._meter.now())
+                self.profiler.close(self.scheduler.step)
 
     def _run_steps(
         self, cancelled: Callable[[], bool], steps_to_profile: Callable[[], int]
@@ -85,6 +90,7 @@ class Loop:
         row_so_far, spans = self._planned_row(plan), plan.recorded_spans  # the device is still busy
         with label(f"collect {plan.step}"):
             device_ms = meter.wait_for(step.stopwatch)
+        ranks = self.peers.report(step)
         self.profiler.after_wait(plan.step)  # writing the trace counts against a profiled step
         lap = meter.lap()
         tokens = self.answers.deliver(step, lap.time_s)
@@ -93,13 +99,21 @@ class Loop:
             output_tokens=len(tokens),
             accepted_tokens=sum(len(path) - 1 for path in step.paths.values()),
             **lap._asdict(),
+            **_memory_of(ranks),
         )
         drafts = self.speculation.commit(step, row) if self.speculation else None
         for event in plan.request_events:
             self.sink.add_event(event)
-        record = StepRecord(row, spans, plan.block_events, tokens, drafts)
+        of_the_model = plan.state_slots, step.images, ranks, self._count_expert_tokens(step)
+        record = StepRecord(row, spans, plan.block_events, tokens, drafts, *of_the_model)
         meter.recorder_wait_s += self.sink.add_step(record)
         self.answers.end_finished(plan.step, lap.time_s)
+
+    def _count_expert_tokens(self, step: LaunchedStep) -> NDArray[np.int64] | None:
+        if step.expert_tokens is not None:
+            before = 0 if self._expert_tokens is None else self._expert_tokens
+            self._expert_tokens = before + step.expert_tokens.numpy()
+        return self._expert_tokens
 
     def _planned_row(self, plan: Plan) -> Callable[..., StepRow]:
         """Memory is taken at launch, so it is among the things known before the step ends."""
@@ -111,7 +125,6 @@ class Loop:
             decode_tokens=plan.decode_tokens,
             recomputed_tokens=plan.recomputed_tokens,
             drafted_tokens=plan.drafted_tokens,
-            state_slots_used=0,
             memory_bytes=memory_bytes,
             memory_free_bytes=memory_free_bytes,
             kv_read_tokens=self.runner.kv_read_tokens(plan),
@@ -126,3 +139,13 @@ class Loop:
             more = self.traffic.wait(self._meter.now())
         self._meter.restart()
         return more
+
+
+def _memory_of(ranks: list[RankRow]) -> dict[str, int]:
+    """All that a sharded model's ranks use, and what the fullest has free."""
+    if not ranks:
+        return {}
+    return {
+        "memory_bytes": sum(rank.memory_bytes for rank in ranks),
+        "memory_free_bytes": min(rank.memory_free_bytes for rank in ranks),
+    }

@@ -1,11 +1,12 @@
 """Which kernels a run uses, and whether it replays graphs and overlaps steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from stepscope.config import RunConfig
 from stepscope.engine.devices import Device
 from stepscope.errors import InputError
+from stepscope.models.architecture import ModelShape
 from stepscope_kernels.operations import Operations, torch_operations, triton_operations
 
 
@@ -15,6 +16,10 @@ class ExecutionPath:
     attention: Literal["triton", "sdpa"]
     graphs: bool
     overlap: bool
+
+    def for_model(self, shape: ModelShape) -> "ExecutionPath":
+        """transformers' classes read values back from the device, which no graph can hold."""
+        return replace(self, graphs=False) if shape.borrowed else self
 
 
 def choose_path(config: RunConfig, device: Device) -> ExecutionPath:
@@ -29,4 +34,7 @@ def choose_path(config: RunConfig, device: Device) -> ExecutionPath:
         # SDPA is told each length by the host, which rules out graphs and running ahead.
         ops = triton_operations()._replace(attention=torch_operations().attention)
         return ExecutionPath(ops, "sdpa", graphs=False, overlap=False)
+    if config.ranks > 1:
+        # Each step is an order to the other ranks, and ends with their reports.
+        return ExecutionPath(triton_operations(), "triton", graphs=False, overlap=False)
     return ExecutionPath(triton_operations(), "triton", config.graphs, config.overlap)

@@ -19,6 +19,7 @@ class Occupancy(NamedTuple):
     kv_allocated_tokens: int
     kv_filled_tokens: int
     kv_cached_tokens: int
+    state_slots_used: int
     kv_active_tokens: int
 
 
@@ -47,6 +48,7 @@ class Plan:
 
     idle: list[int] = field(default_factory=list)
     """(request, tokens in the cache, 0) for each running or paused request that has no span."""
+    state_slots: list[tuple[int, int]] = field(default_factory=list)
     block_events: list[int] = field(default_factory=list)
     request_events: list[RequestEvent] = field(default_factory=list)
     wait_reason: WaitReason | None = None

@@ -9,6 +9,7 @@ import torch
 from torch.autograd import profiler as autograd_profiler
 
 from stepscope.engine.devices import Device
+from stepscope.engine.peers import Peers
 from stepscope.setting_groups import MOST_PROFILED_STEPS
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print a line at each start and stop
@@ -21,11 +22,22 @@ def label(name: str) -> AbstractContextManager[object]:
     return torch.profiler.record_function(name) if active else _UNLABELLED
 
 
+def start_profile(device: Device) -> torch.profiler.profile:
+    profile = torch.profiler.profile(record_shapes=True, profile_memory=True)
+    profile.start()
+    # The first launch under a new profile takes milliseconds; keep that out of the step.
+    torch.zeros(1, device=device.torch)
+    device.synchronize()
+    return profile
+
+
 class StepProfiler:
     """No step may be in flight at a window's edge, or its kernels would stray across it."""
 
-    def __init__(self, device: Device, folder: Path, window: tuple[int, int] | None) -> None:
-        self._device, self._folder = device, folder
+    def __init__(
+        self, device: Device, peers: Peers, folder: Path, window: tuple[int, int] | None
+    ) -> None:
+        self._device, self._peers, self._folder = device, peers, folder
         self._windows = [range(*window)] if window else []
         self._profile: torch.profiler.profile | None = None
 
@@ -44,11 +56,8 @@ class StepProfiler:
 
     def before_launch(self, step: int) -> None:
         if self._windows and step == self._windows[0].start:
-            self._profile = torch.profiler.profile(record_shapes=True, profile_memory=True)
-            self._profile.start()
-            # The first launch under a new profile takes milliseconds; keep that out of the step.
-            torch.zeros(1, device=self._device.torch)
-            self._device.synchronize()
+            self._peers.start_traces(step)
+            self._profile = start_profile(self._device)
 
     def after_wait(self, step: int) -> None:
         if self._windows and step + 1 == self._windows[0].stop:
@@ -66,3 +75,4 @@ class StepProfiler:
         profile.export_chrome_trace(str(unfinished))
         name = f"steps-{first}-{next_step}.{time.time_ns() // 10**6}.pt.trace.json.gz"
         unfinished.rename(self._folder / name)
+        self._peers.save_traces(beside=self._folder / name)

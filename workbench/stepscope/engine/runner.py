@@ -33,7 +33,8 @@ class Runner:
     ) -> None:
         self.forward = forward
         self._decoder, self._state, self._keep_logits = decoder, state, keep_logits
-        self._layers_by_window = Counter(layer.window for layer in decoder.layers)
+        self._layers_by_window = Counter(part.window for part in decoder.shape.attention())
+        self._has_experts = bool(decoder.shape.experts)
         self._stopwatches = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
         # Pinned, so that the sampler writes straight to the host.
         draws = len(forward.logits)
@@ -49,7 +50,8 @@ class Runner:
         self.forward.warm_up(progress)
         self._state.admit([Sequence(0, [0], OutputSettings(), row=0)])
         self._state.grant([0, 0, 0])
-        self._state.move([0, 0])
+        if self._layers_by_window:
+            self._state.move([0, 0])
         scoring.alternatives(self.forward.logits[:1], MOST_LOGPROBS)
 
     def prepare(self, plan: Plan) -> None:
@@ -68,8 +70,12 @@ class Runner:
         step = LaunchedStep(plan, self._stopwatches[turn], results, first_draws)
         trees = _tree_inputs(plan, self.forward.mask_words) if plan.trees else None
         step.stopwatch.start()
+        if self.forward.images:
+            step.images = self.forward.images.stage(plan)
         with label("forward"):
             self.forward.run(plan.spans, plan.tokens, trees)
+        if self._has_experts:
+            step.expert_tokens = scoring.to_host(self._state.memory.expert_tokens.clone())
         with label("sample"):
             rows = plan.spans[::4]
             self.forward.sample(results, not self._filtered.isdisjoint(rows), bool(trees))
@@ -99,13 +105,14 @@ class Runner:
             self._state.move(moves)
 
     def kv_read_tokens(self, plan: Plan) -> int:
-        """The cache entries that the step's attention reads, as a mean over the layers."""
+        """The cache entries that the step's attention reads, as a mean over its layers."""
         starts = plan.spans[1::4]
         before = sum(
             layers * sum(starts if window is None else (min(s, window - 1) for s in starts))
             for window, layers in self._layers_by_window.items()
         )
-        return plan.tokens + before // len(self._decoder.layers)
+        layers = self._layers_by_window.total()
+        return plan.tokens + before // layers if layers else 0
 
     def _admit(self, sequences: list[Sequence]) -> None:
         self._state.admit(sequences)

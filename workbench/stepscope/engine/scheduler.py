@@ -37,7 +37,7 @@ class Scheduler:
 
         # Megatron's reserve: enough blocks for the oldest few to reach the greatest length.
         longest = cache.blocks_for(cache.max_length)
-        self._guaranteed = max(1, int(config.reserve_fraction * cache.blocks) // longest)
+        self._guaranteed = max(1, int(config.reserve_fraction * cache.blocks) // (longest or 1))
         self.reserve_blocks = self._guaranteed * longest if config.pressure == "reserve" else 0
 
     def add(self, sequence: Sequence) -> None:
@@ -101,7 +101,7 @@ class Scheduler:
             budget = self._cache.step_tokens - plan.tokens - len(steady)
             count = min(sequence.known - sequence.computed, budget)
             end = sequence.computed + count
-            if end <= len(sequence.blocks) * self._cache.block_size or self._grow(
+            if end <= self._cache.tokens_in(len(sequence.blocks)) or self._grow(
                 plan, sequence, end
             ):
                 self._extend(plan, sequence, count)
@@ -129,7 +129,7 @@ class Scheduler:
         if draws:
             self._drawn.append(sequence)
             # Its last step must come this way too, so that it is dismissed in time.
-            room = len(sequence.blocks) * self._cache.block_size
+            room = self._cache.tokens_in(len(sequence.blocks))
             sequence.steady_until = min(room, sequence.final_length - 2)
 
     def _grow(self, plan: Plan, sequence: Sequence, tokens: int) -> bool:
@@ -207,6 +207,8 @@ class Scheduler:
         self.pool.share(sequence, hits)
         sequence.computed = len(hits) * self._cache.block_size
         plan.admitted.append(sequence)
+        if self._cache.state_bytes_per_slot:
+            plan.state_slots.append((sequence.index, sequence.row))
         plan.note(sequence, "admitted", sequence.computed)
 
         count = min(sequence.known - sequence.computed, self._cache.step_tokens - plan.tokens)
@@ -247,7 +249,8 @@ class Scheduler:
             paused=len(paused),
             kv_capacity_tokens=pool.size * block_size,
             kv_allocated_tokens=pool.held * block_size,
-            kv_filled_tokens=(computed - pool.extra_holds * block_size),
+            kv_filled_tokens=computed - pool.extra_holds * block_size if pool.size else 0,
             kv_cached_tokens=pool.cached * block_size,
+            state_slots_used=len(self.running) if self._cache.state_bytes_per_slot else 0,
             kv_active_tokens=(pool.held - pool.held_only_by(paused)) * block_size,
         )

@@ -13,7 +13,7 @@ SCORED_AT_ONCE = 256
 def alternatives(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each row's likeliest tokens and their log-probabilities, on their way to the host."""
     logprobs, tokens = logits.float().log_softmax(-1).topk(min(count, logits.shape[1]))
-    return _to_host(tokens), _to_host(logprobs)
+    return to_host(tokens), to_host(logprobs)
 
 
 def score_prompt(
@@ -32,9 +32,9 @@ def score_prompt(
         scores.append(logits.float().log_softmax(-1).gather(1, targets).flatten())
         if keep_logits:
             kept.append(logits.float().cpu())
-    return _to_host(torch.cat(scores)), torch.cat(kept) if keep_logits else None
+    return to_host(torch.cat(scores)), torch.cat(kept) if keep_logits else None
 
 
-def _to_host(tensor: Tensor) -> Tensor:
+def to_host(tensor: Tensor) -> Tensor:
     """Valid once the step has been waited for."""
     return tensor.to("cpu", non_blocking=True)

@@ -6,6 +6,7 @@ from hashlib import blake2b
 from struct import iter_unpack, pack
 
 from stepscope.request import OutputSettings
+from stepscope.workloads.images import PlacedImage
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -16,6 +17,7 @@ class Sequence:
     tokens: list[int]
     """Those that the host has read: the prompt, then the output."""
     settings: OutputSettings
+    images: tuple[PlacedImage, ...] = ()
 
     prompt_length: int = field(init=False)
     known: int = field(init=False)
@@ -30,7 +32,7 @@ class Sequence:
     """The most tokens that were ever computed and then let go."""
 
     row: int = -1
-    """Its row in the device's tables while it is admitted."""
+    """Its row in the device's tables, and its slot of recurrent state, while it is admitted."""
     blocks: list[int] = field(default_factory=list)
     paused: bool = False
     steady_until: int = 0
@@ -50,6 +52,9 @@ class Sequence:
         """See that at least the first `count` blocks have keys."""
         fresh = self.tokens[len(self.keys) * block_size : count * block_size]
         for (block,) in iter_unpack(f"{4 * block_size}s", pack(f"{len(fresh)}i", *fresh)):
+            for start, image in self.images:  # all images have the same tokens
+                if start // block_size == len(self.keys):
+                    self._hash.update(image.digest)
             self._hash.update(block)
             self.keys.append(self._hash.digest())
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from stepscope.engine.devices import Device
 from stepscope.engine.sequence import Sequence
 from stepscope.models.decoder import Decoder
+from stepscope.models.memory import Room
 from stepscope.sizing import CachePlan
-from stepscope_kernels.inputs import LayerCache, SamplingTable
+from stepscope_kernels.inputs import SamplingTable
 
 NO_TOKEN = -1
 SAMPLING_TYPES = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
@@ -29,10 +30,11 @@ class DeviceState:
         rows = cache.max_batch
         self._device = device
         self.block_size = cache.block_size
-        self._allocate(decoder, cache.capacity_tokens)
+        self._room = Room(cache.capacity_tokens, rows, cache.max_length)
+        self.memory = decoder.allocate(self._room)
         with device.torch:
             self.tokens = torch.zeros(rows, cache.max_length + 1, dtype=torch.int32)
-            width = cache.blocks_for(cache.max_length)
+            width = cache.blocks_for(cache.max_length) or 1
             self.block_table = torch.zeros(rows, width, dtype=torch.int32)
             self.sampling = SamplingTable._make(torch.zeros(rows, dtype=t) for t in SAMPLING_TYPES)
         self._host_table = np.full((rows, width), -1, np.int32)
@@ -65,29 +67,20 @@ class DeviceState:
         self.tokens[rows, positions] = tokens
 
     def move(self, slots: list[int]) -> None:
-        """Copy cache entries by flat (from, to) pairs. All are read before any is written."""
-        sources, targets = self._columns(slots, 2)
-        self.kv[:, :, :, targets] = self.kv[:, :, :, sources]
+        """Copy cache entries by flat (from, to) pairs."""
+        self.memory.move(*self._columns(slots, 2))
 
     def for_drafter(self, decoder: Decoder) -> "DeviceState":
         """A cache and tokens for another model, under the same blocks and sampling settings."""
         state = copy.copy(self)
         state.tokens = self.tokens.clone()
-        state._allocate(decoder, self.kv.shape[3])
+        state.memory = decoder.allocate(self._room)
         return state
 
     @property
     def blocks(self) -> Tensor:
         """The cache as [layers, 2, kv_heads, blocks, block_size, head_size]."""
-        return torch.unflatten(self.kv, 3, (-1, self.block_size))
-
-    def _allocate(self, decoder: Decoder, slots: int) -> None:
-        shape = decoder.shape
-        # Zeros, because a CPU's untouched pages would be missing from the measured memory.
-        self.kv = decoder.embedding.new_zeros(
-            shape.layers, 2, shape.kv_heads, slots, shape.head_size
-        )
-        self.caches = [LayerCache(keys, values) for keys, values in self.kv]
+        return torch.unflatten(self.memory.kv, 3, (-1, self.block_size))
 
     def _columns(self, flat: list[int], width: int) -> tuple[Tensor, ...]:
         entries = self.block_table.new_empty(len(flat))

@@ -10,6 +10,7 @@ from torch import Tensor
 from stepscope.engine.devices import Stopwatch
 from stepscope.engine.plan import Plan
 from stepscope.engine.sequence import Sequence
+from stepscope_storage.rows import ImageRow
 
 
 class PromptScores(NamedTuple):
@@ -30,6 +31,8 @@ class LaunchedStep:
     """Where each span's draws begin, then their number. A tree has one for each node."""
     alternatives: tuple[Tensor, Tensor] | None = None
     prompt_scores: list[PromptScores] = field(default_factory=list)
+    images: list[ImageRow] = field(default_factory=list)
+    expert_tokens: Tensor | None = None
     paths: dict[int, list[int]] = field(default_factory=dict)
     """By place: the nodes of its tree whose draws became output."""
 

@@ -1,66 +1,84 @@
-"""The forward pass that Llama, Mistral, Qwen2 and Qwen3 share."""
+"""What the engine asks of a model, and the forward pass that all our own families share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from stepscope.models.shape import ModelShape
-from stepscope_kernels.inputs import LayerCache, Linear, Norm, StepLayout
+from stepscope.models.architecture import ModelShape
+from stepscope.models.batch import Batch
+from stepscope.models.blocks.block import Block, Loaded
+from stepscope.models.memory import Memory, Room, allocate
 from stepscope_kernels.operations import Operations
+from stepscope_kernels.reference import normalise
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Linear
-    head_norms: tuple[Norm, Norm] | None
-    window: int | None
-    output: Linear
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
-
-
-@dataclass(frozen=True)
-class Decoder:
+class Decoder(ABC):
     shape: ModelShape
-    embedding: Tensor
-    layers: tuple[Layer, ...]
-    norm: Norm
-    head: Tensor
-    """The embedding itself, if the two are tied."""
-    weight_bytes: int
+    device: torch.device
+    dtype: torch.dtype
+    copies_head = False
+    """Whether `head` takes memory of its own."""
 
-    @property
-    def step_weight_bytes(self) -> int:
-        """What a step must read: of an untied embedding it needs only a few rows."""
-        return self.weight_bytes - (0 if self.head is self.embedding else self.embedding.nbytes)
+    @abstractmethod
+    def allocate(self, room: Room) -> Memory: ...
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        shape = self.shape
-        return 2 * shape.layers * shape.kv_heads * shape.head_size * self.embedding.element_size()
+    @abstractmethod
+    def forward(self, batch: Batch, hidden: Tensor) -> None:
+        """Extend the batch's memory by its spans, leaving the last layer's output in `hidden`."""
 
-    def forward(
-        self,
-        ops: Operations,
-        tokens: Tensor,
-        layout: StepLayout,
-        caches: Sequence[LayerCache],
-        rotary: Tensor,
-        hidden: Tensor,
+    @abstractmethod
+    def logits(self, ops: Operations, hidden: Tensor, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def head(self) -> Tensor:
+        """The output projection, [vocab_size, hidden_size]."""
+
+    @abstractmethod
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        """The last layer's output as the projection gets it: after the final norm."""
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, device=self.device, dtype=self.dtype)
+
+
+class BlockDecoder(Decoder):
+    """One rank's blocks; on a single rank, the whole model."""
+
+    def __init__(
+        self, tables: Loaded, blocks: list[Block[Any]], device: torch.device, dtype: torch.dtype
     ) -> None:
-        """Extend the caches by the layout's spans, leaving the last layer's output in `hidden`."""
-        ops.embed(tokens, self.embedding, layout, hidden)  # [tokens, hidden_size]
-        for layer, cache in zip(self.layers, caches, strict=True):
-            queries = ops.project_qkv(
-                hidden, layer.attention_norm, layer.qkv, layer.head_norms, rotary, cache, layout
-            )
-            attended = ops.attention(queries, cache, layout, layer.window)
-            ops.add_linear(hidden, attended, layer.output)
-            gated = ops.gated_linear(hidden, layer.mlp_norm, layer.gate_up)
-            ops.add_linear(hidden, gated, layer.down)
+        self.shape, self.share, self.blocks = tables.shape, tables.share, blocks
+        self.device, self.dtype, self._rotary = device, dtype, tables.rotary
+        if tables.tensors:
+            self.embedding, self._norm = tables.tensors["embedding"], tables.norm()
+            self._head = tables.tensors.get("head", self.embedding)
+        # Gemma was trained with this rounded to bfloat16, and transformers keeps to that.
+        self._embedding_scale = torch.tensor(self.shape.hidden_size**0.5).bfloat16().item()
+
+    def allocate(self, room: Room) -> Memory:
+        rotary = self._rotary.table(room.max_length) if self._rotary else torch.empty(0)
+        return allocate(self.shape, self.share, room, rotary.to(self.device), self.dtype)
+
+    def forward(self, batch: Batch, hidden: Tensor) -> None:
+        batch.ops.embed(batch.tokens, self.embedding, batch.layout, hidden)  # [tokens, hidden_size]
+        if self.shape.scales_embeddings:
+            hidden *= self._embedding_scale
+        batch = batch.with_images(hidden)
+        stream = hidden.float() if self.shape.float32_residual else hidden
+        for block in self.blocks:
+            block.add(stream, stream, batch)
+        if stream is not hidden:
+            hidden.copy_(stream)
 
     def logits(self, ops: Operations, hidden: Tensor, out: Tensor) -> None:
-        ops.normed_linear(hidden, self.norm, self.head, out)
+        ops.normed_linear(hidden, self._norm, self._head, out)
+        if cap := self.shape.logit_cap:
+            out.div_(cap).tanh_().mul_(cap)
+
+    def head(self) -> Tensor:
+        return self._head
+
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        return normalise(hidden, self._norm)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from stepscope.errors import InputError
+from stepscope.models.families import FAMILIES
 from stepscope.models.rotary import ROTARY_TYPES
 
 # Configs carry all sorts of notes. A key that the family does not define matters if it names
@@ -17,28 +18,71 @@ NAMES_ARCHITECTURE = re.compile(
 )
 HARMLESS = re.compile(
     r"_.*|attn_implementation|use_flash_.*|output_attentions|.*dropout.*|rope_(theta|scaling)"
+    r"|partial_rotary_factor|attention_bias"
 )
+# Keys that published checkpoints kept from their first code, and that restate what we do.
+RESTATED = {
+    "mamba": {"rms_norm", "fused_add_norm"},
+    "mamba2": {"rms_norm", "fused_add_norm", "norm_before_gate", "time_step_scale"},
+    "bamba": {"attn_rotary_emb"},
+    "recurrent_gemma": {"embeddings_scale_by_sqrt_dim"},
+    "qwen3_moe": {"num_experts", "num_local_experts", "max_window_layers"},
+}
+PARTLY_ROTARY = ("bamba", "recurrent_gemma")
 HEAD_SIZES = range(2, 257, 2)
+
+Settings = Iterator[tuple[str, Any]]
+
+
+def refuse(model: str, name: str, value: Any) -> NoReturn:
+    raise InputError(
+        f"{model} sets {name} to {str(value)[:80]}, which Stepscope does not implement. "
+        "Use a checkpoint without it."
+    )
+
+
+def refuse_unloadable(model: str, stated: Mapping[str, Any]) -> None:
+    """What rules out a model of any family. `stated` is the config.json as written."""
+    family = str(stated.get("model_type"))
+    if stated.get("auto_map") and (family in FAMILIES or family not in CONFIG_MAPPING):
+        raise InputError(
+            f"{model} needs code of its own (auto_map), and Stepscope runs no remote code. "
+            "Use a checkpoint of a family that transformers has built in."
+        )
+    if family not in CONFIG_MAPPING:
+        raise InputError(
+            f"{model} has the model_type {family!r}, which this version of transformers does not "
+            "know. Check config.json, or upgrade transformers."
+        )
+    for name in filter(stated.get, ("quantization_config", "quantization")):
+        raise InputError(f"{model} is quantised ({name}). Use its unquantised checkpoint.")
 
 
 def refuse_unsupported(model: str, stated: Mapping[str, Any], config: PreTrainedConfig) -> None:
-    """`stated` is the config.json as written, and `config` what transformers made of it."""
-    for name, value in _unsupported(stated, config):
-        raise InputError(
-            f"{model} sets {name} to {str(value)[:80]}, which Stepscope does not implement. "
-            "Use a checkpoint without it."
-        )
+    """For our own families. `config` is what transformers made of `stated`."""
+    text = config.get_text_config()
+    ending = "ForCausalLM" if text is config else "ForConditionalGeneration"
+    if not all(name.endswith(ending) for name in config.architectures or ()):
+        refuse(model, "architectures", config.architectures)
+    stated_text = stated.get("text_config") or stated
+    for name, value in (*_of_layers(stated_text, text), *_foreign(stated_text, text)):
+        refuse(model, name, value)
 
 
-def _unsupported(stated: Mapping[str, Any], config: PreTrainedConfig) -> Iterator[tuple[str, Any]]:
-    if stated.get("auto_map"):
-        yield "auto_map (code of its own)", stated["auto_map"]
-    if not all(name.endswith("ForCausalLM") for name in config.architectures or ()):
-        yield "architectures", config.architectures
-    if config.hidden_act not in ("silu", "swish"):
+def _of_layers(stated: Mapping[str, Any], config: PreTrainedConfig) -> Settings:
+    if config.model_type == "recurrent_gemma":
+        if config.hidden_activation != "gelu_pytorch_tanh":
+            yield "hidden_activation", config.hidden_activation
+    elif config.hidden_act not in ("silu", "swish"):
         yield "hidden_act", config.hidden_act
-    if stated.get("is_causal") is False:
-        yield "is_causal", False
+    for name in ("is_causal", "rms_norm", "embeddings_scale_by_sqrt_dim"):
+        if stated.get(name) is False:
+            yield name, False
+    if hasattr(config, "rope_parameters"):
+        yield from _of_attention(stated, config)
+
+
+def _of_attention(stated: Mapping[str, Any], config: PreTrainedConfig) -> Settings:
     for kind in stated.get("layer_types") or ():
         if kind not in ("full_attention", "sliding_attention"):
             yield "layer_types", kind
@@ -50,12 +94,16 @@ def _unsupported(stated: Mapping[str, Any], config: PreTrainedConfig) -> Iterato
     rotary = config.rope_parameters
     if rotary.get("rope_type") not in ROTARY_TYPES:
         yield "rope_type", rotary.get("rope_type")
-    if rotary.get("partial_rotary_factor", 1) != 1:
+    if rotary.get("partial_rotary_factor", 1) != 1 and config.model_type not in PARTLY_ROTARY:
         yield "partial_rotary_factor", rotary["partial_rotary_factor"]
-    for name in rotary.keys() & {"mrope_section", "llama_4_scaling_beta"}:
-        yield name, rotary[name]
+    if "mrope_section" in rotary and not config.model_type.startswith("qwen2_5_vl"):
+        yield "mrope_section", rotary["mrope_section"]
+    if "llama_4_scaling_beta" in rotary:
+        yield "llama_4_scaling_beta", rotary["llama_4_scaling_beta"]
 
-    defined = type(config)().to_dict().keys() | {"partial_rotary_factor", "attention_bias"}
+
+def _foreign(stated: Mapping[str, Any], config: PreTrainedConfig) -> Settings:
+    defined = type(config)().to_dict().keys() | RESTATED.get(config.model_type, set())
     for name, value in stated.items():
         foreign = name not in defined and not HARMLESS.fullmatch(name)
         if value and foreign and NAMES_ARCHITECTURE.search(name):

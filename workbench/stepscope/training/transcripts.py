@@ -14,7 +14,6 @@ from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
 from stepscope.sizing import CachePlan
 from stepscope.workloads.workload import Workload
-from stepscope_kernels.reference.layers import normalise
 
 
 class Transcript(NamedTuple):
@@ -47,7 +46,7 @@ class Listener(Drafter):
         return Tree.chain(sequence.tokens[-1:])
 
     def observe(self, verified: list[Verified], hidden: Tensor) -> None:
-        states = normalise(hidden[[each.hidden_row for each in verified]], self.decoder.norm).cpu()
+        states = self.decoder.head_inputs(hidden[[each.hidden_row for each in verified]]).cpu()
         for each, state in zip(verified, states, strict=True):
             self._states[each.sequence].append(state)
         self._heard += len(verified)

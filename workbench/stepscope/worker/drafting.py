@@ -1,6 +1,5 @@
 """Making the drafter that a run asks for."""
 
-from collections.abc import Callable
 from functools import partial
 
 from stepscope.config import RunConfig
@@ -13,8 +12,11 @@ from stepscope.engine.drafter import Drafter
 from stepscope.engine.path import ExecutionPath
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.request import Lookahead
-from stepscope.worker.loaded_model import LoadedModel
+from stepscope.setting_groups import ShardingSettings
+from stepscope.worker.loaded_model import LoadedModel, Report
 from stepscope.workloads.traffic import Demand
+
+ONE_RANK = ShardingSettings().model_dump()
 
 
 def open_drafter(
@@ -23,7 +25,7 @@ def open_drafter(
     workload: Demand,
     device: Device,
     path: ExecutionPath,
-    report: Callable[[str, float], None],
+    report: Report,
 ) -> Drafter | None:
     """Refuses one that does not fit the model, before the model's weights are loaded."""
     match config.speculate:
@@ -35,7 +37,7 @@ def open_drafter(
         case "medusa":
             return open_medusa(config, target, device, partial(report, "Downloading the heads"))
         case "draft":
-            draft = LoadedModel(config.changed(model=config.draft_model), device)
+            draft = LoadedModel(config.changed(model=config.draft_model, **ONE_RANK), device)
             check_draft_model(draft.checkpoint, target)
-            return ModelDrafter(config, draft.checkpoint, draft.load(report), device, path)
+            return ModelDrafter(config, draft.load(report), device, path)
     return None

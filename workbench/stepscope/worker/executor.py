@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
 import torch
@@ -16,14 +17,17 @@ from stepscope.engine.engine import Engine
 from stepscope.engine.path import choose_path
 from stepscope.errors import InputError
 from stepscope.models.checkpoint import Checkpoint
+from stepscope.models.combinations import refuse_combinations
+from stepscope.parallel.world import World
 from stepscope.sizing import CachePlan, default_dtype, plan_cache
 from stepscope.worker.drafting import open_drafter
 from stepscope.worker.environment import describe_environment
 from stepscope.worker.job import Job
-from stepscope.worker.loaded_model import LoadedModel
+from stepscope.worker.loaded_model import LoadedModel, Report
+from stepscope.worker.placement import Placement, ShardedPlacement
+from stepscope.worker.setup import describe_setup
 from stepscope.workloads.traffic import Demand, Traffic
 from stepscope.workloads.workload import load_workload
-from stepscope_storage.rows import RunSetup
 
 MakeDrafter = Callable[..., Drafter | None]
 """Takes what `open_drafter` takes."""
@@ -41,15 +45,19 @@ def resolve(config: RunConfig) -> RunConfig:
 
 
 def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Demand:
-    workload = load_workload(config, checkpoint.tokenizer, checkpoint.shape.vocab_size)
+    workload = load_workload(
+        config, checkpoint.tokenizer, checkpoint.shape.vocab_size, checkpoint.vision
+    )
     if not checkpoint.tokenizer and any(workload.values_of("stop")):
         raise InputError(f"{config.model} has no tokenizer, so no text can match stop. Drop it.")
     return workload
 
 
 class Executor:
-    def __init__(self) -> None:
+    def __init__(self, world: World | None = None) -> None:
+        """Sharded runs use `world`; without one they start their ranks on this machine."""
         self._model: LoadedModel | None = None
+        self._world, self._starts_ranks = world, world is None
 
     @property
     def loaded_model(self) -> str | None:
@@ -61,11 +69,17 @@ class Executor:
         if not (self._model and self._model.decoder):
             return 0
         cached = self._model.cached_blocks
-        return self._model.decoder.weight_bytes + (cached.contents.nbytes if cached else 0)
+        return self._model.weight_bytes + (cached.contents.nbytes if cached else 0)
 
     def drop_cached_blocks(self) -> None:
         if self._model:
             self._model.cached_blocks = None
+
+    def unload(self) -> None:
+        """Let go of the model, and end the ranks that were started for it."""
+        self._model = None
+        self._end_local_ranks()
+        gc.collect()
 
     def execute(
         self,
@@ -84,7 +98,10 @@ class Executor:
             return self._execute(config, job, keep_logits, make_drafter, read_demand)
         except CancelledEarly:
             return {}
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            # A CPU's allocator has no error class of its own.
+            if not (isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)):
+                raise
             raise MemoryError(
                 f"{config.device} ran out of memory. Lower kv_tokens, step_tokens or max_batch, "
                 "or end the other programs that use it."
@@ -98,56 +115,66 @@ class Executor:
         make_drafter: MakeDrafter,
         read_demand: ReadDemand,
     ) -> dict[int, Tensor]:
-        device = open_device(config.device)
+        device, report = open_device(config.device), partial(report_or_stop, job)
         began = time.perf_counter()
         path = choose_path(config, device)
-        report_or_stop(job, "Reading the model")
+        report("Reading the model")
         model = self._open(config, device)
+        refuse_combinations(config, model.shape)
         warm_prefix = model.cached_blocks if config.warm_prefix else None
         warm_prefix, model.cached_blocks = warm_prefix and warm_prefix.on_host(), None
-        bandwidth = device.bandwidth
+        _ = device.bandwidth
         device.activate()  # after the probe, whose buffer the weights would otherwise pin
-        report_or_stop(job, "Reading the workload")
-        workload = read_demand(config, model.checkpoint)
-        report = partial(report_or_stop, job)
-        drafter = make_drafter(config, model.checkpoint, workload, device, path, report)
-        cache, arrivals = _plan(config, device, model, workload, drafter, job)
-        decoder = model.load(report)
-
-        loaded = time.perf_counter()
-        report_or_stop(job, "Warming up", 0.0)
-        engine = Engine(
-            config, device, path, model.checkpoint, decoder, cache, drafter, keep_logits
-        )
-        engine.warm_up(partial(report_or_stop, job, "Warming up"), warm_prefix)
-        del warm_prefix
-        setup = RunSetup(
-            device=config.device,
-            dtype=str(config.dtype),
-            attention=path.attention,
-            graphs=path.graphs,
-            overlap=path.overlap,
-            block_size=cache.block_size,
-            blocks=cache.blocks,
-            reserve_blocks=engine.scheduler.reserve_blocks,
-            warm_blocks=engine.scheduler.pool.cached,
-            max_length=cache.max_length,
-            max_batch=cache.max_batch,
-            step_tokens=cache.step_tokens,
-            kv_bytes_per_token=cache.kv_bytes_per_token,
-            weight_bytes=decoder.weight_bytes,
-            step_weight_bytes=decoder.step_weight_bytes,
-            bandwidth_bytes_per_s=bandwidth,
-            load_s=loaded - began,
-            warmup_s=time.perf_counter() - loaded,
-            drafter_bytes=drafter.memory_bytes(cache) if drafter else 0,
-        )
-        job.begin(setup, describe_environment(device))
-        logits = engine.run(
-            arrivals, job.sink, job.trace_folder, job.cancelled, job.take_profile_request
-        )
+        report("Reading the workload")
+        demand = read_demand(config, model.checkpoint)
+        drafter = make_drafter(config, model.checkpoint, demand, device, path, report)
+        with closing(self._place(config, model, device, report)) as placement:
+            cache, traffic = _plan(config, model, placement, demand, drafter, job)
+            decoder, peers = placement.load(report)
+            loaded = time.perf_counter()
+            report("Warming up", 0.0)
+            path, checkpoint = path.for_model(model.shape), model.checkpoint
+            engine = Engine(
+                config, device, path, checkpoint, decoder, peers, cache, drafter, keep_logits
+            )
+            engine.warm_up(partial(report, "Warming up"), warm_prefix)
+            del warm_prefix
+            times = loaded - began, time.perf_counter() - loaded
+            setup = describe_setup(config, model, engine, placement.devices, *times)
+            job.begin(setup, describe_environment(device))
+            logits = engine.run(
+                traffic, job.sink, job.trace_folder, job.cancelled, job.take_profile_request
+            )
         model.cached_blocks = engine.cached_blocks()
         return logits
+
+    def _place(
+        self, config: RunConfig, model: LoadedModel, device: Device, report: Report
+    ) -> Placement:
+        if self._starts_ranks and config.ranks == 1:
+            self._end_local_ranks()
+            return Placement(config, model, device)
+        if self._starts_ranks:
+            # Imported here: torch's launcher takes a while to load, and most runs have one rank.
+            from stepscope.parallel.launch import LocalWorld, local_devices
+
+            devices, world = local_devices(config.device, config.ranks), self._world
+            if not (isinstance(world, LocalWorld) and world.serves(devices)):
+                self._end_local_ranks()
+                model.decoder = None
+                self._world = LocalWorld(devices, partial(report, "Starting the ranks", None))
+        assert self._world
+        if self._world.size != config.ranks:
+            raise InputError(
+                f"tp, pp and ep make {config.ranks} rank(s), and this worker has "
+                f"{self._world.size}. Use sizes whose product is {self._world.size}."
+            )
+        return ShardedPlacement(config, model, self._world)
+
+    def _end_local_ranks(self) -> None:
+        if self._starts_ranks and self._world:
+            self._world.close()
+            self._world = None
 
     def _open(self, config: RunConfig, device: Device) -> LoadedModel:
         if not (self._model and self._model.serves(config)):
@@ -160,23 +187,21 @@ class Executor:
 
 def _plan(
     config: RunConfig,
-    device: Device,
     model: LoadedModel,
-    workload: Demand,
+    placement: Placement,
+    demand: Demand,
     drafter: Drafter | None,
     job: Job,
 ) -> tuple[CachePlan, Traffic]:
     """The last that can refuse a run, before its weights are downloaded."""
-    shape = model.checkpoint.shape
-    to_load = 0 if model.decoder else shape.weight_bytes(config.dtype or "float32")
     drafting = (drafter.most_nodes - 1, drafter.kv_bytes_per_token) if drafter else (0, 0)
-    free_bytes = device.memory()[1] - to_load
-    cache = plan_cache(config, shape, workload.sizes, free_bytes, device.is_gpu, *drafting)
-    arrivals = workload.arrivals(cache)
-    if arrivals.all_rejected:
-        record_rejections(arrivals, job.sink)
-        raise InputError(arrivals.all_rejected)
-    return cache, arrivals
+    free_bytes, on_gpu = placement.free_bytes(), config.device != "cpu"
+    cache = plan_cache(config, model.shape, demand.sizes, free_bytes, on_gpu, *drafting)
+    traffic = demand.arrivals(cache)
+    if traffic.all_rejected:
+        record_rejections(traffic, job.sink)
+        raise InputError(traffic.all_rejected)
+    return cache, traffic
 
 
 def report_or_stop(job: Job, stage: str, fraction: float | None = None) -> None:

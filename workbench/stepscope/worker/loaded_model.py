@@ -9,35 +9,57 @@ from stepscope.config import RunConfig
 from stepscope.engine.devices import Device
 from stepscope.engine.warm_prefix import CachedBlocks
 from stepscope.models import hub
+from stepscope.models.architecture import ModelShape
+from stepscope.models.borrowed import BorrowedDecoder
 from stepscope.models.checkpoint import Checkpoint, open_checkpoint
 from stepscope.models.decoder import Decoder
-from stepscope.models.weights import load_decoder, random_decoder
+from stepscope.models.share import Share
+from stepscope.models.weights import load_blocks, weight_files
+
+Report = Callable[[str, float | None], None]
 
 
 class LoadedModel:
-    """A checkpoint on a device. Its weights load on first use, after the run has been checked."""
+    """A checkpoint on a device. Its weights load on first use, after the run has been checked.
+
+    Of a sharded model, this is rank 0's share.
+    """
 
     def __init__(self, config: RunConfig, device: Device) -> None:
         self.checkpoint: Checkpoint = open_checkpoint(config)
         self.decoder: Decoder | None = None
         self.cached_blocks: CachedBlocks | None = None
         """What its last run left in the prefix cache."""
+        self.share = Share(config.tp, config.pp, config.ep)
         self._config, self._device = config, device
         self._identity = _identity(config)
+
+    @property
+    def shape(self) -> ModelShape:
+        return (self.decoder or self.checkpoint).shape
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.shape.weight_bytes(self._config.dtype or "float32", self.share)
 
     def serves(self, config: RunConfig) -> bool:
         return _identity(config) == self._identity
 
-    def load(self, report: Callable[[str, float], None]) -> Decoder:
+    def load(self, report: Report, on_download: Callable[[], None] = lambda: None) -> Decoder:
+        """`on_download` is called once the files are here, if they are about to be read."""
         if self.decoder is None:
-            checkpoint, loading = self.checkpoint, partial(report, "Loading the weights")
+            checkpoint, random = self.checkpoint, self._config.random_weights
+            files = weight_files(checkpoint, random, partial(report, "Downloading the weights"))
+            on_download()
+            loading = partial(report, "Loading the weights")
             place = self._device.torch, getattr(torch, str(self._config.dtype))
-            if checkpoint.folder is None or self._config.random_weights:
-                self.decoder = random_decoder(checkpoint, *place, loading)
+            loading(0.0)
+            if checkpoint.vision:
+                checkpoint.vision.load(random, *place)
+            if checkpoint.shape.borrowed:
+                self.decoder = BorrowedDecoder(checkpoint, random, *place)
             else:
-                downloading = partial(report, "Downloading the weights")
-                files = hub.fetch_weights(checkpoint.model, checkpoint.folder, downloading)
-                self.decoder = load_decoder(checkpoint, files, *place, loading)
+                self.decoder = load_blocks(checkpoint, files, *place, loading, self.share)
             self._identity = _identity(self._config)
         return self.decoder
 
@@ -47,4 +69,5 @@ def _identity(config: RunConfig) -> Hashable:
     folder = hub.local_folder(config.model)
     files = sorted(folder.glob("*.*")) if folder else []
     stamps = tuple((file, file.stat().st_mtime_ns) for file in files if file.exists())
-    return config.model, config.random_weights, config.device, config.dtype, stamps
+    place = config.device, config.dtype, config.tp, config.pp, config.ep
+    return config.model, config.random_weights, place, stamps

@@ -8,9 +8,9 @@ import torch
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
+from stepscope.models.architecture import ELEMENT_BYTES
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.decoder import Decoder
-from stepscope.models.shape import ELEMENT_BYTES
 from stepscope.training import measuring
 from stepscope.training.examples import Examples, split_examples
 from stepscope.training.fitting import fit_heads
@@ -50,9 +50,9 @@ def _train(
         report_or_stop(job, "Training the heads", done)
         job.add_losses(done * settings.epochs, losses, done)
 
-    heads = fit_heads(training, decoder.head, settings, config.seed, on_step)
+    heads = fit_heads(training, decoder.head(), settings, config.seed, on_step)
     progress = partial(report_or_stop, job, "Measuring on held-out prompts")
-    ranks = measuring.right_ranks(heads, decoder.head, held_out, progress)
+    ranks = measuring.right_ranks(heads, decoder.head(), held_out, progress)
     accuracies = measuring.rank_accuracies(ranks, held_out)
     choices = measuring.choose_tree(accuracies, settings.drafts)
     result = TrainingResult(

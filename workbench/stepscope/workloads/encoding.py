@@ -9,6 +9,7 @@ from jinja2 import TemplateError
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.request import LONGEST_REQUEST, RequestSpec
+from stepscope.workloads.images import Eyes, PlacedImage, place_images, with_image_marks
 from stepscope.workloads.prepared import Chat
 
 
@@ -24,7 +25,7 @@ class Tokenizer(Protocol):
     def encode(self, text: str, /, *, add_special_tokens: bool) -> Sequence[int]: ...
 
     def apply_chat_template(
-        self, chat: Chat, /, *, tokenize: bool, add_generation_prompt: bool
+        self, chat: Any, /, *, tokenize: bool, add_generation_prompt: bool
     ) -> Any: ...
 
 
@@ -47,35 +48,44 @@ class Prompt(NamedTuple):
     token_ids: Sequence[int]
     text: str | None = None
     chat: Chat | None = None
+    images: tuple[PlacedImage, ...] = ()
 
 
 NO_PROMPT = Prompt(())
 
 
 class PromptEncoder:
-    def __init__(self, config: RunConfig, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+    def __init__(
+        self,
+        config: RunConfig,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        eyes: Eyes | None = None,
+    ) -> None:
         self._config = config
         self._given_tokenizer = tokenizer
         self._vocab_size = vocab_size
+        self._eyes = eyes
+        self._images = [eyes.read(path) for path in config.image] if eyes else []
 
     def encode(self, spec: RequestSpec) -> Prompt:
         """The prompt of a request that has text or token ids."""
         if spec.prompt_token_ids:
-            return Prompt(self._checked(spec.prompt_token_ids))
+            return self._illustrated(Prompt(self._checked(spec.prompt_token_ids)))
         if spec.messages:
             return self.encode_chat([message.model_dump() for message in spec.messages])
         assert spec.prompt is not None
         wants_chat = self._tokenizer.chat_template or self._config.system is not None
         if wants_chat and not (spec.raw or self._config.raw):
             return self.encode_chat([{"role": "user", "content": spec.prompt}])
-        return Prompt(self._encode_raw(spec.prompt), spec.prompt)
+        return self._illustrated(Prompt(self._encode_raw(spec.prompt), spec.prompt))
 
     def encode_chat(self, chat: Chat) -> Prompt:
         if self._config.system is not None and chat[0]["role"] != "system":
             chat = [{"role": "system", "content": self._config.system}, *chat]
         # The template writes its own special tokens, BOS among them.
         token_ids = self._tokenize(self._render(chat), special_tokens=False)
-        return Prompt(self._checked(token_ids), chat[-1]["content"], chat)
+        return self._illustrated(Prompt(self._checked(token_ids), chat[-1]["content"], chat))
 
     def count(self, text: str) -> int:
         return len(self._tokenize(text, special_tokens=False))
@@ -111,11 +121,27 @@ class PromptEncoder:
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    chat, tokenize=False, add_generation_prompt=True
+                    self._as_the_template_reads(chat), tokenize=False, add_generation_prompt=True
                 )
             )
         except TemplateError as error:
             raise InputError(f"The model's chat template refuses this chat: {error}") from None
+
+    def _as_the_template_reads(self, chat: Chat) -> Any:
+        if self._eyes is None:
+            return chat
+        return with_image_marks(chat, len(self._images), self._eyes, self._tokenizer.chat_template)
+
+    def _illustrated(self, prompt: Prompt) -> Prompt:
+        """Images whose places the prompt does not mark come first, after any BOS."""
+        if not (self._eyes and self._images):
+            return prompt
+        token, token_ids = self._eyes.token, list(prompt.token_ids)
+        if token not in token_ids:
+            first = int(token_ids[0] == getattr(self._given_tokenizer, "bos_token_id", None))
+            token_ids[first:first] = [token] * len(self._images)
+        token_ids, images = place_images(token_ids, self._images, token)
+        return prompt._replace(token_ids=token_ids, images=images)
 
     def _encode_raw(self, text: str) -> Sequence[int]:
         token_ids = self._tokenize(text, special_tokens=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from stepscope.request import OutputSettings
+from stepscope.workloads.images import PlacedImage
 
 Chat = list[dict[str, str]]
 
@@ -24,3 +25,4 @@ class PreparedRequest:
     """Why it is rejected."""
     clipped: bool = False
     """Its prompt or its answer was shortened to fit."""
+    images: tuple[PlacedImage, ...] = ()

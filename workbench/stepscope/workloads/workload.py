@@ -14,6 +14,7 @@ from stepscope.workloads.builtin import BUILTINS
 from stepscope.workloads.encoding import NO_PROMPT, ByteTokenizer, Prompt, PromptEncoder, Tokenizer
 from stepscope.workloads.filler import Filler, Piece
 from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
+from stepscope.workloads.images import Eyes
 from stepscope.workloads.loading import load_source
 from stepscope.workloads.prepared import Chat, PreparedRequest
 from stepscope.workloads.source import Source, faults_at
@@ -29,13 +30,18 @@ class Turn(NamedTuple):
 
 class Workload:
     def __init__(
-        self, config: RunConfig, source: Source, tokenizer: Tokenizer | None, vocab_size: int
+        self,
+        config: RunConfig,
+        source: Source,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        eyes: Eyes | None = None,
     ) -> None:
         self._config = config
         self._settings = OutputSettings.parse(
             {name: getattr(config, name) for name in OutputSettings.model_fields}
         )
-        self._encoder = PromptEncoder(config, tokenizer, vocab_size)
+        self._encoder = PromptEncoder(config, tokenizer, vocab_size, eyes)
         self._filler = Filler(config.seed, vocab_size)
         self._outlines: dict[int, tuple[Piece, ...]] = {}
         self.turns: list[Turn] = []
@@ -92,7 +98,7 @@ class Workload:
         prompt = self._encoder.encode_chat(chat)
         planned = self.sizes[index]
         # Read back as text, an answer can take more tokens than were generated and planned for.
-        clip = self._config.clip or fits(planned, plan.max_length)
+        clip = self._config.clip or (fits(planned, plan.max_length) and not prompt.images)
         size = RequestSize(len(prompt.token_ids), planned.max_tokens)
         return self._fitted(index, prompt, size, plan, clip, arrival_s)
 
@@ -105,6 +111,8 @@ class Workload:
 
     def _add_conversation(self, spec: RequestSpec) -> None:
         max_tokens = self._max_tokens(spec)
+        if spec.prompt_length and self._config.image:
+            raise InputError("A prompt that is only a length takes no image. Drop image.")
         if spec.prompt_length:
             self.turns.append(Turn(spec, NO_PROMPT))
             self.sizes.append(RequestSize(spec.prompt_length, max_tokens))
@@ -152,7 +160,15 @@ class Workload:
         settings = self._settings_of(index, lengths.max_tokens)
         clipped = not fits(size, plan.max_length)
         return PreparedRequest(
-            index, token_ids, settings, prompt.text, prompt.chat, arrival_s, None, clipped
+            index,
+            token_ids,
+            settings,
+            prompt.text,
+            prompt.chat,
+            arrival_s,
+            None,
+            clipped,
+            prompt.images,
         )
 
     def _not_running(
@@ -183,11 +199,13 @@ def stand_in_tokenizer(config: RunConfig) -> Tokenizer | None:
     return ByteTokenizer() if config.random_weights or config.workload in BUILTINS else None
 
 
-def load_workload(config: RunConfig, tokenizer: Tokenizer | None, vocab_size: int) -> Workload:
+def load_workload(
+    config: RunConfig, tokenizer: Tokenizer | None, vocab_size: int, eyes: Eyes | None = None
+) -> Workload:
     """Read and tokenize the run's input, or raise an InputError that says where it is faulty."""
     if tokenizer is None:
         tokenizer = stand_in_tokenizer(config)
     source = load_source(config)
     for omission in source.omissions():
         logging.getLogger(__name__).warning("%s: %s", source.name, omission)
-    return Workload(config, source, tokenizer, vocab_size)
+    return Workload(config, source, tokenizer, vocab_size, eyes)

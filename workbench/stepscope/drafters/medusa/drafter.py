@@ -15,7 +15,6 @@ from stepscope.medusa_choices import Choice
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
 from stepscope.sizing import CachePlan
-from stepscope_kernels.reference.layers import normalise
 
 
 class _Candidates(NamedTuple):
@@ -39,7 +38,12 @@ class MedusaDrafter(Drafter):
     ) -> None:
         """A GPU's libraries choose their kernels by size, and load each when it is first used."""
         self._target = target
-        hidden = target.embedding[:1]
+        if self._heads.projection is not None:
+            self._projection = self._heads.projection
+        else:
+            self._projection = target.head()
+            self.weight_bytes += self._projection.nbytes if target.copies_head else 0
+        hidden = target.zeros(1, target.shape.hidden_size)
         for rows in _rehearsed_batches(cache.max_batch) if hidden.is_cuda else [1]:
             self._draft(hidden, [0] * rows)
 
@@ -57,8 +61,8 @@ class MedusaDrafter(Drafter):
                 self._candidates[sequence] = _Candidates(len(sequence.tokens), tokens)
 
     def _draft(self, hidden: Tensor, rows: list[int]) -> list[list[int]]:
-        states = normalise(hidden[rows], self._target.norm)
-        return self._heads.candidates(states, self._target.head, self._width).flatten(1).tolist()
+        states = self._target.head_inputs(hidden[rows])
+        return self._heads.candidates(states, self._projection, self._width).flatten(1).tolist()
 
     def _layout(self, drafts: int, depth: int) -> Layout:
         if (drafts, depth) not in self._layouts:

@@ -1,0 +1,89 @@
+"""The families beyond Llama's on the GPU's path.
+
+Without a GPU, Triton's interpreter runs the kernels, and steps are padded as graphs pad them.
+"""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from engine_runs import (
+    CIRCUMSTANCES,
+    GENERATING,
+    assert_follows_transformers,
+    assert_scores_like_transformers,
+    expected_logits,
+    random_prompts,
+    run_engine,
+)
+from stepscope.engine.forward import Forward
+from stepscope.engine.path import ExecutionPath
+from stepscope_kernels.operations import triton_operations
+from tiny_models import save_tiny_model
+from tiny_vision import FAMILIES, save_picture, save_vision_model, seen_logits
+
+OWN = ["mamba", "mamba2", "bamba", "recurrent_gemma", "mixtral", "qwen3_moe", *FAMILIES]
+BORROWED = ["gpt2", "gemma3_text", "phi3", "olmo2"]
+
+
+class NothingFromTheHost(TorchDispatchMode):
+    """Refuses what a CUDA graph cannot hold: reading a value back, or making a tensor of one."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        assert name not in ("_local_scalar_dense", "nonzero", "lift_fresh", "_unique2"), name
+        return operator(*args, **kwargs or {})
+
+
+class PaddedForward(Forward):
+    def _padded(self, size):
+        alike = [each for each in self._sizes() if each[2:] == size[2:]]
+        return min(each for each in alike if each.tokens >= size.tokens)
+
+    def _execute(self, size):
+        with NothingFromTheHost():
+            self._compute(size)
+
+
+def saved(folder, family):
+    """The model, the settings that it needs, and its oracle."""
+    if family not in FAMILIES:
+        return save_tiny_model(folder, family), {}, expected_logits
+    picture = save_picture(folder / "picture.png", 84, 56)
+    return save_vision_model(folder, family), {"image": picture}, partial(seen_logits, [picture])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real thing runs below")
+@pytest.mark.parametrize(
+    "family", ["mamba", "bamba", "recurrent_gemma", "mixtral", "qwen2_5_vl", "gpt2"]
+)
+def test_padded_steps_in_the_interpreter(tmp_path, family):
+    model, settings, oracle = saved(tmp_path, family)
+    path = ExecutionPath(triton_operations(), "triton", graphs=True, overlap=True)
+    with (
+        mock.patch("engine_runs.choose_path", return_value=path),
+        mock.patch("stepscope.engine.graphs.GraphedForward", PaddedForward),
+    ):
+        prompts, lengths = random_prompts(3, 1, 2), {"max_tokens": 2, "max_length": 12}
+        facts = run_engine(model, prompts, max_batch=4, **GENERATING | lengths | settings)
+    assert facts.setup.graphs != facts.setup.borrowed
+    assert_follows_transformers(model, facts, oracle)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", OWN + BORROWED)
+def test_float32_follows_transformers(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # a tower's first convolution
+    model, settings, oracle = saved(tmp_path, family)
+    settings |= {"device": "cuda", "dtype": "float32"}
+    scored = run_engine(model, random_prompts(150, 3, 70), prefill_only=True, **settings)
+    assert_scores_like_transformers(model, scored, oracle)
+    for circumstance in CIRCUMSTANCES.values():
+        prompts = random_prompts(23, 1, 40, 2, 17)
+        facts = run_engine(model, prompts, **GENERATING | circumstance | settings)
+        assert facts.setup.attention == "triton" and facts.setup.graphs == (family in OWN)
+        assert not any(step.compiled for step in facts.steps)
+        assert_follows_transformers(model, facts, oracle)

@@ -1,0 +1,87 @@
+"""Decoders that run on transformers' own classes: real ones, and those that must be refused."""
+
+import pytest
+from transformers import AutoConfig
+
+from edited_models import edit_config, edit_tensors
+from engine_runs import (
+    GENERATING,
+    assert_follows_transformers,
+    assert_scores_like_transformers,
+    run_engine,
+    transformers_model,
+)
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.models.shape import find_shape
+from tiny_models import TINY, save_tiny_model
+
+PROMPTS = ["The capital of France is", "A list of colours: red, green, blue, yellow, and then", "1"]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "EleutherAI/pythia-14m"])
+def test_a_real_checkpoint(model):
+    pressed = {"step_tokens": 8, "kv_tokens": 24, "block_size": 4, "max_tokens": 8}
+    facts = run_engine(model, PROMPTS, **GENERATING | pressed)
+    assert facts.setup.borrowed and facts.count("evicted")
+    assert_follows_transformers(model, facts)
+
+    weight_bytes = 4 * transformers_model(model).num_parameters()
+    assert facts.setup.weight_bytes == weight_bytes
+    estimate = find_shape(RunConfig(prompts="x", model=model), download=False)
+    assert estimate.weight_bytes("float32") == pytest.approx(weight_bytes, rel=0.02)
+    assert estimate.kv_bytes_per_token("float32") == facts.setup.kv_bytes_per_token
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("bert", {}, "encoder"),
+        ("vit", {}, "encoder"),
+        ("t5", {}, "encoder"),
+        ("gemma2", TINY, "soft-capped scores"),
+        ("gpt_oss", TINY, "attention sinks"),
+        ("bloom", {}, "does not take another attention"),
+        ("qwen3_next", {}, "linear_attention layers"),
+        ("deepseek_v3", {"num_hidden_layers": 1}, "differ in shape"),
+        ("gpt2", {"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "architectures"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_without_weights(tmp_path, family, changes, reason):
+    AutoConfig.for_model(family, **changes).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=reason):
+        run_engine(tmp_path, [[1, 2]])
+
+
+def test_remote_code_is_refused(tmp_path):
+    AutoConfig.for_model("gpt2").save_pretrained(tmp_path)
+    edit_config(tmp_path, model_type="mine", auto_map={"AutoModelForCausalLM": "mine.Model"})
+    with pytest.raises(InputError, match="remote code"):
+        run_engine(tmp_path, [[1, 2]])
+
+
+def test_a_missing_tensor_is_named_and_not_made_up(tmp_path):
+    edit_tensors(save_tiny_model(tmp_path, "olmo2"), {"model.norm.weight": None})
+    with pytest.raises(InputError, match=r"model\.norm\.weight"):
+        run_engine(tmp_path, [[1, 2]])
+
+
+def test_longrope_is_served_up_to_the_length_at_which_it_switches(tmp_path):
+    factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    rotary = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    save_tiny_model(tmp_path, "phi3", rope_parameters=rotary, original_max_position_embeddings=32)
+    facts = run_engine(tmp_path, [[7] * 32, [7] * 33], prefill_only=True)
+    assert "the model's limit is 32" in facts.ends[1].error
+    del facts.requests[1]
+    assert_scores_like_transformers(tmp_path, facts)
+
+
+def test_random_weights_repeat(tmp_path):
+    AutoConfig.for_model("olmo2", **TINY).save_pretrained(tmp_path)
+    first, second = (
+        run_engine(tmp_path, [[1, 2]], random_weights=True, dtype=dtype, **GENERATING).tokens(0)[0]
+        for dtype in ("float32", "float16")
+    )
+    assert first.logprob == pytest.approx(second.logprob, abs=0.02)

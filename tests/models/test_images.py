@@ -1,0 +1,124 @@
+from functools import cache, partial
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from engine_runs import (
+    CIRCUMSTANCES,
+    GENERATING,
+    assert_circumstance_arose,
+    assert_follows_transformers,
+    assert_scores_like_transformers,
+    run_engine,
+)
+from stepscope.errors import InputError
+from stepscope.workloads import images
+from stepscope.workloads.images import open_image
+from tiny_vision import FAMILIES, IMAGE, save_picture, save_vision_model, seen_logits
+
+PROMPTS = ["What is this?", "Hm", "Tell them apart."]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pictures")
+    return [save_picture(folder / "wide.png", 112, 56), save_picture(folder / "tall.png", 56, 84)]
+
+
+@pytest.mark.parametrize("circumstance", CIRCUMSTANCES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation(saved, pictures, family, circumstance):
+    model, settings = saved(family), GENERATING | CIRCUMSTANCES[circumstance]
+    if "kv_tokens" in settings:  # room for the prompts, and not for all that follows them
+        prompts = run_engine(model, PROMPTS, image=pictures, prefill_only=True).requests.values()
+        lengths = [len(request.prompt_token_ids) + 4 for request in prompts]
+        settings["kv_tokens"] = sum(lengths) + (max(lengths) + 8) * (circumstance == "paused")
+    facts = run_engine(model, PROMPTS, image=pictures, **settings)
+    assert_circumstance_arose(circumstance, facts)
+    assert_follows_transformers(model, facts, partial(seen_logits, pictures))
+
+    encoded = [image for record in facts.records for image in record.images]
+    assert [image.name for image in encoded] == ["wide.png", "tall.png"]
+    assert sum(image.tokens for image in encoded) == facts.requests[0].prompt_token_ids.count(IMAGE)
+    assert 0 < sum(image.encoder_ms for image in encoded) < facts.steps[0].device_ms
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("shown", [0, 1])
+def test_every_logit_of_a_raw_prompt(saved, pictures, family, shown):
+    prompts, given = ["Look", "here: <image>"][: 1 + shown], pictures[:shown]
+    facts = run_engine(saved(family), prompts, image=given, raw=True, prefill_only=True)
+    assert_scores_like_transformers(saved(family), facts, partial(seen_logits, given))
+
+
+def test_drafts_keep_the_shifted_positions(saved, pictures):
+    model = saved("qwen2_5_vl")
+    facts = run_engine(model, PROMPTS, image=pictures, speculate="lookahead", **GENERATING)
+    assert any(step.drafted_tokens for step in facts.steps)
+    assert_follows_transformers(model, facts, partial(seen_logits, pictures))
+
+
+def test_only_the_same_image_shares_a_prefix(saved, tmp_path):
+    model, warm = saved("qwen2_5_vl"), {"prefix_cache": True, "warm_prefix": True, "block_size": 4}
+
+    def reused_tokens(seed):
+        picture = save_picture(tmp_path / "same-name.png", 112, 112, seed)
+        facts = run_engine(model, PROMPTS[:1], image=picture, **warm, **GENERATING)
+        assert_follows_transformers(model, facts, partial(seen_logits, [picture]))
+        return next(event.tokens for event in facts.events if event.kind == "admitted")
+
+    reused_tokens(seed=1)
+    assert reused_tokens(seed=1) > 7 + 16
+    assert reused_tokens(seed=2) == 4  # of the 7 tokens before the image
+
+
+def test_a_chat_keeps_its_text_and_its_image_through_turns(saved, pictures):
+    request = {"prompt": "one", "later_turns": ["two"]}
+    facts = run_engine(saved("llava"), requests=[request], turns=2, image=pictures[0], max_tokens=2)
+    first, second = (facts.requests[turn].prompt_token_ids for turn in (0, 1))
+    assert len(first) == len("_[user]|one[assistant]") + 9
+    assert second[: len(first)] == first and second.count(IMAGE) == 9
+
+
+def test_a_model_without_eyes_and_a_miscount_are_refused(saved, tiny_model, pictures):
+    with pytest.raises(InputError, match="takes no images"):
+        run_engine(tiny_model, ["hello"], image=pictures)
+    with pytest.raises(InputError, match="marks 1 place"):
+        run_engine(saved("llava"), ["<image> and the other"], image=pictures)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "gif"])
+def test_a_truncated_file_is_named(tmp_path, suffix):
+    path = save_picture(tmp_path / f"cut.{suffix}", 64, 64)
+    path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(InputError, match=f"cut.{suffix}"):
+        open_image(str(path))
+
+
+def test_what_is_no_image_or_too_large_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "text.png").write_text("hello")
+    Image.new("1", (9000, 8000)).save(tmp_path / "huge.png")
+    causes = {"text.png": "not an image", "huge.png": "too large", "none.png": "No such file"}
+    for name, cause in causes.items():
+        with pytest.raises(InputError, match=cause):
+            open_image(str(tmp_path / name))
+    monkeypatch.setattr(images, "MOST_BYTES", 4)
+    with pytest.raises(InputError, match="too large"):
+        open_image(str(tmp_path / "text.png"))
+
+
+def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path):
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.new("RGB", (4, 2)).save(tmp_path / "phone.jpg", exif=turned)
+    Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "clear.png")
+    Image.fromarray(np.full((2, 2), 257 * 100, np.uint16)).save(tmp_path / "deep.png")
+    assert open_image(str(tmp_path / "phone.jpg")).size == (2, 4)
+    assert open_image(str(tmp_path / "clear.png")).getpixel((0, 0)) == (255, 255, 255)
+    assert open_image(str(tmp_path / "deep.png")).getpixel((0, 0)) == (100, 100, 100)

@@ -1,0 +1,92 @@
+"""Tiny random vision models, pictures for them, and what transformers makes of both."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
+from transformers.models.llava_next.image_processing_pil_llava_next import (
+    LlavaNextImageProcessorPil,
+)
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from tiny_models import TINY, byte_tokenizer, redrawn
+
+IMAGE = 258
+TEXT = TINY | {"vocab_size": 260}
+# Like the published ones, it reads a message as a list of parts.
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}[{{ message.role }}]"
+    "{% for part in message.content %}{{ '<image>|' if part.type == 'image' else part.text }}"
+    "{% endfor %}{% endfor %}[assistant]"
+)
+CLIP = {
+    "model_type": "clip_vision_model",
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 24,
+    "patch_size": 8,
+}
+SQUARE = {"size": {"shortest_edge": 24}, "crop_size": {"height": 24, "width": 24}}
+PINPOINTS = {"image_grid_pinpoints": [[24, 48], [48, 24]]}
+LLAVA = {
+    "text_config": TEXT | {"model_type": "llama"},
+    "vision_config": CLIP,
+    "image_token_index": IMAGE,
+}
+QWEN = {
+    "text_config": {key: value for key, value in TEXT.items() if key != "head_dim"}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 3, 3]}},
+    "vision_config": {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    | {"out_hidden_size": 96, "fullatt_block_indexes": [1]},
+    "image_token_id": IMAGE,
+    "video_token_id": 259,
+}
+FAMILIES = {
+    "llava": (LLAVA, CLIPImageProcessorPil(**SQUARE)),
+    "llava_next": (LLAVA | PINPOINTS, LlavaNextImageProcessorPil(**SQUARE, **PINPOINTS)),
+    "qwen2_5_vl": (QWEN, Qwen2VLImageProcessorPil()),
+}
+
+
+def save_vision_model(folder, family):
+    torch.manual_seed(0)
+    config, processor = FAMILIES[family]
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **config))
+    redrawn(model).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_picture(path, width, height, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    Image.fromarray(pixels).save(path)
+    return path
+
+
+@cache
+def _transformers_parts(model):
+    processor = AutoImageProcessor.from_pretrained(model, backend="pil")
+    return AutoModelForImageTextToText.from_pretrained(model).eval(), processor
+
+
+@torch.no_grad()
+def seen_logits(pictures, model, tokens):
+    """transformers' uncached forward pass. It fails if the image tokens are not as many as its."""
+    modules, processor = _transformers_parts(model)
+    ids, inputs = torch.tensor([tokens]), {}
+    if pictures:
+        inputs = dict(processor([Image.open(path) for path in pictures], return_tensors="pt"))
+    if "image_grid_thw" in inputs:
+        inputs["mm_token_type_ids"] = (ids == IMAGE).int()
+    modules.model.rope_deltas = None
+    return modules(ids, use_cache=False, **inputs).logits[0]

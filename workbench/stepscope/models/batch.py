@@ -1,0 +1,62 @@
+"""Everything that a model is told about one step."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from stepscope.models.memory import Memory
+from stepscope_kernels.inputs import StepLayout
+from stepscope_kernels.operations import Operations
+
+
+class ImageRows(NamedTuple):
+    """What images change in a step, for each of its tokens."""
+
+    embeddings: Tensor
+    is_image: Tensor
+    """[tokens, 1]: nonzero where `embeddings` stand in for the token's own."""
+    shifts: Tensor
+    """int32 [tokens, 3]: from the token's position to its time, height and width."""
+    axes: Tensor | None
+    """Which of the three each column of the rotary table follows, if the model tells them apart."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    ops: Operations
+    tokens: Tensor
+    """int32 [rows, max_length]: every request's tokens so far."""
+    layout: StepLayout
+    memory: Memory
+    rotary: Tensor
+    """Indexed by the layout's positions."""
+    images: ImageRows | None = None
+
+    def token_ids(self, vocab_size: int) -> Tensor:
+        """The step's tokens, with 0 for padding. Like any embedding, it fills in the layout."""
+        ids = torch.empty(len(self.layout.slots), 1, device=self.tokens.device)
+        self.ops.embed(self.tokens, _numbers(vocab_size, ids.device), self.layout, ids)
+        return ids.flatten().long()
+
+    def with_images(self, hidden: Tensor) -> Self:
+        """Put images in place of their tokens' embeddings; return the batch that layers see."""
+        if self.images is None:
+            return self
+        embeddings, is_image, shifts, axes = self.images
+        torch.where(is_image != 0, embeddings, hidden, out=hidden)
+        if axes is None:
+            return self
+        # Each token gets a row of its own in a new table.
+        positions = self.layout.positions
+        rotary = self.rotary.gather(0, (positions[:, None] + shifts).long().index_select(1, axes))
+        rows = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
+        return replace(self, rotary=rotary, layout=replace(self.layout, positions=rows))
+
+
+@cache
+def _numbers(count: int, device: torch.device) -> Tensor:
+    """An embedding table that gives each token its own id."""
+    return torch.arange(count, dtype=torch.float32, device=device)[:, None]

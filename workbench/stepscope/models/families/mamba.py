@@ -1,0 +1,45 @@
+"""Mamba and Mamba 2, which have no attention and no MLP."""
+
+from math import ceil, inf
+
+from stepscope.models.architecture import ModelShape
+from stepscope.models.families.stated import UNBOUNDED_POSITIONS, Stated
+from stepscope.models.parts import Mamba2Part, MambaPart, Part
+
+
+def describe(config: Stated) -> ModelShape:
+    return ModelShape(
+        family=config.family,
+        vocab_size=config.size("vocab_size"),
+        max_positions=UNBOUNDED_POSITIONS,
+        hidden_size=config.size("hidden_size"),
+        layers=tuple((_mixer(config, layer),) for layer in config.layers),
+        tied_embeddings=config.flag("tie_word_embeddings", config.family == "mamba"),
+        embedding="backbone.embeddings",
+        final_norm="backbone.norm_f",
+        norm_eps=config.get("layer_norm_epsilon", 1e-5),
+        float32_residual=config.flag("residual_in_fp32", True),
+    )
+
+
+def step_limits(config: Stated) -> tuple[float, float]:
+    limits = config.items_of("time_step_limit") or [0.0, inf]
+    return limits[0], limits[-1]
+
+
+def _mixer(config: Stated, layer: int) -> Part:
+    hidden = config.size("hidden_size")
+    shared = (
+        f"backbone.layers.{layer}.mixer",
+        f"backbone.layers.{layer}.norm",
+        config.size("expand", 2) * hidden,
+        config.size("state_size"),
+        config.size("conv_kernel", 4),
+        config.flag("use_conv_bias", True),
+        config.flag("use_bias"),
+    )
+    if config.family == "mamba2":
+        heads = config.size("num_heads")
+        return Mamba2Part(*shared, heads, config.size("n_groups", 8, heads), step_limits(config))
+    automatic = config.get("time_step_rank", "auto") == "auto"
+    return MambaPart(*shared, ceil(hidden / 16) if automatic else config.size("time_step_rank"))

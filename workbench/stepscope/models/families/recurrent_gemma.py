@@ -1,0 +1,43 @@
+"""RecurrentGemma: linear recurrences, with sliding attention in every few layers."""
+
+from dataclasses import replace
+
+from stepscope.models.architecture import ModelShape
+from stepscope.models.families import llama
+from stepscope.models.families.stated import UNBOUNDED_POSITIONS, Stated
+from stepscope.models.parts import LruPart, MlpPart, Part
+
+USUAL_BLOCKS = ["recurrent", "recurrent", "attention"]
+
+
+def describe(config: Stated) -> ModelShape:
+    return ModelShape(
+        family=config.family,
+        vocab_size=config.size("vocab_size"),
+        max_positions=UNBOUNDED_POSITIONS,
+        hidden_size=config.size("hidden_size"),
+        layers=tuple((_mixer(config, layer), _mlp(config, layer)) for layer in config.layers),
+        tied_embeddings=config.flag("tie_word_embeddings", True),
+        final_norm="model.final_norm",
+        norm_eps=config.get("rms_norm_eps", 1e-6),
+        norm_offset=1.0,
+        scales_embeddings=True,
+        logit_cap=config.get("logits_soft_cap", 30.0),
+    )
+
+
+def _mixer(config: Stated, layer: int) -> Part:
+    module, norm = (f"model.layers.{layer}.temporal_{name}" for name in ("block", "pre_norm"))
+    blocks = config.items_of("block_types") or USUAL_BLOCKS
+    if blocks[layer % len(blocks)] == "recurrent":
+        width = config.size("lru_width", config.size("hidden_size"))
+        heads = config.size("num_attention_heads")
+        return LruPart(module, norm, width, heads, config.size("conv1d_width", 4))
+    window = config.size("attention_window_size", 2048)
+    attention = llama.attention(config, layer)
+    return replace(attention, module=module, norm=norm, window=window, output_bias=True)
+
+
+def _mlp(config: Stated, layer: int) -> Part:
+    name, width = f"model.layers.{layer}", config.size("intermediate_size") // 2
+    return MlpPart(f"{name}.mlp_block", f"{name}.channel_pre_norm", width, bias=True, gelu=True)

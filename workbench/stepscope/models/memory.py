@@ -1,0 +1,62 @@
+"""What a model keeps on the device for a run's requests."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepscope.models.architecture import ModelShape
+from stepscope.models.share import Share
+from stepscope_kernels.inputs import LayerCache
+
+
+class Room(NamedTuple):
+    tokens: int
+    """In the KV cache."""
+    requests: int
+    """Each has a slot of recurrent state."""
+    max_length: int
+
+
+class LayerState(NamedTuple):
+    """As StateShape, with a leading axis of slots."""
+
+    history: Tensor
+    hidden: Tensor
+
+
+@dataclass
+class Memory:
+    kv: Tensor
+    """[attention layers, 2, kv_heads, slots, head_size]"""
+    states: list[LayerState]
+    expert_tokens: Tensor
+    """int64 [layers with experts, experts]: the tokens sent to each in the last step."""
+    rotary: Tensor
+
+    def __post_init__(self) -> None:
+        self.caches = [LayerCache(keys, values) for keys, values in self.kv]
+
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        """Copy cache entries. All are read before any is written."""
+        self.kv[:, :, :, targets] = self.kv[:, :, :, sources]
+
+
+def allocate(
+    shape: ModelShape, share: Share, room: Room, rotary: Tensor, dtype: torch.dtype
+) -> Memory:
+    """On the device of `rotary`. Zeros, as a CPU's untouched pages would not be measured."""
+    layers, experts = shape.attention(share), shape.experts
+    heads, size = (layers[0].kv_heads // share.tp, layers[0].head_size) if layers else (0, 0)
+    with rotary.device:
+        kv = torch.zeros(len(layers), 2, heads, room.tokens, size, dtype=dtype)
+        states = [
+            LayerState(
+                torch.zeros(room.requests, *history, dtype=dtype),
+                torch.zeros(room.requests, *hidden),
+            )
+            for history, hidden in shape.states
+        ]
+        counts = torch.zeros(len(experts), experts[0].experts if experts else 0, dtype=torch.int64)
+    return Memory(kv, states, counts, rotary)

@@ -1,0 +1,138 @@
+"""Can transformers' own class be served? A forward pass without weights shows what it needs."""
+
+import copy
+import inspect
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+)
+
+from stepscope.errors import InputError
+from stepscope.models.architecture import ModelShape
+from stepscope.models.families.stated import Stated
+from stepscope.models.parts import AttentionPart
+from stepscope.models.plug import ATTENTION
+from stepscope.models.pretrained import one_line, quiet
+from stepscope.models.support import HEAD_SIZES, refuse
+
+TOKENS = 3
+# The arguments of a layer's attention that we honour, or that change no result.
+UNDERSTOOD = {
+    *("scaling", "sliding_window", "dropout", "is_causal", "deterministic", "use_cache"),
+    *("position_ids", "cache_position", "position_embeddings", "layer_type", "return_dict"),
+}
+LACKED = {
+    "softcap": "soft-capped scores",
+    "s_aux": "attention sinks",
+    "attention_mask": "a mask or bias of its own",
+}
+
+
+def probe_shape(model: str, config: PreTrainedConfig) -> ModelShape:
+    text = config.get_text_config()
+    stated = Stated(text.to_dict())
+    stated |= {new: stated.get(old) for new, old in text.attribute_map.items() if old in stated}
+    probe = _Probe(model, config.model_type, stated)
+    probe.check_config(config)
+    try:
+        with quiet(), torch.device("meta"), torch.no_grad():
+            modules = probe.run(config)
+    except InputError:
+        raise
+    except Exception as error:  # any family's code may stumble, in any way
+        probe.cannot(f"it does not run on another attention ({one_line(error)})")
+    head = modules.get_output_embeddings().weight
+    return ModelShape(
+        family=config.model_type,
+        vocab_size=len(head),
+        max_positions=stated.max_positions,
+        hidden_size=probe.hidden_size,
+        layers=tuple((part,) for part in probe.parts),
+        tied_embeddings=head is modules.get_input_embeddings().weight,
+        borrowed=True,
+        borrowed_parameters=modules.num_parameters(),
+    )
+
+
+class _Probe:
+    def __init__(self, model: str, family: str, stated: Stated) -> None:
+        self._model, self._family, self._stated = model, family, stated
+        self.parts: list[AttentionPart] = []
+
+    def cannot(self, reason: str) -> NoReturn:
+        raise InputError(
+            f"{self._model} ({self._family}) cannot be served: {reason}. "
+            "Use a decoder with plain causal attention, or a family with a file of Stepscope's."
+        ) from None
+
+    def check_config(self, config: PreTrainedConfig) -> None:
+        stated = self._stated
+        if config.is_encoder_decoder or stated.get("add_cross_attention"):
+            self.cannot("it is an encoder with a decoder")
+        if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not stated.get("is_decoder"):
+            self.cannot("it is an encoder")
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            self.cannot("it is an encoder, or some other model that predicts no next token")
+        generating = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+        for name in config.architectures or ():
+            if name != generating and not name.endswith("ForConditionalGeneration"):
+                self.cannot(f"its architectures name {name}, and only {generating} generates")
+        for kind in stated.items_of("layer_types"):
+            if kind not in ("full_attention", "sliding_attention"):
+                self.cannot(f"it has {kind} layers")
+        for name in filter(stated.get, ("use_bidirectional_attention", "num_kv_shared_layers")):
+            refuse(self._model, name, stated[name])
+
+    def run(self, config: PreTrainedConfig) -> Any:
+        modules = AutoModelForCausalLM.from_config(
+            _without_data_dependence(config), attn_implementation="eager"
+        ).eval()
+        body = modules.get_decoder()
+        if not modules._supports_attention_backend:
+            self.cannot("its class does not take another attention")
+        if any(isinstance(module, nn.Conv1d) for module in body.modules()):
+            self.cannot("it keeps a state beside its attention")
+        if "position_ids" not in inspect.signature(body.forward).parameters:
+            self.cannot("it cannot be told its tokens' positions")
+        modules.set_attn_implementation(ATTENTION)
+        modules.set_experts_implementation("batched_mm")
+        ids = torch.zeros(1, TOKENS, dtype=torch.int64)
+        output = body(input_ids=ids, position_ids=ids, use_cache=False, attend=self._attend)
+        self.hidden_size = output.last_hidden_state.shape[-1]
+        if len(self.parts) != len(self._stated.layers):
+            self.cannot("it does not attend once in each layer")
+        if len({(part.kv_heads, part.head_size) for part in self.parts}) > 1:
+            self.cannot("its layers differ in the shape of their keys")
+        return modules
+
+    def _attend(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        (_, heads, _, head_size), kv_heads = query.shape, key.shape[1]
+        if not options.get("is_causal", getattr(module, "is_causal", True)):
+            self.cannot("it is an encoder, whose tokens see later ones")
+        for name, given in options.items():
+            if given is not None and given is not False and name not in UNDERSTOOD:
+                self.cannot(f"its attention needs {LACKED.get(name, name)}")
+        if value.shape != key.shape or key.shape[2] != TOKENS:
+            self.cannot("its values and keys differ in shape")
+        if head_size not in HEAD_SIZES or heads % kv_heads:
+            self.cannot(f"it has {heads} heads of {head_size} over {kv_heads} for keys")
+        window = options.get("sliding_window", self._stated.window(len(self.parts)))
+        self.parts.append(AttentionPart("", "", heads, kv_heads, head_size, window or None))
+        return query.transpose(1, 2)
+
+
+def _without_data_dependence(config: PreTrainedConfig) -> PreTrainedConfig:
+    """These rotary kinds look at the positions, which a pass without weights does not have."""
+    config = copy.deepcopy(config)
+    rotary = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rotary.get("rope_type") in ("longrope", "dynamic"):
+        rotary["rope_type"] = "default"
+    return config

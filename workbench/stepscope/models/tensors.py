@@ -1,0 +1,85 @@
+"""Where weights come from: safetensors files, or random numbers."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from stepscope.errors import InputError
+from stepscope.models.share import Piece, Weight
+
+RANDOM_WEIGHT_STD = 0.02
+
+
+class Tensors(ABC):
+    @abstractmethod
+    def fill(self, piece: Piece, out: Tensor) -> None: ...
+
+    def load(self, weight: Weight, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Allocated once, where it will stay."""
+        dtype = torch.float32 if weight.float32 else dtype
+        out = torch.empty(weight.shape, device=device, dtype=dtype)
+        stacks = [("", out)] if weight.experts is None else zip(weight.experts, out, strict=True)
+        for expert, stack in stacks:
+            parts = stack.split([piece.taken[0] for piece in weight.pieces])
+            for piece, part in zip(weight.pieces, parts, strict=True):
+                self.fill(piece._replace(name=piece.name.format(expert)), part)
+        return out
+
+
+class RandomTensors(Tensors):
+    """Seeded by name: on one kind of device, every run and every split has the same weights."""
+
+    def fill(self, piece: Piece, out: Tensor) -> None:
+        generator = torch.Generator(out.device).manual_seed(zlib.crc32(piece.name.encode()))
+        mean = float("norm" in piece.name and piece.name.endswith("weight"))
+        drawn = out if piece.taken == piece.shape else out.new_empty(piece.shape)
+        drawn.normal_(mean, RANDOM_WEIGHT_STD, generator=generator)
+        out.copy_(drawn[piece.cut])
+
+
+class StoredTensors(Tensors):
+    def __init__(self, model: str, holders: dict[str, tuple[Any, str]]) -> None:
+        self._model, self._holders = model, holders
+        self.names = holders.keys()
+
+    def fill(self, piece: Piece, out: Tensor) -> None:
+        """Only the piece's cut is read from the disk."""
+        if piece.name not in self._holders:
+            raise InputError(f"{self._model} lacks the tensor {piece.name}. Fetch it again.")
+        file, stored_name = self._holders[piece.name]
+        stored = file.get_slice(stored_name)
+        shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
+        if shape != piece.shape or dtype not in ("F64", "F32", "F16", "BF16"):
+            raise InputError(
+                f"{self._model} has {piece.name} as {dtype} {list(shape)}, but its config calls "
+                f"for unquantised {list(piece.shape)}. Use one that matches."
+            )
+        out.copy_(stored[piece.cut or slice(None)])
+
+    def differ(self, one: str, other: str) -> bool:
+        if not {one, other} <= self.names:
+            return False
+        held = (self._holders[name] for name in (one, other))
+        return not torch.equal(*(file.get_tensor(name) for file, name in held))
+
+
+@contextmanager
+def open_tensors(
+    model: str, files: list[Path], rename: Callable[[str], str] = str
+) -> Iterator[StoredTensors]:
+    with ExitStack() as stack:
+        holders = {}
+        for path in files:
+            try:
+                file = stack.enter_context(safe_open(path, "pt"))
+            except SafetensorError as error:
+                raise InputError(f"{path} is damaged ({error}). Fetch it again.") from None
+            holders |= {rename(name): (file, name) for name in file.keys()}  # noqa: SIM118
+        yield StoredTensors(model, holders)

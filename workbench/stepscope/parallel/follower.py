@@ -1,0 +1,125 @@
+"""Every rank but 0: it holds a share of the weights and of the cache, and follows orders."""
+
+import gc
+import socket
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Event
+
+import torch
+import torch.distributed as dist
+
+from stepscope.config import RunConfig
+from stepscope.engine.path import choose_path
+from stepscope.engine.profiling import label, start_profile
+from stepscope.errors import InputError
+from stepscope.models.batch import Batch
+from stepscope.models.checkpoint import open_checkpoint
+from stepscope.models.decoder import BlockDecoder
+from stepscope.models.memory import Room
+from stepscope.models.share import Share
+from stepscope.models.weights import load_blocks, weight_files
+from stepscope.parallel.messages import Status, StepSizes, step_report, unpack
+from stepscope.parallel.stage import Stage
+from stepscope.parallel.world import Order, World
+
+
+class Follower:
+    """Has a method for each Order, of the same name."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._device = world, world.device
+        self._loader = ThreadPoolExecutor(1)
+        self._loading: Future[BlockDecoder] | None = None
+        self._abandoned = Event()
+        self._step, self._step_label = 0, ExitStack()
+        """For a trace. A step lasts from its forward pass to its report."""
+
+    @torch.inference_mode()
+    def follow(self) -> None:
+        while (message := self._world.next_order())[0] != Order.LEAVE:
+            order, numbers = message
+            getattr(self, f"_{order.name.lower()}")(*numbers)
+        self._abandoned.set()
+
+    def _load(self, keep_weights: int) -> None:
+        """In a thread, so that rank 0 can tell a long download from a hang."""
+        self._config = config = RunConfig.parse(self._world.receive_json(0))
+        if not keep_weights:
+            self._abandoned = Event()
+            self._loading = self._loader.submit(self._load_share, config, self._abandoned)
+
+    def _load_share(self, config: RunConfig, abandoned: Event) -> BlockDecoder:
+        def progress(_: float) -> None:
+            if abandoned.is_set():
+                raise InputError("Rank 0 gave the load up.")
+
+        checkpoint = open_checkpoint(config)
+        files = weight_files(checkpoint, config.random_weights, progress)
+        share = Share(config.tp, config.pp, config.ep, self._world.rank)
+        dtype = getattr(torch, str(config.dtype))
+        return load_blocks(checkpoint, files, self._device.torch, dtype, progress, share)
+
+    def _status(self) -> None:
+        loading = bool(self._loading and not self._loading.done())
+        error = self._loading.exception() if self._loading and not loading else None
+        free_bytes, name = self._device.memory()[1], str(self._device.torch)
+        status = Status(name, socket.gethostname(), free_bytes, loading, error and str(error))
+        self._world.send_json(status, 0)
+
+    def _release(self, weights_too: int) -> None:
+        vars(self).pop("_memory", None)
+        if weights_too:
+            self._abandoned.set()
+            self._loading = None
+            vars(self).pop("_stage", None)
+        gc.collect()
+        self._device.activate()
+
+    def _allocate(self, *room: int) -> None:
+        assert self._loading
+        self._stage = Stage(self._world, self._loading.result(), self._config.sp)
+        self._memory = self._stage.decoder.allocate(Room(*room))
+        self._ops = choose_path(self._config, self._device).ops
+
+    def _forward(self, *numbers: int) -> None:
+        self._step_label.enter_context(label(f"step {self._step}"))
+        sizes, decoder = StepSizes(*numbers), self._stage.decoder
+        dist.broadcast(packed := sizes.empty(decoder.device), 0)
+        ids, layout = unpack(packed, sizes)
+        self._memory.expert_tokens.zero_()
+        batch = Batch(self._ops, ids, layout, self._memory, self._memory.rotary)
+        with label("forward"):
+            self._stage.forward(batch, ids, decoder.zeros(len(ids), decoder.shape.hidden_size))
+
+    def _logits(self, rows: int) -> None:
+        decoder = self._stage.decoder
+        if not decoder.share.stage:
+            self._stage.logits(self._ops, decoder.zeros(rows, decoder.shape.hidden_size))
+
+    def _head(self) -> None:
+        if not self._stage.decoder.share.stage:
+            self._stage.join_vocabulary(self._stage.decoder.head())
+
+    def _move(self, count: int) -> None:
+        dist.broadcast(
+            slots := torch.empty(2, count, dtype=torch.int32, device=self._device.torch), 0
+        )
+        self._memory.move(*slots)
+
+    def _report(self) -> None:
+        self._step_label.close()
+        self._step += 1
+        self._world.gather(step_report(self._world, self._stage, self._memory))
+
+    def _start_trace(self, first_step: int) -> None:
+        self._profile, self._step = start_profile(self._device), first_step
+
+    def _send_trace(self) -> None:
+        self._profile.stop()
+        with TemporaryDirectory() as folder:
+            path = Path(folder, "trace.gz")
+            self._profile.export_chrome_trace(str(path))
+            self._world.send(path.read_bytes(), 0)

@@ -1,0 +1,154 @@
+"""Rank 0's side: to the engine a sharded model is a Decoder like any other."""
+
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepscope.config import RunConfig
+from stepscope.engine.peers import Peers
+from stepscope.engine.step import LaunchedStep
+from stepscope.errors import InputError, RunError
+from stepscope.models.batch import Batch
+from stepscope.models.decoder import BlockDecoder, Decoder
+from stepscope.models.memory import Memory, Room
+from stepscope.parallel.messages import Status, StepSizes, pack, step_report
+from stepscope.parallel.stage import Stage
+from stepscope.parallel.world import Order, World, patience
+from stepscope_kernels.operations import Operations
+from stepscope_storage.rows import RankRow
+
+LOADING_POLL_S = 0.05
+
+
+@contextmanager
+def ordered(world: World, order: Order, *numbers: int) -> Iterator[None]:
+    """The block is rank 0's part in the order. If it is cut short, the ranks are out of step."""
+    try:
+        world.order(order, *numbers)
+        yield
+    except BaseException as error:
+        fault = world.fault()
+        world.close()
+        if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
+            raise
+        seconds = patience().total_seconds()
+        raise RunError(
+            f"{fault} Run it again."
+            if fault
+            else f"A rank died, or did not answer in {seconds:.0f} s. Run it again; for steps that "
+            f"really take so long, raise STEPSCOPE_RANK_TIMEOUT_S. ({str(error)[:200]})"
+        ) from error
+
+
+def statuses(world: World) -> list[Status]:
+    with ordered(world, Order.STATUS):
+        others = [Status(*world.receive_json(rank)) for rank in range(1, world.size)]
+    device = world.device
+    return [
+        Status(str(device.torch), socket.gethostname(), device.memory()[1], False, None),
+        *others,
+    ]
+
+
+def release(world: World, weights_too: bool) -> None:
+    """Have the others let go of their caches."""
+    with ordered(world, Order.RELEASE, weights_too):
+        pass
+
+
+def announce(world: World, config: RunConfig, keep_weights: bool) -> None:
+    """Tell the others of a run. Unless they keep their weights, they begin to load."""
+    settings = config.model_dump(mode="json", exclude={"requests", "workload", "served", "private"})
+    with ordered(world, Order.LOAD, keep_weights):
+        for rank in range(1, world.size):
+            world.send_json(settings | {"prompts": ["unused"]}, rank)
+
+
+def await_loads(world: World, waiting: Callable[[], None]) -> None:
+    while True:
+        ranks = statuses(world)
+        for rank, status in enumerate(ranks):
+            if status.error is not None:
+                raise InputError(f"Rank {rank}, on {status.host}, could not load. {status.error}")
+        if not any(status.loading for status in ranks):
+            return
+        waiting()
+        time.sleep(LOADING_POLL_S)
+
+
+@dataclass
+class ShardedMemory(Memory):
+    world: World
+
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        with ordered(self.world, Order.MOVE, len(sources)):
+            dist.broadcast(torch.stack([sources, targets]), 0)
+        super().move(sources, targets)
+
+
+class ShardedDecoder(Decoder, Peers):
+    """For one run."""
+
+    def __init__(self, world: World, own: BlockDecoder, splits_tokens: bool) -> None:
+        self.shape, self.device, self.dtype = own.shape, own.device, own.dtype
+        self._world, self._own, self._splits_tokens = world, own, splits_tokens
+        self.copies_head = own.share.stage_ranks > 1
+        self._head: Tensor | None = None if self.copies_head else own.head()
+
+    def allocate(self, room: Room) -> Memory:
+        with ordered(self._world, Order.ALLOCATE, *room):
+            self._stage = Stage(self._world, self._own, self._splits_tokens)
+            own = self._own.allocate(room)
+        self._memory = ShardedMemory(own.kv, own.states, own.expert_tokens, own.rotary, self._world)
+        return self._memory
+
+    def forward(self, batch: Batch, hidden: Tensor) -> None:
+        ids = batch.token_ids(self.shape.vocab_size)
+        with ordered(self._world, Order.FORWARD, *StepSizes.of(batch.layout)):
+            dist.broadcast(pack(ids, batch.layout), 0)
+            self._stage.forward(batch, ids, hidden)
+
+    def logits(self, ops: Operations, hidden: Tensor, out: Tensor) -> None:
+        with ordered(self._world, Order.LOGITS, len(hidden)):
+            out.copy_(self._stage.logits(ops, hidden))
+
+    def head(self) -> Tensor:
+        """Medusa's heads draft on rank 0 alone, which then needs a whole copy."""
+        if self._head is None:
+            with ordered(self._world, Order.HEAD):
+                self._head = self._stage.join_vocabulary(self._own.head())
+        return self._head
+
+    def head_inputs(self, hidden: Tensor) -> Tensor:
+        return self._own.head_inputs(hidden)
+
+    def report(self, step: LaunchedStep | None) -> list[RankRow]:
+        with ordered(self._world, Order.REPORT):
+            reports = self._world.gather(step_report(self._world, self._stage, self._memory))
+        table = torch.stack(reports)
+        if step and step.expert_tokens is not None:
+            # A stage's ranks all count alike, and count nothing for another stage's layers.
+            step.expert_tokens.view(-1).copy_(table[:, 4:].amax(0))
+        return [
+            RankRow(rank, compute_ms, communication_ms, int(used), int(free))
+            for rank, (compute_ms, communication_ms, used, free) in enumerate(table[:, :4].tolist())
+        ]
+
+    def start_traces(self, first_step: int) -> None:
+        with ordered(self._world, Order.START_TRACE, first_step):
+            pass
+
+    def save_traces(self, beside: Path) -> None:
+        if not self._world.alive:
+            return
+        with ordered(self._world, Order.SEND_TRACE):
+            traces = [self._world.receive(rank) for rank in range(1, self._world.size)]
+        for rank, trace in enumerate(traces, 1):
+            beside.with_name(beside.name.replace(".", f".rank-{rank}.", 1)).write_bytes(trace)

@@ -1,0 +1,78 @@
+"""A step's inputs as one tensor, and what a rank says of itself."""
+
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepscope.models.memory import Memory
+from stepscope.parallel.stage import Stage
+from stepscope.parallel.world import World
+from stepscope_kernels.inputs import StepLayout
+
+
+class Status(NamedTuple):
+    device: str
+    host: str
+    free_bytes: int
+    loading: bool
+    error: str | None
+    """Why its last load failed."""
+
+
+class StepSizes(NamedTuple):
+    tokens: int
+    spans: int
+    table_width: int
+    node_width: int
+    block_size: int
+    single_tokens: int
+
+    @classmethod
+    def of(cls, layout: StepLayout) -> "StepSizes":
+        node_width = 0 if layout.nodes is None else layout.nodes.shape[1]
+        widths = layout.block_table.shape[1], node_width
+        return cls(
+            len(layout.slots), len(layout.spans), *widths, layout.block_size, layout.single_tokens
+        )
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the ids, positions, slots, spans, block table and nodes."""
+        per_span = [(self.spans, 4), (self.spans, self.table_width)]
+        return [*[(self.tokens,)] * 3, *per_span, (self.tokens, self.node_width)]
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty(sum(map(prod, self.shapes)), dtype=torch.int32, device=device)
+
+
+def pack(ids: Tensor, layout: StepLayout) -> Tensor:
+    """Only the spans' own rows of the block table travel, so the other ranks keep no tables."""
+    spans, table = layout.spans.clone(), layout.block_table[layout.spans[:, 0]]
+    spans[:, 0] = torch.arange(len(spans), device=spans.device)
+    parts = [ids, layout.positions, layout.slots, spans, table, layout.nodes]
+    return torch.cat([part.flatten().int() for part in parts if part is not None])
+
+
+def unpack(packed: Tensor, sizes: StepSizes) -> tuple[Tensor, StepLayout]:
+    parts = zip(packed.split([prod(shape) for shape in sizes.shapes]), sizes.shapes, strict=True)
+    # Copies, because Triton compiles a kernel anew for a pointer that is less aligned.
+    ids, positions, slots, spans, table, nodes = (part.view(shape).clone() for part, shape in parts)
+    layout = StepLayout(
+        spans=spans,
+        block_table=table,
+        block_size=sizes.block_size,
+        positions=positions,
+        slots=slots.long(),
+        last_tokens=slots.new_empty(0),
+        single_tokens=bool(sizes.single_tokens),
+        nodes=nodes if sizes.node_width else None,
+    )
+    return ids.long(), layout
+
+
+def step_report(world: World, stage: Stage, memory: Memory) -> Tensor:
+    """Times, bytes in use and free, and then the counts of the experts' tokens."""
+    readings = torch.tensor([*stage.take_times(), *world.device.memory()], dtype=torch.float64)
+    return torch.cat([readings, memory.expert_tokens.flatten().cpu()])

@@ -1,0 +1,106 @@
+"""The ranks that have joined torch.distributed, and the channel for rank 0's orders."""
+
+import json
+import os
+from datetime import timedelta
+from enum import IntEnum, auto
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepscope.engine.devices import Device
+
+ORDER_NUMBERS = 7
+UNTIL_ORDERED = timedelta(days=365)
+
+
+def patience() -> timedelta:
+    """How long a rank waits for another before it gives the run up."""
+    return timedelta(seconds=float(os.environ.get("STEPSCOPE_RANK_TIMEOUT_S", 60)))
+
+
+def shares_one_card() -> bool:
+    """For tests on a single GPU: NCCL refuses two ranks on one card, and gloo does not."""
+    return bool(os.environ.get("STEPSCOPE_TEST_SHARE_CARD"))
+
+
+class Order(IntEnum):
+    LOAD = auto()
+    STATUS = auto()
+    ALLOCATE = auto()
+    FORWARD = auto()
+    LOGITS = auto()
+    HEAD = auto()
+    MOVE = auto()
+    REPORT = auto()
+    START_TRACE = auto()
+    SEND_TRACE = auto()
+    RELEASE = auto()
+    LEAVE = auto()
+
+
+class World:
+    """Orders and answers go through gloo on the host, so they never wait for a device.
+
+    Nothing is pickled: what is not a tensor travels as JSON.
+    """
+
+    def __init__(self, device: Device, **rendezvous: Any) -> None:
+        """With no `rendezvous`, torchrun's environment says where the others are."""
+        device.activate()
+        backend = "nccl" if device.is_gpu and not shares_one_card() else "gloo"
+        dist.init_process_group(backend, timeout=patience(), **rendezvous)
+        self.device, self.rank, self.size = device, dist.get_rank(), dist.get_world_size()
+        self.alive = True
+        timeout = UNTIL_ORDERED if self.rank else patience()
+        self._host = dist.new_group(backend="gloo", timeout=timeout)
+        self._groups: dict[int, Any] = {}
+
+    def neighbours(self, count: int) -> Any:
+        """The group of this rank's run of `count` ranks. All ranks must ask together."""
+        if count not in self._groups:
+            self._groups[count], _ = dist.new_subgroups(count, timeout=patience())
+        return self._groups[count]
+
+    def order(self, order: Order, *numbers: int) -> None:
+        message = torch.tensor([order, len(numbers), *numbers, *[0] * ORDER_NUMBERS])
+        dist.broadcast(message[: 2 + ORDER_NUMBERS], 0, self._host)
+
+    def next_order(self) -> tuple[Order, list[int]]:
+        message = torch.empty(2 + ORDER_NUMBERS, dtype=torch.int64)
+        dist.broadcast(message, 0, self._host)
+        order, count, *numbers = message.tolist()
+        return Order(order), numbers[:count]
+
+    def gather(self, values: Tensor) -> list[Tensor]:
+        """Every rank's values, on rank 0. They are on the host, and alike in shape."""
+        gathered = [] if self.rank else [torch.empty_like(values) for _ in range(self.size)]
+        dist.gather(values, gathered or None, 0, self._host)
+        return gathered
+
+    def send(self, data: bytes, rank: int) -> None:
+        dist.send(torch.tensor([len(data)]), rank, self._host)
+        dist.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), rank, self._host)
+
+    def receive(self, rank: int) -> bytes:
+        dist.recv(size := torch.tensor([0]), rank, self._host)
+        dist.recv(data := torch.empty(int(size), dtype=torch.uint8), rank, self._host)
+        return data.numpy().tobytes()
+
+    def send_json(self, value: Any, rank: int) -> None:
+        self.send(json.dumps(value).encode(), rank)
+
+    def receive_json(self, rank: int) -> Any:
+        return json.loads(self.receive(rank))
+
+    def fault(self) -> str | None:
+        """Which rank ended and how, where that can be known."""
+        return None
+
+    def close(self) -> None:
+        """After a failure, nobody is told: the others find their connections closed."""
+        if self.alive:
+            self.alive = False
+            dist.destroy_process_group()
