@@ -79,7 +79,7 @@ def test_so_they_do_in_graphs_on_a_gpu(model, plain, drafter, schedule):
 
 def assert_record_adds_up(facts):
     events, setup = [], facts.setup
-    for row, spans, changes, tokens, drafts in facts.records:
+    for row, spans, changes, tokens, drafts, *_ in facts.records:
         events += [(row.step, *changes[at : at + 4]) for at in range(0, len(changes), 4)]
         rebuilt = BlockMap.replay(
             events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
