@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -15,9 +16,15 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports what is still frozen at exit as leaked
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    # Each full collection would otherwise walk all that torch, transformers and pandas hold.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

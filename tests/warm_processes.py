@@ -1,5 +1,6 @@
 """Real Stepscope processes that start at once: forks of one that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -61,6 +62,7 @@ def _begin(environment, prepare=None, *arguments):
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     Device._probe_bytes = 2**20  # measuring the bandwidth would take each of them a second
+    gc.freeze()  # a collection would copy every page that it shares with the template
     if prepare:
         prepare(*arguments)
 

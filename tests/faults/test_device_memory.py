@@ -97,6 +97,7 @@ def test_memory_does_not_grow_over_changing_models_and_settings(tiny_model, tmp_
         (tiny_model, {"speculate": "ngram"}),
     ]
     held = []
+    gc.unfreeze()
     gc.collect()
     with collector_paused():  # a run must give its memory back without a lucky collection
         for model, settings in islice(cycle(changes), runs):

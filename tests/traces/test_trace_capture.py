@@ -19,10 +19,12 @@ def profiled_run(**settings):
     return store.run(run.id), path, trace_summary(path)
 
 
-def test_of_2000_steps_five_are_captured_marked_and_left_out_of_speed_figures(tiny_model):
+def test_of_2000_steps_five_are_captured_marked_and_left_out_of_speed_figures(tiny_model, capfd):
+    capfd.readouterr()
     run, path, trace = profiled_run(
         model=tiny_model, device="cpu", prompts=["Hi"], max_tokens=2000, profile="1000:1005"
     )
+    assert capfd.readouterr() == ("", "")  # the profiler's library would chatter
     window = [1000, 1001, 1002, 1003, 1004]
     steps = open_store().reader(run.id).steps()
     assert len(steps) == 2000
