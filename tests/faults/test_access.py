@@ -1,0 +1,67 @@
+"""The token in a real browser, and code in a model's folder."""
+
+import json
+import re
+import shutil
+import socket
+
+import psutil
+import pytest
+
+from browser import STEPSCOPE, serving, visiting
+from recorded_runs import record_run
+from stepscope.cli import main
+
+OPENS_A_SOCKET = """() => new Promise(resolve => {
+    const socket = new WebSocket(`ws://${location.host}/_stcore/stream`);
+    socket.onopen = () => resolve(true);
+    socket.onerror = () => resolve(false);
+})"""
+
+
+def own_address():
+    """One of this machine's that is not loopback."""
+    up = [name for name, stats in psutil.net_if_stats().items() if stats.isup]
+    addresses = [each for name in up for each in psutil.net_if_addrs().get(name, ())]
+    numbers = [each.address for each in addresses if each.family == socket.AF_INET]
+    outward = [number for number in numbers if not number.startswith("127.")]
+    return outward[0] if outward else pytest.skip("needs an address besides loopback")
+
+
+@pytest.mark.browser
+def test_beyond_loopback_the_page_its_files_and_its_socket_need_the_token(chromium, tmp_path):
+    run_id = record_run()
+    with (
+        serving(tmp_path, [*STEPSCOPE, "--host", own_address()]) as server,
+        visiting(chromium, server.url) as page,
+    ):
+
+        def statuses():
+            paths = ("/", "/perfetto/frame.js", "/_stcore/health")
+            return {page.request.get(path).status for path in paths}
+
+        assert page.goto("/").status == 401
+        assert "needs the token" in page.content()
+        assert (statuses(), page.evaluate(OPENS_A_SOCKET)) == ({401}, False)
+
+        token = re.search(r"/\?token=(\w+) ", server.log.read_text())[1]
+        page.goto(f"/run?id={run_id}&token={token}")
+        page.locator(".live-chart .trace").first.wait_for(state="attached")
+        assert token not in page.url and run_id in page.url
+        assert (statuses(), page.evaluate(OPENS_A_SOCKET)) == ({200}, True)
+
+
+@pytest.mark.parametrize(
+    ("file", "classes"),
+    [
+        ("config.json", {"AutoConfig": "mine.Mine"}),
+        ("tokenizer_config.json", {"AutoTokenizer": [None, "mine.Mine"]}),
+    ],
+)
+def test_code_in_a_models_folder_is_never_run(tiny_model, tmp_path, file, classes):
+    model, sign = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "it ran"
+    (model / "mine.py").write_text(f"open({str(sign)!r}, 'w')")
+    stated = json.loads((model / file).read_text())
+    (model / file).write_text(json.dumps(stated | {"auto_map": classes, "tokenizer_class": "Mine"}))
+    assert main(["run", "Hi", "--model", str(model), "--max-tokens", "1"]) in (0, 2)
+    assert not sign.exists()
