@@ -11,9 +11,9 @@ Value = TypeVar("Value")
 def when_edited(key: str, shown: Value, action: Callable[[Value], object]) -> Callable[[], None]:
     """An `on_change` for the widget `key`, which now shows `shown`.
 
-    A refresh can bring back the value of a widget that has just left the page. Streamlit has
-    forgotten that value by then, and takes it for a change. So does it after a widget's state was
-    set: to move a widget, give it a new key.
+    A late refresh brings back the value of a widget that has just left the page, and Streamlit
+    takes that for a change. To move a widget, give it a new key: were its state set, the old value
+    would come back in the same way, and could not be told from the user's.
     """
 
     def callback() -> None:

@@ -69,10 +69,7 @@ def _controls(view: RunView, name: str, step: int | None) -> None:
 
 
 def _key(name: str, value: int | None) -> str:
-    """A widget's key, renewed when the widget must move to `value` from elsewhere.
-
-    Were its state set instead, a refresh already on its way would report the old value as a change.
-    """
+    """A widget's key, renewed when the widget must move to `value` from elsewhere."""
     generation = st.session_state.get(name, 0)
     if st.session_state.get(f"{name}-{generation}", value) != value:
         st.session_state[name] = generation = generation + 1

@@ -117,7 +117,9 @@ class Chart {
     for (const { yaxis } of Object.values(_plots)) {
       const mark = this.element.appendChild(document.createElement("div"));
       mark.className = "step-mark";
-      mark.style = `left: ${xaxis._offset + x}px; top: ${yaxis._offset}px; height: ${yaxis._length}px`;
+      mark.style.left = `${xaxis._offset + x}px`;
+      mark.style.top = `${yaxis._offset}px`;
+      mark.style.height = `${yaxis._length}px`;
     }
   }
 
