@@ -12,6 +12,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, fields
 from functools import partial
 from tempfile import TemporaryDirectory
+from typing import get_origin
 
 from sqlalchemy import bindparam, update
 
@@ -26,7 +27,7 @@ from stepscope_storage.schema import runs
 
 REPEATS = 5
 ENVIRONMENT = {"device_name": "A CPU", **{f"library_{n}": "1.2.3" for n in range(10)}}
-SETUP = RunSetup(**dict.fromkeys((field.name for field in fields(RunSetup)), 16))
+SETUP = RunSetup(**{field.name: 16 for field in fields(RunSetup) if get_origin(field.type) is None})
 
 
 def fill_catalog(count: int) -> None:
