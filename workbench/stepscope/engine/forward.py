@@ -145,7 +145,7 @@ class Forward:
             single_tokens=size.single_tokens,
             nodes=self._nodes[: size.tokens] if size.tree_draws else None,
         )
-        memory, images = state.memory, self.images and self.images.rows(size.tokens)
+        memory, images = state.memory, self.images.rows(size.tokens) if self.images else None
         if memory.expert_tokens.numel():
             memory.expert_tokens.zero_()
         batch = Batch(self._ops, state.tokens, layout, memory, memory.rotary, images)

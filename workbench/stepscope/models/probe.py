@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
     AutoModelForCausalLM,
     PreTrainedConfig,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
 from stepscope.errors import InputError
@@ -75,11 +77,11 @@ class _Probe:
         stated = self._stated
         if config.is_encoder_decoder or stated.get("add_cross_attention"):
             self.cannot("it is an encoder with a decoder")
-        if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not stated.get("is_decoder"):
+        if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not stated.get("is_decoder"):
             self.cannot("it is an encoder")
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             self.cannot("it is an encoder, or some other model that predicts no next token")
-        generating = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+        generating = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
         for name in config.architectures or ():
             if name != generating and not name.endswith("ForConditionalGeneration"):
                 self.cannot(f"its architectures name {name}, and only {generating} generates")

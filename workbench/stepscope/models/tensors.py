@@ -75,7 +75,7 @@ def open_tensors(
     model: str, files: list[Path], rename: Callable[[str], str] = str
 ) -> Iterator[StoredTensors]:
     with ExitStack() as stack:
-        holders = {}
+        holders: dict[str, tuple[Any, str]] = {}
         for path in files:
             try:
                 file = stack.enter_context(safe_open(path, "pt"))

@@ -9,7 +9,7 @@ from torch import Tensor
 from stepscope.models.batch import Batch
 from stepscope.models.blocks.block import Block, Loaded, PartT
 from stepscope.models.parts import LruPart, Mamba2Part, MambaPart
-from stepscope_kernels.inputs import Convolution, Dynamics, Linear
+from stepscope_kernels.inputs import Convolution, Dynamics
 
 LRU_RATE = -8.0
 
@@ -65,13 +65,14 @@ class Mamba2(Recurrent[Mamba2Part]):
 class Lru(Recurrent[LruPart]):
     def __init__(self, part: LruPart, loaded: Loaded) -> None:
         super().__init__(part, loaded, silu=False)
-        self._gates = loaded.linear("input_gate"), loaded.linear("recurrent_gate")
-        self._rates = LRU_RATE * F.softplus(loaded.tensors["decay"])
+        tensors, roles = loaded.tensors, ("input_gate", "recurrent_gate")
+        self._gates = [(tensors[role], tensors[f"{role}_bias"]) for role in roles]
+        self._rates = LRU_RATE * F.softplus(tensors["decay"])
 
     def add(self, out: Tensor, x: Tensor, batch: Batch) -> None:
         x, branch = self._project(x, self._input, batch).chunk(2, dim=1)
         x = self._convolve(x, batch)
-        admitted, forgotten = (_gate(x, linear) for linear in self._gates)
+        admitted, forgotten = (_gate(x, *gate) for gate in self._gates)
         y = batch.ops.recur(
             x * admitted, forgotten * self._rates, self._hidden(batch), batch.layout
         )
@@ -85,7 +86,7 @@ def _dynamics(loaded: Loaded, step_limits: tuple[float, float]) -> Dynamics:
     return Dynamics(-log_rates.exp().view(len(skip), -1), skip, step_bias, step_limits)
 
 
-def _gate(x: Tensor, linear: Linear) -> Tensor:
+def _gate(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A product with a block on the diagonal for each head: the weight is [heads, in, out]."""
-    heads = torch.unflatten(x, 1, (len(linear.weight), -1))
-    return (torch.einsum("thi,hio->tho", heads, linear.weight) + linear.bias).sigmoid().flatten(1)
+    heads = torch.unflatten(x, 1, (len(weight), -1))
+    return (torch.einsum("thi,hio->tho", heads, weight) + bias).sigmoid().flatten(1)
