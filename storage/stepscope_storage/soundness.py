@@ -7,6 +7,8 @@ from stepscope_storage.database import Database
 from stepscope_storage.rows import StepRow
 
 _STORED_AS = {int: "integer", bool: "integer", float: "real", str: "text", bytes: "blob"}
+# These hold JSON or optional values, so they are checked as records by whoever reads them.
+_READ_WHOLE = ("run", "requests", "request_ends", "request_events", "alternatives")
 
 
 def check_run_file(file: Database) -> None:
@@ -22,8 +24,8 @@ def check_run_file(file: Database) -> None:
     with file.read() as connection:
         for table in schema.run_file.tables.values():
             connection.execute(select(table).limit(1)).all()
-        for table in (schema.steps, schema.rollups, schema.spans, schema.tokens):
-            _check_types(connection, table)
+            if table.name not in _READ_WHOLE:
+                _check_types(connection, table)
 
 
 def _check_types(connection: Connection, table: Table) -> None:

@@ -1,9 +1,11 @@
 import gzip
+import shutil
 import sqlite3
 import subprocess
 import sys
 import zipfile
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -18,17 +20,24 @@ from stepscope.store import open_store, submit
 TRACE = "steps-1-3.17.pt.trace.json.gz"
 
 
+@pytest.fixture(scope="module")
+def saved_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("far")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STEPSCOPE_HOME", str(folder))
+        store, run_id = open_store(), record_run(name="far away", tag="gpu")
+        store.set_notes(run_id, "worth keeping")
+        store.trace_folder(run_id).mkdir(parents=True)
+        (store.trace_folder(run_id) / TRACE).write_bytes(gzip.compress(b"{}"))
+        assert main(["save", run_id, "--output", str(folder / "run.stepscope")]) == 0
+    return folder / "run.stepscope", run_report(store, run_id)
+
+
 @pytest.fixture
-def saved(tmp_path, monkeypatch):
-    """A saved run and its report. The test then goes on in an empty data folder."""
-    store, run_id = open_store(), record_run(name="far away", tag="gpu")
-    store.set_notes(run_id, "worth keeping")
-    store.trace_folder(run_id).mkdir(parents=True)
-    (store.trace_folder(run_id) / TRACE).write_bytes(gzip.compress(b"{}"))
-    path, report = tmp_path / "run.stepscope", run_report(store, run_id)
-    assert main(["save", run_id, "--output", str(path)]) == 0
-    monkeypatch.setenv("STEPSCOPE_HOME", str(tmp_path / "elsewhere"))
-    return path, report
+def saved(saved_once, tmp_path):
+    """The test's own copy of a run that was saved from another data folder, and its report."""
+    path, report = saved_once
+    return Path(shutil.copy(path, tmp_path)), report
 
 
 def refusal(path):

@@ -19,4 +19,6 @@ def test_it_opens_whole(kept, stepscope_home, tmp_path):
     assert main(["compare", f"experiment:{experiment.id}"]) == 0
     for run in store.runs(status="finished"):
         assert main(["report", run.id, "--output", str(tmp_path / "report.html")]) == 0
+        assert main(["save", run.id, "--output", str(tmp_path / "saved")]) == 0
+        assert main(["open", str(tmp_path / "saved")]) == 0
     assert store.queue.claim("worker").id == queued
