@@ -51,13 +51,13 @@ class ApiServer:
         request = int(reply.id.rpartition("-")[2])
         return eventually(lambda: self.reader.request_ends(request, request + 1))[request]
 
-    def metric(self, name, **labels):
-        """Summed over the labels that are not given."""
+    def metric(self, *names, **labels):
+        """The sum, in one scrape, over the names and the labels that are not given."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
-        values = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
-        assert values, name
-        return sum(values)
+        chosen = [s for s in samples if s.name in names and labels.items() <= s.labels.items()]
+        assert {sample.name for sample in chosen} == set(names)
+        return sum(sample.value for sample in chosen)
 
     def exit_status(self):
         self.process.join(PATIENCE_S)

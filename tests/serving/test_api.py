@@ -5,9 +5,10 @@ import json
 import openai
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from api_servers import MODEL, OLD_ENDPOINT, api_server
+from engine_runs import expected_logits
 from tiny_models import EOS
 
 pytestmark = OLD_ENDPOINT
@@ -29,20 +30,13 @@ def tokenizer(tiny_model):
     return AutoTokenizer.from_pretrained(tiny_model)
 
 
-@pytest.fixture(scope="module")
-def greedy(tiny_model):
+def greedy(model, prompt, count):
     """transformers' tokens, and the log-probabilities at each."""
-    model = AutoModelForCausalLM.from_pretrained(tiny_model)
-
-    @torch.no_grad()
-    def generate(prompt, count):
-        ids = list(prompt)
-        for _ in range(count):
-            logits = model(torch.tensor([ids])).logits[0]
-            ids.append(int(logits[-1].argmax()))
-        return ids[len(prompt) :], logits[-count:].log_softmax(-1)
-
-    return generate
+    ids = list(prompt)
+    for _ in range(count):
+        logits = expected_logits(model, ids)
+        ids.append(int(logits[-1].argmax()))
+    return ids[len(prompt) :], logits[-count:].log_softmax(-1)
 
 
 def chat_ids(tokenizer):
@@ -56,9 +50,9 @@ def test_it_lists_its_model_and_is_healthy(api):
     assert api.http.get("/health").status_code == 200
 
 
-def test_a_completion_is_transformers_own(api, tokenizer, greedy):
+def test_a_completion_is_transformers_own(api, tokenizer, tiny_model):
     prompt = tokenizer.encode("Hello")
-    tokens, logprobs = greedy(prompt, 16)
+    tokens, logprobs = greedy(tiny_model, prompt, 16)
     for given in ("Hello", prompt):
         reply = api.complete(given, logprobs=2, **THROUGH_EOS)
         (choice,) = reply.choices
@@ -73,8 +67,8 @@ def test_a_completion_is_transformers_own(api, tokenizer, greedy):
         assert api.recorded_end(reply).text == choice.text
 
 
-def test_a_chat_is_transformers_own_and_its_bytes_spell_it(api, tokenizer, greedy):
-    tokens, logprobs = greedy(chat_ids(tokenizer), 24)
+def test_a_chat_is_transformers_own_and_its_bytes_spell_it(api, tokenizer, tiny_model):
+    tokens, logprobs = greedy(tiny_model, chat_ids(tokenizer), 24)
     parts = [{"type": "text", "text": "Hello"}]
     reply = api.chat(parts, max_completion_tokens=24, logprobs=True, top_logprobs=3, **THROUGH_EOS)
     (choice,) = reply.choices

@@ -34,8 +34,7 @@ def api(tiny_model, tmp_path_factory):
 
 def settle(api):
     """Wait until the server holds nothing and all is recorded. The last step is of one token."""
-    eventually(lambda: api.metric("vllm:num_requests_running") == 0)
-    eventually(lambda: api.metric("vllm:num_requests_waiting") == 0)
+    eventually(lambda: api.metric("vllm:num_requests_running", "vllm:num_requests_waiting") == 0)
     return api.recorded_end(api.complete([1], max_tokens=1)).request
 
 
@@ -103,9 +102,8 @@ def test_metrics_agree_with_the_record(api, crowd):
     assert {
         name: api.metric(f"vllm:{name}_total", model_name=MODEL) for name in counters
     } == counters
-    assert api.metric("vllm:request_success_total", finished_reason="abort") == len(
-        latencies
-    ) - len(whole)
+    aborted = api.metric("vllm:request_success_total", finished_reason="abort")
+    assert aborted == len(latencies) - len(whole)
     histograms = {
         "time_to_first_token_seconds": answered["ttft_ms"] / 1000,
         "inter_token_latency_seconds": inter_token_ms(api.reader) / 1000,
