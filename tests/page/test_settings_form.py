@@ -1,7 +1,8 @@
 import pytest
 from streamlit.testing.v1 import AppTest
 
-from stepscope.config import RunConfig
+from stepscope.config import SOURCES, RunConfig
+from stepscope.setting_groups import ServingSettings
 from stepscope.store import open_store
 from stepscope.ui.conversation import follow_up
 from stepscope_storage.rows import RequestRow
@@ -37,7 +38,10 @@ def labelled(widgets, label):
 def test_the_untouched_form_has_every_setting_at_its_default():
     app = form()
     config = config_in(app)
-    assert set(app.session_state["entered"]) == set(RunConfig.model_fields)
+    # The page starts no server.
+    offered = set(RunConfig.model_fields) - set(ServingSettings.model_fields)
+    assert set(app.session_state["entered"]) == offered | set(SOURCES)
+    assert "served" not in [box.label for box in app.checkbox]
     assert config == RunConfig(prompts=config.prompts, prefix_cache=True)
 
 
