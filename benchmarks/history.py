@@ -9,10 +9,9 @@ import subprocess
 import sys
 import time
 from contextlib import redirect_stdout
-from dataclasses import asdict, fields
+from dataclasses import MISSING, asdict, fields
 from functools import partial
 from tempfile import TemporaryDirectory
-from typing import get_origin
 
 from sqlalchemy import bindparam, update
 
@@ -27,7 +26,9 @@ from stepscope_storage.schema import runs
 
 REPEATS = 5
 ENVIRONMENT = {"device_name": "A CPU", **{f"library_{n}": "1.2.3" for n in range(10)}}
-SETUP = RunSetup(**{field.name: 16 for field in fields(RunSetup) if get_origin(field.type) is None})
+SETUP = RunSetup(
+    **{field.name: 16 for field in fields(RunSetup) if field.default_factory is MISSING}
+)
 
 
 def fill_catalog(count: int) -> None:
