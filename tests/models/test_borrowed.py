@@ -1,7 +1,7 @@
 """Decoders that run on transformers' own classes: real ones, and those that must be refused."""
 
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from edited_models import edit_config, edit_tensors
 from engine_runs import (
@@ -9,13 +9,15 @@ from engine_runs import (
     assert_follows_transformers,
     assert_scores_like_transformers,
     expected_logits,
+    random_prompts,
     run_engine,
     transformers_model,
 )
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.shape import find_shape
-from tiny_models import TINY, save_tiny_model
+from tiny_models import TINY, redrawn, save_tiny_model
+from tiny_vision import CLIP
 
 PROMPTS = ["The capital of France is", "A list of colours: red, green, blue, yellow, and then", "1"]
 
@@ -51,6 +53,7 @@ def test_a_real_checkpoint(model):
         ("t5", {}, "encoder"),
         ("gemma2", TINY, "soft-capped scores"),
         ("gpt_oss", TINY, "attention sinks"),
+        ("doge", TINY, "mask or bias of its own"),
         ("bloom", {}, "does not take another attention"),
         ("qwen3_next", {}, "linear_attention layers"),
         ("deepseek_v3", {"num_hidden_layers": 1}, "differ in shape"),
@@ -94,3 +97,14 @@ def test_random_weights_repeat(tmp_path):
         for dtype in ("float32", "float16")
     )
     assert first.logprob == pytest.approx(second.logprob, abs=0.02)
+
+
+def test_the_language_model_of_a_gemma_3_with_a_tower(tmp_path):
+    text = TINY | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    tower = {key: value for key, value in CLIP.items() if key != "model_type"}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=tower, mm_tokens_per_image=9
+    )
+    redrawn(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    facts = run_engine(tmp_path, random_prompts(30, 3), prefill_only=True, step_tokens=13)
+    assert_scores_like_transformers(tmp_path, facts)

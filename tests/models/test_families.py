@@ -43,6 +43,7 @@ VARIANTS = {
     "recurrent_gemma with biases": ("recurrent_gemma", {"attention_bias": True}),
     "qwen3_moe with whole shares": ("qwen3_moe", {"norm_topk_prob": True}),
     "borrowed experts": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
+    "borrowed with a window that it ignores": ("olmo2", {"sliding_window": 8}),
     "borrowed with scaled logits": ("granite", {"logits_scaling": 3.0}),
 }
 PROMPTS = random_prompts(23, 1, 40, 2, 17)

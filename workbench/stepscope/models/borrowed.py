@@ -1,6 +1,7 @@
 """Any other decoder: transformers' own class, with our attention and our cache plugged in."""
 
 import copy
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,30 +13,26 @@ from stepscope.models.batch import Batch
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.decoder import Decoder
 from stepscope.models.memory import Memory, Room, allocate
-from stepscope.models.plug import ATTENTION
+from stepscope.models.parts import AttentionPart
+from stepscope.models.plug import ATTENTION, CutModel
 from stepscope.models.pretrained import load_modules
 from stepscope.models.share import WHOLE
+from stepscope_kernels.inputs import LayerCache
 from stepscope_kernels.operations import Operations
 
 
 class BorrowedDecoder(Decoder):
-    """A step is one row of tokens to transformers; only our attention knows whose they are.
-
-    The model is cut in two behind its last layer, so that logits are made only where they are
-    wanted, and still by the family's own code: some cap or scale them.
-    """
+    """A step is one row of tokens to transformers; only our attention knows whose they are."""
 
     def __init__(
         self, checkpoint: Checkpoint, random: bool, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.shape, self.device, self.dtype = checkpoint.shape, device, dtype
         config, folder = copy.deepcopy(checkpoint.config), None if random else checkpoint.folder
-        model = load_modules(
+        whole = load_modules(
             AutoModelForCausalLM, config, folder, dtype, attn_implementation=ATTENTION
-        ).to(device)
-        self._body, self._top, self._seam = model.get_decoder(), model, _Seam()
-        name = next(name for name, module in model.named_modules() if module is self._body)
-        model.set_submodule(name, self._seam)
+        )
+        self._model = CutModel(whole).requires_grad_(False).to(device)
 
     def allocate(self, room: Room) -> Memory:
         return allocate(self.shape, WHOLE, room, self.zeros(0), self.dtype)
@@ -43,38 +40,28 @@ class BorrowedDecoder(Decoder):
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         ids = batch.token_ids(self.shape.vocab_size)
         layers = zip(self.shape.attention(), batch.memory.caches, strict=True)
-        output = self._body(
+        output = self._model.body(
             input_ids=ids[None],
             position_ids=batch.layout.positions.long()[None],
             use_cache=False,
             attend=partial(_attend, batch, layers),
         )
-        self._seam.output_type = type(output)
         hidden.copy_(output.last_hidden_state[0])
 
     def logits(self, ops: Operations, hidden: Tensor, out: Tensor) -> None:
-        out.copy_(self._top(inputs_embeds=hidden[None], use_cache=False).logits[0])
+        out.copy_(self._model.logits(hidden))
 
     def head(self) -> Tensor:
-        weight: Tensor = self._top.get_output_embeddings().weight.detach()
+        weight: Tensor = self._model.head.weight
         return weight
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
         return hidden
 
 
-class _Seam(nn.Module):
-    """Stands where the layers were, and hands on their output."""
-
-    output_type: Any
-
-    def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> Any:
-        return self.output_type(last_hidden_state=inputs_embeds)
-
-
 def _attend(
     batch: Batch,
-    layers: Any,
+    layers: Iterator[tuple[AttentionPart, LayerCache]],
     _: nn.Module,
     query: Tensor,
     key: Tensor,

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
     AutoModelForCausalLM,
     PreTrainedConfig,
 )
@@ -19,21 +21,30 @@ from stepscope.errors import InputError
 from stepscope.models.architecture import ModelShape
 from stepscope.models.families.stated import Stated
 from stepscope.models.parts import AttentionPart
-from stepscope.models.plug import ATTENTION
+from stepscope.models.plug import CutModel, plugged_attention
 from stepscope.models.pretrained import one_line, quiet
 from stepscope.models.support import HEAD_SIZES, refuse
 
+PROBING = "stepscope_probe"
 TOKENS = 3
 # The arguments of a layer's attention that we honour, or that change no result.
 UNDERSTOOD = {
     *("scaling", "sliding_window", "dropout", "is_causal", "deterministic", "use_cache"),
     *("position_ids", "cache_position", "position_embeddings", "layer_type", "return_dict"),
 }
-LACKED = {
-    "softcap": "soft-capped scores",
-    "s_aux": "attention sinks",
-    "attention_mask": "a mask or bias of its own",
-}
+LACKED = {"softcap": "soft-capped scores", "s_aux": "attention sinks"}
+
+
+def _note_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Tensor:
+    """In place of a mask, a note of its window. A model that alters the mask loses the note."""
+    mask = torch.empty(1, 1, TOKENS, TOKENS)
+    if not use_vmap:  # which transformers needs for a mask of the model's own making
+        vars(mask)["window"] = local_size
+    return mask
+
+
+AttentionInterface.register(PROBING, plugged_attention)
+AttentionMaskInterface.register(PROBING, _note_mask)
 
 
 def probe_shape(model: str, config: PreTrainedConfig) -> ModelShape:
@@ -49,16 +60,15 @@ def probe_shape(model: str, config: PreTrainedConfig) -> ModelShape:
         raise
     except Exception as error:  # any family's code may stumble, in any way
         probe.cannot(f"it does not run on another attention ({one_line(error)})")
-    head = modules.get_output_embeddings().weight
     return ModelShape(
         family=config.model_type,
-        vocab_size=len(head),
+        vocab_size=len(modules.head.weight),
         max_positions=stated.max_positions,
         hidden_size=probe.hidden_size,
         layers=tuple((part,) for part in probe.parts),
-        tied_embeddings=head is modules.get_input_embeddings().weight,
+        tied_embeddings=modules.head.weight is modules.body.get_input_embeddings().weight,
         borrowed=True,
-        borrowed_parameters=modules.num_parameters(),
+        borrowed_parameters=sum(weight.numel() for weight in modules.parameters()),
     )
 
 
@@ -88,25 +98,30 @@ class _Probe:
         for kind in stated.items_of("layer_types"):
             if kind not in ("full_attention", "sliding_attention"):
                 self.cannot(f"it has {kind} layers")
-        for name in filter(stated.get, ("use_bidirectional_attention", "num_kv_shared_layers")):
+        for name in filter(
+            stated.get,
+            ("use_bidirectional_attention", "num_kv_shared_layers", "attention_chunk_size"),
+        ):
             refuse(self._model, name, stated[name])
 
-    def run(self, config: PreTrainedConfig) -> Any:
-        modules = AutoModelForCausalLM.from_config(
+    def run(self, config: PreTrainedConfig) -> CutModel:
+        whole = AutoModelForCausalLM.from_config(
             _without_data_dependence(config), attn_implementation="eager"
         ).eval()
-        body = modules.get_decoder()
-        if not modules._supports_attention_backend:
+        if not whole._supports_attention_backend:
             self.cannot("its class does not take another attention")
-        if any(isinstance(module, nn.Conv1d) for module in body.modules()):
+        whole.set_attn_implementation(PROBING)
+        whole.set_experts_implementation("batched_mm")
+        modules = CutModel(whole)
+        if any(isinstance(module, nn.Conv1d) for module in modules.body.modules()):
             self.cannot("it keeps a state beside its attention")
-        if "position_ids" not in inspect.signature(body.forward).parameters:
+        if "position_ids" not in inspect.signature(modules.body.forward).parameters:
             self.cannot("it cannot be told its tokens' positions")
-        modules.set_attn_implementation(ATTENTION)
-        modules.set_experts_implementation("batched_mm")
         ids = torch.zeros(1, TOKENS, dtype=torch.int64)
-        output = body(input_ids=ids, position_ids=ids, use_cache=False, attend=self._attend)
-        self.hidden_size = output.last_hidden_state.shape[-1]
+        inputs = dict.fromkeys(("input_ids", "position_ids", "attention_mask"), ids)
+        hidden = modules.body(**inputs, use_cache=False, attend=self._attend).last_hidden_state[0]
+        self.hidden_size = hidden.shape[1]
+        modules.logits(hidden)
         if len(self.parts) != len(self._stated.layers):
             self.cannot("it does not attend once in each layer")
         if len({(part.kv_heads, part.head_size) for part in self.parts}) > 1:
@@ -119,6 +134,8 @@ class _Probe:
         (_, heads, _, head_size), kv_heads = query.shape, key.shape[1]
         if not options.get("is_causal", getattr(module, "is_causal", True)):
             self.cannot("it is an encoder, whose tokens see later ones")
+        if not hasattr(mask := options.pop("attention_mask"), "window"):
+            self.cannot("its attention needs a mask or bias of its own")
         for name, given in options.items():
             if given is not None and given is not False and name not in UNDERSTOOD:
                 self.cannot(f"its attention needs {LACKED.get(name, name)}")
@@ -126,8 +143,7 @@ class _Probe:
             self.cannot("its values and keys differ in shape")
         if head_size not in HEAD_SIZES or heads % kv_heads:
             self.cannot(f"it has {heads} heads of {head_size} over {kv_heads} for keys")
-        window = options.get("sliding_window", self._stated.window(len(self.parts)))
-        self.parts.append(AttentionPart("", "", heads, kv_heads, head_size, window or None))
+        self.parts.append(AttentionPart("", "", heads, kv_heads, head_size, mask.window))
         return query.transpose(1, 2)
 
 
