@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import torch.distributed as dist
 
 from stepscope import cli
 from stepscope.engine.devices import Device
@@ -36,6 +38,13 @@ FORKS.set_forkserver_preload(
 def start_stepscope(log, *words):
     """The command, with both its streams in the file `log`."""
     process = FORKS.Process(target=_stepscope, args=(dict(os.environ), log, list(map(str, words))))
+    process.start()
+    return process
+
+
+def start_torchrun(log, listener, *words):
+    """torchrun, whose store serves on `listener` if one is given, and not on every interface."""
+    process = FORKS.Process(target=_torchrun, args=(dict(os.environ), log, listener, words))
     process.start()
     return process
 
@@ -82,6 +91,19 @@ def _stepscope(environment, log, words):
         **vars(subprocess) | {"Popen": lambda words, env, **_: _Worker(words, env, log)}
     )
     sys.exit(cli.main(words))
+
+
+def _torchrun(environment, log, listener, words):
+    from torch.distributed.run import main
+
+    _begin(environment | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)})
+    _write_to(log)
+    if listener:  # torchrun shares a server that its process already has on that port
+        address = listener.getsockname()
+        _server = dist.TCPStore(
+            *address, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+        )
+    main(list(map(str, words)))
 
 
 class _Worker:

@@ -1,11 +1,11 @@
 """The way of a run from submission to its first step, and the user's requests to it."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Connection, insert, literal_column, or_, select, update
+from sqlalchemy import ColumnElement, Connection, func, insert, literal_column, or_, select, update
 
 from stepscope_storage.database import Database
 from stepscope_storage.records import NewRun, RunInfo, new_id
@@ -33,22 +33,24 @@ class Queue:
             query = select(runs.c.id).where(_QUEUED).order_by(*_QUEUE_ORDER)
             return list(connection.scalars(query))
 
+    def heads(self, owner: str) -> list[RunInfo]:
+        """The runs that `owner` could claim, next first; of an experiment, one for each device."""
+        firsts = select(func.min(INSERTION_ORDER)).select_from(runs).where(_open_to(owner))
+        firsts = firsts.group_by(func.coalesce(runs.c.experiment_id, runs.c.id), runs.c.device)
+        query = select(runs).where(INSERTION_ORDER.in_(firsts.correlate(None)))
+        with self._catalog.read() as connection:
+            return list(map(RunInfo._make, connection.execute(query.order_by(*_QUEUE_ORDER)).all()))
+
+    def release(self, run_id: str) -> None:
+        """Let anybody claim a run that was reserved."""
+        with self._catalog.write() as connection:
+            connection.execute(update(runs).where(runs.c.id == run_id, _QUEUED).values(owner=None))
+
     def claim(
-        self,
-        owner: str,
-        *,
-        run_id: str | None = None,
-        devices: Collection[str] | None = None,
-        except_devices: Collection[str] = (),
+        self, owner: str, *, run_id: str | None = None, device: str | None = None
     ) -> RunInfo | None:
-        """Take the next queued run that matches. One statement, so no run is taken twice."""
-        candidates = select(runs.c.id).where(
-            _QUEUED,
-            or_(runs.c.owner.is_(None), runs.c.owner == owner),
-            runs.c.device.not_in(except_devices),
-        )
-        if devices is not None:
-            candidates = candidates.where(runs.c.device.in_(devices))
+        """Take this run or the next, for `device`. One statement, so no run is taken twice."""
+        candidates = select(runs.c.id).where(_open_to(owner))
         if run_id is not None:
             candidates = candidates.where(runs.c.id == run_id)
         first = candidates.order_by(*_QUEUE_ORDER).limit(1).scalar_subquery()
@@ -56,6 +58,7 @@ class Queue:
             update(runs)
             .where(runs.c.id == first)
             .values(status="running", owner=owner, started_at=time.time(), stage="Starting")
+            .values(device=device or runs.c.device)
             .returning(runs)
         )
         with self._catalog.write() as connection:
@@ -102,6 +105,10 @@ class Queue:
     def _update_running(self, run_id: str, **values: Any) -> None:
         with self._catalog.write() as connection:
             connection.execute(update(runs).where(runs.c.id == run_id, _RUNNING).values(values))
+
+
+def _open_to(owner: str) -> ColumnElement[bool]:
+    return _QUEUED & or_(runs.c.owner.is_(None), runs.c.owner == owner)
 
 
 def enqueue(connection: Connection, new_runs: Sequence[NewRun], owner: str | None) -> list[str]:

@@ -104,4 +104,4 @@ class WorkerInfo(NamedTuple):
     pid: int
     heartbeat_at: float
     gpus: int = 0
-    """How many the machine has. Their workers start a little after the CPU's."""
+    """How many the machine has, whose workers start a little after the CPU's; or torchrun's has."""

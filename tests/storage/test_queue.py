@@ -8,7 +8,6 @@ import pytest
 
 from recorded_runs import SETUP
 from stepscope.store import open_store
-from stepscope.worker.routing import claim_for
 from stepscope_storage.records import NewRun, Priority, new_id
 from stepscope_storage.store import DIED
 from waiting import eventually
@@ -70,21 +69,6 @@ def test_processes_that_start_at_once_share_a_catalog_and_claim_no_run_twice():
         with claimer:
             claimed += json.load(claimer.stdout)
     assert sorted(claimed) == sorted(queued)
-
-
-@pytest.mark.parametrize(
-    ("gpus", "expected"),
-    [
-        (0, {"cpu": ["auto", "cpu", "cuda", "cuda:0", "cuda:1", "cuda:7"]}),
-        (2, {"cpu": ["cpu", "cuda:7"], "cuda:1": ["cuda:1"], "cuda:0": ["auto", "cuda", "cuda:0"]}),
-    ],
-)
-def test_every_run_has_exactly_one_worker(store, gpus, expected):
-    devices = ["auto", "cpu", "cuda", "cuda:0", "cuda:1", "cuda:7"]
-    store.queue.submit([replace(RUN, device=device) for device in devices])
-    for worker, wanted in expected.items():
-        taken = [claim_for(store, "me", worker, gpus) for _ in range(len(wanted) + 1)]
-        assert [run and run.device for run in taken] == [*wanted, None]
 
 
 def test_a_reserved_run_is_anybodys_once_its_owner_has_gone(store):

@@ -4,7 +4,7 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from stepscope.analysis.preview_text import too_long_line
+from stepscope.analysis.preview_text import amounts, cache_line, smallest_split_line, too_long_line
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.hub import fetch_description
@@ -13,6 +13,7 @@ from stepscope.workloads.preview import preview
 from stepscope.workloads.uploads import store_upload
 from stepscope.workloads.workload import load_workload
 from tiny_models import save_tiny_model
+from tiny_vision import save_picture, save_vision_model
 
 GIB = 2**30
 LLAMA = {"model": "llama-3.2-1b", "random_weights": True}
@@ -67,6 +68,70 @@ def test_requests_that_will_not_fit_are_counted(clip, fate):
     seen = previewed(**LLAMA, requests=specs, kv_tokens=64, clip=clip, time_scale=0.1)
     assert (seen.duration_s, seen.first[1]) == (90, (1, pytest.approx(6.1), 61, 4, None))
     assert too_long_line(seen).startswith(f"2 of 3 requests will be {fate}")
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters", "kv_token_bytes", "smallest"),
+    [
+        ("llama-3.1-70b", 70_553_706_496, 320 * 2**10, "2 cards (tp 2)"),
+        ("llama-3.1-405b", 405_853_388_800, 504 * 2**10, "12 cards (tp 4, pp 3)"),
+    ],
+)
+def test_a_large_model_is_predicted_by_the_card(model, parameters, kv_token_bytes, smallest):
+    large = {"model": model, "random_weights": True, "prompts": "Hi", "kv_tokens": 4096}
+    alone = previewed(79 * GIB, True, **large).fit
+    (advice,) = alone.smallest_splits
+    assert (alone.fits, alone.weight_bytes) == (False, 2 * parameters)
+    assert smallest in smallest_split_line(advice)
+
+    sizes = {"tp": advice.split.tp, "pp": advice.split.pp}
+    fit, ranks = previewed(79 * GIB, True, **large, **sizes).fit, advice.split.ranks
+    assert fit.fits and fit.split == advice.split
+    assert fit.split.rank_kv_bytes == 4096 * kv_token_bytes // ranks
+    assert 1 <= fit.split.rank_weight_bytes / (2 * parameters / ranks) < 1.03
+    assert "GPU(s)" in preview(RunConfig(**large, **sizes), 79 * GIB, True, cards=1).fit.problem
+
+
+def test_ranks_on_a_cpu_share_its_memory_and_usual_cards_are_suggested():
+    fit = previewed(4 * GIB, **LLAMA, prompts="Hi", tp=2).fit
+    assert (
+        not fit.fits and previewed(4 * GIB, **LLAMA, prompts="Hi", tp=2, device="torchrun").fit.fits
+    )
+    assert (
+        smallest_split_line(fit.smallest_splits[0])
+        == "With 24 GiB free on a card: one card is enough."
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "refusal"),
+    [
+        ({"tp": 3}, "Sizes that work: 1, 2, 4, 8"),
+        ({"model": "recurrent-mini", "pp": 2}, "recurrent state"),
+        ({"image": __file__}, "takes no images"),
+    ],
+)
+def test_what_the_model_rules_out_is_refused(settings, refusal):
+    with pytest.raises(InputError, match=refusal):
+        previewed(**LLAMA | settings, prompts="Hi")
+
+
+def test_recurrent_state_is_shown_and_an_absent_kv_cache_is_not():
+    asked = {"random_weights": True, "prompts": ["A", "B"]}
+    recurrent, hybrid = (previewed(model=f"{m}-mini", **asked).fit for m in ("recurrent", "hybrid"))
+    assert list(amounts(recurrent)) == ["Recurrent state", "Weights"]
+    assert list(amounts(hybrid)) == ["KV cache", "Recurrent state", "Weights"]
+    assert recurrent.state_bytes == 2 * recurrent.plan.state_bytes_per_slot > 0
+    assert "no KV cache" in cache_line(recurrent) and "holds" not in cache_line(recurrent)
+
+
+def test_images_are_checked_but_not_counted(tmp_path):
+    model = save_vision_model(tmp_path / "model", "llava")
+    image = save_picture(tmp_path / "image.png", 8, 8)
+    fit = previewed(model=model, prompts="Hi", image=image).fit
+    assert "Weights, estimated" in amounts(fit) and "not counted" in cache_line(fit)
+    with pytest.raises(InputError, match="is not an image"):
+        previewed(model=model, prompts="Hi", image=__file__)
 
 
 def test_later_turns_are_mentioned_until_they_are_sent():

@@ -8,9 +8,11 @@ from functools import cache
 from stepscope.analysis.report import RunReport, run_report
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
+from stepscope.setting_groups import TORCHRUN
 from stepscope.store import new_run, open_store
 from stepscope.worker.carry import Outcome, carry_out
 from stepscope.worker.executor import Executor
+from stepscope.worker.handover import hand_over
 
 
 def run(config: RunConfig, *, logits: bool = False) -> RunReport:
@@ -19,6 +21,8 @@ def run(config: RunConfig, *, logits: bool = False) -> RunReport:
     Bad input raises InputError; any other failure is the report's `status` and `error`.
     With `logits`, the report's `logits` holds those of each prefill-only request.
     """
+    if logits and config.device == TORCHRUN:
+        raise InputError("torchrun's worker cannot hand logits back. Use another device.")
     with reserved_run(config) as (run_id, owner):
         outcome = run_here(run_id, owner, keep_logits=logits)
     if isinstance(outcome.error, InputError):
@@ -36,8 +40,13 @@ def reserved_run(config: RunConfig) -> Iterator[tuple[str, str]]:
 
 
 def run_here(run_id: str, owner: str, *, keep_logits: bool = False) -> Outcome:
-    """Carry out a queued run, unless it was cancelled or taken meanwhile."""
+    """Carry out a queued run, unless it was cancelled or taken meanwhile.
+
+    One for torchrun's worker is carried out there.
+    """
     store = open_store()
+    if not store.trainings.find(run_id) and store.run(run_id).config["device"] == TORCHRUN:
+        return hand_over(store, run_id, owner)
     claimed = store.queue.claim(owner, run_id=run_id)
     return carry_out(store, claimed, _executor(), keep_logits=keep_logits) if claimed else Outcome()
 

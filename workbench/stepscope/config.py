@@ -11,6 +11,7 @@ from stepscope.setting_groups import (
     FIRST_RUN_MODEL,
     MOST_PROFILED_STEPS,
     MOST_RANKS,
+    TORCHRUN,
     CacheSettings,
     ExecutionSettings,
     InputSettings,
@@ -51,8 +52,16 @@ class RunConfig(
     def _check_model(self) -> Self:
         if not self.model.strip():
             raise ValueError(f"The model is empty. Give a folder or a hub id: {FIRST_RUN_MODEL}.")
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise ValueError(f"There is no device {self.device!r}. Use auto, cpu, cuda or cuda:N.")
+        if not re.fullmatch(rf"auto|cpu|cuda(:\d+)?|{TORCHRUN}", self.device):
+            raise ValueError(
+                f"There is no device {self.device!r}. Use auto, cpu, cuda, cuda:N or {TORCHRUN}."
+            )
+        if self.device == TORCHRUN and (self.served or self.ranks == 1):
+            raise ValueError(
+                "A server runs on one machine, so its device cannot be torchrun. Use another."
+                if self.served
+                else "The device torchrun is for sharded runs. Set tp, pp or ep to fit its ranks."
+            )
         return self
 
     @model_validator(mode="after")

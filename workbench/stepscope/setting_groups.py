@@ -32,6 +32,7 @@ FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_PROFILED_STEPS = 50
 MOST_IMAGES = 16
 MOST_RANKS = 256
+TORCHRUN = "torchrun"
 
 CacheKind = Literal["dynamic", "static", "none"]
 DrafterKind = Literal["lookahead", "medusa", "ngram", "draft"]
@@ -81,7 +82,9 @@ class ModelSettings(Settings):
     random_weights: bool = Field(
         False, description="Download no weights: speed and memory are real, the text is noise."
     )
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    device: str = Field(
+        "auto", description="auto, cpu, cuda, cuda:N, or torchrun for a worker on several machines."
+    )
     dtype: DType | None = Field(
         None, description="Number format (default: float32 on a CPU, bfloat16 on a GPU)."
     )

@@ -1,7 +1,10 @@
 """A preview in words, the same on the page and in the terminal."""
 
+from collections.abc import Iterator
+
 from stepscope.analysis.units import format_bytes, format_count, format_ms
-from stepscope.workloads.preview import Prediction, Preview
+from stepscope.workloads.prediction import Prediction, SmallestSplit, Split
+from stepscope.workloads.preview import Preview
 
 
 def headline(preview: Preview) -> str:
@@ -9,16 +12,60 @@ def headline(preview: Preview) -> str:
     return f"{format_count(preview.requests, 'request')} ({preview.layout}){span}."
 
 
+def amounts(fit: Prediction) -> dict[str, str]:
+    """What takes memory, over all ranks."""
+    sizes = {"KV cache": fit.kv_bytes} if fit.kv_bytes_per_token else {}
+    sizes |= {"Recurrent state": fit.state_bytes} if fit.state_bytes else {}
+    sizes["Weights, estimated" if fit.weights_estimated else "Weights"] = fit.weight_bytes
+    return {name: format_bytes(size) for name, size in sizes.items()}
+
+
 def cache_line(fit: Prediction) -> str:
-    each = f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {fit.dtype}."
+    return " ".join(_cache_sentences(fit))
+
+
+def _cache_sentences(fit: Prediction) -> Iterator[str]:
+    plan = fit.plan
+    if plan and plan.blocks:
+        yield f"The cache holds {format_count(plan.capacity_tokens, 'token')}."
+    if fit.kv_bytes_per_token:
+        yield f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {fit.dtype}."
+    else:
+        yield "This model has no attention, so no KV cache."
+    if plan and plan.state_bytes:
+        yield (
+            f"A request's state takes {format_bytes(plan.state_bytes_per_slot)} at any length, "
+            f"and there is room for {plan.max_batch:,} at once."
+        )
+    if fit.split.ranks > 1:
+        yield f"Each of the {fit.split.ranks} ranks holds up to {_holdings(fit.split)}."
+    if fit.leaves_out_images:
+        yield "The images' tokens are not counted: they lengthen every prompt."
     if fit.leaves_out_drafter:
-        each += (
-            " Speculation takes more, which is left out here: room in the cache for drafts, and "
+        yield (
+            "Speculation takes more, which is left out here: room in the cache for drafts, and "
             "any draft model or Medusa heads."
         )
-    if fit.plan is None:
-        return each
-    return f"The cache holds {format_count(fit.plan.capacity_tokens, 'token')}. {each}"
+
+
+def smallest_splits_title(fit: Prediction) -> str:
+    return f"The smallest split that fits, in {fit.smallest_splits[0].dtype}:"
+
+
+def smallest_split_line(smallest: SmallestSplit) -> str:
+    cards, split = f"With {format_bytes(smallest.card_bytes)} free on a card", smallest.split
+    if split is None:
+        return f"{cards}: none."
+    if split.ranks == 1:
+        return f"{cards}: one card is enough."
+    sizes = {"tp": split.tp, "pp": split.pp, "ep": split.ep}
+    settings = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+    return f"{cards}: {split.ranks} cards ({settings}), each with up to {_holdings(split)}."
+
+
+def _holdings(split: Split) -> str:
+    cache = f" and {format_bytes(split.rank_kv_bytes)} of cache" if split.rank_kv_bytes else ""
+    return f"{format_bytes(split.rank_weight_bytes)} of weights{cache}"
 
 
 def too_long_line(preview: Preview) -> str | None:

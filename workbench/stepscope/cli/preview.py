@@ -6,11 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analysis.preview_text import cache_line, headline, too_long_line
+from stepscope.analysis.preview_text import (
+    amounts,
+    cache_line,
+    headline,
+    smallest_split_line,
+    smallest_splits_title,
+    too_long_line,
+)
 from stepscope.analysis.units import MISSING, format_bytes, format_number
 from stepscope.cli.flags import add_settings, config_from
 from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table, printable
-from stepscope.workloads.preview import Glimpse, Prediction, Preview, preview
+from stepscope.config import RunConfig
+from stepscope.setting_groups import TORCHRUN
+from stepscope.workloads.prediction import Prediction
+from stepscope.workloads.preview import Glimpse, Preview, preview
 
 QUANTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "max": 1}
 TEXT_WIDTH = 60
@@ -28,18 +38,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     config = config_from(args)
-
-    # Only torch knows the devices. It is slow to load, and --help does without it.
-    from stepscope.engine.devices import full_device_name, open_device
-
-    device = open_device(full_device_name(config.device))
-    _, free_bytes = device.memory()
-    seen = preview(config, free_bytes, device.is_gpu, args.download)
+    look_at = _torchrun_worker if config.device == TORCHRUN else _own_device
+    free_bytes, on_gpu, cards = look_at(config)
+    seen = preview(config, free_bytes, on_gpu, args.download, cards)
     if args.json:
         print_json(_document(seen))
     else:
         _print(seen)
     return DONE
+
+
+def _own_device(config: RunConfig) -> tuple[int, bool, int | None]:
+    # Only torch knows the devices. It is slow to load, and --help does without it.
+    import torch
+
+    from stepscope.engine.devices import full_device_name, open_device
+
+    device = open_device(full_device_name(config.device))
+    cards = torch.cuda.device_count() - device.torch.index if device.is_gpu else None
+    return device.memory()[1], device.is_gpu, cards
+
+
+def _torchrun_worker(config: RunConfig) -> tuple[int, bool, int | None]:
+    from stepscope.store import open_store
+    from stepscope.worker.routing import torchrun_worker
+
+    worker = torchrun_worker(open_store().workers.alive(), config.ranks)
+    return worker.memory_free_bytes, worker.gpus > 0, None
 
 
 def _spread(lengths: list[int]) -> dict[str, int]:
@@ -49,12 +74,13 @@ def _spread(lengths: list[int]) -> dict[str, int]:
 
 def _document(seen: Preview) -> dict[str, Any]:
     fit = seen.fit
+    derived = ("kv_bytes", "state_bytes", "fits")
     return asdict(seen) | {
         "requests": seen.requests,
         "prompt_tokens": _spread(seen.prompt_tokens),
         "output_tokens": _spread(seen.output_tokens),
         "first": [glimpse._asdict() for glimpse in seen.first],
-        "fit": fit and asdict(fit) | {"kv_bytes": fit.kv_bytes, "fits": fit.fits},
+        "fit": fit and asdict(fit) | {name: getattr(fit, name) for name in derived},
     }
 
 
@@ -81,6 +107,7 @@ def _row(glimpse: Glimpse) -> list[object]:
 
 
 def _fit_lines(fit: Prediction) -> list[str]:
-    sizes = f"KV cache {format_bytes(fit.kv_bytes)}, weights {format_bytes(fit.weight_bytes)}."
+    sizes = " ".join(f"{name}: {amount}." for name, amount in amounts(fit).items())
     verdict = fit.problem or f"Fits in the {format_bytes(fit.free_bytes)} that is free."
-    return [sizes, cache_line(fit), verdict]
+    advice = [f"  {smallest_split_line(each)}" for each in fit.smallest_splits]
+    return [sizes, cache_line(fit), verdict, *(advice and [smallest_splits_title(fit), *advice])]

@@ -31,6 +31,15 @@ def refuse_combinations(config: RunConfig, shape: ModelShape) -> None:
             raise InputError(f"{name} {size} does not divide {counted}. Sizes that work: {sizes}.")
 
 
+def refuse_missing_cards(ranks: int, cards: int) -> None:
+    """`cards` are counted from the run's device on."""
+    if ranks > cards:
+        raise InputError(
+            f"tp, pp and ep make {ranks} ranks, and this machine has {cards} GPU(s) for them. Use "
+            f"sizes whose product is {cards} or less, or the device torchrun for more machines."
+        )
+
+
 def why_unsplittable(shape: ModelShape) -> str | None:
     if shape.states:
         return "it keeps a recurrent state"

@@ -1,23 +1,27 @@
 """A local rank's process: `python -m stepscope.parallel LEADER_PID STORE RANK RANKS DEVICE`."""
 
 import os
+import shutil
 import sys
 import threading
 import time
+from pathlib import Path
 
 LIFELINE_POLL_S = 0.5
 
 
-def exit_with(leader: int) -> None:
+def exit_with(leader: int, folder: Path) -> None:
     while os.getppid() == leader:
         time.sleep(LIFELINE_POLL_S)
+    shutil.rmtree(folder, ignore_errors=True)  # which a killed rank 0 has left
     os._exit(0)
 
 
 def main(leader: str, store_path: str, rank: str, ranks: str, device: str) -> None:
-    threading.Thread(target=exit_with, args=(int(leader),), name="lifeline", daemon=True).start()
+    lifeline = int(leader), Path(store_path).parent
+    threading.Thread(target=exit_with, args=lifeline, name="lifeline", daemon=True).start()
     # After the lifeline: torch loads for seconds.
-    from torch.distributed import FileStore
+    from torch._C._distributed_c10d import FileStore
 
     from stepscope.engine.devices import open_device
     from stepscope.parallel.follower import Follower
@@ -26,7 +30,7 @@ def main(leader: str, store_path: str, rank: str, ranks: str, device: str) -> No
     opened, store = open_device(device), FileStore(store_path)
     store.set(f"started {rank}", "yes")
     store.wait(["all started"], UNTIL_ORDERED)
-    world = World(opened, store=store, rank=int(rank), world_size=int(ranks))
+    world = World(opened, store, int(rank), int(ranks))
     try:
         Follower(world).follow()
     except RuntimeError:

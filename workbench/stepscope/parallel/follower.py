@@ -31,7 +31,7 @@ class Follower:
 
     def __init__(self, world: World) -> None:
         self._world, self._device = world, world.device
-        self._loader = ThreadPoolExecutor(1)
+        self._loader = ThreadPoolExecutor(1, initializer=world.device.activate)
         self._loading: Future[BlockDecoder] | None = None
         self._abandoned = Event()
         self._step, self._step_label = 0, ExitStack()
@@ -42,7 +42,6 @@ class Follower:
         while (message := self._world.next_order())[0] != Order.LEAVE:
             order, numbers = message
             getattr(self, f"_{order.name.lower()}")(*numbers)
-        self._abandoned.set()
 
     def _load(self, keep_weights: int) -> None:
         """In a thread, so that rank 0 can tell a long download from a hang."""
@@ -66,7 +65,8 @@ class Follower:
         loading = bool(self._loading and not self._loading.done())
         error = self._loading.exception() if self._loading and not loading else None
         free_bytes, name = self._device.memory()[1], str(self._device.torch)
-        status = Status(name, socket.gethostname(), free_bytes, loading, error and str(error))
+        cause = None if error is None else str(error)
+        status = Status(name, socket.gethostname(), free_bytes, loading, cause)
         self._world.send_json(status, 0)
 
     def _release(self, weights_too: int) -> None:

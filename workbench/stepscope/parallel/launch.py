@@ -13,26 +13,22 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
 from stepscope.engine.devices import open_device
-from stepscope.errors import InputError, RunError
-from stepscope.parallel.world import World, shares_one_card
+from stepscope.errors import RunError
+from stepscope.models.combinations import refuse_missing_cards
+from stepscope.parallel.world import LONGEST_START_S, World, shares_one_card
 
-LONGEST_START_S = 600.0
 POLL_S = 0.1
 
 
 def local_devices(first: str, ranks: int) -> list[str]:
     if first == "cpu" or shares_one_card():
         return [first] * ranks
-    index, gpus = int(first.partition(":")[2]), torch.cuda.device_count()
-    if index + ranks > gpus:
-        raise InputError(
-            f"tp, pp and ep make {ranks} ranks, and from {first} on this machine has "
-            f"{gpus - index} GPU(s). Use sizes whose product is {gpus - index} or less."
-        )
+    index = int(first.partition(":")[2])
+    refuse_missing_cards(ranks, torch.cuda.device_count() - index)
     return [f"cuda:{index + rank}" for rank in range(ranks)]
 
 
@@ -51,10 +47,10 @@ class LocalWorld(World):
         self._followers = _start_followers(devices, Path(folder.name), threads)
         self._end_followers = weakref.finalize(self, _end, self._followers, folder)
         try:
-            store = dist.FileStore(str(Path(folder.name, "store")))
+            store = FileStore(str(Path(folder.name, "store")))
             self._await_followers(store, waiting)
             store.set("all started", "yes")
-            super().__init__(open_device(devices[0]), store=store, rank=0, world_size=len(devices))
+            super().__init__(open_device(devices[0]), store, 0, len(devices))
         except BaseException:
             self._end_followers()
             raise
@@ -79,7 +75,7 @@ class LocalWorld(World):
         torch.set_num_threads(self._threads)
         super().close()
 
-    def _await_followers(self, store: dist.Store, waiting: Callable[[], None]) -> None:
+    def _await_followers(self, store: Store, waiting: Callable[[], None]) -> None:
         deadline = time.monotonic() + LONGEST_START_S
         while not store.check([f"started {rank}" for rank in range(1, len(self.devices))]):
             waiting()

@@ -27,6 +27,11 @@ from stepscope_storage.rows import RankRow
 LOADING_POLL_S = 0.05
 
 
+def out_of_memory(error: RuntimeError) -> bool:
+    """A CPU's allocator has no error class of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+
+
 @contextmanager
 def ordered(world: World, order: Order, *numbers: int) -> Iterator[None]:
     """The block is rank 0's part in the order. If it is cut short, the ranks are out of step."""
@@ -36,7 +41,7 @@ def ordered(world: World, order: Order, *numbers: int) -> Iterator[None]:
     except BaseException as error:
         fault = world.fault()
         world.close()
-        if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
+        if not isinstance(error, RuntimeError) or out_of_memory(error):
             raise
         seconds = patience().total_seconds()
         raise RunError(
@@ -61,6 +66,12 @@ def release(world: World, weights_too: bool) -> None:
     """Have the others let go of their caches."""
     with ordered(world, Order.RELEASE, weights_too):
         pass
+
+
+def dismiss(world: World) -> None:
+    if world.alive:
+        with ordered(world, Order.LEAVE):
+            world.close()
 
 
 def announce(world: World, config: RunConfig, keep_weights: bool) -> None:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from stepscope.engine.devices import Device
 
 ORDER_NUMBERS = 7
+LONGEST_START_S = 600.0
 UNTIL_ORDERED = timedelta(days=365)
 
 
@@ -22,7 +24,10 @@ def patience() -> timedelta:
 
 
 def shares_one_card() -> bool:
-    """For tests on a single GPU: NCCL refuses two ranks on one card, and gloo does not."""
+    """For tests on a single GPU: NCCL refuses two ranks on one card, and gloo does not.
+
+    gloo cannot send a card's tensors from rank to rank, so this rules out pipelines.
+    """
     return bool(os.environ.get("STEPSCOPE_TEST_SHARE_CARD"))
 
 
@@ -47,12 +52,11 @@ class World:
     Nothing is pickled: what is not a tensor travels as JSON.
     """
 
-    def __init__(self, device: Device, **rendezvous: Any) -> None:
-        """With no `rendezvous`, torchrun's environment says where the others are."""
+    def __init__(self, device: Device, store: Store, rank: int, ranks: int) -> None:
         device.activate()
         backend = "nccl" if device.is_gpu and not shares_one_card() else "gloo"
-        dist.init_process_group(backend, timeout=patience(), **rendezvous)
-        self.device, self.rank, self.size = device, dist.get_rank(), dist.get_world_size()
+        dist.init_process_group(backend, None, patience(), ranks, rank, store)
+        self.device, self.rank, self.size = device, rank, ranks
         self.alive = True
         timeout = UNTIL_ORDERED if self.rank else patience()
         self._host = dist.new_group(backend="gloo", timeout=timeout)
@@ -100,7 +104,11 @@ class World:
         return None
 
     def close(self) -> None:
-        """After a failure, nobody is told: the others find their connections closed."""
-        if self.alive:
-            self.alive = False
+        """Waits for no other rank, and tells none: they may be dead, or hung."""
+        if not self.alive:
+            return
+        self.alive = False
+        if dist.get_backend() == "nccl":  # whose orderly end is a collective
+            dist.distributed_c10d._abort_process_group()
+        else:
             dist.destroy_process_group()

@@ -7,16 +7,21 @@ import streamlit as st
 
 from stepscope.analysis import figures
 from stepscope.analysis.preview_text import (
+    amounts,
     cache_line,
     headline,
+    smallest_split_line,
+    smallest_splits_title,
     too_long_line,
 )
-from stepscope.analysis.units import format_bytes
 from stepscope.config import RunConfig
+from stepscope.setting_groups import TORCHRUN
 from stepscope.store import open_store
 from stepscope.ui.chart import chart
 from stepscope.ui.text import literal, show_error
+from stepscope.worker.routing import gpu_names, torchrun_worker
 from stepscope.workloads.preview import Preview, preview
+from stepscope_storage.records import WorkerInfo
 
 HEIGHT = 215
 MOST_BARS = 40
@@ -26,19 +31,33 @@ FRESH_FOR_S = 60
 
 def predict(config: RunConfig) -> Preview:
     """For the device that the run would get. Until its worker reports, memory is not judged."""
-    workers = sorted(open_store().workers.alive(), key=lambda w: (w.device == "cpu", w.device))
-    wanted = "" if config.device == "auto" else config.device
-    worker = next((w for w in workers if w.device.startswith(wanted)), None)
+    worker = _likely_worker(config)
     if worker is None:
-        return _preview(repr(config), wanted, False, config, None)
-    return _preview(repr(config), worker.device, True, config, worker.memory_free_bytes)
+        return _preview(repr(config), config.device.startswith("cuda"), None, None, config, None)
+    on_gpu, cards = worker.device != "cpu" and worker.gpus > 0, None
+    if worker.device in (names := gpu_names(worker.gpus)):
+        cards = len(names) - (names.index(config.device) if config.device in names else 0)
+    return _preview(repr(config), on_gpu, cards, worker.device, config, worker.memory_free_bytes)
+
+
+def _likely_worker(config: RunConfig) -> WorkerInfo | None:
+    workers = open_store().workers.alive()
+    if config.device == TORCHRUN:
+        return torchrun_worker(workers, config.ranks)
+    wanted = ("cuda", "cpu") if config.device == "auto" else (config.device,)
+    return next((w for kind in wanted for w in workers if w.device.startswith(kind)), None)
 
 
 @st.cache_resource(ttl=FRESH_FOR_S, max_entries=8, show_spinner="Reading the workload")
 def _preview(
-    settings: str, device: str, has_worker: bool, _config: RunConfig, _free_bytes: int | None
+    settings: str,
+    on_gpu: bool,
+    cards: int | None,
+    worker: str | None,
+    _config: RunConfig,
+    _free_bytes: int | None,
 ) -> Preview:
-    return preview(_config, _free_bytes, on_gpu=device.startswith("cuda"))
+    return preview(_config, _free_bytes, on_gpu, cards=cards)
 
 
 def show_fit(preview: Preview) -> None:
@@ -47,16 +66,18 @@ def show_fit(preview: Preview) -> None:
         st.caption("Memory is predicted once the model's config has been downloaded.")
         return
     with st.container(horizontal=True):
-        st.metric("KV cache", format_bytes(fit.kv_bytes))
-        st.metric("Weights", format_bytes(fit.weight_bytes))
+        for name, amount in amounts(fit).items():
+            st.metric(name, amount, width="content")
     st.caption(literal(cache_line(fit)))
     if fit.problem:
         show_error(fit.problem)
-        return
-    if fit.free_bytes is not None:
+    elif fit.free_bytes is not None:
         st.success("Fits in the device's free memory.", icon=":material/check_circle:")
     if line := too_long_line(preview):
         (st.info if preview.clip else st.warning)(literal(line), icon=":material/content_cut:")
+    if fit.smallest_splits:
+        items = (f"- {literal(smallest_split_line(each))}" for each in fit.smallest_splits)
+        st.caption("\n".join([smallest_splits_title(fit), *items]))
 
 
 def show_preview(preview: Preview, key: str = "preview") -> None:

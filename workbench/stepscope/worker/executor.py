@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from stepscope.config import RunConfig
@@ -18,7 +17,9 @@ from stepscope.engine.path import choose_path
 from stepscope.errors import InputError
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.combinations import refuse_combinations
+from stepscope.parallel.leader import out_of_memory
 from stepscope.parallel.world import World
+from stepscope.setting_groups import TORCHRUN
 from stepscope.sizing import CachePlan, default_dtype, plan_cache
 from stepscope.worker.drafting import open_drafter
 from stepscope.worker.environment import describe_environment
@@ -71,6 +72,12 @@ class Executor:
         cached = self._model.cached_blocks
         return self._model.weight_bytes + (cached.contents.nbytes if cached else 0)
 
+    def resolve(self, config: RunConfig) -> RunConfig:
+        """The config with its device and dtype spelled out."""
+        on_gpu = self._device_name(config) != "cpu"
+        device = TORCHRUN if config.device == TORCHRUN else self._device_name(config)
+        return config.changed(device=device, dtype=config.dtype or default_dtype(on_gpu))
+
     def drop_cached_blocks(self) -> None:
         if self._model:
             self._model.cached_blocks = None
@@ -93,14 +100,13 @@ class Executor:
 
         With `keep_logits`, the result holds each prefill-only request's logits.
         """
-        config = resolve(config)
+        config = self.resolve(config).changed(device=self._device_name(config))
         try:
             return self._execute(config, job, keep_logits, make_drafter, read_demand)
         except CancelledEarly:
             return {}
         except RuntimeError as error:
-            # A CPU's allocator has no error class of its own.
-            if not (isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)):
+            if not out_of_memory(error):
                 raise
             raise MemoryError(
                 f"{config.device} ran out of memory. Lower kv_tokens, step_tokens or max_batch, "
@@ -163,13 +169,14 @@ class Executor:
                 self._end_local_ranks()
                 model.decoder = None
                 self._world = LocalWorld(devices, partial(report, "Starting the ranks", None))
-        assert self._world
-        if self._world.size != config.ranks:
-            raise InputError(
-                f"tp, pp and ep make {config.ranks} rank(s), and this worker has "
-                f"{self._world.size}. Use sizes whose product is {self._world.size}."
-            )
+        assert self._world and self._world.size == config.ranks
         return ShardedPlacement(config, model, self._world)
+
+    def _device_name(self, config: RunConfig) -> str:
+        """Rank 0's."""
+        if self._world and not self._starts_ranks:
+            return str(self._world.device.torch)
+        return full_device_name(config.device)
 
     def _end_local_ranks(self) -> None:
         if self._starts_ranks and self._world:

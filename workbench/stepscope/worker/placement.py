@@ -10,8 +10,15 @@ from stepscope.engine.peers import Peers
 from stepscope.errors import RunError
 from stepscope.models.decoder import BlockDecoder, Decoder
 from stepscope.parallel import leader
+from stepscope.parallel.messages import Status
 from stepscope.parallel.world import World
 from stepscope.worker.loaded_model import LoadedModel, Report
+
+
+def fullest_free_bytes(ranks: list[Status]) -> int:
+    """Ranks on one CPU share its memory."""
+    sharing = Counter((rank.host, rank.device) for rank in ranks)
+    return min(rank.free_bytes // sharing[rank.host, rank.device] for rank in ranks)
 
 
 class Placement:
@@ -52,9 +59,7 @@ class ShardedPlacement(Placement):
         ]
 
     def free_bytes(self) -> int:
-        sharing = Counter(self.devices)
-        shares = zip(self._ranks, self.devices, strict=True)
-        return min(rank.free_bytes // sharing[name] for rank, name in shares) - self._bytes_to_load
+        return fullest_free_bytes(self._ranks) - self._bytes_to_load
 
     def load(self, report: Report) -> tuple[Decoder, Peers]:
         world, model = self._world, self._model

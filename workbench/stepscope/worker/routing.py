@@ -1,20 +1,118 @@
-"""Which worker takes which run."""
+"""Which worker takes which run. No torch."""
 
-from stepscope_storage.records import RunInfo
+from collections.abc import Sequence
+
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.setting_groups import TORCHRUN
+from stepscope_storage.records import Priority, RunInfo, WorkerInfo
 from stepscope_storage.store import Store
+
+ANY_GPU = ("auto", "cuda")
 
 
 def gpu_names(gpus: int) -> list[str]:
     return [f"cuda:{index}" for index in range(gpus)]
 
 
-def claim_for(store: Store, owner: str, device: str, gpus: int) -> RunInfo | None:
-    """The next run for the worker of `device`, on a machine with that many GPUs.
+def torchrun_name(ranks: int) -> str:
+    return f"{TORCHRUN}:{ranks}"
 
-    `auto` and `cuda` mean the first GPU, so that the repeats of an experiment share one. The CPU's
-    worker takes all that no GPU's does, and so refuses a run that asks for a missing device.
+
+def worker_name(config: RunConfig) -> str:
+    return torchrun_name(config.ranks) if config.device == TORCHRUN else config.device
+
+
+def torchrun_worker(workers: Sequence[WorkerInfo], ranks: int) -> WorkerInfo:
+    """The living one of that size."""
+    sizes = {int(w.device.partition(":")[2]): w for w in workers if w.device.startswith(TORCHRUN)}
+    if not sizes:
+        raise InputError(
+            "The device is torchrun, but no such worker is alive for this data folder. "
+            "Start one with `torchrun … -m stepscope worker`, or use another device."
+        )
+    if ranks not in sizes:
+        offered = " or ".join(map(str, sorted(sizes)))
+        raise InputError(
+            f"tp, pp and ep make {ranks} rank(s), and torchrun's worker has {offered}. "
+            f"Use sizes whose product is {offered}."
+        )
+    return sizes[ranks]
+
+
+def ranks_of(run: RunInfo) -> int:
+    return int(run.config.get("tp", 1) * run.config.get("pp", 1) * run.config.get("ep", 1))
+
+
+def devices_of(run: RunInfo) -> list[str]:
+    """What a running run holds: its ranks have a card each, from its device on."""
+    kind, _, first = run.device.partition(":")
+    if kind != "cuda" or not first:
+        return [run.device]
+    return [f"cuda:{int(first) + rank}" for rank in range(ranks_of(run))]
+
+
+def dispatch(
+    waiting: Sequence[RunInfo], running: Sequence[RunInfo], workers: Sequence[WorkerInfo], gpus: int
+) -> dict[str, RunInfo]:
+    """The run that each worker may start now, by the worker's device. `waiting` is in order."""
+    alive = {worker.device: worker for worker in workers}
+    owners = {worker.owner for worker in workers}
+    in_use = {device for run in running for device in devices_of(run)}
+    # A command or a server on one card shares it with the card's worker, as any program may.
+    reserving = [run for run in running if run.owner in owners or len(devices_of(run)) > 1]
+    taken = {device for run in reserving for device in devices_of(run)}
+
+    def drawbacks(run: RunInfo, place: list[str]) -> tuple[bool, ...]:
+        worker = alive.get(place[0])
+        must_load = not worker or worker.model != run.config.get("model")
+        return not worker, not in_use.isdisjoint(place), must_load
+
+    starts = {}
+    for run in waiting:
+        places = _places(run, gpus)
+        if free := [place for place in places if taken.isdisjoint(place)]:
+            place = min(free, key=lambda place: drawbacks(run, place))
+            starts[place[0]] = run
+        else:
+            place = places[0]  # kept for it, or a stream of smaller runs would starve it
+        taken.update(place)
+    return starts
+
+
+def _places(run: RunInfo, gpus: int) -> list[list[str]]:
+    """Where a run could go: the devices that it would hold, its worker's first.
+
+    The CPU's worker takes a run whose card is missing, and so refuses it.
     """
-    unnumbered = ["auto", "cuda"] if gpus else []
-    if device == "cpu":
-        return store.queue.claim(owner, except_devices=unnumbered + gpu_names(gpus))
-    return store.queue.claim(owner, devices=[device, *(unnumbered if device == "cuda:0" else ())])
+    cards, ranks = gpu_names(gpus), ranks_of(run)
+    if run.device == TORCHRUN:
+        return [[torchrun_name(ranks)]]
+    if run.device in cards:
+        firsts = [cards.index(run.device)]
+    elif run.device in ANY_GPU and gpus:
+        # An experiment stays on one card, so that its runs differ only as it says.
+        firsts = [0] if run.priority == Priority.SWEEP else [*range(gpus)]
+    else:
+        return [["cpu"]]
+    places = [cards[first : first + ranks] for first in firsts if first + ranks <= gpus]
+    return places or [[cards[firsts[0]]]]  # which will refuse it
+
+
+def fail_stranded(store: Store, owner: str) -> None:
+    """Fail the next runs for torchrun if no worker of their size lives: none would come."""
+    for run in store.queue.heads(owner):
+        try:
+            if run.device == TORCHRUN:
+                torchrun_worker(store.workers.alive(), ranks_of(run))
+        except InputError as refusal:
+            if store.queue.claim(owner, run_id=run.id):
+                store.finish(run.id, "failed", str(refusal))
+
+
+def claim_for(store: Store, owner: str, device: str, gpus: int) -> RunInfo | None:
+    """The next run for the worker of `device`, on a machine with that many GPUs."""
+    if not (waiting := store.queue.heads(owner)):
+        return None
+    run = dispatch(waiting, store.device_holders(), store.workers.alive(), gpus).get(device)
+    return store.queue.claim(owner, run_id=run.id, device=device) if run else None

@@ -7,54 +7,65 @@ import psutil
 import torch
 
 from stepscope.background import repeating
-from stepscope.engine.devices import open_device
+from stepscope.engine.devices import Device, open_device
 from stepscope.errors import InputError
 from stepscope.store import open_store
+from stepscope.worker.cards import Cards
 from stepscope.worker.carry import carry_out
 from stepscope.worker.executor import Executor
-from stepscope.worker.routing import claim_for
-from stepscope_storage.records import WorkerInfo
+from stepscope.worker.routing import claim_for, devices_of, gpu_names
+from stepscope_storage.records import RunInfo, WorkerInfo
 
 IDLE_POLL_S = 0.1
 HEARTBEAT_S = 2.0
 
 
-class Worker:
-    def __init__(self, device_name: str, owner: str) -> None:
-        self._name, self._owner = device_name, owner
-        self._store = open_store()
-        self._device = open_device(device_name)
-        self._executor = Executor()
-        self._device.activate()
-        self._info = self._measure()
+def open_worker(device: str, owner: str) -> "Worker":
+    kind = Worker if device == "cpu" else GpuWorker
+    return kind(device, owner, open_device(device), Executor())
 
-    def serve(self) -> None:
-        """Returns after an unforeseen failure: only a new process is sure of a sound device."""
+
+class Worker:
+    def __init__(self, name: str, owner: str, device: Device, executor: Executor) -> None:
+        self._name, self._owner, self._device, self._executor = name, owner, device, executor
+        self._store = open_store()
+        self._gpus = torch.cuda.device_count()
+        self._measure()
+
+    def serve(self) -> Exception:
+        """Returns an unforeseen failure: only a new process is sure of a sound device."""
         with self._store.owners.hold(self._owner), repeating(self._beat, HEARTBEAT_S):
             self._beat()
-            while self._take_turn():
+            while not (failure := self._take_turn()):
                 pass
+        return failure
 
-    def _take_turn(self) -> bool:
-        run = claim_for(self._store, self._owner, self._name, self._info.gpus)
+    def _take_turn(self) -> Exception | None:
+        run = claim_for(self._store, self._owner, self._name, self._gpus)
         if run is None:
-            time.sleep(IDLE_POLL_S)
-            if time.time() - self._info.heartbeat_at > HEARTBEAT_S:
-                self._info = self._measure()
-            return True
-        # Leaving is the one way out of a blocked download; the supervisor then ends the run.
-        error = carry_out(self._store, run, self._executor, on_stuck=lambda: os._exit(0)).error
+            self._idle()
+            return None
+        error = self._carry_out(run)
         if error is not None and not isinstance(error, InputError):
-            return False
-        self._device.activate()
-        self._info = self._measure()
+            return error
+        self._measure()
         self._beat()
-        return True
+        return None
 
-    def _measure(self) -> WorkerInfo:
+    def _carry_out(self, run: RunInfo) -> Exception | None:
+        # Leaving is the one way out of a blocked download; the supervisor then ends the run.
+        return carry_out(self._store, run, self._executor, on_stuck=lambda: os._exit(0)).error
+
+    def _idle(self) -> None:
+        time.sleep(IDLE_POLL_S)
+        if time.time() - self._info.heartbeat_at > HEARTBEAT_S:
+            self._measure()
+
+    def _measure(self) -> None:
         """Only between runs: a CUDA call from another thread would spoil a graph's capture."""
+        self._device.activate()
         used, free = self._device.memory()
-        return WorkerInfo(
+        self._info = WorkerInfo(
             device=self._name,
             description=self._device.description,
             memory_total_bytes=used + free
@@ -65,8 +76,47 @@ class Worker:
             owner=self._owner,
             pid=os.getpid(),
             heartbeat_at=time.time(),
-            gpus=torch.cuda.device_count(),
+            gpus=self._gpus,
         )
 
     def _beat(self) -> None:
         self._store.workers.beat(self._info._replace(heartbeat_at=time.time()))
+
+
+class GpuWorker(Worker):
+    """Borrows its neighbours' cards for a sharded run, and lends them its own.
+
+    A sharded model stays loaded until another run needs one of its cards.
+    """
+
+    def __init__(self, name: str, owner: str, device: Device, executor: Executor) -> None:
+        super().__init__(name, owner, device, executor)
+        self._cards = Cards(self._store.home / "locks")
+
+    def _carry_out(self, run: RunInfo) -> Exception | None:
+        cards = devices_of(run)
+        if not set(cards) <= set(gpu_names(self._gpus)):
+            cards = [self._name]  # the executor will refuse it
+        if cards != self._cards.held:
+            self._vacate()
+            self._cards.hold(cards)
+        return super()._carry_out(run._replace(config=run.config | {"device": self._name}))
+
+    def _idle(self) -> None:
+        mine = self._cards.held or [self._name]
+        wanted = map(devices_of, self._store.device_holders())
+        if any(len({*cards, *mine}) > 1 and set(cards) & set(mine) for cards in wanted):
+            self._vacate()
+        elif not self._cards.held:
+            self._cards.hold(mine, wait=False)
+        if self._cards.held:
+            super()._idle()
+        else:  # what a neighbour keeps here is there for the asking, so the last reading stands
+            time.sleep(IDLE_POLL_S)
+
+    def _vacate(self) -> None:
+        if self._cards.held:
+            self._executor.unload()
+            self._device.activate()
+            self._info = self._info._replace(model=None)
+            self._cards.release()

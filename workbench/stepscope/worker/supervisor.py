@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from filelock import FileLock
 
 from stepscope.store import open_store
-from stepscope.worker.routing import claim_for, gpu_names
+from stepscope.worker.routing import claim_for, fail_stranded, gpu_names
 from stepscope_storage.errors import StoreError
 from stepscope_storage.records import WorkerInfo, new_id
 from stepscope_storage.store import Store
@@ -51,8 +51,12 @@ def _supervise(store: Store, stop: threading.Event) -> None:
     lock = FileLock(store.home / "locks" / "supervisor.lock")
     while not stop.is_set():
         # Another copy holds the lock (filelock's Timeout is an OSError), or the disk is full.
-        with suppress(OSError), lock.acquire(blocking=False):
-            Supervisor(store).run(stop)
+        with (
+            suppress(OSError, StoreError),
+            lock.acquire(blocking=False),
+            store.owners.hold() as owner,
+        ):
+            Supervisor(store, owner).run(stop)
         stop.wait(POLL_S)
 
 
@@ -95,8 +99,8 @@ class WorkerProcess:
 
 
 class Supervisor:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, owner: str) -> None:
+        self._store, self._owner = store, owner
         self._workers: dict[str, WorkerProcess] = {}
         self._not_before: dict[str, float] = {}
         self._gpus = 0
@@ -117,14 +121,15 @@ class Supervisor:
 
     def _check(self) -> None:
         for info in self._store.workers.alive():
-            self._gpus = info.gpus
             if info.device in self._workers:
+                self._gpus = info.gpus
                 self._workers[info.device].hear(info)
         for device in ["cpu", *gpu_names(self._gpus)]:
             if device in self._workers and (fault := self._workers[device].fault()):
                 self._retire(device, fault)
             if device not in self._workers and time.monotonic() >= self._not_before.get(device, 0):
                 self._workers[device] = WorkerProcess(self._store, device)
+        fail_stranded(self._store, self._owner)
 
     def _retire(self, device: str, fault: str) -> None:
         worker = self._workers.pop(device)
@@ -138,6 +143,5 @@ class Supervisor:
 
     def _fail_queued(self, device: str, reason: str) -> None:
         """They would otherwise wait for ever."""
-        with self._store.owners.hold() as owner:
-            while run := claim_for(self._store, owner, device, self._gpus):
-                self._store.finish(run.id, "failed", reason)
+        while run := claim_for(self._store, self._owner, device, self._gpus):
+            self._store.finish(run.id, "failed", reason)

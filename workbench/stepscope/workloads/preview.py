@@ -1,21 +1,20 @@
 """What a run would ask for and whether it would fit, worked out without torch or the weights."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stepscope.config import RunConfig
-from stepscope.errors import InputError
 from stepscope.models import hub
-from stepscope.models.shape import ModelShape, built_in_config, find_shape
+from stepscope.models.combinations import refuse_combinations
+from stepscope.models.shape import built_in_config, find_shape
 from stepscope.request import RequestSpec
-from stepscope.setting_groups import DType
-from stepscope.sizing import CachePlan, default_dtype, plan_cache
 from stepscope.workloads.counting import BYTES_PER_TOKEN, EstimatingTokenizer, folder_tokenizer
 from stepscope.workloads.encoding import Tokenizer
-from stepscope.workloads.fitting import fits, wanted_output
+from stepscope.workloads.fitting import wanted_output
+from stepscope.workloads.images import open_image
 from stepscope.workloads.loading import load_source
+from stepscope.workloads.prediction import UNBOUNDED, Prediction, predict_fit
 from stepscope.workloads.source import Source
 from stepscope.workloads.workload import Workload, stand_in_tokenizer
 
@@ -23,7 +22,6 @@ FIRST_REQUESTS = 5
 LONGEST_EXCERPT = 200
 # More text than this would keep the user waiting for seconds.
 MOST_CHARACTERS_COUNTED = 2_000_000
-_UNBOUNDED = sys.maxsize
 
 
 class Glimpse(NamedTuple):
@@ -33,30 +31,6 @@ class Glimpse(NamedTuple):
     prompt_tokens: int
     max_tokens: int
     text: str | None
-
-
-@dataclass(frozen=True)
-class Prediction:
-    dtype: DType
-    weight_bytes: int
-    kv_bytes_per_token: int
-    free_bytes: int | None
-    """On the device, before the weights are loaded; None if unknown."""
-    leaves_out_drafter: bool
-    plan: CachePlan | None
-    """None if the model and its cache do not fit."""
-    too_long: int
-    """Requests that will be rejected or, with `clip`, shortened."""
-    problem: str | None
-    """Why nothing would run, and the remedy."""
-
-    @property
-    def fits(self) -> bool:
-        return self.problem is None
-
-    @property
-    def kv_bytes(self) -> int | None:
-        return self.plan.kv_bytes if self.plan else None
 
 
 @dataclass(frozen=True)
@@ -81,17 +55,25 @@ class Preview:
 
 
 def preview(
-    config: RunConfig, free_bytes: int | None, on_gpu: bool, download: bool = False
+    config: RunConfig,
+    free_bytes: int | None,
+    on_gpu: bool,
+    download: bool = False,
+    cards: int | None = None,
 ) -> Preview:
     """`free_bytes` is what the device has before the weights are loaded; None assumes enough.
+    `cards` is how many like it a sharded run could have.
 
     Faulty input raises an InputError. A run that would not fit is told of in `fit`.
     """
     source = load_source(config)
-    shape = find_shape(config, download)
+    if shape := find_shape(config, download):
+        refuse_combinations(config, shape)
+    for path in config.image:
+        open_image(path)
     characters = sum(len(text) for entry in source.entries for text in _texts(entry.spec))
     tokenizer = _tokenizer(config, characters)
-    workload = Workload(config, source, tokenizer, shape.vocab_size if shape else _UNBOUNDED)
+    workload = Workload(config, source, tokenizer, shape.vocab_size if shape else UNBOUNDED)
     exact = not (characters and isinstance(tokenizer, EstimatingTokenizer))
     return Preview(
         layout=source.layout,
@@ -102,7 +84,7 @@ def preview(
         exact=exact,
         clip=config.clip,
         notes=list(_notes(config, source, exact)),
-        fit=_predict(config, shape, workload, free_bytes, on_gpu) if shape else None,
+        fit=predict_fit(config, shape, workload, free_bytes, on_gpu, cards) if shape else None,
     )
 
 
@@ -145,24 +127,3 @@ def _notes(config: RunConfig, source: Source, exact: bool) -> Iterator[str]:
         yield "rate replaces the workload's own arrival times."
     if not exact:
         yield f"Token counts are estimated, at {BYTES_PER_TOKEN} bytes of text to a token."
-
-
-def _predict(
-    config: RunConfig, shape: ModelShape, workload: Workload, free_bytes: int | None, on_gpu: bool
-) -> Prediction:
-    dtype = config.dtype or default_dtype(on_gpu)
-    weight_bytes = shape.weight_bytes(dtype)
-    known = (
-        dtype,
-        weight_bytes,
-        shape.kv_bytes_per_token(dtype),
-        free_bytes,
-        bool(config.speculate),
-    )
-    room = _UNBOUNDED if free_bytes is None else free_bytes - weight_bytes
-    try:
-        plan = plan_cache(config, shape, workload.sizes, room, on_gpu)
-    except InputError as error:
-        return Prediction(*known, plan=None, too_long=0, problem=str(error))
-    too_long = sum(not fits(size, plan.max_length) for size in workload.sizes)
-    return Prediction(*known, plan, too_long, workload.why_nothing_fits(plan))

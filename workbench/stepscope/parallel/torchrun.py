@@ -1,0 +1,47 @@
+"""Joining the ranks that torchrun started, none of which may outlast the others."""
+
+import faulthandler
+import os
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+
+from stepscope.engine.devices import Device
+from stepscope.parallel.world import LONGEST_START_S, World, patience
+
+PULSE_S = 0.5
+
+
+def join_torchrun(device: Device) -> World:
+    agent = os.getppid()
+    shared, rank, ranks = next(
+        dist.rendezvous("env://", timeout=timedelta(seconds=LONGEST_START_S))
+    )
+    store = PrefixStore(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}", shared)
+    # One machine may take far longer than another to load torch.
+    store.set(f"started {rank}", "yes")
+    store.wait([f"started {each}" for each in range(ranks)])
+    watch = store.clone(), rank, agent  # a connection of its own, which no wait holds up
+    threading.Thread(target=_exit_with_others, args=watch, name="lifeline", daemon=True).start()
+    return World(device, store, rank, ranks)
+
+
+def _exit_with_others(store: Store, rank: int, agent: int) -> None:
+    """torchrun ends a machine's ranks together, but tells no other machine.
+
+    So a rank leaves, whatever it is stuck in, once its own torchrun or the first machine's has
+    gone, or rank 0's pulse has stopped.
+    """
+    heard = None
+    with suppress(dist.DistError):
+        while os.getppid() == agent:
+            if (pulse := store.add("pulse", int(rank == 0))) != heard:
+                heard = pulse
+                # Its timer needs neither this thread nor the interpreter.
+                faulthandler.dump_traceback_later(patience().total_seconds(), exit=True)
+            time.sleep(PULSE_S)
+    os._exit(1)

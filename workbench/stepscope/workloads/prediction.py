@@ -1,0 +1,161 @@
+"""Whether a run would fit, and on how many cards, from the model's config alone."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.models.architecture import ModelShape
+from stepscope.models.combinations import refuse_missing_cards, splits, why_unsplittable
+from stepscope.models.share import Share
+from stepscope.setting_groups import TORCHRUN, DType
+from stepscope.sizing import CachePlan, RequestSize, default_dtype, plan_cache
+from stepscope.workloads.fitting import fits
+from stepscope.workloads.workload import Workload
+
+# The free memory that is assumed where there is no card to ask.
+USUAL_CARDS = tuple(gib * 2**30 for gib in (24, 48, 80))
+UNBOUNDED = sys.maxsize
+
+
+@dataclass(frozen=True)
+class Split:
+    tp: int
+    pp: int
+    ep: int
+    rank_weight_bytes: int
+    """Of the fullest rank, like `rank_kv_bytes`."""
+    rank_kv_bytes: int | None
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp * self.ep
+
+
+@dataclass(frozen=True)
+class SmallestSplit:
+    card_bytes: int
+    """Free on each card."""
+    dtype: DType
+    split: Split | None
+    """None if none fits."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Bytes are sums over the ranks, but for those of a Split."""
+
+    dtype: DType
+    weight_bytes: int
+    weights_estimated: bool
+    kv_bytes_per_token: int
+    free_bytes: int | None
+    """On the device, before the weights are loaded; None if unknown."""
+    leaves_out_drafter: bool
+    leaves_out_images: bool
+    split: Split
+    smallest_splits: list[SmallestSplit]
+    """For a run that is sharded, or that does not fit."""
+    plan: CachePlan | None
+    """None if the model and its cache do not fit."""
+    too_long: int
+    """Requests that will be rejected or, with `clip`, shortened."""
+    problem: str | None
+    """Why nothing would run, and the remedy."""
+
+    @property
+    def fits(self) -> bool:
+        return self.problem is None
+
+    @property
+    def kv_bytes(self) -> int | None:
+        return self.plan.kv_bytes if self.plan else None
+
+    @property
+    def state_bytes(self) -> int | None:
+        return self.plan.state_bytes if self.plan else None
+
+
+def predict_fit(
+    config: RunConfig,
+    shape: ModelShape,
+    workload: Workload,
+    free_bytes: int | None,
+    on_gpu: bool,
+    cards: int | None,
+) -> Prediction:
+    dtype, share = config.dtype or default_dtype(on_gpu), Share(config.tp, config.pp, config.ep)
+    sharing = 1 if on_gpu or config.device == TORCHRUN else share.ranks
+    rank_bytes = UNBOUNDED if free_bytes is None else free_bytes // sharing
+    plan, too_long = None, 0
+    try:
+        plan = _plan(config, shape, workload.sizes, share, rank_bytes, on_gpu)
+        too_long = sum(not fits(size, plan.max_length) for size in workload.sizes)
+        refuse_missing_cards(share.ranks, cards or share.ranks)
+        problem = workload.why_nothing_fits(plan)
+    except InputError as error:
+        problem = str(error)
+    card_sizes = [free_bytes] if on_gpu and free_bytes else USUAL_CARDS
+    advised = share.ranks > 1 or not (plan or why_unsplittable(shape))
+    shares = [replace(share, rank=rank) for rank in range(share.ranks)]
+    return Prediction(
+        dtype=dtype,
+        weight_bytes=sum(shape.weight_bytes(dtype, each) for each in shares),
+        weights_estimated=shape.borrowed_parameters > 0,
+        kv_bytes_per_token=shape.kv_bytes_per_token(dtype),
+        free_bytes=free_bytes,
+        leaves_out_drafter=bool(config.speculate),
+        leaves_out_images=bool(config.image),
+        split=_split(shape, dtype, share, plan),
+        smallest_splits=_smallest(config, shape, workload.sizes, card_sizes) if advised else [],
+        plan=plan,
+        too_long=too_long,
+        problem=problem,
+    )
+
+
+def _smallest(
+    config: RunConfig, shape: ModelShape, sizes: Sequence[RequestSize], card_sizes: Sequence[int]
+) -> list[SmallestSplit]:
+    """A split fits if it serves requests as long as those that boundless memory would."""
+    dtype = config.dtype or default_dtype(on_gpu=True)
+    try:
+        longest = _plan(config, shape, sizes, Share(), UNBOUNDED, on_gpu=True).max_length
+    except InputError:
+        return []  # the settings are at fault, and no card would help
+    whole_bytes = shape.weight_bytes(dtype)
+
+    def first_to_fit(card_bytes: int) -> Split | None:
+        for share in (each for each in splits(shape) if each.ranks * card_bytes > whole_bytes):
+            with suppress(InputError):
+                plan = _plan(config, shape, sizes, share, card_bytes, on_gpu=True)
+                if plan.max_length == longest:
+                    return _split(shape, dtype, share, plan)
+        return None
+
+    return [SmallestSplit(size, dtype, first_to_fit(size)) for size in card_sizes]
+
+
+def _plan(
+    config: RunConfig,
+    shape: ModelShape,
+    sizes: Sequence[RequestSize],
+    share: Share,
+    rank_bytes: int,
+    on_gpu: bool,
+) -> CachePlan:
+    sharded = config.model_copy(update={"tp": share.tp, "pp": share.pp, "ep": share.ep})
+    weight_bytes = _fullest_weight_bytes(shape, config.dtype or default_dtype(on_gpu), share)
+    return plan_cache(sharded, shape, sizes, rank_bytes - weight_bytes, on_gpu)
+
+
+def _split(shape: ModelShape, dtype: DType, share: Share, plan: CachePlan | None) -> Split:
+    kv_bytes = plan.kv_bytes // share.ranks if plan else None
+    return Split(share.tp, share.pp, share.ep, _fullest_weight_bytes(shape, dtype, share), kv_bytes)
+
+
+def _fullest_weight_bytes(shape: ModelShape, dtype: DType, share: Share) -> int:
+    firsts = range(0, share.ranks, share.stage_ranks)
+    return max(shape.weight_bytes(dtype, replace(share, rank=rank)) for rank in firsts)
