@@ -26,9 +26,10 @@ from sqlalchemy import (
 from stepscope_storage import schema
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.records import RunInfo
-from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, StepRow, TokenRow
+from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, RunSetup, StepRow, TokenRow
 
 Int32s = NDArray[np.int32]
+Int64s = NDArray[np.int64]
 _DTYPES: dict[type, str] = {Integer: "int64", Float: "float64", Boolean: "bool"}
 
 
@@ -47,6 +48,10 @@ class RunReader:
         """The file's own copy of the run's entry in the catalog."""
         rows = self._rows(select(schema.description))
         return RunInfo(*rows[0]) if rows else None
+
+    def setup(self) -> RunSetup | None:
+        rows = self._rows(select(schema.description.c.setup))
+        return rows[0].setup if rows else None
 
     def step_count(self) -> int:
         last = self.last_step()
@@ -140,6 +145,25 @@ class RunReader:
         events = _int32s([data for (data,) in rows]).reshape(-1, 5)
         stop = None if end is None else np.searchsorted(events[:, 0], end)
         return events[np.searchsorted(events[:, 0], first) : stop]
+
+    def images(self) -> pd.DataFrame:
+        """The columns of `rows.ImageRow`."""
+        return self.frame(select(schema.images).order_by(schema.images.c.image))
+
+    def rank_steps(self, steps: Iterable[int] | None = None) -> pd.DataFrame:
+        """Columns step, those of `rows.RankRow`, and the step's device_ms and profiled."""
+        table, whole = schema.rank_steps, schema.steps
+        query = select(table, whole.c.device_ms, whole.c.profiled)
+        query = query.join_from(table, whole, table.c.step == whole.c.step)
+        if steps is not None:
+            query = query.where(_among(table.c.step, steps))
+        return self.frame(query.order_by(table.c.step, table.c.rank))
+
+    def expert_tokens(self) -> Int64s:
+        """[layers with experts, experts], for the run so far. Empty for a model with none."""
+        for experts, totals in self._rows(select(schema.expert_tokens)):
+            return np.frombuffer(totals, "<i8").reshape(-1, experts)
+        return np.zeros((0, 0), np.int64)
 
     def request_count(self) -> int:
         return self._count(schema.requests)

@@ -46,8 +46,11 @@ def test_the_fullest_step_is_where_the_last_block_was_taken(run_tiny):
     assert fullest_step(reader) == 7
 
 
-def test_the_ceiling_is_the_time_to_read_the_weights_and_the_cache():
+def test_the_ceiling_is_the_time_to_read_weights_and_cache_and_to_rewrite_the_state():
     setup = replace(
         SETUP, step_weight_bytes=9e8, kv_bytes_per_token=1e5, bandwidth_bytes_per_s=1e12
     )
-    assert ceiling_share(setup, step_row(step_ms=4.0, kv_read_tokens=1000)) == pytest.approx(0.25)
+    row = step_row(step_ms=4.0, kv_read_tokens=1000)
+    assert ceiling_share(setup, row, requests=5) == pytest.approx(0.25)
+    hybrid = replace(setup, state_bytes_per_slot=1e8)
+    assert ceiling_share(hybrid, row, requests=5) == pytest.approx(0.5)

@@ -75,6 +75,25 @@ def test_a_built_in_shape_is_labelled_and_gets_random_weights():
     assert config_in(app).random_weights
 
 
+@pytest.mark.parametrize("model", ["recurrent-mini", "hybrid-mini", "someone/not-here-yet"])
+@pytest.mark.parametrize("before", [None, RunConfig(prompts="Hi", prefix_cache=True)])
+def test_a_model_that_is_or_may_be_recurrent_gets_no_prefix_cache(model, before):
+    app = form(before)
+    choice = labelled(app.selectbox, "Model")
+    choice.options.append(model)
+    choice.set_value(model).run()
+    assert config_in(app).model == model and not config_in(app).prefix_cache
+
+
+def test_sharding_drops_the_warm_prefix_and_lists_the_sizes_that_work():
+    app = form(RunConfig(prompts="Hi", prefix_cache=True, warm_prefix=True))
+    labelled(app.text_input, "pp").set_value("2").run()
+    config = config_in(app)
+    assert config == RunConfig(prompts="Hi", prefix_cache=True, pp=2)
+    assert any("tp 1, 3; pp 1, 2, 3, 5, 6, 10, 15, 30; ep 1" in each.value for each in app.caption)
+    assert not follow_up(config, RequestRow(0, None, "Hi", [1], {}), "!", "?").warm_prefix
+
+
 def test_a_built_in_workload_brings_its_settings():
     app = form()
     labelled(app.button_group, "Input").set_value("Workload").run()

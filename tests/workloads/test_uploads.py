@@ -5,17 +5,19 @@ from recorded_runs import record
 from stepscope.experiments import control
 from stepscope.experiments.plan import Plan
 from stepscope.store import open_store
-from stepscope.workloads.uploads import KEPT_UNUSED_S, remove_unused_uploads, store_upload
+from stepscope.workloads.uploads import IMAGES, KEPT_UNUSED_S, remove_unused_uploads, store_upload
 
 
 def test_an_upload_goes_once_it_is_a_day_old_and_nothing_names_it():
     store, long_ago = open_store(), time.time() - KEPT_UNUSED_S - 60
     names = ("run", "experiment", "uploaded again", "unused")
     paths = {name: store_upload(store.home, "a.txt", name.encode()) for name in names}
+    paths |= {name: store_upload(store.home, "a.png", name.encode(), IMAGES) for name in "AB"}
     for path in paths.values():
         os.utime(path.parent, (long_ago, long_ago))
     store_upload(store.home, "a.txt", b"uploaded again")
     run_id = record(lambda sink: None, workload=paths["run"])
+    record(lambda sink: None, image=paths["A"])
     plan = Plan(base={}, vary={"workload": (str(paths["experiment"]),)})
     control.cancel(store, control.start(store, plan))
 
@@ -23,6 +25,6 @@ def test_an_upload_goes_once_it_is_a_day_old_and_nothing_names_it():
         remove_unused_uploads(store)
         return [name for name, path in paths.items() if path.exists()]
 
-    assert kept() == ["run", "experiment", "uploaded again"]
+    assert kept() == ["run", "experiment", "uploaded again", "A"]
     store.delete(run_id)
-    assert kept() == ["experiment", "uploaded again"]
+    assert kept() == ["experiment", "uploaded again", "A"]

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter
+from sqlalchemy import Column, select
 
 from stepscope.analysis.block_map import block_map_at
 from stepscope.analysis.memory import fullest_step
@@ -21,12 +22,13 @@ from stepscope.analysis.units import format_bytes
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.store import stored_config
+from stepscope_storage import schema
 from stepscope_storage.batches import describe
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.errors import StoreError
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
-from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow
+from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, RunSetup
 from stepscope_storage.soundness import check_run_file
 from stepscope_storage.store import Store
 from stepscope_storage.transfer import adopt, copy_run_file
@@ -34,8 +36,8 @@ from stepscope_storage.transfer import adopt, copy_run_file
 SUFFIX = ".stepscope"
 MOST_BYTES = 8 * 2**30
 MOST_TRACES = 1000
-# Past any real cache. A block map takes memory for each, however small the file.
-MOST_BLOCKS = 2**26
+# Past any real cache. A map takes memory for each, however small the file.
+MOST_BLOCKS, MOST_STATE_SLOTS = 2**26, 2**16
 
 _DATABASE = "run.db"
 # Only names of this form are ever written to disk, so none can lead out of the data folder.
@@ -137,3 +139,18 @@ def _check_facts(run: RunInfo, reader: RunReader) -> None:
         if run.setup.blocks > MOST_BLOCKS:
             raise ValueError("too many blocks")
         block_map_at(reader, run.setup, row)
+        _check_model_facts(run.setup, reader)
+
+
+def _check_model_facts(setup: RunSetup, reader: RunReader) -> None:
+    """Slots and ranks are used as places in lists, so they must lie within those."""
+
+    def within(column: Column[int], count: int) -> bool:
+        return reader.frame(select(column).where(~column.between(0, count - 1)).limit(1)).empty
+
+    ranks, slots = len(setup.rank_devices), setup.max_batch if setup.state_bytes_per_slot else 0
+    if slots > MOST_STATE_SLOTS or not within(schema.state_slots.c.slot, slots):
+        raise ValueError("a state slot that the run did not have")
+    if len(setup.rank_weight_bytes) != ranks or not within(schema.rank_steps.c.rank, ranks):
+        raise ValueError("a rank that the run did not have")
+    reader.expert_tokens()

@@ -31,14 +31,17 @@ def step_causes(
     """A cause for each of `steps`, which may be any of the run's rows, with all their columns."""
     usual = usual or Usual.of(reader)
     rows = with_draft_ms(reader, steps.drop_duplicates("step")).set_index("step")
-    rows = rows.assign(busy_ms=busy_ms(rows), explained_ms=usual.explained_ms(rows))
+    images = reader.images()
+    images = images[images["step"].isin(rows.index)]
+    encoder_ms = images.groupby("step")["encoder_ms"].sum().reindex(rows.index, fill_value=0)
+    rows = rows.assign(busy_ms=busy_ms(rows) - encoder_ms, explained_ms=usual.explained_ms(rows))
 
     bulk = bulk_tokens(rows) > 0
     causes = dict(_decoding(rows[~bulk], usual))
     causes.update(_bulk_work(reader, rows[bulk]) if keeps_cache(reader) else _uncached(rows[bulk]))
     for step, drafts in _pairs(rows.loc[rows["drafted_tokens"] > 0, "drafted_tokens"]):
         causes[step] = _with_drafts(causes[step], int(drafts))
-    for step, disturbance in chain(_interruptions(rows), _slowness(rows, usual)):
+    for step, disturbance in chain(_encoding(images), _interruptions(rows), _slowness(rows, usual)):
         causes[step] = f"{causes[step].removeprefix('ordinary ')}; {disturbance}"
     return pd.Series([causes[step] for step in steps["step"].tolist()], steps.index, str)
 
@@ -117,6 +120,13 @@ def _uncached(rows: pd.DataFrame) -> Phrases:
         if recomputed:
             parts.append(f"recomputing {format_count(recomputed, 'token')}, as there is no cache")
         yield step, " and ".join(parts)
+
+
+def _encoding(images: pd.DataFrame) -> Phrases:
+    for step in images["step"].unique().tolist():
+        own = images[images["step"] == step]
+        count, tokens = format_count(len(own), "image"), format_count(own["tokens"].sum(), "token")
+        yield step, f"encoding {count} into {tokens} took {format_ms(own['encoder_ms'].sum())}"
 
 
 def _interruptions(rows: pd.DataFrame) -> Phrases:

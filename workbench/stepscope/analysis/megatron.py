@@ -15,7 +15,7 @@ def megatron_table(
 
     `spans` are rows of (step, request, start, count) for at least those steps that had prefill.
     """
-    total = max(setup.blocks, 1)
+    total = max(setup.blocks, 1)  # a model without attention has none
     allocated = steps["kv_allocated_tokens"] // setup.block_size
     active = steps["kv_active_tokens"] // setup.block_size
     available = setup.blocks - allocated  # a cached block can be taken, so it counts as free
@@ -25,7 +25,7 @@ def megatron_table(
     keys = {
         "inference_step": steps["step"],
         "step_time_s": steps["device_ms"] / 1000,
-        "total_blocks": total,
+        "total_blocks": setup.blocks,
         "block_count_avail": available,
         "allocated_blocks": allocated,
         "active_unique_blocks": active,

@@ -15,6 +15,8 @@ class MemoryAccount(NamedTuple):
     allocated_empty: int
     cached: int
     free_in_pool: int
+    state_used: int
+    state_free: int
     drafter: int
     everything_else: int
     """Negative on a CPU when the system has yet to give the process pages that it never touched."""
@@ -25,15 +27,18 @@ class MemoryAccount(NamedTuple):
 
 
 def memory_account(setup: RunSetup, row: StepRow) -> MemoryAccount:
-    per_token = setup.kv_bytes_per_token
+    per_token, per_slot = setup.kv_bytes_per_token, setup.state_bytes_per_slot
     free = row.kv_capacity_tokens - row.kv_allocated_tokens - row.kv_cached_tokens
     known = setup.weight_bytes + setup.drafter_bytes + row.kv_capacity_tokens * per_token
+    known += setup.max_batch * per_slot
     return MemoryAccount(
         weights=setup.weight_bytes,
         filled=row.kv_filled_tokens * per_token,
         allocated_empty=(row.kv_allocated_tokens - row.kv_filled_tokens) * per_token,
         cached=row.kv_cached_tokens * per_token,
         free_in_pool=free * per_token,
+        state_used=row.state_slots_used * per_slot,
+        state_free=(setup.max_batch - row.state_slots_used) * per_slot,
         drafter=setup.drafter_bytes,
         everything_else=row.memory_bytes - known,
     )
@@ -58,19 +63,29 @@ def cache_usage(row: StepRow) -> CacheUsage:
     )
 
 
+def state_share(setup: RunSetup, row: StepRow) -> float:
+    """Of the slots of recurrent state, those that requests hold."""
+    return row.state_slots_used / setup.max_batch
+
+
 def fullest_step(reader: RunReader) -> int:
-    """The first step at which requests held the most of the cache."""
-    rollups = reader.rollups(measures=["kv_allocated_tokens"])
-    first = int(rollups["first_step"].iloc[rollups["kv_allocated_tokens_max"].argmax()])
-    steps = reader.steps(first, first + ROLLUP_STEPS, ["kv_allocated_tokens"])
-    return first + int(steps["kv_allocated_tokens"].argmax())
+    """The first step at which requests held the most of the KV cache, or failing one, of slots."""
+    setup = reader.setup()
+    held = "state_slots_used" if setup and not setup.kv_bytes_per_token else "kv_allocated_tokens"
+    rollups = reader.rollups(measures=[held])
+    first = int(rollups["first_step"].iloc[rollups[f"{held}_max"].argmax()])
+    return first + int(reader.steps(first, first + ROLLUP_STEPS, [held])[held].argmax())
 
 
-def bytes_read(setup: RunSetup, row: StepRow) -> int:
-    """The least that the step had to read: the weights once, and its requests' cache entries."""
-    return setup.step_weight_bytes + row.kv_read_tokens * setup.kv_bytes_per_token
+def bytes_moved(setup: RunSetup, row: StepRow, requests: int) -> int:
+    """The least for a step that extended so many `requests`.
+
+    It reads the weights once, and their cache entries. It reads their state, and writes it back.
+    """
+    state = 2 * requests * setup.state_bytes_per_slot
+    return setup.step_weight_bytes + row.kv_read_tokens * setup.kv_bytes_per_token + state
 
 
-def ceiling_share(setup: RunSetup, row: StepRow) -> float:
-    """The time that reading alone would take at the measured bandwidth, over the step's time."""
-    return bytes_read(setup, row) / setup.bandwidth_bytes_per_s / (row.step_ms / 1000)
+def ceiling_share(setup: RunSetup, row: StepRow, requests: int) -> float:
+    """The time that moving those bytes takes at the measured bandwidth, over the step's time."""
+    return bytes_moved(setup, row, requests) / setup.bandwidth_bytes_per_s / (row.step_ms / 1000)

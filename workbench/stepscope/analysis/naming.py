@@ -44,8 +44,37 @@ def _last_part(path: str) -> str:
     return PurePath(path).name
 
 
+def on_cpu(setup: RunSetup) -> bool:
+    """Ranks that torchrun started have no one device."""
+    return not any("cuda" in device for device in setup.rank_devices or [setup.device])
+
+
 def path_label(setup: RunSetup) -> str:
     """Which code ran: "Triton attention with CUDA graphs on cuda:0"."""
-    attention = "Triton" if setup.attention == "triton" else "torch"
-    graphs = " with CUDA graphs" if setup.graphs else ""
-    return f"{attention} attention{graphs} on {'a CPU' if setup.device == 'cpu' else setup.device}"
+    library = "Triton" if setup.attention == "triton" else "torch"
+    code = f"{library} attention" if setup.kv_bytes_per_token else "recurrent layers"
+    if setup.borrowed:
+        code = f"transformers' own class with {code}"
+    place = "a CPU" if on_cpu(setup) else setup.device
+    if ranks := len(setup.rank_devices):
+        place = f"{ranks} {'CPU' if on_cpu(setup) else 'GPU'} ranks"
+    return f"{code}{' with CUDA graphs' if setup.graphs else ''} on {place}"
+
+
+def path_note(setup: RunSetup) -> str | None:
+    """Why the model kept the run off the fastest path, if it did."""
+    if setup.borrowed:
+        graphs = "On a GPU, CUDA graphs would be off" if on_cpu(setup) else "CUDA graphs were off"
+        return (
+            f"The slower path ran: Stepscope has no code of its own for {setup.family}, so it "
+            f"plugged its attention and cache into transformers' class. {graphs}, because such a "
+            "class reads values back from the device."
+        )
+    if setup.rank_devices and on_cpu(setup):
+        return "CPU ranks on one machine share its cores and memory, so a split gains no speed."
+    if setup.rank_devices:
+        return (
+            "CUDA graphs and overlapped steps were off, because each step of a sharded run is an "
+            "order to the other ranks, and ends with their reports."
+        )
+    return None

@@ -36,6 +36,11 @@ def step_series(
     return series[list(dict.fromkeys(["step", "time_s", "bucket_steps", *measures]))]
 
 
+def evenly(first: int, end: int, thinning: float) -> range:
+    """An odd stride keeps time neither with block sizes nor with the spells of speculation."""
+    return range(first, end, int(np.ceil(thinning)) | 1)
+
+
 def _steps(reader: RunReader, measures: list[str], first: int, end: int) -> pd.DataFrame:
     stored = {"step", "prefill_tokens", *measures}.difference(_BY_KIND)
     steps = reader.steps(first, end, sorted(stored))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from stepscope.analysis.series import evenly
 from stepscope_storage.reader import Int32s, RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import WITHHELD_TOKEN
@@ -80,12 +81,7 @@ def sampled_steps(reader: RunReader) -> range:
     """Every step, or an even sample where there are too many steps or drafts to read at once."""
     totals = reader.rollups(measures=["drafted_tokens"]).sum()
     count, drafts = int(totals["steps"]), int(totals["drafted_tokens_sum"])
-    return _evenly(0, count, max(count / SAMPLED_STEPS, drafts / SAMPLED_NODES))
-
-
-def _evenly(first: int, end: int, thinning: float) -> range:
-    # An odd stride does not keep time with the switch, whose spells are even.
-    return range(first, end, int(np.ceil(thinning)) | 1)
+    return evenly(0, count, max(count / SAMPLED_STEPS, drafts / SAMPLED_NODES))
 
 
 def acceptance_by_depth(reader: RunReader, steps: range) -> pd.DataFrame:
@@ -144,7 +140,7 @@ def speculating_stretches(reader: RunReader, first: int, end: int) -> list[tuple
 
     Past SAMPLED_STEPS, which no chart tells apart, a sampled step stands for those up to the next.
     """
-    steps = _evenly(max(first, 0), end, (end - first) / SAMPLED_STEPS)
+    steps = evenly(max(first, 0), end, (end - first) / SAMPLED_STEPS)
     on = np.isin(steps, reader.draft_times_at(steps)["step"]).astype(int)
     edges = np.flatnonzero(np.diff(on, prepend=0, append=0)).reshape(-1, 2)
     bounds = [*steps, end]

@@ -12,6 +12,7 @@ from stepscope.analysis.latency import (
     request_latencies,
     without_profiling,
 )
+from stepscope.analysis.ranks import sampled_rank_steps, time_shares
 from stepscope.analysis.speculation import withholds_acceptance
 from stepscope_storage import schema
 from stepscope_storage.reader import RunReader
@@ -28,13 +29,14 @@ _MEASURES = (
     "kv_allocated_tokens",
     "kv_filled_tokens",
     "kv_capacity_tokens",
+    "state_slots_used",
     "memory_bytes",
 )
 
 
 @dataclass(frozen=True)
 class Summary:
-    """None stands for a figure that the run did not get far enough to have."""
+    """None stands for a figure that the run did not get far enough to have, or has no use for."""
 
     steps: int = 0
     duration_s: float = 0.0
@@ -65,7 +67,16 @@ class Summary:
     peak_kv_allocated_bytes: int | None = None
     peak_kv_filled_bytes: int | None = None
     kv_capacity_bytes: int | None = None
+    peak_state_bytes: int | None = None
+    state_capacity_bytes: int | None = None
     peak_memory_bytes: int | None = None
+    images: int | None = None
+    """Distinct ones. Each is encoded once, however many prompts show it."""
+    image_tokens: int | None = None
+    image_encoder_ms: float | None = None
+    communication_share: float | None = None
+    rank_idle_share: float | None = None
+    """Like `communication_share`, of all ranks' time in the steps."""
     profiled_steps: int = 0
     """They are left out of the rate and the percentiles."""
     recorder_wait_ms: float = 0.0
@@ -90,6 +101,7 @@ def summarize(run: RunInfo, reader: RunReader) -> Summary:
         clipped_requests=_clipped_count(reader),
         **_request_figures(latencies, reader.request_events()),
         **_latency_figures(without_profiling(latencies, reader)),
+        **_image_figures(reader.images()),
     )
     rollups = reader.rollups(measures=_MEASURES)
     if not rollups.empty:
@@ -97,7 +109,8 @@ def summarize(run: RunInfo, reader: RunReader) -> Summary:
         figures = _step_figures(rollups, profiled_steps(reader), answered, run.config.get("served"))
         summary = replace(summary, **figures)
     if run.setup:
-        summary = replace(summary, **_setup_figures(run.setup, rollups))
+        figures = _setup_figures(run.setup, rollups) | _state_figures(run.setup, rollups)
+        summary = replace(summary, **figures, **_rank_figures(run.setup, reader))
     return replace(summary, tokens_per_step=None) if withholds_acceptance(run) else summary
 
 
@@ -151,6 +164,32 @@ def _step_figures(
         "profiled_steps": len(profiled),
         "recorder_wait_ms": float(total["recorder_wait_ms_sum"]),
     }
+
+
+def _image_figures(images: pd.DataFrame) -> dict[str, Any]:
+    if images.empty:
+        return {}
+    return {
+        "images": len(images),
+        "image_tokens": int(images["tokens"].sum()),
+        "image_encoder_ms": float(images["encoder_ms"].sum()),
+    }
+
+
+def _state_figures(setup: RunSetup, rollups: pd.DataFrame) -> dict[str, Any]:
+    if rollups.empty or not (per_slot := setup.state_bytes_per_slot):
+        return {}
+    return {
+        "peak_state_bytes": int(rollups["state_slots_used_max"].max()) * per_slot,
+        "state_capacity_bytes": setup.max_batch * per_slot,
+    }
+
+
+def _rank_figures(setup: RunSetup, reader: RunReader) -> dict[str, Any]:
+    ranks = len(setup.rank_devices)
+    if ranks and (shares := time_shares(sampled_rank_steps(reader, ranks))):
+        return {"communication_share": shares.communication, "rank_idle_share": shares.idle}
+    return {}
 
 
 def _setup_figures(setup: RunSetup, rollups: pd.DataFrame) -> dict[str, Any]:

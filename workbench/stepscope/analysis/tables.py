@@ -9,8 +9,10 @@ import pandas as pd
 from pydantic_core import to_json
 
 from stepscope.analysis.causes import step_causes
+from stepscope.analysis.experts import experts_table
 from stepscope.analysis.latency import request_latencies
 from stepscope.analysis.megatron import megatron_table
+from stepscope.analysis.ranks import TIMES, rank_steps
 from stepscope.analysis.report import RequestReport, request_reports
 from stepscope.errors import InputError
 from stepscope_storage.reader import RunReader
@@ -39,6 +41,10 @@ def _megatron(run: RunInfo, reader: RunReader) -> pd.DataFrame:
     steps = reader.steps()
     spans = reader.spans_at(steps["step"][steps["prefill_tokens"] > 0])
     return megatron_table(steps, run.setup, spans, reader.prompt_lengths())
+
+
+def _ranks(run: RunInfo, reader: RunReader) -> pd.DataFrame:
+    return rank_steps(reader)[["step", "rank", *TIMES, "memory_bytes", "memory_free_bytes"]]
 
 
 def _json(value: Any) -> bytes:
@@ -70,6 +76,9 @@ TABLES: dict[str, Callable[[RunInfo, RunReader], pd.DataFrame]] = {
     "steps": _steps,
     "requests": _requests,
     "megatron": _megatron,
+    "ranks": _ranks,
+    "experts": lambda run, reader: experts_table(reader.expert_tokens()),
+    "images": lambda run, reader: reader.images(),
 }
 FORMATS: dict[str, Callable[[pd.DataFrame], bytes]] = {
     "csv": _csv,

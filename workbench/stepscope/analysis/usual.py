@@ -32,7 +32,7 @@ class Usual:
     step_ms: float
     batch: float
     context: float
-    """Cache entries read for each decoded token."""
+    """Cache entries read for each decoded token. Always 1 for a model without attention."""
     drafts: float
     draft_ms: float
     outside_device_ms: float
@@ -88,7 +88,7 @@ def bulk_tokens(steps: pd.DataFrame) -> "pd.Series[int]":
 
 
 def context(steps: pd.DataFrame) -> "pd.Series[float]":
-    return _cache_reads(steps) / steps["decode_tokens"].clip(lower=1)
+    return (_cache_reads(steps) / steps["decode_tokens"].clip(lower=1)).clip(lower=1)
 
 
 def _cache_reads(steps: pd.DataFrame) -> "pd.Series[int]":

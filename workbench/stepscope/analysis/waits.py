@@ -17,6 +17,7 @@ REASONS = {
     "step_budget": "step budget: the requests ahead used all the tokens that a step may compute",
     "static_batch": "static batch: nobody joins until the running batch has ended",
 }
+NO_STATE_SLOT = "no state slot: other requests held every slot of recurrent state"
 BEHIND = "behind others in the queue"
 PAUSED = "paused: it needed another block, and those left were kept for older requests"
 
@@ -51,7 +52,8 @@ def waiters(reader: RunReader, row: StepRow) -> list[Waiter]:
         Waiter(each, REASONS["step_budget"], "skipped", row.step_ms) for each in sorted(skipped)
     ]
     if row.wait_reason:
-        found += listed(_queue(reader, row.step), chain([REASONS[row.wait_reason]], repeat(BEHIND)))
+        (cause,) = _causes(reader, row.step, row.step + 1)["cause"]
+        found += listed(_queue(reader, row.step), chain([cause], repeat(BEHIND)))
     return found
 
 
@@ -60,15 +62,26 @@ def wait_causes(reader: RunReader, request: int, first: int, end: int) -> dict[s
     queue = _queue(reader, first)["request"].tolist()
     if first >= end or request not in queue:
         return {}
-    steps = reader.steps(first, end, ["step", "step_ms", "wait_reason"]).set_index("step")
+    steps = _causes(reader, first, end)
     # An evicted request goes to the head; an admitted one came from there.
     moves = pd.Series(0, steps.index)
     for event in reader.request_events(first + 1, first + len(steps)):
         moves.at[event.step] += (event.kind == "evicted") - (event.kind == "admitted")
     ahead = queue.index(request) + moves.cumsum()
-    causes = steps["wait_reason"].map(REASONS).where(ahead == 0, BEHIND)
+    causes = steps["cause"].where(ahead == 0, BEHIND)
     totals = steps["step_ms"].groupby(causes).sum().sort_values(ascending=False)
     return dict(zip(totals.index, totals, strict=True))
+
+
+def _causes(reader: RunReader, first: int, end: int) -> pd.DataFrame:
+    """By step: its step_ms, and the cause for which the head of the queue waited."""
+    steps = reader.steps(first, end, ["step", "step_ms", "wait_reason", "state_slots_used"])
+    setup, reasons = reader.setup(), steps["wait_reason"]
+    all_held = steps["state_slots_used"] == (setup.max_batch if setup else -1)
+    causes = reasons.map(REASONS).astype(object)
+    return steps.assign(
+        cause=causes.mask(all_held & (reasons == "no_slot"), NO_STATE_SLOT)
+    ).set_index("step")
 
 
 def _queue(reader: RunReader, step: int) -> pd.DataFrame:

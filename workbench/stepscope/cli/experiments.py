@@ -12,6 +12,7 @@ from stepscope.errors import InputError
 from stepscope.experiments import control
 from stepscope.experiments.break_even import Curve, speed_up_curves
 from stepscope.experiments.break_even_results import curve_document, speed_up_table
+from stepscope.experiments.context_length import context_curves, context_table
 from stepscope.experiments.progress import Progress, progress_of
 from stepscope.experiments.results import experiment_document, outcomes_table
 from stepscope.store import open_store
@@ -47,14 +48,15 @@ def execute(args: argparse.Namespace) -> int:
 def print_experiment(store: Store, progress: Progress, as_json: bool) -> None:
     sides = combination_sides(progress)
     comparison = compare(store, sides) if 2 <= len(sides) <= MOST_SIDES else None
-    curves = speed_up_curves(progress)
+    curves, contexts = speed_up_curves(progress), context_curves(progress)
     if as_json:
         verdict = comparison and comparison_document(comparison)
         verdicts = {"comparison": verdict, "speculation": list(map(curve_document, curves))}
-        print_json(experiment_document(progress) | verdicts)
+        by_context = {each.label: [point._asdict() for point in each.points] for each in contexts}
+        print_json(experiment_document(progress) | verdicts | {"context": by_context})
         return
     print(f"Experiment {progress.experiment.id}. {progress.standing}.\n")
-    print_table(outcomes_table(progress))
+    print_table(context_table(contexts) if contexts else outcomes_table(progress))
     for error in progress.errors:
         print(printable(f"Could not run {error}"))
     for curve in curves:

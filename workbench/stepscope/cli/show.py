@@ -1,13 +1,21 @@
 """`stepscope show`, and a run's report as text."""
 
 import argparse
+from collections.abc import Iterator
 from statistics import fmean
 
-from stepscope.analysis.naming import model_label
+from stepscope.analysis.naming import model_label, path_note
+from stepscope.analysis.ranks import split_label
 from stepscope.analysis.report import RequestReport, RunOverview, RunReport, run_report
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD
 from stepscope.analysis.summary import Summary
-from stepscope.analysis.units import format_bytes, format_count, format_ms, format_number
+from stepscope.analysis.units import (
+    format_bytes,
+    format_count,
+    format_ms,
+    format_number,
+    format_share,
+)
 from stepscope.cli.flags import command_line
 from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table, printable
 from stepscope.store import open_store
@@ -67,6 +75,7 @@ def _request_text(request: RequestReport) -> str:
 
 def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
     setup = run.setup
+    attention = f", {setup.attention} attention" if setup and setup.kv_bytes_per_token else ""
     return [
         ("Run", f"{run.id}, {run.status}"),
         ("Name", run.name),
@@ -74,10 +83,8 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Notes", run.notes),
         ("Command", one_line(command_line(run.config), COMMAND_WIDTH)),
         ("Model", model_label(dict(run.config), in_full=True)),
-        (
-            "Device",
-            f"{setup.device}, {setup.dtype}, {setup.attention} attention" if setup else None,
-        ),
+        ("Device", setup and f"{setup.device}, {setup.dtype}{attention}"),
+        ("Path", setup and path_note(setup)),
         ("Hardware", run.environment.get("device_name")),
     ]
 
@@ -108,16 +115,36 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
         ("First token", spread("ttft")),
         ("Per token", spread("tpot")),
         ("Whole request", spread("e2e")),
-        (
-            "KV cache at peak",
-            f"{format_bytes(summary.peak_kv_filled_bytes)} filled, "
-            f"{format_bytes(summary.peak_kv_allocated_bytes)} allocated, "
-            f"of {format_bytes(summary.kv_capacity_bytes)}",
-        ),
-        ("Reuse", f"{format_count(summary.prefix_hit_tokens, 'token')} from the prefix cache"),
+        *_cache(summary),
         ("Evictions", f"{summary.evictions:,}"),
         ("Memory at peak", format_bytes(summary.peak_memory_bytes)),
+        *_of_the_model(run),
     ]
+
+
+def _cache(summary: Summary) -> Iterator[tuple[str, str]]:
+    if summary.kv_bytes_per_token:
+        sizes = summary.peak_kv_filled_bytes, summary.peak_kv_allocated_bytes
+        filled, allocated, capacity = map(format_bytes, (*sizes, summary.kv_capacity_bytes))
+        yield "KV cache at peak", f"{filled} filled, {allocated} allocated, of {capacity}"
+    if summary.state_capacity_bytes:
+        held, capacity = map(format_bytes, (summary.peak_state_bytes, summary.state_capacity_bytes))
+        yield "Recurrent state at peak", f"{held} held, of {capacity}"
+    else:
+        yield "Reuse", f"{format_count(summary.prefix_hit_tokens, 'token')} from the prefix cache"
+
+
+def _of_the_model(run: RunOverview) -> Iterator[tuple[str, str]]:
+    summary = run.summary
+    if summary.images and summary.image_tokens:
+        tokens, took = format_count(summary.image_tokens, "token"), summary.image_encoder_ms
+        yield "Images", f"{summary.images:,}, encoded into {tokens} in {format_ms(took)}"
+    if run.config.ranks > 1:
+        talk, idle = map(format_share, (summary.communication_share, summary.rank_idle_share))
+        yield (
+            "Ranks",
+            f"{split_label(run.config)}; {talk} of their time in communication, {idle} idle",
+        )
 
 
 def _acceptance(drafter: str, summary: Summary) -> str:

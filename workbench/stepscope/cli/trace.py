@@ -29,12 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--step", type=int, help="Only this step (default: all steps of a run's last trace)."
     )
+    parser.add_argument("--rank", type=int, default=0, help="Of a sharded run. Default: 0.")
     add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    path = _path_of(args.trace, args.step)
-    other = None if args.other is None else _path_of(args.other, args.step)
+    path = _path_of(args.trace, args.step, args.rank)
+    other = None if args.other is None else _path_of(args.other, args.step, args.rank)
     trace = _read(path, args.step)
     if other:
         changes = difference(trace, _read(other, args.step))
@@ -49,12 +50,12 @@ def execute(args: argparse.Namespace) -> int:
     return DONE
 
 
-def _path_of(argument: str, step: int | None) -> Path:
+def _path_of(argument: str, step: int | None, rank: int) -> Path:
     path = Path(argument)
     if argument.isalnum() and not path.is_file():
         from stepscope.store import open_store  # slow to load, and of no use for a file
 
-        return run_trace(open_store(), argument, step)
+        return run_trace(open_store(), argument, step, rank)
     return path
 
 

@@ -18,7 +18,7 @@ from stepscope_storage.store import Store
 AXIS = "inference/inference_step"
 POLL_S = 1.0
 # Metrics are mirrored; what users wrote to the model stays on their machine.
-_PRIVATE = {"prompts", "requests", "system", "stop"}
+_PRIVATE = {"prompts", "requests", "system", "stop", "image"}
 
 
 def follow(store: Store, run_id: str) -> None:

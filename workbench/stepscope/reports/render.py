@@ -12,9 +12,16 @@ from stepscope.analysis.comparison.answers import marked_answers, requests_to_sh
 from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.settings import changed_settings, setting_text
 from stepscope.analysis.comparison.sides import Side, hardware
+from stepscope.analysis.experts import per_expert_figure, per_layer_figure
+from stepscope.analysis.memory import fullest_step
+from stepscope.analysis.naming import path_note
+from stepscope.analysis.rank_figures import times_figure
+from stepscope.analysis.ranks import mean_times, ranks_table, sampled_rank_steps
 from stepscope.analysis.results import HEADLINE_RESULTS, RESULTS
 from stepscope.cli.flags import command_line
 from stepscope.store import config_of
+from stepscope_storage.reader import RunReader
+from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
 MOST_REQUESTS = 100
@@ -28,6 +35,9 @@ def run_html(store: Store, run_id: str) -> str:
         title=run.name or f"Run {run.id}",
         run=run,
         hardware=hardware(run),
+        path_note=run.setup and path_note(run.setup),
+        ranks=_ranks(run, reader),
+        experts=_experts(run, reader),
         command=command_line(config_of(run)),
         results=[["Result", "Value"], *results],
         settings=_facts("Setting", changed_settings(run)),
@@ -68,6 +78,24 @@ def comparison_html(store: Store, comparison: Comparison) -> str:
             for request in requests[:MOST_REQUESTS]
         ],
     )
+
+
+def _ranks(run: RunInfo, reader: RunReader) -> tuple[go.Figure, int, list[list[str]]] | None:
+    """The mean step's picture, then the fullest step and its table."""
+    setup = run.setup
+    if setup and setup.rank_devices and reader.step_count():
+        times = mean_times(sampled_rank_steps(reader, len(setup.rank_devices)))
+        if row := reader.step(fullest_step(reader)):
+            table = ranks_table(reader, config_of(run), setup, row)
+            return go.Figure(times_figure(times)), row.step, table
+    return None
+
+
+def _experts(run: RunInfo, reader: RunReader) -> list[go.Figure]:
+    if not (totals := reader.expert_tokens()).size:
+        return []
+    figures = per_expert_figure(totals, config_of(run).ep), per_layer_figure(totals)
+    return list(map(go.Figure, figures))
 
 
 def _facts(title: str, facts: dict[str, Any]) -> list[list[str]]:

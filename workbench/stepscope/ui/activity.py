@@ -8,6 +8,7 @@ from stepscope.store import open_store
 from stepscope.ui.links import page_link
 from stepscope.ui.run_status import holder_link, status_badge
 from stepscope.ui.text import literal
+from stepscope.worker.routing import devices_of
 from stepscope_storage.records import RunInfo
 
 RECENT_RUNS = 6
@@ -20,7 +21,7 @@ def show_devices() -> None:
     if not workers:
         st.caption("The worker is starting. A run can be queued already.")
     for worker in workers:
-        busy = any(run.device == worker.device for run in running)
+        busy = any(worker.device in devices_of(run) for run in running)
         state = ":blue-badge[Busy]" if busy else ":green-badge[Idle]"
         st.markdown(f"{state} **{worker.device}** · {literal(worker.description)}")
         loaded = f" {worker.model} is loaded." if worker.model else ""

@@ -7,6 +7,7 @@ from stepscope.analysis.latency import request_latencies
 from stepscope.analysis.units import format_count
 from stepscope.config import RunConfig
 from stepscope.store import config_of, submit
+from stepscope.ui.image_picker import show_images
 from stepscope.ui.links import open_page
 from stepscope.ui.run_view import RunView
 from stepscope.ui.text import literal, show_error
@@ -38,6 +39,8 @@ def conversation(view: RunView) -> None:
             length = format_count(len(request.prompt_token_ids), "token")
             st.caption(f"This record is private, and keeps no text. The prompt had {length}.")
         else:
+            if view.config.image:
+                show_images(view.config.image)
             _show_prompt(request)
         if request.settings.get("clipped"):
             st.caption(
@@ -54,7 +57,7 @@ def conversation(view: RunView) -> None:
 
 
 def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) -> RunConfig:
-    """The next turn as a run of its own, which starts from the cache that this one left."""
+    """The next turn as a run of its own, which starts from any cache that this one left."""
     if request.messages is None:
         spec = {"prompt": f"{request.prompt}{answer}{turn}", "raw": True}
     else:
@@ -65,7 +68,7 @@ def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) ->
         workload=None,
         requests=[spec],
         system=None,  # already among the messages
-        warm_prefix=config.prefix_cache,
+        warm_prefix=config.prefix_cache and config.ranks == 1,
         profile=None,
         name=None,
         tag=(),

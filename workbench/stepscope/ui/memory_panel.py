@@ -1,11 +1,19 @@
-"""Where the memory is at one step: the map of the blocks, and the account in bytes."""
+"""Where the memory is at one step: the blocks, the slots of state, and the account in bytes."""
 
 import streamlit as st
 
 from stepscope.analysis import figures
 from stepscope.analysis.block_figure import block_map_spec
 from stepscope.analysis.block_map import block_map_at
-from stepscope.analysis.memory import MemoryAccount, cache_usage, fullest_step, memory_account
+from stepscope.analysis.memory import (
+    MemoryAccount,
+    cache_usage,
+    fullest_step,
+    memory_account,
+    state_share,
+)
+from stepscope.analysis.naming import on_cpu
+from stepscope.analysis.state_slots import slot_owners, slots_figure
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
 from stepscope.ui.chart import chart
 from stepscope.ui.readouts import Readout, readout_row, readout_table
@@ -20,14 +28,35 @@ PARTS = {
     "Allocated, empty": (figures.ALLOCATED, "held by requests, not yet written"),
     "Cached": (figures.CACHED, "kept for later prompts, held by nobody"),
     "Free in the pool": (figures.translucent(figures.GREY, 0.25), "set aside for the cache"),
+    "State, held": (figures.STATE, "the recurrent state of running and paused requests"),
+    "State, free": (figures.translucent(figures.STATE, 0.25), "slots that no request holds"),
     "Drafter": (figures.DRAFTED, "the draft model and its cache, or the Medusa heads"),
     "Everything else": (figures.GREY, "activations, libraries, the allocator's spare"),
 }
+POOL_PARTS = ("Filled KV", "Allocated, empty", "Cached", "Free in the pool")
+STATE_PARTS = ("State, held", "State, free")
 
 
 def memory_panel(view: RunView) -> None:
     row = scrubber(view, "memory", "Fullest step", lambda: view.read(fullest_step))
-    _usage(view.setup, row)
+    setup = view.setup
+    gauges = _cache_gauges(setup, row) if setup.kv_bytes_per_token else []
+    gauges += _state_gauges(setup, row) if setup.state_bytes_per_slot else []
+    readout_row(gauges, key="cache-usage")
+    if not setup.state_bytes_per_slot:
+        _blocks(view, row)
+    elif not setup.kv_bytes_per_token:
+        _state_slots(view, row)
+    else:
+        blocks, slots = st.columns([3, 1], gap="large")
+        with blocks:
+            _blocks(view, row)
+        with slots:
+            _state_slots(view, row)
+    _account(view, row)
+
+
+def _blocks(view: RunView, row: StepRow) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         st.subheader(f"Blocks at step {row.step:,}", anchor=False)
         grouped = st.toggle(
@@ -40,6 +69,15 @@ def memory_panel(view: RunView) -> None:
     blocks = block_map_at(view.reader, view.setup, row)
     chart(block_map_spec(blocks, grouped=grouped), key=f"block-map-{view.run.id}")
 
+
+def _state_slots(view: RunView, row: StepRow) -> None:
+    st.subheader(f"State slots at step {row.step:,}", anchor=False)
+    st.caption(_about_the_slots(view.setup, row))
+    owners = slot_owners(view.reader, view.setup, row.step)
+    chart(slots_figure(owners), key=f"state-slots-{view.run.id}")
+
+
+def _account(view: RunView, row: StepRow) -> None:
     account = memory_account(view.setup, row)
     st.subheader(f"Where the {format_bytes(row.memory_bytes)} went", anchor=False)
     table, picture = st.columns([3, 2], gap="medium")
@@ -47,8 +85,11 @@ def memory_panel(view: RunView) -> None:
         _account_table(account)
     with picture:
         chart(_account_figure(account), key=f"memory-account-{view.run.id}", lazy=True)
-    measured = "the whole process's" if view.setup.device == "cpu" else "measured on the device"
-    st.caption(f"Memory is {measured}; {format_bytes(row.memory_free_bytes)} more was free.")
+    measured = "the whole process's" if on_cpu(view.setup) else "measured on the device"
+    free = f"{format_bytes(row.memory_free_bytes)} more was free"
+    if view.setup.rank_devices:
+        measured, free = f"{measured}, summed over the ranks", f"{free} on the fullest"
+    st.caption(f"Memory is {measured}; {free}.")
     if account.everything_else < 0:
         st.caption(
             "The last part is negative because the system gives a process its pages only when "
@@ -56,7 +97,7 @@ def memory_panel(view: RunView) -> None:
         )
 
 
-def _usage(setup: RunSetup, row: StepRow) -> None:
+def _cache_gauges(setup: RunSetup, row: StepRow) -> list[Readout]:
     usage = cache_usage(row)
     shown = {
         "Allocated": (
@@ -90,7 +131,42 @@ def _usage(setup: RunSetup, row: StepRow) -> None:
         size = format_bytes(tokens * setup.kv_bytes_per_token)
         amount = f"{size} · {format_count(tokens, 'token')}"
         readouts.append(Readout(label, value, explanation, amount))
-    readout_row(readouts, key="cache-usage")
+    return readouts
+
+
+def _state_gauges(setup: RunSetup, row: StepRow) -> list[Readout]:
+    used, per_slot = row.state_slots_used, setup.state_bytes_per_slot
+    state = Readout(
+        "Recurrent state",
+        format_share(state_share(setup, row)),
+        "The share of the state slots that requests hold. It is no part of the KV cache.",
+        f"{format_bytes(used * per_slot)} · {used:,} of {format_count(setup.max_batch, 'slot')}",
+    )
+    if setup.kv_bytes_per_token:
+        return [state]
+    return [
+        state,
+        Readout("Slot size", format_bytes(per_slot), "One request's state.", "at any length"),
+        Readout("KV cache", "none", "The model has no attention layer.", "no attention"),
+    ]
+
+
+def _moment(row: StepRow) -> str:
+    return (
+        f"{format_ms(1000 * row.time_s)} into the run: {row.running:,} running, "
+        f"{row.paused:,} paused, {row.waiting:,} waiting."
+    )
+
+
+def _about_the_slots(setup: RunSetup, row: StepRow) -> str:
+    cell = f"A request holds one of {format_bytes(setup.state_bytes_per_slot)} at any length."
+    if setup.kv_bytes_per_token:
+        return cell
+    budget = (
+        f" `kv_tokens` set a budget of {format_count(row.kv_capacity_tokens, 'token')}, which "
+        f"takes no memory; requests hold {row.kv_allocated_tokens:,} of them."
+    )
+    return f"{_moment(row)} Each cell is a slot. {cell}{budget if setup.blocks else ''}"
 
 
 def _about_the_map(view: RunView, row: StepRow) -> str:
@@ -100,19 +176,19 @@ def _about_the_map(view: RunView, row: StepRow) -> str:
         "dynamic": f"Each cell is a block of {size}; a request takes one when its last is full.",
         "none": f"Each cell is a block of {size}, used within a step and then let go.",
     }[view.config.cache]
-    return (
-        f"{format_ms(1000 * row.time_s)} into the run: {row.running:,} running, "
-        f"{row.paused:,} paused, {row.waiting:,} waiting. {cell} Point at one to see who holds it."
-    )
+    return f"{_moment(row)} {cell} Point at one to see who holds it."
 
 
 def _parts(account: MemoryAccount) -> dict[str, int]:
-    sizes = zip(PARTS, account, strict=True)
-    return {name: size for name, size in sizes if size or name != "Drafter"}
+    """Without the kinds of memory that the run does not have."""
+    sizes = dict(zip(PARTS, account, strict=True))
+    kinds = (POOL_PARTS, STATE_PARTS, ("Drafter",))
+    absent = {name for kind in kinds if not any(map(sizes.get, kind)) for name in kind}
+    return {name: size for name, size in sizes.items() if name not in absent}
 
 
 def _account_figure(account: MemoryAccount) -> figures.Spec:
-    """The pool has a bar of its own, since beside the weights it is often a sliver."""
+    """The pool and the state have their own bars, since beside the weights they are slivers."""
     layout = figures.base_layout(
         290,
         margin={"t": 4, "r": 148, "b": 24},
@@ -129,10 +205,12 @@ def _account_figure(account: MemoryAccount) -> figures.Spec:
         xaxis={"fixedrange": True},
         yaxis={"visible": False, "fixedrange": True, "range": [1, 0]},
     )
-    bars = ["All memory", f"KV pool, {format_bytes(account.pool)}"]
+    state = account.state_used + account.state_free
+    own_bars = dict.fromkeys(POOL_PARTS, (f"KV pool<br>{format_bytes(account.pool)}",))
+    own_bars |= dict.fromkeys(STATE_PARTS, (f"State<br>{format_bytes(state)}",))
     traces = []
     for name, size in _parts(account).items():
-        within = bars[:1] if name in ("Weights", "Drafter", "Everything else") else bars
+        within = ["All memory", *own_bars.get(name, ())]
         traces.append(
             {
                 "type": "bar",
@@ -153,4 +231,4 @@ def _account_table(account: MemoryAccount) -> None:
         (name, what, format_bytes(size), format_share(size / total), f"{size:,}")
         for name, what, size in [*rows, ("Measured", "the sum of the above", total)]
     ]
-    readout_table(("Part", "What it is", "Size", "Share", "Bytes"), cells)
+    readout_table(("Part", "What it is", "Size", "Share", "Bytes"), cells, total=True)

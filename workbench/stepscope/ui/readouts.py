@@ -24,10 +24,10 @@ def _readout(readout: Readout) -> str:
     return f"<div><div>{label}{hint}</div><b>{value}</b><small>{detail}</small></div>"
 
 
-def readout_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Two columns of words, then numbers. The last row is the total."""
+def readout_table(heads: Sequence[str], rows: Iterable[Sequence[str]], *, total: bool) -> None:
+    """Two columns of words, then numbers. With `total`, the last row is that."""
     body = "".join(_row("td", cells) for cells in rows)
-    st.html(f'<table class="readout-table">{_row("th", heads)}{body}</table>')
+    st.html(f'<table class="readout-table{" total" * total}">{_row("th", heads)}{body}</table>')
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:

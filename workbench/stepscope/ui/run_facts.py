@@ -34,6 +34,8 @@ def _table(facts: Mapping[str, Any]) -> list[dict[str, str]]:
 
 
 def _spelling(name: str, value: Any) -> str:
+    if name == "rank_weight_bytes":
+        return ", ".join(map(format_bytes, value))
     if name.endswith("bytes_per_s"):
         return f"{format_bytes(value)}/s"
     if "bytes" in name or name == "kv_memory":

@@ -5,9 +5,16 @@ import time
 import streamlit as st
 
 from stepscope.analysis.summary import Summary, summary_of
-from stepscope.analysis.units import format_bytes, format_count, format_ms, format_number
+from stepscope.analysis.units import (
+    format_bytes,
+    format_count,
+    format_ms,
+    format_number,
+    format_share,
+)
 from stepscope.ui.readouts import Readout, readout_row
 from stepscope.ui.run_view import RunView
+from stepscope_storage.rows import RunSetup
 
 # A summary costs more as requests pile up. It may take this share of the time, and no more.
 LIVE_SUMMARY_SHARE = 0.05
@@ -37,19 +44,33 @@ def run_metrics(view: RunView) -> None:
             f"Generated in {format_count(summary.steps, 'step')}, from "
             f"{format_count(summary.prompt_tokens, 'prompt token')}.",
         ),
-        "Peak KV allocated": (
-            format_bytes(summary.peak_kv_allocated_bytes),
-            "The most cache memory that requests held, of "
-            f"{format_bytes(summary.kv_capacity_bytes)}.",
-        ),
-        "Peak memory": (
-            format_bytes(summary.peak_memory_bytes),
-            "Measured on the GPU; on a CPU, the whole process's.",
-        ),
+        **_memory_metrics(view.setup, summary),
     }
     readout_row((Readout(label, *shown) for label, shown in metrics.items()), key="metrics")
     if notes := _notes(summary):
         st.caption(" ".join(notes))
+
+
+def _memory_metrics(setup: RunSetup, summary: Summary) -> dict[str, tuple[str, str]]:
+    metrics = {}
+    if setup.kv_bytes_per_token:
+        metrics["Peak KV allocated"] = (
+            format_bytes(summary.peak_kv_allocated_bytes),
+            "The most cache memory that requests held, of "
+            f"{format_bytes(summary.kv_capacity_bytes)}.",
+        )
+    if setup.state_bytes_per_slot:
+        metrics["Peak state"] = (
+            format_bytes(summary.peak_state_bytes),
+            "The most recurrent state that requests held, of "
+            f"{format_bytes(summary.state_capacity_bytes)}.",
+        )
+    summed = " Summed over the ranks." if setup.rank_devices else ""
+    metrics["Peak memory"] = (
+        format_bytes(summary.peak_memory_bytes),
+        f"Measured on the GPU; on a CPU, the whole process's.{summed}",
+    )
+    return metrics
 
 
 def _notes(summary: Summary) -> list[str]:
@@ -68,6 +89,17 @@ def _notes(summary: Summary) -> list[str]:
         notes.append(
             f"{format_count(summary.evictions, 'eviction')} cost "
             f"{format_count(summary.recomputed_tokens, 'recomputed token')}."
+        )
+    if summary.images and summary.image_tokens:
+        notes.append(
+            f"Encoding {format_count(summary.images, 'image')} into "
+            f"{format_count(summary.image_tokens, 'token')} took "
+            f"{format_ms(summary.image_encoder_ms)}."
+        )
+    if summary.communication_share is not None:
+        notes.append(
+            f"The ranks spent {format_share(summary.communication_share)} of their time in "
+            f"communication, and {format_share(summary.rank_idle_share)} idle."
         )
     if summary.recorder_wait_ms:
         notes.append(f"Waiting for the recorder cost {format_ms(summary.recorder_wait_ms)}.")

@@ -7,15 +7,17 @@ import streamlit as st
 from stepscope.analysis.speculation import speculates
 from stepscope.store import open_store
 from stepscope.ui.conversation import conversation, outputs_panel
+from stepscope.ui.experts_panel import experts_panel
 from stepscope.ui.history.actions import run_actions
 from stepscope.ui.latency_panel import latency_panel
 from stepscope.ui.links import page_link, selected_step
 from stepscope.ui.memory_panel import memory_panel
+from stepscope.ui.ranks_panel import ranks_panel
 from stepscope.ui.refresh import refresh_again
 from stepscope.ui.replay import replay_button
 from stepscope.ui.run_facts import run_facts
 from stepscope.ui.run_metrics import run_metrics
-from stepscope.ui.run_status import run_heading, run_outcome, run_progress
+from stepscope.ui.run_status import run_heading, run_outcome, run_path_note, run_progress
 from stepscope.ui.run_view import RunView, view_of
 from stepscope.ui.speculation_panel import speculation_panel
 from stepscope.ui.step_charts import step_charts
@@ -25,6 +27,7 @@ from stepscope.ui.text import input_errors_shown, show_error
 from stepscope.ui.timeline_panel import timeline_panel
 from stepscope.ui.traces.panel import profile_panel
 from stepscope_storage.errors import StoreError
+from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 
 OVERVIEW_REFRESH_S = 0.25
@@ -33,6 +36,8 @@ PANELS: dict[str, Callable[[RunView], None]] = {
     "Speculation": speculation_panel,
     "Memory": memory_panel,
     "Step": step_panel,
+    "Ranks": ranks_panel,
+    "Experts": experts_panel,
     "Timeline": timeline_panel,
     "Latency": latency_panel,
     "Outputs": outputs_panel,
@@ -48,11 +53,12 @@ def run_page() -> None:
         show_error(error)
         page_link("", "Start a new run", icon=":material/add:")
         return
-    started = view_of(run) is not None
+    view = view_of(run)
     _header(run)
-    st.fragment(_overview)(run, started)
-    if started:
-        st.fragment(_panels)(run)
+    run_path_note(run)
+    st.fragment(_overview)(run, view is not None)
+    if view:
+        st.fragment(_panels)(run, _tab_names(view))
     elif run.ended:
         run_facts(run)
 
@@ -96,8 +102,16 @@ def _overview(before: RunInfo, started: bool) -> None:
             refresh_again(OVERVIEW_REFRESH_S, key="overview")
 
 
-def _panels(run: RunInfo) -> None:
-    names = [name for name in PANELS if name != "Speculation" or speculates(run)]
+def _tab_names(view: RunView) -> list[str]:
+    applies = {
+        "Speculation": speculates(view.run),
+        "Ranks": bool(view.setup.rank_devices),
+        "Experts": view.read(RunReader.expert_tokens).size > 0,
+    }
+    return [name for name in PANELS if applies.get(name, True)]
+
+
+def _panels(run: RunInfo, names: list[str]) -> None:
     for name, tab in zip(names, st.tabs(names, key="tab", bind="query-params"), strict=True):
         if tab.open:
             with tab, input_errors_shown():

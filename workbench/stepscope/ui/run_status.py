@@ -4,10 +4,11 @@ from typing import Literal
 
 import streamlit as st
 
-from stepscope.analysis.naming import model_label, path_label, run_title
+from stepscope.analysis.naming import model_label, path_label, path_note, run_title
 from stepscope.store import open_store
 from stepscope.ui.links import page_link
 from stepscope.ui.text import literal, show_error
+from stepscope.worker.routing import devices_of
 from stepscope_storage.records import RunInfo, Status
 
 Colour = Literal["gray", "blue", "green", "orange", "red"]
@@ -27,12 +28,18 @@ def status_badge(run: RunInfo) -> None:
 def run_heading(run: RunInfo) -> None:
     st.title(literal(run_title(run)), anchor=False)
     cache = run.config["cache"]
-    facts = [model_label(run.config), "no cache" if cache == "none" else f"{cache} cache"]
+    kept = "state only" if run.setup and not run.setup.kv_bytes_per_token else f"{cache} cache"
+    facts = [model_label(run.config), "no cache" if cache == "none" else kept]
     if run.setup:
         facts += [run.setup.dtype, path_label(run.setup)]
     with st.container(horizontal=True, vertical_alignment="center", key="run-status"):
         status_badge(run)
         st.caption(literal(" · ".join([*facts, f"run {run.id}"])))
+
+
+def run_path_note(run: RunInfo) -> None:
+    if run.setup and (note := path_note(run.setup)):
+        st.caption(f":material/info: {literal(note)}")
 
 
 def run_progress(run: RunInfo) -> None:
@@ -63,7 +70,9 @@ def _queue_place(run: RunInfo) -> None:
 
 
 def holder_link(run: RunInfo) -> None:
-    label = literal(f"{run.device} is busy with: {run_title(run)}")
+    devices = devices_of(run)
+    busy = f"{', '.join(devices)} {'are' if devices[1:] else 'is'} busy"
+    label = literal(f"{busy} with: {run_title(run)}")
     page_link(page_of(run), label, icon=":material/hourglass_top:", id=run.id)
 
 

@@ -6,9 +6,19 @@ from typing import Any, get_args
 import streamlit as st
 
 from stepscope.config import SOURCES, RunConfig
-from stepscope.models.shape import SHAPES
-from stepscope.setting_groups import FIRST_RUN_MODEL, SETTING_GROUPS, CacheKind
+from stepscope.errors import InputError
+from stepscope.models.combinations import splits, why_unsplittable
+from stepscope.models.shape import SHAPES, ModelShape, find_shape
+from stepscope.setting_groups import (
+    FIRST_RUN_MODEL,
+    SETTING_GROUPS,
+    CacheKind,
+    ModelSettings,
+    ShardingSettings,
+)
+from stepscope.settings import Settings
 from stepscope.store import open_store
+from stepscope.ui.image_picker import choose_images
 from stepscope.ui.setting_fields import default_of, setting_field, widget_options
 from stepscope.ui.workload_picker import choose_workload
 from stepscope.workloads.builtin import with_builtin_settings
@@ -16,6 +26,8 @@ from stepscope.workloads.builtin import with_builtin_settings
 FIRST_PROMPT = "Explain in a few sentences why the sky is blue."
 ARRIVAL_SETTINGS = ("limit", "turns", "rate", "concurrency", "time_scale")
 DYNAMIC_ONLY = ("block_size", "prefix_cache", "warm_prefix", "pressure", "reserve_fraction")
+PREFIX_SETTINGS = ("prefix_cache", "warm_prefix")
+SPLIT_SIZES = ("tp", "pp", "ep")
 FIELDS_IN_A_ROW = 3
 RECENT_RUNS_FOR_MODELS = 50
 
@@ -31,9 +43,23 @@ def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
         values["cache"] = _cache(start["cache"], key)
     entered, suggested = _input(initial, key)
     values |= entered
-    unused = () if values["cache"] == "dynamic" else DYNAMIC_ONLY
+    shape = _known_shape(values)
+    values["image"] = choose_images(
+        start["image"], f"{key}.image", bool(shape and shape.sees_images)
+    )
+    if shape is None and values["model"] != start["model"] and not values["workload"]:
+        suggested |= dict.fromkeys(PREFIX_SETTINGS, False)  # it may turn out to be recurrent
     with st.expander("More settings", icon=":material/tune:"):
-        return _other_settings(start | suggested, values, unused, key) | values
+        return _other_settings(start | suggested, values, shape, key) | values
+
+
+def _known_shape(values: dict[str, Any]) -> ModelShape | None:
+    """None for a model that is not here yet, or is faulty: the prediction tells of that."""
+    try:
+        model = {name: values[name] for name in ModelSettings.model_fields if name in values}
+        return find_shape(ModelSettings.parse(model), download=False)
+    except InputError:
+        return None
 
 
 def model_field(initial: str, key: str) -> dict[str, Any]:
@@ -111,20 +137,60 @@ def _workload(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict
 
 
 def _other_settings(
-    start: dict[str, Any], shown: Collection[str], unused: Collection[str], key: str
+    start: dict[str, Any], shown: dict[str, Any], shape: ModelShape | None, key: str
+) -> dict[str, Any]:
+    titles = [str(group.__doc__) for group in SETTING_GROUPS]
+    tabs = dict(zip(SETTING_GROUPS, st.tabs(titles), strict=True))
+    with tabs.pop(ShardingSettings):  # first, since the sizes rule other settings out
+        values = _group_fields(ShardingSettings, start, shown, (), key)
+        st.caption(_about_sharding(shape))
+    unused = _ruled_out(shown | values, shape)
+    for group, tab in tabs.items():
+        with tab:
+            values |= _group_fields(group, start, shown, unused, key)
+    return values
+
+
+def _ruled_out(values: dict[str, Any], shape: ModelShape | None) -> Collection[str]:
+    if values["cache"] != "dynamic":
+        return DYNAMIC_ONLY
+    if shape and shape.states:
+        return PREFIX_SETTINGS
+    sharded = any(str(values[name]).strip() != "1" for name in SPLIT_SIZES)
+    return ("warm_prefix",) if sharded else ()
+
+
+def _about_sharding(shape: ModelShape | None) -> str:
+    if shape and (obstacle := why_unsplittable(shape)):
+        return f"This model cannot be split: {obstacle}."
+    ranks = "The run takes tp × pp × ep ranks: a GPU for each, or on a CPU a process."
+    if shape is None:
+        return ranks
+    shares = list(splits(shape))
+    sizes = (
+        f"{name} {', '.join(map(str, sorted({getattr(share, name) for share in shares})))}"
+        for name in SPLIT_SIZES
+    )
+    return f"{ranks} Sizes that divide this model: {'; '.join(sizes)}."
+
+
+def _group_fields(
+    group: type[Settings],
+    start: dict[str, Any],
+    shown: Collection[str],
+    unused: Collection[str],
+    key: str,
 ) -> dict[str, Any]:
     values = {}
-    tabs = st.tabs([str(group.__doc__) for group in SETTING_GROUPS])
-    for group, tab in zip(SETTING_GROUPS, tabs, strict=True):
-        names = [name for name in group.model_fields if name not in shown]
-        names.sort(key=lambda name: name != "speculate")  # the rest of its group depend on it
-        switches = [name for name in names if group.model_fields[name].annotation is bool]
-        for index, name in enumerate(name for name in names if name not in switches):
-            if index % FIELDS_IN_A_ROW == 0:
-                row = tab.columns(FIELDS_IN_A_ROW)
-            with row[index % FIELDS_IN_A_ROW]:
-                values[name] = setting_field(name, start[name], key, name in unused)
-        with tab.container(horizontal=True, gap="medium"):
-            for name in switches:
-                values[name] = setting_field(name, start[name], key, name in unused)
+    names = [name for name in group.model_fields if name not in shown]
+    names.sort(key=lambda name: name != "speculate")  # the rest of its group depend on it
+    switches = [name for name in names if group.model_fields[name].annotation is bool]
+    for index, name in enumerate(name for name in names if name not in switches):
+        if index % FIELDS_IN_A_ROW == 0:
+            row = st.columns(FIELDS_IN_A_ROW)
+        with row[index % FIELDS_IN_A_ROW]:
+            values[name] = setting_field(name, start[name], key, name in unused)
+    with st.container(horizontal=True, gap="medium"):
+        for name in switches:
+            values[name] = setting_field(name, start[name], key, name in unused)
     return values

@@ -1,4 +1,4 @@
-"""KV cache, memory and step time, one above the other on a shared step axis."""
+"""KV cache, recurrent state, memory and step time, one above the other on a shared step axis."""
 
 import math
 from typing import Any
@@ -25,6 +25,7 @@ MEASURES = (
     "kv_allocated_tokens",
     "kv_filled_tokens",
     "kv_cached_tokens",
+    "state_slots_used",
     "memory_bytes",
     "step_ms",
     "prefill_step_ms",
@@ -32,10 +33,12 @@ MEASURES = (
     "profiled",
 )
 # Bottom and top of each row. Plotly draws the step axis under the first.
-ROWS = {"time": (0.0, 0.27), "memory": (0.36, 0.53), "cache": (0.62, 1.0)}
+THREE_ROWS = ((0.0, 0.27), (0.36, 0.53), (0.62, 1.0))
+FOUR_ROWS = ((0.0, 0.2), (0.29, 0.42), (0.51, 0.64), (0.73, 1.0))
 EXPLANATION = """\
 - **Capacity**: tokens that the cache can hold. **Allocated**: held by requests.
   **Filled**: of those, really written. **Cached**: kept for reuse, held by no request.
+- **Recurrent state**: a slot of fixed size for each running or paused request.
 - **Memory**: measured on the GPU; on a CPU, the whole process's.
 - **Step time**: wall time of a step. **Prefill** steps read prompt tokens; **decode** steps do not.
 """
@@ -51,7 +54,7 @@ def step_charts(view: RunView) -> None:
     figure = step_figure(series, view.setup)
     if view.config.auto_speculate:
         bands = speculating_bands(speculating_stretches(view.reader, first, end))
-        figure["layout"]["shapes"] += [band | {"y1": ROWS["time"][1]} for band in bands]
+        figure["layout"]["shapes"] += [band | {"y1": THREE_ROWS[0][1]} for band in bands]
     if click := chart(figure, key=key, clicks=True, zooms=True, marks_step=True):
         select_step(int(click.x))
         st.session_state["tab"] = "Step"
@@ -65,13 +68,11 @@ def step_charts(view: RunView) -> None:
 def step_figure(series: pd.DataFrame, setup: RunSetup) -> Spec:
     unit, unit_bytes = byte_unit(np.max(series["memory_bytes"].to_numpy(), initial=0))
     series = series.assign(
-        memory=series["memory_bytes"] / unit_bytes, weights=setup.weight_bytes / unit_bytes
+        memory=series["memory_bytes"] / unit_bytes,
+        weights=setup.weight_bytes / unit_bytes,
+        slots=setup.max_batch,
     )
-    titles = {
-        "cache": f"<b>KV cache</b>, tokens ({format_bytes(setup.kv_bytes_per_token)} each)",
-        "memory": f"<b>Memory</b>, {unit}",
-        "time": "<b>Step time</b>, ms",
-    }
+    titles = _row_titles(setup, unit)
     layout = look.base_layout(
         HEIGHT,
         # Room for the labels from the start: to widen a margin, Plotly draws everything twice.
@@ -82,21 +83,37 @@ def step_figure(series: pd.DataFrame, setup: RunSetup) -> Spec:
         xaxis=_step_axis(series),
         shapes=_profiled_bands(series),
     )
-    for row, title in titles.items():
-        layout |= _row_layout(row, title)
-    return {"data": _traces(series, unit), "layout": layout}
+    domains = THREE_ROWS if len(titles) == len(THREE_ROWS) else FOUR_ROWS
+    for place, title in enumerate(titles.values()):
+        layout |= _row_layout(_suffix(place), domains[place], title)
+    return {"data": _traces(series, unit, list(titles)), "layout": layout}
 
 
-def _traces(series: pd.DataFrame, unit: str) -> list[Spec]:
-    def trace(row: str, column: str, name: str, colour: str, **style: Any) -> Spec:
-        known = series[column].notna().to_numpy()
-        value = {"cache": "%{y:,} tokens", "memory": f"%{{y:.4~r}} {unit}", "time": "%{y:.3~r} ms"}
+def _row_titles(setup: RunSetup, unit: str) -> dict[str, str]:
+    """From the bottom up."""
+    summed = ", all ranks" if setup.rank_devices else ""
+    titles = {"time": "<b>Step time</b>, ms", "memory": f"<b>Memory</b>, {unit}{summed}"}
+    if per_slot := setup.state_bytes_per_slot:
+        titles["state"] = f"<b>Recurrent state</b>, slots ({format_bytes(per_slot)} each)"
+    if per_token := setup.kv_bytes_per_token:
+        titles["cache"] = f"<b>KV cache</b>, tokens ({format_bytes(per_token)} each)"
+    return titles
+
+
+def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
+    value = {"cache": "%{y:,} tokens", "memory": f"%{{y:.4~r}} {unit}", "time": "%{y:.3~r} ms"}
+    value["state"] = "%{y:,} slots"
+
+    def trace(row: str, column: str, name: str, colour: str, **style: Any) -> Spec | None:
+        if row not in rows:
+            return None
+        known, suffix = series[column].notna().to_numpy(), _suffix(rows.index(row))
         return {
             "name": name,
             "x": series["step"].to_numpy()[known].tolist(),
             "y": series[column].to_numpy()[known].round(4).tolist(),
-            "yaxis": f"y{_suffix(row)}",
-            "legend": f"legend{_suffix(row)}",
+            "yaxis": f"y{suffix}",
+            "legend": f"legend{suffix}",
             "hovertemplate": value[row],
             # One point makes no line.
             "mode": "lines" if len(series) > 1 else "markers",
@@ -120,30 +137,32 @@ def _traces(series: pd.DataFrame, unit: str) -> list[Spec]:
         prefill = {"line": {"color": look.PREFILL, "width": 1.5}}
     # Each kind has gaps, where Plotly would quote a distant step. An unseen trace speaks for both.
     unseen = {"mode": "markers", "marker": {"maxdisplayed": 1, "opacity": 0}, "showlegend": False}
-    return [
+    traces = [
         trace("cache", "kv_filled_tokens", "filled", look.FILLED, **area(look.FILLED, 0.35)),
         trace("cache", "kv_allocated_tokens", "allocated", look.ALLOCATED, **empty),
         trace("cache", "kv_cached_tokens", "cached", look.CACHED, **cached),
         trace("cache", "kv_capacity_tokens", "capacity", look.GREY, **limit),
+        trace("state", "state_slots_used", "held", look.STATE, **area(look.STATE, 0.3)),
+        trace("state", "slots", "slots", look.GREY, **limit),
         trace("memory", "memory", "measured", look.MEMORY, **area(look.MEMORY, 0.15)),
         trace("memory", "weights", "weights", look.GREY, **limit),
         trace("time", "decode_step_ms", "decode", look.DECODE, **decode, **NO_TOOLTIP),
         trace("time", "prefill_step_ms", "prefill", look.PREFILL, **prefill, **NO_TOOLTIP),
         trace("time", "step_ms", "step time", look.DECODE, **unseen),
     ]
+    return [each for each in traces if each]
 
 
-def _suffix(row: str) -> str:
-    number = list(ROWS).index(row) + 1
-    return "" if number == 1 else str(number)
+def _suffix(place: int) -> str:
+    return str(place + 1) if place else ""
 
 
-def _row_layout(row: str, title: str) -> Spec:
+def _row_layout(suffix: str, domain: tuple[float, float], title: str) -> Spec:
     return {
-        f"yaxis{_suffix(row)}": {"domain": ROWS[row], "rangemode": "tozero", "fixedrange": True},
-        f"legend{_suffix(row)}": {
+        f"yaxis{suffix}": {"domain": domain, "rangemode": "tozero", "fixedrange": True},
+        f"legend{suffix}": {
             **look.TEMPLATE["layout"]["legend"],
-            "y": ROWS[row][1],
+            "y": domain[1],
             "title": {"text": f"{title}  ", "font": {"size": 14}},
             "traceorder": "normal",
         },

@@ -6,9 +6,9 @@ import pandas as pd
 import streamlit as st
 
 from stepscope.analysis.causes import step_causes
-from stepscope.analysis.memory import bytes_read, ceiling_share
+from stepscope.analysis.memory import bytes_moved, ceiling_share
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, withholds_acceptance
-from stepscope.analysis.step_details import changes, participants
+from stepscope.analysis.step_details import Participant, changes, participants
 from stepscope.analysis.units import format_bytes, format_ms, format_share
 from stepscope.analysis.usual import Usual
 from stepscope.analysis.waits import waiters
@@ -28,6 +28,7 @@ def step_panel(view: RunView) -> None:
     usual = Usual.of(reader)
     steps = pd.concat([reader.steps_at([row.step]), slowest], ignore_index=True)
     cause, *causes = step_causes(reader, steps, usual)
+    ran = participants(reader, row.step)
 
     inspector, aside = st.columns([7, 3], gap="large")
     with inspector, st.container(key="inspector"):
@@ -35,10 +36,10 @@ def step_panel(view: RunView) -> None:
         st.info(f"{cause[0].upper()}{cause[1:]}.")
         if row.profiled:
             page_link("trace", "Open its trace", run=view.run.id, step=row.step)
-        _times(view.setup, row, usual)
+        _times(view.setup, row, usual, len(ran))
         if view.config.speculate:
             _drafts(view, row)
-        _requests(view, row)
+        _requests(view, row, ran)
     with aside, st.container(key="slowest-steps", gap="xsmall"):
         st.subheader("Slowest steps", anchor=False)
         for step, ms, why in zip(slowest["step"].tolist(), slowest["step_ms"], causes, strict=True):
@@ -51,8 +52,10 @@ def step_panel(view: RunView) -> None:
                 st.caption(why)
 
 
-def _times(setup: RunSetup, row: StepRow, usual: Usual) -> None:
-    read = format_bytes(bytes_read(setup, row))
+def _times(setup: RunSetup, row: StepRow, usual: Usual, requests: int) -> None:
+    moved = format_bytes(bytes_moved(setup, row, requests))
+    what = "weights and cache" if setup.kv_bytes_per_token else "weights"
+    what += ", with state read and written" if setup.state_bytes_per_slot else ""
     bandwidth = f"{format_bytes(setup.bandwidth_bytes_per_s)}/s"
     readouts = [
         Readout(
@@ -75,11 +78,11 @@ def _times(setup: RunSetup, row: StepRow, usual: Usual) -> None:
         ),
         Readout(
             "Bandwidth ceiling",
-            format_share(ceiling_share(setup, row)),
-            f"The step had to read {read} of weights and cache, and the memory was measured "
+            format_share(ceiling_share(setup, row, requests)),
+            f"The step had to move {moved} of {what}, and the memory was measured "
             f"at {bandwidth}. At 100% it did nothing but wait for memory. Prefill is far lower, "
             "since arithmetic limits it.",
-            f"{read} at {bandwidth}",
+            f"{moved} at {bandwidth}",
         ),
     ]
     readout_row(readouts)
@@ -103,11 +106,12 @@ def _drafts(view: RunView, row: StepRow) -> None:
     readout_row(readouts)
 
 
-def _requests(view: RunView, row: StepRow) -> None:
-    columns = ["Request", "Doing", "Tokens computed", "Tokens in the cache"]
+def _requests(view: RunView, row: StepRow, ran: list[Participant]) -> None:
+    held = "Tokens in the cache" if view.setup.kv_bytes_per_token else "Tokens in its state"
+    columns = ["Request", "Doing", "Tokens computed", held]
     if row.drafted_tokens:
         columns += ["Drafts"] if withholds_acceptance(view.run) else ["Drafts", "Accepted"]
-    running = [each[: len(columns)] for each in participants(view.reader, row.step)]
+    running = [each[: len(columns)] for each in ran]
     _table("Who ran", running, columns)
     _table("What changed", changes(view.reader, row.step), ["Request", "Event"])
     waiting = [(*waiter[:-1], format_ms(waiter.waited_ms)) for waiter in waiters(view.reader, row)]

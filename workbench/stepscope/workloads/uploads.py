@@ -1,4 +1,4 @@
-"""Uploaded workload files, kept so that the worker, and any repeat of the run, can read them."""
+"""Uploaded workloads and images, kept for the worker and for any repeat of the run."""
 
 import hashlib
 import re
@@ -8,17 +8,19 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from stepscope.errors import InputError
+from stepscope.workloads.images import open_image
 from stepscope_storage.store import Store
 
+WORKLOADS, IMAGES = "workloads", "images"
 LONGEST_NAME = 60
 # An open form may hold a file that no run names yet.
 KEPT_UNUSED_S = 24 * 3600
 
 
-def store_upload(home: Path, name: str, content: bytes) -> Path:
+def store_upload(home: Path, name: str, content: bytes, kind: str = WORKLOADS) -> Path:
     """The folder is named by the content, so a file is kept once and never changes under a run."""
-    folder = home / "workloads" / hashlib.sha256(content).hexdigest()[:12]
-    path = folder / (re.sub(r"[^\w.-]", "_", name)[-LONGEST_NAME:].lstrip(".") or "workload")
+    folder = home / kind / hashlib.sha256(content).hexdigest()[:12]
+    path = folder / (re.sub(r"[^\w.-]", "_", name)[-LONGEST_NAME:].lstrip(".") or "upload")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         folder.touch()
@@ -31,14 +33,25 @@ def store_upload(home: Path, name: str, content: bytes) -> Path:
     return path
 
 
+def store_image(home: Path, name: str, content: bytes) -> Path:
+    """One that a worker could not open is refused now, and not kept."""
+    path = store_upload(home, name, content, IMAGES)
+    try:
+        open_image(str(path))
+    except InputError as error:
+        shutil.rmtree(path.parent, ignore_errors=True)
+        raise InputError(str(error).replace(str(path), name)) from None
+    return path
+
+
 def remove_unused_uploads(store: Store) -> None:
     """Those that are over a day old, and that no run, training or experiment names."""
-    folders = (store.home / "workloads").glob("*/")
+    folders = [folder for kind in (WORKLOADS, IMAGES) for folder in (store.home / kind).glob("*/")]
     old = [folder for folder in folders if time.time() - folder.stat().st_mtime > KEPT_UNUSED_S]
     if not old:
         return
     settings = [
-        *(run.config.get("workload") for run in store.runs()),
+        *((run.config.get("workload"), run.config.get("image")) for run in store.runs()),
         *((each.job.config, each.settings) for each in store.trainings.all()),
         *((each.config, each.varied) for each in store.experiments.all()),
     ]

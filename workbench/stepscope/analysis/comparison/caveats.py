@@ -5,6 +5,7 @@ from functools import partial
 
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import Side, hardware, has_outputs
+from stepscope.analysis.naming import on_cpu
 from stepscope.analysis.results import OUTPUT_TOKENS
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
 from stepscope_storage.records import RunInfo
@@ -31,6 +32,15 @@ _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
     "{} was a server, whose tokens/s leaves out idle time. Its latencies can be compared.": (
         lambda run: run.config.get("served")
     ),
+    "{} ran on transformers' own class, a slower path with no CUDA graphs.": (
+        lambda run: run.setup and run.setup.borrowed
+    ),
+    "{} was sharded, which turns CUDA graphs and overlapped steps off. Its memory is a sum.": (
+        lambda run: run.setup and run.setup.rank_devices and not on_cpu(run.setup)
+    ),
+    "{} was sharded over CPU ranks, which on one machine share its cores. Its memory is a sum.": (
+        lambda run: run.setup and run.setup.rank_devices and on_cpu(run.setup)
+    ),
     "{} had requests rejected, so it did less work.": _counted("rejected_requests"),
     "{} was cancelled before its end.": lambda run: run.status == "cancelled",
 }
@@ -47,6 +57,8 @@ def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
         yield f"The runs used different hardware: {' and '.join(devices)}."
     if has_outputs(sides) and len({_prompts_digest(store, side.first) for side in sides}) > 1:
         yield "The runs had different prompts."
+    if len({tuple(run.config.get("image", ())) for run in runs}) > 1:
+        yield "The runs had different images."
     counts = OUTPUT_TOKENS.values(runs)
     if len(set(counts)) > 1:
         yield f"The runs have different token counts: {min(counts):,} to {max(counts):,} generated."

@@ -15,7 +15,8 @@ from stepscope.analysis.figures import GREY, PALETTE, base_figure, chart_text, t
 from stepscope.analysis.memory import fullest_step
 from stepscope.analysis.results import SPEED, Result
 from stepscope.analysis.series import step_series
-from stepscope.analysis.units import format_bytes
+from stepscope.analysis.state_slots import slot_owners, slots_figure
+from stepscope.analysis.units import format_bytes, format_count
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
@@ -25,11 +26,15 @@ DOTS_KEY = (
 )
 BLOCKS_KEY = (
     "A cell is a block, or a static slot. Each request has a colour: solid where filled, pale "
-    "where allocated but empty. Violet is shared, teal is cached and grey is free."
+    "where allocated but empty. Violet is shared, teal is cached and grey is free. A model "
+    "without attention shows its slots of recurrent state."
 )
-CURVES = (
+_KV = Result("kv_allocated_tokens", "KV allocated, tokens")
+_STATE = Result("state_slots_used", "State slots held")
+_CURVES = (
     Result("step_ms", "Step time", "ms"),
-    Result("kv_allocated_tokens", "KV allocated, tokens"),
+    _KV,
+    _STATE,
     Result("running", "Requests running"),
     Result("memory_bytes", "Memory", "bytes"),
 )
@@ -76,12 +81,23 @@ def dots_figure(comparison: Comparison, result: Result) -> go.Figure:
     return figure
 
 
+def curves_of(sides: Sequence[Side]) -> list[Result]:
+    return [curve for curve in _CURVES if any(_has(side.first, curve) for side in sides)]
+
+
+def _has(run: RunInfo, curve: Result) -> bool:
+    if run.setup is None:
+        return False
+    sizes = {_KV: run.setup.kv_bytes_per_token, _STATE: run.setup.state_bytes_per_slot}
+    return bool(sizes.get(curve, True))
+
+
 def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[go.Figure]:
-    """One for each of CURVES, with a line for the first run of each side."""
-    measures = [curve.key for curve in CURVES]
+    """One for each of `curves_of`, with a line for the first run of each side that has it."""
+    measures = [curve.key for curve in _CURVES]
     series = [step_series(store.reader(side.first.id), measures) for side in sides]
     figures = []
-    for curve in CURVES:
+    for curve in curves_of(sides):
         title, size = curve.axis(max(max(each[curve.key], default=0) for each in series))
         figure = base_figure(
             height=260,
@@ -91,6 +107,8 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
             yaxis={"title": title, "rangemode": "tozero"},
         )
         for side, each, colour in zip(sides, series, PALETTE, strict=False):
+            if not _has(side.first, curve):
+                continue
             figure.add_scatter(
                 x=each[axis],
                 y=each[curve.key] / size,
@@ -110,11 +128,16 @@ def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.
     row = reader.step(fullest_step(reader) if step is None else min(step, count - 1))
     if row is None:
         return None
+    state = f"{row.state_slots_used:,} of {format_count(run.setup.max_batch, 'state slot')} held"
+    if not run.setup.kv_bytes_per_token:
+        figure = go.Figure(slots_figure(slot_owners(reader, run.setup, row.step)))
+        return f"Step {row.step:,}: no KV cache; {state}.", figure.update_layout(margin_t=4)
     allocated, filled, capacity = (
         format_bytes(tokens * run.setup.kv_bytes_per_token)
         for tokens in (row.kv_allocated_tokens, row.kv_filled_tokens, row.kv_capacity_tokens)
     )
-    caption = f"Step {row.step:,}: {filled} filled, {allocated} allocated, of {capacity}."
+    caption = f"Step {row.step:,}: {filled} filled, {allocated} allocated, of {capacity}"
+    caption += f"; {state}." if run.setup.state_bytes_per_slot else "."
     figure = block_map_figure(block_map_at(reader, run.setup, row))
     # At half a page's width, the legend and the cells' labels would run into each other.
     figure.update_traces(visible=False, selector={"mode": "text"})

@@ -42,7 +42,7 @@ class Difference:
             "near_tie": f"A near tie (logit gaps {gaps}), which rounding can turn either way.",
             "investigate": f"Not a near tie (logit gaps {gaps}): something to investigate.",
             "length": "One answer ends here, and the other goes on.",
-            "input": "To be expected: the prompt, the model or the sampling is not the same.",
+            "input": "To be expected: the input, the model or the sampling is not the same.",
         }[self.kind]
 
 
@@ -71,8 +71,14 @@ class _Answers:
     def inputs(self) -> dict[int, tuple[Any, ...]]:
         """By request, all that is meant to decide its tokens."""
         model = [self.run.config.get(name) for name in ("model", "random_weights")]
+        images = self.run.config.get("image", [])
         return {
-            row.request: (model, row.prompt_token_ids, _sampling(self.run.config | row.settings))
+            row.request: (
+                model,
+                images,
+                row.prompt_token_ids,
+                _sampling(self.run.config | row.settings),
+            )
             for row in self._reader.requests()
         }
 

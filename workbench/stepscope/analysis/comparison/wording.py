@@ -13,6 +13,7 @@ from stepscope.analysis.results import (
     KV_ALLOCATED,
     OUTPUT_TOKENS,
     SPEED,
+    STATE,
     TOKENS_PER_STEP,
     Result,
 )
@@ -104,6 +105,10 @@ def _notable_changes(comparison: Comparison) -> Iterator[str]:
     allocated = comparison.measurements.get(KV_ALLOCATED, [])
     if len({KV_ALLOCATED.format(side.typical) for side in allocated}) > 1:
         yield f"KV allocated: {_chain(KV_ALLOCATED, allocated)}."
+    if states := comparison.measurements.get(STATE):
+        texts = [STATE.format(side.typical) if side.typical else "none" for side in states]
+        if len(set(texts)) > 1:
+            yield f"Recurrent state: {' → '.join(texts)}."
     waits = comparison.measurements.get(FIRST_TOKEN, [])
     if any(speed_verdict(side.ratio) in ("faster", "slower") for side in waits):
         yield f"{FIRST_TOKEN.title}: {_chain(FIRST_TOKEN, waits)}."

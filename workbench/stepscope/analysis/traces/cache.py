@@ -11,7 +11,7 @@ from stepscope.analysis.traces.reading import Progress, damaged, no_progress, un
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope_storage.home import default_home
 
-SUMMARY_VERSION = 2
+SUMMARY_VERSION = 3
 """Raise it whenever the same trace would be summarised differently."""
 
 _SUMMARY = TypeAdapter(TraceSummary)

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from stepscope.analysis.traces.kinds import Kind
+from stepscope.analysis.traces.kinds import BETWEEN_RANKS, Kind
 from stepscope.analysis.traces.records import StepSource, TraceSummary
 
 HOST_BOUND_BELOW = 0.5
@@ -21,7 +21,9 @@ def headline(trace: TraceSummary) -> str:
     per = "in all" if trace.step_source == "none" else "a step"
     if not trace.on_gpu:
         calls = fmean(step.operator_calls for step in trace.steps)
-        facts = f"CPU in operators {trace.busy:.0%} of the time, {_count(calls, 'call')} {per}"
+        facts = (
+            f"CPU {busy_label(trace)} {trace.busy:.0%} of the time, {_count(calls, 'call')} {per}"
+        )
         if trace.busy < HOST_BOUND_BELOW:
             return f"{facts}: the time between operators is the bottleneck."
         return f"{facts}: {_largest_kind(trace)}."
@@ -32,6 +34,12 @@ def headline(trace: TraceSummary) -> str:
     if trace.busy < GPU_BOUND_FROM:
         return f"{facts}: the GPU often waits for the host, and {_largest_kind(trace)}."
     return f"{facts}: the GPU is the bottleneck, and {_largest_kind(trace)}."
+
+
+def busy_label(trace: TraceSummary) -> str:
+    """What a CPU's busy time is."""
+    sharded = any(kind in BETWEEN_RANKS for kind in trace.kinds_us)
+    return "in operators or with other ranks" if sharded else "in operators"
 
 
 def kind_label(kind: Kind, on_gpu: bool) -> str:

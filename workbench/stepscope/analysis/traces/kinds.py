@@ -11,10 +11,14 @@ class Kind(StrEnum):
     CACHE = "cache"
     SAMPLING = "sampling"
     COMMUNICATION = "communication"
+    PIPELINE_WAIT = "pipeline wait"
     COPIES = "copies"
     OTHER = "other"
     IDLE = "idle"
 
+
+BETWEEN_RANKS = (Kind.COMMUNICATION, Kind.PIPELINE_WAIT)
+"""A sharded run labels these in its traces, by these names."""
 
 # The first match wins: attention and collective kernels often have "gemm" in their names too.
 KERNEL_PATTERNS = {

@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # reading a file needs no database, whose libraries take a se
 
 SUFFIX = re.compile(r"(\.pt)?(\.trace)?(\.json)?(\.gz)?$")
 WINDOW = re.compile(r"steps-(\d{1,18})-(\d{1,18})\.")
+RANK = re.compile(r"steps-\d+-\d+\.rank-(\d{1,4})\.")
 UPLOAD_PREFIX = "upload-"
 LONGEST_STEM = 60
 
@@ -26,15 +27,17 @@ def traces_folder() -> Path:
 
 
 def traces_in(folder: Path) -> list[Path]:
-    """In the order of their steps."""
+    """In the order of their steps, then of their ranks."""
     paths = [*folder.glob("*.pt.trace.json"), *folder.glob("*.pt.trace.json.gz")]
-    return sorted(paths, key=lambda path: (window_of(path).start, path.name))
+    return sorted(paths, key=lambda path: (window_of(path).start, rank_of(path), path.name))
 
 
 def all_traces() -> dict[str, Path]:
-    """By key, newest first."""
+    """By key, newest first. The ranks of a window stay together, in their order."""
     paths = [path for folder in traces_folder().glob("*") for path in traces_in(folder)]
-    return {key_of(path): path for path in sorted(paths, key=lambda path: -path.stat().st_mtime)}
+    written = {_without_rank(path): path.stat().st_mtime for path in paths}
+    paths.sort(key=lambda path: -written[_without_rank(path)])
+    return {key_of(path): path for path in paths}
 
 
 def find_trace(key: str) -> Path:
@@ -43,9 +46,13 @@ def find_trace(key: str) -> Path:
     raise InputError(f"There is no trace {key!r}. It may have been deleted: choose another.")
 
 
-def run_trace(store: "Store", run_id: str, step: int | None = None) -> Path:
-    """The run's trace that holds `step`, or else its last."""
-    paths = traces_in(store.trace_folder(store.run(run_id).id))
+def run_trace(store: "Store", run_id: str, step: int | None = None, rank: int = 0) -> Path:
+    """That rank's trace which holds `step`, or else its last."""
+    every = traces_in(store.trace_folder(store.run(run_id).id))
+    paths = [path for path in every if rank_of(path) == rank]
+    if every and not paths:
+        ranks = ", ".join(map(str, sorted(set(map(rank_of, every)))))
+        raise InputError(f"Run {run_id} has no trace of rank {rank}. Its ranks are: {ranks}.")
     if not paths:
         raise InputError(
             f"Run {run_id} has no trace. Run it again with --profile 10:14, or pick a step on "
@@ -69,6 +76,16 @@ def window_of(path: Path) -> range:
     """The steps that a run's trace covers."""
     window = WINDOW.match(path.name)
     return range(int(window[1]), int(window[2])) if window else range(0)
+
+
+def rank_of(path: Path) -> int:
+    """Rank 0's trace is named as an unsharded run's is."""
+    rank = RANK.match(path.name)
+    return int(rank[1]) if rank else 0
+
+
+def _without_rank(path: Path) -> Path:
+    return path.with_name(path.name.replace(f".rank-{rank_of(path)}.", ".", 1))
 
 
 def stem_of(name: str) -> str:

@@ -66,7 +66,7 @@ class Step(Tables):
     wall_us: float
     """Since the step before ended, less any wait for requests."""
     busy_us: float
-    """The part of `wall_us` with work on the GPU or, in a CPU trace, inside an operator."""
+    """The part of `wall_us` with work on the GPU or, on a CPU, in an operator or an exchange."""
     launches: int
     """Calls that started kernels. A CUDA graph's replay is one."""
     kinds_us: dict[Kind, float]

@@ -13,7 +13,7 @@ from stepscope.analysis.traces.operators import operator_tables
 from stepscope.analysis.traces.reading import Progress, no_progress
 from stepscope.analysis.traces.records import KernelRow, MemoryCurve, Step, TraceSummary
 from stepscope.analysis.traces.steps import COLLECT_LABEL, StepRange, find_steps, labelled_ranges
-from stepscope.analysis.traces.work import KernelRun, Work, work_by_step
+from stepscope.analysis.traces.work import KernelRun, Work, exchanges_in, work_by_step
 from stepscope_storage.collector import collector_paused
 
 READING_SHARE = 0.5
@@ -104,7 +104,8 @@ def _busy_time(events: Events) -> list[Coverage]:
     by_gpu: dict[int | str, list[Event]] = {kernel.process: [] for kernel in events.kernels}
     for event in events.kernels + events.copies:
         by_gpu.get(event.process, []).append(event)
-    return [Coverage(device) for device in by_gpu.values() or [events.operators]]
+    on_cpu = events.operators + exchanges_in(events)
+    return [Coverage(device) for device in by_gpu.values() or [on_cpu]]
 
 
 def _kernel_table(runs: Sequence[KernelRun]) -> list[KernelRow]:

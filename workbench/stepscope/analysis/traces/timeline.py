@@ -26,7 +26,7 @@ def timeline_chunks(path: Path, trace: TraceSummary, reader: RunReader | None) -
     """The file's JSON, with our events put at the head of its list."""
     added = [*_names(trace), *_memory_counters(trace)]
     if reader:
-        added += _kv_counters(trace, reader)
+        added += _cache_counters(trace, reader)
     overlap = any(row.exclusive_us < row.device_time_us for row in trace.kernels)
     chunks = _chunks_in_lanes(path) if overlap else unpacked_chunks(path)
     if not (head := next(chunks, b"")):  # there was no memory for lanes
@@ -64,11 +64,15 @@ def _memory_counters(trace: TraceSummary) -> Iterator[dict[str, Any]]:
             yield _counter(f"{curve.device} memory", time_us, bytes=allocated)
 
 
-def _kv_counters(trace: TraceSummary, reader: RunReader) -> Iterator[dict[str, Any]]:
+def _cache_counters(trace: TraceSummary, reader: RunReader) -> Iterator[dict[str, Any]]:
+    setup = reader.setup()
+    kv_tracks = {} if setup and not setup.kv_bytes_per_token else KV_TRACKS
     for step in trace.steps:
         if row := reader.step(step.number):
-            for column, track in KV_TRACKS.items():
+            for column, track in kv_tracks.items():
                 yield _counter(track, step.start_us, tokens=getattr(row, column))
+            if row.state_slots_used:
+                yield _counter("State held", step.start_us, slots=row.state_slots_used)
 
 
 def _counter(name: str, time_us: float, **values: int) -> dict[str, Any]:

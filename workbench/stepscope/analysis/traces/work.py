@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stepscope.analysis.traces.events import Event, Events
 from stepscope.analysis.traces.intervals import Labelled
-from stepscope.analysis.traces.kinds import Kind, kernel_kind, operator_kind
+from stepscope.analysis.traces.kinds import BETWEEN_RANKS, Kind, kernel_kind, operator_kind
 from stepscope.analysis.traces.names import kernel_label
 from stepscope.analysis.traces.operators import OperatorCall, operator_calls
 from stepscope.analysis.traces.steps import StepRange
@@ -44,6 +44,8 @@ def work_by_step(
     steps = Labelled[int](_without_gaps(ranges))
     part_ranges = [event for event in events.ranges if event.name in PARTS]
     parts = Labelled[str]((event.start, event.end, event.name) for event in part_ranges)
+    exchanges = exchanges_in(events)
+    exchanging = Labelled[Kind]((each.start, each.end, Kind(each.name)) for each in exchanges)
     launches = {launch.launch_id: launch for launch in events.launches}
     calls = operator_calls(events)
     caller_of = {operator_id: call for call in calls for operator_id in call.launched_under}
@@ -55,6 +57,8 @@ def work_by_step(
         return None if has_steps else ranges[0].number
 
     def kind_of(start: int, call: OperatorCall | None) -> Kind:
+        if kind := exchanging.at(start):
+            return kind
         if parts.at(start) == "sample":
             return Kind.SAMPLING
         if call and "index" in call.stack[-1] and call.shapes.startswith(caches):
@@ -73,7 +77,10 @@ def work_by_step(
     for call in calls:
         step = work[steps.at(call.start)]
         step.calls.append(call)
-        step.host_time[kind_of(call.start, call)] += call.self_time
+        if not exchanging.at(call.start):
+            step.host_time[kind_of(call.start, call)] += call.self_time
+    for each in exchanges:  # whole, since on a CPU their operators only start what is waited for
+        work[steps.at(each.start)].host_time[Kind(each.name)] += each.end - each.start
     copies = set(events.copies)
     for event, time in _exclusive_times(events.kernels + events.copies):
         step = work[step_of(event)]
@@ -86,6 +93,10 @@ def work_by_step(
     for part in part_ranges:
         work[steps.at(part.start)].part_time[part.name] += part.end - part.start
     return work
+
+
+def exchanges_in(events: Events) -> list[Event]:
+    return [event for event in events.ranges if event.name in BETWEEN_RANKS]
 
 
 def _exclusive_times(device_events: list[Event]) -> Iterator[tuple[Event, int]]:

@@ -77,7 +77,7 @@ def _curves(sides: Sequence[Side], key: str) -> None:
         )
     axis: charts.CurveAxis = "step" if by == "By step" else "time_s"
     figures = charts.curve_figures(open_store(), sides, axis)
-    for curve, figure, cell in zip(charts.CURVES, figures, _two_abreast(), strict=False):
+    for curve, figure, cell in zip(charts.curves_of(sides), figures, _two_abreast(), strict=False):
         with cell:
             chart(figure, key=f"curve-{curve.key}-{axis}-{key}")
     if any(len(side.runs) > 1 for side in sides):

@@ -42,7 +42,8 @@ def quick_comparison(values: dict[str, Any]) -> None:
             open_page("experiments", id=start(open_store(), static_against_dynamic(model)))
 
 
-def experiment_form() -> None:
+def experiment_form() -> dict[str, Any]:
+    """Returns the settings that the runs would share."""
     base = run_form(RunConfig(prompts=(FIRST_PROMPT,)), key="experiment")
     names_column, repeats_column = st.columns([4, 1])
     names = names_column.multiselect(
@@ -55,6 +56,7 @@ def experiment_form() -> None:
         vary = {name: split_values(text) for name, text in texts.items()}
         plan = Plan.parse({"base": base, "vary": vary, "repeats": repeats, "warmup": warmup})
         _offer_start(plan)
+    return base
 
 
 def _values_field(name: str) -> str:

@@ -9,6 +9,7 @@ from stepscope.analysis.tables import encode_table
 from stepscope.analysis.units import format_count
 from stepscope.experiments import control
 from stepscope.experiments.break_even import speed_up_curves
+from stepscope.experiments.context_length import context_curves
 from stepscope.experiments.progress import Progress, progress_of
 from stepscope.experiments.results import (
     outcomes_table,
@@ -21,7 +22,8 @@ from stepscope.ui.chart import chart
 from stepscope.ui.comparison.details import show_details, show_table
 from stepscope.ui.comparison.page import open_comparison
 from stepscope.ui.comparison.verdict import compared, show_verdict
-from stepscope.ui.experiments.break_even import show_break_even
+from stepscope.ui.experiments.break_even import break_even_button, show_break_even
+from stepscope.ui.experiments.context_length import context_button, show_context_curves
 from stepscope.ui.experiments.form import experiment_form
 from stepscope.ui.links import open_page, page_link
 from stepscope.ui.run_status import page_of
@@ -40,7 +42,12 @@ def experiments_page() -> None:
     st.caption("Vary any settings over a grid. Repeats take turns, so that noise hits all alike.")
     form_column, list_column = st.columns([2, 1], gap="medium")
     with form_column, st.container(border=True):
-        experiment_form()
+        shared = experiment_form()
+    with list_column, st.container(border=True, gap="xsmall", key="ready-experiments"):
+        st.subheader("Ready experiments", anchor=False)
+        break_even_button(shared)
+        st.caption("The speed-up of a drafter as concurrency grows, on the model chosen here.")
+        context_button(shared["device"])
     with list_column, st.container(border=True, gap="xsmall"):
         _list_experiments()
 
@@ -71,6 +78,8 @@ def _experiment(progress: Progress) -> None:
         show_break_even(curves, sides, comparison, progress.experiment.id)
     elif comparison:
         show_verdict(comparison, waiting=False)
+    if contexts := context_curves(progress):
+        show_context_curves(contexts, progress.experiment.id)
     _outcomes(progress)
     if sides:
         _plots(progress)

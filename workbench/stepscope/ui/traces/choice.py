@@ -13,6 +13,7 @@ from stepscope.analysis.traces.library import (
     find_trace,
     keep_upload,
     key_of,
+    rank_of,
     remove_upload,
     run_of,
     run_trace,
@@ -27,6 +28,7 @@ from stepscope.ui.edits import when_edited
 from stepscope.ui.links import selected_step
 from stepscope.ui.text import literal, show_error
 from stepscope_storage.errors import StoreError
+from stepscope_storage.records import RunInfo
 
 # Prefixes of the address's parameters: `run` or `file`, and `other_run` or `other_file`.
 FIRST, SECOND = "", "other_"
@@ -54,11 +56,17 @@ def choose_traces() -> tuple[Path | None, Path | None]:
 
 
 def trace_label(path: Path) -> str:
-    run_id, steps = run_of(path), window_of(path)
-    if run_id and steps:
+    if (run_id := run_of(path)) and window_of(path):
         with suppress(StoreError):
-            return f"{run_id} · {window_text(steps)} · {run_title(open_store().run(run_id))}"
+            run = open_store().run(run_id)
+            return f"{run_id} · {coverage_text(path, run)} · {run_title(run)}"
     return f"{stem_of(path.name)} · {path.parent.name}"
+
+
+def coverage_text(path: Path, run: RunInfo) -> str:
+    """The steps in a run's trace, and the rank if the run has several."""
+    sharded = run.setup and run.setup.rank_devices
+    return window_text(window_of(path)) + (f", rank {rank_of(path)}" if sharded else "")
 
 
 def window_text(steps: range) -> str:

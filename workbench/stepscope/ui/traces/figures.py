@@ -17,6 +17,7 @@ KIND_COLOURS = {
     Kind.CACHE: figures.TEAL,
     Kind.SAMPLING: figures.PINK,
     Kind.COMMUNICATION: figures.GREEN,
+    Kind.PIPELINE_WAIT: translucent(figures.GREEN, 0.4),
     Kind.COPIES: figures.YELLOW,
     Kind.OTHER: figures.VIOLET,
     Kind.IDLE: translucent(figures.GREY, 0.35),

@@ -7,7 +7,7 @@ from statistics import fmean
 import streamlit as st
 
 from stepscope.analysis.traces.difference import SAME_WITHIN, difference
-from stepscope.analysis.traces.headline import STEP_NOTES, device_label, headline
+from stepscope.analysis.traces.headline import STEP_NOTES, busy_label, device_label, headline
 from stepscope.analysis.traces.library import key_of, run_of
 from stepscope.analysis.traces.records import Step, Tables, TraceSummary
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
@@ -99,7 +99,7 @@ def _figures(shown: TraceSummary) -> None:
     scope = " in all" if several else ""
     figures = {
         "Mean step time" if several else "Step time": format_ms(shown.step_us / 1000),
-        "GPU busy" if shown.on_gpu else "In operators": format_share(shown.busy),
+        "GPU busy" if shown.on_gpu else busy_label(shown).capitalize(): format_share(shown.busy),
     }
     if shown.on_gpu:
         figures[f"Kernels{scope}"] = f"{shown.kernel_count:,}"

@@ -2,13 +2,14 @@
 
 import streamlit as st
 
+from stepscope.analysis.naming import on_cpu
 from stepscope.analysis.traces.library import key_of, traces_in, window_of
 from stepscope.serving.replay import repeatable_config
 from stepscope.setting_groups import MOST_PROFILED_STEPS
 from stepscope.store import open_store, submit
 from stepscope.ui.links import open_page, page_link
 from stepscope.ui.run_view import RunView
-from stepscope.ui.traces.choice import window_text
+from stepscope.ui.traces.choice import coverage_text, window_text
 
 DEFAULT_STEPS = 5
 
@@ -17,7 +18,7 @@ def profile_panel(view: RunView) -> None:
     paths = traces_in(open_store().trace_folder(view.run.id))
     holder = next((path for path in paths if view.step in window_of(path)), None)
     if holder:
-        subject = "operators" if view.setup.device == "cpu" else "kernels"
+        subject = "operators" if on_cpu(view.setup) else "kernels"
         if st.button(f"Show the {subject} of step {view.step}", type="primary"):
             open_page("trace", run=view.run.id, step=view.step)
     if view.live:
@@ -25,8 +26,7 @@ def profile_panel(view: RunView) -> None:
     elif not holder:
         _profile_again(view)
     for path in paths:
-        steps = window_of(path)
-        label = f"Trace of {window_text(steps)}" if steps else "Trace"
+        label = f"Trace of {coverage_text(path, view.run)}" if window_of(path) else "Trace"
         page_link("trace", label, icon=":material/timeline:", file=key_of(path))
 
 

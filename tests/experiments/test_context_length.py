@@ -1,0 +1,41 @@
+import argparse
+import shlex
+
+from stepscope.api import run_here
+from stepscope.cli import sweep
+from stepscope.cli.flags import settings_from
+from stepscope.experiments import context_length
+from stepscope.experiments.context_length import context_against_models, context_curves
+from stepscope.experiments.control import start
+from stepscope.experiments.plan import Plan, parse_vary
+from stepscope.experiments.progress import progress_of
+from stepscope.store import open_store
+from stepscope.ui.experiments.context_length import sweep_command
+
+
+def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
+    monkeypatch.setattr(context_length, "CPU_LENGTHS", (24, 8))
+    monkeypatch.setattr(context_length, "ANSWER_TOKENS", 2)
+    monkeypatch.setattr(context_length, "REPEATS", 1)
+    store = open_store()
+    with store.owners.hold() as owner:
+        experiment_id = start(store, context_against_models(on_gpu=False), owner)
+        for run in progress_of(store, experiment_id).runs:
+            run_here(run.id, owner)
+    growth = {}
+    for curve in context_curves(progress_of(store, experiment_id)):
+        short, long = curve.points
+        assert (short.context_tokens, long.context_tokens) == (8, 24)
+        assert short.memory_bytes > 0 and short.step_ms > 0
+        growth[curve.label] = (long.memory_bytes - short.memory_bytes) / 16
+    layer = 2 * 256 * 4  # keys and values of width 256, in float32
+    assert growth == {"attention-mini": 6 * layer, "recurrent-mini": 0, "hybrid-mini": layer}
+
+
+def test_its_command_line_plans_the_same():
+    plan = context_against_models(on_gpu=True)
+    sweep.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args(shlex.split(sweep_command(plan))[2:])
+    typed = {"vary": parse_vary(args.vary), "repeats": args.repeats, "warmup": args.warmup}
+    assert Plan.parse({"base": settings_from(args), **typed}) == plan
+    assert all(combination.config for combination in plan.combinations())

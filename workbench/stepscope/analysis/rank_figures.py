@@ -1,0 +1,67 @@
+"""Pictures of a sharded run's ranks."""
+
+import pandas as pd
+
+from stepscope.analysis import figures
+from stepscope.analysis.figures import PALETTE, Spec, base_layout
+from stepscope.analysis.ranks import TIMES
+from stepscope.analysis.results import Result
+
+MEASURES = (
+    Result("busy_ms", "Compute and communication", "ms"),
+    *(Result(name, title, "ms") for name, title in TIMES.items()),
+    Result("memory_bytes", "Memory", "bytes"),
+)
+_COLOURS = (figures.BLUE, figures.GREEN, figures.translucent(figures.GREY, 0.35))
+_MOST_NAMED_RANKS = 16
+
+
+def times_figure(times: pd.DataFrame) -> Spec:
+    """A bar for each rank. `times` has each of TIMES, by rank."""
+    bars = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": title,
+            "y": times.index.tolist(),
+            "x": times[name].tolist(),
+            "marker": {"color": colour},
+            "hovertemplate": f"Rank %{{y}}, {title.lower()}: %{{x:.3~r}} ms<extra></extra>",
+        }
+        for (name, title), colour in zip(TIMES.items(), _COLOURS, strict=True)
+    ]
+    ticks = {"dtick": 1} if len(times) <= _MOST_NAMED_RANKS else {}
+    layout = base_layout(
+        min(28 * len(times), 450) + 100,
+        barmode="stack",
+        legend={"traceorder": "normal"},
+        xaxis={"title": {"text": "ms"}},
+        yaxis={"title": {"text": "Rank"}, "autorange": "reversed", "showgrid": False, **ticks},
+    )
+    return {"data": bars, "layout": layout}
+
+
+def by_step_figure(rows: pd.DataFrame, measure: Result) -> Spec:
+    """A line for each rank."""
+    rows = rows.assign(busy_ms=rows["compute_ms"] + rows["communication_ms"])
+    title, size = measure.axis(max(rows[measure.key], default=0))
+    lines = [
+        {
+            "name": f"rank {rank}",
+            "x": own["step"].tolist(),
+            "y": (own[measure.key] / size).round(4).tolist(),
+            "mode": "lines" if len(own) > 1 else "markers",
+            "line": {"color": PALETTE[place % len(PALETTE)], "width": 1.5},
+            "hovertemplate": "%{y:.4~r}",
+        }
+        for place, (rank, own) in enumerate(rows.groupby("rank"))
+    ]
+    few = len(lines) <= _MOST_NAMED_RANKS
+    layout = base_layout(
+        280,
+        showlegend=few,
+        hovermode="x unified" if few else "closest",
+        xaxis={"title": {"text": "Step"}, "tickformat": ",d"},
+        yaxis={"title": {"text": title}, "rangemode": "tozero", "fixedrange": True},
+    )
+    return {"data": lines, "layout": layout}

@@ -1,0 +1,84 @@
+"""How the ranks of a sharded run spent their steps, and what each of them holds."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import pandas as pd
+
+from stepscope.analysis.series import evenly
+from stepscope.analysis.units import format_bytes, format_ms
+from stepscope.config import RunConfig
+from stepscope.models.share import Share
+from stepscope_storage.reader import RunReader
+from stepscope_storage.rows import RunSetup, StepRow
+
+TIMES = {"compute_ms": "Compute", "communication_ms": "Communication", "idle_ms": "Idle"}
+MOST_SAMPLED_STEPS = 1000
+MOST_SAMPLED_ROWS = 16_000
+
+
+class TimeShares(NamedTuple):
+    """Of all ranks' time together, in the order of TIMES."""
+
+    compute: float
+    communication: float
+    idle: float
+
+
+def rank_steps(reader: RunReader, steps: Iterable[int] | None = None) -> pd.DataFrame:
+    """The reader's rows, with `idle_ms`: the rest of the step's device time."""
+    rows = reader.rank_steps(steps)
+    idle = rows["device_ms"] - rows["compute_ms"] - rows["communication_ms"]
+    return rows.assign(idle_ms=idle.clip(lower=0))
+
+
+def sampled_rank_steps(reader: RunReader, ranks: int) -> pd.DataFrame:
+    """Of every step in a short run, and of evenly spaced ones in a long one."""
+    count, most = reader.step_count(), min(MOST_SAMPLED_STEPS, MOST_SAMPLED_ROWS // ranks)
+    return rank_steps(reader, evenly(0, count, count / most))
+
+
+def mean_times(rows: pd.DataFrame) -> pd.DataFrame:
+    """By rank, each of TIMES in the mean step. Profiled steps count only if there is no other."""
+    calm = rows if rows["profiled"].all() else rows[~rows["profiled"]]
+    return calm.groupby("rank")[list(TIMES)].mean()
+
+
+def time_shares(rows: pd.DataFrame) -> TimeShares | None:
+    totals = mean_times(rows).sum()
+    return TimeShares(*(totals / totals.sum()).tolist()) if totals.sum() > 0 else None
+
+
+def split_label(config: RunConfig) -> str:
+    """tp 2 × pp 2, with sp"""
+    sizes = {"tp": config.tp, "pp": config.pp, "ep": config.ep}
+    split = " × ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+    return f"{split}, with sp" if config.sp else split
+
+
+def rank_role(config: RunConfig, rank: int) -> str:
+    share = Share(config.tp, config.pp, config.ep, rank)
+    places = {
+        "stage": (share.stage, share.pp),
+        "expert group": (rank // share.tp % share.ep, share.ep),
+        "slice": (share.tp_rank, share.tp),
+    }
+    return ", ".join(f"{name} {place}" for name, (place, size) in places.items() if size > 1)
+
+
+def ranks_table(
+    reader: RunReader, config: RunConfig, setup: RunSetup, row: StepRow
+) -> list[list[str]]:
+    """At one step: a header, and a row for each rank."""
+    token_bytes = setup.kv_bytes_per_token / len(setup.rank_devices)
+    allocated, pool = row.kv_allocated_tokens * token_bytes, row.kv_capacity_tokens * token_bytes
+    table = [["Rank", "Holds", "Weights", "KV allocated", "KV pool", "Memory", "Free"]]
+    table[0] += TIMES.values()
+    for each in rank_steps(reader, [row.step]).to_dict("records"):
+        rank, measured = each["rank"], (each["memory_bytes"], each["memory_free_bytes"])
+        sizes = map(format_bytes, (setup.rank_weight_bytes[rank], allocated, pool, *measured))
+        times = (format_ms(each[name]) for name in TIMES)
+        table.append(
+            [f"{rank} · {setup.rank_devices[rank]}", rank_role(config, rank), *sizes, *times]
+        )
+    return table

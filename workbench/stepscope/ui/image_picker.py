@@ -1,0 +1,90 @@
+"""Attaching images to a run, and showing them."""
+
+from collections.abc import Sequence
+from io import BytesIO
+from pathlib import Path
+
+import streamlit as st
+
+from stepscope.errors import InputError
+from stepscope.setting_groups import MOST_IMAGES
+from stepscope.store import open_store
+from stepscope.ui.text import literal, show_error
+from stepscope.workloads.images import FORMATS, open_image
+from stepscope.workloads.uploads import store_image
+
+THUMBNAIL_PIXELS = 96
+
+
+def choose_images(before: Sequence[str], key: str, expected: bool) -> list[str]:
+    """The value of the `image` setting. The field is open if images are `expected`."""
+    attached: list[str] = st.session_state.setdefault(f"{key}.attached", list(before))
+    with st.expander("Images", expected or bool(attached), icon=":material/image:"):
+        # A new key empties the widget: what it brought is stored by then, or refused.
+        uploader = f"{key}.upload.{st.session_state.get(f'{key}.uploads', 0)}"
+        st.file_uploader(
+            f"Up to {MOST_IMAGES} in {', '.join(FORMATS)}, for a LLaVA or Qwen2.5-VL model. "
+            "They go with every prompt.",
+            accept_multiple_files=True,
+            key=uploader,
+            on_change=_attach,
+            args=[uploader, key],
+        )
+        for refusal in st.session_state.get(f"{key}.refusals", ()):
+            show_error(refusal)
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            for place, path in enumerate(attached):
+                with st.container(width="content", gap="xxsmall"):
+                    _show_image(path)
+                    st.button(
+                        "Remove",
+                        key=f"{key}.remove.{place}",
+                        type="tertiary",
+                        icon=":material/close:",
+                        on_click=_detach,
+                        args=[path, key],
+                    )
+    return list(attached)
+
+
+def _attach(uploader: str, key: str) -> None:
+    if not (files := st.session_state.get(uploader)):
+        return
+    attached, refusals = st.session_state[f"{key}.attached"], []
+    for file in files:
+        try:
+            path = str(store_image(open_store().home, file.name, file.getvalue()))
+        except InputError as error:
+            refusals.append(str(error))
+        else:
+            attached += [path] * (path not in attached)
+    st.session_state[f"{key}.refusals"] = refusals
+    st.session_state[f"{key}.uploads"] = st.session_state.get(f"{key}.uploads", 0) + 1
+
+
+def _detach(path: str, key: str) -> None:
+    state = st.session_state
+    state[f"{key}.attached"] = [each for each in state[f"{key}.attached"] if each != path]
+    state[f"{key}.refusals"] = []
+
+
+def show_images(paths: Sequence[str]) -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        for path in paths:
+            _show_image(path)
+
+
+def _show_image(path: str) -> None:
+    name = literal(Path(path).name)
+    try:
+        st.image(_thumbnail(path), name)
+    except InputError:
+        st.caption(f"{name} cannot be read on this machine.")
+
+
+@st.cache_data(max_entries=4 * MOST_IMAGES, ttl=600, show_spinner=False)
+def _thumbnail(path: str) -> bytes:
+    picture, file = open_image(path), BytesIO()
+    picture.thumbnail((2 * THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    picture.save(file, "PNG")
+    return file.getvalue()

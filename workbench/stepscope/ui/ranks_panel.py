@@ -1,0 +1,82 @@
+"""A sharded run, rank by rank: over the whole run, and at one step."""
+
+import pandas as pd
+import streamlit as st
+
+from stepscope.analysis.rank_figures import MEASURES, by_step_figure, times_figure
+from stepscope.analysis.ranks import (
+    mean_times,
+    rank_steps,
+    ranks_table,
+    sampled_rank_steps,
+    split_label,
+    time_shares,
+)
+from stepscope.analysis.units import format_ms, format_share
+from stepscope.ui.chart import chart
+from stepscope.ui.readouts import Readout, readout_row, readout_table
+from stepscope.ui.run_view import RunView
+from stepscope.ui.scrubber import scrubber
+
+AT_A_STEP = (
+    "Weights and KV are each rank's share. Memory and Free are measured on its GPU; on a CPU they "
+    "are its process's and its machine's. The three times make up the step's device time."
+)
+
+
+def ranks_panel(view: RunView) -> None:
+    reader, run_id = view.reader, view.run.id
+    sample = view.read(sampled_rank_steps, len(view.setup.rank_devices))
+    _shares(view, sample)
+    row = scrubber(view, "ranks", "Slowest step", lambda: int(reader.slowest_steps(1)["step"][0]))
+    this_step, mean_step = st.columns(2, gap="large")
+    with this_step:
+        st.subheader(f"Ranks at step {row.step:,}", anchor=False)
+        times = rank_steps(reader, [row.step]).set_index("rank")
+        chart(times_figure(times), key=f"rank-times-{run_id}")
+    with mean_step:
+        st.subheader("In the mean step", anchor=False)
+        chart(times_figure(mean_times(sample)), key=f"rank-means-{run_id}")
+    heads, *cells = ranks_table(reader, view.config, view.setup, row)
+    readout_table(heads, cells, total=False)
+    st.caption(AT_A_STEP)
+    _by_step(view, sample)
+
+
+def _shares(view: RunView, sample: pd.DataFrame) -> None:
+    ranks = f"{len(view.setup.rank_devices):,}"
+    readouts = [
+        Readout("Ranks", ranks, "Each holds a share of the model.", split_label(view.config))
+    ]
+    meanings = {
+        "Compute": "The share of the ranks' time spent in their own layers.",
+        "Communication": "In collectives and sends, with the wait for the slowest rank.",
+        "Pipeline idle" if view.config.pp > 1 else "Idle": "The rest of the device time: "
+        "waiting for other stages, and for rank 0 to give its orders and to sample.",
+    }
+    if shares := time_shares(sample):
+        times = mean_times(sample).mean()
+        readouts += [
+            Readout(label, format_share(share), meaning, f"{format_ms(ms)} a rank and step")
+            for (label, meaning), share, ms in zip(meanings.items(), shares, times, strict=True)
+        ]
+    readout_row(readouts, key="rank-shares")
+
+
+def _by_step(view: RunView, sample: pd.DataFrame) -> None:
+    by_title = {measure.title: measure for measure in MEASURES}
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.subheader("By step", anchor=False)
+        title = st.segmented_control(
+            "Measure",
+            list(by_title),
+            default=MEASURES[0].title,
+            required=True,
+            key="rank-measure",
+            label_visibility="collapsed",
+        )
+    measure = by_title[title]
+    key = f"ranks-by-step-{view.run.id}-{measure.key}"
+    chart(by_step_figure(sample, measure), key=key, marks_step=True, lazy=True)
+    if (stride := sample["step"].diff().max()) > 1:
+        st.caption(f"The shares, the mean step and these lines rest on one step in {stride:,.0f}.")
