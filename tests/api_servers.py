@@ -10,11 +10,11 @@ import httpx
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from warm_processes import start_stepscope
 
 from stepscope.store import open_store
 from stepscope_storage.store import Store
 from waiting import PATIENCE_S, eventually
+from warm_processes import start_stepscope
 
 MODEL = "tiny"
 # The client warns of /v1/completions, which load generators still use.

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict
 from http.client import HTTPConnection
@@ -65,7 +66,8 @@ def crowd(api):
             return await asyncio.gather(*(stream(client, number) for number in range(STREAMS)))
 
     first = settle(api) + 1
-    results = asyncio.run(gather())
+    with ThreadPoolExecutor() as elsewhere:  # after a browser test, this thread has a running loop
+        results = elsewhere.submit(asyncio.run, gather()).result()
     assert settle(api) == first + STREAMS
     return results
 

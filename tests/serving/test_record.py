@@ -11,7 +11,6 @@ import httpx
 import openai
 import psutil
 import pytest
-from warm_processes import command
 
 from api_servers import OLD_ENDPOINT, api_server
 from stepscope import InputError, RunConfig, run
@@ -21,6 +20,7 @@ from stepscope.store import open_store
 from stepscope_storage.rows import WITHHELD_TOKEN
 from tiny_models import save_tiny_model
 from waiting import eventually
+from warm_processes import command
 
 pytestmark = OLD_ENDPOINT
 THROUGH_EOS = {"extra_body": {"ignore_eos": True}}
@@ -148,6 +148,16 @@ def test_a_model_without_a_tokenizer_answers_in_ids_and_a_dead_api_fails_the_run
         child.kill()
         assert api.exit_status() == 1
         assert "HTTP died" in api.run.error
+
+
+def test_a_model_without_blocks_is_served_measured_and_replayed(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "mamba")
+    with api_server(tmp_path, model, "--max-batch", 2, "--max-queue", 0) as api:
+        with api.complete(n=2, max_tokens=100_000, stream=True, **THROUGH_EOS) as chunks:
+            next(chunks)
+            assert api.metric("vllm:kv_cache_usage_perc") == 0
+        eventually(api.reader.request_ends)
+    assert replay.repeatable_config(api.store, api.run).kv_tokens is None
 
 
 def test_a_killed_server_takes_its_api_along_and_has_nothing_to_replay(tiny_model, tmp_path):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from stepscope.errors import InputError
+from stepscope.errors import InputError, RunError
 from stepscope.serving.intake import Intake
 from stepscope.serving.link import Accepted, Call, LinkToApi, Refused, Withdrawal
 from stepscope.workloads.prepared import PreparedRequest
@@ -55,7 +55,7 @@ class Clients:
 
     def withdrawn(self) -> list[int]:
         if self._cut_off:
-            raise ConnectionError("The process that answered HTTP died. Start the server again.")
+            raise RunError("The process that answered HTTP died. Start the server again.")
         withdrawn, self._withdrawn = self._withdrawn, []
         return withdrawn
 

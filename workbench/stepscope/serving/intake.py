@@ -22,7 +22,8 @@ class Intake:
             config.model_dump(include=set(OutputSettings.model_fields))
         )
         tokenizer = checkpoint.tokenizer or stand_in_tokenizer(config)
-        self._encoder = PromptEncoder(config, tokenizer, checkpoint.shape.vocab_size)
+        vocab_size = checkpoint.shape.vocab_size
+        self._encoder = PromptEncoder(config, tokenizer, vocab_size, checkpoint.vision)
         self._count = 0
 
     def prepare(self, call: Call) -> list[PreparedRequest]:

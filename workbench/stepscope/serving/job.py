@@ -20,6 +20,9 @@ from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RunSetup
 from stepscope_storage.store import Store
 
+# A recurrent model has no limit, and every place in the batch has a table of the greatest length.
+LONGEST_UNASKED = 2**17
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -46,7 +49,8 @@ class UnknownDemand:
     @property
     def sizes(self) -> list[RequestSize]:
         """A full batch of the longest requests. A CPU shares its memory, so there only one is."""
-        longest = AsLongAsFits(1, self.checkpoint.shape.max_positions - 1)
+        length = self.config.max_length or min(self.checkpoint.shape.max_positions, LONGEST_UNASKED)
+        longest = AsLongAsFits(1, length - 1)
         other = RequestSize(1, DEFAULT_MAX_TOKENS - 1) if self.config.device == "cpu" else longest
         return [longest, *[other] * (self.config.max_batch - 1)]
 
@@ -79,7 +83,7 @@ class ServedJob(RecordedJob):
             access=endpoint.access,
             model_names=[endpoint.model_name, config.model, PurePath(config.model).name],
             max_length=setup.max_length,
-            places=min(setup.max_batch, setup.blocks) + config.max_queue,
+            places=min(setup.max_batch, setup.blocks or setup.max_batch) + config.max_queue,
             prefix_cache=config.prefix_cache,
             tokenizer=tokenizer.backend_tokenizer if tokenizer else None,
         )

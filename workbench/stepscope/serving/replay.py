@@ -42,7 +42,8 @@ def repeatable_config(store: Store, run: RunInfo) -> RunConfig:
 
 def _same_cache(config: RunConfig, setup: RunSetup) -> dict[str, int]:
     """Left unset, the cache would be fitted to the workload, which the server could not know."""
-    sizes = {} if config.kv_memory else {"kv_tokens": setup.blocks * setup.block_size}
+    capacity = setup.blocks * setup.block_size
+    sizes = {"kv_tokens": capacity} if capacity and not config.kv_memory else {}
     return sizes | {"max_length": setup.max_length} if config.cache == "static" else sizes
 
 

@@ -42,7 +42,7 @@ class Relay:
 
 
 class Private:
-    """Passes on lengths and times only. Log-probabilities go too: they can identify a text."""
+    """Passes on lengths and times only. Log-probabilities and experts can betray a text too."""
 
     def __init__(self, record: Sink) -> None:
         self._record = record
@@ -64,7 +64,9 @@ class Private:
             for each in record.tokens
         ]
         drafts = record.drafts and _shapes_only(record.drafts)
-        return self._record.add_step(record._replace(tokens=tokens, drafts=drafts))
+        return self._record.add_step(
+            record._replace(tokens=tokens, drafts=drafts, expert_tokens=None)
+        )
 
 
 _NOTHING = (math.nan, math.nan, "", None)

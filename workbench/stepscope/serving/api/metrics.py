@@ -95,7 +95,8 @@ class Metrics:
         return min(self._row.running + self._row.paused, len(self._open)) if self._row else 0
 
     def _cache_usage(self) -> float:
-        return self._row.kv_allocated_tokens / self._row.kv_capacity_tokens if self._row else 0.0
+        row = self._row  # a model without attention has no capacity
+        return row.kv_allocated_tokens / max(row.kv_capacity_tokens, 1) if row else 0.0
 
     def _declare_gauges(self) -> None:
         running = self._new(Gauge, "num_requests_running", "Requests in the batch.")
