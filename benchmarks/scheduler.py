@@ -14,12 +14,13 @@ from stepscope.request import OutputSettings
 from stepscope.sizing import CachePlan
 
 BATCH = 256
+REPEATS = 3
 SHARED = 64  # tokens with which every prompt begins
 CASES = {
     "ample cache": ({}, 40_000),
     "prefix cache": ({"prefix_cache": True}, 40_000),
-    "evictions": ({}, 5_000),
-    "reserve": ({"pressure": "reserve"}, 5_000),
+    "evictions": ({}, 8_000),
+    "reserve": ({"pressure": "reserve"}, 8_500),
 }
 
 
@@ -48,10 +49,11 @@ def simulate(requests: int, settings: dict, blocks: int) -> tuple[float, list[fl
 def main() -> None:
     print(f"| Case | Mean step with {BATCH} running | 10,000 requests ÷ 1,000 |\n|---|---|---|")
     for name, case in CASES.items():
-        small = statistics.median(simulate(1000, *case)[0] for _ in range(3))
-        large, steps = simulate(10_000, *case)
-        step = f"{statistics.mean(steps) * 1e3:.2f} ms" if steps else "–"
-        print(f"| {name} | {step} | {large / small:.1f} |", flush=True)
+        # In turn, so that a slow spell of the machine falls on both sizes.
+        runs = [(simulate(1000, *case), simulate(10_000, *case)) for _ in range(REPEATS)]
+        step_ms = statistics.median(statistics.mean(steps) for _, (_, steps) in runs) * 1e3
+        growth = statistics.median(large / small for (small, _), (large, _) in runs)
+        print(f"| {name} | {step_ms:.2f} ms | {growth:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

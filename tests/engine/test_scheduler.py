@@ -100,7 +100,8 @@ class Simulation:
         assert rebuilt.holders.tolist() == [holders[block] for block in range(pool.size)]
         assert set(rebuilt.cached.nonzero()[0]) == cached
         filled = {(s.blocks[i // size], i % size) for s in running for i in range(s.computed)}
-        active = {block for each in running if not each.paused for block in each.blocks}
+        unpaused = set(running) - self.scheduler._paused
+        active = {block for each in unpaused for block in each.blocks}
         assert plan.occupancy.kv_filled_tokens == rebuilt.filled_tokens == len(filled)
         assert plan.occupancy.kv_allocated_tokens == rebuilt.allocated_tokens == len(holders) * size
         assert plan.occupancy.kv_active_tokens == len(active) * size

@@ -59,7 +59,9 @@ def test_the_long_prompt_is_read_beside_two_streams(ran):
 
 def test_a_second_turn_holds_the_first_answer(ran, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"turns": ["One", "Two"]}')
-    report = ran(workload=tmp_path / "a.jsonl", turns=2, max_tokens=6, ignore_eos=True)
+    reusing = {"prefix_cache": True, "block_size": 4}
+    report = ran(workload=tmp_path / "a.jsonl", turns=2, max_tokens=6, ignore_eos=True, **reusing)
+    assert report.summary.prefix_hit_tokens >= len(report.requests[0].prompt_token_ids) // 4 * 4
     chat = open_store().reader(report.id).requests()[1].messages
     assert [message["content"] for message in chat] == ["One", report.requests[0].text, "Two"]
     assert report.requests[1].finish_reason == "length"

@@ -61,7 +61,7 @@ class BlockPool:
     def unheld(self, blocks: Iterable[int]) -> int:
         return sum(block in self._cached for block in blocks)
 
-    def held_only_by(self, sequences: list[Sequence]) -> int:
+    def held_only_by(self, sequences: Iterable[Sequence]) -> int:
         if not self.extra_holds:
             return sum(len(sequence.blocks) for sequence in sequences)
         holds = Counter(chain.from_iterable(sequence.blocks for sequence in sequences))

@@ -33,6 +33,7 @@ class Scheduler:
         self._rows = list(reversed(range(cache.max_batch)))
         self._drawn: list[Sequence] = []
         """Those of the last step that drew a token and may have cache to give up."""
+        self._paused: set[Sequence] = set()
         self._batch_places = 0
 
         # Megatron's reserve: enough blocks for the oldest few to reach the greatest length.
@@ -105,7 +106,7 @@ class Scheduler:
                 plan, sequence, end
             ):
                 self._extend(plan, sequence, count)
-            elif sequence.paused:  # or else it evicted itself
+            elif sequence in self._paused:  # or else it evicted itself
                 plan.extend(sequence, 0)
         plan.extend_steady(steady)
 
@@ -114,7 +115,7 @@ class Scheduler:
         full, last = sequence.computed, sequence.final_length - 2
         if not 0 < full == sequence.steady_until < last:
             return False
-        if sequence.paused or self.pool.available <= self.reserve_blocks:
+        if sequence in self._paused or self.pool.available <= self.reserve_blocks:
             return False
         index = full // self._cache.block_size
         self.pool.take(sequence, index + 1)
@@ -139,7 +140,7 @@ class Scheduler:
             self._set_paused(
                 plan, sequence, self.pool.available - needed < self._kept_back(sequence)
             )
-            if sequence.paused:
+            if sequence in self._paused:
                 return False
         while self.pool.available < needed:
             if self._evict_newest(plan, sequence) is sequence:
@@ -151,8 +152,8 @@ class Scheduler:
         return 0 if sequence in self.running[: self._guaranteed] else self.reserve_blocks
 
     def _set_paused(self, plan: Plan, sequence: Sequence, paused: bool) -> None:
-        if paused != sequence.paused:
-            sequence.paused = paused
+        if paused != (sequence in self._paused):
+            self._paused ^= {sequence}
             plan.note(sequence, "paused" if paused else "resumed")
 
     def _evict_newest(self, plan: Plan, needy: Sequence) -> Sequence:
@@ -182,7 +183,7 @@ class Scheduler:
             return "static_batch"
         if not self._rows:
             return "no_slot"
-        if self.reserve_blocks and any(sequence.paused for sequence in self.running):
+        if self._paused:
             return "no_blocks"
         return "step_budget" if plan.tokens == self._cache.step_tokens else None
 
@@ -237,11 +238,11 @@ class Scheduler:
         self.pool.release(sequence)
         self.running.remove(sequence)
         self._rows.append(sequence.row)
-        sequence.row, sequence.paused = -1, False
+        self._paused.discard(sequence)
+        sequence.row = -1
 
     def _occupancy(self, plan: Plan) -> Occupancy:
-        pool, block_size = self.pool, self._cache.block_size
-        paused = [each for each in self.running if each.paused] if self.reserve_blocks else []
+        pool, block_size, paused = self.pool, self._cache.block_size, self._paused
         computed = sum(plan.spans[1::4]) + plan.tokens + sum(plan.idle[1::3])
         return Occupancy(
             running=len(self.running) - len(paused),

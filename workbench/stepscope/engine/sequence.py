@@ -34,7 +34,6 @@ class Sequence:
     row: int = -1
     """Its row in the device's tables, and its slot of recurrent state, while it is admitted."""
     blocks: list[int] = field(default_factory=list)
-    paused: bool = False
     steady_until: int = 0
     """While `computed` is below this, a step adds one token and needs no block and no decision."""
     published: int = 0
