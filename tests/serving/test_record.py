@@ -100,6 +100,11 @@ def test_a_replay_shortens_only_the_time_in_which_the_server_was_idle(stopped, m
     assert times[3] - times[2] == pytest.approx(took_s, abs=1e-5)
 
 
+def test_a_replay_keeps_the_length_that_the_reserve_follows(stopped):
+    run = stopped.run._replace(config=stopped.run.config | {"pressure": "reserve"})
+    assert replay.repeatable_config(stopped.store, run).max_length == run.setup.max_length
+
+
 def test_a_private_record_has_lengths_and_nothing_else(private):
     api, reply, drafted, _ = private
     assert reply.choices[0].message.content and reply.choices[0].logprobs.content[0].top_logprobs

@@ -1,6 +1,7 @@
 """`stepscope serve`"""
 
 import argparse
+import os
 import sys
 from dataclasses import replace
 
@@ -62,7 +63,7 @@ def execute(args: argparse.Namespace) -> int:
     from stepscope.store import open_store
 
     def announce(run_id: str) -> None:
-        if access.token and not args.api_key:
+        if access.token and not (args.api_key or os.environ.get(TOKEN_VARIABLE)):
             print(f"The API key is {access.token}")
         print(f"Run {run_id} is serving {name} at {url}/v1 (Ctrl-C stops it)", flush=True)
 

@@ -44,7 +44,8 @@ def _same_cache(config: RunConfig, setup: RunSetup) -> dict[str, int]:
     """Left unset, the cache would be fitted to the workload, which the server could not know."""
     capacity = setup.blocks * setup.block_size
     sizes = {"kv_tokens": capacity} if capacity and not config.kv_memory else {}
-    return sizes | {"max_length": setup.max_length} if config.cache == "static" else sizes
+    follows_length = config.cache == "static" or config.pressure == "reserve"
+    return sizes | {"max_length": setup.max_length} if follows_length else sizes
 
 
 def _lines(reader: RunReader, config: RunConfig) -> Iterator[dict[str, Any]]:
