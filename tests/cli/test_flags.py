@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from stepscope import RunConfig
+from stepscope.analysis.tables import FORMATS, TABLES
 from stepscope.cli import COMMANDS, main
 from stepscope.cli.flags import add_settings, command_line, config_from, flag
 from stepscope.errors import InputError
@@ -73,10 +74,23 @@ def test_every_command_is_listed_and_has_help(capsys, command):
     assert help_text(capsys, command).startswith(f"usage: stepscope {command}")
 
 
-@pytest.mark.parametrize("command", [[], ["run"]])
-def test_help_loads_no_large_library(command):
-    words = [sys.executable, "-X", "importtime", "-m", "stepscope", *command, "--help"]
-    log = subprocess.run(words, capture_output=True, text=True, check=True).stderr
-    loaded = {line.split()[-1] for line in log.splitlines()}
-    assert "argparse" in loaded
-    assert not loaded & {"torch", "pandas", "sqlalchemy", "streamlit"}
+HELP_ON_EVERYTHING = """
+import contextlib, sys
+from stepscope.cli import COMMANDS, main
+for command in [[], *([name] for name in COMMANDS)]:
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+print(*sys.modules, file=sys.stderr)
+"""
+
+
+def test_no_help_loads_a_large_library():
+    words = [sys.executable, "-c", HELP_ON_EVERYTHING]
+    said = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert said.stdout.count("usage: stepscope") == len(COMMANDS) + 1
+    assert not set(said.stderr.split()) & {"torch", "pandas", "sqlalchemy", "streamlit"}
+
+
+def test_export_offers_every_table_and_format(capsys):
+    for names in (TABLES, FORMATS):
+        assert f"{{{','.join(names)}}}" in help_text(capsys, "export")

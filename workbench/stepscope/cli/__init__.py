@@ -1,4 +1,7 @@
-"""The command line. A command is a module here with `add_arguments(parser)` and `execute(args)`."""
+"""The command line. A command is a module here with `execute(args)`.
+
+It has `add_arguments(parser)` too, unless it is slow to load and so leaves that to arguments.py.
+"""
 
 import argparse
 import os
@@ -30,6 +33,7 @@ COMMANDS = {
     "delete": "Delete runs, with their traces.",
     "trace": "Summarise a profiler trace, or compare two.",
     "train-medusa": "Train Medusa heads on a model's own answers.",
+    "worker": "Under torchrun: join the ranks of several machines into one worker.",
 }
 
 
@@ -59,12 +63,15 @@ def _dispatch(argv: list[str]) -> int:
     name, *rest = argv
     if name not in COMMANDS:
         raise InputError(f"There is no command {name!r}. Use one of: {', '.join(COMMANDS)}.")
-    command = import_module(f"stepscope.cli.{name.replace('-', '_')}")
+    from stepscope.cli.arguments import ADD_ARGUMENTS
+
+    module = f"stepscope.cli.{name.replace('-', '_')}"
     parser = Parser(f"stepscope {name}", description=COMMANDS[name], allow_abbrev=False)
-    command.add_arguments(parser)
+    add_arguments = ADD_ARGUMENTS.get(name) or import_module(module).add_arguments
+    add_arguments(parser)
     # Intermixed parsing lets prompts stand between flags, but loses the meaning of `--`.
     args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
-    return int(command.execute(args))
+    return int(import_module(module).execute(args))
 
 
 def _serve_page(argv: list[str]) -> int:

@@ -2,25 +2,13 @@
 
 import argparse
 
-from stepscope.cli.flags import add_settings, command_line, settings_from
-from stepscope.cli.output import DONE, add_json_flag, printable
+from stepscope.cli.flags import command_line, settings_from
+from stepscope.cli.output import DONE, printable
 from stepscope.cli.run import run_and_report
 from stepscope.config import RunConfig
 from stepscope.experiments.plan import overridden
 from stepscope.serving.replay import repeatable_config
 from stepscope.store import open_store
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s RUN [PROMPT ...] [settings] [--command] [--json]"
-    parser.add_argument(
-        "run", metavar="RUN", help="The run to start from. A server's traffic is replayed."
-    )
-    parser.add_argument(
-        "--command", action="store_true", help="Only print the equivalent command line."
-    )
-    add_json_flag(parser)
-    add_settings(parser)
 
 
 def execute(args: argparse.Namespace) -> int:

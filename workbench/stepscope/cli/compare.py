@@ -9,7 +9,6 @@ from stepscope.analysis.comparison.sides import find_sides
 from stepscope.cli.output import (
     DONE,
     FAILED,
-    add_json_flag,
     complain,
     one_line,
     print_json,
@@ -20,23 +19,6 @@ from stepscope.store import open_store
 
 MOST_DIFFERENCES = 10
 CELL_WIDTH = 48
-SIDES_HELP = (
-    "A run's id, RUN+RUN or tag:NAME for a group of repeats, or experiment:ID for its "
-    "combinations (experiment:ID/0 is the first). The first side is the baseline."
-)
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sides", nargs="+", metavar="RUN", help=SIDES_HELP)
-    for name, condition in {
-        "slowdown": "a side is slower than the first",
-        "unknown": "a side's speed gets no verdict",
-        "output-change": "any generated token differs",
-    }.items():
-        parser.add_argument(
-            f"--fail-on-{name}", action="store_true", help=f"Exit with status 1 if {condition}."
-        )
-    add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:

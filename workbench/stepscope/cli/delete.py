@@ -10,11 +10,6 @@ from stepscope.errors import InputError
 from stepscope.store import open_store
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="The ids of the runs.")
-    parser.add_argument("--yes", action="store_true", help="Do not ask first.")
-
-
 def execute(args: argparse.Namespace) -> int:
     store = open_store()
     titles = {run_id: run_title(store.run(run_id)) for run_id in args.runs}

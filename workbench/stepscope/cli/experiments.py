@@ -7,7 +7,7 @@ from stepscope.analysis.comparison.document import comparison_document
 from stepscope.analysis.comparison.sides import MOST_SIDES, combination_sides
 from stepscope.analysis.comparison.wording import outputs_sentence
 from stepscope.cli.compare import print_verdict, print_warnings
-from stepscope.cli.output import DONE, add_json_flag, print_json, print_table, printable
+from stepscope.cli.output import DONE, print_json, print_table, printable
 from stepscope.errors import InputError
 from stepscope.experiments import control
 from stepscope.experiments.break_even import Curve, speed_up_curves
@@ -17,12 +17,6 @@ from stepscope.experiments.progress import Progress, progress_of
 from stepscope.experiments.results import experiment_document, outcomes_table
 from stepscope.store import open_store
 from stepscope_storage.store import Store
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", nargs="?", metavar="ID", help="Show this experiment's results.")
-    parser.add_argument("--cancel", action="store_true", help="Cancel its remaining runs.")
-    add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:

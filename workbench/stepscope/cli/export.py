@@ -2,20 +2,12 @@
 
 import argparse
 import sys
-from pathlib import Path
 
-from stepscope.analysis.tables import FORMATS, TABLES, export_table
+from stepscope.analysis.tables import FORMATS, export_table
 from stepscope.cli.files import writing_to
 from stepscope.cli.output import DONE, printable
 from stepscope.errors import InputError
 from stepscope.store import open_store
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="A run's id, as `stepscope runs` lists it.")
-    parser.add_argument("--table", choices=TABLES, default="steps", help="Default: steps.")
-    parser.add_argument("--format", choices=FORMATS, help="Default: the file's suffix, or csv.")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="Default: standard output.")
 
 
 def execute(args: argparse.Namespace) -> int:

@@ -1,17 +1,10 @@
 """`stepscope open`"""
 
 import argparse
-from pathlib import Path
 
 from stepscope.analysis.archive import open_run
 from stepscope.cli.output import DONE, complain
 from stepscope.store import open_store
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files", nargs="+", type=Path, metavar="FILE", help="A file from `stepscope save`."
-    )
 
 
 def execute(args: argparse.Namespace) -> int:

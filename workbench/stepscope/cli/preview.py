@@ -15,8 +15,8 @@ from stepscope.analysis.preview_text import (
     too_long_line,
 )
 from stepscope.analysis.units import MISSING, format_bytes, format_number
-from stepscope.cli.flags import add_settings, config_from
-from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table, printable
+from stepscope.cli.flags import config_from
+from stepscope.cli.output import DONE, one_line, print_json, print_table, printable
 from stepscope.config import RunConfig
 from stepscope.setting_groups import TORCHRUN
 from stepscope.workloads.prediction import Prediction
@@ -24,16 +24,6 @@ from stepscope.workloads.preview import Glimpse, Preview, preview
 
 QUANTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "max": 1}
 TEXT_WIDTH = 60
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser)
-    add_json_flag(parser)
-    parser.add_argument(
-        "--download",
-        action="store_true",
-        help="Fetch the model's config and tokenizer if they are not here yet; never its weights.",
-    )
 
 
 def execute(args: argparse.Namespace) -> int:

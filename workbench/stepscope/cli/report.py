@@ -5,20 +5,10 @@ from pathlib import Path
 
 from stepscope.analysis.comparison.comparison import compare
 from stepscope.analysis.comparison.sides import find_sides
-from stepscope.cli.compare import SIDES_HELP
 from stepscope.cli.files import writing_to
 from stepscope.cli.output import DONE
 from stepscope.reports.render import comparison_html, run_html
 from stepscope.store import open_store
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "sides", nargs="+", metavar="RUN", help=f"One run, or the sides to compare. {SIDES_HELP}"
-    )
-    parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="Default: RUN.html or comparison.html."
-    )
 
 
 def execute(args: argparse.Namespace) -> int:

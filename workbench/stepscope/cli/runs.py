@@ -4,7 +4,7 @@ import argparse
 import time
 from dataclasses import fields
 from datetime import UTC, datetime
-from typing import Any, get_args
+from typing import Any
 
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
 from stepscope.analysis.history import find_runs
@@ -12,33 +12,16 @@ from stepscope.analysis.naming import model_label, run_title
 from stepscope.analysis.report import RunOverview
 from stepscope.analysis.summary import Summary, summarize
 from stepscope.analysis.units import format_number
-from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table
+from stepscope.cli.output import DONE, one_line, print_json, print_table
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope_storage.collector import collector_paused
-from stepscope_storage.records import RunInfo, Status
+from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
 TITLE_WIDTH = 40
 _OVERVIEW_FIELDS = [field.name for field in fields(RunOverview)]
 _NO_RESULTS = vars(Summary())
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--status", choices=get_args(Status), help="Only runs in this state.")
-    parser.add_argument("--tag", help="Only runs with this tag.")
-    parser.add_argument("--search", default="", help="Words in the name, notes, prompts or model.")
-    parser.add_argument(
-        "--where",
-        action="append",
-        default=[],
-        metavar="FILTER",
-        help="On any setting or result: cache=static, model~llama, 'steps>100'. May be repeated.",
-    )
-    parser.add_argument("--sort", default="created", metavar="NAME", help="A setting or a result.")
-    parser.add_argument("--ascending", action="store_true", help="Smallest first.")
-    parser.add_argument("--limit", type=int, metavar="N", help="Only the first N runs.")
-    add_json_flag(parser)
 
 
 @collector_paused()

@@ -9,11 +9,6 @@ from stepscope.cli.output import DONE, printable
 from stepscope.store import open_store
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="A run's id.")
-    parser.add_argument("--output", type=Path, metavar="FILE", help=f"Default: RUN{SUFFIX}.")
-
-
 def execute(args: argparse.Namespace) -> int:
     with writing_to(args.output or Path(args.run + SUFFIX)) as path:
         save_run(open_store(), args.run, path)

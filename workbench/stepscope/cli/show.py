@@ -17,17 +17,12 @@ from stepscope.analysis.units import (
     format_share,
 )
 from stepscope.cli.flags import command_line
-from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table, printable
+from stepscope.cli.output import DONE, one_line, print_json, print_table, printable
 from stepscope.store import open_store
 
 MOST_REQUESTS_SHOWN = 8
 PROMPT_WIDTH = 80
 COMMAND_WIDTH = 300
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="A run's id, as `stepscope runs` lists it.")
-    add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:

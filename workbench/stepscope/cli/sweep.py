@@ -7,36 +7,16 @@ from contextlib import redirect_stdout
 from stepscope.analysis.naming import run_title
 from stepscope.analysis.results import SPEED
 from stepscope.cli.experiments import print_experiment
-from stepscope.cli.flags import add_settings, settings_from
+from stepscope.cli.flags import settings_from
 from stepscope.cli.follow import following
-from stepscope.cli.output import DONE, FAILED, INTERRUPTED, add_json_flag, complain, printable
+from stepscope.cli.output import DONE, FAILED, INTERRUPTED, complain, printable
 from stepscope.errors import InputError
 from stepscope.experiments import control
-from stepscope.experiments.plan import DEFAULT, Plan, parse_vary
+from stepscope.experiments.plan import Plan, parse_vary
 from stepscope.experiments.progress import progress_of
 from stepscope.store import open_store
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [PROMPT ...] [settings] --vary NAME=A,B [--vary ...] [--repeats N]"
-    parser.add_argument(
-        "--vary",
-        action="append",
-        default=[],
-        metavar="NAME=A,B",
-        help=f'A setting and its values. "Quote" one that has commas; {DEFAULT} leaves it unset.',
-    )
-    parser.add_argument("--repeats", metavar="N", help="Runs of each combination. Default: 5.")
-    parser.add_argument(
-        "--warmup",
-        action=argparse.BooleanOptionalAction,
-        help="Run each combination once first, uncounted. Default: on.",
-    )
-    parser.add_argument("--resume", metavar="ID", help="Run what an experiment still lacks.")
-    add_json_flag(parser)
-    add_settings(parser)
 
 
 def execute(args: argparse.Namespace) -> int:

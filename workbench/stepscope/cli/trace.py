@@ -13,24 +13,12 @@ from stepscope.analysis.traces.library import run_trace
 from stepscope.analysis.traces.reading import no_progress
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope.analysis.units import format_bytes, format_count, format_ms
-from stepscope.cli.output import DONE, add_json_flag, one_line, print_json, print_table, printable
+from stepscope.cli.output import DONE, one_line, print_json, print_table, printable
 from stepscope.errors import InputError
 
 MOST_ROWS = 12
 NAME_WIDTH = 56
 CLEAR_LINE = "\r\x1b[K"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "trace", metavar="RUN|FILE", help="A profiled run's id, or a trace, plain or gzipped."
-    )
-    parser.add_argument("other", nargs="?", metavar="OTHER", help="Another, to compare with it.")
-    parser.add_argument(
-        "--step", type=int, help="Only this step (default: all steps of a run's last trace)."
-    )
-    parser.add_argument("--rank", type=int, default=0, help="Of a sharded run. Default: 0.")
-    add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
