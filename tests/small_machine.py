@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from stepscope.worker.service import Worker
+from stepscope.worker.service import open_worker
 
 NEW_USERS_AND_MOUNTS = 0x1000_0000 | 0x0002_0000
 
@@ -31,4 +31,4 @@ def cap_memory(more_bytes):
 
 
 def work_until_a_run_fails():
-    Worker("cpu", "worker").serve()
+    open_worker("cpu", "worker").serve()
