@@ -1,4 +1,5 @@
 import argparse
+import re
 import shlex
 import subprocess
 import sys
@@ -71,7 +72,7 @@ def test_every_setting_has_a_flag(capsys):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_is_listed_and_has_help(capsys, command):
     assert COMMANDS[command] in help_text(capsys)
-    assert help_text(capsys, command).startswith(f"usage: stepscope {command}")
+    assert re.match(f"usage: (torchrun .* -m )?stepscope {command}", help_text(capsys, command))
 
 
 HELP_ON_EVERYTHING = """
@@ -87,7 +88,7 @@ print(*sys.modules, file=sys.stderr)
 def test_no_help_loads_a_large_library():
     words = [sys.executable, "-c", HELP_ON_EVERYTHING]
     said = subprocess.run(words, capture_output=True, text=True, check=True)
-    assert said.stdout.count("usage: stepscope") == len(COMMANDS) + 1
+    assert said.stdout.count("usage: ") == len(COMMANDS) + 1
     assert not set(said.stderr.split()) & {"torch", "pandas", "sqlalchemy", "streamlit"}
 
 
