@@ -17,9 +17,9 @@ from tiny_models import TINY, byte_tokenizer, redrawn
 
 IMAGE = 258
 TEXT = TINY | {"vocab_size": 260}
-# Like the published ones, it reads a message as a list of parts.
+# Like the published ones, it reads a message as a list of parts, and writes no BOS.
 TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}[{{ message.role }}]"
+    "{% for message in messages %}[{{ message.role }}]"
     "{% for part in message.content %}{{ '<image>|' if part.type == 'image' else part.text }}"
     "{% endfor %}{% endfor %}[assistant]"
 )
@@ -46,6 +46,8 @@ QWEN = {
     | {"out_hidden_size": 96, "fullatt_block_indexes": [1]},
     "image_token_id": IMAGE,
     "video_token_id": 259,
+    "vision_start_token_id": 1,
+    "vision_end_token_id": 2,
 }
 FAMILIES = {
     "llava": (LLAVA, CLIPImageProcessorPil(**SQUARE)),

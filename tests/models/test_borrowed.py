@@ -1,6 +1,7 @@
 """Decoders that run on transformers' own classes: real ones, and those that must be refused."""
 
 import pytest
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from edited_models import edit_config, edit_tensors
@@ -54,6 +55,7 @@ def test_a_real_checkpoint(model):
         ("gemma2", TINY, "soft-capped scores"),
         ("gpt_oss", TINY, "attention sinks"),
         ("doge", TINY, "mask or bias of its own"),
+        ("qwen2_vl", {}, "only llava, llava_next, qwen2_5_vl"),
         ("bloom", {}, "does not take another attention"),
         ("qwen3_next", {}, "linear_attention layers"),
         ("deepseek_v3", {"num_hidden_layers": 1}, "differ in shape"),
@@ -74,10 +76,16 @@ def test_remote_code_is_refused(tmp_path):
         run_engine(tmp_path, [[1, 2]])
 
 
-def test_a_missing_tensor_is_named_and_not_made_up(tmp_path):
-    edit_tensors(save_tiny_model(tmp_path, "olmo2"), {"model.norm.weight": None})
+@pytest.mark.parametrize("tensor", [None, torch.ones(5)])
+def test_a_missing_or_misshapen_tensor_is_named_and_not_made_up(tmp_path, tensor):
+    edit_tensors(save_tiny_model(tmp_path, "olmo2"), {"model.norm.weight": tensor})
     with pytest.raises(InputError, match=r"model\.norm\.weight"):
         run_engine(tmp_path, [[1, 2]])
+
+
+def test_a_config_too_sparse_to_estimate_is_left_to_the_worker(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3", "text_config": {"a": 1}}')
+    assert find_shape(RunConfig(prompts="x", model=tmp_path), download=False) is None
 
 
 def test_longrope_is_served_up_to_the_length_at_which_it_switches(tmp_path):

@@ -3,7 +3,9 @@ from functools import cache, partial
 import numpy as np
 import pytest
 from PIL import Image
+from transformers import AutoTokenizer, LlavaProcessor
 
+from edited_models import edit_config
 from engine_runs import (
     CIRCUMSTANCES,
     GENERATING,
@@ -86,6 +88,31 @@ def test_a_chat_keeps_its_text_and_its_image_through_turns(saved, pictures):
     assert second[: len(first)] == first and second.count(IMAGE) == 9
 
 
+def test_a_chat_has_the_tokens_that_transformers_processor_gives(saved, pictures):
+    model = saved("llava")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    counting = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    processor = LlavaProcessor(
+        FAMILIES["llava"][1], tokenizer, 8, chat_template=tokenizer.chat_template, **counting
+    )
+    parts = [{"type": "image", "image": Image.open(pictures[0])}, {"type": "text", "text": "Hm"}]
+    (expected,) = processor.apply_chat_template([{"role": "user", "content": parts}], tokenize=True)
+    facts = run_engine(model, ["Hm"], image=pictures[0], max_tokens=1)
+    assert facts.requests[0].prompt_token_ids == list(expected)
+
+
+def test_raw_images_are_opened_and_closed_as_the_model_expects(saved, pictures):
+    facts = run_engine(saved("qwen2_5_vl"), [[9]], image=pictures, max_tokens=1)
+    assert facts.requests[0].prompt_token_ids == [1, *[IMAGE] * 8, 2, 1, *[IMAGE] * 6, 2, 9]
+
+
+@pytest.mark.parametrize("changes", [{"projector_hidden_act": "?"}, {"vision_feature_layer": 9}])
+def test_a_bad_tower_is_named(tmp_path, pictures, changes):
+    edit_config(save_vision_model(tmp_path, "llava"), **changes)
+    with pytest.raises(InputError, match="vision tower"):
+        run_engine(tmp_path, ["Hm"], image=pictures)
+
+
 def test_a_model_without_eyes_and_a_miscount_are_refused(saved, tiny_model, pictures):
     with pytest.raises(InputError, match="takes no images"):
         run_engine(tiny_model, ["hello"], image=pictures)
@@ -104,7 +131,9 @@ def test_a_truncated_file_is_named(tmp_path, suffix):
 def test_what_is_no_image_or_too_large_is_refused(tmp_path, monkeypatch):
     (tmp_path / "text.png").write_text("hello")
     Image.new("1", (9000, 8000)).save(tmp_path / "huge.png")
+    Image.new("1", (30_000, 2)).save(tmp_path / "thin.png")
     causes = {"text.png": "not an image", "huge.png": "too large", "none.png": "No such file"}
+    causes["thin.png"] = "as long as wide"
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             open_image(str(tmp_path / name))
@@ -119,6 +148,8 @@ def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path):
     Image.new("RGB", (4, 2)).save(tmp_path / "phone.jpg", exif=turned)
     Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "clear.png")
     Image.fromarray(np.full((2, 2), 257 * 100, np.uint16)).save(tmp_path / "deep.png")
+    Image.fromarray(np.full((2, 2), 257 * 100, ">u2")).save(tmp_path / "deep.tiff")
+    assert open_image(str(tmp_path / "deep.tiff")).getpixel((0, 0)) == (100, 100, 100)
     assert open_image(str(tmp_path / "phone.jpg")).size == (2, 4)
     assert open_image(str(tmp_path / "clear.png")).getpixel((0, 0)) == (255, 255, 255)
     assert open_image(str(tmp_path / "deep.png")).getpixel((0, 0)) == (100, 100, 100)

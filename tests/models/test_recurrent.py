@@ -78,6 +78,13 @@ def test_what_needs_a_cache_is_refused_by_name(hybrid, settings):
         run_engine(hybrid, ["hello"], **settings)
 
 
+@pytest.mark.parametrize("changes", [{"mamba_n_groups": 5}, {"attn_rotary_emb": 16}])
+def test_sizes_that_do_not_fit_together_are_named(tmp_path, changes):
+    edit_config(save_tiny_model(tmp_path, "bamba"), **changes)
+    with pytest.raises(InputError, match=next(iter(changes))):
+        run_engine(tmp_path, ["hello"])
+
+
 def test_a_recurrent_draft_model_is_refused(tiny_model, mamba):
     with pytest.raises(InputError, match=r"draft model.*recurrent state"):
         run_engine(tiny_model, ["hello"], speculate="draft", draft_model=mamba)

@@ -10,6 +10,7 @@ from edited_models import edit_config, edit_tensors
 from engine_runs import assert_follows_transformers, run_engine
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
+from tiny_models import save_tiny_model
 
 
 @pytest.fixture
@@ -41,6 +42,7 @@ LONGROPE = {
         ({"sliding_window": 8}, "sliding_window"),
         ({"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
         ({"rope_parameters": "linear"}, "rope_parameters"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": "x"}}, "factor"),
         ({"is_causal": False}, "is_causal"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -89,6 +91,14 @@ def test_notes_and_the_older_config_layout_are_accepted(folder):
     # The tensors of the two tables differ, and they outrank the config.
     path.write_text(json.dumps(config | older | notes | {"tie_word_embeddings": True}))
     assert_follows_transformers(folder, run_engine(folder, ["hello"], max_tokens=3, logprobs=5))
+
+
+def test_a_mistral_with_layer_types_stays_on_our_own_path(tmp_path):
+    save_tiny_model(tmp_path, "mistral", sliding_window=4)
+    edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
+    facts = run_engine(tmp_path, ["hello"], max_tokens=3, logprobs=5)
+    assert not facts.setup.borrowed
+    assert_follows_transformers(tmp_path, facts)
 
 
 def test_new_weights_in_the_same_folder_are_loaded(folder):

@@ -54,7 +54,9 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     config = load_part(AutoConfig, folder, "config.json")
     if is_ours:
         refuse_unsupported(model, stated, config)
-    shape = describe(config.to_dict()) if is_ours else probe_shape(model, config)
+    # transformers files a Mistral with layer_types under another family, which computes the same.
+    completed = config.to_dict() | {"model_type": stated["model_type"]}
+    shape = describe(completed) if is_ours else probe_shape(model, config)
     tokenizer, vision = _tokenizer(folder), None
     if shape.sees_images:
         vision = Vision(folder, config, tokenizer)

@@ -12,16 +12,22 @@ from transformers.utils import logging
 from stepscope.errors import InputError
 
 
-def load_part(loader: Any, folder: Path, part: str, **options: Any) -> Any:
+@contextmanager
+def loading(part: str, folder: Path) -> Iterator[None]:
     try:
-        return loader.from_pretrained(folder, trust_remote_code=False, **options)
-    except torch.OutOfMemoryError:
+        yield
+    except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # transformers and tokenizers raise all kinds for a bad file
         raise InputError(
             f"The {part} in {folder} cannot be loaded ({one_line(error)}). "
             "Mend it, or fetch it again."
         ) from None
+
+
+def load_part(loader: Any, folder: Path, part: str, **options: Any) -> Any:
+    with loading(part, folder):
+        return loader.from_pretrained(folder, trust_remote_code=False, **options)
 
 
 def load_modules(
@@ -33,10 +39,16 @@ def load_modules(
             torch.manual_seed(0)
             return loader.from_config(config, dtype=dtype, **options).eval()
     options |= {"config": config, "dtype": dtype, "use_safetensors": True}
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with quiet():
-        model, found = load_part(loader, folder, "weights", output_loading_info=True, **options)
+        model, found = load_part(loader, folder, "weights", **options)
     for name in sorted(found["missing_keys"]):
         raise InputError(f"{folder} lacks the tensor {name}. Fetch it again.")
+    for name, stored, wanted in sorted(found["mismatched_keys"]):
+        raise InputError(
+            f"{folder} has {name} as {list(stored)}, but its config calls for {list(wanted)}. "
+            "Use one that matches."
+        )
     return model
 
 

@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import (
 
 from stepscope.errors import InputError
 from stepscope.models.architecture import ModelShape
+from stepscope.models.families import vision
 from stepscope.models.families.stated import Stated
 from stepscope.models.parts import AttentionPart
 from stepscope.models.plug import CutModel, plugged_attention
@@ -89,6 +90,8 @@ class _Probe:
             self.cannot("it is an encoder with a decoder")
         if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not stated.get("is_decoder"):
             self.cannot("it is an encoder")
+        if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and "vision_config" in config:
+            self.cannot(f"of the models that take images, only {', '.join(vision.TYPES)} can")
         if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             self.cannot("it is an encoder, or some other model that predicts no next token")
         generating = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]

@@ -12,6 +12,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 # Those that give a position the same angle however long the sequence grows. "dynamic" does
 # so up to max_position_embeddings, which no request may pass.
 ROTARY_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+# How many of Qwen2.5-VL's frequencies follow time, height and width, unless its config says.
+QWEN_SECTIONS = [16, 24, 24]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Finding a model's shape from its plain config.json, so that the page needs no torch."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.architecture import ModelShape
 from stepscope.models.families import describe
+from stepscope.models.families.other import Unestimated
 from stepscope.models.published import FIRST_RUN_CONFIG, SHAPES
 from stepscope.setting_groups import FIRST_RUN_MODEL, ModelSettings
 
@@ -15,7 +17,7 @@ __all__ = ["SHAPES", "ModelShape", "built_in_config", "describe", "find_shape", 
 
 
 def find_shape(settings: ModelSettings, download: bool) -> ModelShape | None:
-    """The model's shape; None if learning it would take a download and `download` is off."""
+    """The model's shape; None if learning it takes a worker, or a download that is not wanted."""
     if settings.model == FIRST_RUN_MODEL:
         return describe(FIRST_RUN_CONFIG)
     if built_in := built_in_config(settings):
@@ -23,7 +25,9 @@ def find_shape(settings: ModelSettings, download: bool) -> ModelShape | None:
     folder = hub.local_folder(settings.model)
     if folder is None and download:
         folder = hub.fetch_description(settings.model)
-    return None if folder is None else describe(read_config(folder))
+    with suppress(Unestimated):
+        return None if folder is None else describe(read_config(folder))
+    return None
 
 
 def built_in_config(settings: ModelSettings) -> dict[str, Any] | None:

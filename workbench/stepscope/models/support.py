@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from stepscope.errors import InputError
 from stepscope.models.families import FAMILIES
-from stepscope.models.rotary import ROTARY_TYPES
+from stepscope.models.rotary import QWEN_SECTIONS, ROTARY_TYPES
 
 # Configs carry all sorts of notes. A key that the family does not define matters if it names
 # a part of the computation.
@@ -54,7 +54,7 @@ def refuse_unloadable(model: str, stated: Mapping[str, Any]) -> None:
             f"{model} has the model_type {family!r}, which this version of transformers does not "
             "know. Check config.json, or upgrade transformers."
         )
-    for name in filter(stated.get, ("quantization_config", "quantization")):
+    for name in filter(stated.get, ("quantization_config", "quantization", "compression_config")):
         raise InputError(f"{model} is quantised ({name}). Use its unquantised checkpoint.")
 
 
@@ -96,8 +96,14 @@ def _of_attention(stated: Mapping[str, Any], config: PreTrainedConfig) -> Settin
         yield "rope_type", rotary.get("rope_type")
     if rotary.get("partial_rotary_factor", 1) != 1 and config.model_type not in PARTLY_ROTARY:
         yield "partial_rotary_factor", rotary["partial_rotary_factor"]
-    if "mrope_section" in rotary and not config.model_type.startswith("qwen2_5_vl"):
+    half_head = config.hidden_size // config.num_attention_heads // 2
+    if config.model_type.startswith("qwen2_5_vl"):
+        if sum(sections := rotary.get("mrope_section", QWEN_SECTIONS)) != half_head:
+            yield "mrope_section", f"{sections}, not half a head in all"
+    elif "mrope_section" in rotary:
         yield "mrope_section", rotary["mrope_section"]
+    if (stated.get("attn_rotary_emb") or half_head) != half_head:
+        yield "attn_rotary_emb", stated["attn_rotary_emb"]
     if "llama_4_scaling_beta" in rotary:
         yield "llama_4_scaling_beta", rotary["llama_4_scaling_beta"]
 

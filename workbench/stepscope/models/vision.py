@@ -15,10 +15,9 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from stepscope.errors import InputError
 from stepscope.models.architecture import ModelShape
-from stepscope.models.pretrained import load_modules, load_part, one_line, quiet
+from stepscope.models.pretrained import load_modules, load_part, loading, one_line, quiet
+from stepscope.models.rotary import QWEN_SECTIONS
 from stepscope.workloads.images import Image, open_image
-
-QWEN_SECTIONS = [16, 24, 24]
 
 
 class Vision:
@@ -29,12 +28,16 @@ class Vision:
         self.placeholder = str(tokenizer.convert_ids_to_tokens(self.token)) if tokenizer else ""
         self._folder, self._config = folder, _without_language_model(config)
         self._has_grids = config.model_type == "qwen2_5_vl"
-        with quiet(), torch.device("meta"):
+        self.mark = [self.token]
+        if self._has_grids:
+            self.mark = [config.vision_start_token_id, self.token, config.vision_end_token_id]
+        with loading("vision tower", folder), quiet(), torch.device("meta"):
             self._tower = self._outline = AutoModel.from_config(self._config).eval()
         del self._outline.language_model
         # Older checkpoints keep the template where only transformers' processors look.
         if tokenizer and (template := folder / "chat_template.json").exists():
-            tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
+            with loading(template.name, folder):
+                tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
 
     def counted_in(self, shape: ModelShape) -> ModelShape:
         return replace(shape, borrowed_parameters=self._outline.num_parameters())
@@ -63,7 +66,8 @@ class Vision:
         digest.update(repr(picture.size).encode())
         known = Path(path).name, digest.digest()
         if not self._has_grids:
-            return Image(*known, len(self._features(self._outline, inputs)), None, inputs)
+            with loading("vision tower", self._folder):
+                return Image(*known, len(self._features(self._outline, inputs)), None, inputs)
         merged = self._config.vision_config.spatial_merge_size
         _, rows, columns = (inputs["image_grid_thw"][0] // merged).tolist()
         return Image(*known, rows * columns, (rows, columns), inputs)

@@ -83,8 +83,11 @@ class PromptEncoder:
     def encode_chat(self, chat: Chat) -> Prompt:
         if self._config.system is not None and chat[0]["role"] != "system":
             chat = [{"role": "system", "content": self._config.system}, *chat]
-        # The template writes its own special tokens, BOS among them.
-        token_ids = self._tokenize(self._render(chat), special_tokens=False)
+        # A template writes its own special tokens, but LLaVA's leave the BOS to the tokenizer.
+        text = self._render(chat)
+        token_ids = (
+            self._encode_raw(text) if self._eyes else self._tokenize(text, special_tokens=False)
+        )
         return self._illustrated(Prompt(self._checked(token_ids), chat[-1]["content"], chat))
 
     def count(self, text: str) -> int:
@@ -139,7 +142,7 @@ class PromptEncoder:
         token, token_ids = self._eyes.token, list(prompt.token_ids)
         if token not in token_ids:
             first = int(token_ids[0] == getattr(self._given_tokenizer, "bos_token_id", None))
-            token_ids[first:first] = [token] * len(self._images)
+            token_ids[first:first] = self._eyes.mark * len(self._images)
         token_ids, images = place_images(token_ids, self._images, token)
         return prompt._replace(token_ids=token_ids, images=images)
 

@@ -12,6 +12,7 @@ from stepscope.errors import InputError
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 MOST_BYTES = 64 * 2**20
 MOST_PIXELS = 64_000_000
+MOST_ELONGATION = 200  # processors scale the short side up
 
 
 class Image(NamedTuple):
@@ -37,6 +38,8 @@ class Eyes(Protocol):
     """Stands for an image in a prompt, and is then repeated for each of its embeddings."""
     placeholder: str
     """That token as text."""
+    mark: list[int]
+    """That token, between any that open and close an image."""
 
     def read(self, path: str) -> Image: ...
 
@@ -53,6 +56,10 @@ def open_image(path: str) -> PIL.Image.Image:
         with PIL.Image.open(path, formats=FORMATS) as stored:
             if stored.width * stored.height > MOST_PIXELS:
                 raise too_large
+            if max(stored.size) > MOST_ELONGATION * min(stored.size):
+                raise InputError(
+                    f"{path} is over {MOST_ELONGATION} times as long as wide. Crop it."
+                )
             picture = _in_8_bits(PIL.ImageOps.exif_transpose(stored)).convert("RGBA")
     except InputError:
         raise
@@ -109,4 +116,5 @@ def place_images(
 
 def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
     """Pillow would clip 16-bit greys to white."""
-    return picture.point(lambda grey: grey / 257) if picture.mode == "I;16" else picture
+    deep = picture.mode.startswith("I;16")
+    return picture.convert("I").point(lambda grey: grey / 257) if deep else picture

@@ -26,7 +26,7 @@ def _mixer(config: Stated, layer: int) -> Part:
         conv_bias=config.flag("mamba_conv_bias", True),
         bias=config.flag("mamba_proj_bias"),
         heads=heads,
-        groups=config.size("mamba_n_groups", 1, heads),
+        groups=config.divisor("mamba_n_groups", heads, 1),
         step_limits=mamba.step_limits(config),
     )
 

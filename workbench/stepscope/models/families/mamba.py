@@ -40,6 +40,6 @@ def _mixer(config: Stated, layer: int) -> Part:
     )
     if config.family == "mamba2":
         heads = config.size("num_heads")
-        return Mamba2Part(*shared, heads, config.size("n_groups", 8, heads), step_limits(config))
+        return Mamba2Part(*shared, heads, config.divisor("n_groups", heads, 8), step_limits(config))
     automatic = config.get("time_step_rank", "auto") == "auto"
     return MambaPart(*shared, ceil(hidden / 16) if automatic else config.size("time_step_rank"))

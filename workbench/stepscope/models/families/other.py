@@ -14,16 +14,17 @@ OLDER_NAMES = {
 }
 
 
+class Unestimated(InputError):
+    """The plain config says too little. transformers may well know the rest."""
+
+
 def describe(config: Stated) -> ModelShape:
     text = config.section("text_config") or config
     renamed = {new: text[old] for new, olds in OLDER_NAMES.items() for old in olds if text.get(old)}
-    text = Stated(renamed | text)
     try:
-        return _estimate(config.family, text)
+        return _estimate(config.family, Stated(renamed | text))
     except InputError as error:
-        raise InputError(
-            f"model_type {config.family!r} does not read as a decoder with attention. {error}"
-        ) from None
+        raise Unestimated(error) from None
 
 
 def _estimate(family: str, config: Stated) -> ModelShape:

@@ -31,7 +31,7 @@ def _mixer(config: Stated, layer: int) -> Part:
     blocks = config.items_of("block_types") or USUAL_BLOCKS
     if blocks[layer % len(blocks)] == "recurrent":
         width = config.size("lru_width", config.size("hidden_size"))
-        heads = config.size("num_attention_heads")
+        heads = config.divisor("num_attention_heads", width)
         return LruPart(module, norm, width, heads, config.size("conv1d_width", 4))
     window = config.size("attention_window_size", 2048)
     attention = llama.attention(config, layer)

@@ -27,6 +27,13 @@ class Stated(dict[str, Any]):
             )
         return size
 
+    def divisor(self, name: str, of: int, default: int | None = None) -> int:
+        if of % (size := self.size(name, default)):
+            raise InputError(
+                f"The model's config.json needs a {name} that divides {of:,}: not {size}."
+            )
+        return size
+
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.get(name, default))
 
@@ -57,7 +64,10 @@ class Stated(dict[str, Any]):
         )
         match rotary.get("rope_type", rotary.get("type")):
             case "yarn":  # Qwen's long-context recipe leaves max_position_embeddings as it was
-                return max(stated, int(original * (rotary.get("factor") or 1)))
+                factor = rotary.get("factor") or 1
+                if not (isinstance(factor, int | float) and 0 < factor < 2**31):
+                    raise InputError(f"The model's config.json has {factor!r} for YaRN's factor.")
+                return max(stated, int(original * factor))
             case "longrope":  # past this it changes every angle, cached ones too
                 return original
         return stated
