@@ -103,6 +103,8 @@ def _torchrun(environment, log, listener, words):
         _server = dist.TCPStore(
             *address, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
         )
+    # A rank that is forked must not keep the agent's handler.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     main(list(map(str, words)))
 
 

@@ -128,7 +128,9 @@ def test_recurrent_state_is_shown_and_an_absent_kv_cache_is_not():
 def test_images_are_checked_but_not_counted(tmp_path):
     model = save_vision_model(tmp_path / "model", "llava")
     image = save_picture(tmp_path / "image.png", 8, 8)
-    fit = previewed(model=model, prompts="Hi", image=image).fit
+    seen = previewed(model=model, prompts="Hi " * 40, image=image)
+    fit = seen.fit
+    assert seen.prompt_tokens[0] >= 30 and not seen.exact
     assert "Weights, estimated" in amounts(fit) and "not counted" in cache_line(fit)
     with pytest.raises(InputError, match="is not an image"):
         previewed(model=model, prompts="Hi", image=__file__)

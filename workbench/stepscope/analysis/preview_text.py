@@ -6,6 +6,11 @@ from stepscope.analysis.units import format_bytes, format_count, format_ms
 from stepscope.workloads.prediction import Prediction, SmallestSplit, Split
 from stepscope.workloads.preview import Preview
 
+NO_PREDICTION = (
+    "Memory is known once a run has opened this model: its config is not here yet, "
+    "or leaves sizes to transformers."
+)
+
 
 def headline(preview: Preview) -> str:
     span = f", arriving over {format_ms(preview.duration_s * 1000)}" if preview.duration_s else ""

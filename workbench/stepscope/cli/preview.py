@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.analysis.preview_text import (
+    NO_PREDICTION,
     amounts,
     cache_line,
     headline,
@@ -87,7 +88,7 @@ def _print(seen: Preview) -> None:
     if seen.fit:
         print(printable("\n".join(filter(None, [*_fit_lines(seen.fit), too_long_line(seen)]))))
     else:
-        print("The model is not here yet. Add --download to fetch its config and predict the fit.")
+        print(NO_PREDICTION, "--download fetches a missing config.")
 
 
 def _row(glimpse: Glimpse) -> list[object]:

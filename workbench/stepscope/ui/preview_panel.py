@@ -7,6 +7,7 @@ import streamlit as st
 
 from stepscope.analysis import figures
 from stepscope.analysis.preview_text import (
+    NO_PREDICTION,
     amounts,
     cache_line,
     headline,
@@ -63,7 +64,7 @@ def _preview(
 def show_fit(preview: Preview) -> None:
     fit = preview.fit
     if fit is None:
-        st.caption("Memory is predicted once the model's config has been downloaded.")
+        st.caption(NO_PREDICTION)
         return
     with st.container(horizontal=True):
         for name, amount in amounts(fit).items():

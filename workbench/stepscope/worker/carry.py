@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from stepscope.errors import InputError
+from stepscope.errors import InputError, RunError
 from stepscope.mirror.launch import mirrored
 from stepscope.store import config_of, stored_config
-from stepscope.worker.executor import Executor, resolve
+from stepscope.worker.executor import Executor
 from stepscope.worker.recorded_job import RecordedJob, WatchedJob
+from stepscope.worker.routing import worker_name
 from stepscope.worker.training import train
 from stepscope.worker.training_job import TrainingJob
 from stepscope_storage.errors import StoreError
@@ -46,8 +47,8 @@ def carry_out(
     with mirrored(store, run):
         try:
             with _job(store, run, make_job) as job, job.watched(on_stuck), _interrupt_cancels(job):
-                config, logits = resolve(config_of(run)), {}
-                store.queue.resolve(run.id, stored_config(config), config.device)
+                config, logits = executor.resolve(config_of(run)), {}
+                store.queue.resolve(run.id, stored_config(config), worker_name(config))
                 if isinstance(job, TrainingJob):
                     train(executor, config, job)
                 else:
@@ -73,7 +74,7 @@ def _job(store: Store, run: RunInfo, make_job: MakeJob) -> Iterator[RecordedJob 
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, InputError | StoreError | MemoryError):
+    if isinstance(error, InputError | RunError | StoreError | MemoryError):
         return str(error) or "The machine ran out of memory."
     log.error("The run failed.", exc_info=error)
     return f"{type(error).__name__}: {error}"

@@ -39,12 +39,6 @@ class CancelledEarly(BaseException):
     """Unwinds a download, a load or a warm-up, past the handlers of their own failures."""
 
 
-def resolve(config: RunConfig) -> RunConfig:
-    """The config with its device and dtype spelled out."""
-    device = full_device_name(config.device)
-    return config.changed(device=device, dtype=config.dtype or default_dtype(device != "cpu"))
-
-
 def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Demand:
     workload = load_workload(
         config, checkpoint.tokenizer, checkpoint.shape.vocab_size, checkpoint.vision
@@ -74,9 +68,8 @@ class Executor:
 
     def resolve(self, config: RunConfig) -> RunConfig:
         """The config with its device and dtype spelled out."""
-        on_gpu = self._device_name(config) != "cpu"
-        device = TORCHRUN if config.device == TORCHRUN else self._device_name(config)
-        return config.changed(device=device, dtype=config.dtype or default_dtype(on_gpu))
+        spelled = self._on_own_device(config)
+        return spelled.changed(device=TORCHRUN) if config.device == TORCHRUN else spelled
 
     def drop_cached_blocks(self) -> None:
         if self._model:
@@ -100,7 +93,7 @@ class Executor:
 
         With `keep_logits`, the result holds each prefill-only request's logits.
         """
-        config = self.resolve(config).changed(device=self._device_name(config))
+        config = self._on_own_device(config)
         try:
             return self._execute(config, job, keep_logits, make_drafter, read_demand)
         except CancelledEarly:
@@ -108,9 +101,10 @@ class Executor:
         except RuntimeError as error:
             if not out_of_memory(error):
                 raise
+            images = "scale the images down, " if config.image else ""
             raise MemoryError(
                 f"{config.device} ran out of memory. Lower kv_tokens, step_tokens or max_batch, "
-                "or end the other programs that use it."
+                f"{images}or end the other programs that use it."
             ) from None
 
     def _execute(
@@ -172,11 +166,11 @@ class Executor:
         assert self._world and self._world.size == config.ranks
         return ShardedPlacement(config, model, self._world)
 
-    def _device_name(self, config: RunConfig) -> str:
-        """Rank 0's."""
-        if self._world and not self._starts_ranks:
-            return str(self._world.device.torch)
-        return full_device_name(config.device)
+    def _on_own_device(self, config: RunConfig) -> RunConfig:
+        """Under torchrun, that is rank 0's."""
+        given = None if self._starts_ranks else self._world
+        device = str(given.device.torch) if given else full_device_name(config.device)
+        return config.changed(device=device, dtype=config.dtype or default_dtype(device != "cpu"))
 
     def _end_local_ranks(self) -> None:
         if self._starts_ranks and self._world:

@@ -47,7 +47,7 @@ class Preview:
     clip: bool
     notes: list[str]
     fit: Prediction | None
-    """None if the model's config has not been downloaded."""
+    """None if the model's config has not been downloaded, or says too little."""
 
     @property
     def requests(self) -> int:
@@ -72,7 +72,9 @@ def preview(
     for path in config.image:
         open_image(path)
     characters = sum(len(text) for entry in source.entries for text in _texts(entry.spec))
-    tokenizer = _tokenizer(config, characters)
+    # A vision model's template reads lists of parts, and would drop the plain text given here.
+    sees_images = shape is not None and shape.sees_images
+    tokenizer = EstimatingTokenizer() if sees_images else _tokenizer(config, characters)
     workload = Workload(config, source, tokenizer, shape.vocab_size if shape else UNBOUNDED)
     exact = not (characters and isinstance(tokenizer, EstimatingTokenizer))
     return Preview(
