@@ -25,9 +25,10 @@ def exported(run_id, table, file_format):
 @pytest.mark.parametrize("file_format", FORMATS)
 def test_each_format_holds_the_same_figures(file_format):
     run_id = record_run()
-    steps, requests, megatron = (
+    steps, requests, megatron, *of_other_models = (
         READERS[file_format](exported(run_id, table, file_format)) for table in TABLES
     )
+    assert all(table.empty for table in of_other_models)
     assert steps["step_ms"].tolist() == [30] * 3 + [10] * 11
     assert steps["cause"].str.len().min() > 0
     assert requests["prompt_tokens"].tolist() == [17, 40, 9]

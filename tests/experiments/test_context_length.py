@@ -1,11 +1,13 @@
 import argparse
 import shlex
 
+from streamlit.testing.v1 import AppTest
+
 from stepscope.api import run_here
-from stepscope.cli import sweep
+from stepscope.cli.arguments import ADD_ARGUMENTS
 from stepscope.cli.flags import settings_from
 from stepscope.experiments import context_length
-from stepscope.experiments.context_length import context_against_models, context_curves
+from stepscope.experiments.context_length import MEASURES, context_against_models, context_curves
 from stepscope.experiments.control import start
 from stepscope.experiments.plan import Plan, parse_vary
 from stepscope.experiments.progress import progress_of
@@ -31,10 +33,18 @@ def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
     layer = 2 * 256 * 4  # keys and values of width 256, in float32
     assert growth == {"attention-mini": 6 * layer, "recurrent-mini": 0, "hybrid-mini": layer}
 
+    script = "from stepscope.ui.experiments.page import experiments_page; experiments_page()"
+    monkeypatch.setattr("stepscope.ui.experiments.page.MOST_SIDES", 5)  # as with all four lengths
+    app = AppTest.from_string(script, default_timeout=60)
+    app.query_params["id"] = experiment_id
+    assert not app.run().exception
+    assert [each.value for each in app.subheader] == [each.title for each in MEASURES]
+    assert len(app.table[0].value) == 6
+
 
 def test_its_command_line_plans_the_same():
     plan = context_against_models(on_gpu=True)
-    sweep.add_arguments(parser := argparse.ArgumentParser())
+    ADD_ARGUMENTS["sweep"](parser := argparse.ArgumentParser())
     args = parser.parse_args(shlex.split(sweep_command(plan))[2:])
     typed = {"vary": parse_vary(args.vary), "repeats": args.repeats, "warmup": args.warmup}
     assert Plan.parse({"base": settings_from(args), **typed}) == plan

@@ -63,6 +63,19 @@ def test_a_wait_is_split_between_its_causes(run_tiny):
     )
 
 
+def test_a_request_heads_the_queue_once_the_one_ahead_is_withdrawn():
+    def write(sink):
+        for request, kind in ((0, "arrived"), (0, "admitted"), (1, "arrived"), (2, "arrived")):
+            sink.add_event(RequestEvent(request, kind, 0, 0.0))
+        sink.add_event(RequestEvent(1, "finished", 1, 2.0))
+        for step in range(5):
+            row = step_row(step, time_s=step + 1.0, step_ms=10.0, wait_reason="no_slot")
+            sink.add_step(StepRecord(row, [], [], []))
+
+    reader = open_store().reader(record(write))
+    assert wait_causes(reader, 2, 0, 5) == {REASONS["no_slot"]: 30, BEHIND: 20}
+
+
 def test_an_evicted_request_waits_and_then_recomputes(run_tiny):
     reader, _ = run_tiny((16, 30), (16, 30), kv_tokens=64)
     phases = story(reader, 1)

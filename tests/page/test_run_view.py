@@ -1,10 +1,14 @@
 """What the run page reads again at each refresh, and what it keeps."""
 
 import pytest
+from streamlit.testing.v1 import AppTest
 
 from recorded_runs import record_run
 from stepscope.store import open_store
+from stepscope.ui import step_charts
+from stepscope.ui.chart import Click
 from stepscope.ui.run_view import view_of
+from stepscope_storage.reader import RunReader
 
 
 @pytest.mark.parametrize(("status", "read"), [("running", [0, 0, 1]), ("finished", [0, 1])])
@@ -17,3 +21,36 @@ def test_only_a_run_that_has_ended_is_read_once(status, read):
 
     assert [view_of(run).read(row_at, step).step for step in (0, 0, 1)] == [0, 0, 1]
     assert asked == read
+
+
+def charts_and_inspector(run_id, status):
+    from stepscope.store import open_store
+    from stepscope.ui.run_view import view_of
+    from stepscope.ui.step_charts import step_charts
+    from stepscope.ui.step_panel import step_panel
+
+    view = view_of(open_store().run(run_id)._replace(status=status))
+    step_charts(view)
+    step_panel(view)
+
+
+def inspector(monkeypatch, status, *clicks):
+    clicks = iter(clicks)
+    monkeypatch.setattr(step_charts, "chart", lambda *_, **__: next(clicks, None))
+    arguments = record_run(), status
+    return AppTest.from_function(charts_and_inspector, args=arguments, default_timeout=60)
+
+
+def test_a_late_refresh_does_not_lose_a_clicked_step(monkeypatch):
+    monkeypatch.setattr("stepscope.ui.scrubber.LATE_REFRESH_S", 3600)
+    app = inspector(monkeypatch, "running", Click(4, 0, 0, None)).run()
+    app.query_params.clear()
+    assert app.run().subheader[0].value.startswith("Step 4 took")
+
+
+def test_scrubbing_an_ended_run_seeks_its_slowest_steps_once(monkeypatch):
+    sought, seek = [], RunReader.slowest_steps
+    monkeypatch.setattr(RunReader, "slowest_steps", lambda *each: sought.append(1) or seek(*each))
+    app = inspector(monkeypatch, "finished").run()
+    assert app.slider[0].set_value(5).run().subheader[0].value.startswith("Step 5 took")
+    assert len(sought) == 1

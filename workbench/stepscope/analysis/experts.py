@@ -51,6 +51,7 @@ def per_layer_figure(totals: Int64s) -> Spec:
         "type": "heatmap",
         "z": totals.tolist(),
         "zmin": 0,
+        "zmax": int(totals.max()),
         "colorscale": [[0, translucent(BLUE, 0.05)], [1, translucent(BLUE, 1)]],
         "colorbar": {"title": {"text": "Tokens"}, "thickness": 12, "outlinewidth": 0},
         "xgap": int(experts <= 4 * _MOST_NAMED),

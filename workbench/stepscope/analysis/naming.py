@@ -62,19 +62,18 @@ def path_label(setup: RunSetup) -> str:
 
 
 def path_note(setup: RunSetup) -> str | None:
-    """Why the model kept the run off the fastest path, if it did."""
+    """Why the model, or its split, kept the run off the fastest path, if it did."""
+    graphs = "On a GPU, CUDA graphs would be off" if on_cpu(setup) else "CUDA graphs were off"
     if setup.borrowed:
-        graphs = "On a GPU, CUDA graphs would be off" if on_cpu(setup) else "CUDA graphs were off"
         return (
             f"The slower path ran: Stepscope has no code of its own for {setup.family}, so it "
             f"plugged its attention and cache into transformers' class. {graphs}, because such a "
             "class reads values back from the device."
         )
-    if setup.rank_devices and on_cpu(setup):
-        return "CPU ranks on one machine share its cores and memory, so a split gains no speed."
     if setup.rank_devices:
         return (
-            "CUDA graphs and overlapped steps were off, because each step of a sharded run is an "
-            "order to the other ranks, and ends with their reports."
+            f"{'CPU ranks on one machine share its cores. ' * on_cpu(setup)}{graphs}, like the "
+            "overlap of steps, because each step is an order to the other ranks and ends with "
+            "their reports."
         )
     return None

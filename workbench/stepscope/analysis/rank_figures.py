@@ -8,7 +8,7 @@ from stepscope.analysis.ranks import TIMES
 from stepscope.analysis.results import Result
 
 MEASURES = (
-    Result("busy_ms", "Compute and communication", "ms"),
+    Result("busy_ms", "Not idle", "ms"),
     *(Result(name, title, "ms") for name, title in TIMES.items()),
     Result("memory_bytes", "Memory", "bytes"),
 )

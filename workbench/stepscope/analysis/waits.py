@@ -9,7 +9,7 @@ from sqlalchemy import func, select
 
 from stepscope_storage import schema
 from stepscope_storage.reader import RunReader
-from stepscope_storage.rows import RequestEventKind, StepRow
+from stepscope_storage.rows import RequestEvent, RequestEventKind, StepRow
 
 REASONS = {
     "no_blocks": "no blocks: too few could be spared for its tokens",
@@ -63,14 +63,27 @@ def wait_causes(reader: RunReader, request: int, first: int, end: int) -> dict[s
     if first >= end or request not in queue:
         return {}
     steps = _causes(reader, first, end)
-    # An evicted request goes to the head; an admitted one came from there.
-    moves = pd.Series(0, steps.index)
-    for event in reader.request_events(first + 1, first + len(steps)):
-        moves.at[event.step] += (event.kind == "evicted") - (event.kind == "admitted")
-    ahead = queue.index(request) + moves.cumsum()
+    ahead = _count_ahead(reader, set(queue[: queue.index(request)]), first, first + len(steps))
     causes = steps["cause"].where(ahead == 0, BEHIND)
     totals = steps["step_ms"].groupby(causes).sum().sort_values(ascending=False)
     return dict(zip(totals.index, totals, strict=True))
+
+
+def _count_ahead(reader: RunReader, ahead: set[int], first: int, end: int) -> "pd.Series[int]":
+    """By step, of which the first has these `ahead`. An evicted request goes to the head."""
+
+    def takes_effect(event: RequestEvent) -> int:
+        return event.step + (event.kind == "finished")
+
+    counts = {first: len(ahead)}
+    for event in sorted(reader.request_events(first, end), key=takes_effect):
+        if (step := takes_effect(event)) > first:
+            if event.kind == "evicted":
+                ahead.add(event.request)
+            elif event.kind in ("admitted", "finished"):
+                ahead.discard(event.request)
+            counts[step] = len(ahead)
+    return pd.Series(counts).reindex(range(first, end), method="ffill")
 
 
 def _causes(reader: RunReader, first: int, end: int) -> pd.DataFrame:

@@ -78,8 +78,8 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Notes", run.notes),
         ("Command", one_line(command_line(run.config), COMMAND_WIDTH)),
         ("Model", model_label(dict(run.config), in_full=True)),
-        ("Device", setup and f"{setup.device}, {setup.dtype}{attention}"),
-        ("Path", setup and path_note(setup)),
+        ("Device", f"{setup.device}, {setup.dtype}{attention}" if setup else None),
+        ("Path", path_note(setup) if setup else None),
         ("Hardware", run.environment.get("device_name")),
     ]
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import streamlit as st
 
+from stepscope.analysis.units import format_bytes
 from stepscope.errors import InputError
 from stepscope.setting_groups import MOST_IMAGES
 from stepscope.store import open_store
 from stepscope.ui.text import literal, show_error
-from stepscope.workloads.images import FORMATS, open_image
+from stepscope.workloads.images import FORMATS, MOST_BYTES, open_image
 from stepscope.workloads.uploads import store_image
 
 THUMBNAIL_PIXELS = 96
@@ -19,32 +20,48 @@ THUMBNAIL_PIXELS = 96
 def choose_images(before: Sequence[str], key: str, expected: bool) -> list[str]:
     """The value of the `image` setting. The field is open if images are `expected`."""
     attached: list[str] = st.session_state.setdefault(f"{key}.attached", list(before))
-    with st.expander("Images", expected or bool(attached), icon=":material/image:"):
-        # A new key empties the widget: what it brought is stored by then, or refused.
-        uploader = f"{key}.upload.{st.session_state.get(f'{key}.uploads', 0)}"
-        st.file_uploader(
-            f"Up to {MOST_IMAGES} in {', '.join(FORMATS)}, for a LLaVA or Qwen2.5-VL model. "
-            "They go with every prompt.",
-            accept_multiple_files=True,
-            key=uploader,
-            on_change=_attach,
-            args=[uploader, key],
-        )
-        for refusal in st.session_state.get(f"{key}.refusals", ()):
-            show_error(refusal)
-        with st.container(horizontal=True, vertical_alignment="bottom"):
-            for place, path in enumerate(attached):
-                with st.container(width="content", gap="xxsmall"):
-                    _show_image(path)
-                    st.button(
-                        "Remove",
-                        key=f"{key}.remove.{place}",
-                        type="tertiary",
-                        icon=":material/close:",
-                        on_click=_detach,
-                        args=[path, key],
-                    )
+    field = st.expander(
+        "Images",
+        expected or bool(attached),
+        key=f"{key}.open.{expected}",
+        icon=":material/image:",
+        on_change="rerun",
+    )
+    if field.open:
+        with field, st.container(key="image-picker"):
+            _uploader(key)
+            _removable(attached, key)
     return list(attached)
+
+
+def _uploader(key: str) -> None:
+    # A new key empties the widget: what it brought is stored by then, or refused.
+    uploader = f"{key}.upload.{st.session_state.get(f'{key}.uploads', 0)}"
+    st.file_uploader(
+        f"For a LLaVA or Qwen2.5-VL model, with every prompt: up to {MOST_IMAGES} files of "
+        f"{format_bytes(MOST_BYTES)} in {', '.join(FORMATS)}.",
+        accept_multiple_files=True,
+        key=uploader,
+        on_change=_attach,
+        args=[uploader, key],
+    )
+    for refusal in st.session_state.get(f"{key}.refusals", ()):
+        show_error(refusal)
+
+
+def _removable(attached: Sequence[str], key: str) -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        for place, path in enumerate(attached):
+            with st.container(width="content", gap="xxsmall"):
+                _show_image(path)
+                st.button(
+                    "Remove",
+                    key=f"{key}.remove.{place}",
+                    type="tertiary",
+                    icon=":material/close:",
+                    on_click=_detach,
+                    args=[path, key],
+                )
 
 
 def _attach(uploader: str, key: str) -> None:

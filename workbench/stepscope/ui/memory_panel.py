@@ -130,7 +130,8 @@ def _cache_gauges(setup: RunSetup, row: StepRow) -> list[Readout]:
     for label, (value, tokens, explanation) in shown.items():
         size = format_bytes(tokens * setup.kv_bytes_per_token)
         amount = f"{size} · {format_count(tokens, 'token')}"
-        readouts.append(Readout(label, value, explanation, amount))
+        title = f"KV {label.lower()}" if setup.state_bytes_per_slot else label
+        readouts.append(Readout(title, value, explanation, amount))
     return readouts
 
 

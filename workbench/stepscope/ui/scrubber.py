@@ -77,7 +77,7 @@ def _key(name: str, value: int | None) -> str:
 
 
 def show_step(step: int | None) -> None:
-    """For the callback of a widget in a panel."""
+    """The user's choice on the run page, which a late refresh must not undo."""
     st.session_state["step-choice"] = dict(st.query_params), step, time.monotonic()
     _set_address(step)
 

@@ -24,11 +24,10 @@ from stepscope.analysis.units import (
 from stepscope.ui.chart import chart
 from stepscope.ui.draft_views import coloured_answer, draft_tree
 from stepscope.ui.experiments.break_even import break_even_button
-from stepscope.ui.links import select_step
 from stepscope.ui.readouts import Readout, readout_row
 from stepscope.ui.run_metrics import current_summary
 from stepscope.ui.run_view import RunView
-from stepscope.ui.scrubber import scrubber
+from stepscope.ui.scrubber import scrubber, show_step
 from stepscope_storage.rows import StepRow
 
 HEIGHT = 400
@@ -132,7 +131,7 @@ def _answer(view: RunView, request: int, origins: Sequence[Origin], step: int) -
         clicked = coloured_answer(origins[-MOST_TOKENS_SHOWN:], step, key)
     st.caption(f"Click a token to see its step.{cut}")
     if clicked is not None:
-        select_step(clicked)
+        show_step(clicked)
         st.rerun()
 
 

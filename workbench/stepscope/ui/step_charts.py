@@ -14,12 +14,13 @@ from stepscope.analysis.speculation import speculating_stretches
 from stepscope.analysis.speculation_figures import speculating_bands
 from stepscope.analysis.units import byte_unit, format_bytes
 from stepscope.ui.chart import chart, zoomed_range
-from stepscope.ui.links import select_step
 from stepscope.ui.run_view import RunView
+from stepscope.ui.scrubber import show_step
 from stepscope_storage.rows import RunSetup
 
 HEIGHT = 500
 MOST_MARKERS = 200
+FEWEST_UNAIDED_SLOTS = 5  # with fewer, Plotly would put ticks between whole slots
 MEASURES = (
     "kv_capacity_tokens",
     "kv_allocated_tokens",
@@ -56,7 +57,7 @@ def step_charts(view: RunView) -> None:
         bands = speculating_bands(speculating_stretches(view.reader, first, end))
         figure["layout"]["shapes"] += [band | {"y1": THREE_ROWS[0][1]} for band in bands]
     if click := chart(figure, key=key, clicks=True, zooms=True, marks_step=True):
-        select_step(int(click.x))
+        show_step(int(click.x))
         st.session_state["tab"] = "Step"
         st.rerun()
     hint = "Click a step to inspect it. Drag to zoom; double-click to see all."
@@ -86,6 +87,8 @@ def step_figure(series: pd.DataFrame, setup: RunSetup) -> Spec:
     domains = THREE_ROWS if len(titles) == len(THREE_ROWS) else FOUR_ROWS
     for place, title in enumerate(titles.values()):
         layout |= _row_layout(_suffix(place), domains[place], title)
+    if "state" in titles and setup.max_batch < FEWEST_UNAIDED_SLOTS:
+        layout[f"yaxis{_suffix(list(titles).index('state'))}"]["dtick"] = 1
     return {"data": _traces(series, unit, list(titles)), "layout": layout}
 
 
@@ -143,7 +146,7 @@ def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
         trace("cache", "kv_cached_tokens", "cached", look.CACHED, **cached),
         trace("cache", "kv_capacity_tokens", "capacity", look.GREY, **limit),
         trace("state", "state_slots_used", "held", look.STATE, **area(look.STATE, 0.3)),
-        trace("state", "slots", "slots", look.GREY, **limit),
+        trace("state", "slots", "capacity", look.GREY, **limit),
         trace("memory", "memory", "measured", look.MEMORY, **area(look.MEMORY, 0.15)),
         trace("memory", "weights", "weights", look.GREY, **limit),
         trace("time", "decode_step_ms", "decode", look.DECODE, **decode, **NO_TOOLTIP),

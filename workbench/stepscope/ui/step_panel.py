@@ -16,6 +16,7 @@ from stepscope.ui.links import page_link
 from stepscope.ui.readouts import Readout, readout_row
 from stepscope.ui.run_view import RunView
 from stepscope.ui.scrubber import scrubber, show_step
+from stepscope_storage.reader import RunReader
 from stepscope_storage.rows import RunSetup, StepRow
 
 SLOWEST_LISTED = 8
@@ -23,9 +24,9 @@ SLOWEST_LISTED = 8
 
 def step_panel(view: RunView) -> None:
     reader = view.reader
-    slowest = reader.slowest_steps(SLOWEST_LISTED)
+    slowest = view.read(RunReader.slowest_steps, SLOWEST_LISTED)
     row = scrubber(view, "inspector", "Slowest step", lambda: int(slowest["step"].iloc[0]))
-    usual = Usual.of(reader)
+    usual = view.read(Usual.of)
     steps = pd.concat([reader.steps_at([row.step]), slowest], ignore_index=True)
     cause, *causes = step_causes(reader, steps, usual)
     ran = participants(reader, row.step)

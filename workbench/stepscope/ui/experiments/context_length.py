@@ -10,11 +10,13 @@ from stepscope.experiments.context_length import (
     ContextCurve,
     context_against_models,
     context_figure,
+    context_table,
 )
 from stepscope.experiments.control import start
 from stepscope.experiments.plan import Plan
 from stepscope.store import open_store
 from stepscope.ui.chart import chart
+from stepscope.ui.comparison.details import show_table
 from stepscope.ui.links import open_page
 from stepscope.ui.text import input_errors_shown
 
@@ -54,3 +56,4 @@ def show_context_curves(curves: list[ContextCurve], key: str) -> None:
         "For one request: its filled KV cache and its recurrent state as the answer ends, its mean "
         "decode step, and its prefill. Models differ in size, so compare slopes, not heights."
     )
+    show_table(context_table(curves))

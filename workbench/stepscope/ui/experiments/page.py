@@ -80,9 +80,11 @@ def _experiment(progress: Progress) -> None:
         show_verdict(comparison, waiting=False)
     if contexts := context_curves(progress):
         show_context_curves(contexts, progress.experiment.id)
-    _outcomes(progress)
-    if sides:
-        _plots(progress)
+        _errors(progress)
+    else:
+        _outcomes(progress)
+        if sides:
+            _plots(progress)
     if comparison:
         show_details(comparison)
     elif len(sides) > MOST_SIDES:
@@ -139,6 +141,10 @@ def _follow(experiment_id: str) -> None:
 
 def _outcomes(progress: Progress) -> None:
     show_table(outcomes_table(progress))
+    _errors(progress)
+
+
+def _errors(progress: Progress) -> None:
     errors = progress.errors
     for error in errors[:MOST_ERRORS_SHOWN]:
         show_error(error)
