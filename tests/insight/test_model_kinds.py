@@ -18,6 +18,7 @@ from stepscope.analysis.causes import step_causes
 from stepscope.analysis.comparison.comparison import compare
 from stepscope.analysis.comparison.sides import find_sides
 from stepscope.analysis.memory import cache_usage, fullest_step, memory_account, state_share
+from stepscope.analysis.naming import path_label, path_note
 from stepscope.analysis.ranks import sampled_rank_steps, time_shares
 from stepscope.analysis.report import run_report
 from stepscope.analysis.state_slots import slot_owners
@@ -163,6 +164,16 @@ def test_comparisons_warn(runs, first, second, warning):
     assert sum(warning in each for each in comparison.warnings) == 1
     assert {difference.kind for difference in comparison.differences} <= {"input"}
     assert "Each cache at its fullest" in comparison_html(store, comparison)
+
+
+def test_a_slower_path_is_named_with_why_graphs_were_off():
+    fast = replace(SETUP, device="cuda:0", attention="triton")
+    borrowed = replace(fast, borrowed=True, family="gpt2")
+    sharded = replace(fast, device="torchrun", rank_devices=["cuda:0", "cuda:1"])
+    assert path_note(fast) is None
+    assert "for gpt2" in path_note(borrowed) and "graphs were off, because" in path_note(borrowed)
+    assert path_note(sharded).startswith("CUDA graphs were off")
+    assert path_label(sharded) == "Triton attention on 2 GPU ranks"
 
 
 def test_every_token_reaches_its_experts_and_every_step_its_ranks(runs):
