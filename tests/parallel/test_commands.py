@@ -63,7 +63,7 @@ def test_the_page_predicts_a_split_and_runs_it(page, tiny_model):
         page.keyboard.press("Enter")
 
     page.goto("/")
-    choose_model(page, "llama-3.1-70b")
+    choose_model(page, "llama-3.1-405b")
     expect(page.get_by_text("The smallest split that fits")).to_be_visible()
     page.get_by_text("More settings").click()
     enter("Sharding", "tp", "3")

@@ -123,6 +123,14 @@ def test_ending_one_agent_ends_all(tiny_model, tmp_path, node, sent):
         assert_fails_with_its_steps(run_id, steps, "died")
 
 
+def test_the_others_leave_when_rank_0_hangs(tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPSCOPE_RANK_TIMEOUT_S", "10")
+    with two_machines(tmp_path) as (agents, ranks):
+        ranks[0].suspend()
+        eventually(lambda: gone(agents[1]))
+        ranks[0].resume()
+
+
 def test_a_rank_that_dies_between_runs_ends_the_worker(tmp_path):
     with two_machines(tmp_path) as (_, ranks):
         ranks[1].kill()

@@ -122,7 +122,7 @@ def test_recurrent_state_is_shown_and_an_absent_kv_cache_is_not():
     assert list(amounts(recurrent)) == ["Recurrent state", "Weights"]
     assert list(amounts(hybrid)) == ["KV cache", "Recurrent state", "Weights"]
     assert recurrent.state_bytes == 2 * recurrent.plan.state_bytes_per_slot > 0
-    assert "no KV cache" in cache_line(recurrent) and "holds" not in cache_line(recurrent)
+    assert "no KV cache" in cache_line(recurrent) and "cache holds" not in cache_line(recurrent)
 
 
 def test_images_are_checked_but_not_counted(tmp_path):

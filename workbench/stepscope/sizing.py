@@ -11,7 +11,7 @@ from pydantic import ByteSize
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.architecture import ELEMENT_BYTES, ModelShape
-from stepscope.models.combinations import refuse_combinations
+from stepscope.models.combinations import refuse_combinations, why_unsplittable
 from stepscope.models.share import Share
 from stepscope.request import DEFAULT_MAX_TOKENS
 from stepscope.setting_groups import DType
@@ -105,10 +105,11 @@ def plan_cache(
     step_room = min(step_tokens, sum(size.tokens + drafts for size in sizes))
     room = free_bytes - workspace_bytes(shape, dtype, step_room, max_batch)
     if (short := rank_token_bytes + slot_bytes - room) > 0:
+        cards = "more cards, " if on_gpu and not why_unsplittable(shape) else ""
         raise InputError(
             f"The model does not fit: its weights take {_bytes(shape.weight_bytes(dtype, share))} "
             f"{'a rank ' * (share.ranks > 1)}in {dtype}, and the device is {_bytes(short)} short. "
-            "Use a smaller model, dtype or step_tokens, more ranks, or free some memory."
+            f"Use a smaller model, dtype or step_tokens, {cards}or free some memory."
         )
     if slot_bytes:
         for_state = room * memory_share * (HYBRID_STATE_SHARE if token_bytes else 1)

@@ -40,7 +40,7 @@ def _cache_sentences(fit: Prediction) -> Iterator[str]:
     if plan and plan.state_bytes:
         yield (
             f"A request's state takes {format_bytes(plan.state_bytes_per_slot)} at any length, "
-            f"and there is room for {plan.max_batch:,} at once."
+            f"and the batch holds {format_count(plan.max_batch, 'request')}."
         )
     if fit.split.ranks > 1:
         yield f"Each of the {fit.split.ranks} ranks holds up to {_holdings(fit.split)}."

@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from stepscope.engine.devices import Device
 from stepscope.parallel.world import LONGEST_START_S, World, patience
@@ -18,16 +19,18 @@ PULSE_S = 0.5
 
 def join_torchrun(device: Device) -> World:
     agent = os.getppid()
-    shared, rank, ranks = next(
-        dist.rendezvous("env://", timeout=timedelta(seconds=LONGEST_START_S))
-    )
-    store = PrefixStore(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}", shared)
+    store, rank, ranks = _connect()
     # One machine may take far longer than another to load torch.
     store.set(f"started {rank}", "yes")
     store.wait([f"started {each}" for each in range(ranks)])
-    watch = store.clone(), rank, agent  # a connection of its own, which no wait holds up
+    watch = _connect()[0], rank, agent  # a connection of its own, which no wait holds up
     threading.Thread(target=_exit_with_others, args=watch, name="lifeline", daemon=True).start()
     return World(device, store, rank, ranks)
+
+
+def _connect() -> tuple[Store, int, int]:
+    store, rank, ranks = next(rendezvous("env://", timeout=timedelta(seconds=LONGEST_START_S)))
+    return PrefixStore(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}", store), rank, ranks
 
 
 def _exit_with_others(store: Store, rank: int, agent: int) -> None:

@@ -66,7 +66,7 @@ def show_fit(preview: Preview) -> None:
     if fit is None:
         st.caption(NO_PREDICTION)
         return
-    with st.container(horizontal=True):
+    with st.container(horizontal=True, gap="medium"):
         for name, amount in amounts(fit).items():
             st.metric(name, amount, width="content")
     st.caption(literal(cache_line(fit)))
