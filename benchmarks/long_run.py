@@ -14,6 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -140,7 +141,7 @@ def open_run(page, run_id):
 
 
 def follow_link(page, steps):
-    """The same from a click on the first screen, in a tab that has drawn a chart before."""
+    """The same from a click on the first screen."""
     page.get_by_role("link", name="New run").click()
     link = page.get_by_role("link", name=f"{steps:,} steps", exact=True)
     link.wait_for()
@@ -169,21 +170,32 @@ def report(what, seconds):
     print(f"{what}: median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s")
 
 
-def measure(folder, steps):
-    os.environ["STEPSCOPE_HOME"] = str(folder / "home")
-    run_id, short_id = long_run(steps), long_run(SHORT_STEPS)
+@contextmanager
+def first_screen(folder):
+    """A new server and a new browser, which have loaded what they would for any run."""
     with (
         serving(folder) as server,
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=shutil.which("chromium")) as chromium,
         visiting(chromium, server.url) as page,
     ):
-        # The server's imports and the browser's scripts load once, whatever the run.
         page.goto("/")
         page.get_by_role("button", name="Generate").wait_for()
         while not open_store().workers.alive():
             time.sleep(0.2)
-        report("Opening", [open_run(page, run_id) for _ in range(OPENINGS)])
+        yield page
+
+
+def measure(folder, steps):
+    os.environ["STEPSCOPE_HOME"] = str(folder / "home")
+    run_id, short_id = long_run(steps), long_run(SHORT_STEPS)
+    firsts = []
+    for _ in range(OPENINGS):
+        with first_screen(folder) as page:
+            firsts.append(follow_link(page, steps))
+    report("First opening, by a link", firsts)
+    with first_screen(folder) as page:
+        report("Opening by its address", [open_run(page, run_id) for _ in range(OPENINGS)])
         found = drawn_spikes(page)
         print(f"Spikes drawn at their step and height: {len(found)} of {SPIKES}")
         assert found == spikes(steps), found
@@ -192,7 +204,7 @@ def measure(folder, steps):
         # Where an opening's time goes: what any run costs, and what is left without a reload.
         short = [open_run(page, short_id) for _ in range(OPENINGS)]
         report(f"Opening a run of {SHORT_STEPS} steps", short)
-        report("Opening by a link", [follow_link(page, steps) for _ in range(OPENINGS)])
+        report("Opening again, by a link", [follow_link(page, steps) for _ in range(OPENINGS)])
 
 
 if __name__ == "__main__":

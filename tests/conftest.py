@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -32,6 +33,14 @@ def stepscope_home(tmp_path, monkeypatch):
     home = tmp_path / "home"
     monkeypatch.setenv("STEPSCOPE_HOME", str(home))
     return home
+
+
+@pytest.fixture(autouse=True)
+def main_module():
+    """Streamlit's AppTest leaves its script as __main__, which later processes would then run."""
+    module = sys.modules["__main__"]
+    yield
+    sys.modules["__main__"] = module
 
 
 @pytest.fixture(scope="session")

@@ -104,6 +104,26 @@ class RunReader:
         touched = _within(table.c.first_step, first - first % schema.ROLLUP_STEPS, end)
         return self.frame(query.where(touched).order_by(table.c.first_step))
 
+    def extremes(self, first: int, end: int, measures: Sequence[str], width: int) -> pd.DataFrame:
+        """The rollups that the range touches, merged `width` at a time by SQLite, which is faster.
+
+        Columns: steps, slowest_step, and <measure>_min and _max.
+        """
+        table, start = schema.rollups.c, first - first % schema.ROLLUP_STEPS
+        bucket = (table.first_step - start) // (width * schema.ROLLUP_STEPS)
+        merged = (
+            select().where(_within(table.first_step, start, end)).group_by(bucket).order_by(bucket)
+        )
+        bounds = [
+            bound(table[f"{name}_{how}"]).label(f"{name}_{how}")
+            for name in measures
+            for how, bound in (("min", func.min), ("max", func.max))
+        ]
+        frame = self.frame(merged.add_columns(func.sum(table.steps).label("steps"), *bounds))
+        # Beside a lone max(), SQLite takes the other columns from the row that has it.
+        slowest = self._rows(merged.add_columns(table.slowest_step, func.max(table.step_ms_max)))
+        return frame.assign(slowest_step=[step for step, _ in slowest])
+
     def spans(self, first: int = 0, end: int | None = None) -> Int32s:
         """Rows of (step, request, start, count)."""
         return self._by_step(schema.spans.c.data, 3, _within(schema.spans.c.step, first, end))

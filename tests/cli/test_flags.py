@@ -11,6 +11,7 @@ from stepscope.analysis.tables import FORMATS, TABLES
 from stepscope.cli import COMMANDS, main
 from stepscope.cli.flags import add_settings, command_line, config_from, flag
 from stepscope.errors import InputError
+from stepscope.setting_groups import ServingSettings
 
 
 def parse(words):
@@ -66,7 +67,8 @@ def help_text(capsys, *command):
 
 def test_every_setting_has_a_flag(capsys):
     text = help_text(capsys, "run")
-    assert [name for name in RunConfig.model_fields if flag(name) not in text] == ["prompts"]
+    unflagged = [name for name in RunConfig.model_fields if flag(name) not in text]
+    assert unflagged == ["prompts", *ServingSettings.model_fields]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

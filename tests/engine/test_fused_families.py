@@ -67,7 +67,7 @@ def test_padded_steps_in_the_interpreter(tmp_path, family):
         mock.patch("engine_runs.choose_path", return_value=path),
         mock.patch("stepscope.engine.graphs.GraphedForward", PaddedForward),
     ):
-        prompts, lengths = random_prompts(3, 1, 2), {"max_tokens": 2, "max_length": 12}
+        prompts, lengths = random_prompts(3, 1, 2), {"max_tokens": 2, "max_length": 16}
         facts = run_engine(model, prompts, max_batch=4, **GENERATING | lengths | settings)
     assert facts.setup.graphs != facts.setup.borrowed
     assert_follows_transformers(model, facts, oracle)

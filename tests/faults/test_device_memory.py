@@ -37,9 +37,9 @@ def exhaust(device):
 
 @ON_EACH_DEVICE
 def test_the_next_run_works_after_running_out_of_memory_at_load(tmp_path, monkeypatch, device):
-    model, load = save_tiny_model(tmp_path), loaded_model.load_decoder
+    model, load = save_tiny_model(tmp_path), loaded_model.load_blocks
     with monkeypatch.context() as patch:
-        patch.setattr(loaded_model, "load_decoder", lambda *given: (load(*given), exhaust(device)))
+        patch.setattr(loaded_model, "load_blocks", lambda *given: (load(*given), exhaust(device)))
         failed = generate(model, device)
     assert (failed.status, failed.summary.steps) == ("failed", 0)
     assert "ran out of memory" in failed.error

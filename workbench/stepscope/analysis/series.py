@@ -28,7 +28,8 @@ def step_series(
     first, end = max(first, 0), count if end is None else min(end, count)
     needed = list(dict.fromkeys(["time_s", "step_ms", *measures]))
     if end - first > MOST_STEPS_READ:
-        series = _envelope(reader.rollups(first, end, needed), needed)
+        rollups = (end - 1) // ROLLUP_STEPS - first // ROLLUP_STEPS + 1
+        series = _envelope(reader.extremes(first, end, needed, _bucket_width(rollups)), needed)
     elif end - first > MOST_POINTS:
         series = _envelope(_as_rollups(_steps(reader, needed, first, end), needed), needed)
     else:
@@ -58,9 +59,13 @@ def _as_rollups(steps: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
     return pd.DataFrame({"slowest_step": steps["step"], "steps": 1, **extremes})
 
 
+def _bucket_width(rows: int) -> int:
+    """Doubling it, and only now and then, keeps a live chart's old points still."""
+    return 1 << ((rows - 1) // (MOST_POINTS // 2)).bit_length()
+
+
 def _envelope(rollups: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
-    # Doubling the width, and only now and then, keeps a live chart's old points still.
-    width = 1 << ((len(rollups) - 1) // (MOST_POINTS // 2)).bit_length()
+    width = _bucket_width(len(rollups))
     starts = np.arange(0, len(rollups), width)
     slowest = rollups["step_ms_max"].groupby(rollups.index // width).idxmax()
     series = {

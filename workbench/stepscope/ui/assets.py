@@ -19,6 +19,8 @@ _CONNECT_AT_ONCE = """<script>window.__streamlit = {
   BACKEND_BASE_URL: location.origin,
   HOST_CONFIG: { allowedOrigins: [location.origin], useExternalAuthToken: false },
 }</script>"""
+# On every page, since a chart is never more than a click away.
+_PLOTLY = f'<script id="plotly" async src="{PLOTLY_URL}"></script>'
 _RUN_PAGE_WIDGETS = ("BidiComponent", "Button", "Checkbox", "Html", "NumberInput", "Slider")
 _OTHER_PAGES = ("", "again", "history", "compare", "experiments", "trace", "medusa")
 
@@ -35,8 +37,8 @@ class LargeFiles(StaticFiles):
 def asset_routes() -> list[BaseRoute]:
     return [
         Mount("/assets/plotly", LargeFiles(directory=str(files("plotly") / "package_data"))),
-        _document("run", _CONNECT_AT_ONCE + _run_page_scripts()),
-        *(_document(page, _CONNECT_AT_ONCE) for page in _OTHER_PAGES),
+        _document("run", _run_page_scripts()),
+        *(_document(page) for page in _OTHER_PAGES),
     ]
 
 
@@ -44,11 +46,11 @@ def _run_page_scripts() -> str:
     """They load while the server reads the run. Each would else wait until it is first needed."""
     folder = _STREAMLIT / "static" / "js"
     widgets = [path.name for name in _RUN_PAGE_WIDGETS for path in folder.glob(f"{name}.*.js")]
-    tags = [f'<script type="module" src="/static/js/{name}"></script>' for name in widgets]
-    return "".join([*tags, f'<script id="plotly" async src="{PLOTLY_URL}"></script>'])
+    return "".join(f'<script type="module" src="/static/js/{name}"></script>' for name in widgets)
 
 
-def _document(page: str, tags: str) -> Route:
+def _document(page: str, scripts: str = "") -> Route:
+    tags = _CONNECT_AT_ONCE + scripts + _PLOTLY
     html = (_STREAMLIT / "index.html").read_text("utf-8").replace("</head>", f"{tags}</head>")
     return Route(f"/{page}", partial(_send, html))
 

@@ -9,10 +9,10 @@ from stepscope.config import RunConfig
 from stepscope.store import config_of, submit
 from stepscope.ui.image_picker import show_images
 from stepscope.ui.links import open_page
+from stepscope.ui.run_metrics import current_summary
 from stepscope.ui.run_view import RunView
 from stepscope.ui.text import literal, show_error
 from stepscope_storage import schema
-from stepscope_storage.reader import RunReader
 from stepscope_storage.rows import FinishReason, RequestEnd, RequestRow
 
 HEIGHT = 470
@@ -27,7 +27,8 @@ ENDINGS: dict[FinishReason, str] = {
 
 
 def conversation(view: RunView) -> None:
-    count = view.read(RunReader.request_count)
+    # To count the requests of a long run, SQLite would read all their prompts.
+    count = view.reader.request_count() if view.live else current_summary(view).requests
     index = _choose_request(view, count) if count > 1 else 0
     with st.container(border=True, height=HEIGHT, autoscroll=view.live, key="conversation"):
         if not (requests := view.reader.requests(index, index + 1)):

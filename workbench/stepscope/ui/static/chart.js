@@ -9,7 +9,7 @@ const CONFIG = {
   showTips: false,
 };
 
-// The run page's document has begun to load it already.
+// The page's document has begun to load it already.
 function loadPlotly(src) {
   window.plotlyLoaded ??= new Promise((onload, onerror) => {
     if (window.Plotly) return onload();
