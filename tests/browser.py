@@ -56,10 +56,10 @@ def _printed_address(process, log):
 
 
 @contextmanager
-def visiting(chromium, url, **options):
+def visiting(chromium, url, viewport=VIEWPORT, **options):
     """A watched tab in a window of its own, with nothing cached."""
     with (
-        chromium.new_context(base_url=url, viewport=VIEWPORT, **options) as context,
+        chromium.new_context(base_url=url, viewport=viewport, **options) as context,
         _watched_tab(context, url) as page,
     ):
         yield page
