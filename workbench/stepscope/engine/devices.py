@@ -84,7 +84,7 @@ class Device:
     def bandwidth(self) -> float:
         """Read bandwidth in bytes a second: the best of several sums over a large buffer."""
         size = min(self._probe_bytes, self.memory()[1] // 4)
-        buffer, watch = torch.rand(size // 4, device=self.torch), self.stopwatch()
+        buffer, watch = torch.ones(size // 4, device=self.torch), self.stopwatch()
         times = []
         for _ in range(6):
             watch.start()
@@ -126,8 +126,13 @@ class CudaDevice(Device):
         target.copy_(values.pin_memory(), non_blocking=True)
 
 
+def out_of_memory(error: RuntimeError) -> bool:
+    """A CPU's allocator has no error class of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+
+
 def full_device_name(name: str) -> str:
-    """ "cpu" or "cuda:N", for a device that this machine has."""
+    """Either "cpu" or "cuda:N", for a device that this machine has."""
     gpus = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and not gpus):
         return "cpu"
