@@ -43,6 +43,15 @@ def main_module():
     sys.modules["__main__"] = module
 
 
+@pytest.fixture(autouse=True)
+def same_examples_every_time(request, monkeypatch):
+    """Even when derandomised, Hypothesis mixes in constants from whatever modules are imported."""
+    if request.node.get_closest_marker("hypothesis"):
+        from hypothesis.internal.conjecture import providers
+
+        monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     # Imported here: transformers takes seconds to load, and many tests never need it.
