@@ -8,6 +8,7 @@ from torch import Tensor
 from stepscope.engine.plan import Plan
 from stepscope.engine.sequence import Sequence
 from stepscope.engine.state import DeviceState
+from stepscope.engine.step import LaunchedStep
 from stepscope.engine.tree import Tree
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
@@ -25,7 +26,7 @@ class Verified(NamedTuple):
 
 
 class Drafter(ABC):
-    """No step is in flight when it is called. It is not called while speculation is off."""
+    """While speculation is on, each step calls `propose`, `complete`, `follow` and `observe`."""
 
     most_nodes: int
     """In one tree, the root included."""
@@ -46,7 +47,10 @@ class Drafter(ABC):
         """A tree of at most `nodes` (2 or more). No draft deeper than `depth` could be output."""
 
     def complete(self, plan: Plan) -> None:  # noqa: B027
-        """Fill in tokens that could not be had before the plan's blocks were in the table."""
+        """Fill in the tokens that need the device. The plan's blocks are in the table by now."""
+
+    def follow(self, step: LaunchedStep, hidden: Tensor) -> None:  # noqa: B027
+        """Queue work behind the step, without waiting: only here is one in flight."""
 
     def observe(self, verified: list[Verified], hidden: Tensor) -> None:  # noqa: B027
         """Learn from a step. `hidden` is its last layer's output, before the final norm."""

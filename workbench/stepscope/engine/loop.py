@@ -81,9 +81,7 @@ class Loop:
                 add_drafts = speculation.add_drafts if speculation else None
                 plan = self.scheduler.schedule(self._meter.now(), add_drafts)
                 self.runner.prepare(plan)
-            if speculation:
-                speculation.complete(plan)
-            return self.runner.launch(plan)
+            return (speculation or self.runner).launch(plan)
 
     def _collect(self, step: LaunchedStep) -> None:
         plan, meter = step.plan, self._meter

@@ -36,5 +36,5 @@ def score_prompt(
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """Valid once the step has been waited for."""
+    """Valid once the device has been waited for."""
     return tensor.to("cpu", non_blocking=True)

@@ -56,9 +56,14 @@ class Speculation:
                 spare -= len(tree.tokens) - 1
         plan.attach(trees)
 
-    def complete(self, plan: Plan) -> None:
+    def launch(self, plan: Plan) -> LaunchedStep:
         with self._drafting():
             self._drafter.complete(plan)
+        step, hidden = self._runner.launch(plan), self._runner.forward.hidden
+        # While a GPU is busy with the step, the host's time is no part of the step's.
+        with label("draft") if hidden.is_cuda else self._drafting():
+            self._drafter.follow(step, hidden)
+        return step
 
     def commit(self, step: LaunchedStep, row: StepRow) -> Drafts | None:
         """Keep each accepted path in the cache, and let go of the rest."""

@@ -1,5 +1,6 @@
-"""Several small tables that reach the device in one copy: each copy costs the host 25 µs."""
+"""Small tables of integers that reach the device in one copy: each copy costs the host 25 µs."""
 
+from array import array
 from collections.abc import Iterable
 from itertools import accumulate
 
@@ -7,6 +8,18 @@ import torch
 from torch import Tensor
 
 from stepscope.engine.devices import Device
+
+
+def host_ints(values: list[int]) -> Tensor:
+    """Several times as fast as torch.tensor for a long list."""
+    return torch.frombuffer(array("i", values), dtype=torch.int32)
+
+
+def upload_columns(device: Device, flat: list[int], width: int) -> tuple[Tensor, ...]:
+    """The int32 columns of a table that is given row after row."""
+    table = torch.empty(len(flat), dtype=torch.int32, device=device.torch)
+    device.upload(host_ints(flat), table)
+    return table.view(-1, width).unbind(1)
 
 
 class Staged:

@@ -1,7 +1,6 @@
 """What a run keeps on the device: the cache, and a row of tables for each admitted request."""
 
 import copy
-from array import array
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from stepscope.engine.devices import Device
 from stepscope.engine.sequence import Sequence
+from stepscope.engine.staging import host_ints, upload_columns
 from stepscope.models.decoder import Decoder
 from stepscope.models.memory import Room
 from stepscope.sizing import CachePlan
@@ -16,11 +16,6 @@ from stepscope_kernels.inputs import SamplingTable
 
 NO_TOKEN = -1
 SAMPLING_TYPES = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
-
-
-def host_ints(values: list[int]) -> Tensor:
-    """Several times as fast as torch.tensor for a long list."""
-    return torch.frombuffer(array("i", values), dtype=torch.int32)
 
 
 class DeviceState:
@@ -58,17 +53,17 @@ class DeviceState:
         if all(self._host_table[row, index] == block for row, index, block in entries):
             return
         self._host_table[grants[::3], grants[1::3]] = grants[2::3]
-        rows, indices, blocks = self._columns(grants, 3)
+        rows, indices, blocks = upload_columns(self._device, grants, 3)
         self.block_table[rows, indices] = blocks
 
     def write_tokens(self, entries: list[int]) -> None:
         """Enter flat (row, position, token) triples in the token table."""
-        rows, positions, tokens = self._columns(entries, 3)
+        rows, positions, tokens = upload_columns(self._device, entries, 3)
         self.tokens[rows, positions] = tokens
 
     def move(self, slots: list[int]) -> None:
         """Copy cache entries by flat (from, to) pairs."""
-        self.memory.move(*self._columns(slots, 2))
+        self.memory.move(*upload_columns(self._device, slots, 2))
 
     def for_drafter(self, decoder: Decoder) -> "DeviceState":
         """A cache and tokens for another model, under the same blocks and sampling settings."""
@@ -81,8 +76,3 @@ class DeviceState:
     def blocks(self) -> Tensor:
         """The cache as [layers, 2, kv_heads, blocks, block_size, head_size]."""
         return torch.unflatten(self.memory.kv, 3, (-1, self.block_size))
-
-    def _columns(self, flat: list[int], width: int) -> tuple[Tensor, ...]:
-        entries = self.block_table.new_empty(len(flat))
-        self._device.upload(host_ints(flat), entries)
-        return entries.view(-1, width).unbind(1)

@@ -1,15 +1,27 @@
-"""Drafts each request's next tree from the hidden state that gave its newest token."""
+"""Drafts each request's next tree from the hidden state that gave its newest token.
+
+The heads are queued right behind the step, and first waited for just before the next. So a GPU
+runs them while the host hands out the step's tokens, records it and plans the next.
+"""
 
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from stepscope.drafters.medusa.acceptance import Node, nodes_of, path_ends
 from stepscope.drafters.medusa.choices import Layout, candidates_per_head
 from stepscope.drafters.medusa.heads import Heads
+from stepscope.engine.devices import Device
 from stepscope.engine.drafter import Drafter, Verified
+from stepscope.engine.plan import Plan
+from stepscope.engine.scoring import to_host
 from stepscope.engine.sequence import Sequence
 from stepscope.engine.state import DeviceState
+from stepscope.engine.step import LaunchedStep
 from stepscope.engine.tree import Tree
 from stepscope.medusa_choices import Choice
 from stepscope.models.decoder import Decoder
@@ -20,15 +32,16 @@ from stepscope.sizing import CachePlan
 class _Candidates(NamedTuple):
     length: int
     """Of the request when they were drafted. They say nothing of a later position."""
-    tokens: list[int]
+    tokens: NDArray[np.int64]
+    """Valid once the device has been waited for."""
 
 
 class MedusaDrafter(Drafter):
-    def __init__(self, heads: Heads, choices: list[Choice]) -> None:
+    def __init__(self, heads: Heads, choices: list[Choice], device: Device) -> None:
         """`choices` come best first: a tree that is short of room keeps the leading ones."""
         self.most_nodes = 1 + len(choices)
         self.weight_bytes = heads.nbytes
-        self._heads, self._choices = heads, choices
+        self._heads, self._choices, self._device = heads, choices, device
         self._width = max(candidates_per_head(choices))
         self._layouts: dict[tuple[int, int], Layout] = {}
         self._candidates: WeakKeyDictionary[Sequence, _Candidates] = WeakKeyDictionary()
@@ -43,26 +56,38 @@ class MedusaDrafter(Drafter):
         else:
             self._projection = target.head()
             self.weight_bytes += self._projection.nbytes if target.copies_head else 0
-        hidden = target.zeros(1, target.shape.hidden_size)
-        for rows in _rehearsed_batches(cache.max_batch) if hidden.is_cuda else [1]:
-            self._draft(hidden, [0] * rows)
+        hidden, results = target.zeros(1, target.shape.hidden_size), torch.zeros(1, 3)
+        for batch in _rehearsed_batches(cache.max_batch) if self._device.is_gpu else [1]:
+            self._draft([Node(request, 0, request, 0) for request in range(batch)], results, hidden)
 
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
+        """Until `complete`, a draft is only its place among the request's candidates."""
         root, candidates = sequence.tokens[-1], self._candidates.get(sequence)
         if candidates is None or candidates.length != len(sequence.tokens):
             return Tree.chain([root])
         layout = self._layout(nodes - 1, min(depth, len(self._heads)))
-        return Tree([root, *(candidates.tokens[pick] for pick in layout.picks)], layout.parents)
+        return Tree([root, *layout.picks], layout.parents)
+
+    def complete(self, plan: Plan) -> None:
+        self._device.synchronize()
+        for place, tree in plan.trees.items():
+            if picks := tree.tokens[1:]:
+                tree.tokens[1:] = self._candidates[plan.sequences[place]].tokens[picks].tolist()
+
+    def follow(self, step: LaunchedStep, hidden: Tensor) -> None:
+        if nodes := nodes_of(step):
+            self._newest = self._draft(nodes, step.results, hidden)
 
     def observe(self, verified: list[Verified], hidden: Tensor) -> None:
-        rows = {each: row for each, row, _ in verified if len(each.tokens) < each.final_length}
-        if rows:
-            for sequence, tokens in zip(rows, self._draft(hidden, [*rows.values()]), strict=True):
-                self._candidates[sequence] = _Candidates(len(sequence.tokens), tokens)
+        for request, (sequence, _, _) in enumerate(verified):
+            self._candidates[sequence] = _Candidates(len(sequence.tokens), self._newest[request])
 
-    def _draft(self, hidden: Tensor, rows: list[int]) -> list[list[int]]:
+    def _draft(self, nodes: list[Node], results: Tensor, hidden: Tensor) -> NDArray[np.int64]:
+        """Each request's candidates, head after head, on their way to the host."""
+        rows = path_ends(self._device, nodes, results, depth=len(self._heads))
         states = self._target.head_inputs(hidden[rows])
-        return self._heads.candidates(states, self._projection, self._width).flatten(1).tolist()
+        candidates = self._heads.candidates(states, self._projection, self._width)
+        return to_host(candidates.flatten(1)).numpy()
 
     def _layout(self, drafts: int, depth: int) -> Layout:
         if (drafts, depth) not in self._layouts:

@@ -41,7 +41,7 @@ def open_medusa(
     heads = SavedHeads(source, stated, read_tensors(files), target).assemble()
     choices = _choices(config, _advice(source, stated), heads, target)[: config.draft_tokens]
     used = heads.first(max(map(len, choices)), device.torch, getattr(torch, str(config.dtype)))
-    return MedusaDrafter(used, choices)
+    return MedusaDrafter(used, choices, device)
 
 
 def _advice(source: str, stated: dict[str, Any]) -> TreeAdvice:
