@@ -205,7 +205,8 @@ def _advance_chunk(
     carried = tl.dot(c, h.to(c.dtype), input_precision="ieee") * tl.exp(since_start)[:, None]
     outputs = tl.dot(weights.to(x.dtype), x, carried, input_precision="ieee")
 
-    whole = tl.min(since_start)  # the last, since rates are negative
+    # The last real token's, since rates are negative. A card rounds the sums after it differently.
+    whole = tl.min(tl.where(delta > 0, since_start, 0.0))
     remaining = x.to(tl.float32) * (delta * tl.exp(whole - since_start))[:, None]
     return tl.dot(b.T, remaining.to(b.dtype), h * tl.exp(whole), input_precision="ieee"), outputs
 
