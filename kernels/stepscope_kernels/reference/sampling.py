@@ -10,6 +10,8 @@ from torch import Tensor
 
 from stepscope_kernels.inputs import SamplingTable
 
+LOGITS_AT_ONCE = 2**17  # few enough for a CPU's cache
+
 
 def sample(
     logits: Tensor,
@@ -27,43 +29,51 @@ def sample(
     given, at the span's end, unless that place holds one already: free places hold -1.
     `filtered` says whether any span samples with top-k, top-p or min-p.
     """
-    for index, (row, start, count, _) in enumerate(spans.tolist()):
-        raw, position = logits[index].float(), start + count
-        temperature, top_k, top_p, min_p, seed = (column[row].item() for column in table)
-        scores = raw
-        if temperature:
-            noise = gumbel_noise(int(seed), position, len(raw)).to(raw.device)
-            scores = raw + temperature * noise
-            if filtered:
-                least = _least_kept_logit(raw, temperature, int(top_k), top_p, min_p)
-                scores = scores.masked_fill(raw < least, -torch.inf)
-        token = scores.argmax()  # unlike topk, it settles a tie for the lowest id
-        best, runner_up = scores.topk(2).values
-        out[index] = torch.stack([token, raw[token] - raw.logsumexp(0), best - runner_up])
-        if tokens is not None and tokens[row, position] < 0:
-            tokens[row, position] = token
+    rows, positions = spans[:, 0], spans[:, 1] + spans[:, 2]
+    at_once = max(LOGITS_AT_ONCE // logits.shape[1], 1)
+    for first in range(0, len(spans), at_once):
+        part = slice(first, first + at_once)
+        settings = SamplingTable._make(column[rows[part], None] for column in table)
+        out[part] = _draw(logits[part].float(), settings, positions[part, None], filtered)
+    if tokens is not None:
+        held = tokens[rows, positions]
+        tokens[rows, positions] = torch.where(held < 0, out[:, 0].to(held), held)
 
 
-def _least_kept_logit(
-    logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float
-) -> Tensor:
+def _draw(logits: Tensor, settings: SamplingTable, positions: Tensor, filtered: bool) -> Tensor:
+    """The settings and the positions are columns."""
+    scores, sampled = logits, settings.temperature > 0
+    if sampled.any():
+        noise = _gumbel_noise(settings.seed, positions, logits.shape[1])
+        scores = logits + settings.temperature * noise
+        if filtered:
+            scores.masked_fill_(sampled & (logits < _least_kept(logits, settings)), -torch.inf)
+    token = scores.argmax(1, keepdim=True)  # unlike topk, it settles a tie for the lowest id
+    log_probability = logits.gather(1, token) - logits.logsumexp(1, keepdim=True)
+    best, runner_up = scores.topk(2).values.split(1, dim=1)
+    return torch.cat([token, log_probability, best - runner_up], dim=1)
+
+
+def _least_kept(logits: Tensor, settings: SamplingTable) -> Tensor:
     """Top-k, then top-p of what is left, then min-p, as in transformers. Ties stay together."""
-    ranked = logits.sort(descending=True).values
-    if 0 < top_k < len(ranked):
-        ranked = ranked[ranked >= ranked[top_k - 1]]
-    probabilities = ((ranked - ranked[0]).double() / temperature).softmax(0)
-    kept = probabilities >= min_p * probabilities[0]
-    if top_p < 1:
-        kept &= probabilities.cumsum(0) - probabilities < top_p
-    return ranked[kept][-1]
+    temperature, top_k, top_p, min_p, _ = settings
+    ranked, vocab_size = logits.sort(descending=True).values, logits.shape[1]
+    last = torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size).long() - 1
+    dropped = ranked < ranked.gather(1, last)
+    scaled = (ranked - ranked[:, :1]).double() / temperature
+    probabilities = scaled.masked_fill(dropped, -torch.inf).softmax(1)
+    dropped |= probabilities < min_p * probabilities[:, :1]
+    dropped |= (probabilities.cumsum(1) - probabilities >= top_p) & (top_p < 1)
+    return ranked.masked_fill(dropped, torch.inf).amin(1, keepdim=True)
 
 
-def gumbel_noise(seed: int, position: int, vocab_size: int) -> Tensor:
-    low, high, place = np.array([[seed & 0xFFFFFFFF], [seed >> 32], [position]], np.uint32)
+def _gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
+    words = (seeds, seeds >> 32, positions)
+    low, high, place = (word.cpu().numpy().astype(np.uint32) for word in words)
     key = _mix(_mix(_mix(low + 0x9E3779B9) ^ high) + place)
     bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) + key) ^ key)
     uniform = ((bits >> 9).astype(np.float32) + 0.5) / 2**23  # exact, and never 0 or 1
-    return torch.from_numpy(-np.log(-np.log(uniform)))
+    return torch.from_numpy(-np.log(-np.log(uniform))).to(seeds.device)
 
 
 def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
