@@ -1,13 +1,14 @@
 """Queries on one run's file, the same for a live, a finished and a crashed run."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 from sqlalchemy import (
     Boolean,
@@ -20,6 +21,7 @@ from sqlalchemy import (
     Table,
     and_,
     func,
+    literal_column,
     select,
 )
 
@@ -27,6 +29,9 @@ from stepscope_storage import schema
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, RunSetup, StepRow, TokenRow
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Int32s = NDArray[np.int32]
 Int64s = NDArray[np.int64]
@@ -105,24 +110,30 @@ class RunReader:
         return self.frame(query.where(touched).order_by(table.c.first_step))
 
     def extremes(self, first: int, end: int, measures: Sequence[str], width: int) -> pd.DataFrame:
-        """The rollups that the range touches, merged `width` at a time by SQLite, which is faster.
+        """A row for each `width` steps: steps, slowest_step, and <measure>_min and _max.
 
-        Columns: steps, slowest_step, and <measure>_min and _max.
+        If `width` is a multiple of ROLLUP_STEPS no step is read, and the range is widened to
+        whole rollups.
         """
-        table, start = schema.rollups.c, first - first % schema.ROLLUP_STEPS
-        bucket = (table.first_step - start) // (width * schema.ROLLUP_STEPS)
-        merged = (
-            select().where(_within(table.first_step, start, end)).group_by(bucket).order_by(bucket)
-        )
-        bounds = [
-            bound(table[f"{name}_{how}"]).label(f"{name}_{how}")
-            for name in measures
-            for how, bound in (("min", func.min), ("max", func.max))
-        ]
-        frame = self.frame(merged.add_columns(func.sum(table.steps).label("steps"), *bounds))
+        names = [(name, how) for name in measures for how in ("min", "max")]
+        columns: dict[str, ColumnElement[Any]]
+        if width % schema.ROLLUP_STEPS:
+            step, steps = schema.steps.c.step, func.count()
+            slowest = step, func.max(schema.steps.c.step_ms)
+            columns = {f"{n}_{how}": literal_column(schema.MEASURES[n], Float) for n, how in names}
+        else:
+            table, first = schema.rollups.c, first - first % schema.ROLLUP_STEPS
+            step, steps = table.first_step, func.sum(table.steps)
+            slowest = table.slowest_step, func.max(table.step_ms_max)
+            columns = {f"{n}_{how}": table[f"{n}_{how}"] for n, how in names}
+        bucket = (step - first) // width
+        merged = select().where(_within(step, first, end)).group_by(bucket).order_by(bucket)
+        bounds = (getattr(func, name[-3:])(each).label(name) for name, each in columns.items())
+        frame = self.frame(merged.add_columns(steps.label("steps"), *bounds))
         # Beside a lone max(), SQLite takes the other columns from the row that has it.
-        slowest = self._rows(merged.add_columns(table.slowest_step, func.max(table.step_ms_max)))
-        return frame.assign(slowest_step=[step for step, _ in slowest])
+        return frame.assign(
+            slowest_step=[row[0] for row in self._rows(merged.add_columns(*slowest))]
+        )
 
     def spans(self, first: int = 0, end: int | None = None) -> Int32s:
         """Rows of (step, request, start, count)."""
@@ -258,13 +269,20 @@ class RunReader:
 
     def frame(self, query: Select[Any]) -> pd.DataFrame:
         """The result of any query on the run tables in `schema`."""
+        import pandas as pd  # slow to load, and listing runs has no use for it
+
+        def typed(data: Sequence[Any], kind: type) -> Any:
+            # Left to pandas, the type of a column of text would depend on its version.
+            return (
+                np.array(data, _DTYPES[kind]) if kind in _DTYPES else pd.Series(data, dtype=object)
+            )
+
         columns = query.selected_columns
         values = list(zip(*self._rows(query), strict=True)) or [()] * len(columns)
         return pd.DataFrame(
             {
-                column.name: pd.Series(np.array(data, dtype), dtype=dtype)
+                column.name: typed(data, type(column.type))
                 for column, data in zip(columns, values, strict=True)
-                for dtype in [_DTYPES.get(type(column.type), "object")]
             }
         )
 

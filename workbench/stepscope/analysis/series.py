@@ -27,11 +27,9 @@ def step_series(
     count = reader.step_count()
     first, end = max(first, 0), count if end is None else min(end, count)
     needed = list(dict.fromkeys(["time_s", "step_ms", *measures]))
-    if end - first > MOST_STEPS_READ:
-        rollups = (end - 1) // ROLLUP_STEPS - first // ROLLUP_STEPS + 1
-        series = _envelope(reader.extremes(first, end, needed, _bucket_width(rollups)), needed)
-    elif end - first > MOST_POINTS:
-        series = _envelope(_as_rollups(_steps(reader, needed, first, end), needed), needed)
+    if end - first > MOST_POINTS:
+        buckets = reader.extremes(first, end, needed, _bucket_steps(first, end))
+        series = _envelope(buckets, needed)
     else:
         series = _steps(reader, needed, first, end).assign(bucket_steps=1)
     return series[list(dict.fromkeys(["step", "time_s", "bucket_steps", *measures]))]
@@ -40,6 +38,11 @@ def step_series(
 def evenly(first: int, end: int, thinning: float) -> range:
     """An odd stride keeps time neither with block sizes nor with the spells of speculation."""
     return range(first, end, int(np.ceil(thinning)) | 1)
+
+
+def bucket_width(rows: int, most_buckets: int) -> int:
+    """Doubling it, and only now and then, keeps a live chart's old points still."""
+    return 1 << (max(rows - 1, 0) // most_buckets).bit_length()
 
 
 def _steps(reader: RunReader, measures: list[str], first: int, end: int) -> pd.DataFrame:
@@ -52,29 +55,19 @@ def _steps(reader: RunReader, measures: list[str], first: int, end: int) -> pd.D
     )
 
 
-def _as_rollups(steps: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
-    extremes = {
-        f"{name}_{how}": steps[name].astype(float) for name in measures for how in ("min", "max")
-    }
-    return pd.DataFrame({"slowest_step": steps["step"], "steps": 1, **extremes})
+def _bucket_steps(first: int, end: int) -> int:
+    unit = ROLLUP_STEPS if end - first > MOST_STEPS_READ else 1
+    units = (end - 1) // unit - first // unit + 1
+    return unit * bucket_width(units, MOST_POINTS // 2)
 
 
-def _bucket_width(rows: int) -> int:
-    """Doubling it, and only now and then, keeps a live chart's old points still."""
-    return 1 << ((rows - 1) // (MOST_POINTS // 2)).bit_length()
-
-
-def _envelope(rollups: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
-    width = _bucket_width(len(rollups))
-    starts = np.arange(0, len(rollups), width)
-    slowest = rollups["step_ms_max"].groupby(rollups.index // width).idxmax()
+def _envelope(buckets: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
     series = {
-        "step": rollups["slowest_step"].to_numpy()[slowest].repeat(2),
-        "bucket_steps": np.add.reduceat(rollups["steps"].to_numpy(), starts).repeat(2),
+        "step": buckets["slowest_step"].to_numpy().repeat(2),
+        "bucket_steps": buckets["steps"].to_numpy().repeat(2),
     }
     for name in measures:
-        low = np.fmin.reduceat(rollups[f"{name}_min"].to_numpy(), starts)
-        high = np.fmax.reduceat(rollups[f"{name}_max"].to_numpy(), starts)
+        low, high = buckets[f"{name}_min"].to_numpy(), buckets[f"{name}_max"].to_numpy()
         # High before low where the curve falls, or a smooth descent would be drawn as a saw.
         falling = np.gradient(low + high) < 0
         series[name] = np.where(falling, [high, low], [low, high]).T.ravel()

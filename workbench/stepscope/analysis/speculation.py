@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from stepscope.analysis.series import evenly
+from stepscope.analysis.series import bucket_width, evenly
 from stepscope_storage.reader import Int32s, RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import WITHHELD_TOKEN
@@ -128,9 +128,7 @@ def decode_steps(reader: RunReader, steps: range) -> pd.DataFrame:
 
 def averaged(steps: pd.DataFrame, most_points: int) -> pd.DataFrame:
     """Means over runs of neighbouring `decode_steps`, with `tokens_per_step` for each."""
-    # Doubling the width, and only now and then, keeps a live chart's old points still.
-    width = 1 << (max(len(steps) - 1, 0) // most_points).bit_length()
-    groups = steps.groupby(np.arange(len(steps)) // width)
+    groups = steps.groupby(np.arange(len(steps)) // bucket_width(len(steps), most_points))
     means = groups.mean().assign(step=groups["step"].first())
     return means.assign(tokens_per_step=1 + means["accepted_tokens"] / means["decode_tokens"])
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from stepscope.analysis.series import evenly
 from stepscope.analysis.speculation import with_draft_ms
 from stepscope_storage.reader import RunReader
 
@@ -44,8 +45,7 @@ class Usual:
     @classmethod
     def of(cls, reader: RunReader) -> Self:
         count = reader.step_count()
-        # An odd stride does not keep time with block sizes.
-        sample = reader.steps_at(range(0, count, count // SAMPLED_STEPS | 1), _COLUMNS)
+        sample = reader.steps_at(evenly(0, count, count / SAMPLED_STEPS), _COLUMNS)
         calm = with_draft_ms(reader, sample[~(sample["compiled"] | sample["profiled"])])
         peers = busy_ms(calm).groupby(_work(calm)).agg(["median", "size"])
         plain = calm[(bulk_tokens(calm) == 0) & (calm["decode_tokens"] > 0)]
