@@ -54,6 +54,7 @@ REFUSED = {
     "corrupt gzip": (PACKED[:30] + bytes(50) + PACKED[80:], "damaged"),
     "text for a time": (GOOD.replace(b'"dur": 300', b'"dur": "long"'), "damaged"),
     "no number for a time": (GOOD.replace(b'"dur": 300', b'"dur": NaN'), "damaged"),
+    "no name for a GPU": (GOOD.replace(b'"Test GPU"', b"NaN"), "damaged"),
     "empty": (b"", "not a torch.profiler trace"),
     "other JSON": (b'[{"prompt": "Hello"}]', "not a torch.profiler trace"),
     "another tool's trace": (

@@ -19,9 +19,9 @@ def sent(requests):
 def test_requests_come_in_order_of_their_scaled_times():
     arrivals = arrivals_of(requests=at(4, 0, 2), time_scale=0.5)
     assert sent(arrivals.due(0)) == [(1, 0)]
-    assert (arrivals.due(0.9), arrivals.next_s) == ([], 1)
+    assert arrivals.due(0.9) == [] and arrivals.wait(1)
     assert sent(arrivals.due(7)) == [(2, 1), (0, 2)]
-    assert arrivals.next_s is None
+    assert not arrivals.wait(7)
 
 
 def test_a_rate_gives_seeded_exponential_gaps():
@@ -35,11 +35,11 @@ def test_a_rate_gives_seeded_exponential_gaps():
 def test_under_concurrency_a_request_arrives_when_a_place_is_free():
     arrivals = arrivals_of(requests=at(0, 0, 0, 9), concurrency=2)
     assert sent(arrivals.due(1)) == [(0, 0), (1, 0)]
-    assert arrivals.next_s is None
+    assert not arrivals.wait(1)
     arrivals.ended(1, "", 3)
     arrivals.ended(0, "", 4)
     assert sent(arrivals.due(5)) == [(2, 3)]
-    assert arrivals.next_s == 9
+    assert sent(arrivals.due(10)) == [(3, 9)]
 
 
 def test_a_later_turn_follows_the_models_own_answer_and_keeps_the_place():
@@ -88,7 +88,7 @@ def test_every_request_is_sent_or_drained_exactly_once(chats, concurrency, cance
             arrivals.ended(flying.pop(0), "ok", now)
     drained = [request.index for request in arrivals.drain()]
     assert sorted(seen + drained) == list(range(sum(1 + len(c["later_turns"]) for c in chats)))
-    assert not (drained and cancel_at > 23) and arrivals.next_s is None
+    assert not (drained and cancel_at > 23) and not arrivals.wait(cancel_at)
 
 
 @pytest.mark.parametrize("settings", [{"time_scale": 1e308}, {"rate": 1e-12}])

@@ -1,6 +1,5 @@
 """Follows a run in the terminal by reading its record, as the page does."""
 
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from typing import TextIO
 
 from stepscope.analysis.units import format_count, format_ms
 from stepscope.background import repeating
-from stepscope.cli.output import one_line, printable
+from stepscope.cli.output import StatusLine, printable
 from stepscope_storage.store import Store
 
 # Reading takes the interpreter from the loop that is being measured, so it is done sparingly.
@@ -26,18 +25,6 @@ def following(store: Store, run_id: str, answer_to: TextIO | None) -> Iterator[N
     finally:
         follower.status_line.show("")
     follower.finish()
-
-
-class StatusLine:
-    def __init__(self) -> None:
-        self._shown = ""
-
-    def show(self, status: str) -> None:
-        """Rewrites the cursor's line, so it must do nothing once that line holds the answer."""
-        line = printable(one_line(status, shutil.get_terminal_size().columns - 1))
-        if line != self._shown:
-            self._shown = line
-            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
 
 
 class _Follower:

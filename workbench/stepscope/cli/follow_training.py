@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stepscope.background import repeating
-from stepscope.cli.follow import PROGRESS_INTERVAL_S, StatusLine
+from stepscope.cli.follow import PROGRESS_INTERVAL_S
+from stepscope.cli.output import StatusLine
 from stepscope_storage.store import Store
 
 LINES_A_STAGE = 10

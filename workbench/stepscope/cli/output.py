@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -48,7 +49,22 @@ def print_json(document: Any, exclude: set[str] | None = None) -> None:
 
 def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] | None = None) -> None:
     lines = [header, *rows] if header else rows
-    cells = [[printable(" ".join(str(cell).split())) for cell in line] for line in lines]
+    cells = [list(map(_cell, map(str, line))) for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    sys.stdout.writelines(f"{'  '.join(map(str.ljust, line, widths)).rstrip()}\n" for line in cells)
+
+
+def _cell(text: str) -> str:
+    return text if text.isprintable() else printable(" ".join(text.split()))
+
+
+class StatusLine:
+    def __init__(self) -> None:
+        self._shown = ""
+
+    def show(self, status: str) -> None:
+        """Rewrites the cursor's line, so it must do nothing once that line holds the answer."""
+        line = printable(one_line(status, shutil.get_terminal_size().columns - 1))
+        if line != self._shown:
+            self._shown = line
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)

@@ -10,15 +10,13 @@ from stepscope.analysis.traces.difference import TraceDifference, difference
 from stepscope.analysis.traces.document import trace_document
 from stepscope.analysis.traces.headline import STEP_NOTES, device_label, headline, kind_label
 from stepscope.analysis.traces.library import run_trace
-from stepscope.analysis.traces.reading import no_progress
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope.analysis.units import format_bytes, format_count, format_ms
-from stepscope.cli.output import DONE, one_line, print_json, print_table, printable
+from stepscope.cli.output import DONE, StatusLine, one_line, print_json, print_table, printable
 from stepscope.errors import InputError
 
 MOST_ROWS = 12
 NAME_WIDTH = 56
-CLEAR_LINE = "\r\x1b[K"
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -48,15 +46,16 @@ def _path_of(argument: str, step: int | None, rank: int) -> Path:
 
 
 def _read(path: Path, number: int | None) -> TraceSummary:
-    def show(done: float) -> None:
-        print(f"{CLEAR_LINE}Reading the trace: {done:.0%}", end="", file=sys.stderr, flush=True)
+    line = StatusLine()
 
-    on_terminal = sys.stderr.isatty()
+    def show(done: float) -> None:
+        if sys.stderr.isatty():
+            line.show(f"Reading the trace: {done:.0%}")
+
     try:
-        trace = trace_summary(path, show if on_terminal else no_progress)
+        trace = trace_summary(path, show)
     finally:
-        if on_terminal:
-            print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
+        line.show("")
     if number is None:
         return trace
     if step := trace.step(number):

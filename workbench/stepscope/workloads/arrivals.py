@@ -19,6 +19,8 @@ LONGEST_SLEEP_S = 0.1  # how soon an idle run notices a cancellation
 class Arrivals:
     """A workload's Traffic. A conversation holds one place for all its turns."""
 
+    outlives_failures = False
+
     def __init__(self, workload: Workload, plan: CachePlan, concurrency: int | None) -> None:
         self._workload = workload
         self._plan = plan
@@ -29,11 +31,6 @@ class Arrivals:
         self._awaiting_answer: dict[int, PreparedRequest] = {}
         self._due_s = self._earliest()
         self.all_rejected = workload.why_nothing_fits(plan)
-
-    @property
-    def next_s(self) -> float | None:
-        """When a request is next due. None if all are sent, or the rest wait for one to end."""
-        return None if self._due_s == math.inf else self._due_s
 
     def due(self, now_s: float) -> list[PreparedRequest]:
         if now_s < self._due_s:

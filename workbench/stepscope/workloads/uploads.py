@@ -5,9 +5,9 @@ import re
 import shutil
 import time
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from stepscope.errors import InputError
+from stepscope.whole_files import write_whole
 from stepscope.workloads.images import open_image
 from stepscope_storage.store import Store
 
@@ -21,15 +21,10 @@ def store_upload(home: Path, name: str, content: bytes, kind: str = WORKLOADS) -
     """The folder is named by the content, so a file is kept once and never changes under a run."""
     folder = home / kind / hashlib.sha256(content).hexdigest()[:12]
     path = folder / (re.sub(r"[^\w.-]", "_", name)[-LONGEST_NAME:].lstrip(".") or "upload")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        folder.touch()
-        if not path.exists():
-            with NamedTemporaryFile(dir=folder, delete=False) as partial:
-                partial.write(content)
-            Path(partial.name).replace(path)
-    except OSError as error:
-        raise InputError(f"The file cannot be saved in {folder}: {error.strerror}.") from None
+    if path.exists():
+        folder.touch()  # it is in use again
+    else:
+        write_whole(path, content)
     return path
 
 

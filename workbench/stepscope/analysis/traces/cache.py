@@ -6,9 +6,10 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 
-from stepscope.analysis.traces.library import traces_folder, write_whole
+from stepscope.analysis.traces.library import traces_folder
 from stepscope.analysis.traces.reading import Progress, damaged, no_progress, unreadable
 from stepscope.analysis.traces.records import TraceSummary
+from stepscope.whole_files import write_whole
 from stepscope_storage.home import default_home
 
 SUMMARY_VERSION = 3
@@ -25,9 +26,9 @@ def trace_summary(path: Path, progress: Progress = no_progress) -> TraceSummary:
     from stepscope.analysis.traces.summarise import summarise
 
     try:
-        summary = summarise(path, progress)
-        written = _SUMMARY.dump_json(summary)
-    except (TypeError, RecursionError, PydanticSerializationError):
+        written = _SUMMARY.dump_json(summarise(path, progress), warnings=False)
+        summary = _SUMMARY.validate_json(written)  # the file may have put anything in any place
+    except (TypeError, RecursionError, PydanticSerializationError, ValidationError):
         raise damaged(path) from None  # sound JSON, with events that no profiler writes
     write_whole(kept_at, written)
     return summary

@@ -3,13 +3,12 @@
 import hashlib
 import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
-from uuid import uuid4
 
 from stepscope.analysis.traces.reading import GZIP_MAGIC
 from stepscope.errors import InputError
+from stepscope.whole_files import write_whole
 from stepscope_storage.home import default_home
 
 if TYPE_CHECKING:  # reading a file needs no database, whose libraries take a second to load
@@ -106,19 +105,3 @@ def keep_upload(name: str, data: bytes | memoryview) -> Path:
 
 def remove_upload(path: Path) -> None:
     shutil.rmtree(path.parent, ignore_errors=True)
-
-
-def write_whole(path: Path, data: bytes | memoryview) -> None:
-    """No reader meets the file half written."""
-    draft = path.with_name(f"{uuid4()}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        draft.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise InputError(
-            f"Cannot write in {path.parent}: {error.strerror}. Make room there, or set "
-            "STEPSCOPE_HOME to another folder."
-        ) from None

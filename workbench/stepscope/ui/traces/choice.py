@@ -76,11 +76,10 @@ def window_text(steps: range) -> str:
 def summary_when_ready(path: Path) -> TraceSummary | None:
     """None, with a progress bar, while the trace is being parsed. The page reruns when it is."""
     kept_at = summary_path(path)
-    if kept_at not in _parses:
+    if (parse := _parses.get(kept_at)) is None:
         if trace := read_summary(kept_at):
             return trace
-        _parses[kept_at] = Parse(path)
-    parse = _parses[kept_at]
+        parse = _parses[kept_at] = Parse(path)
     if not parse.ended:
         _progress(parse, path.name)
         return None
