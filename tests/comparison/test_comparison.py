@@ -122,6 +122,30 @@ def test_a_difference_is_explained(first, second, kind):
     assert (difference.position, difference.kind) == (1, kind)
 
 
+def scored(logprobs, prompt=(1, 2, 3, 4), dtype="float32"):
+    def write(sink):
+        sink.add_request(RequestRow(0, None, None, list(prompt), {}))
+        sink.add_step(StepRecord(step_row(0, time_s=1.0), [], [], []))
+        sink.end_request(RequestEnd(0, "length", None, "", 0, 0, 1.0, None, logprobs))
+
+    return record(write, setup=replace(SETUP, dtype=dtype), prefill_only=True)
+
+
+def test_the_scores_of_a_prefill_only_prompt_are_its_output():
+    first = scored([-1.0, -2.0, -3.0])
+    close = compared(first, scored([-1.0, -2.0005, -3.0]), scored([-1, -2.2, -3], dtype="bfloat16"))
+    assert close.identical and sentences(close)[-1].endswith("scores to within rounding.")
+
+    moved = compared(first, scored([-1.0, -2.2, -3.3]), scored([-1.0, -2.0], prompt=(1, 2, 3)))
+    assert moved.identical is False
+    assert [(each.place, each.kind) for each in moved.differences] == [
+        ("prompt token 2", "investigate"),
+        ("prompt token 3", "input"),
+    ]
+    answers = marked_answers(open_store(), moved.sides, moved.differences, 0)
+    assert not any(each.marked for each in answers) and "log-probability moved" in answers[1].note
+
+
 def test_the_first_differing_token_is_marked_on_each_side():
     found = compared(answer([1, 2, 3]), answer([1, 8, 3]), answer([1, 2]), answer([1, 2, 3]))
     answers = marked_answers(open_store(), found.sides, found.differences, 0)
@@ -168,7 +192,7 @@ def test_profiling_gets_a_warning():
         "Each side was profiled. Its speed and latencies leave out the profiled steps."
     ]
     assert found.verdicts == ["unknown"]
-    assert "no outputs to compare" in sentences(found)[-1]
+    assert found.identical is None and "no outputs to compare" in sentences(found)[-1]
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def _compare(parser: ArgumentParser) -> None:
     for name, condition in {
         "slowdown": "a side is slower than the first",
         "unknown": "a side's speed gets no verdict",
-        "output-change": "any generated token differs",
+        "output-change": "any generated token, or any prompt's score, differs",
     }.items():
         parser.add_argument(
             f"--fail-on-{name}", action="store_true", help=f"Exit with status 1 if {condition}."

@@ -66,7 +66,7 @@ def _print_evidence(comparison: Comparison) -> None:
         print_table(
             (
                 comparison.sides[each.side].label,
-                f"request {each.request}, token {each.position}",
+                f"request {each.request}, {each.place}",
                 each.explanation,
             )
             for each in differences[:MOST_DIFFERENCES]

@@ -33,14 +33,16 @@ def marked_answers(
 ) -> list[MarkedAnswer]:
     """A request's answer on each side. The first is marked where any other first parts from it."""
     own = [difference for difference in differences if difference.request == request]
-    earliest = min((difference.position for difference in own), default=None)
+    earliest = min((each.position for each in own if not each.in_prompt), default=None)
     answers = [_marked(store, sides[0].label, sides[0].first.id, request, earliest)]
     by_side = {difference.side: difference for difference in own}
     for index, side in enumerate(sides):
         if found := by_side.get(index):
             label = side.label if found.run == side.first.id else f"{side.label}, run {found.run}"
-            answer = _marked(store, label, found.run, request, found.position)
-            answers.append(replace(answer, note=f"Token {found.position}. {found.explanation}"))
+            answer = _marked(
+                store, label, found.run, request, None if found.in_prompt else found.position
+            )
+            answers.append(replace(answer, note=f"{found.place.capitalize()}. {found.explanation}"))
         elif index:
             answers.append(_marked(store, side.label, side.first.id, request, None))
     return answers

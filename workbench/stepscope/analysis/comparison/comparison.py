@@ -6,11 +6,11 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from stepscope.analysis.comparison.caveats import caveats
-from stepscope.analysis.comparison.outputs import Difference, output_differences
+from stepscope.analysis.comparison.outputs import Difference, output_differences, prompt_scores
 from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_verdict
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import Side, has_outputs
-from stepscope.analysis.results import RESULTS, SPEED, Result
+from stepscope.analysis.results import OUTPUT_TOKENS, RESULTS, SPEED, Result
 from stepscope_storage.store import Store
 
 
@@ -35,6 +35,14 @@ class Comparison:
     warnings: list[str]
     measurements: dict[Result, list[Measurement]]
     differences: list[Difference]
+    scored: bool
+    """Whether the first side has prefill-only requests, whose scores are their output."""
+
+    @property
+    def identical(self) -> bool | None:
+        """None if there are no outputs to compare."""
+        produced = self.differences or self.scored or OUTPUT_TOKENS in self.measurements
+        return not self.differences if produced and has_outputs(self.sides) else None
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -54,6 +62,7 @@ def compare(store: Store, sides: Sequence[Side]) -> Comparison:
             if result is SPEED or any(any(side.values) for side in each)
         },
         output_differences(store, sides) if has_outputs(sides) else [],
+        scored=bool(prompt_scores(store.reader(sides[0].first.id))),
     )
 
 

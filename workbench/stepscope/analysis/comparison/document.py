@@ -5,7 +5,6 @@ from typing import Any
 
 from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.ratio import Ratio
-from stepscope.analysis.comparison.sides import has_outputs
 from stepscope.analysis.comparison.wording import sentences
 from stepscope.analysis.results import SPEED
 
@@ -36,7 +35,7 @@ def comparison_document(comparison: Comparison) -> dict[str, Any]:
             for result, each in comparison.measurements.items()
         },
         "outputs": {
-            "identical": not comparison.differences if has_outputs(comparison.sides) else None,
+            "identical": comparison.identical,
             "differences": list(map(asdict, comparison.differences)),
         },
     }

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 
 from stepscope.analysis.comparison.sides import Side
+from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
@@ -31,9 +33,17 @@ class Difference:
     """The lead of the first side's token over its runner-up; None if its answer had ended."""
     other_logit_gap: float | None
     kind: Kind
+    in_prompt: bool = False
+    """Scores differ, not tokens: `position` is in a prefill-only prompt, and there are no gaps."""
+
+    @property
+    def place(self) -> str:
+        return f"{'prompt token' if self.in_prompt else 'token'} {self.position}"
 
     @property
     def explanation(self) -> str:
+        if self.in_prompt and self.kind == "investigate":
+            return "Its log-probability moved by more than rounding can: something to investigate."
         gaps = " and ".join(
             "unknown" if gap is None else f"{gap:.3g}"
             for gap in (self.logit_gap, self.other_logit_gap)
@@ -61,11 +71,18 @@ def output_differences(store: Store, sides: Sequence[Side]) -> list[Difference]:
     return [found[key] for key in sorted(found)]
 
 
+def prompt_scores(reader: RunReader) -> dict[int, list[float]]:
+    """By prefill-only request."""
+    ends = reader.request_ends()
+    return {request: end.prompt_logprobs for request, end in ends.items() if end.prompt_logprobs}
+
+
 class _Answers:
     def __init__(self, store: Store, run: RunInfo) -> None:
         self.run = run
         self._reader = store.reader(run.id)
         self.tokens = self._reader.token_table(("request", "position", "token_id", "gap"))
+        self.scores = prompt_scores(self._reader)
 
     @cached_property
     def inputs(self) -> dict[int, tuple[Any, ...]]:
@@ -89,10 +106,17 @@ def _sampling(settings: dict[str, Any]) -> list[Any]:
 
 
 def _differences(baseline: _Answers, other: _Answers, side: int) -> Iterator[Difference]:
-    both = pd.merge(baseline.tokens, other.tokens, "outer", ["request", "position"], sort=True)
-    parted = both[both["token_id_x"] != both["token_id_y"]].drop_duplicates("request")
     exact = all(each.run.setup and each.run.setup.dtype == "float32" for each in (baseline, other))
     tie = FLOAT32_TIE if exact else HALF_PRECISION_TIE
+    yield from _token_differences(baseline, other, side, tie)
+    yield from _score_differences(baseline, other, side, tie)
+
+
+def _token_differences(
+    baseline: _Answers, other: _Answers, side: int, tie: float
+) -> Iterator[Difference]:
+    both = pd.merge(baseline.tokens, other.tokens, "outer", ["request", "position"], sort=True)
+    parted = both[both["token_id_x"] != both["token_id_y"]].drop_duplicates("request")
     for row in parted.to_dict("records"):
         request, gaps = row["request"], (row["gap_x"], row["gap_y"])
         kind: Kind
@@ -105,3 +129,19 @@ def _differences(baseline: _Answers, other: _Answers, side: int) -> Iterator[Dif
             kind = "near_tie" if all(gap <= tie for gap in gaps) else "investigate"
         gap, other_gap = (gap if math.isfinite(gap) else None for gap in gaps)
         yield Difference(side, other.run.id, request, row["position"], gap, other_gap, kind)
+
+
+def _score_differences(
+    baseline: _Answers, other: _Answers, side: int, tie: float
+) -> Iterator[Difference]:
+    for request in baseline.scores.keys() | other.scores.keys():
+        ours, theirs = baseline.scores.get(request, []), other.scores.get(request, [])
+        shared = min(len(ours), len(theirs))
+        agree = np.isclose(ours[:shared], theirs[:shared], rtol=0, atol=tie, equal_nan=True)
+        if agree.all() and len(ours) == len(theirs):
+            continue
+        kind: Kind = "length" if agree.all() else "investigate"
+        if baseline.inputs.get(request) != other.inputs.get(request):
+            kind = "input"
+        position = 1 + (shared if agree.all() else int(agree.argmin()))  # the first has no score
+        yield Difference(side, other.run.id, request, position, None, None, kind, in_prompt=True)

@@ -11,7 +11,6 @@ from stepscope.analysis.comparison.sides import has_outputs
 from stepscope.analysis.results import (
     FIRST_TOKEN,
     KV_ALLOCATED,
-    OUTPUT_TOKENS,
     SPEED,
     STATE,
     TOKENS_PER_STEP,
@@ -124,12 +123,13 @@ def _chain(result: Result, sides: list[Measurement]) -> str:
 
 
 def outputs_sentence(comparison: Comparison) -> str:
-    if OUTPUT_TOKENS not in comparison.measurements:
-        return "No tokens were generated, so there are no outputs to compare."
     if not has_outputs(comparison.sides):
         return "A private record keeps no outputs, so they are not compared."
-    if not comparison.differences:
-        return "Outputs identical."
+    if comparison.identical is None:
+        return "No tokens were generated, so there are no outputs to compare."
+    if comparison.identical:
+        rounding = ", the prompts' scores to within rounding" if comparison.scored else ""
+        return f"Outputs identical{rounding}."
     kinds = Counter(kind for kind, _ in {(d.kind, d.request) for d in comparison.differences})
     requests = format_count(len({d.request for d in comparison.differences}), "request")
     reasons = ", ".join(f"{kinds[kind]:,} {text}" for kind, text in _KINDS.items() if kinds[kind])
