@@ -188,12 +188,14 @@ def test_an_interrupted_sweep_resumes(tiny_model, capsys, monkeypatch):
     assert (status, [len(each["runs"]) for each in document["combinations"]]) == (0, [2, 2])
 
 
-def test_an_experiment_resumes_from_another_folder(tmp_path, monkeypatch):
-    store, workload = open_store(), tmp_path / "prompts.txt"
-    workload.write_text("Hello")
+@pytest.mark.parametrize("setting", ["workload", "model", "draft_model", "medusa_heads", "image"])
+def test_an_experiment_resumes_from_another_folder(tmp_path, monkeypatch, setting):
+    store, file = open_store(), tmp_path / "mine"
+    file.touch()
     monkeypatch.chdir(tmp_path)
-    experiment_id = control.start(store, Plan(base={"workload": workload.name}, vary={}))
+    base = {"workload": "synthetic", setting: file.name}
+    experiment_id = control.start(store, Plan(base=base, vary={}, repeats=1))
     control.cancel(store, experiment_id)
     monkeypatch.chdir(tmp_path.parent)
     control.resume(store, experiment_id)
-    assert {run.config["workload"] for run in store.runs()} == {str(workload)}
+    assert [run.config[setting] in (str(file), [str(file)]) for run in store.runs()] == [True] * 2

@@ -16,7 +16,7 @@ from stepscope_storage.records import NewRun, Priority
 from stepscope_storage.store import Store
 
 MORE_REPEATS = 5
-_FILE_SETTINGS = {"workload", "medusa_heads"}
+_FILE_SETTINGS = {"model", "image", "workload", "draft_model", "medusa_heads"}
 
 
 def static_against_dynamic(settings: dict[str, object]) -> Plan:
@@ -35,7 +35,7 @@ def start(store: Store, plan: Plan, owner: str | None = None) -> str:
         new_run(config)  # text that cannot be stored is refused before anything is
     varied = {name: list(values) for name, values in plan.vary.items()}
     # With their full paths, since the experiment may be resumed from another folder.
-    shared = _FILE_SETTINGS - plan.vary.keys()
+    shared = (_FILE_SETTINGS & plan.base.keys()) - plan.vary.keys()
     files = {name: path for name in shared if (path := getattr(valid[0], name))}
     base = to_jsonable_python(plan.base | files)
     experiment = store.experiments.create(valid[0].name, base, varied, plan.repeats)
