@@ -1,10 +1,15 @@
+import json
+
 import pytest
 from streamlit.testing.v1 import AppTest
 
 from stepscope.config import SOURCES, RunConfig
+from stepscope.models import hub
+from stepscope.models.shape import SHAPES
 from stepscope.setting_groups import ServingSettings
 from stepscope.store import open_store
 from stepscope.ui.conversation import follow_up
+from stepscope.ui.settings_form import fitted_to_model
 from stepscope_storage.rows import RequestRow
 
 
@@ -75,14 +80,25 @@ def test_a_built_in_shape_is_labelled_and_gets_random_weights():
     assert config_in(app).random_weights
 
 
-@pytest.mark.parametrize("model", ["recurrent-mini", "hybrid-mini", "someone/not-here-yet"])
+@pytest.mark.parametrize("model", ["recurrent-mini", "hybrid-mini"])
 @pytest.mark.parametrize("before", [None, RunConfig(prompts="Hi", prefix_cache=True)])
-def test_a_model_that_is_or_may_be_recurrent_gets_no_prefix_cache(model, before):
+def test_a_recurrent_model_gets_no_prefix_cache(model, before):
     app = form(before)
-    choice = labelled(app.selectbox, "Model")
-    choice.options.append(model)
-    choice.set_value(model).run()
+    labelled(app.selectbox, "Model").set_value(model).run()
     assert config_in(app).model == model and not config_in(app).prefix_cache
+
+
+@pytest.mark.parametrize(("shape", "cached"), [("attention-mini", True), ("hybrid-mini", False)])
+def test_a_model_that_is_not_here_yet_gets_the_prefix_cache_if_it_can(
+    monkeypatch, tmp_path, shape, cached
+):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+    monkeypatch.setattr(hub, "fetch_description", lambda model: tmp_path)
+    app = form()
+    choice = labelled(app.selectbox, "Model")
+    choice.options.append("someone/not-here-yet")
+    choice.set_value("someone/not-here-yet").run()
+    assert fitted_to_model(config_in(app)).prefix_cache == cached
 
 
 def test_sharding_drops_the_warm_prefix_and_lists_the_sizes_that_work():

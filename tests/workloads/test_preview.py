@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -7,7 +8,8 @@ from transformers import AutoTokenizer
 from stepscope.analysis.preview_text import amounts, cache_line, smallest_split_line, too_long_line
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.models.hub import fetch_description
+from stepscope.models import hub
+from stepscope.models.shape import SHAPES
 from stepscope.setting_groups import FIRST_RUN_MODEL
 from stepscope.workloads.preview import preview
 from stepscope.workloads.uploads import store_upload
@@ -38,13 +40,20 @@ def test_counts_equal_transformers(tiny_model):
 
 @pytest.mark.hub
 def test_counts_equal_transformers_for_the_first_run_model():
-    assert_counts_as_transformers(fetch_description(FIRST_RUN_MODEL))
+    assert_counts_as_transformers(hub.fetch_description(FIRST_RUN_MODEL))
 
 
 def test_a_model_that_is_not_downloaded_gets_an_estimate():
     seen = previewed(model="nobody/not-here", prompts="x" * 400, raw=True)
     assert (seen.prompt_tokens, seen.exact, seen.fit) == ([100], False, None)
     assert "estimated" in seen.notes[-1]
+
+
+def test_a_model_of_which_only_the_config_was_downloaded_gets_an_estimate(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["attention-mini"]))
+    monkeypatch.setattr(hub, "local_folder", lambda model: tmp_path)
+    seen = previewed(model="nobody/half-here", prompts="x" * 400, raw=True)
+    assert (seen.prompt_tokens, seen.exact, seen.fit.fits) == ([100], False, True)
 
 
 def test_text_for_a_folder_without_a_tokenizer_is_refused_as_in_a_run(tmp_path):

@@ -10,7 +10,7 @@ from stepscope.ui.experiments.break_even import break_even_button
 from stepscope.ui.experiments.form import quick_comparison
 from stepscope.ui.links import open_page
 from stepscope.ui.preview_panel import predict, show_fit, show_preview
-from stepscope.ui.settings_form import run_form
+from stepscope.ui.settings_form import fitted_to_model, run_form
 from stepscope.ui.text import input_errors_shown
 
 ACTIVITY_REFRESH_S = 2
@@ -42,7 +42,7 @@ def new_run_page() -> None:
 def _start_or_predict(config: RunConfig, start: bool, fit_card: DeltaGenerator) -> None:
     preview = predict(config)
     if start:  # even against the prediction, which may rest on estimates: the worker decides
-        open_page("run", id=submit(config))
+        open_page("run", id=submit(fitted_to_model(config)))
     if config.workload:
         show_preview(preview)
     with fit_card:

@@ -1,6 +1,7 @@
 """The settings of a run: model, input and cache in view, and all the others folded away."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, get_args
 
 import streamlit as st
@@ -47,10 +48,19 @@ def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
     values["image"] = choose_images(
         start["image"], f"{key}.image", bool(shape and shape.sees_images)
     )
-    if shape is None and values["model"] != start["model"] and not values["workload"]:
-        suggested |= dict.fromkeys(PREFIX_SETTINGS, False)  # it may turn out to be recurrent
     with st.expander("More settings", icon=":material/tune:"):
         return _other_settings(start | suggested, values, shape, key) | values
+
+
+def fitted_to_model(config: RunConfig) -> RunConfig:
+    """For submitting. The form rules a recurrent model's prefix cache out, but cannot tell that
+    of a hub model whose config is not here yet."""
+    if config.prefix_cache:
+        # If the hub fails, the run meets the same fault and records it.
+        with suppress(InputError), st.spinner("Reading the model's config"):
+            if (shape := find_shape(config, download=True)) and shape.states:
+                return config.changed(**dict.fromkeys(PREFIX_SETTINGS, False))
+    return config
 
 
 def _known_shape(values: dict[str, Any]) -> ModelShape | None:

@@ -99,7 +99,8 @@ def _tokenizer(config: RunConfig, characters: int) -> Tokenizer | None:
     if built_in_config(config):
         return stand_in_tokenizer(config)
     folder = hub.local_folder(config.model)
-    if folder and not hub.has_tokenizer(folder):
+    # The hub's cache may hold a model's config alone. A run would fetch the rest.
+    if folder and hub.is_folder(config.model) and not hub.has_tokenizer(folder):
         return stand_in_tokenizer(config)
     if folder and 0 < characters <= MOST_CHARACTERS_COUNTED:
         return folder_tokenizer(folder)
