@@ -15,12 +15,14 @@ from tempfile import TemporaryDirectory
 
 from sqlalchemy import bindparam, update
 
-from stepscope.analysis.history import find_runs, history_table
-from stepscope.analysis.summary import Summary
+from stepscope.analysis.history import find_runs
+from stepscope.analysis.history_table import history_table
+from stepscope.analysis.results import Summary
 from stepscope.cli import main as command
 from stepscope.config import RunConfig
 from stepscope.store import new_run, open_store
 from stepscope.ui.history.page import USUAL_COLUMNS
+from stepscope_storage.collector import collector_paused
 from stepscope_storage.rows import RunSetup
 from stepscope_storage.schema import runs
 
@@ -54,8 +56,9 @@ def fill_catalog(count: int) -> None:
         )
 
 
+@collector_paused()
 def page_table(**query: object) -> None:
-    history_table(find_runs(open_store().runs(), **query), USUAL_COLUMNS)
+    history_table(find_runs(open_store().runs(with_setups=False), **query), USUAL_COLUMNS)
 
 
 def runs_command(*flags: str) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import Connection, delete, null, select, update
 
 from stepscope_storage.batches import describe
 from stepscope_storage.catalog import open_catalog
@@ -72,10 +72,15 @@ class Store:
         status: Status | None = None,
         experiment_id: str | None = None,
         limit: int | None = None,
+        with_setups: bool = True,
     ) -> list[RunInfo]:
-        """Newest first. Trainings measure no speed, and are not among them."""
+        """Newest first. Trainings measure no speed, and are not among them.
+
+        The setups take a third of the time of a long listing.
+        """
         self.fail_orphans()
-        query = select(runs).order_by(runs.c.created_at.desc(), INSERTION_ORDER.desc())
+        columns = (each if with_setups or each is not runs.c.setup else null() for each in runs.c)
+        query = select(*columns).order_by(runs.c.created_at.desc(), INSERTION_ORDER.desc())
         query = query.where(runs.c.id.not_in(select(trainings.c.id)))
         if status is not None:
             query = query.where(runs.c.status == status)

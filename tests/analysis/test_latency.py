@@ -10,7 +10,7 @@ from stepscope.analysis.latency import (
     percentiles,
     request_latencies,
 )
-from stepscope.analysis.summary import Summary
+from stepscope.analysis.results import Summary
 from stepscope.store import open_store
 from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, StepRecord, TokenRow
 

@@ -1,11 +1,15 @@
 import io
 import json
 import shlex
+import subprocess
+import sys
 
 import pytest
 
-from recorded_runs import record_run
-from stepscope.analysis.history import FIELDS, find_runs, history_table
+from recorded_runs import record, record_run
+from stepscope.analysis.history import FIELDS, find_runs
+from stepscope.analysis.history_table import history_table, meaning_of
+from stepscope.analysis.results import Summary
 from stepscope.analysis.tables import encode_table
 from stepscope.cli import main
 from stepscope.config import RunConfig
@@ -70,6 +74,10 @@ def test_every_field_can_be_a_column(runs):
     assert history_table([], list(FIELDS)).empty
 
 
+def test_every_result_has_a_meaning():
+    assert all(map(meaning_of, vars(Summary())))
+
+
 @pytest.mark.parametrize(
     ("condition", "message"),
     [
@@ -98,6 +106,11 @@ def test_the_list_tells_of_each_run_what_show_tells(runs, capsys):
         main(["show", listed["id"], "--json"])
         shown = json.loads(capsys.readouterr().out)
         assert listed | {"requests": shown["requests"]} == shown
+
+
+def test_listing_loads_no_pandas(runs):
+    script = "import sys, stepscope.cli as c; c.main(['runs']); assert 'pandas' not in sys.modules"
+    assert "waiting" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
 def test_labels_change_from_the_command_line():
@@ -132,3 +145,12 @@ def test_again_repeats_a_run_with_changes_and_gives_its_command(tiny_model, caps
     assert second["config"] == first["config"] | {"kv_tokens": 128, "kv_memory": None, "tag": []}
     command = shlex.split(printed("again", second["id"], "--command"))
     assert json.loads(printed(*command[1:], "--json"))["config"] == second["config"]
+
+
+@pytest.mark.parametrize("setting", ["image", "workload"])
+def test_again_names_the_files_that_no_record_holds(setting, tmp_path, capsys):
+    run_id = record(lambda sink: None, **{setting: tmp_path / "elsewhere"})
+    assert main(["again", run_id, "--command"]) == 0
+    assert main(["again", run_id]) == 2
+    assert f"lacks {tmp_path / 'elsewhere'}. A run's record" in capsys.readouterr().err
+    assert len(open_store().runs()) == 1

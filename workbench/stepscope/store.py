@@ -5,10 +5,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from stepscope.analysis.summary import summarize
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope_storage.home import default_home
+from stepscope_storage.reader import RunReader
 from stepscope_storage.records import NewRun, RunInfo
 from stepscope_storage.store import Store
 
@@ -20,7 +20,13 @@ def open_store() -> Store:
 
 @cache
 def _store_at(home: Path) -> Store:
-    return Store(home, lambda run, reader: asdict(summarize(run, reader)))
+    return Store(home, _summarize)
+
+
+def _summarize(run: RunInfo, reader: RunReader) -> dict[str, Any]:
+    from stepscope.analysis.summary import summarize  # brings pandas, which a listing does without
+
+    return asdict(summarize(run, reader))
 
 
 def new_run(config: RunConfig) -> NewRun:

@@ -8,13 +8,10 @@ from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
-import pandas as pd
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
-from stepscope.analysis.naming import run_title
-from stepscope.analysis.results import RESULTS
-from stepscope.analysis.summary import Summary
+from stepscope.analysis.results import Summary
 from stepscope.errors import InputError
 from stepscope_storage.records import RunInfo
 
@@ -41,6 +38,7 @@ FIELDS: dict[str, Reader] = {
     "requests": _result("requests"),  # their count is of more use than the setting of this name
 }
 
+_NUMBER = int | float
 _ORDERS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(!=|>=|<=|=|>|<|~)\s*(.*?)\s*", re.DOTALL)
 _WORDS = {"on": True, "true": True, "off": False, "false": False, "default": None, "none": None}
@@ -64,30 +62,10 @@ def find_runs(
     found = list(runs)
     for test in tests:
         found = list(filter(test, found))
-    return _sorted(found, _field(sort), descending)
+    return _sorted(found, field_reader(sort), descending)
 
 
-def history_table(runs: Sequence[RunInfo], names: Sequence[str]) -> pd.DataFrame:
-    """A row for each run: its title, then the named fields, with results in readable units."""
-    results = {result.key: result for result in RESULTS}
-    columns: dict[str, Any] = {"run": list(map(run_title, runs))}
-    for name in names:
-        values = list(map(_field(name), runs))
-        if name in results:
-            title, size = results[name].axis(max(filter(None, values), default=0))
-            columns[title] = pd.Series(values, dtype=float) / size
-        elif name == "created":
-            columns[name] = pd.to_datetime(values, unit="s", utc=True).round("s")
-        else:
-            columns[name] = pd.Series(list(map(_cell, values))).convert_dtypes()
-    return pd.DataFrame(columns)
-
-
-def _cell(value: Any) -> Any:
-    return ", ".join(map(str, value)) if isinstance(value, list) else value
-
-
-def _field(name: str) -> Reader:
+def field_reader(name: str) -> Reader:
     try:
         return FIELDS[name.replace("-", "_")]
     except KeyError:
@@ -117,7 +95,7 @@ def _condition(text: str) -> Callable[[RunInfo], bool]:
             "model~llama or output_tokens_per_s>50."
         )
     name, sign, wanted = match.groups()
-    read = _field(name)
+    read = field_reader(name)
     test = _test(sign.removeprefix("!"), wanted)
 
     def holds(run: RunInfo) -> bool:
@@ -140,7 +118,7 @@ def _test(sign: str, wanted: str) -> Callable[[Any], bool]:
             f"{sign} needs a number or a date, such as 1500, 2GiB or 2026-03-01, "
             f"and {wanted!r} is neither."
         )
-    return lambda value: isinstance(value, int | float) and _ORDERS[sign](value, number)
+    return lambda value: isinstance(value, _NUMBER) and _ORDERS[sign](value, number)
 
 
 def _number(text: str) -> float | None:
@@ -158,11 +136,14 @@ def _number(text: str) -> float | None:
 
 def _sorted(runs: list[RunInfo], read: Reader, descending: bool) -> list[RunInfo]:
     """Runs that lack the value come last, in either direction."""
+    values = list(map(read, runs))
+    lacking = [run for run, value in zip(runs, values, strict=True) if value is None]
+    having = [
+        (_order(value), run) for run, value in zip(runs, values, strict=True) if value is not None
+    ]
+    having.sort(key=operator.itemgetter(0), reverse=descending)
+    return [run for _, run in having] + lacking
 
-    def order(run: RunInfo) -> tuple[float, str]:
-        value = read(run)
-        return (value, "") if isinstance(value, int | float) else (0, str(value).casefold())
 
-    lacking = [run for run in runs if read(run) is None]
-    having = [run for run in runs if read(run) is not None]
-    return sorted(having, key=order, reverse=descending) + lacking
+def _order(value: Any) -> tuple[float, str]:
+    return (value, "") if isinstance(value, _NUMBER) else (0, str(value).casefold())

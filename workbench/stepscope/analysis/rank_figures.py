@@ -8,9 +8,9 @@ from stepscope.analysis.ranks import TIMES
 from stepscope.analysis.results import Result
 
 MEASURES = (
-    Result("busy_ms", "Not idle", "ms"),
-    *(Result(name, title, "ms") for name, title in TIMES.items()),
-    Result("memory_bytes", "Memory", "bytes"),
+    Result("busy_ms", "Not idle", "ms", "A rank's compute and communication together."),
+    *TIMES,
+    Result("memory_bytes", "Memory", "bytes", "Measured on its GPU; on a CPU, its process's."),
 )
 _COLOURS = (figures.BLUE, figures.GREEN, figures.translucent(figures.GREY, 0.35))
 _MOST_NAMED_RANKS = 16
@@ -22,13 +22,13 @@ def times_figure(times: pd.DataFrame) -> Spec:
         {
             "type": "bar",
             "orientation": "h",
-            "name": title,
+            "name": time.title,
             "y": times.index.tolist(),
-            "x": times[name].tolist(),
+            "x": times[time.key].tolist(),
             "marker": {"color": colour},
-            "hovertemplate": f"Rank %{{y}}, {title.lower()}: %{{x:.3~r}} ms<extra></extra>",
+            "hovertemplate": f"Rank %{{y}}, {time.title.lower()}: %{{x:.3~r}} ms<extra></extra>",
         }
-        for (name, title), colour in zip(TIMES.items(), _COLOURS, strict=True)
+        for time, colour in zip(TIMES, _COLOURS, strict=True)
     ]
     ticks = {"dtick": 1} if len(times) <= _MOST_NAMED_RANKS else {}
     layout = base_layout(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from stepscope.analysis.results import Result
 from stepscope.analysis.series import evenly
 from stepscope.analysis.units import format_bytes, format_ms
 from stepscope.config import RunConfig
@@ -12,7 +13,23 @@ from stepscope.models.share import Share
 from stepscope_storage.reader import RunReader
 from stepscope_storage.rows import RunSetup, StepRow
 
-TIMES = {"compute_ms": "Compute", "communication_ms": "Communication", "idle_ms": "Idle"}
+TIMES = (
+    Result("compute_ms", "Compute", "ms", "A rank's time in its own layers."),
+    Result(
+        "communication_ms",
+        "Communication",
+        "ms",
+        "In collectives and sends, with the wait for the slowest rank.",
+    ),
+    Result(
+        "idle_ms",
+        "Idle",
+        "ms",
+        "The rest of the device time: waiting for other stages, and for rank 0 to give its orders "
+        "and to sample.",
+    ),
+)
+TIME_COLUMNS = [time.key for time in TIMES]
 MOST_SAMPLED_STEPS = 1000
 MOST_SAMPLED_ROWS = 16_000
 
@@ -41,7 +58,7 @@ def sampled_rank_steps(reader: RunReader, ranks: int) -> pd.DataFrame:
 def mean_times(rows: pd.DataFrame) -> pd.DataFrame:
     """By rank, each of TIMES in the mean step. Profiled steps count only if there is no other."""
     calm = rows if rows["profiled"].all() else rows[~rows["profiled"]]
-    return calm.groupby("rank")[list(TIMES)].mean()
+    return calm.groupby("rank")[TIME_COLUMNS].mean()
 
 
 def time_shares(rows: pd.DataFrame) -> TimeShares | None:
@@ -73,11 +90,11 @@ def ranks_table(
     token_bytes = setup.kv_bytes_per_token / len(setup.rank_devices)
     allocated, pool = row.kv_allocated_tokens * token_bytes, row.kv_capacity_tokens * token_bytes
     table = [["Rank", "Holds", "Weights", "KV allocated", "KV pool", "Memory", "Free"]]
-    table[0] += TIMES.values()
+    table[0] += (time.title for time in TIMES)
     for each in rank_steps(reader, [row.step]).to_dict("records"):
         rank, measured = each["rank"], (each["memory_bytes"], each["memory_free_bytes"])
         sizes = map(format_bytes, (setup.rank_weight_bytes[rank], allocated, pool, *measured))
-        times = (format_ms(each[name]) for name in TIMES)
+        times = (format_ms(each[name]) for name in TIME_COLUMNS)
         table.append(
             [f"{rank} · {setup.rank_devices[rank]}", rank_role(config, rank), *sizes, *times]
         )

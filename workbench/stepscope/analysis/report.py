@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from stepscope.analysis.latency import request_latencies
-from stepscope.analysis.summary import Summary, summary_of
+from stepscope.analysis.results import Summary
+from stepscope.analysis.summary import summary_of
 from stepscope.config import RunConfig
 from stepscope.store import known_config
 from stepscope_storage.reader import RunReader

@@ -1,8 +1,8 @@
-"""The figures in a run's summary that history, comparisons and experiments show."""
+"""The figures in a run's summary: what each means, and how those most often shown are titled."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
 
 from stepscope.analysis.units import byte_unit, format_bytes, format_ms, format_number, format_share
 from stepscope_storage.records import RunInfo
@@ -16,10 +16,108 @@ _FORMATS: dict[str, Callable[[float | None], str]] = {
 
 
 @dataclass(frozen=True)
+class Summary:
+    """None stands for a figure that the run did not get far enough to have, or has no use for."""
+
+    steps: int = 0
+    duration_s: float = 0.0
+    requests: int = 0
+    rejected_requests: int = 0
+    clipped_requests: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    output_tokens_per_s: float | None = None
+    tokens_per_step: float | None = 1.0
+    """None for speculation on random weights, where acceptance means nothing."""
+    kv_bytes_per_token: int | None = None
+    prefix_hit_tokens: int = 0
+    evictions: int = 0
+    recomputed_tokens: int = 0
+    ttft_p50_ms: float | None = None
+    ttft_p90_ms: float | None = None
+    ttft_p99_ms: float | None = None
+    tpot_p50_ms: float | None = None
+    tpot_p90_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    e2e_p50_ms: float | None = None
+    e2e_p90_ms: float | None = None
+    e2e_p99_ms: float | None = None
+    peak_kv_allocated_bytes: int | None = None
+    peak_kv_filled_bytes: int | None = None
+    kv_capacity_bytes: int | None = None
+    peak_state_bytes: int | None = None
+    state_capacity_bytes: int | None = None
+    peak_memory_bytes: int | None = None
+    images: int | None = None
+    image_tokens: int | None = None
+    image_encoder_ms: float | None = None
+    communication_share: float | None = None
+    rank_idle_share: float | None = None
+    profiled_steps: int = 0
+    recorder_wait_ms: float = 0.0
+    load_s: float | None = None
+    warmup_s: float | None = None
+
+    @classmethod
+    def stored(cls, values: dict[str, Any]) -> Self:
+        """From the catalog, where another version may have kept more figures or fewer."""
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+
+_LATENCIES = {
+    "ttft": "From a request's arrival to its first token, queueing included",
+    "tpot": "The mean gap between an answer's tokens",
+    "e2e": "From a request's arrival to its last token",
+}
+_PERCENTILES = {"p50": "median", "p90": "90th percentile", "p99": "99th percentile"}
+MEANINGS = {
+    "steps": "Forward passes, each for all the requests in the batch.",
+    "duration_s": "From the end of warm-up to the last step.",
+    "requests": "All that arrived, rejected ones included.",
+    "rejected_requests": "Those that could never fit.",
+    "clipped_requests": "Those that were shortened to fit.",
+    "prompt_tokens": "Of the requests that were admitted.",
+    "output_tokens": "Generated for all requests together.",
+    "output_tokens_per_s": "Of all requests together, from the end of warm-up, prefill included.",
+    "tokens_per_step": "What a request gets from a decode step: 1 and its accepted drafts.",
+    "kv_bytes_per_token": "The keys and values of one token, in all layers.",
+    "prefix_hit_tokens": "Prompt tokens found in the prefix cache at a request's first admission.",
+    "evictions": "How often a request lost its blocks to make room.",
+    "recomputed_tokens": "Tokens computed again, after an eviction or for want of a cache.",
+    **{
+        f"{metric}_{rank}_ms": f"{meaning}: the {percentile} over the requests."
+        for metric, meaning in _LATENCIES.items()
+        for rank, percentile in _PERCENTILES.items()
+    },
+    "peak_kv_allocated_bytes": "The most cache memory that requests held, filled or not.",
+    "peak_kv_filled_bytes": "The most cache memory that requests had really written.",
+    "kv_capacity_bytes": "The whole KV cache.",
+    "peak_state_bytes": "The most recurrent state that requests held.",
+    "state_capacity_bytes": "All slots of recurrent state.",
+    "peak_memory_bytes": "The most measured on the GPU; on a CPU, in the whole process.",
+    "images": "Distinct ones. Each is encoded once, however many prompts show it.",
+    "image_tokens": "The tokens that the distinct images became.",
+    "image_encoder_ms": "The vision tower's time for all images.",
+    "communication_share": "Of all ranks' time: in collectives and sends.",
+    "rank_idle_share": "Of all ranks' time: waiting for other stages, or for rank 0.",
+    "profiled_steps": "They are left out of the rate and the percentiles.",
+    "recorder_wait_ms": "How long the loop waited for a recorder that had fallen behind.",
+    "load_s": "Reading the model and the workload, before the run's clock starts.",
+    "warmup_s": "Compiling kernels and capturing graphs, before the run's clock starts.",
+}
+
+
+@dataclass(frozen=True)
 class Result:
     key: str
     title: str
     unit: Literal["ms", "bytes", "%", ""] = ""
+    own_meaning: str = ""
+    """For a figure that is not the summary's."""
+
+    @property
+    def meaning(self) -> str:
+        return self.own_meaning or MEANINGS[self.key]
 
     def format(self, value: float | None) -> str:
         return _FORMATS[self.unit](value)

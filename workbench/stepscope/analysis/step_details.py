@@ -16,6 +16,7 @@ _ENDINGS = {
     "length": "finished at its token limit",
     "rejected": "rejected",
     "cancelled": "cancelled",
+    "failed": "failed",
 }
 
 

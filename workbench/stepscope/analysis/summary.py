@@ -1,7 +1,7 @@
-"""A run in a few figures. They are stored as it ends, so that history need not open its file."""
+"""Working out a run's summary. It is stored as the run ends, so that history opens no file."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 from sqlalchemy import select
@@ -13,6 +13,7 @@ from stepscope.analysis.latency import (
     without_profiling,
 )
 from stepscope.analysis.ranks import sampled_rank_steps, time_shares
+from stepscope.analysis.results import Summary
 from stepscope.analysis.speculation import withholds_acceptance
 from stepscope_storage import schema
 from stepscope_storage.reader import RunReader
@@ -32,62 +33,6 @@ _MEASURES = (
     "state_slots_used",
     "memory_bytes",
 )
-
-
-@dataclass(frozen=True)
-class Summary:
-    """None stands for a figure that the run did not get far enough to have, or has no use for."""
-
-    steps: int = 0
-    duration_s: float = 0.0
-    """From the end of warm-up to the last step."""
-    requests: int = 0
-    rejected_requests: int = 0
-    clipped_requests: int = 0
-    prompt_tokens: int = 0
-    """Of the requests that were admitted."""
-    output_tokens: int = 0
-    output_tokens_per_s: float | None = None
-    tokens_per_step: float | None = 1.0
-    """None for speculation on random weights, where acceptance means nothing."""
-    kv_bytes_per_token: int | None = None
-    prefix_hit_tokens: int = 0
-    """Found at each request's first admission; not its own blocks, found again after eviction."""
-    evictions: int = 0
-    recomputed_tokens: int = 0
-    ttft_p50_ms: float | None = None
-    ttft_p90_ms: float | None = None
-    ttft_p99_ms: float | None = None
-    tpot_p50_ms: float | None = None
-    tpot_p90_ms: float | None = None
-    tpot_p99_ms: float | None = None
-    e2e_p50_ms: float | None = None
-    e2e_p90_ms: float | None = None
-    e2e_p99_ms: float | None = None
-    peak_kv_allocated_bytes: int | None = None
-    peak_kv_filled_bytes: int | None = None
-    kv_capacity_bytes: int | None = None
-    peak_state_bytes: int | None = None
-    state_capacity_bytes: int | None = None
-    peak_memory_bytes: int | None = None
-    images: int | None = None
-    """Distinct ones. Each is encoded once, however many prompts show it."""
-    image_tokens: int | None = None
-    image_encoder_ms: float | None = None
-    communication_share: float | None = None
-    rank_idle_share: float | None = None
-    """Like `communication_share`, of all ranks' time in the steps."""
-    profiled_steps: int = 0
-    """They are left out of the rate and the percentiles."""
-    recorder_wait_ms: float = 0.0
-    """How long the loop waited for a recorder that had fallen behind."""
-    load_s: float | None = None
-    warmup_s: float | None = None
-
-    @classmethod
-    def stored(cls, values: dict[str, Any]) -> Self:
-        """From the catalog, where another version may have kept more figures or fewer."""
-        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
 
 def summary_of(run: RunInfo, reader: RunReader) -> Summary:

@@ -12,7 +12,7 @@ from stepscope.analysis.causes import step_causes
 from stepscope.analysis.experts import experts_table
 from stepscope.analysis.latency import request_latencies
 from stepscope.analysis.megatron import megatron_table
-from stepscope.analysis.ranks import TIMES, rank_steps
+from stepscope.analysis.ranks import TIME_COLUMNS, rank_steps
 from stepscope.analysis.report import RequestReport, request_reports
 from stepscope.errors import InputError
 from stepscope_storage.reader import RunReader
@@ -44,7 +44,7 @@ def _megatron(run: RunInfo, reader: RunReader) -> pd.DataFrame:
 
 
 def _ranks(run: RunInfo, reader: RunReader) -> pd.DataFrame:
-    return rank_steps(reader)[["step", "rank", *TIMES, "memory_bytes", "memory_free_bytes"]]
+    return rank_steps(reader)[["step", "rank", *TIME_COLUMNS, "memory_bytes", "memory_free_bytes"]]
 
 
 def _json(value: Any) -> bytes:

@@ -2,15 +2,13 @@
 
 import argparse
 import time
-from dataclasses import fields
 from datetime import UTC, datetime
 from typing import Any
 
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
 from stepscope.analysis.history import find_runs
 from stepscope.analysis.naming import model_label, run_title
-from stepscope.analysis.report import RunOverview
-from stepscope.analysis.summary import Summary, summarize
+from stepscope.analysis.results import Summary
 from stepscope.analysis.units import format_number
 from stepscope.cli.output import DONE, one_line, print_json, print_table
 from stepscope.errors import InputError
@@ -20,7 +18,6 @@ from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
 TITLE_WIDTH = 40
-_OVERVIEW_FIELDS = [field.name for field in fields(RunOverview)]
 _NO_RESULTS = vars(Summary())
 
 
@@ -29,9 +26,9 @@ def execute(args: argparse.Namespace) -> int:
     if args.limit is not None and args.limit < 1:
         raise InputError(f"limit cannot be {args.limit}. Give 1 or more.")
     store = open_store()
-    chosen = [run for run in store.runs(status=args.status) if args.tag in (None, *run.tags)]
+    every = store.runs(status=args.status, with_setups=args.json)
     chosen = find_runs(
-        chosen,
+        (run for run in every if args.tag in (None, *run.tags)),
         search=args.search,
         conditions=args.where,
         sort=args.sort,
@@ -66,15 +63,24 @@ def _row(store: Store, run: RunInfo) -> tuple[str, ...]:
 
 def _document(store: Store, run: RunInfo) -> dict[str, Any]:
     """As `run_overview` gives it, but from the stored JSON: to validate it all would be slow."""
-    return {name: getattr(run, name) for name in _OVERVIEW_FIELDS} | {
+    return {
+        "id": run.id,
+        "status": run.status,
+        "error": run.error,
+        "name": run.name,
+        "notes": run.notes,
+        "tags": run.tags,
         "created_at": datetime.fromtimestamp(run.created_at, UTC),
         "config": SETTING_DEFAULTS | run.config | {"name": run.name, "tag": run.tags},
+        "environment": run.environment,
         "setup": run.setup and vars(run.setup),
-        "summary": _summary(store, run),
+        "summary": _NO_RESULTS | _summary(store, run),
     }
 
 
 def _summary(store: Store, run: RunInfo) -> dict[str, Any]:
     if run.status == "running":
-        return vars(summarize(run, store.reader(run.id)))
-    return _NO_RESULTS | (run.summary or {})
+        from stepscope.analysis.summary import summarize  # brings pandas, which is slow to load
+
+        return vars(summarize(store.run(run.id), store.reader(run.id)))
+    return run.summary or _NO_RESULTS

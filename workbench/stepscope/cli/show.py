@@ -7,8 +7,8 @@ from statistics import fmean
 from stepscope.analysis.naming import model_label, path_note
 from stepscope.analysis.ranks import split_label
 from stepscope.analysis.report import RequestReport, RunOverview, RunReport, run_report
+from stepscope.analysis.results import Summary
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD
-from stepscope.analysis.summary import Summary
 from stepscope.analysis.units import (
     format_bytes,
     format_count,

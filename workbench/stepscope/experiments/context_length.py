@@ -20,9 +20,14 @@ ANSWER_TOKENS = 32
 REPEATS = 3
 
 MEASURES = (
-    Result("memory_bytes", "KV cache and state", "bytes"),
-    Result("step_ms", "Decode step", "ms"),
-    Result("first_token_ms", "First token", "ms"),
+    Result(
+        "memory_bytes",
+        "KV cache and state",
+        "bytes",
+        "The request's filled KV cache and its recurrent state, as the answer ends.",
+    ),
+    Result("step_ms", "Decode step", "ms", "The mean time for one token of the answer."),
+    Result("first_token_ms", "First token", "ms", "The prefill of the whole context."),
 )
 
 

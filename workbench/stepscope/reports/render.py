@@ -29,7 +29,8 @@ MOST_REQUESTS = 100
 
 def run_html(store: Store, run_id: str) -> str:
     run, reader = store.run(run_id), store.reader(run_id)
-    results = [[each.title, each.format(value)] for each in RESULTS for value in each.values([run])]
+    figures = {each: each.format(value) for each in RESULTS for value in each.values([run])}
+    sides = [Side(run.id, run.id, (run,))]
     return _render(
         "run.html",
         title=run.name or f"Run {run.id}",
@@ -39,10 +40,12 @@ def run_html(store: Store, run_id: str) -> str:
         ranks=_ranks(run, reader),
         experts=_experts(run, reader),
         command=command_line(config_of(run)),
-        results=[["Result", "Value"], *results],
+        figures=figures,
+        results=[["Result", "Value"], *([each.title, text] for each, text in figures.items())],
         settings=_facts("Setting", changed_settings(run)),
         environment=_facts("Environment", run.environment),
-        curves=charts.curve_figures(store, [Side(run.id, run.id, (run,))], "step"),
+        measures=charts.curves_of(sides),
+        curves=charts.curve_figures(store, sides, "step"),
         block_map=charts.block_map_of(store, run, None),
         request_count=reader.request_count(),
         requests=[(row, reader.text(row.request)) for row in reader.requests(0, MOST_REQUESTS)],
@@ -66,6 +69,7 @@ def comparison_html(store: Store, comparison: Comparison) -> str:
             for result in HEADLINE_RESULTS
             if result in comparison.measurements
         ],
+        measures=charts.curves_of(sides),
         curves={axis: charts.curve_figures(store, sides, axis) for axis in ("step", "time_s")},
         block_maps=[(side, charts.block_map_of(store, side.first, None)) for side in sides],
         request_count=len(requests),

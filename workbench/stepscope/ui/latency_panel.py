@@ -25,6 +25,10 @@ METRICS = {
     "tpot_ms": ("Per token", "TPOT: the mean gap between an answer's tokens.", figures.DECODE),
     "e2e_ms": ("Total", "E2E: from arrival to the last token.", figures.VIOLET),
 }
+ABOUT_SPREAD = (
+    "Over the requests: 90% of them took at most p90, and 99% at most p99. The curve is the share "
+    "that took at most each time. Profiled steps are left out."
+)
 MOST_POINTS = 400
 
 
@@ -42,7 +46,7 @@ def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | N
     """Returns the user's limit."""
     title, meaning, colour = METRICS[metric]
     st.subheader(title, anchor=False)
-    st.caption(meaning)
+    st.caption(meaning, help=ABOUT_SPREAD)
     shown = st.container()
     limit = st.number_input(
         f"{title} limit, ms",
@@ -99,16 +103,19 @@ def _goodput(view: RunView, latencies: pd.DataFrame, limits: LatencyLimits) -> N
         Readout(
             "Goodput",
             f"{format_number(good.requests_per_s)} requests/s",
+            "Requests that completed within every limit, over the run's duration.",
             detail="completed within every limit above",
         ),
         Readout(
             "Within the limits",
             format_share(good.requests / ended if ended else None),
+            "Of the requests that have ended. A rejected or cancelled one meets no limit.",
             detail=f"{good.requests:,} of {format_count(ended, 'ended request')}",
         ),
         Readout(
             "Request throughput",
             f"{format_number(completed.requests_per_s)} requests/s",
+            "All requests that completed, over the run's duration.",
             detail="completed, however slowly",
         ),
     ]

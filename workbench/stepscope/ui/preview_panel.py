@@ -28,6 +28,11 @@ HEIGHT = 215
 MOST_BARS = 40
 # Free memory changes all the time; reading a large file again for each change would be slow.
 FRESH_FOR_S = 60
+ABOUT_AMOUNTS = {
+    "KV cache": "The pool of keys and values that the run would set aside, used or not.",
+    "Recurrent state": "A slot of fixed size for each request that the batch can hold.",
+    "Weights": "The model's parameters, in the run's number format.",
+}
 
 
 def predict(config: RunConfig) -> Preview:
@@ -68,7 +73,7 @@ def show_fit(preview: Preview) -> None:
         return
     with st.container(horizontal=True, gap="medium"):
         for name, amount in amounts(fit).items():
-            st.metric(name, amount, width="content")
+            st.metric(name, amount, help=ABOUT_AMOUNTS[name.partition(",")[0]], width="content")
     st.caption(literal(cache_line(fit)))
     if fit.problem:
         show_error(fit.problem)
@@ -81,12 +86,12 @@ def show_fit(preview: Preview) -> None:
         st.caption("\n".join([smallest_splits_title(fit), *items]))
 
 
-def show_preview(preview: Preview, key: str = "preview") -> None:
+def show_preview(preview: Preview) -> None:
     with st.container(border=True):
         st.markdown(f"**{literal(headline(preview))}**")
         lengths, first = st.columns([2, 3])
         with lengths:
-            chart(_lengths_figure(preview), key=f"{key}_lengths")
+            chart(_lengths_figure(preview), key="preview_lengths")
         first.dataframe(_first_requests(preview), hide_index=True, placeholder="")
         if preview.notes:
             st.caption(literal(" ".join(preview.notes)))
@@ -117,5 +122,5 @@ def _lengths_figure(preview: Preview) -> go.Figure:
 
 def _first_requests(preview: Preview) -> pd.DataFrame:
     table = pd.DataFrame(preview.first).round(2).dropna(axis="columns", how="all")
-    titles = ("Request", "Arrives, s", "Prompt", "Answer", "Text")
+    titles = ("Request", "Arrives, s", "Prompt tokens", "Answer tokens", "Text")
     return table.rename(columns=dict(zip(preview.first[0]._fields, titles, strict=True)))

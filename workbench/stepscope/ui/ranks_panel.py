@@ -5,6 +5,7 @@ import streamlit as st
 
 from stepscope.analysis.rank_figures import MEASURES, by_step_figure, times_figure
 from stepscope.analysis.ranks import (
+    TIMES,
     mean_times,
     rank_steps,
     ranks_table,
@@ -12,6 +13,7 @@ from stepscope.analysis.ranks import (
     split_label,
     time_shares,
 )
+from stepscope.analysis.results import Result
 from stepscope.analysis.units import format_ms, format_share
 from stepscope.ui.chart import chart
 from stepscope.ui.readouts import Readout, readout_row, readout_table
@@ -48,19 +50,21 @@ def _shares(view: RunView, sample: pd.DataFrame) -> None:
     readouts = [
         Readout("Ranks", ranks, "Each holds a share of the model.", split_label(view.config))
     ]
-    meanings = {
-        "Compute": "The share of the ranks' time spent in their own layers.",
-        "Communication": "In collectives and sends, with the wait for the slowest rank.",
-        "Pipeline idle" if view.config.pp > 1 else "Idle": "The rest of the device time: "
-        "waiting for other stages, and for rank 0 to give its orders and to sample.",
-    }
     if shares := time_shares(sample):
-        times = mean_times(sample).mean()
         readouts += [
-            Readout(label, format_share(share), meaning, f"{format_ms(ms)} a rank and step")
-            for (label, meaning), share, ms in zip(meanings.items(), shares, times, strict=True)
+            Readout(
+                _label(view, time),
+                format_share(share),
+                time.meaning,
+                f"{format_ms(ms)} a rank and step",
+            )
+            for time, share, ms in zip(TIMES, shares, mean_times(sample).mean(), strict=True)
         ]
     readout_row(readouts, key="rank-shares")
+
+
+def _label(view: RunView, time: Result) -> str:
+    return "Pipeline idle" if time.key == "idle_ms" and view.config.pp > 1 else time.title
 
 
 def _by_step(view: RunView, sample: pd.DataFrame) -> None:
@@ -78,5 +82,6 @@ def _by_step(view: RunView, sample: pd.DataFrame) -> None:
     measure = by_title[title]
     key = f"ranks-by-step-{view.run.id}-{measure.key}"
     chart(by_step_figure(sample, measure), key=key, marks_step=True, lazy=True)
+    st.caption(measure.meaning)
     if (stride := sample["step"].diff().max()) > 1:
         st.caption(f"The shares, the mean step and these lines rest on one step in {stride:,.0f}.")

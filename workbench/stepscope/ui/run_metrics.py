@@ -4,7 +4,8 @@ import time
 
 import streamlit as st
 
-from stepscope.analysis.summary import Summary, summary_of
+from stepscope.analysis.results import Summary
+from stepscope.analysis.summary import summary_of
 from stepscope.analysis.units import (
     format_bytes,
     format_count,

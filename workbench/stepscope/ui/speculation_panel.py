@@ -41,6 +41,8 @@ many is a success.
 - **Of those that got there**: the same, among the trees whose path got to the depth before and had
   a draft to go on with.
 """
+ABOUT_TOKENS = "A step gives a request its accepted drafts, and one token of the model's own."
+ABOUT_TIME = "The forward pass verifies the drafts. The rest is the host's, such as scheduling."
 ABOUT_WINDOW = (
     " Lookahead also feeds a window of nodes that search for later guesses. They count as drafts,"
     " though few are accepted."
@@ -75,7 +77,10 @@ def _figures(view: RunView, decoding: pd.DataFrame) -> None:
             "What a request gets from a decode step, on average: 1 and its accepted drafts. "
             "Steps without drafts count too.",
         ),
-        "Drafts per request": (format_number(drafts.median()), median),
+        "Drafts per request": (
+            format_number(drafts.median()),
+            f"The tokens in a request's tree, without its root. {median}",
+        ),
         "Drafting": (format_ms(verifying["draft_ms"].median()), f"The drafter's time. {median}"),
         "Verification": (
             format_ms(verifying["device_ms"].median()),
@@ -170,13 +175,17 @@ def _charts(view: RunView, sample: range, decoding: pd.DataFrame) -> None:
     reader, points = view.reader, speculation.averaged(decoding, MOST_POINTS)
     switched = view.config.auto_speculate
     stretches = speculation.speculating_stretches(reader, 0, view.steps) if switched else []
-    charts: dict[str, tuple[str, go.Figure, str | None]] = {}
+    charts: dict[str, tuple[str, go.Figure, str]] = {}
     if not withholds_acceptance(view.run):
         acceptance = speculation.acceptance_by_depth(reader, sample)
         if not acceptance.empty:
             charts["depth"] = "Acceptance by depth", depth_figure(acceptance), ABOUT_DEPTH
-        charts["tokens"] = "Tokens per step and request", tokens_figure(points, stretches), None
-    charts["time"] = "Step time, ms", time_figure(points, stretches), None
+        charts["tokens"] = (
+            "Tokens per step and request",
+            tokens_figure(points, stretches),
+            ABOUT_TOKENS,
+        )
+    charts["time"] = "Step time, ms", time_figure(points, stretches), ABOUT_TIME
     for column, (name, (title, figure, about)) in zip(
         st.columns(len(charts), gap="medium"), charts.items(), strict=True
     ):

@@ -17,6 +17,14 @@ from stepscope.ui.run_view import RunView
 
 MOST_ROWS = 2000
 MOST_TOLD_PHASES = 30
+ABOUT_PHASES = """\
+- **queued**: from its arrival until it is admitted.
+- **prefill**: from then until its first token.
+- **decode**: from its first token to its last.
+- **paused**: it keeps its blocks, and waits for one more.
+- **evicted**: it lost its blocks, and waits to be admitted again.
+- **recompute**: from that admission until its next token.
+"""
 
 
 def timeline_panel(view: RunView) -> None:
@@ -27,7 +35,10 @@ def timeline_panel(view: RunView) -> None:
     chosen = f"chosen-request-{run_id}"
     if click := chart(timeline_figure(phases), key=f"timeline-{run_id}-{first}", clicks=True):
         st.session_state[chosen] = int(click.y)
-    st.caption("Click a request to see why it waited. Drag to zoom; double-click to see all.")
+    st.caption(
+        "Click a request to see why it waited. Drag to zoom; double-click to see all.",
+        help=ABOUT_PHASES,
+    )
     if story := [phase for phase in phases if phase.request == st.session_state.get(chosen)]:
         _tell(view, story)
 
@@ -35,9 +46,11 @@ def timeline_panel(view: RunView) -> None:
     with queues:
         st.subheader("Queue lengths", anchor=False)
         chart(queues_figure(step_series(reader, list(QUEUES))), key=f"queues-{run_id}")
+        st.caption("Running: in the batch. Paused: short of a block. Waiting: queued or evicted.")
     with rates:
         st.subheader("Throughput", anchor=False)
         chart(throughput_figure(throughput(reader)), key=f"throughput-{run_id}")
+        st.caption("Tokens of each kind, in equal intervals of time. Idle time counts.")
 
 
 def _first_request(requests: int) -> int:

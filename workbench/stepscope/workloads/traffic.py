@@ -12,6 +12,8 @@ class Traffic(Protocol):
 
     all_rejected: str | None
     """The message, if no request fits."""
+    outlives_failures: bool
+    """Whether the run goes on after a request has failed."""
 
     def due(self, now_s: float) -> list[PreparedRequest]:
         """The requests to send now, rejected ones included, in order of arrival."""

@@ -119,7 +119,8 @@ class Workload:
             return
         prompt = self._encoder.encode(spec)
         self.turns.append(Turn(spec, prompt))
-        self.sizes.append(RequestSize(len(prompt.token_ids), max_tokens))
+        image_tokens = tuple(placed.image.tokens for placed in prompt.images)
+        self.sizes.append(RequestSize(len(prompt.token_ids), max_tokens, image_tokens))
         answer_tokens = 0
         for message in spec.later_turns[: self._config.turns - 1]:
             if prompt.chat is None:

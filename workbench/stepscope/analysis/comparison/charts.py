@@ -29,14 +29,16 @@ BLOCKS_KEY = (
     "where allocated but empty. Violet is shared, teal is cached and grey is free. A model "
     "without attention shows its slots of recurrent state."
 )
-_KV = Result("kv_allocated_tokens", "KV allocated, tokens")
-_STATE = Result("state_slots_used", "State slots held")
+_KV = Result("kv_allocated_tokens", "KV allocated, tokens", "", "Held by requests, filled or not.")
+_STATE = Result(
+    "state_slots_used", "State slots held", "", "A request's recurrent state takes one."
+)
 _CURVES = (
-    Result("step_ms", "Step time", "ms"),
+    Result("step_ms", "Step time", "ms", "The wall time from one step's tokens to the next's."),
     _KV,
     _STATE,
-    Result("running", "Requests running"),
-    Result("memory_bytes", "Memory", "bytes"),
+    Result("running", "Requests running", "", "Those in the batch, and not paused."),
+    Result("memory_bytes", "Memory", "bytes", "Measured on the GPU; on a CPU, the process's."),
 )
 CurveAxis = Literal["step", "time_s"]
 _LONGEST_TICK = 32

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 
-import pandas as pd
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
@@ -16,6 +15,7 @@ from stepscope.analysis.results import HEADLINE_RESULTS
 from stepscope.store import open_store
 from stepscope.ui.chart import chart
 from stepscope.ui.links import page_link
+from stepscope.ui.tables import explain, meanings, show_table
 from stepscope.ui.text import literal
 
 LONGEST_PROMPT = 600
@@ -36,14 +36,6 @@ def show_details(comparison: Comparison) -> None:
         _outputs(comparison, key)
 
 
-def show_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first row is the header."""
-    (corner, *header), *body = ([literal(cell) for cell in row] for row in rows)
-    # The space keeps the corner's name apart from that of any side.
-    table = pd.DataFrame(body, columns=[f"{corner} ", *header])
-    st.table(table, border="horizontal", hide_index=True)
-
-
 def _two_abreast() -> Iterator[DeltaGenerator]:
     while True:
         yield from st.columns(2, gap="medium")
@@ -59,9 +51,10 @@ def _results(comparison: Comparison, key: str) -> None:
         with cell:
             result = by_title[title]
             chart(charts.dots_figure(comparison, result), key=f"dots-{result.key}-{key}")
-    st.caption(charts.DOTS_KEY)
+    st.caption(charts.DOTS_KEY, help=meanings(map(by_title.__getitem__, chosen)) or None)
     with st.expander("All results, with ratios and their intervals"):
         show_table(results_table(comparison))
+        explain(comparison.measurements)
 
 
 @st.fragment
@@ -80,6 +73,7 @@ def _curves(sides: Sequence[Side], key: str) -> None:
     for curve, figure, cell in zip(charts.curves_of(sides), figures, _two_abreast(), strict=False):
         with cell:
             chart(figure, key=f"curve-{curve.key}-{axis}-{key}")
+    explain(charts.curves_of(sides))
     if any(len(side.runs) > 1 for side in sides):
         st.caption("Curves and block maps show the first repeat of each side.")
 

@@ -8,14 +8,15 @@ import streamlit as st
 from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.sides import Side
 from stepscope.analysis.comparison.wording import outputs_sentence
+from stepscope.analysis.results import SPEED, TOKENS_PER_STEP
 from stepscope.experiments.break_even import SPEED_UP_WITHHELD, Curve, speculation_against_plain
 from stepscope.experiments.break_even_results import speed_up_figure, speed_up_table
 from stepscope.experiments.control import start
 from stepscope.store import open_store
 from stepscope.ui.chart import chart
-from stepscope.ui.comparison.details import show_table
 from stepscope.ui.comparison.verdict import offer_repeats, show_warnings
 from stepscope.ui.links import open_page
+from stepscope.ui.tables import meanings, show_table
 from stepscope.ui.text import input_errors_shown, literal
 
 
@@ -63,5 +64,6 @@ def show_break_even(
             show_table(speed_up_table(curve))
         st.caption(
             "Output tokens/s with the drafter over those without, prefill and drafting included. "
-            "It holds for this model, device and workload."
+            "It holds for this model, device and workload.",
+            help=meanings([SPEED, TOKENS_PER_STEP]),
         )

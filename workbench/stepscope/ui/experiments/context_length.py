@@ -16,8 +16,8 @@ from stepscope.experiments.control import start
 from stepscope.experiments.plan import Plan
 from stepscope.store import open_store
 from stepscope.ui.chart import chart
-from stepscope.ui.comparison.details import show_table
 from stepscope.ui.links import open_page
+from stepscope.ui.tables import show_table
 from stepscope.ui.text import input_errors_shown
 
 
@@ -52,8 +52,6 @@ def show_context_curves(curves: list[ContextCurve], key: str) -> None:
         with column:
             st.subheader(measure.title, anchor=False)
             chart(context_figure(curves, measure), key=f"context-{measure.key}-{key}")
-    st.caption(
-        "For one request: its filled KV cache and its recurrent state as the answer ends, its mean "
-        "decode step, and its prefill. Models differ in size, so compare slopes, not heights."
-    )
+            st.caption(measure.meaning)
+    st.caption("Each point is one request. Models differ in size, so compare slopes, not heights.")
     show_table(context_table(curves))

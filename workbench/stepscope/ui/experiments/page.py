@@ -4,7 +4,7 @@ import streamlit as st
 
 from stepscope.analysis.comparison.sides import MOST_SIDES, combination_sides
 from stepscope.analysis.naming import run_title
-from stepscope.analysis.results import LATENCIES, RESULTS
+from stepscope.analysis.results import HEADLINE_RESULTS, LATENCIES, RESULTS
 from stepscope.analysis.tables import encode_table
 from stepscope.analysis.units import format_count
 from stepscope.experiments import control
@@ -19,7 +19,7 @@ from stepscope.experiments.results import (
 )
 from stepscope.store import open_store
 from stepscope.ui.chart import chart
-from stepscope.ui.comparison.details import show_details, show_table
+from stepscope.ui.comparison.details import show_details
 from stepscope.ui.comparison.page import open_comparison
 from stepscope.ui.comparison.verdict import compared, show_verdict
 from stepscope.ui.experiments.break_even import break_even_button, show_break_even
@@ -27,6 +27,7 @@ from stepscope.ui.experiments.context_length import context_button, show_context
 from stepscope.ui.experiments.form import experiment_form
 from stepscope.ui.links import open_page, page_link
 from stepscope.ui.run_status import page_of
+from stepscope.ui.tables import explain, show_table
 from stepscope.ui.text import literal, show_error
 
 REFRESH_S = 2
@@ -141,6 +142,7 @@ def _follow(experiment_id: str) -> None:
 
 def _outcomes(progress: Progress) -> None:
     show_table(outcomes_table(progress))
+    explain(HEADLINE_RESULTS)
     _errors(progress)
 
 
@@ -163,6 +165,8 @@ def _plots(progress: Progress) -> None:
             setting = pick_setting.selectbox("Against", varied)
             figure = setting_figure(progress, setting, result)
             chart(figure, key=f"by-setting-{key}-{setting}-{result.key}")
+            st.caption(f"{result.meaning} A dot is a repeat, and a line joins their means.")
     with right:
         latency = st.selectbox("Throughput against", LATENCIES, format_func=lambda each: each.title)
         chart(trade_off_figure(progress, latency), key=f"trade-offs-{key}-{latency.key}")
+        st.caption(f"{latency.meaning} No other combination beats a star on both.")

@@ -15,8 +15,9 @@ from stepscope.reports.render import run_html
 from stepscope.serving.replay import repeatable_config
 from stepscope.store import config_of, open_store, submit
 from stepscope.ui.links import open_page
-from stepscope.ui.settings_form import run_form
-from stepscope.ui.text import input_errors_shown
+from stepscope.ui.settings_form import fitted_to_model, run_form
+from stepscope.ui.text import input_errors_shown, literal
+from stepscope.workloads.absent import absent_files_note
 from stepscope_storage.records import RunInfo
 
 MOST_NAMED = 10
@@ -45,11 +46,13 @@ def again_page() -> None:
     before = repeatable_config(open_store(), run)
     st.title("Run again with changes", anchor=False)
     st.text(run_title(run))
+    if note := absent_files_note(before):
+        st.warning(literal(note), icon=":material/warning:")
     with st.columns([2, 1])[0], st.container(border=True):
         values = run_form(before.changed(name=None, tag=()), key=f"again-{run.id}")
         if st.button("Generate", type="primary", icon=":material/play_arrow:"):
             with input_errors_shown():
-                open_page("run", id=submit(RunConfig.parse(values)))
+                open_page("run", id=submit(fitted_to_model(RunConfig.parse(values))))
 
 
 @st.dialog("Name, tags and notes")
@@ -86,7 +89,10 @@ def _exports(run: RunInfo) -> None:
         with st.container(horizontal=True):
             _download("Run file", run.id + archive.SUFFIX, lambda: _saved(run), run.ended)
             _download("HTML report", f"{run.id}.html", lambda: run_html(store, run.id), True)
-        st.caption("A run file holds the traces too, and opens from History on any machine.")
+        st.caption(
+            "A run file opens from History on any machine. It holds the traces, but no image or "
+            "workload files."
+        )
         with st.container(horizontal=True, vertical_alignment="bottom"):
             table = st.selectbox("Table", TABLES)
             kind = st.selectbox("Format", FORMATS, format_func=_FORMAT_NAMES.__getitem__)

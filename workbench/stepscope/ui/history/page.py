@@ -1,20 +1,24 @@
 """Every run, to search, filter, sort and choose from."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import pandas as pd
 import streamlit as st
 
 from stepscope.analysis import archive
 from stepscope.analysis.comparison.sides import MOST_SIDES, group_repeats
-from stepscope.analysis.history import FIELDS, find_runs, history_table
-from stepscope.analysis.results import HEADLINE_RESULTS
+from stepscope.analysis.history import FIELDS, find_runs
+from stepscope.analysis.history_table import history_table, meaning_of
+from stepscope.analysis.results import HEADLINE_RESULTS, MEANINGS
 from stepscope.analysis.tables import encode_table
 from stepscope.analysis.units import format_count
 from stepscope.store import open_store
 from stepscope.ui.comparison.page import open_comparison
 from stepscope.ui.history.actions import delete_button, run_actions
 from stepscope.ui.links import open_page, page_url
-from stepscope.ui.text import input_errors_shown
+from stepscope.ui.text import input_errors_shown, literal
+from stepscope_storage.collector import collector_paused
 from stepscope_storage.records import RunInfo
 
 USUAL_COLUMNS = ("created", "status", "tag", "cache", *(r.key for r in HEADLINE_RESULTS), "model")
@@ -23,12 +27,13 @@ ROW_HEIGHT = 35
 MOST_ROWS_IN_VIEW = 16
 
 
+@collector_paused()
 def history_page() -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         st.title("History", anchor=False)
         if st.button("Open a saved run", icon=":material/upload:"):
             _open_saved_run()
-    everything = open_store().runs()
+    everything = open_store().runs(with_setups=False)
     if not everything:
         st.caption("No runs yet. Every run that you start is kept here.")
         return
@@ -79,8 +84,10 @@ def _choose(runs: Sequence[RunInfo]) -> tuple[list[RunInfo], list[str]]:
 def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
     ids = tuple(run.id for run in runs)
     table = history_table(runs, columns)
-    table.insert(0, "open", [page_url("run", id=run_id) for run_id in ids])
-    numbers = st.column_config.NumberColumn(format="%.1f")
+    titled = zip(columns, table.columns[1:], strict=True)
+    explained = {title: _column(name, table[title]) for name, title in titled}
+    link = page_url("run", id="")
+    table.insert(0, "open", [link + run_id for run_id in ids])
     event = st.dataframe(
         table,
         hide_index=True,
@@ -88,7 +95,7 @@ def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
         row_height=ROW_HEIGHT,
         placeholder="",
         column_config={
-            **dict.fromkeys(table.select_dtypes(float).columns, numbers),
+            **explained,
             "open": st.column_config.LinkColumn("id", display_text=r"id=(\w+)", pinned=True),
             "run": st.column_config.TextColumn(width=240),
             "created": st.column_config.DatetimeColumn(format="distance"),
@@ -100,9 +107,18 @@ def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
     return [runs[row] for row in event.selection.rows]
 
 
+def _column(name: str, values: "pd.Series[Any]") -> Any:
+    """Results are rounded. A setting is shown as it was given."""
+    meaning = literal(meaning_of(name) or "") or None
+    if name not in MEANINGS or values.isna().all():
+        return st.column_config.Column(help=meaning)
+    decimals = 0 if (values.dropna() % 1 == 0).all() else 1 if values.max() >= 10 else 2
+    return st.column_config.NumberColumn(help=meaning, format=f"%,.{decimals}f")
+
+
 def _selection_actions(runs: Sequence[RunInfo]) -> None:
     if len(runs) == 1:
-        run_actions(runs[0])
+        run_actions(open_store().run(runs[0].id))  # with its setup
         return
     if st.button(
         "Compare",

@@ -9,10 +9,10 @@ from stepscope.medusa_choices import Choice, in_tree_order, spelling
 from stepscope.setting_groups import ModelSettings
 from stepscope.store import submit
 from stepscope.training.results import TrainingResult
-from stepscope.ui.comparison.details import show_table
 from stepscope.ui.draft_views import labelled_tree
 from stepscope.ui.links import open_page
 from stepscope.ui.settings_form import FIRST_PROMPT
+from stepscope.ui.tables import show_table
 from stepscope.ui.text import input_errors_shown
 from stepscope_storage.records import Training
 

@@ -94,3 +94,4 @@ def _loss_card(training: Training) -> None:
     with st.container(border=True):
         st.subheader("Training loss", anchor=False)
         chart(figure, key=f"loss-{training.job.id}")
+        st.caption("How far each head is from guessing its token in the answers. Lower is better.")

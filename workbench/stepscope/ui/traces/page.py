@@ -14,6 +14,7 @@ from stepscope.analysis.units import format_bytes, format_count, format_ms, form
 from stepscope.ui.chart import chart
 from stepscope.ui.edits import when_edited
 from stepscope.ui.links import open_page, select_step, selected_step
+from stepscope.ui.readouts import Readout, readout_row
 from stepscope.ui.text import literal
 from stepscope.ui.traces.choice import (
     choose_traces,
@@ -26,10 +27,12 @@ from stepscope.ui.traces.tables import changes_table, kernels_table, kinds_table
 from stepscope.ui.traces.timeline import timeline
 
 OVERHEAD_NOTE = "The profiler slows the host, so steps can be longer here than without it."
+ABOUT_PARTS = "In the mean step: planning it, launching its two parts, and waiting for its tokens."
+ABOUT_MEMORY = "Allocated: bytes in tensors. Reserved: those that the allocator holds for them."
 
 
 def trace_page() -> None:
-    st.title("Traces")
+    st.title("Traces", anchor=False)
     first, second = choose_traces()
     if first is None:
         st.info(
@@ -97,16 +100,34 @@ def _actions(path: Path, step: Step | None) -> None:
 def _figures(shown: TraceSummary) -> None:
     several = len(shown.steps) > 1
     scope = " in all" if several else ""
-    figures = {
-        "Mean step time" if several else "Step time": format_ms(shown.step_us / 1000),
-        "GPU busy" if shown.on_gpu else busy_label(shown).capitalize(): format_share(shown.busy),
-    }
+    busy = "a kernel or a copy runs" if shown.on_gpu else f"the CPU is {busy_label(shown)}"
+    figures = [
+        Readout(
+            "Mean step time" if several else "Step time",
+            format_ms(shown.step_us / 1000),
+            "From the end of the step before to the end of this one's work, under the profiler.",
+        ),
+        Readout(
+            "GPU busy" if shown.on_gpu else busy_label(shown).capitalize(),
+            format_share(shown.busy),
+            f"The share of step time in which {busy}.",
+        ),
+    ]
     if shown.on_gpu:
-        figures[f"Kernels{scope}"] = f"{shown.kernel_count:,}"
-        figures[f"Kernel durations{scope}"] = format_ms(shown.kernel_time_us / 1000)
-    figures[f"Operator calls{scope}"] = f"{shown.operator_calls:,}"
-    for column, (label, value) in zip(st.columns(len(figures)), figures.items(), strict=True):
-        column.metric(label, value)
+        figures += [
+            Readout(
+                f"Kernels{scope}",
+                f"{shown.kernel_count:,}",
+                "Kernels that ran. One launch of a CUDA graph starts many.",
+            ),
+            Readout(
+                f"Kernel durations{scope}",
+                format_ms(shown.kernel_time_us / 1000),
+                "Their sum, which counts twice where two kernels overlap.",
+            ),
+        ]
+    calls = f"{shown.operator_calls:,}", "Calls of PyTorch's operators, nested ones included."
+    readout_row([*figures, Readout(f"Operator calls{scope}", *calls)], key="trace-figures")
 
 
 def _host_parts(steps: list[Step]) -> None:
@@ -114,7 +135,7 @@ def _host_parts(steps: list[Step]) -> None:
     times = {part: fmean(step.host_parts_us.get(part, 0) for step in steps) for part in parts}
     if times:
         listed = ", ".join(f"{part} {format_ms(time / 1000)}" for part, time in times.items())
-        st.caption(f"On the host: {listed}.")
+        st.caption(f"On the host: {listed}.", help=ABOUT_PARTS)
 
 
 def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
@@ -165,7 +186,7 @@ def _memory(trace: TraceSummary, step: Step | None) -> None:
     for index, curve in enumerate(trace.memory):
         since = ", counting from the start of profiling" if curve.device == "CPU" else ""
         peak = format_bytes(curve.peak_bytes)
-        st.caption(literal(f"{curve.device} tensors peak at {peak}{since}."))
+        st.caption(literal(f"{curve.device} tensors peak at {peak}{since}."), help=ABOUT_MEMORY)
         chart(memory_figure(curve, trace.steps, step), key=f"trace_memory_{index}")
 
 

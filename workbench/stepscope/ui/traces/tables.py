@@ -12,6 +12,27 @@ from stepscope.analysis.traces.kinds import Kind
 from stepscope.analysis.traces.records import KernelRow, OperatorRow
 
 TEXT_WIDTHS = {"Kernel": 280, "Kind": 120, "Full name": 160}
+MEANINGS = {
+    "Kind": "What the work is for, judged by the names of its operator and its kernel.",
+    "µs a step": "The part of the mean step that went to this kind of work.",
+    "Share": "Of the sum of the column to the left.",
+    "Launched by": "Its operator, a CUDA graph, or a direct launch such as Triton's.",
+    "Calls": "How often it ran in the steps shown.",
+    "Exclusive µs": "Its total, less the time in which an earlier kernel was still running.",
+    "Total µs": "The sum of its durations.",
+    "Mean µs": "Its total over its calls.",
+    "Longest µs": "Its slowest call.",
+    "GPU µs": "Of the kernels and copies that it launched itself.",
+    "GPU total µs": "The same, with those of the operators that it called.",
+    "Host µs": "Its own time on the host.",
+    "Host total µs": "The same, with the operators that it called.",
+    "Share of host": "Of all operators' own time on the host.",
+    "Difference µs": "The second trace's time less the first's, in the mean step.",
+    "First µs": "Its time in the first trace's mean step.",
+    "Second µs": "Its time in the second trace's mean step.",
+    "First calls": "How often it ran in the first trace's mean step.",
+    "Second calls": "How often it ran in the second trace's mean step.",
+}
 
 
 def kinds_table(kinds_us: dict[Kind, float], on_gpu: bool) -> None:
@@ -88,10 +109,14 @@ def _show(columns: dict[str, list[Any]]) -> None:
 
 
 def _column(name: str) -> Any:
+    kinds = st.column_config
     if name.startswith("Share"):
-        return st.column_config.ProgressColumn(format="%.1f%%", min_value=0, max_value=100)
+        return kinds.ProgressColumn(
+            help=MEANINGS[name], format="%.1f%%", min_value=0, max_value=100
+        )
     if "µs" in name:
-        return st.column_config.NumberColumn(format="%+,.1f" if "Difference" in name else "%,.1f")
+        digits = "%+,.1f" if "Difference" in name else "%,.1f"
+        return kinds.NumberColumn(help=MEANINGS[name], format=digits)
     if "calls" in name.lower():
-        return st.column_config.NumberColumn(format="localized")
-    return st.column_config.TextColumn(width=TEXT_WIDTHS.get(name))
+        return kinds.NumberColumn(help=MEANINGS[name], format="localized")
+    return kinds.TextColumn(help=MEANINGS.get(name), width=TEXT_WIDTHS.get(name))

@@ -1,0 +1,38 @@
+"""Runs as a table, with any of their settings, tags and results for columns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from stepscope.analysis.history import field_reader
+from stepscope.analysis.naming import run_title
+from stepscope.analysis.results import MEANINGS, RESULTS
+from stepscope.config import RunConfig
+from stepscope_storage.records import RunInfo
+
+
+def history_table(runs: Sequence[RunInfo], names: Sequence[str]) -> pd.DataFrame:
+    """A row for each run: its title, then the named fields, with results in readable units."""
+    results = {result.key: result for result in RESULTS}
+    columns: dict[str, Any] = {"run": list(map(run_title, runs))}
+    for name in names:
+        values = list(map(field_reader(name), runs))
+        if name in results:
+            title, size = results[name].axis(max(filter(None, values), default=0))
+            columns[title] = pd.Series(values, dtype=float) / size
+        elif name == "created":
+            columns[name] = pd.to_datetime(list(map(round, values)), unit="s", utc=True)
+        else:
+            columns[name] = pd.Series(list(map(_cell, values))).convert_dtypes()
+    return pd.DataFrame(columns)
+
+
+def meaning_of(name: str) -> str | None:
+    """Of a result or a setting."""
+    setting = RunConfig.model_fields.get(name)
+    return MEANINGS.get(name) or (setting.description if setting else None)
+
+
+def _cell(value: Any) -> Any:
+    return ", ".join(map(str, value)) if isinstance(value, list) else value
