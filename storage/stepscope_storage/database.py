@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,15 +50,22 @@ CATALOG = Format("catalog", schema.catalog, ("catalog_1", "catalog_2"), "DELETE"
 RUN_FILE = Format("run_file", schema.run_file, ("run_file_1", "run_file_2", "run_file_3"), "WAL")
 
 
+# One engine for all files, because an engine keeps the statements that it has compiled.
+_opening: ContextVar["Database"] = ContextVar("opening")
+_engine = create_engine(
+    "sqlite://",
+    creator=lambda: _opening.get()._connect(),
+    poolclass=NullPool,
+    json_deserializer=from_json,
+)
+
+
 class Database:
     """Connections last for one transaction: a reader that lingers makes a WAL grow."""
 
     def __init__(self, path: Path, file_format: Format) -> None:
         self.path = path
         self._format = file_format
-        self._engine = create_engine(
-            "sqlite://", creator=self._connect, poolclass=NullPool, json_deserializer=from_json
-        )
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
@@ -73,8 +81,9 @@ class Database:
     @contextmanager
     def connect(self) -> Iterator[Connection]:
         """A connection outside any transaction."""
+        _opening.set(self)
         try:
-            with self._engine.connect() as connection:
+            with _engine.connect() as connection:
                 yield connection
         except DBAPIError as error:
             raise _store_error(self.path, error) from error
