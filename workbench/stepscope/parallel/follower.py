@@ -75,7 +75,7 @@ class Follower:
             self._abandoned.set()
             self._loading = None
             vars(self).pop("_stage", None)
-        gc.collect()
+            gc.collect()
         self._device.activate()
 
     def _allocate(self, *room: int) -> None:

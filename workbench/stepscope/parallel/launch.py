@@ -21,7 +21,7 @@ from stepscope.errors import RunError
 from stepscope.models.combinations import refuse_missing_cards
 from stepscope.parallel.world import LONGEST_START_S, World, shares_one_card
 
-POLL_S = 0.1
+POLL_S = 0.05
 
 
 def local_devices(first: str, ranks: int) -> list[str]:
@@ -40,10 +40,8 @@ class LocalWorld(World):
         self.devices, self._threads = devices, torch.get_num_threads()
         loopback = socket.if_indextoname(1)
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        folder, threads = (
-            TemporaryDirectory(prefix="stepscope-"),
-            max(self._threads // len(devices), 1),
-        )
+        folder = TemporaryDirectory(prefix="stepscope-")
+        threads = max(self._threads // len(devices), 1)
         self._followers = _start_followers(devices, Path(folder.name), threads)
         self._end_followers = weakref.finalize(self, _end, self._followers, folder)
         try:
@@ -59,8 +57,8 @@ class LocalWorld(World):
     def serves(self, devices: list[str]) -> bool:
         return self.alive and self.devices == devices and not self.fault()
 
-    def fault(self) -> str | None:
-        result = self._followers.wait(timeout=POLL_S, period=POLL_S)
+    def fault(self, wait_s: float = 0) -> str | None:
+        result = self._followers.wait(timeout=wait_s, period=POLL_S)
         if not (result and result.failures):
             return None
         # Those that lost a peer leave with an error of their own: a signal is the likelier cause.
@@ -79,7 +77,7 @@ class LocalWorld(World):
         deadline = time.monotonic() + LONGEST_START_S
         while not store.check([f"started {rank}" for rank in range(1, len(self.devices))]):
             waiting()
-            if fault := self.fault():
+            if fault := self.fault(wait_s=POLL_S):
                 raise RunError(fault)
             if time.monotonic() > deadline:
                 raise RunError(f"A rank did not start in {LONGEST_START_S:.0f} s. Run it again.")

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stepscope.config import RunConfig
+from stepscope.engine.devices import out_of_memory
 from stepscope.engine.peers import Peers
 from stepscope.engine.step import LaunchedStep
 from stepscope.errors import InputError, RunError
@@ -25,31 +26,34 @@ from stepscope_kernels.operations import Operations
 from stepscope_storage.rows import RankRow
 
 LOADING_POLL_S = 0.05
-
-
-def out_of_memory(error: RuntimeError) -> bool:
-    """A CPU's allocator has no error class of its own."""
-    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+# A dying process closes its sockets some time before the system tells how it ended.
+LONGEST_EXIT_S = 5.0
 
 
 @contextmanager
 def ordered(world: World, order: Order, *numbers: int) -> Iterator[None]:
     """The block is rank 0's part in the order. If it is cut short, the ranks are out of step."""
+    began = time.monotonic()
     try:
         world.order(order, *numbers)
         yield
     except BaseException as error:
-        fault = world.fault()
-        world.close()
-        if not isinstance(error, RuntimeError) or out_of_memory(error):
+        try:
+            if isinstance(error, RuntimeError) and not out_of_memory(error):
+                raise RunError(_lost_rank(world, error, time.monotonic() - began)) from error
             raise
-        seconds = patience().total_seconds()
-        raise RunError(
-            f"{fault} Run it again."
-            if fault
-            else f"A rank died, or did not answer in {seconds:.0f} s. Run it again; for steps that "
-            f"really take so long, raise STEPSCOPE_RANK_TIMEOUT_S. ({str(error)[:200]})"
-        ) from error
+        finally:
+            world.close()
+
+
+def _lost_rank(world: World, error: RuntimeError, waited_s: float) -> str:
+    seconds = patience().total_seconds()
+    if fault := world.fault(wait_s=LONGEST_EXIT_S if waited_s < seconds else 0):
+        return f"{fault} Run it again."
+    return (
+        f"A rank died, or did not answer in {seconds:.0f} s. Run it again; for steps that really "
+        f"take so long, raise STEPSCOPE_RANK_TIMEOUT_S. ({str(error)[:200]})"
+    )
 
 
 def statuses(world: World) -> list[Status]:

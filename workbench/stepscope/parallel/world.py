@@ -99,8 +99,8 @@ class World:
     def receive_json(self, rank: int) -> Any:
         return json.loads(self.receive(rank))
 
-    def fault(self) -> str | None:
-        """Which rank ended and how, where that can be known."""
+    def fault(self, wait_s: float = 0) -> str | None:
+        """Which rank has ended, or does within `wait_s`, and how; where that can be known."""
         return None
 
     def close(self) -> None:

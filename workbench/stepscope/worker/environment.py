@@ -2,6 +2,7 @@
 
 import os
 import platform
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -24,5 +25,6 @@ def describe_environment(device: Device) -> dict[str, Any]:
     }
 
 
+@cache
 def _version(name: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=name)), None)

@@ -2,22 +2,21 @@
 
 import gc
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from torch import Tensor
 
 from stepscope.config import RunConfig
 from stepscope.engine.answers import record_rejections
-from stepscope.engine.devices import Device, full_device_name, open_device
+from stepscope.engine.devices import Device, full_device_name, open_device, out_of_memory
 from stepscope.engine.drafter import Drafter
 from stepscope.engine.engine import Engine
 from stepscope.engine.path import choose_path
 from stepscope.errors import InputError
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.combinations import refuse_combinations
-from stepscope.parallel.leader import out_of_memory
 from stepscope.parallel.world import World
 from stepscope.setting_groups import TORCHRUN
 from stepscope.sizing import CachePlan, default_dtype, plan_cache
@@ -94,18 +93,11 @@ class Executor:
         With `keep_logits`, the result holds each prefill-only request's logits.
         """
         config = self._on_own_device(config)
-        try:
+        remedy = "Lower kv_tokens, step_tokens or max_batch"
+        remedy += ", scale the images down" if config.image else ""
+        with suppress(CancelledEarly), advising_on_memory(config.device, remedy):
             return self._execute(config, job, keep_logits, make_drafter, read_demand)
-        except CancelledEarly:
-            return {}
-        except RuntimeError as error:
-            if not out_of_memory(error):
-                raise
-            images = "scale the images down, " if config.image else ""
-            raise MemoryError(
-                f"{config.device} ran out of memory. Lower kv_tokens, step_tokens or max_batch, "
-                f"{images}or end the other programs that use it."
-            ) from None
+        return {}
 
     def _execute(
         self,
@@ -203,6 +195,18 @@ def _plan(
         record_rejections(traffic, job.sink)
         raise InputError(traffic.all_rejected)
     return cache, traffic
+
+
+@contextmanager
+def advising_on_memory(device: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not out_of_memory(error):
+            raise
+        raise MemoryError(
+            f"{device} ran out of memory. {remedy}, or end the other programs that use it."
+        ) from None
 
 
 def report_or_stop(job: Job, stage: str, fraction: float | None = None) -> None:

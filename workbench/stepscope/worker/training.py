@@ -1,10 +1,10 @@
 """A training from start to end: the model answers, heads are fitted, measured and saved."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import psutil
-import torch
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
@@ -19,7 +19,7 @@ from stepscope.training.results import TrainingResult
 from stepscope.training.saving import save_heads
 from stepscope.training.settings import TrainingSettings
 from stepscope.training.transcripts import Listener
-from stepscope.worker.executor import CancelledEarly, Executor, report_or_stop
+from stepscope.worker.executor import CancelledEarly, Executor, advising_on_memory, report_or_stop
 from stepscope.worker.training_job import TrainingJob
 from stepscope.workloads.workload import Workload
 
@@ -30,15 +30,8 @@ def train(executor: Executor, config: RunConfig, job: TrainingJob) -> None:
     """Returns when the heads are saved or the job was cancelled. `config` is resolved."""
     settings = TrainingSettings.parse(job.settings)
     check_output(Path(settings.output))
-    try:
+    with suppress(CancelledEarly), advising_on_memory(config.device, "Train fewer heads"):
         _train(executor, config, settings, job)
-    except CancelledEarly:
-        return
-    except torch.OutOfMemoryError:
-        raise MemoryError(
-            f"{config.device} ran out of memory. Train fewer heads, or end the other programs "
-            "that use it."
-        ) from None
 
 
 def _train(
