@@ -8,13 +8,14 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stepscope.store import open_store
 from stepscope_storage.store import Store
 from waiting import PATIENCE_S, eventually
-from warm_processes import start_stepscope
+from warm_processes import living_forks, start_stepscope
 
 MODEL = "tiny"
 # The client warns of /v1/completions, which load generators still use.
@@ -27,6 +28,8 @@ class ApiServer:
     run_id: str
     store: Store
     process: BaseProcess
+    helpers: set[psutil.Process]
+    """The API's process, and any ranks."""
     log: Path
     client: openai.OpenAI
     http: httpx.Client
@@ -65,16 +68,17 @@ class ApiServer:
 
 
 @contextmanager
-def api_server(folder, model, *flags, key="any"):
+def api_server(folder, model, *flags, key="any", cold=False):
     """It records into `folder`/home."""
     log = folder / "serve.log"
     log.write_text("")
+    earlier = living_forks()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPSCOPE_HOME", str(folder / "home"))
         patch.setenv("OMP_NUM_THREADS", "1")
         store = open_store()
         naming = ("--model", model, "--served-model-name", MODEL, "--device", "cpu")
-        process = start_stepscope(log, "serve", "--port", 0, *naming, *flags)
+        process = start_stepscope(log, "serve", "--port", 0, *naming, *flags, cold=cold)
 
     def announced():
         assert process.is_alive(), log.read_text()
@@ -82,12 +86,13 @@ def api_server(folder, model, *flags, key="any"):
 
     try:
         run_id, url = eventually(announced).groups()
+        helpers = {each for each in living_forks() - earlier if each.pid != process.pid}
         headers = {"Authorization": f"Bearer {key}"}
         with (
             openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as client,
             httpx.Client(base_url=url, headers=headers, timeout=PATIENCE_S) as http,
         ):
-            yield ApiServer(url, run_id, store, process, log, client, http)
+            yield ApiServer(url, run_id, store, process, helpers, log, client, http)
     finally:
         process.terminate()
         process.join(PATIENCE_S)

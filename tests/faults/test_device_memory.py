@@ -81,13 +81,15 @@ def bytes_held(device):
         return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor), 0
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    return torch.cuda.memory_allocated(), total - free
+    return torch.cuda.memory_stats()["requested_bytes.all.current"], total - free
 
 
 @pytest.mark.parametrize(
     ("device", "runs"), [("cpu", 10), pytest.param("cuda", 50, marks=ON_A_GPU)]
 )
-def test_memory_does_not_grow_over_changing_models_and_settings(tiny_model, tmp_path, device, runs):
+def test_memory_does_not_grow_over_changing_models_and_settings(
+    tiny_model, tmp_path, monkeypatch, device, runs
+):
     other = save_tiny_model(tmp_path, "qwen3")
     changes = [
         (tiny_model, {"cache": "static"}),
@@ -97,8 +99,8 @@ def test_memory_does_not_grow_over_changing_models_and_settings(tiny_model, tmp_
         (tiny_model, {"speculate": "ngram"}),
     ]
     held = []
-    gc.unfreeze()
-    gc.collect()
+    for name in ("freeze", "unfreeze"):  # the collector is to see all that is made from here on
+        monkeypatch.setattr(gc, name, lambda: None)
     with collector_paused():  # a run must give its memory back without a lucky collection
         for model, settings in islice(cycle(changes), runs):
             answers(generate(model, device, **settings))

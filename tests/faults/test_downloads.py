@@ -15,12 +15,13 @@ from stepscope import RunConfig, run
 WEIGHTS = "model.safetensors"
 # As in a run, Ctrl-C interrupts the main thread and makes the next report of progress raise.
 FETCH = f"""
-import signal, sys
+import signal, sys, time
 from huggingface_hub import constants
 from stepscope.errors import InputError
 from stepscope.models import hub
 
 constants.DOWNLOAD_CHUNK_SIZE = 1024
+time.sleep = lambda _: None  # between the client's own tries
 interrupted = []
 
 def interrupt(*_):

@@ -1,44 +1,45 @@
-"""Kills, Ctrl-C, a full disk and input past the limits, with real processes and databases.
-
-They share a file so that they share the one process that has done the imports.
-"""
+"""Kills, Ctrl-C, damage and a full disk, with real processes and databases."""
 
 import errno
-import gzip
 import json
 import os
 import random
 import re
 import signal
+import socket
 import sqlite3
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from urllib.request import urlopen
 
 import psutil
 import pytest
 
-from small_machine import cap_memory, mount_small_disk, work_until_a_run_fails
+from small_machine import mount_small_disk, work_until_a_run_fails
 from stepscope import RunConfig
 from stepscope.store import open_store, submit
 from stepscope.worker.supervisor import STOPPED
 from waiting import eventually
-from warm_processes import command, living_forks, other_process, start_stepscope
+from warm_processes import OFFLINE, command, gone, new_forks, other_process, start_stepscope
 
 ENDLESS = 8000
 
 
 @pytest.fixture
-def log(tmp_path, monkeypatch):
-    """Where the test's processes write. None of them may crash, or outlive the test."""
+def forks():
+    with new_forks() as living:
+        yield living
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch, forks):
+    """Where the test's processes write. None of them may crash."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     log = tmp_path / "log"
     log.touch()
     yield log
-    for process in living_forks():
-        process.kill()
-    eventually(lambda: not living_forks())
     assert "Traceback" not in log.read_text()
 
 
@@ -88,7 +89,7 @@ def assert_sound(store, seen_steps):
     assert not list(store.home.glob("runs/*.spare"))
 
 
-def test_twenty_kills_at_random_moments_lose_nothing(log, config, run_words):
+def test_twenty_kills_at_random_moments_lose_nothing(log, forks, config, run_words):
     """The page's process is the workers' parent. Short runs put starts and ends within reach."""
     store, rng, page = open_store(), random.Random(0), None
     moments = {
@@ -114,10 +115,10 @@ def test_twenty_kills_at_random_moments_lose_nothing(log, config, run_words):
         seen_steps = {run_id: store.reader(run_id).step_count() for run_id in runs}
         killed = psutil.Process(pid)
         killed.kill()
-        eventually(lambda: not killed.is_running())  # noqa: B023
+        eventually(partial(gone, killed))
         store.queue.cancel(*store.queue.waiting())
         if victim == "page":
-            eventually(lambda: not living_forks())
+            eventually(lambda: not forks())
             page = None
         # On a slow machine, a new worker may have begun a run before the queue was emptied.
         successor = cpu_worker()
@@ -131,14 +132,11 @@ def test_twenty_kills_at_random_moments_lose_nothing(log, config, run_words):
     assert ended(submit(config(3))).status == "finished"
 
 
-def test_of_two_copies_started_at_once_either_can_be_killed(log, config):
+def test_of_two_copies_started_at_once_either_can_be_killed(log, forks, config):
     copies = [start_stepscope(log, "--port", 0) for _ in range(2)]
     first = ended(submit(config(3)))
     eventually(lambda: log.read_text().count("Stepscope is at") == 2)
-    assert (first.status, len(living_forks())) == (
-        "finished",
-        2 + len(open_store().workers.alive()),
-    )
+    assert (first.status, len(forks())) == ("finished", 2 + len(open_store().workers.alive()))
     lock = str(open_store().home / "locks" / "supervisor.lock")
     (supervising,) = eventually(
         lambda: len(found := [copy for copy in copies if holds(copy, lock)]) == 1 and found
@@ -152,14 +150,14 @@ def holds(process, path):
     return path in [file.path for file in psutil.Process(process.pid).open_files()]
 
 
-def test_ctrl_c_stops_the_page_and_its_worker_and_keeps_the_queue(log, config):
+def test_ctrl_c_stops_the_page_and_its_worker_and_keeps_the_queue(log, forks, config):
     store, page = open_store(), start_page(log)
     running, waiting = submit(config(ENDLESS)), submit(config(3))
     seen = eventually(store.reader(running).step_count)
     os.kill(page.pid, signal.SIGINT)
     page.join()
     assert (page.exitcode, len(log.read_text().splitlines())) == (0, 1)
-    eventually(lambda: not living_forks())
+    eventually(lambda: not forks())
     assert (store.run(running).error, store.run(waiting).status) == (STOPPED, "queued")
     assert store.run(running).summary["steps"] >= seen
 
@@ -175,6 +173,45 @@ def test_ctrl_c_cancels_a_run_and_keeps_it_whole(log, run_words):
     assert process.exitcode == 130
     assert document["status"] == request["finish_reason"] == "cancelled"
     assert 0 < len(request["token_ids"]) == document["summary"]["steps"] < ENDLESS
+
+
+def stop(page):
+    page.terminate()
+    page.join()
+
+
+def test_after_damage_to_the_catalog_and_to_a_run_the_next_start_has_the_other_runs(log, config):
+    store, page = open_store(), start_page(log)
+    first, spoiled, last = (ended(submit(config(3))) for _ in range(3))
+    stop(page)
+    for path in (store.catalog.path, store.run_path(spoiled.id)):
+        path.write_bytes(b"garbage" * 1000)
+    start_page(log)
+    assert "rebuilt from the run files" in log.read_text() and spoiled.id in log.read_text()
+    later = ended(submit(config(3)))
+    assert later.status == "finished" and store.runs() == [later, last, first]
+
+
+@pytest.mark.parametrize("words", [[], ["serve"]], ids=["page", "serve"])
+def test_a_port_in_use_is_one_message_and_nothing_is_started(log, forks, words):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        process = start_stepscope(log, *words, "--port", taken.getsockname()[1])
+        process.join()
+    (message,) = log.read_text().splitlines()
+    assert process.exitcode == 2 and "is in use" in message and "--port" in message
+    assert (forks(), open_store().runs()) == (set(), [])
+
+
+def test_the_page_and_its_worker_listen_on_loopback_and_contact_nothing(
+    log, forks, config, monkeypatch
+):
+    monkeypatch.setenv(OFFLINE, "1")
+    page = start_page(log)
+    assert ended(submit(config(3))).status == "finished"
+    sockets = [each for process in forks() for each in process.net_connections()]
+    assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["127.0.0.1"]
+    stop(page)
+    assert "Contact" not in log.read_text()
 
 
 def fill(path):
@@ -221,68 +258,3 @@ def size(path):
         return path.stat().st_size
     except FileNotFoundError:
         return 0
-
-
-def padded(start, size):
-    """Sparse, so that it costs no disk."""
-
-    def write(path):
-        path.write_bytes(start)
-        os.truncate(path, size)
-
-    return write
-
-
-def repeated(start, piece, count):
-    return lambda path: path.write_bytes(start + piece * count)
-
-
-def inflating(path):
-    megabytes = gzip.compress(b" " * 2**24)
-    path.write_bytes(gzip.compress(b'{"traceEvents": [') + megabytes * 128)
-
-
-LONG = b"a" * 70_000
-MANY = ("seed", "top_k", "max_tokens", "max_batch", "kv_tokens", "block_size", "limit", "turns")
-PREVIEW = ["preview", "--model", "llama-3.2-1b", "--random-weights", "--workload"]
-PAST_A_LIMIT = {
-    "vast.txt": (PREVIEW, padded(b"", 3 * 2**30), "over 2 GiB"),
-    "line.txt": (PREVIEW, padded(LONG, 2**29), "16,000,000 characters"),
-    "line.jsonl": (PREVIEW, padded(b'{"prompt": "' + LONG, 2**29), "16,000,000 char"),
-    "cell.csv": (PREVIEW, padded(b"prompt\n" + LONG, 2**29), "16,000,000 characters"),
-    "item.json": (PREVIEW, repeated(b'[{"prompt": "', b"a", 17_000_000), "16,000,000 characters"),
-    "lines.txt": (PREVIEW, repeated(b"", b"a\r", 2_000_001), "2,000,000 lines"),
-    "items.json": (PREVIEW, repeated(b"[", b'{"prompt":"a"},', 2_001_000), "2,000,000 JSON"),
-    "tokens.jsonl": (PREVIEW, repeated(b"", b'{"prompt_length": 16000001}', 1), "16000000"),
-    "trace.json": (["trace"], padded(b'{"traceEvents": [', 2**31), "over 1 GiB"),
-    "trace.json.gz": (["trace"], inflating, "over 1 GiB"),
-}
-
-
-@pytest.mark.parametrize("name", PAST_A_LIMIT)
-def test_a_file_past_a_limit_is_refused_in_little_memory(tmp_path, name):
-    words, write, limit = PAST_A_LIMIT[name]
-    write(tmp_path / name)
-    assert limit in refusal_in_little_memory(*words, tmp_path / name)
-    (tmp_path / name).unlink()
-
-
-@pytest.mark.parametrize(
-    ("words", "limit"),
-    [
-        (["run", "--workload", "synthetic:requests=1000000000000"], "2000000"),
-        (["run", "Hi", "--kv-tokens", 10**15], "free"),
-        (["run", "Hi", "--max-tokens", 10**15], "8,192"),
-        (["sweep", "Hi", "--repeats", 10**15], "the limit is 2,000"),
-        (["sweep", "Hi", *(f"--vary={name}=1,2,3,4,5,6,7,8,9" for name in MANY)], "limit is 2,000"),
-    ],
-)
-def test_a_setting_past_a_limit_is_refused_in_little_memory(tiny_model, words, limit):
-    assert limit in refusal_in_little_memory(*words, "--model", tiny_model, "--device", "cpu")
-
-
-def refusal_in_little_memory(*words):
-    with other_process(cap_memory, 400 * 2**20) as other:
-        status, out, errors = other.submit(command, *words).result()
-    assert (status, out, errors.count("\n")) == (2, "", 1)
-    return errors

@@ -2,14 +2,13 @@
 
 import json
 
-import psutil
 import pytest
 
 from api_servers import OLD_ENDPOINT, api_server
 from browser import choose_model, settled
 from stepscope.store import open_store
 from waiting import eventually
-from warm_processes import command, other_process
+from warm_processes import command, gone, new_forks, start_stepscope
 
 
 def answer_in(output):
@@ -18,33 +17,28 @@ def answer_in(output):
 
 @pytest.fixture
 def asking(tiny_model):
-    return (
-        "run",
-        "Hello",
-        "--raw",
-        "--model",
-        tiny_model,
-        "--device=cpu",
-        "--max-tokens=8",
-        "--json",
-    )
+    flags = "--raw", "--device=cpu", "--max-tokens=8", "--json"
+    return "run", "Hello", "--model", tiny_model, *flags
 
 
-def test_a_command_answers_as_one_rank_does_and_leaves_no_process(asking):
-    with other_process() as process:
-        status, output, _ = process.submit(command, *asking, "--tp=2").result()
-        (leader,) = process._processes
-        (follower,) = psutil.Process(leader).children()
-    assert status == 0 and len(open_store().runs()[0].setup.rank_devices) == 2
-    assert answer_in(output)["token_ids"] == answer_in(command(*asking)[1])["token_ids"]
-    eventually(lambda: not follower.is_running() or follower.status() == psutil.STATUS_ZOMBIE)
+def test_a_command_answers_as_one_rank_does_and_leaves_no_process(asking, tmp_path):
+    log = tmp_path / "log"
+    with new_forks() as forks:
+        process = start_stepscope(log, *asking, "--tp=2")
+        eventually(lambda: not forks())
+    process.join()
+    assert process.exitcode == 0 and len(open_store().runs()[0].setup.rank_devices) == 2
+    assert answer_in(log.read_text())["token_ids"] == answer_in(command(*asking)[1])["token_ids"]
 
 
 @OLD_ENDPOINT
-def test_a_sharded_server(tiny_model, tmp_path, asking):
-    with api_server(tmp_path, tiny_model, "--tp=2") as server:
+def test_a_sharded_server_that_is_killed_leaves_no_process(tiny_model, tmp_path, asking):
+    with api_server(tmp_path, tiny_model, "--tp=2", cold=True) as server:
         text = server.complete("Hello", max_tokens=8, temperature=0).choices[0].text
         assert server.run.setup.rank_devices == ["cpu", "cpu"]
+        server.process.kill()
+        assert len(server.helpers) == 2
+        eventually(lambda: all(map(gone, server.helpers)))
     assert text == answer_in(command(*asking)[1])["text"]
 
 

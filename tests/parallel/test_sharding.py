@@ -1,12 +1,9 @@
-"""Real ranks on the CPU, against transformers in one process. Ranks are slow to start, so the
-tests of one size share them."""
+"""Real ranks on the CPU, against transformers in one process. The tests of one size share them."""
 
 import gzip
 import json
-import os
 import signal
 
-import psutil
 import pytest
 import torch
 
@@ -27,6 +24,7 @@ from stepscope.errors import InputError, RunError
 from stepscope.parallel.launch import local_devices
 from stepscope.setting_groups import FIRST_RUN_MODEL
 from tiny_models import save_tiny_model
+from warm_processes import forked_children, new_forks
 
 PROMPTS = random_prompts(23, 1, 40, 2, 17)
 TWO = {
@@ -46,17 +44,19 @@ FOUR = {
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     biases = {"attention_bias": True, "mlp_bias": True, "vocab_size": 259}
-    yield {
+    return {
         "dense": save_tiny_model(tmp_path_factory.mktemp("dense"), "llama", **biases),
         "experts": save_tiny_model(
             tmp_path_factory.mktemp("experts"), "qwen3_moe", tie_word_embeddings=True
         ),
     }
-    EXECUTOR.unload()
 
 
+@pytest.fixture(scope="module", autouse=True)
 def followers():
-    return [each for each in psutil.Process().children() if "stepscope.parallel" in each.cmdline()]
+    with forked_children(), new_forks() as forks:
+        yield forks
+        EXECUTOR.unload()
 
 
 def assert_serves_like_one_process(model, split):
@@ -69,13 +69,13 @@ def assert_serves_like_one_process(model, split):
 
 
 @pytest.mark.parametrize("name", FOUR)
-def test_four_ranks(models, name):
+def test_four_ranks(models, followers, name):
     assert_serves_like_one_process(models[FOUR[name][0]], FOUR[name][1])
     assert len(followers()) == 3
 
 
 @pytest.mark.parametrize("name", TWO)
-def test_two_ranks(models, name):
+def test_two_ranks(models, followers, name):
     assert_serves_like_one_process(models[TWO[name][0]], TWO[name][1])
     assert len(followers()) == 1
 
@@ -128,23 +128,21 @@ def test_a_real_model_writes_the_same_text_in_two_stages():
     assert logits.argmax(1).tolist() == answer and "sky" in facts.ends[0].text
 
 
-class Interfering(Facts):
-    """Signals rank 1 once step 2 is recorded."""
-
-    def add_step(self, record):
-        if record.row.step == 2:
-            os.kill(followers()[0].pid, self.signal)
-        return super().add_step(record)
-
-
 @pytest.mark.parametrize(
     ("sent", "message"),
-    [(signal.SIGKILL, "Rank 1 died of signal 9"), (signal.SIGSTOP, "did not answer in 10 s")],
+    [(signal.SIGKILL, "Rank 1 died of signal 9"), (signal.SIGSTOP, "did not answer in 5 s")],
 )
-def test_a_rank_that_dies_or_hangs_fails_the_run(models, monkeypatch, sent, message):
-    monkeypatch.setenv("STEPSCOPE_RANK_TIMEOUT_S", "10")  # for the ranks that start after the first
+def test_a_rank_that_dies_or_hangs_fails_the_run(models, followers, monkeypatch, sent, message):
+    class Interfering(Facts):
+        def add_step(self, record):
+            if record.row.step == 2:
+                (rank,) = followers()
+                rank.send_signal(sent)
+            return super().add_step(record)
+
+    EXECUTOR.unload()  # ranks read their patience as they start
+    monkeypatch.setenv("STEPSCOPE_RANK_TIMEOUT_S", "5")
     facts = Interfering()
-    facts.signal = sent
     with pytest.raises(RunError, match=message):
         run_engine(models["dense"], PROMPTS, tp=2, facts=facts, **GENERATING)
     assert [step.step for step in facts.steps] == [0, 1, 2]

@@ -3,8 +3,7 @@
 import json
 import signal
 import socket
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -15,52 +14,39 @@ from stepscope.analysis.report import run_report
 from stepscope.errors import InputError
 from stepscope.store import open_store, submit
 from waiting import eventually
-from warm_processes import command, start_torchrun
+from warm_processes import command, gone, new_forks, start_torchrun
 
-AS_USERS_DO = ("-m", "stepscope")
-# The same program in forks of the agents, which spares each rank torch's import.
-FORKED = ("--start-method=fork", "--run-path", Path(stepscope.__file__).with_name("__main__.py"))
+WORKER = ("-m", "stepscope", "worker", "--device=cpu")
 ENDLESS = {"prompts": "Hi", "max_tokens": 8000, "ignore_eos": True, "cache": "none"}
 
 
-@contextmanager
-def two_machines(folder, program=FORKED):
-    """The agents and their ranks. All of them must have ended by the end of the block."""
-    log = folder / "torchrun.log"
+def start_agents(folder, log):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        meeting = (
-            "--nnodes=2",
-            "--master-addr=127.0.0.1",
-            "--master-port",
-            listener.getsockname()[1],
-        )
-        words = *meeting, "--log-dir", folder, *program, "worker", "--device=cpu"
+        host, port = listener.getsockname()
+        words = "--nnodes=2", "--master-addr", host, "--master-port", port, "--log-dir", folder
         started = [
-            start_torchrun(log, None if node else listener, f"--node-rank={node}", *words)
+            start_torchrun(log, None if node else listener, f"--node-rank={node}", *words, *WORKER)
             for node in range(2)
         ]
-    agents, ranks = [psutil.Process(each.pid) for each in started], []
-    try:
+    return [psutil.Process(each.pid) for each in started]
+
+
+@contextmanager
+def two_machines(folder):
+    """The agents and their ranks. All of them must have ended by the end of the block."""
+    log = folder / "torchrun.log"
+    with new_forks() as forks:
+        agents = start_agents(folder, log)
         eventually(lambda: open_store().workers.alive() or any(map(gone, agents)))
-        assert open_store().workers.alive(), log.read_text()
-        ranks = [agent.children()[-1] for agent in agents]
-        yield agents, ranks
-        eventually(lambda: all(map(gone, [*agents, *ranks])))
-    finally:
-        for process in [*agents, *ranks]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        workers = open_store().workers.alive()
+        assert workers, log.read_text()
+        yield agents, sorted(forks() - set(agents), key=lambda rank: rank.pid != workers[0].pid)
+        eventually(lambda: not forks())
 
 
 @pytest.fixture(autouse=True)
 def one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-
-
-def gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def under_way(model):
@@ -80,7 +66,7 @@ def test_two_machines_are_one_worker_until_a_rank_is_killed(tiny_model, tmp_path
     asking = "Hello", "--model", tiny_model, "--max-tokens=12", "--ignore-eos", "--json"
     alone = json.loads(command("run", *asking, "--device=cpu")[1])
     asking += ("--device=torchrun",)
-    with two_machines(tmp_path, AS_USERS_DO) as (agents, ranks):
+    with two_machines(tmp_path) as (agents, ranks):
         for split in ("--tp=2", "--pp=2"):
             status, output, _ = command("run", *asking, split)
             report = json.loads(output)
@@ -106,11 +92,11 @@ def test_two_machines_are_one_worker_until_a_rank_is_killed(tiny_model, tmp_path
 
 
 def test_a_rank_that_hangs_fails_the_run(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setenv("STEPSCOPE_RANK_TIMEOUT_S", "10")
+    monkeypatch.setenv("STEPSCOPE_RANK_TIMEOUT_S", "5")
     with two_machines(tmp_path) as (agents, ranks):
         run_id, steps = under_way(tiny_model)
         ranks[1].suspend()
-        assert_fails_with_its_steps(run_id, steps, "did not answer in 10 s")
+        assert_fails_with_its_steps(run_id, steps, "did not answer in 5 s")
         eventually(lambda: gone(agents[0]))
         ranks[1].resume()
 
@@ -124,7 +110,7 @@ def test_ending_one_agent_ends_all(tiny_model, tmp_path, node, sent):
 
 
 def test_the_others_leave_when_rank_0_hangs(tmp_path, monkeypatch):
-    monkeypatch.setenv("STEPSCOPE_RANK_TIMEOUT_S", "10")
+    monkeypatch.setenv("STEPSCOPE_RANK_TIMEOUT_S", "5")
     with two_machines(tmp_path) as (agents, ranks):
         ranks[0].suspend()
         eventually(lambda: gone(agents[1]))

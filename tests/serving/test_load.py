@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from api_servers import MODEL, OLD_ENDPOINT, api_server
-from stepscope.analysis.latency import inter_token_ms, request_latencies
+from stepscope.analysis.latency import request_latencies
 from stepscope.analysis.summary import summarize
 from stepscope_storage.rows import BlockChange
 from waiting import eventually
@@ -88,6 +88,12 @@ def test_200_streams_with_a_third_dropped_leave_every_block_free_and_all_recorde
     assert api.metric("vllm:kv_cache_usage_perc") == 0
 
 
+def inter_token_s(reader):
+    outputs = reader.token_table(["request", "step"]).drop_duplicates()
+    times = outputs["step"].map(reader.steps().set_index("step")["time_s"])
+    return times.groupby(outputs["request"]).diff().dropna()
+
+
 def test_metrics_agree_with_the_record(api, crowd):
     settle(api)
     summary, latencies = asdict(summarize(api.run, api.reader)), request_latencies(api.reader)
@@ -108,7 +114,7 @@ def test_metrics_agree_with_the_record(api, crowd):
     assert aborted == len(latencies) - len(whole)
     histograms = {
         "time_to_first_token_seconds": answered["ttft_ms"] / 1000,
-        "inter_token_latency_seconds": inter_token_ms(api.reader) / 1000,
+        "inter_token_latency_seconds": inter_token_s(api.reader),
         "request_time_per_output_token_seconds": whole["tpot_ms"].fillna(0) / 1000,
         "e2e_request_latency_seconds": whole["e2e_ms"] / 1000,
         "request_queue_time_seconds": whole["queue_ms"] / 1000,
@@ -151,8 +157,7 @@ def test_a_client_that_gives_up_on_a_whole_reply_is_withdrawn_too(api):
 
 def test_an_idle_server_records_nothing_and_wakes_only_to_look_for_cancel(api):
     settle(api)
-    engine = psutil.Process(api.process.pid)
-    watched = [engine, *engine.children()]
+    watched = [psutil.Process(api.process.pid), *api.helpers]
 
     def wakes():
         threads = [psutil.Process(thread.id) for each in watched for thread in each.threads()]

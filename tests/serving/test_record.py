@@ -1,15 +1,12 @@
 """A server's run: how it ends, what a private one keeps, and its replay."""
 
 import json
-import os
-import signal
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import httpx
 import openai
-import psutil
 import pytest
 
 from api_servers import OLD_ENDPOINT, api_server
@@ -20,7 +17,7 @@ from stepscope.store import open_store
 from stepscope_storage.rows import WITHHELD_TOKEN
 from tiny_models import save_tiny_model
 from waiting import eventually
-from warm_processes import command
+from warm_processes import command, gone
 
 pytestmark = OLD_ENDPOINT
 THROUGH_EOS = {"extra_body": {"ignore_eos": True}}
@@ -149,7 +146,7 @@ def test_a_model_without_a_tokenizer_answers_in_ids_and_a_dead_api_fails_the_run
         assert reply.usage.total_tokens == 8
         with pytest.raises(openai.BadRequestError, match="no tokenizer"):
             api.complete("Text")
-        (child,) = psutil.Process(api.process.pid).children()
+        (child,) = api.helpers
         child.kill()
         assert api.exit_status() == 1
         assert "HTTP died" in api.run.error
@@ -167,9 +164,9 @@ def test_a_model_without_blocks_is_served_measured_and_replayed(tmp_path):
 
 def test_a_killed_server_takes_its_api_along_and_has_nothing_to_replay(tiny_model, tmp_path):
     with api_server(tmp_path, tiny_model) as api:
-        (child,) = psutil.Process(api.process.pid).children()
-        os.kill(api.process.pid, signal.SIGKILL)
-        eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+        (child,) = api.helpers
+        api.process.kill()
+        eventually(lambda: gone(child))
         eventually(lambda: api.run.status == "failed")
     status, _, errors = command("again", api.run_id)
     assert status == 2 and "nothing to replay" in errors

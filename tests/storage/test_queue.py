@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from stepscope.store import open_store
 from stepscope_storage.records import NewRun, Priority, new_id
 from stepscope_storage.store import DIED
 from waiting import eventually
+from warm_processes import ForkedPython
 
 RUN = NewRun({})
 CLAIM_ALL = """
@@ -58,8 +60,8 @@ def test_typed_prompts_go_ahead_of_a_sweep_and_each_keeps_its_order(store):
 
 
 def test_processes_that_start_at_once_share_a_catalog_and_claim_no_run_twice():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    claimers = [subprocess.Popen([sys.executable, "-c", CLAIM_ALL], **pipes) for _ in range(3)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    claimers = [ForkedPython([sys.executable, "-c", CLAIM_ALL], **pipes) for _ in range(3)]
     assert [claimer.stdout.readline() for claimer in claimers] == ["ready\n"] * 3
     queued = open_store().queue.submit([RUN] * 200)
     for claimer in claimers:
@@ -104,13 +106,12 @@ def test_a_profile_request_is_told_once_and_late_progress_is_dropped(store):
         assert [store.queue.take_requests(run_id) for _ in "ab"] == [(False, 5), (False, 0)]
 
 
-def test_a_stopped_process_is_alive_and_a_killed_one_leaves_a_failed_run(store, request):
-    tests = request.config.rootpath / "tests"
-    with subprocess.Popen([sys.executable, "-c", RECORD_FOR_EVER], cwd=tests) as process:
+def test_a_stopped_process_is_alive_and_a_killed_one_leaves_a_failed_run(store):
+    with ForkedPython([sys.executable, "-c", RECORD_FOR_EVER]) as process:
         try:
             (run,) = eventually(lambda: store.runs(status="running"))
             seen = eventually(store.reader(run.id).step_count)
-            process.send_signal(signal.SIGSTOP)
+            os.kill(process.pid, signal.SIGSTOP)
             assert store.run(run.id).status == "running"
         finally:
             process.kill()

@@ -1,4 +1,4 @@
-"""The supervisor's rules. Most use a worker that claims a run and then idles, needing no torch."""
+"""The supervisor's rules. Most use a worker that claims a run and then idles."""
 
 import subprocess
 import sys
@@ -13,6 +13,7 @@ from stepscope.worker import supervisor
 from stepscope.worker.supervisor import STOPPED, supervised_workers
 from stepscope_storage.records import NewRun
 from waiting import eventually
+from warm_processes import ForkedPython, gone, new_forks
 
 IDLER = """
 import os, sys, time
@@ -37,14 +38,9 @@ with supervised_workers():
 @pytest.fixture
 def store(monkeypatch):
     monkeypatch.setattr(supervisor, "WORKER_COMMAND", [sys.executable, "-c", IDLER])
+    monkeypatch.setattr(supervisor, "Popen", ForkedPython)
+    monkeypatch.setattr(supervisor, "POLL_S", 0.1)
     return open_store()
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_each_device_gets_a_worker_and_stopping_fails_the_run_in_progress(store, monkeypatch):
@@ -80,13 +76,12 @@ def test_queued_runs_fail_if_no_worker_can_start(store, monkeypatch, code, cause
 
 
 def test_a_second_copy_shares_the_workers_and_takes_over_when_the_first_ends(store):
-    others = set(psutil.Process().children())
-    with ExitStack() as first_copy:
+    with new_forks() as forks, ExitStack() as first_copy:
         first_copy.enter_context(supervised_workers())
         (first,) = eventually(store.workers.alive)
         with supervised_workers():
             time.sleep(3 * supervisor.POLL_S)
-            assert [child.pid for child in set(psutil.Process().children()) - others] == [first.pid]
+            assert [process.pid for process in forks()] == [first.pid]
             first_copy.close()
             (second,) = eventually(store.workers.alive)
     assert second.owner != first.owner

@@ -1,4 +1,4 @@
-"""Real workers under the real supervisor. A worker takes seconds to start, so tests share one."""
+"""Real workers under the real supervisor. The tests share them."""
 
 import os
 import signal
@@ -11,6 +11,7 @@ from stepscope.analysis.report import run_report
 from stepscope.store import new_run, open_store
 from stepscope.worker.supervisor import supervised_workers
 from waiting import eventually
+from warm_processes import forked_children
 
 ENDLESS = {"max_tokens": 8000, "cache": "none"}
 
@@ -20,7 +21,7 @@ def store(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPSCOPE_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("OMP_NUM_THREADS", "1")
-        with supervised_workers():
+        with forked_children(), supervised_workers():
             yield open_store()
 
 

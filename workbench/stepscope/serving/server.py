@@ -2,11 +2,11 @@
 
 import signal
 import socket
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from subprocess import DEVNULL, Popen, TimeoutExpired
 
 from stepscope.access import Access
 from stepscope.api import reserved_run
@@ -60,16 +60,16 @@ def _api_process(listener: socket.socket) -> Iterator[LinkToApi]:
     ours, theirs = socket.socketpair()
     with theirs, listener:
         descriptors = (theirs.fileno(), listener.fileno())
-        process = subprocess.Popen(
+        process = Popen(
             [*API_COMMAND, *map(str, descriptors)],
-            stdin=subprocess.DEVNULL,
+            stdin=DEVNULL,
             pass_fds=descriptors,
             start_new_session=True,  # after Ctrl-C it still has to tell the clients
         )
     try:
         yield LinkToApi(ours)
     finally:
-        with ours, suppress(OSError, subprocess.TimeoutExpired):
+        with ours, suppress(OSError, TimeoutExpired):
             ours.shutdown(socket.SHUT_RDWR)
             process.wait(PATIENCE_S)
         process.kill()

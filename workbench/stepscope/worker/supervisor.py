@@ -2,12 +2,12 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from subprocess import PIPE, Popen
 
 from filelock import FileLock
 
@@ -64,9 +64,9 @@ class WorkerProcess:
     def __init__(self, store: Store, device: str) -> None:
         self.owner = new_id()
         self.heartbeat_at: float | None = None
-        self.process = subprocess.Popen(
+        self.process = Popen(
             [*WORKER_COMMAND, device, self.owner],
-            stdin=subprocess.PIPE,
+            stdin=PIPE,
             env=os.environ | {"STEPSCOPE_HOME": str(store.home)},
             start_new_session=True,  # Ctrl-C in the terminal is for the supervisor to handle
         )

@@ -1,6 +1,7 @@
 """The API's process. Its arguments are two inherited sockets: the link, and the listener."""
 
 import asyncio
+import gc
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -45,4 +46,5 @@ async def main(link: socket.socket, listener: socket.socket) -> None:
 
 if __name__ == "__main__":
     disable_created_metrics()  # type: ignore[no-untyped-call]
+    gc.freeze()  # while a full collection walked the libraries, the link would fill and stall steps
     asyncio.run(main(*(socket.socket(fileno=int(number)) for number in sys.argv[1:])))
