@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Protocol
 
-FinishReason = Literal["eos", "stop", "length", "rejected", "cancelled"]
+FinishReason = Literal["eos", "stop", "length", "rejected", "cancelled", "failed"]
 WaitReason = Literal["no_blocks", "no_slot", "step_budget", "static_batch"]
 RequestEventKind = Literal["arrived", "admitted", "paused", "resumed", "evicted", "finished"]
 

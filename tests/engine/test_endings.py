@@ -5,9 +5,13 @@ import shutil
 from itertools import pairwise
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from edited_models import edit_tensors
 from engine_runs import Facts, random_prompts, run_engine
 from stepscope.errors import InputError
+from stepscope.workloads.arrivals import Arrivals
 from tiny_models import BOS, byte_tokenizer
 
 
@@ -74,6 +78,30 @@ def test_a_run_of_which_nothing_fits_is_bad_input(tiny_model):
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [{"max_batch": 1}, {"run_ahead": True, "temperature": 0.1, "top_k": 3}, {"speculate": "ngram"}],
+    ids=str,
+)
+def test_a_request_whose_logits_are_not_numbers_fails_alone(
+    tiny_model, tmp_path, monkeypatch, settings
+):
+    """Its first block is that of the next prompt, which must not take it from the prefix cache."""
+    folder, name = shutil.copytree(tiny_model, tmp_path / "model"), "model.embed_tokens.weight"
+    table = load_file(folder / "model.safetensors")[name]
+    edit_tensors(folder, {name: table.index_fill(0, torch.tensor(BOS), torch.nan)})
+    opening, other = random_prompts(20, 7)
+    prompts = [[*opening, BOS], other, [*opening, 1]]
+    settings = settings | {"max_tokens": 4, "prefix_cache": True, "concurrency": 2}
+    with pytest.raises(InputError, match="not numbers in step 0"):
+        run_engine(folder, prompts, **settings)
+
+    monkeypatch.setattr(Arrivals, "outlives_failures", True)
+    facts = run_engine(folder, prompts, **settings)
+    assert facts.ends[0].finish_reason == "failed" and "not numbers" in facts.ends[0].error
+    assert facts.outputs == [[], *run_engine(folder, prompts[1:], **settings).outputs]
+
+
+@pytest.mark.parametrize(
     ("settings", "allocated"), [({}, 64), ({"cache": "static", "max_length": 64}, 128)]
 )
 def test_a_row_tells_allocated_from_filled(tiny_model, settings, allocated):
@@ -91,11 +119,10 @@ def test_no_cache_recomputes_everything_for_each_token(tiny_model):
 
 
 def test_step_times_add_up_and_leave_out_the_wait_for_arrivals(tiny_model):
-    requests = [{"prompt": "now"}, {"prompt": "later", "arrival_s": 1.0}]
-    facts = run_engine(tiny_model, requests=requests, max_tokens=3, ignore_eos=True)
-    steps = facts.steps
+    requests = [{"prompt": "now"}, {"prompt": "later", "arrival_s": 0.3}]
+    settings = {"max_tokens": 3, "ignore_eos": True, "concurrency": 1}
+    steps = run_engine(tiny_model, requests=requests, **settings).steps
     for before, step in pairwise(steps[:3]):
         assert step.step_ms == pytest.approx((step.time_s - before.time_s) * 1e3)
-    late = next(step for step in steps if step.step == facts.tokens(1)[0].step)
-    assert late.time_s - late.step_ms / 1e3 >= 0.9
+    assert steps[3].time_s - steps[3].step_ms / 1e3 >= 0.25
     assert all(step.device_ms <= step.step_ms for step in steps)

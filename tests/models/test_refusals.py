@@ -76,12 +76,6 @@ def test_a_truncated_file_is_named(folder, name):
         run_engine(folder, ["hello"])
 
 
-def test_weights_that_give_no_numbers_are_reported(folder):
-    edit_tensors(folder, {"model.norm.weight": torch.full([96], torch.nan)})
-    with pytest.raises(InputError, match="not numbers"):
-        run_engine(folder, ["hello"])
-
-
 def test_notes_and_the_older_config_layout_are_accepted(folder):
     path = folder / "config.json"
     config = json.loads(path.read_text())

@@ -16,7 +16,8 @@ class Answer:
         self.request = request
         tokens = list(request.prompt_token_ids)
         self.sequence = Sequence(request.index, tokens, settings, request.images)
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: FinishReason | None = "rejected" if request.error else None
+        self.error = request.error
         self.output_tokens = 0
         self.prompt_logprobs: list[float] = []
         self._eos_tokens = frozenset() if settings.ignore_eos else eos_tokens
@@ -42,14 +43,18 @@ class Answer:
             self.finish_reason = "length"
         return self._read(token, self._stream) if self._stream else ""
 
+    def fail(self, error: str) -> None:
+        self.finish_reason, self.error = "failed", error
+
     def end(self) -> RequestEnd:
         """Its outcome. A request that has not finished counts as cancelled."""
-        unshown = self._stream.flush() if self._stream and not self.finish_reason else ""
-        scored = self.finish_reason and self.request.settings.prefill_only
+        whole = self.finish_reason and not self.error
+        unshown = self._stream.flush() if self._stream and not whole else ""
+        scored = whole and self.request.settings.prefill_only
         return RequestEnd(
             request=self.request.index,
-            finish_reason="rejected" if self.request.error else self.finish_reason or "cancelled",
-            error=self.request.error,
+            finish_reason=self.finish_reason or "cancelled",
+            error=self.error,
             text="".join(self._pieces) + unshown,
             output_tokens=self.output_tokens,
             arrival_s=self.request.arrival_s,

@@ -54,22 +54,27 @@ class Answers:
                 continue  # it ended while this step was in flight
             tree, taken = plan.trees.get(place), []
             for node in tree.accepted_path(step.drawn(place)) if tree else (0,):
-                taken.append(node)
                 if row := _give(answer, step, step.first_draws[place] + node, time_s):
                     rows.append(row)
+                    taken.append(node)
                 if answer.finish_reason:
                     self._finished.append(answer)
                     break
-            if tree:
+            if tree and taken:
                 step.paths[place] = taken
         return rows
 
     def end_finished(self, step: int, time_s: float) -> None:
         """Call it once the step is recorded, so that no request ends before its last token."""
-        for answer in self._finished:
+        finished, self._finished = self._finished, []
+        for answer in finished:
             self._scheduler.remove(answer.sequence)
             self._end(self._open.pop(answer.request.index), step, time_s)
-        self._finished.clear()
+            if answer.error:
+                # NaN spreads to a chunk's earlier tokens too, and a later prompt could share them.
+                self._scheduler.pool.forget(answer.sequence.keys)
+                if not self._traffic.outlives_failures:
+                    raise InputError(answer.error)
 
     def cancel(self, now_s: float) -> None:
         """End every request that has not, sent or unsent."""
@@ -102,10 +107,11 @@ class Answers:
 def _give(answer: Answer, step: LaunchedStep, draw: int, time_s: float) -> TokenRow | None:
     drawn, logprob, gap = step.draws[draw]
     if math.isnan(logprob):
-        raise InputError(
+        answer.fail(
             f"The model's logits are not numbers in step {step.plan.step}. Its weights are "
             "damaged, or they overflow this dtype: try bfloat16 or float32."
         )
+        return None
     token, position, request = int(drawn), answer.output_tokens, answer.request
     if (text := answer.accept(token, time_s)) is None:
         return None

@@ -1,5 +1,6 @@
 """The cache's blocks: who holds them, which can be reused, and a log of every change."""
 
+import os
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from itertools import chain
@@ -75,6 +76,13 @@ class BlockPool:
             if block_of.setdefault(key, block) == block:
                 key_of[block] = key
         sequence.published = full
+
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """Let no prompt match these again. Their blocks get keys that stand for nothing."""
+        for key in keys:
+            if (block := self._block_of.pop(key, None)) is not None:
+                self._key_of[block] = nothing = os.urandom(len(key))
+                self._block_of[nothing] = block
 
     def share(self, sequence: Sequence, blocks: list[int]) -> None:
         """Begin the sequence with blocks that `match` found."""

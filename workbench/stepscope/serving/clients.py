@@ -23,6 +23,7 @@ class Arrival(NamedTuple):
 
 class Clients:
     all_rejected: str | None = None
+    outlives_failures = True
 
     def __init__(self, link: LinkToApi) -> None:
         self._link = link
