@@ -14,7 +14,9 @@ from engine_runs import (
     assert_scores_like_transformers,
     run_engine,
 )
+from stepscope.engine.devices import Device
 from stepscope.errors import InputError
+from stepscope.sizing import FIXED_WORKSPACE_BYTES
 from stepscope.workloads import images
 from stepscope.workloads.images import open_image
 from tiny_vision import FAMILIES, IMAGE, save_picture, save_vision_model, seen_logits
@@ -111,6 +113,14 @@ def test_a_bad_tower_is_named(tmp_path, pictures, changes):
     edit_config(save_vision_model(tmp_path, "llava"), **changes)
     with pytest.raises(InputError, match="vision tower"):
         run_engine(tmp_path, ["Hm"], image=pictures)
+
+
+def test_images_that_the_tower_has_no_room_for_are_refused(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(Device, "memory", lambda _: (0, FIXED_WORKSPACE_BYTES + 2**23))
+    run = partial(run_engine, saved("qwen2_5_vl"), ["Hm"], step_tokens=64, max_tokens=1)
+    assert run(image=save_picture(tmp_path / "small.png", 56, 56)).outputs
+    with pytest.raises(InputError, match="smaller images"):
+        run(image=save_picture(tmp_path / "large.png", 840, 840))
 
 
 def test_a_model_without_eyes_and_a_miscount_are_refused(saved, tiny_model, pictures):

@@ -76,6 +76,22 @@ def test_what_cannot_fit_is_refused_with_the_numbers(settings, message):
         plan(**settings)
 
 
+def test_a_tower_gets_room_for_its_largest_image_before_the_cache_does():
+    tower = {"hidden_size": 1280, "depth": 32}
+    shape = describe({"model_type": "qwen2_5_vl", "vision_config": tower})
+    config = RunConfig(prompts="x")
+
+    def cache_bytes(free, *images):
+        sizes = [RequestSize(2000, 48, images)] * 256
+        return plan_cache(config, shape, sizes, free, on_gpu=True).kv_bytes
+
+    # 60,000 patches, each with the three projections of an MLP of 3,420 beside its own 1,280.
+    held = 60_000 * (3 * 3420 + 1280) * 2
+    assert held < cache_bytes(40 * GIB) - cache_bytes(40 * GIB, 100, 15_000) < 3 * held
+    with pytest.raises(InputError, match="does not fit"):
+        cache_bytes(3 * GIB, 15_000)
+
+
 def test_a_request_that_will_be_rejected_does_not_lengthen_the_slots():
     sizes = [RequestSize(10, 6), RequestSize(9000, 6)]
     assert plan(sizes, cache="static", kv_tokens=256).blocks == 16

@@ -11,7 +11,7 @@ from pydantic import ByteSize
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.architecture import ELEMENT_BYTES, ModelShape
-from stepscope.models.combinations import refuse_combinations, why_unsplittable
+from stepscope.models.combinations import why_unsplittable
 from stepscope.models.share import Share
 from stepscope.request import DEFAULT_MAX_TOKENS
 from stepscope.setting_groups import DType
@@ -29,6 +29,8 @@ class RequestSize(NamedTuple):
     prompt_tokens: int
     max_tokens: int | None
     """None for the default, 0 for a request that generates nothing."""
+    image_tokens: tuple[int, ...] = ()
+    """Of each image in the prompt, if a worker has read them."""
 
     @property
     def tokens(self) -> int:
@@ -93,8 +95,8 @@ def plan_cache(
     """`free_bytes` is what the fullest rank has left once the weights are on it.
 
     A request needs room for its `drafts` too, and a drafter may keep a cache of the same length.
+    The config must have passed `refuse_combinations`.
     """
-    refuse_combinations(config, shape)
     dtype, share = config.dtype or default_dtype(on_gpu), Share(config.tp, config.pp, config.ep)
     rank_token_bytes = shape.kv_bytes_per_token(dtype, share)
     token_bytes, slot_bytes = rank_token_bytes * share.ranks, shape.state_bytes_per_slot(dtype)
@@ -103,14 +105,10 @@ def plan_cache(
     memory_share = GPU_MEMORY_SHARE if on_gpu else CPU_MEMORY_SHARE
 
     step_room = min(step_tokens, sum(size.tokens + drafts for size in sizes))
-    room = free_bytes - workspace_bytes(shape, dtype, step_room, max_batch)
+    images = sizes[0].image_tokens  # every prompt shows the same
+    room = free_bytes - _workspace_bytes(shape, dtype, step_room, max_batch, images)
     if (short := rank_token_bytes + slot_bytes - room) > 0:
-        cards = "more cards, " if on_gpu and not why_unsplittable(shape) else ""
-        raise InputError(
-            f"The model does not fit: its weights take {_bytes(shape.weight_bytes(dtype, share))} "
-            f"{'a rank ' * (share.ranks > 1)}in {dtype}, and the device is {_bytes(short)} short. "
-            f"Use a smaller model, dtype or step_tokens, {cards}or free some memory."
-        )
+        raise _shortfall(config, shape, dtype, on_gpu, short)
     if slot_bytes:
         for_state = room * memory_share * (HYBRID_STATE_SHARE if token_bytes else 1)
         max_batch = min(max_batch, max(int(for_state // slot_bytes), 1))
@@ -142,9 +140,26 @@ def plan_cache(
     )
 
 
-def workspace_bytes(shape: ModelShape, dtype: DType, tokens: int, rows: int) -> int:
+def _workspace_bytes(
+    shape: ModelShape, dtype: DType, tokens: int, rows: int, images: tuple[int, ...]
+) -> int:
+    """The tower takes one image at a time, and the embeddings of all are kept."""
     numbers = tokens * shape.activations + rows * shape.vocab_size
+    numbers += max(images, default=0) * shape.tower_activations + sum(images) * shape.hidden_size
     return FIXED_WORKSPACE_BYTES + 2 * numbers * ELEMENT_BYTES[dtype]
+
+
+def _shortfall(
+    config: RunConfig, shape: ModelShape, dtype: DType, on_gpu: bool, short: int
+) -> InputError:
+    weights = _bytes(shape.weight_bytes(dtype, Share(config.tp, config.pp, config.ep)))
+    cards = "more cards, " if on_gpu and not why_unsplittable(shape) else ""
+    images = "smaller images, " if config.image else ""
+    return InputError(
+        f"The model does not fit: its weights take {weights} {'a rank ' * (config.ranks > 1)}"
+        f"in {dtype}, and the device is {_bytes(short)} short. "
+        f"Use a smaller model, dtype or step_tokens, {cards}{images}or free some memory."
+    )
 
 
 def _stated_capacity(config: RunConfig, token_bytes: int, most_tokens: int) -> int | None:

@@ -33,6 +33,8 @@ class ModelShape:
     borrowed: bool = False
     """transformers' own class runs it, and `layers` only tell of its attention."""
     sees_images: bool = False
+    tower_activations: int = 0
+    """Roughly the most numbers that its vision tower holds at once for each image token."""
     borrowed_parameters: int = 0
     """Of transformers' modules: a borrowed model, or a vision tower. Estimated from a plain
     config.json, and counted once a worker has opened the checkpoint."""

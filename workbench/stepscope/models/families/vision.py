@@ -20,24 +20,25 @@ _LLAMA_7B = {
 
 
 def describe(config: Stated) -> ModelShape:
-    text = config.section("text_config") or config
-    family = "qwen2" if config.family == "qwen2_5_vl" else text.get("model_type", "llama")
+    text, is_qwen = config.section("text_config") or config, config.family == "qwen2_5_vl"
+    family = "qwen2" if is_qwen else text.get("model_type", "llama")
     if family not in llama.TYPES:
         raise InputError(
             f"The language model in this {config.family} is a {family}, which takes no images "
             f"here. Use one built on {', '.join(llama.TYPES)}."
         )
     shape = llama.describe(Stated(_LLAMA_7B | text | {"model_type": family}))
+    tower = config.section("vision_config")
+    width = tower.size("hidden_size", 1024)
+    layers = tower.size("num_hidden_layers", tower.get("depth", 24))
+    # Qwen's tower merges several patches into a token; LLaVA's keeps every layer's output.
+    rows_held = 12 * tower.size("spatial_merge_size", 2) ** 2 if is_qwen else 12 + layers
+    projector = shape.hidden_size * (width + shape.hidden_size)
     return replace(
         shape,
         family=config.family,
         tied_embeddings=shape.tied_embeddings or config.flag("tie_word_embeddings"),
         sees_images=True,
-        borrowed_parameters=_tower_estimate(config.section("vision_config"), shape.hidden_size),
+        tower_activations=rows_held * width,
+        borrowed_parameters=12 * layers * width**2 + projector,
     )
-
-
-def _tower_estimate(tower: Stated, outputs: int) -> int:
-    width = tower.size("hidden_size", 1024)
-    layers = tower.size("num_hidden_layers", tower.get("depth", 24))
-    return 12 * layers * width**2 + outputs * (width + outputs)
