@@ -1,6 +1,8 @@
 """A server's run: how it ends, what a private one keeps, and its replay."""
 
 import json
+import re
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -8,15 +10,18 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from api_servers import OLD_ENDPOINT, api_server
+from edited_models import edit_tensors
 from stepscope import InputError, RunConfig, run
 from stepscope.analysis.report import run_report
 from stepscope.serving import replay
 from stepscope.store import open_store
 from stepscope_storage.rows import WITHHELD_TOKEN
 from tiny_models import save_tiny_model
-from waiting import eventually
+from waiting import PATIENCE_S, eventually
 from warm_processes import command, gone
 
 pytestmark = OLD_ENDPOINT
@@ -48,10 +53,10 @@ def private(tiny_model, tmp_path_factory):
     """A private server with a key, cancelled while idle; and what it answered."""
     flags = ("--private", "--api-key", KEY, "--speculate", "lookahead", "--lookahead", "3,3,3")
     with api_server(tmp_path_factory.mktemp("private"), tiny_model, *flags, key=KEY) as api:
-        reply = api.chat(SECRET * 2, max_tokens=60, stop=SECRET, logprobs=True, top_logprobs=2)
+        reply = api.chat(SECRET * 2, max_tokens=20, stop=SECRET, logprobs=True, top_logprobs=2)
         api.recorded_end(reply)
         drafted = api.metric("vllm:spec_decode_num_draft_tokens_total")
-        keyless = httpx.get(f"{api.url}/v1/models")
+        keyless = api.http.get("/v1/models", headers={"Authorization": "Bearer another"})
         api.store.queue.cancel(api.run_id)
         assert api.exit_status() == 0
         yield api, reply, drafted, keyless
@@ -150,6 +155,30 @@ def test_a_model_without_a_tokenizer_answers_in_ids_and_a_dead_api_fails_the_run
         child.kill()
         assert api.exit_status() == 1
         assert "HTTP died" in api.run.error
+
+
+def test_logits_that_are_not_numbers_fail_their_request_alone(tiny_model, tmp_path):
+    model, name = shutil.copytree(tiny_model, tmp_path / "model"), "model.embed_tokens.weight"
+    table = load_file(model / "model.safetensors")[name]
+    edit_tensors(model, {name: table.index_fill(0, torch.tensor(7), torch.nan)})
+    with api_server(tmp_path, model) as api:
+        with pytest.raises(openai.InternalServerError, match="not numbers"):
+            api.complete([5, 7])
+        with pytest.raises(openai.APIError, match="not numbers"):
+            list(api.complete([5, 7], n=2, stream=True))
+        assert api.complete([5, 6], max_tokens=1).usage.completion_tokens == 1
+        assert api.metric("vllm:request_success_total", finished_reason="error") == 3
+    assert (api.run.status, api.reader.request_ends()[0].finish_reason) == ("finished", "failed")
+
+
+def test_beyond_loopback_a_key_is_made_printed_and_demanded(tiny_model, tmp_path):
+    """To the system this address is loopback, so the test opens no port to the network."""
+    with api_server(tmp_path, tiny_model, "--host", "127.1") as api:
+        key = re.search(r"The API key is (\w+)", api.log.read_text())[1]
+        url, keyed = api.url.replace("127.1", "127.0.0.1"), {"Authorization": f"Bearer {key}"}
+        for path in ("/v1/models", "/health", "/metrics"):
+            assert httpx.get(url + path, timeout=PATIENCE_S).status_code == 401
+            assert httpx.get(url + path, timeout=PATIENCE_S, headers=keyed).status_code == 200
 
 
 def test_a_model_without_blocks_is_served_measured_and_replayed(tmp_path):

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import NamedTuple
 
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.link import Call
-from stepscope_storage.rows import FinishReason, TokenRow
+from stepscope_storage.rows import FinishReason, RequestEnd, TokenRow
 
 FINISH_REASONS: dict[FinishReason, str] = {"eos": "stop", "stop": "stop", "length": "length"}
 
@@ -48,9 +49,11 @@ class Exchange:
         if self.streams:
             self._changed.set()
 
-    def end(self, request: int, reason: FinishReason) -> None:
+    def end(self, end: RequestEnd) -> None:
+        request, reason = end.request, end.finish_reason
         if reason not in FINISH_REASONS:
-            self.fail(stopping())
+            failed = end.error and ApiError(end.error, HTTPStatus.INTERNAL_SERVER_ERROR)
+            self.fail(failed or stopping())
             return
         self.unfinished.remove(request)
         self._tokens.setdefault(request, [])

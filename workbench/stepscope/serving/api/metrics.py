@@ -15,6 +15,7 @@ SECONDS = [
     float(f"{factor}e{power}") for power in range(-4, 3) for factor in (1, 1.5, 2, 3, 5, 7.5)
 ]
 TOKENS = [factor * 10**power for power in range(6) for factor in (1, 2, 5)]
+CUT_SHORT = ("abort", "error")
 
 
 @dataclass(slots=True)
@@ -59,10 +60,10 @@ class Metrics:
             return  # it was refused
         if not self._open:
             self._row = None
-        reason = FINISH_REASONS.get(end.finish_reason, "abort")
+        reason = FINISH_REASONS.get(end.finish_reason, "error" if end.error else "abort")
         self._endings.labels(**self._labels, finished_reason=reason).inc()
         admitted_s, first_s, last_s = progress.admitted_s, end.first_token_s, end.last_token_s
-        if reason == "abort" or admitted_s is None or first_s is None or last_s is None:
+        if reason in CUT_SHORT or admitted_s is None or first_s is None or last_s is None:
             return
         self._queue_time.observe(admitted_s - progress.arrival_s)
         self._prefill_time.observe(first_s - admitted_s)
@@ -125,7 +126,7 @@ class Metrics:
             "vllm:spec_decode_num_accepted_tokens_per_pos", "Accepted, by depth.", "position"
         )
         self._endings = family("vllm:request_success", "Requests ended.", "finished_reason")
-        for reason in ("stop", "length", "abort"):
+        for reason in ("stop", "length", *CUT_SHORT):
             self._endings.labels(**self._labels, finished_reason=reason)
         self.turned_away = family("stepscope:queue_full", "Answers of 429.").labels(**self._labels)
 

@@ -87,7 +87,7 @@ class Switchboard:
             case RequestEnd():
                 self.metrics.ended(message)
                 if exchange := self._by_request.get(message.request):
-                    exchange.end(message.request, message.finish_reason)
+                    exchange.end(message)
             case Accepted(prompt_lengths):
                 self.metrics.accepted(prompt_lengths)
                 exchange = self._unanswered.popleft()
