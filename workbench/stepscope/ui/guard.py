@@ -3,8 +3,11 @@
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-# Whatever text ends up on the page, the browser will fetch nothing from elsewhere.
-CONTENT_POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
+# Whatever text ends up on the page, the browser will fetch nothing from elsewhere. And no other
+# site may frame the page: a frame's request names no origin, and its clicks would count as ours.
+CONTENT_POLICY = (
+    "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'self'"
+)
 
 
 class WithContentPolicy:
