@@ -75,7 +75,6 @@ def api_server(folder, model, *flags, key="any", cold=False):
     earlier = living_forks()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPSCOPE_HOME", str(folder / "home"))
-        patch.setenv("OMP_NUM_THREADS", "1")
         store = open_store()
         naming = ("--model", model, "--served-model-name", MODEL, "--device", "cpu")
         process = start_stepscope(log, "serve", "--port", 0, *naming, *flags, cold=cold)

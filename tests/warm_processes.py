@@ -1,5 +1,6 @@
 """Real Stepscope processes that start at once: forks of one that has done the slow imports."""
 
+import atexit
 import gc
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from stepscope import cli
@@ -34,6 +36,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         "stepscope.worker.service",
+        "stepscope.cli.follow",
         "stepscope.cli.serve",
         "stepscope.cli.show",
         "stepscope.parallel.launch",
@@ -126,6 +129,13 @@ def gone(process):
     return True
 
 
+@atexit.register
+def _end_template():
+    """Left to end by itself, it would spend seconds on taking its libraries apart."""
+    if pid := forkserver._forkserver._forkserver_pid:
+        os.kill(pid, signal.SIGKILL)
+
+
 class ForkedPython:
     """A Popen of `python -m MODULE …` or `python -c CODE …`, as far as Stepscope uses one."""
 
@@ -190,7 +200,8 @@ def _begin(environment, prepare=None, *arguments):
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    Device._probe_bytes = 2**20  # measuring the bandwidth would take each of them a second
+    torch.set_num_threads(1)
+    Device._probe_bytes = 2**20  # measuring the bandwidth would cost more than most runs
     gc.freeze()  # a collection would copy every page that it shares with the template
     gc.unfreeze = lambda: None
     forkserver._forkserver.ensure_running = lambda: None  # its own forks are of the same template

@@ -44,7 +44,9 @@ FOUR = {
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     biases = {"attention_bias": True, "mlp_bias": True, "vocab_size": 259}
+    few = {"vocab_size": 5, "bos_token_id": 0, "eos_token_id": 1}
     return {
+        "five tokens": save_tiny_model(tmp_path_factory.mktemp("few"), tokenizer=False, **few),
         "dense": save_tiny_model(tmp_path_factory.mktemp("dense"), "llama", **biases),
         "experts": save_tiny_model(
             tmp_path_factory.mktemp("experts"), "qwen3_moe", tie_word_embeddings=True
@@ -62,8 +64,9 @@ def followers():
 def assert_serves_like_one_process(model, split):
     scored = run_engine(model, random_prompts(33, 1, 7), prefill_only=True, step_tokens=19, **split)
     assert_scores_like_transformers(model, scored)
-    for name in ("batched", "evicted", "static", "uncached"):
-        facts = run_engine(model, PROMPTS, **GENERATING | CIRCUMSTANCES[name] | split)
+    for name, tokens in {"batched": 3, "evicted": 6, "static": 3, "uncached": 2}.items():
+        settings = GENERATING | CIRCUMSTANCES[name] | {"max_tokens": tokens}
+        facts = run_engine(model, PROMPTS, **settings | split)
         assert_circumstance_arose(name, facts)
         assert_follows_transformers(model, facts)
 
@@ -80,17 +83,33 @@ def test_two_ranks(models, followers, name):
     assert len(followers()) == 1
 
 
-@pytest.mark.parametrize("split", [{"tp": 2}, {"pp": 2}])
-@pytest.mark.parametrize("drafter", ["ngram", "lookahead", "draft", "medusa"])
-def test_speculation(tiny_model, tmp_path, split, drafter):
+EITHER_SPLIT = pytest.mark.parametrize("split", [{"tp": 2}, {"pp": 2}], ids=["tp", "pp"])
+
+
+@EITHER_SPLIT
+@pytest.mark.parametrize("drafter", ["draft", "medusa"])
+def test_drafters_with_weights(tiny_model, tmp_path, split, drafter):
     drafting = {"speculate": drafter, "draft_model": tiny_model, "prefix_cache": True}
     if drafter == "medusa":
         drafting["medusa_heads"] = save_trainer_heads(tmp_path / "heads")
-    prompts = [[5, 6, 7] * 9, *PROMPTS]
-    facts = run_engine(tiny_model, prompts, **GENERATING | {"max_tokens": 40} | drafting | split)
+    facts = run_engine(tiny_model, PROMPTS[:3], **GENERATING | drafting | split)
     assert any(step.drafted_tokens for step in facts.steps)
     assert drafter != "draft" or any(step.accepted_tokens for step in facts.steps)
     assert_follows_transformers(tiny_model, facts)
+
+
+@EITHER_SPLIT
+@pytest.mark.parametrize("drafter", ["ngram", "lookahead"])
+def test_drafters_that_guess(models, split, drafter):
+    """Their guesses come true, and lookahead's lie where every rank has to move them from."""
+    model, prompts = models["five tokens"], random_prompts(30, 9, vocab_size=5)
+    drafting = {"speculate": drafter, "lookahead": "5,3,5", "max_tokens": 16, "prefix_cache": True}
+    facts = run_engine(model, prompts, **GENERATING | drafting | split)
+    assert any(step.accepted_tokens for step in facts.steps)
+    nodes = torch.tensor([n for record in facts.records for n in record.drafts.nodes]).view(-1, 4)
+    is_draft, accepted = nodes[:, 1] >= 0, nodes[:, 3].bool()
+    assert drafter == "ngram" or (is_draft[1:] & accepted[1:] & ~accepted[:-1]).any()
+    assert_follows_transformers(model, facts)
 
 
 def test_each_rank_holds_its_share_and_accounts_for_each_step(models):

@@ -44,11 +44,6 @@ def two_machines(folder):
         eventually(lambda: not forks())
 
 
-@pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-
-
 def under_way(model):
     """An endless run, and the steps that it has recorded so far."""
     run_id = submit(RunConfig(model=model, device="torchrun", tp=2, **ENDLESS))

@@ -12,14 +12,14 @@ from engine_runs import expected_logits
 from tiny_models import EOS
 
 pytestmark = OLD_ENDPOINT
-MAX_LENGTH = 256
+MAX_LENGTH = 64
 THROUGH_EOS = {"extra_body": {"ignore_eos": True}}
 CHAT = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture(scope="module")
 def api(tiny_model, tmp_path_factory):
-    flags = ("--kv-tokens", MAX_LENGTH, "--prefix-cache")
+    flags = ("--max-length", MAX_LENGTH, "--prefix-cache")
     with api_server(tmp_path_factory.mktemp("api"), tiny_model, *flags) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
@@ -127,9 +127,9 @@ def test_choice_i_has_seed_plus_i_and_no_seed_draws_anew(api):
 
 
 def test_a_stop_string_ends_the_answer_and_never_leaks(api):
-    asked = {"max_tokens": 200, "temperature": 1, "seed": 1, **THROUGH_EOS}
+    asked = {"max_tokens": 50, "temperature": 1, "seed": 1, **THROUGH_EOS}
     text = api.complete(**asked).choices[0].text
-    stop = next(text[at : at + 2] for at in range(10, 200) if text[at : at + 2].isascii())
+    stop = next(text[at : at + 2] for at in range(10, len(text) - 1) if text[at : at + 2].isascii())
     (choice,) = api.complete(stop=stop, **asked).choices
     assert (choice.text, choice.finish_reason) == (text[: text.index(stop)], "stop")
     chunks = api.complete(stop=["never said", stop], stream=True, **asked)
@@ -137,7 +137,7 @@ def test_a_stop_string_ends_the_answer_and_never_leaks(api):
 
 
 def test_a_chat_goes_on_until_eos_or_the_limit(api):
-    reply = api.chat(temperature=100, seed=0, n=4)
+    reply = api.chat(temperature=100, seed=0, n=8)
     first = api.recorded_end(reply).request
     ended = next(choice.index for choice in reply.choices if choice.finish_reason == "stop")
     api.recorded_end(api.complete(max_tokens=1))
@@ -181,7 +181,7 @@ def test_values_that_ask_for_nothing_are_accepted(api):
 
 
 def test_a_prompt_that_is_too_long_is_refused_with_both_numbers_and_recorded(api):
-    with pytest.raises(openai.BadRequestError, match=r"301 tokens.* 256 tokens") as refusal:
+    with pytest.raises(openai.BadRequestError, match=r"301 tokens.* 64 tokens") as refusal:
         api.complete(["short", "x" * 300])
     assert refusal.value.code == "context_length_exceeded"
     after = api.recorded_end(api.complete()).request

@@ -17,6 +17,7 @@ from api_servers import MODEL, OLD_ENDPOINT, api_server
 from stepscope.analysis.latency import request_latencies
 from stepscope.analysis.summary import summarize
 from stepscope_storage.rows import BlockChange
+from tiny_models import save_tiny_model
 from waiting import eventually
 
 pytestmark = OLD_ENDPOINT
@@ -26,9 +27,11 @@ ENDLESS = {"max_tokens": 7000, "extra_body": {"ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
-def api(tiny_model, tmp_path_factory):
+def api(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = save_tiny_model(tmp_path_factory.mktemp("model"), hidden_size=16, **sizes)
     flags = ("--max-batch", 32, "--max-queue", PLACES - 32, "--kv-tokens", 8192, "--prefix-cache")
-    with api_server(tmp_path_factory.mktemp("load"), tiny_model, *flags) as running:
+    with api_server(tmp_path_factory.mktemp("load"), model, *flags) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
 

@@ -20,7 +20,6 @@ ENDLESS = {"max_tokens": 8000, "cache": "none"}
 def store(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPSCOPE_HOME", str(tmp_path_factory.mktemp("home")))
-        patch.setenv("OMP_NUM_THREADS", "1")
         with forked_children(), supervised_workers():
             yield open_store()
 
