@@ -6,15 +6,17 @@ import json
 import sqlite3
 import zipfile
 from contextlib import closing, suppress
+from hashlib import sha1
 from io import BytesIO, StringIO
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from keep_data_folder import KEPT
 from made_traces import eager_trace, engine_trace
 from recorded_runs import record_run
-from stepscope.analysis.archive import open_run, save_run
+from stepscope.analysis.archive import open_run
 from stepscope.analysis.traces.cache import trace_summary
 from stepscope.analysis.traces.timeline import timeline_chunks
 from stepscope.cli import main
@@ -23,6 +25,7 @@ from stepscope.store import open_store
 from stepscope.workloads.readers import pieces
 from stepscope.workloads.readers.files import read_file
 from stepscope_storage import schema
+from stepscope_storage.reader import RunReader
 
 
 def seeded(examples):
@@ -154,7 +157,7 @@ TRACES = [engine_trace(range(2)).json(), eager_trace().json()]
     )
 )
 def test_a_spoiled_trace(tmp_path, content):
-    path = tmp_path / f"{hash(content)}.json"
+    path = tmp_path / f"{sha1(content).hexdigest()}.json"
     path.write_bytes(content)
     with suppress(InputError):
         trace = trace_summary(path)
@@ -164,12 +167,20 @@ def test_a_spoiled_trace(tmp_path, content):
     assert main(["trace", str(path)]) in (0, 2)
 
 
+# A new run would have another id and other times at each try, and so be spoiled in other ways.
+with zipfile.ZipFile(KEPT / "catalog_2-run_file_3.zip") as folder:
+    RUN_FILE = folder.read("runs/qw2w972xwx.db")
+
+
+def saved(run_file):
+    with zipfile.ZipFile(file := BytesIO(), "w") as archive:
+        archive.writestr(zipfile.ZipInfo("run.db"), run_file, zipfile.ZIP_DEFLATED)
+    return file.getvalue()
+
+
 @pytest.fixture
-def saved(tmp_path, monkeypatch):
-    """A saved run's bytes, and the id of a like run in the data folder that the test goes on in."""
-    save_run(open_store(), record_run((5, 20), 3), file := BytesIO())
-    monkeypatch.setenv("STEPSCOPE_HOME", str(tmp_path / "elsewhere"))
-    return file.getvalue(), record_run((5, 20), 3)
+def other():
+    return record_run((5, 20), 3)
 
 
 def assert_usable_or_refused(content, other, folder):
@@ -188,28 +199,28 @@ def assert_usable_or_refused(content, other, folder):
         finally:
             store.delete(run_id)
     assert [run.id for run in store.runs()] == [other]
-    assert {path.name for path in folder.iterdir()} <= {"home", "elsewhere", "run.db"}
+    assert {path.name for path in folder.iterdir()} <= {"home", "run.db"}
 
 
 @seeded(40)
 @given(st.data())
-def test_a_saved_run_with_spoiled_bytes(saved, data):
-    content, other = saved
+def test_a_saved_run_with_spoiled_bytes(other, tmp_path, data):
+    content, sound = saved(RUN_FILE), tmp_path / "run.db"
+    sound.write_bytes(RUN_FILE)
     # In the zip's header or its listing. The checksum guards what lies between.
     start = data.draw(st.integers(0, 60) | st.integers(len(content) - 90, len(content)))
     spoiled = content[:start] + data.draw(st.binary(min_size=1, max_size=2))
     with suppress(InputError):
         run_id, _ = open_run(open_store(), BytesIO(spoiled + content[len(spoiled) :]), "it")
-        assert open_store().reader(run_id).steps().equals(open_store().reader(other).steps())
+        assert open_store().reader(run_id).steps().equals(RunReader(sound).steps())
         open_store().delete(run_id)
     assert [run.id for run in open_store().runs()] == [other]
 
 
 @seeded(30)
 @given(st.data())
-def test_a_saved_run_with_a_spoiled_value(saved, tmp_path, data):
-    content, other = saved
-    database = zipfile.ZipFile(BytesIO(content)).extract("run.db", tmp_path)
+def test_a_saved_run_with_a_spoiled_value(other, tmp_path, data):
+    (database := tmp_path / "run.db").write_bytes(RUN_FILE)
     with closing(sqlite3.connect(database)) as connection, connection:
         table, column, old = data.draw(st.sampled_from(list(_first_cells(connection))))
         new = SCALARS | st.binary(max_size=20)
@@ -218,9 +229,7 @@ def test_a_saved_run_with_a_spoiled_value(saved, tmp_path, data):
         change = f'UPDATE OR IGNORE {table} SET "{column}" = ? WHERE "{column}" IS ?'
         with suppress(sqlite3.IntegrityError):
             connection.execute(change, (data.draw(new), old))
-    with zipfile.ZipFile(file := BytesIO(), "w") as archive:
-        archive.write(database, "run.db")
-    assert_usable_or_refused(file.getvalue(), other, tmp_path)
+    assert_usable_or_refused(saved(database.read_bytes()), other, tmp_path)
 
 
 def _first_cells(connection):

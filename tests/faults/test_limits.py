@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import zipfile
 
 import pytest
 
@@ -28,6 +29,18 @@ def inflating(path):
     path.write_bytes(gzip.compress(b'{"traceEvents": [') + megabytes * 128)
 
 
+def vast_run(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("run.db", "")
+        archive.getinfo("run.db").file_size = 9 * 2**30
+
+
+def run_of_many_traces(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in ("run.db", *(f"traces/{n}.pt.trace.json" for n in range(1001))):
+            archive.writestr(name, "")
+
+
 LONG = b"a" * 70_000
 MANY = ("seed", "top_k", "max_tokens", "max_batch", "kv_tokens", "block_size", "limit", "turns")
 PREVIEW = ["preview", "--model", "llama-3.2-1b", "--random-weights", "--workload"]
@@ -42,6 +55,8 @@ PAST_A_LIMIT = {
     "tokens.jsonl": (PREVIEW, repeated(b"", b'{"prompt_length": 16000001}', 1), "16000000"),
     "trace.json": (["trace"], padded(b'{"traceEvents": [', 2**31), "over 1 GiB"),
     "trace.json.gz": (["trace"], inflating, "over 1 GiB"),
+    "vast.stepscope": (["open"], vast_run, "limit is 8 GiB"),
+    "traces.stepscope": (["open"], run_of_many_traces, "1,000 traces"),
 }
 
 
@@ -59,6 +74,7 @@ def test_a_file_past_a_limit_is_refused_in_little_memory(tmp_path, name):
         (["run", "--workload", "synthetic:requests=1000000000000"], "2000000"),
         (["run", "Hi", "--kv-tokens", 10**15], "free"),
         (["run", "Hi", "--max-tokens", 10**15], "8,192"),
+        (["run", "Hi", "--profile", "0:51"], "50"),
         (["sweep", "Hi", "--repeats", 10**15], "the limit is 2,000"),
         (["sweep", "Hi", *(f"--vary={name}=1,2,3,4,5,6,7,8,9" for name in MANY)], "limit is 2,000"),
     ],
