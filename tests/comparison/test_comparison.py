@@ -4,9 +4,11 @@ import pytest
 
 from recorded_runs import SETUP, record, record_run, step_row
 from stepscope.analysis.comparison.answers import marked_answers, requests_to_show
+from stepscope.analysis.comparison.charts import dots_figure
 from stepscope.analysis.comparison.comparison import compare
 from stepscope.analysis.comparison.sides import find_sides, group_repeats
 from stepscope.analysis.comparison.wording import sentences
+from stepscope.analysis.results import SPEED
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.store import open_store, submit
@@ -69,6 +71,13 @@ def test_one_run_a_side_gives_the_ratio_and_no_verdict():
     found = compared(record_run(step_ms=25, cache="static"), record_run(step_ms=10))
     assert found.verdicts == ["unknown"]
     assert sentences(found)[0].startswith("cache=dynamic ran at 2.50× the speed of cache=static.")
+
+
+def test_a_vast_interval_is_neither_spelled_out_nor_drawn_whole():
+    pairs = ("+".join(answer([1], step_ms=ms) for ms in pair) for pair in ((10, 20), (10, 40)))
+    found = compared(*pairs)
+    assert found.wants_repeats and "(99% interval very wide, 2 repeats each)" in sentences(found)[0]
+    assert max(max(trace.x) for trace in dots_figure(found, SPEED).data) == pytest.approx(300)
 
 
 def test_each_of_many_sides_is_judged_against_the_first():
@@ -135,6 +144,7 @@ def test_the_scores_of_a_prefill_only_prompt_are_its_output():
     first = scored([-1.0, -2.0, -3.0])
     close = compared(first, scored([-1.0, -2.0005, -3.0]), scored([-1, -2.2, -3], dtype="bfloat16"))
     assert close.identical and sentences(close)[-1].endswith("scores to within rounding.")
+    assert not close.wants_repeats
 
     moved = compared(first, scored([-1.0, -2.2, -3.3]), scored([-1.0, -2.0], prompt=(1, 2, 3)))
     assert moved.identical is False

@@ -41,7 +41,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def print_verdict(comparison: Comparison) -> None:
     lines = wording.sentences(comparison)
-    if "unknown" in comparison.verdicts:
+    if comparison.wants_repeats:
         lines.append("More repeats would narrow it down: see `stepscope sweep --repeats N`.")
     _print_lines(lines)
     print_warnings(comparison)

@@ -46,7 +46,8 @@ _LONGEST_TICK = 32
 
 def dots_figure(comparison: Comparison, result: Result) -> go.Figure:
     measured = comparison.measurements[result]
-    title, size = result.axis(max((max(each.values, default=0) for each in measured), default=0))
+    largest = max(max(each.values, default=0) for each in measured)
+    title, size = result.axis(largest)
     labels = [_tick(side.label) for side in comparison.sides]
     rows = {"tickvals": [*range(len(labels))], "ticktext": labels, "showgrid": False}
     figure = base_figure(
@@ -57,10 +58,11 @@ def dots_figure(comparison: Comparison, result: Result) -> go.Figure:
         yaxis={**rows, "range": [len(labels) - 0.5, -0.7], "fixedrange": True},
     )
     baseline = (measured[0].typical or 0) / size
+    farthest = 3 * largest / size  # a longer bar would squeeze the dots into one
     for row, (each, colour) in enumerate(zip(measured, PALETTE, strict=False)):
         if ratio := each.ratio:
             figure.add_scatter(
-                x=[baseline * bound for bound in ratio.interval or ()],
+                x=[min(baseline * bound, farthest) for bound in ratio.interval or ()],
                 y=[row, row],
                 mode="lines",
                 line={"color": translucent(colour, 0.3), "width": 14},

@@ -49,6 +49,12 @@ class Comparison:
         """On the speed of each side after the first."""
         return [speed_verdict(speed.ratio) for speed in self.measurements[SPEED][1:]]
 
+    @property
+    def wants_repeats(self) -> bool:
+        """More would not help a side that has no speed at all."""
+        ratios = (speed.ratio for speed in self.measurements[SPEED] if speed.ratio)
+        return "unknown" in map(speed_verdict, ratios)
+
 
 def compare(store: Store, sides: Sequence[Side]) -> Comparison:
     measured = {result: _measure(result, sides) for result in RESULTS}

@@ -19,6 +19,8 @@ from stepscope.analysis.results import (
 from stepscope.analysis.speculation import speculates, withholds_acceptance
 from stepscope.analysis.units import format_count, format_number
 
+# Two noisy repeats a side can give bounds such as 1e-05 and 28,921, which tell nothing.
+_WIDEST_SPELLED = 100
 _KINDS: dict[Kind, str] = {
     "investigate": "to investigate",
     "near_tie": "at a near tie",
@@ -33,8 +35,15 @@ def sentences(comparison: Comparison) -> list[str]:
 
 def ratio_text(ratio: Ratio) -> str:
     """1.85× (1.70–2.01), with the interval only if it has any width."""
+    interval = _interval_text(ratio)
+    return f"{_digits(ratio.value)}×" + (f" ({interval})" if interval else "")
+
+
+def _interval_text(ratio: Ratio) -> str | None:
+    if ratio.interval and ratio.interval[1] > _WIDEST_SPELLED * ratio.interval[0]:
+        return "very wide"
     bounds = list(dict.fromkeys(map(_digits, ratio.interval or ())))
-    return f"{_digits(ratio.value)}×" + (f" ({'–'.join(bounds)})" if len(bounds) == 2 else "")
+    return "–".join(bounds) if len(bounds) == 2 else None
 
 
 def settings_table(comparison: Comparison) -> list[list[str]]:
@@ -85,10 +94,9 @@ def _speed(comparison: Comparison) -> Iterator[str]:
             between = f" between {first} and {label}" if len(others) > 1 else ""
             yield f"No measurable difference in speed{between} ({repeats})."
         else:
-            low, high = map(_digits, ratio.interval)
             figures = (
                 f"{_digits(ratio.value)}× the output tokens/s "
-                f"({CONFIDENCE:.0%} interval {low}–{high}, {repeats})"
+                f"({CONFIDENCE:.0%} interval {_interval_text(ratio) or 'of no width'}, {repeats})"
             )
             if verdict == "unknown":
                 yield f"Whether {label} is faster than {first} is unknown: {figures}."

@@ -41,7 +41,7 @@ def show_verdict(comparison: Comparison, waiting: bool) -> None:
             st.markdown(f"**{sentence}**" if number < count else sentence)
         st.space("xxsmall")
         with st.container(horizontal=True, vertical_alignment="center"):
-            if "unknown" in comparison.verdicts and not waiting:
+            if comparison.wants_repeats and not waiting:
                 offer_repeats(comparison.sides)
             st.download_button(
                 "HTML report",
