@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from sqlalchemy import (
     Boolean,
     Column,
     ColumnElement,
+    Connection,
     Executable,
     Float,
     Integer,
@@ -48,6 +51,20 @@ class RunReader:
     def __init__(self, path: Path) -> None:
         self._file = Database(path, RUN_FILE)
         self._checked = False
+        self._connection: Connection | None = None
+
+    @contextmanager
+    def connected(self) -> Iterator[RunReader]:
+        """A reader for the block and its thread, whose queries share one connection.
+
+        Opening one takes longer than most queries. No transaction stays open between them.
+        """
+        if self._connection or not self._has_file():
+            yield self
+            return
+        reader = copy(self)
+        with self._file.connect() as reader._connection:
+            yield reader
 
     def description(self) -> RunInfo | None:
         """The file's own copy of the run's entry in the catalog."""
@@ -287,13 +304,14 @@ class RunReader:
         )
 
     def _rows(self, query: Executable) -> Sequence[Any]:
-        if not self._checked:
-            if not self._file.path.exists():
-                return []
+        with self.connected() as reader:
+            return reader._connection.execute(query).all() if reader._connection else []
+
+    def _has_file(self) -> bool:
+        if not self._checked and self._file.path.exists():
             self._file.upgrade()
             self._checked = True
-        with self._file.connect() as connection:
-            return connection.execute(query).all()
+        return self._checked
 
 
 def _within(column: ColumnElement[int], first: int, end: int | None) -> ColumnElement[bool]:

@@ -6,7 +6,6 @@ from recorded_runs import SETUP, record, record_run, step_row
 from stepscope.analysis.latency import (
     LatencyLimits,
     goodput,
-    inter_token_ms,
     percentiles,
     request_latencies,
 )
@@ -48,7 +47,6 @@ def test_latencies_follow_vllm_when_a_step_gives_several_tokens():
     run_id = one_request([(60, 1), (90, 4), (150, 1)])
     times = latencies_of(run_id).loc[0, ["queue_ms", "ttft_ms", "tpot_ms", "e2e_ms"]]
     assert times.tolist() == pytest.approx([5, 60, 18, 150])
-    assert inter_token_ms(open_store().reader(run_id)).tolist() == pytest.approx([30, 60])
     assert summary_of(run_id).tokens_per_step == 2.5
 
 

@@ -1,16 +1,17 @@
 """Latency by vLLM's definitions. For a request with n output tokens:
 
 TTFT is from its arrival to its first token, queueing included; E2E from its arrival to its last;
-TPOT is (E2E - TTFT) / (n - 1); ITL is each gap between two of its outputs.
+TPOT is (E2E - TTFT) / (n - 1).
 """
 
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, Select, func, select
 
 from stepscope_storage import schema
 from stepscope_storage.reader import RunReader
@@ -45,18 +46,22 @@ def request_latencies(reader: RunReader) -> pd.DataFrame:
 
     A request that is in flight or was cut short has its TTFT and its TPOT so far, but no E2E.
     """
-    frame = _request_times(reader)
-    arrival, first, last = frame["arrival_s"], frame["first_token_s"], frame["last_token_s"]
-    gaps = frame["output_tokens"] - 1
+    frame = reader.frame(_request_times()).set_index("request")
+    arrival, admitted, first, last, tokens = (
+        frame[name].to_numpy()
+        for name in ("arrival_s", "admitted_s", "first_token_s", "last_token_s", "output_tokens")
+    )
+    ended = np.where(frame["finish_reason"].isin(COMPLETED), np.fmax(first, last), np.nan)
     return frame.assign(
-        queue_ms=1000 * (frame["admitted_s"] - arrival),
+        queue_ms=1000 * (admitted - arrival),
         ttft_ms=1000 * (first - arrival),
-        tpot_ms=1000 * (last - first) / gaps.where(gaps > 0),
-        e2e_ms=1000 * (last.fillna(first) - arrival).where(frame["finish_reason"].isin(COMPLETED)),
+        tpot_ms=1000 * (last - first) / np.where(tokens > 1, tokens - 1, np.nan),
+        e2e_ms=1000 * (ended - arrival),
     )
 
 
-def _request_times(reader: RunReader) -> pd.DataFrame:
+@cache
+def _request_times() -> Select[Any]:
     requests, ends, events = schema.requests, schema.request_ends, schema.request_events
     tokens, steps = schema.tokens, schema.steps
 
@@ -77,7 +82,7 @@ def _request_times(reader: RunReader) -> pd.DataFrame:
         "first_token_s": of_token(steps.c.time_s, earliest),
         "last_token_s": of_token(steps.c.time_s, latest),
     }
-    query = (
+    return (
         select(requests.c.request, requests.c.prompt_tokens, ends.c.finish_reason)
         .add_columns(*(func.coalesce(ends.c[name], so_far[name]).label(name) for name in so_far))
         .add_columns(admitted.label("admitted_s"))
@@ -85,15 +90,24 @@ def _request_times(reader: RunReader) -> pd.DataFrame:
         .outerjoin(joined, request == requests.c.request)
         .order_by(requests.c.request)
     )
-    return reader.frame(query).set_index("request")
 
 
 def profiled_steps(reader: RunReader) -> pd.DataFrame:
-    """The rows of the steps that ran under the profiler."""
-    rollups = reader.rollups(measures=["profiled"])
-    starts = rollups["first_step"][rollups["profiled_max"] > 0]
-    steps = reader.steps_at(step for at in starts for step in range(at, at + schema.ROLLUP_STEPS))
-    return steps[steps["profiled"]]
+    """The time_s, step_ms and output_tokens of the steps that ran under the profiler."""
+    return reader.frame(_profiled_steps())
+
+
+@cache
+def _profiled_steps() -> Select[Any]:
+    """The rollups tell where to look, so that a long run's steps are not all read."""
+    steps, rollups = schema.steps.c, schema.rollups.c
+    starts = select(rollups.first_step).where(rollups.profiled_max > 0).subquery().c.first_step
+    query = select(steps.time_s, steps.step_ms, steps.output_tokens)
+    # Ordered by the rollups first, or SQLite would scan the steps to spare itself a sort.
+    query = query.where(
+        steps.step.between(starts, starts + schema.ROLLUP_STEPS - 1), steps.profiled
+    )
+    return query.order_by(starts, steps.step)
 
 
 def without_profiling(latencies: pd.DataFrame, reader: RunReader) -> pd.DataFrame:
@@ -117,19 +131,13 @@ def without_profiling(latencies: pd.DataFrame, reader: RunReader) -> pd.DataFram
     )
 
 
-def inter_token_ms(reader: RunReader) -> NDArray[np.float64]:
-    """Every ITL. Tokens that came in one step are one output."""
-    gaps = _token_gaps(reader)
-    return gaps["ms"][gaps["steps"] > 0].to_numpy(np.float64)
-
-
 def _token_gaps(reader: RunReader) -> pd.DataFrame:
-    """The time and the steps before each token but a request's first, profiled gaps left out."""
+    """The time before each token but a request's first, profiled gaps left out."""
     tokens = reader.token_table(["request", "step"])
     steps = reader.steps(columns=["step", "time_s", "profiled"]).set_index("step")
     timed = tokens.join(steps.assign(profiled=steps["profiled"].cumsum()), on="step")
-    gaps = timed.groupby("request")[["step", "time_s", "profiled"]].diff()
-    frame = {"request": tokens["request"], "steps": gaps["step"], "ms": 1000 * gaps["time_s"]}
+    gaps = timed.groupby("request")[["time_s", "profiled"]].diff()
+    frame = {"request": tokens["request"], "ms": 1000 * gaps["time_s"]}
     in_profiled_step = tokens["step"].isin(steps.index[steps["profiled"]])
     return pd.DataFrame(frame)[(gaps["profiled"] == 0) & ~in_profiled_step]
 

@@ -91,7 +91,8 @@ def run_overview(store: Store, run: RunInfo) -> RunOverview:
 
 def run_report(store: Store, run_id: str) -> RunReport:
     overview = run_overview(store, store.run(run_id))
-    return RunReport(**vars(overview), requests=request_reports(store.reader(run_id)))
+    with store.reader(run_id).connected() as reader:
+        return RunReport(**vars(overview), requests=request_reports(reader))
 
 
 def request_reports(reader: RunReader) -> list[RequestReport]:

@@ -41,6 +41,11 @@ def summary_of(run: RunInfo, reader: RunReader) -> Summary:
 
 
 def summarize(run: RunInfo, reader: RunReader) -> Summary:
+    with reader.connected() as connected:
+        return _summarize(run, connected)
+
+
+def _summarize(run: RunInfo, reader: RunReader) -> Summary:
     latencies = request_latencies(reader)
     summary = Summary(
         clipped_requests=_clipped_count(reader),

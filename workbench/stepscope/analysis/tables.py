@@ -92,4 +92,6 @@ def encode_table(frame: pd.DataFrame, file_format: str) -> bytes:
 
 
 def export_table(store: Store, run_id: str, table: str, file_format: str) -> bytes:
-    return encode_table(TABLES[table](store.run(run_id), store.reader(run_id)), file_format)
+    run = store.run(run_id)
+    with store.reader(run.id).connected() as reader:
+        return encode_table(TABLES[table](run, reader), file_format)

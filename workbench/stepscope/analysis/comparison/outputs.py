@@ -81,8 +81,9 @@ class _Answers:
     def __init__(self, store: Store, run: RunInfo) -> None:
         self.run = run
         self._reader = store.reader(run.id)
-        self.tokens = self._reader.token_table(("request", "position", "token_id", "gap"))
-        self.scores = prompt_scores(self._reader)
+        with self._reader.connected() as reader:
+            self.tokens = reader.token_table(("request", "position", "token_id", "gap"))
+            self.scores = prompt_scores(reader)
 
     @cached_property
     def inputs(self) -> dict[int, tuple[Any, ...]]:
