@@ -12,6 +12,12 @@ from waiting import eventually
 
 pytestmark = pytest.mark.browser
 
+NARROWED = """async chart => {
+    chart.style.width = "600px";
+    await new Promise(resolve => setTimeout(resolve, 500));
+    return chart._fullLayout.width;
+}"""
+
 
 def plot(page, name):
     chart = page.locator(f"[class*=st-key-{name}-] .live-chart")
@@ -26,7 +32,7 @@ def expect_labels(page, *labels):
         expect(texts.filter(has_text=label)).to_have_count(labels.count(label))
 
 
-def click_on(page, mark):
+def press_on(page, mark):
     """Plotly covers its marks with a layer that takes the pointer's events."""
 
     def hovered():  # the mark moves while the page above it is still being laid out
@@ -35,6 +41,10 @@ def click_on(page, mark):
 
     eventually(hovered)
     page.mouse.down()
+
+
+def click_on(page, mark):
+    press_on(page, mark)
     page.mouse.up()
 
 
@@ -88,6 +98,17 @@ def test_clicking_a_step_gives_its_cause(page):
 
     page.locator(".st-key-slowest-steps").get_by_role("button", name="Step 2 ").click()
     expect(inspector).to_contain_text("Shared with request 2's 9-token prefill.")
+
+
+def test_a_chart_follows_its_width_but_not_under_a_click(page):
+    page.goto(f"/run?id={record_run()}&tab=Settings")
+    chart = plot(page, "steps")
+    press_on(page, chart.locator(".point").first)
+    width = chart.evaluate(NARROWED)
+    assert width > 600
+    page.mouse.up()
+    expect(page.locator(".st-key-inspector")).to_contain_text("took")
+    expect(chart.locator(".main-svg").first).to_have_attribute("width", "600")
 
 
 def test_a_request_tells_its_story_and_limits_set_the_goodput(page):

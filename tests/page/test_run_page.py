@@ -18,6 +18,10 @@ CHART = "[class*=st-key-steps] .live-chart"
 # Without a cache, this takes the tiny model far longer than any test.
 ENDLESS = {"cache": "none", "max_tokens": 8000, "ignore_eos": True}
 MARKUP = "![x](/leak.png) <img src=/leak.png> **b** [l](/leak) :smile: $x$ www.a.invalid a -> b"
+# Longer than any rest between refreshes.
+SLOW_CLICKS = """addEventListener("click", () => {
+    for (const end = performance.now() + 2100; performance.now() < end; );
+}, true)"""
 
 
 def shown_run(page):
@@ -197,3 +201,11 @@ def test_markup_in_prompts_and_errors_stays_text(page):
 def test_an_unknown_link_says_so(page):
     page.goto("/run?id=nothing&step=x")
     expect(page.get_by_role("alert")).to_contain_text("There is no run 'nothing'")
+
+
+def test_a_click_is_not_lost_to_a_refresh_that_falls_due_with_it(page, tiny_model):
+    page.goto(f"/run?id={submit(RunConfig(model=tiny_model, prompts='Go on.', **ENDLESS))}")
+    expect(page.get_by_text("Blocks at step")).to_be_visible()
+    page.evaluate(SLOW_CLICKS)
+    page.get_by_role("button", name="Edit").click()
+    expect(page.get_by_role("dialog")).to_contain_text("Name, tags and notes")

@@ -62,9 +62,8 @@ class Chart {
       if (this.inView && this.component.data.lazy) this.update(this.component);
     });
     this.scrolling.observe(element);
-    this.resizing = new ResizeObserver(() => {
-      if (this.drawn && element.offsetWidth) Plotly.Plots.resize(element);
-    });
+    // Not Plotly's own resize, which draws a moment later, whatever the pointer does by then.
+    this.resizing = new ResizeObserver(() => this.update(this.component));
     this.resizing.observe(element);
   }
 
@@ -93,16 +92,17 @@ class Chart {
   draw() {
     const { figure, lazy } = this.component.data;
     if (this.held || this.listeners.signal.aborted || (lazy && !this.inView)) return;
-    const theme = themeOf(this.element);
-    if (this.drawn === theme.color + figure) return;
+    const [width, theme] = [this.element.offsetWidth, themeOf(this.element)];
+    const wanted = width + theme.color + figure;
+    if (!width || this.drawn === wanted) return;
     const { data, layout } = JSON.parse(figure);
-    Plotly.react(this.element, data.map(spelledOut), themed(layout, theme), CONFIG);
+    Plotly.react(this.element, data.map(spelledOut), themed({ ...layout, width }, theme), CONFIG);
     if (!this.drawn) {
       this.element.on("plotly_click", ({ points }) => this.reportClick(points[0]));
       this.element.on("plotly_relayout", () => this.reportZoom());
       this.element.on("plotly_afterplot", () => this.markStep());
     }
-    this.drawn = theme.color + figure;
+    this.drawn = wanted;
     this.markStep();
   }
 
