@@ -60,6 +60,7 @@ def record(write, *, status="finished", error=None, setup=SETUP, placement=None,
         recorder = store.recorder(store.queue.claim(owner, run_id=run_id))
         store.queue.resolve(run_id, stored_config(config), config.device)
         store.queue.begin(run_id, setup, ENVIRONMENT)
+        recorder.describe(store.run(run_id))
         write(recorder)
         recorder.close()
         store.finish(run_id, status, error)

@@ -10,9 +10,10 @@ import plotly.graph_objects as go
 from numpy.typing import NDArray
 
 from stepscope.analysis import figures
-from stepscope.analysis.block_map import BlockMap, Ints
+from stepscope.analysis.block_map import BlockMap, Ints, block_map_at
 from stepscope.analysis.figures import Spec, base_layout, translucent
 from stepscope.analysis.units import format_count
+from stepscope_storage.reader import RunReader
 
 OWNER_COLOURS = (
     figures.BLUE,
@@ -43,9 +44,11 @@ def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
     return go.Figure(_draw(blocks, grouped))
 
 
-def block_map_spec(blocks: BlockMap, *, grouped: bool = False) -> Spec:
+def block_map_of_step(reader: RunReader, step: int, grouped: bool) -> Spec:
     """The same for the page's chart, to which a grid sends bytes, and each phrase once."""
-    figure = _draw(blocks, grouped)
+    setup, row = reader.setup(), reader.step(step)
+    assert setup and row, "steps are recorded without gaps"
+    figure = _draw(block_map_at(reader, setup, row), grouped)
     if (cells := figure["data"][0])["type"] == "heatmap":
         cells |= {name: _as_bytes(cells[name]) for name in ("z", "customdata")}
         cells["text"] = _as_phrases(cells["text"])

@@ -6,10 +6,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
+
+from stepscope.ui.read_ahead import read_ahead
 
 PLOTLY_URL = f"/assets/plotly/plotly.min.js?v={version('plotly')}"
 _STREAMLIT = Path(str(files("streamlit") / "static"))
@@ -22,6 +25,9 @@ _CONNECT_AT_ONCE = """<script>window.__streamlit = {
 # On every page, since a chart is never more than a click away.
 _PLOTLY = f'<script id="plotly" async src="{PLOTLY_URL}"></script>'
 _RUN_PAGE_WIDGETS = ("BidiComponent", "Button", "Checkbox", "Html", "NumberInput", "Slider")
+# Each of their scripts would else wait until it is first needed.
+_RUN_SCRIPT = '<script type="module" src="/static/js/{}"></script>'
+_LOAD_SCRIPT = '<link rel="modulepreload" href="/static/js/{}">'
 _OTHER_PAGES = ("", "again", "history", "compare", "experiments", "trace", "medusa")
 
 
@@ -37,23 +43,23 @@ class LargeFiles(StaticFiles):
 def asset_routes() -> list[BaseRoute]:
     return [
         Mount("/assets/plotly", LargeFiles(directory=str(files("plotly") / "package_data"))),
-        _document("run", _run_page_scripts()),
-        *(_document(page) for page in _OTHER_PAGES),
+        Route("/run", partial(_send_run_page, _document(_RUN_SCRIPT))),
+        *(Route(f"/{page}", partial(_send, _document(_LOAD_SCRIPT))) for page in _OTHER_PAGES),
     ]
 
 
-def _run_page_scripts() -> str:
-    """They load while the server reads the run. Each would else wait until it is first needed."""
+def _document(widget_tag: str) -> str:
     folder = _STREAMLIT / "static" / "js"
     widgets = [path.name for name in _RUN_PAGE_WIDGETS for path in folder.glob(f"{name}.*.js")]
-    return "".join(f'<script type="module" src="/static/js/{name}"></script>' for name in widgets)
-
-
-def _document(page: str, scripts: str = "") -> Route:
-    tags = _CONNECT_AT_ONCE + scripts + _PLOTLY
-    html = (_STREAMLIT / "index.html").read_text("utf-8").replace("</head>", f"{tags}</head>")
-    return Route(f"/{page}", partial(_send, html))
+    tags = _CONNECT_AT_ONCE + "".join(map(widget_tag.format, widgets)) + _PLOTLY
+    return (_STREAMLIT / "index.html").read_text("utf-8").replace("</head>", f"{tags}</head>")
 
 
 async def _send(html: str, _: Request) -> Response:
     return HTMLResponse(html, headers={"Cache-Control": "no-cache"})
+
+
+async def _send_run_page(html: str, request: Request) -> Response:
+    response = await _send(html, request)
+    response.background = BackgroundTask(read_ahead, request.query_params.get("id", ""))
+    return response

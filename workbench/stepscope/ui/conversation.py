@@ -17,6 +17,7 @@ from stepscope_storage.rows import FinishReason, RequestEnd, RequestRow
 
 HEIGHT = 470
 LONGEST_SHOWN = 20_000
+MOST_IDS = 60
 LONGEST_EXCERPT = 120
 ENDINGS: dict[FinishReason, str] = {
     "eos": "The model ended its answer",
@@ -131,7 +132,8 @@ def _show_turn(role: str, text: str) -> None:
 
 
 def _token_ids(ids: list[int]) -> str:
-    return f"Token ids: {' '.join(map(str, ids))}" if ids else ""
+    more = f" and {len(ids) - MOST_IDS:,} more" if len(ids) > MOST_IDS else ""
+    return f"Token ids: {' '.join(map(str, ids[:MOST_IDS]))}{more}" if ids else ""
 
 
 def outputs_panel(view: RunView) -> None:
@@ -147,7 +149,7 @@ def outputs_panel(view: RunView) -> None:
         "request": number("Request", help="Its place in the input, from 0."),
         "prompt": text("Prompt", width="medium"),
         "answer": text("Answer", width="large", help="Or why the request was rejected."),
-        "finish_reason": text("Ended by", help="eos, stop, length, rejected or cancelled."),
+        "finish_reason": text("Ended by", help="eos, stop, length, rejected, failed or cancelled."),
         "prompt_tokens": number("Prompt tokens"),
         "output_tokens": number("Output tokens"),
         "ttft_ms": number(

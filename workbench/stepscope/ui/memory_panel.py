@@ -3,8 +3,7 @@
 import streamlit as st
 
 from stepscope.analysis import figures
-from stepscope.analysis.block_figure import block_map_spec
-from stepscope.analysis.block_map import block_map_at
+from stepscope.analysis.block_figure import block_map_of_step
 from stepscope.analysis.memory import (
     MemoryAccount,
     cache_usage,
@@ -66,8 +65,7 @@ def _blocks(view: RunView, row: StepRow) -> None:
             help="Off, the blocks are in the order in which they lie in memory.",
         )
     st.caption(_about_the_map(view, row))
-    blocks = block_map_at(view.reader, view.setup, row)
-    chart(block_map_spec(blocks, grouped=grouped), key=f"block-map-{view.run.id}")
+    chart(view.read(block_map_of_step, row.step, grouped), key=f"block-map-{view.run.id}")
 
 
 def _state_slots(view: RunView, row: StepRow) -> None:
