@@ -71,7 +71,7 @@ def watch_live(page, server):
         page.locator(f"{CHART} .trace").first.wait_for(state="attached")
         page.wait_for_timeout(3000)
         page.locator(CHART).evaluate("c => { c.draws = 0; c.on('plotly_react', () => c.draws++) }")
-        process = psutil.Process(server.process.pid)
+        process = psutil.Process(server.pid)
         process.cpu_percent()
         began = time.perf_counter()
         page.wait_for_timeout(WATCHED_S * 1000)

@@ -5,10 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -24,7 +24,7 @@ STEPSCOPE = [sys.executable, "-m", "stepscope", "--port", "0"]
 class Server:
     url: str
     home: Path
-    process: subprocess.Popen
+    pid: int
     log: Path
 
 
@@ -38,7 +38,7 @@ def serving(folder, command=STEPSCOPE):
             command, cwd=folder, env=environment, stdout=output, stderr=subprocess.STDOUT
         )
     try:
-        yield Server(_printed_address(process, log), home, process, log)
+        yield Server(_printed_address(log, lambda: process.poll() is None), home, process.pid, log)
     finally:
         process.terminate()
         try:
@@ -47,12 +47,29 @@ def serving(folder, command=STEPSCOPE):
             process.kill()
 
 
-def _printed_address(process, log):
-    deadline = time.monotonic() + PATIENCE_S
-    while not (address := re.search(r"http://[\d.]+:\d+(?=\D)", log.read_text())):
-        assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-        time.sleep(0.05)
-    return address.group()
+@contextmanager
+def serving_at_once(folder, *flags):
+    """The same for `stepscope`, as a fork that has done its imports."""
+    from warm_processes import start_stepscope
+
+    home, log = folder / "home", folder / "server.log"
+    log.touch()
+    with mock.patch.dict(os.environ, STEPSCOPE_HOME=str(home)):
+        process = start_stepscope(log, "--port", 0, *flags)
+    try:
+        yield Server(_printed_address(log, process.is_alive), home, process.pid, log)
+    finally:
+        process.terminate()
+        process.join(PATIENCE_S)
+        process.kill()
+
+
+def _printed_address(log, alive):
+    def printed():
+        assert alive(), log.read_text()
+        return re.search(r"http://[\d.]+:\d+(?=\D)", log.read_text())
+
+    return eventually(printed).group()
 
 
 @contextmanager
@@ -114,7 +131,7 @@ def chromium(window):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("server")) as running:
+    with serving_at_once(tmp_path_factory.mktemp("server")) as running:
         yield running
 
 

@@ -44,6 +44,14 @@ def main_module():
 
 
 @pytest.fixture(autouse=True)
+def no_search_for_components(monkeypatch):
+    """Each AppTest would read every installed package's metadata, and none has a component."""
+    if "streamlit.testing.v1" in sys.modules:
+        scan = "streamlit.components.v2.manifest_scanner.scan_component_manifests"
+        monkeypatch.setattr(scan, list)
+
+
+@pytest.fixture(autouse=True)
 def same_examples_every_time(request, monkeypatch):
     """Even when derandomised, Hypothesis mixes in constants from whatever modules are imported."""
     if request.node.get_closest_marker("hypothesis"):

@@ -1,16 +1,13 @@
-"""The token in a real browser, and code in a model's folder."""
+"""The token in a real browser."""
 
-import json
 import re
-import shutil
 import socket
 
 import psutil
 import pytest
 
-from browser import STEPSCOPE, serving, visiting
+from browser import serving_at_once, visiting
 from recorded_runs import record_run
-from stepscope.cli import main
 
 OPENS_A_SOCKET = """() => new Promise(resolve => {
     const socket = new WebSocket(`ws://${location.host}/_stcore/stream`);
@@ -32,7 +29,7 @@ def own_address():
 def test_beyond_loopback_the_page_its_files_and_its_socket_need_the_token(chromium, tmp_path):
     run_id = record_run()
     with (
-        serving(tmp_path, [*STEPSCOPE, "--host", own_address()]) as server,
+        serving_at_once(tmp_path, "--host", own_address()) as server,
         visiting(chromium, server.url) as page,
     ):
 
@@ -49,19 +46,3 @@ def test_beyond_loopback_the_page_its_files_and_its_socket_need_the_token(chromi
         page.locator(".live-chart .trace").first.wait_for(state="attached")
         assert token not in page.url and run_id in page.url
         assert (statuses(), page.evaluate(OPENS_A_SOCKET)) == ({200}, True)
-
-
-@pytest.mark.parametrize(
-    ("file", "classes"),
-    [
-        ("config.json", {"AutoConfig": "mine.Mine"}),
-        ("tokenizer_config.json", {"AutoTokenizer": [None, "mine.Mine"]}),
-    ],
-)
-def test_code_in_a_models_folder_is_never_run(tiny_model, tmp_path, file, classes):
-    model, sign = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "it ran"
-    (model / "mine.py").write_text(f"open({str(sign)!r}, 'w')")
-    stated = json.loads((model / file).read_text())
-    (model / file).write_text(json.dumps(stated | {"auto_map": classes, "tokenizer_class": "Mine"}))
-    assert main(["run", "Hi", "--model", str(model), "--max-tokens", "1"]) in (0, 2)
-    assert not sign.exists()

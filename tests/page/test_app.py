@@ -18,7 +18,7 @@ STREAMLIT_RUN = [sys.executable, "-m", "streamlit", "run", str(APP), "--server.p
 @pytest.mark.browser
 def test_streamlit_run(chromium, tmp_path, tiny_model):
     with serving(tmp_path, STREAMLIT_RUN) as server:
-        process = psutil.Process(server.process.pid)
+        process = psutil.Process(server.pid)
         listening = [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
         assert listening == ["127.0.0.1"]
         run_id = submit(RunConfig(model=tiny_model, prompts="Hello", max_tokens=4))
