@@ -36,10 +36,12 @@ def test_each_format_holds_the_same_figures(file_format):
     assert megatron.shape == (14, 17)
 
 
-@pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("file_format", ["jsonl", "parquet"])
-def test_a_run_without_steps_has_empty_tables(table, file_format):
-    assert READERS[file_format](exported(record(lambda sink: None), table, file_format)).empty
+def test_a_run_without_steps_has_empty_tables(file_format):
+    run_id = record(lambda sink: None)
+    assert [
+        name for name in TABLES if len(READERS[file_format](exported(run_id, name, file_format)))
+    ] == []
 
 
 def test_csv_keeps_formulas_as_text_and_other_formats_keep_the_text_exact():

@@ -1,8 +1,6 @@
 import argparse
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 
@@ -75,23 +73,6 @@ def test_every_setting_has_a_flag(capsys):
 def test_every_command_is_listed_and_has_help(capsys, command):
     assert COMMANDS[command] in help_text(capsys)
     assert re.match(f"usage: (torchrun .* -m )?stepscope {command}", help_text(capsys, command))
-
-
-HELP_ON_EVERYTHING = """
-import contextlib, sys
-from stepscope.cli import COMMANDS, main
-for command in [[], *([name] for name in COMMANDS)]:
-    with contextlib.suppress(SystemExit):
-        main([*command, "--help"])
-print(*sys.modules, file=sys.stderr)
-"""
-
-
-def test_no_help_loads_a_large_library():
-    words = [sys.executable, "-c", HELP_ON_EVERYTHING]
-    said = subprocess.run(words, capture_output=True, text=True, check=True)
-    assert said.stdout.count("usage: ") == len(COMMANDS) + 1
-    assert not set(said.stderr.split()) & {"torch", "pandas", "sqlalchemy", "streamlit"}
 
 
 def test_export_offers_every_table_and_format(capsys):

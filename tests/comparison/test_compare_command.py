@@ -6,11 +6,20 @@ from recorded_runs import record_run
 from stepscope.cli import main
 
 
+@pytest.fixture(scope="module")
+def home_with_groups(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STEPSCOPE_HOME", str(home := tmp_path_factory.mktemp("groups")))
+        for turn in range(3):
+            record_run(step_ms=10 + 0.01 * turn, tag="before", outputs=[[1, 2]] * 3)
+            changed = [[1, 2], [1, 2], [1, 3]]
+            record_run(step_ms=12 + 0.01 * turn, tag="after", outputs=changed, seed=1)
+    return home
+
+
 @pytest.fixture
-def groups():
-    for turn in range(3):
-        record_run(step_ms=10 + 0.01 * turn, tag="before", outputs=[[1, 2]] * 3)
-        record_run(step_ms=12 + 0.01 * turn, tag="after", outputs=[[1, 2], [1, 2], [1, 3]], seed=1)
+def groups(home_with_groups, monkeypatch):
+    monkeypatch.setenv("STEPSCOPE_HOME", str(home_with_groups))
 
 
 def test_the_json_has_the_promised_names(groups, capsys):

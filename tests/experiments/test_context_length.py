@@ -1,8 +1,7 @@
 import argparse
 import shlex
 
-from streamlit.testing.v1 import AppTest
-
+from scripted_pages import scripted
 from stepscope.api import run_here
 from stepscope.cli.arguments import ADD_ARGUMENTS
 from stepscope.cli.flags import settings_from
@@ -35,8 +34,7 @@ def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
 
     script = "from stepscope.ui.experiments.page import experiments_page; experiments_page()"
     monkeypatch.setattr("stepscope.ui.experiments.page.MOST_SIDES", 5)  # as with all four lengths
-    app = AppTest.from_string(script, default_timeout=60)
-    app.query_params["id"] = experiment_id
+    app = scripted(script, id=experiment_id)
     assert not app.run().exception
     assert [each.value for each in app.subheader] == [each.title for each in MEASURES]
     assert len(app.table[0].value) == 6

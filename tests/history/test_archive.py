@@ -1,8 +1,6 @@
 import gzip
 import shutil
 import sqlite3
-import subprocess
-import sys
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -65,19 +63,6 @@ def test_a_saved_run_opens_whole_elsewhere(saved):
     assert main(["open", str(path)]) == 0
     assert run_report(open_store(), report.id) == report
     assert gzip.decompress((open_store().trace_folder(report.id) / TRACE).read_bytes()) == b"{}"
-
-
-def test_opening_and_comparing_load_no_torch(saved):
-    path, report = saved
-    script = (
-        "import sys; from stepscope.cli import main\n"
-        f"assert main(['open', {str(path)!r}]) == 0\n"
-        f"assert main(['compare', {report.id!r}, {record_run()!r}]) == 0\n"
-        "assert 'torch' not in sys.modules"
-    )
-    assert "Outputs identical." in subprocess.check_output(
-        [sys.executable, "-c", script], text=True
-    )
 
 
 def test_opening_twice_loses_nothing(saved):

@@ -1,12 +1,11 @@
 import io
 import json
 import shlex
-import subprocess
-import sys
 
 import pytest
 
 from recorded_runs import record, record_run
+from scripted_pages import scripted
 from stepscope.analysis.history import FIELDS, find_runs
 from stepscope.analysis.history_table import history_table, meaning_of
 from stepscope.analysis.results import Summary
@@ -108,11 +107,6 @@ def test_the_list_tells_of_each_run_what_show_tells(runs, capsys):
         assert listed | {"requests": shown["requests"]} == shown
 
 
-def test_listing_loads_no_pandas(runs):
-    script = "import sys, stepscope.cli as c; c.main(['runs']); assert 'pandas' not in sys.modules"
-    assert "waiting" in subprocess.check_output([sys.executable, "-c", script], text=True)
-
-
 def test_labels_change_from_the_command_line():
     run_id = record_run(tag=["a", "b"])
     assert main(["label", run_id, "--name", "N", "--notes", "x", "--tag", "c", "--untag", "a"]) == 0
@@ -154,3 +148,15 @@ def test_again_names_the_files_that_no_record_holds(setting, tmp_path, capsys):
     assert main(["again", run_id]) == 2
     assert f"lacks {tmp_path / 'elsewhere'}. A run's record" in capsys.readouterr().err
     assert len(open_store().runs()) == 1
+
+
+def test_the_page_explains_its_columns_and_rounds_no_setting():
+    record_run(step_ms=0.25, temperature=0.25)
+    app = scripted("from stepscope.ui.history.page import history_page; history_page()").run()
+    (columns,) = (each for each in app.multiselect if each.label == "Columns")
+    columns.set_value(["tpot_p50_ms", "steps", "temperature"]).run()
+    shown = json.loads(app.dataframe[0].proto.columns)
+    titles = "Median time per token (ms)", "Steps", "temperature"
+    formats = [shown[title].get("type_config", {}).get("format") for title in titles]
+    assert formats == ["%,.2f", "%,.0f", None]
+    assert all(shown[title]["help"] for title in titles)

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 import stepscope
@@ -18,6 +20,7 @@ def run_tiny(tiny_model):
         ]
         settings = {"model": tiny_model, "device": "cpu", "ignore_eos": True} | settings
         report = stepscope.run(stepscope.RunConfig.parse(settings | {"requests": requests}))
-        return open_store().reader(report.id), open_store().run(report.id).setup
+        return readers.enter_context(open_store().reader(report.id).connected()), report.setup
 
-    return run
+    with ExitStack() as readers:
+        yield run

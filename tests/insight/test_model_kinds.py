@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-from streamlit.testing.v1 import AppTest
 
 import stepscope
 from recorded_runs import SETUP, record, step_row
+from scripted_pages import scripted
 from stepscope.analysis import archive
 from stepscope.analysis.causes import step_causes
 from stepscope.analysis.comparison.comparison import compare
@@ -36,6 +36,7 @@ from stepscope.ui.run_page import PANELS
 from stepscope_storage.rows import RankRow, StepRecord
 from tiny_models import save_tiny_model
 from tiny_vision import save_picture, save_vision_model
+from warm_processes import forked_children
 
 ANSWERS = (3, 12, 12, 12, 8, 8)
 REQUESTS = [
@@ -62,7 +63,7 @@ def recorded(tmp_path_factory):
         chat | {"image": pictures[:2], "max_tokens": 8},
         chat | {"image": pictures[2:], "max_tokens": 8},
     )
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, forked_children():
         patch.setenv("STEPSCOPE_HOME", str(folder / "home"))
         configs = (stepscope.RunConfig(device="cpu", ignore_eos=True, **each) for each in settings)
         return folder / "home", {
@@ -267,8 +268,7 @@ def every_panel(run_id, names):
 def test_every_tab_opens(runs, kind):
     lacking = {"Speculation", "Profile", *["Ranks", "Experts"] * (kind != "sharded")}
     names = [name for name in PANELS if name not in lacking]
-    app = AppTest.from_function(every_panel, args=(runs[kind].id, names), default_timeout=60)
-    app.query_params["step"] = "3"
+    app = scripted(every_panel, runs[kind].id, names, step="3")
     assert not app.run().exception
     titles = {each.value.partition(" at step")[0] for each in app.subheader}
     assert ("Blocks" in titles) == (kind in ("sharded", "hybrid"))

@@ -11,8 +11,10 @@ import stepscope
 from stepscope.analysis.tables import export_table
 from stepscope.mirror import launch
 from stepscope.store import open_store
+from waiting import PATIENCE_S
 
 AXIS = "inference/inference_step"
+BLOCK, HEAD, ENDS_A_RECORD = 2**15, 7, (1, 4)
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +23,10 @@ def offline(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    # The mirror gives way to every other process, so on a busy machine it takes its time.
+    monkeypatch.setattr(launch, "PATIENCE_S", PATIENCE_S)
+    for name in ("WANDB__SERVICE_WAIT", "WANDB_INIT_TIMEOUT"):
+        monkeypatch.setenv(name, str(PATIENCE_S))
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "client"))
 
@@ -31,14 +37,19 @@ def generate(model, **settings):
 
 
 def records(path):
-    """The client's log: LevelDB's format, and here small enough for one 32 KiB block."""
+    """The client's log, in LevelDB's format: blocks that hold records, or pieces of them."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, at = path.read_bytes(), 7
+    data, at, pieces = path.read_bytes(), HEAD, b""
     while at < len(data):
-        _, length, _ = struct.unpack_from("<IHB", data, at)
-        yield Record.FromString(data[at + 7 : at + 7 + length])
-        at += 7 + length
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        at += HEAD + length
+        pieces += data[at - length : at]
+        if kind in ENDS_A_RECORD:
+            yield Record.FromString(pieces)
+            pieces = b""
+        if (left := -at % BLOCK) < HEAD:
+            at += left
 
 
 def logged_rows(path):

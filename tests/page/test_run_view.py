@@ -1,9 +1,9 @@
 """What the run page reads again at each refresh, and what it keeps."""
 
 import pytest
-from streamlit.testing.v1 import AppTest
 
 from recorded_runs import record_run
+from scripted_pages import scripted
 from stepscope.store import open_store
 from stepscope.ui import step_charts
 from stepscope.ui.chart import Click
@@ -37,8 +37,7 @@ def charts_and_inspector(run_id, status):
 def inspector(monkeypatch, status, *clicks):
     clicks = iter(clicks)
     monkeypatch.setattr(step_charts, "chart", lambda *_, **__: next(clicks, None))
-    arguments = record_run(), status
-    return AppTest.from_function(charts_and_inspector, args=arguments, default_timeout=60)
+    return scripted(charts_and_inspector, record_run(), status)
 
 
 def test_a_late_refresh_does_not_lose_a_clicked_step(monkeypatch):

@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from streamlit.testing.v1 import AppTest
 
+from scripted_pages import scripted
 from stepscope.config import SOURCES, RunConfig
 from stepscope.models import hub
 from stepscope.models.shape import SHAPES
@@ -22,12 +22,12 @@ def form_script(initial):
 
 
 def form(initial=None):
-    return AppTest.from_function(form_script, args=(initial,), default_timeout=60).run()
+    return scripted(form_script, initial).run()
 
 
 def first_screen():
     script = "from stepscope.ui.navigation import show_current_page; show_current_page()"
-    return AppTest.from_string(script, default_timeout=60).run()
+    return scripted(script).run()
 
 
 def config_in(app):

@@ -9,6 +9,7 @@ from stepscope.analysis.traces.cache import trace_summary
 from stepscope.analysis.traces.kinds import Kind
 from stepscope.analysis.traces.library import traces_in
 from stepscope.store import open_store
+from tiny_models import save_tiny_model
 
 
 def profiled_run(**settings):
@@ -19,10 +20,11 @@ def profiled_run(**settings):
     return store.run(run.id), path, trace_summary(path)
 
 
-def test_of_2000_steps_five_are_captured_marked_and_left_out_of_speed_figures(tiny_model, capfd):
+def test_of_2000_steps_five_are_captured_marked_and_left_out_of_speed_figures(tmp_path, capfd):
+    model = save_tiny_model(tmp_path / "model", num_hidden_layers=1, num_attention_heads=2)
     capfd.readouterr()
     run, path, trace = profiled_run(
-        model=tiny_model, device="cpu", prompts=["Hi"], max_tokens=2000, profile="1000:1005"
+        model=model, device="cpu", prompts=["Hi"], max_tokens=2000, profile="1000:1005"
     )
     assert capfd.readouterr() == ("", "")  # the profiler's library would chatter
     window = [1000, 1001, 1002, 1003, 1004]
@@ -32,8 +34,9 @@ def test_of_2000_steps_five_are_captured_marked_and_left_out_of_speed_figures(ti
     assert list(steps.step[steps.profiled]) == window
 
     others = steps[~steps.profiled]
-    speed = others.output_tokens.sum() / others.step_ms.sum() * 1000
-    assert run.summary["output_tokens_per_s"] == approx(speed, rel=0.005)
+    before_the_first_ms = 1000 * steps.time_s[0] - steps.step_ms[0]
+    speed = others.output_tokens.sum() / (before_the_first_ms + others.step_ms.sum()) * 1000
+    assert run.summary["output_tokens_per_s"] == approx(speed)
     assert run.summary["profiled_steps"] == 5
 
     totals = {row.name: row.host_total_us for row in trace.operators}

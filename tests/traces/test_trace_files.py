@@ -1,6 +1,5 @@
 import gzip
 import json
-import time
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +22,7 @@ from stepscope.analysis.traces.library import (
 from stepscope.analysis.traces.timeline import timeline_chunks
 from stepscope.errors import InputError
 from stepscope.store import open_store
+from waiting import eventually
 
 GOOD = eager_trace().json()
 PACKED = gzip.compress(GOOD)
@@ -123,8 +123,7 @@ def test_a_trace_is_parsed_once_and_again_only_when_it_or_its_summary_changes(tm
 def test_a_parse_in_the_background_leaves_a_summary_or_a_reason():
     good, bad = keep_upload("a.json", GOOD), keep_upload("żółw.json", GOOD[:-40])
     parses = [Parse(good), Parse(bad)]
-    while not all(parse.ended for parse in parses):
-        time.sleep(0.05)
+    eventually(lambda: all(parse.ended for parse in parses))
     assert parses[0].error is None and parses[0].done > 0
     assert read_summary(summary_path(good)).kernel_count == 6
     assert parses[1].error.startswith("żółw.pt.trace.json is truncated")

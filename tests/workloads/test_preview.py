@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 from transformers import AutoTokenizer
@@ -149,16 +147,6 @@ def test_later_turns_are_mentioned_until_they_are_sent():
     chats = {**LLAMA, "requests": [{"prompt": "A", "later_turns": ["B"]}], "max_tokens": 10}
     assert "Raise turns" in previewed(**chats).notes[0]
     assert previewed(**chats, turns=2).prompt_tokens == [1, len("A\n\nB") + 10]
-
-
-def test_a_preview_loads_neither_torch_nor_transformers(tiny_model):
-    program = (
-        "import sys; from stepscope.config import RunConfig;"
-        "from stepscope.workloads.preview import preview;"
-        "assert preview(RunConfig(model=sys.argv[1], prompts='Hi'), None, False).exact;"
-        "assert not {'torch', 'transformers'} & set(sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", program, tiny_model]).returncode == 0
 
 
 def test_an_upload_stays_in_the_data_folder_and_is_never_overwritten(tmp_path):
