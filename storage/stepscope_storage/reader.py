@@ -133,6 +133,7 @@ class RunReader:
         whole rollups.
         """
         names = [(name, how) for name in measures for how in ("min", "max")]
+        steps: ColumnElement[int]
         columns: dict[str, ColumnElement[Any]]
         if width % schema.ROLLUP_STEPS:
             step, steps = schema.steps.c.step, func.count()

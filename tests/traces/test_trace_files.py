@@ -210,6 +210,9 @@ def file_of(tmp_path, *events):
     "events",
     [
         [{"pid": [1]}],
+        [{"dur": 10**400}],
+        [{"ts": 10**400}],
+        [{"ts": -(10**18)}, {}],
         [{"name": "\ud800"}],
         [{"name": f"op{depth}", "ts": depth, "dur": 9000 - 2 * depth} for depth in range(4000)],
     ],

@@ -123,7 +123,7 @@ class _Collector:
         return Event(
             sys.intern(item["name"]),
             start,
-            start + max(0, round(item["dur"] * 1000)),
+            start + max(0, _whole(item["dur"], 1000)),
             item["pid"],
             item["tid"],
             args.get("External id") or args.get("external id"),
@@ -137,16 +137,18 @@ class _Collector:
         return MemoryEvent(
             self._time(item["ts"]),
             "CPU" if on_cpu else f"GPU {args['Device Id']}",
-            int(args["Total Allocated"]),
-            int(args.get("Total Reserved", 0)),
+            _whole(args["Total Allocated"]),
+            _whole(args.get("Total Reserved", 0)),
         )
 
     def _time(self, microseconds: float) -> int:
         if self.events.origin_us is None:
-            self.events.origin_us = int(microseconds)
-        return round((microseconds - self.events.origin_us) * 1000)
+            self.events.origin_us = _whole(microseconds)
+        return _whole(microseconds - self.events.origin_us, 1000)
 
 
-@cache
-def _tensor_shapes(input_dims: str) -> str:
-    return " ".join(re.findall(r"\[\d[^\]]*\]", input_dims))
+def _whole(number: float, scale: int = 1) -> int:
+    """JSON's numbers have no limit. A start and a duration together must fit in 64 bits."""
+    if not abs(number) < 2**61 / scale:
+        raise ValueError("no time or size is that large")
+    return round(number * scale)
