@@ -152,3 +152,8 @@ def _whole(number: float, scale: int = 1) -> int:
     if not abs(number) < 2**61 / scale:
         raise ValueError("no time or size is that large")
     return round(number * scale)
+
+
+@cache
+def _tensor_shapes(input_dims: str) -> str:
+    return " ".join(re.findall(r"\[\d[^\]]*\]", input_dims))
