@@ -92,10 +92,11 @@ def cost() -> None:
         for kind, settings in drafters.items():
             steps = steps_of(config.changed(speculate=kind, draft_tokens=NODES - 1, **settings))
             full = steps[steps["drafted_tokens"] == NODES - 1]
-            step_ms = full["step_ms"].median()
+            step_ms, device_ms = full[["step_ms", "device_ms"]].median()
             print(
                 f"{kind}, prompt of {prompt_tokens}: {step_ms / plain_ms:.3f} plain steps "
-                f"({step_ms:.2f} against {plain_ms:.2f} ms, over {len(full)} steps)",
+                f"({step_ms:.2f} against {plain_ms:.2f} ms, over {len(full)} steps; "
+                f"{device_ms:.2f} ms of it to verify)",
                 flush=True,
             )
 

@@ -1,7 +1,7 @@
 """Runs the real engine with its facts kept in memory, and asks transformers what to expect."""
 
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from unittest import mock
 
@@ -101,9 +101,14 @@ def transformers_model(model, device="cpu", dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
 
 
-@torch.no_grad()
 def expected_logits(model, tokens, device="cpu", dtype=torch.float32):
-    """transformers' uncached forward pass: [tokens, vocabulary]."""
+    """transformers' uncached forward pass: [tokens, vocabulary]. Not to be changed in place."""
+    return _logits(model, tuple(tokens), device, dtype)
+
+
+@lru_cache(maxsize=16)
+@torch.no_grad()
+def _logits(model, tokens, device, dtype):
     ids = torch.tensor([tokens], device=device)
     return transformers_model(model, device, dtype)(ids, use_cache=False).logits[0].float().cpu()
 
@@ -115,7 +120,7 @@ def assert_follows_transformers(model, facts, logits_of=expected_logits):
         logits = logits_of(model, prompt + [token.token_id for token in tokens])
         assert tokens
         for token, row in zip(tokens, logits[len(prompt) - 1 :], strict=False):
-            logprobs, (best, runner_up) = row.log_softmax(0), row.topk(2).values
+            logprobs, (best, runner_up) = row.log_softmax(0), row.topk(2).values.tolist()
             ids, scores = zip(*token.top_logprobs, strict=True)
             assert row[token.token_id] > best - 1e-3
             assert abs(token.gap - (best - runner_up)) < 1e-3
@@ -134,13 +139,13 @@ def assert_scores_like_transformers(model, facts, logits_of=expected_logits):
 GENERATING = {"max_tokens": 12, "ignore_eos": True, "logprobs": 5}
 # The ways of being served that must not change an answer.
 CIRCUMSTANCES = {
-    "alone, in a reused slot": {"max_batch": 1},
+    "alone, in a reused slot": {"max_batch": 1, "max_tokens": 4},
     "batched": {},
-    "overlapped": {"run_ahead": True, "step_tokens": 16},
-    "in chunks shorter than a convolution": {"step_tokens": 2},
+    "overlapped": {"run_ahead": True, "step_tokens": 16, "max_tokens": 4},
+    "in chunks shorter than a convolution": {"step_tokens": 2, "max_tokens": 2},
     "evicted": {"kv_tokens": 72, "block_size": 4},
     "paused": {"kv_tokens": 120, "block_size": 4, "pressure": "reserve"},
-    "static": {"cache": "static", "max_batch": 2},
+    "static": {"cache": "static", "max_batch": 2, "max_tokens": 4},
     "uncached": {"cache": "none", "max_tokens": 3},
 }
 

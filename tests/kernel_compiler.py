@@ -5,7 +5,6 @@ Run as a script, without TRITON_INTERPRET. The real launchers run, on tensors wi
 
 import json
 import math
-import sys
 from types import SimpleNamespace
 
 import torch
@@ -32,17 +31,20 @@ CARDS = {
 }
 
 
-def compile_instead_of_launching(capability):
-    """Returns the list to which each launch will add its compiled kernel."""
-    target = GPUTarget("cuda", capability, 32)
+def pretend_card(capability):
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_target=lambda: target,
-            get_current_device=lambda: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_device=lambda: capability,  # Triton keeps its kernels by device
             get_current_stream=lambda device: 0,
         )
     )
     card.INTERPRETER = CARDS[capability]
+    card.card_of.cache_clear()
+
+
+def compile_instead_of_launching():
+    """Returns the list to which each launch will add its compiled kernel."""
     kernels, run = [], triton.JITFunction.run
     triton.JITFunction.run = lambda *args, warmup, **options: kernels.append(
         run(*args, warmup=True, **options)
@@ -156,15 +158,25 @@ def other_slot_sizes():
         largest_tiles(slot_size)
 
 
-def main(capability, *scenarios):
-    """Prints the name and shared memory of the kernels that each scenario adds."""
-    launched, seen, report = compile_instead_of_launching(int(capability)), set(), []
-    for scenario in scenarios:
-        globals()[scenario]()
-        report.append([(kernel.name, kernel.metadata.shared) for kernel in set(launched) - seen])
-        seen.update(launched)
+SCENARIOS = {
+    80: [every_kernel],
+    90: [every_variant, other_sizes],
+    86: [largest_tiles, other_slot_sizes],
+}
+
+
+def main():
+    """Prints the name and shared memory of the kernels that each card's scenarios add in turn."""
+    launched, seen, report = compile_instead_of_launching(), set(), {}
+    for capability, scenarios in SCENARIOS.items():
+        pretend_card(capability)
+        for scenario in scenarios:
+            scenario()
+            added = [(kernel.name, kernel.metadata.shared) for kernel in set(launched) - seen]
+            report.setdefault(capability, []).append(added)
+            seen.update(launched)
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

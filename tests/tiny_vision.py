@@ -1,6 +1,7 @@
 """Tiny random vision models, pictures for them, and what transformers makes of both."""
 
-from functools import cache
+from functools import cache, lru_cache
+from io import BytesIO
 
 import numpy as np
 import torch
@@ -56,11 +57,13 @@ FAMILIES = {
 }
 
 
-def save_vision_model(folder, family):
+def save_vision_model(folder, family, **text_config):
     torch.manual_seed(0)
     config, processor = FAMILIES[family]
+    config = config | {"text_config": config["text_config"] | text_config}
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **config))
-    redrawn(model).save_pretrained(folder)
+    redrawn(model).lm_head.weight.data[IMAGE:] = 0  # transformers cannot reread such an answer
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["<image>"], special_tokens=True)
@@ -81,13 +84,20 @@ def _transformers_parts(model):
     return AutoModelForImageTextToText.from_pretrained(model).eval(), processor
 
 
-@torch.no_grad()
 def seen_logits(pictures, model, tokens):
     """transformers' uncached forward pass. It fails if the image tokens are not as many as its."""
+    return _logits(tuple(path.read_bytes() for path in pictures), model, tuple(tokens))
+
+
+@lru_cache(maxsize=16)
+@torch.no_grad()
+def _logits(pictures, model, tokens):
     modules, processor = _transformers_parts(model)
     ids, inputs = torch.tensor([tokens]), {}
     if pictures:
-        inputs = dict(processor([Image.open(path) for path in pictures], return_tensors="pt"))
+        inputs = dict(
+            processor([Image.open(BytesIO(each)) for each in pictures], return_tensors="pt")
+        )
     if "image_grid_thw" in inputs:
         inputs["mm_token_type_ids"] = (ids == IMAGE).int()
     modules.model.rope_deltas = None

@@ -118,11 +118,14 @@ def test_no_cache_recomputes_everything_for_each_token(tiny_model):
     assert counts == [(10, 0, 0), (0, 10, 1), (0, 11, 1)]
 
 
-def test_step_times_add_up_and_leave_out_the_wait_for_arrivals(tiny_model):
+def test_step_times_add_up_and_leave_out_the_wait_for_arrivals(tiny_model, monkeypatch):
+    waits, wait = [], Arrivals.wait
+    monkeypatch.setattr(Arrivals, "wait", lambda self, now: waits.append(now) or wait(self, now))
     requests = [{"prompt": "now"}, {"prompt": "later", "arrival_s": 0.3}]
     settings = {"max_tokens": 3, "ignore_eos": True, "concurrency": 1}
     steps = run_engine(tiny_model, requests=requests, **settings).steps
     for before, step in pairwise(steps[:3]):
         assert step.step_ms == pytest.approx((step.time_s - before.time_s) * 1e3)
-    assert steps[3].time_s - steps[3].step_ms / 1e3 >= 0.25
+    began_s = steps[3].time_s - steps[3].step_ms / 1e3
+    assert not any(began_s < waited_s < steps[3].time_s for waited_s in waits)
     assert all(step.device_ms <= step.step_ms for step in steps)

@@ -19,6 +19,7 @@ from engine_runs import (
     random_prompts,
     run_engine,
 )
+from kernel_interpreter import quick_interpreter
 from stepscope.engine.forward import Forward
 from stepscope.engine.path import ExecutionPath
 from stepscope_kernels.operations import triton_operations
@@ -27,6 +28,15 @@ from tiny_vision import FAMILIES, save_picture, save_vision_model, seen_logits
 
 OWN = ["mamba", "mamba2", "bamba", "recurrent_gemma", "mixtral", "qwen3_moe", *FAMILIES]
 BORROWED = ["gpt2", "gemma3_text", "phi3", "olmo2"]
+# One layer of each kind: the interpreter takes a second for it.
+SHALLOW = {
+    "mamba": {"num_hidden_layers": 1},
+    "bamba": {"num_hidden_layers": 2, "attn_layer_indices": [0]},
+    "recurrent_gemma": {"num_hidden_layers": 2, "block_types": ["attention", "recurrent"]},
+    "mixtral": {"num_hidden_layers": 1},
+    "qwen2_5_vl": {"num_hidden_layers": 1},
+    "gpt2": {"n_layer": 1},
+}
 
 
 class NothingFromTheHost(TorchDispatchMode):
@@ -48,22 +58,23 @@ class PaddedForward(Forward):
             self._compute(size)
 
 
-def saved(folder, family):
+def saved(folder, family, **config):
     """The model, the settings that it needs, and its oracle."""
     if family not in FAMILIES:
-        return save_tiny_model(folder, family), {}, expected_logits
+        return save_tiny_model(folder, family, **config), {}, expected_logits
     picture = save_picture(folder / "picture.png", 84, 56)
-    return save_vision_model(folder, family), {"image": picture}, partial(seen_logits, [picture])
+    model = save_vision_model(folder, family, **config)
+    return model, {"image": picture}, partial(seen_logits, [picture])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real thing runs below")
-@pytest.mark.parametrize(
-    "family", ["mamba", "bamba", "recurrent_gemma", "mixtral", "qwen2_5_vl", "gpt2"]
-)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the junk in padding rows
+@pytest.mark.parametrize("family", SHALLOW)
 def test_padded_steps_in_the_interpreter(tmp_path, family):
-    model, settings, oracle = saved(tmp_path, family)
+    model, settings, oracle = saved(tmp_path, family, **SHALLOW[family])
     path = ExecutionPath(triton_operations(), "triton", graphs=True, overlap=True)
     with (
+        quick_interpreter(),
         mock.patch("engine_runs.choose_path", return_value=path),
         mock.patch("stepscope.engine.graphs.GraphedForward", PaddedForward),
     ):
@@ -81,8 +92,8 @@ def test_float32_follows_transformers(tmp_path, monkeypatch, family):
     settings |= {"device": "cuda", "dtype": "float32"}
     scored = run_engine(model, random_prompts(150, 3, 70), prefill_only=True, **settings)
     assert_scores_like_transformers(model, scored, oracle)
+    prompts = random_prompts(23, 1, 28, 2, 17)  # the smallest cache must hold each with its image
     for circumstance in CIRCUMSTANCES.values():
-        prompts = random_prompts(23, 1, 40, 2, 17)
         facts = run_engine(model, prompts, **GENERATING | circumstance | settings)
         assert facts.setup.attention == "triton" and facts.setup.graphs == (family in OWN)
         assert not any(step.compiled for step in facts.steps)

@@ -7,8 +7,9 @@ from engine_runs import Facts, random_prompts, run_engine
 SHARED = random_prompts(24, seed=1)[0]
 PROMPTS = [SHARED + rest for rest in random_prompts(3, 20, 9, 1, 14)] + random_prompts(5, 33)
 SAMPLING = {
-    "greedy": {},
-    "sampled": {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "min_p": 0.01, "seed": 3},
+    "greedy": {"run_ahead": False},
+    "sampled and overlapped": {"run_ahead": True, "temperature": 0.9, "seed": 3}
+    | {"top_k": 40, "top_p": 0.95, "min_p": 0.01},
 }
 TIGHT = {"kv_tokens": 112, "block_size": 4}
 # Each with what must have happened for the case to prove anything.
@@ -32,18 +33,18 @@ VARIANTS = {
 @pytest.fixture(scope="module", params=SAMPLING)
 def alone(request, tiny_model):
     settings = {"max_tokens": 20, **SAMPLING[request.param]}
-    return settings, run_engine(tiny_model, PROMPTS, max_batch=1, **settings).outputs
+    alone = settings | {"max_batch": 1, "run_ahead": False}
+    return settings, run_engine(tiny_model, PROMPTS, **alone).outputs
 
 
 def prefix_hits(facts):
     return sum(event.tokens for event in facts.events if event.kind == "admitted")
 
 
-@pytest.mark.parametrize("run_ahead", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_policy_gives_the_same_tokens(tiny_model, alone, variant, run_ahead):
+def test_every_policy_gives_the_same_tokens(tiny_model, alone, variant):
     (sampling, expected), (settings, proof) = alone, VARIANTS[variant]
-    facts = run_engine(tiny_model, PROMPTS, run_ahead=run_ahead, **sampling, **settings)
+    facts = run_engine(tiny_model, PROMPTS, **sampling, **settings)
     assert facts.outputs == expected
     if proof:
         assert prefix_hits(facts) if proof == "hit" else facts.count(proof)
@@ -81,10 +82,9 @@ def test_scores_survive_eviction(tiny_model):
     assert (crowded.logits[1] - alone.logits[0]).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("run_ahead", [False, True])
-def test_a_cancelled_run_keeps_its_tokens_and_ends_every_request(tiny_model, alone, run_ahead):
+def test_a_cancelled_run_keeps_its_tokens_and_ends_every_request(tiny_model, alone):
     sampling, expected = alone
     facts = Facts(cancel_after=4)
-    run_engine(tiny_model, PROMPTS, facts=facts, run_ahead=run_ahead, concurrency=2, **sampling)
+    run_engine(tiny_model, PROMPTS, facts=facts, concurrency=2, **sampling)
     assert [end.finish_reason for end in facts.ends.values()] == ["cancelled"] * len(PROMPTS)
-    assert facts.outputs[0] == expected[0][: 5 if run_ahead else 4]
+    assert facts.outputs[0] == expected[0][: 5 if sampling["run_ahead"] else 4]

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stepscope.analysis.block_map import BlockMap
@@ -92,19 +92,27 @@ class Simulation:
         cached = set(pool.cached_blocks().values())
         assert sorted([*holders, *cached, *pool._free]) == list(range(self.cache.blocks))
 
-        self._events += [(plan.step, *event) for event in groups(plan.block_events, 4)]
-        rebuilt = BlockMap.replay(
-            self._events, plan.recorded_spans, plan.step, blocks=pool.size, block_size=size
-        )
-        assert [rebuilt.table(each.index) for each in running] == [each.blocks for each in running]
-        assert rebuilt.holders.tolist() == [holders[block] for block in range(pool.size)]
-        assert set(rebuilt.cached.nonzero()[0]) == cached
         filled = {(s.blocks[i // size], i % size) for s in running for i in range(s.computed)}
         unpaused = set(running) - self.scheduler._paused
         active = {block for each in unpaused for block in each.blocks}
-        assert plan.occupancy.kv_filled_tokens == rebuilt.filled_tokens == len(filled)
-        assert plan.occupancy.kv_allocated_tokens == rebuilt.allocated_tokens == len(holders) * size
+        assert plan.occupancy.kv_filled_tokens == len(filled)
+        assert plan.occupancy.kv_allocated_tokens == len(holders) * size
         assert plan.occupancy.kv_active_tokens == len(active) * size
+
+        self._events += [(plan.step, *event) for event in groups(plan.block_events, 4)]
+        if plan.request_events or plan.step % 5 == 0:  # each replay covers all steps before it
+            self._check_replay(plan, holders, cached)
+
+    def _check_replay(self, plan, holders, cached):
+        running, blocks, size = self.scheduler.running, self.cache.blocks, self.cache.block_size
+        rebuilt = BlockMap.replay(
+            self._events, plan.recorded_spans, plan.step, blocks=blocks, block_size=size
+        )
+        assert [rebuilt.table(each.index) for each in running] == [each.blocks for each in running]
+        assert rebuilt.holders.tolist() == [holders[block] for block in range(blocks)]
+        assert set(rebuilt.cached.nonzero()[0]) == cached
+        assert rebuilt.filled_tokens == plan.occupancy.kv_filled_tokens
+        assert rebuilt.allocated_tokens == plan.occupancy.kv_allocated_tokens
 
 
 def groups(flat, size):
@@ -144,7 +152,13 @@ def simulations(draw):
     return simulation, requests
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(
+    max_examples=300,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 @given(simulations(), st.booleans(), st.booleans())
 def test_blocks_are_conserved_and_every_request_ends_with_its_own_answer(case, overlap, at_eos):
     simulation, requests = case

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from itertools import chain
 
+import pytest
+
 import kernel_compiler
 
 KERNELS = {
@@ -35,24 +37,29 @@ FITTED_TO_THE_CARD = {"decode_attention", "prefill_attention", "few_rows_matmul"
 """The others must fit the card with the least shared memory."""
 
 
-def compiled(capability, *scenarios):
-    """The names of the kernels that each scenario compiles. All must fit the card."""
+@pytest.fixture(scope="module")
+def reports():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, kernel_compiler.__file__, str(capability), *scenarios]
-    report = json.loads(subprocess.check_output(command, env=environment))
+    command = [sys.executable, kernel_compiler.__file__]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def compiled(reports, capability):
+    """The names of the kernels that each of the card's scenarios compiles. All must fit it."""
+    report = reports[str(capability)]
     for name, shared in chain(*report):
         card = kernel_compiler.CARDS[capability if name in FITTED_TO_THE_CARD else 86]
         assert shared <= card.shared_memory, name
     return [{name for name, _ in kernels} for kernels in report]
 
 
-def test_every_kernel_compiles_for_sm_80():
-    assert compiled(80, "every_kernel") == [KERNELS]
+def test_every_kernel_compiles_for_sm_80(reports):
+    assert compiled(reports, 80) == [KERNELS]
 
 
-def test_every_kernel_compiles_for_sm_90_and_no_size_compiles_another():
-    assert compiled(90, "every_variant", "other_sizes") == [KERNELS, set()]
+def test_every_kernel_compiles_for_sm_90_and_no_size_compiles_another(reports):
+    assert compiled(reports, 90) == [KERNELS, set()]
 
 
-def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another():
-    assert compiled(86, "largest_tiles", "other_slot_sizes") == [FITTED_TO_THE_CARD, set()]
+def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another(reports):
+    assert compiled(reports, 86) == [FITTED_TO_THE_CARD, set()]

@@ -1,4 +1,4 @@
-"""The mixture of experts, kernels and reference alike, against a pair at a time in float64."""
+"""The mixture of experts, kernels and reference alike, against plain products in float64."""
 
 import pytest
 import torch
@@ -35,9 +35,10 @@ def check_experts(package, choices, experts):
     expected = residual.double()
     for expert in range(count):
         gate_up, down = experts.gate_up[expert].double(), experts.down[expert].double()
-        for token, place in (choices == expert).nonzero().tolist():
-            gate, up = (gate_up @ x[token].double()).chunk(2)
-            expected[token] += shares[token, place] * (down @ (F.silu(gate) * up))
+        tokens = (choices == expert).any(1)
+        gate, up = (x[tokens].double() @ gate_up.T).chunk(2, dim=1)
+        share = shares.double().where(choices == expert, 0).sum(1, keepdim=True)
+        expected[tokens] += share[tokens] * ((F.silu(gate) * up) @ down.T)
 
     package.add_experts(residual, x, choices, shares, experts)
 

@@ -57,10 +57,8 @@ def transcripts(monkeypatch):
 
 def test_trained_heads_do_in_the_engine_what_was_estimated(model, tmp_path, capsys, transcripts):
     heads = tmp_path / "new" / "heads"
-    assert (
-        train(model, heads, "--epochs", "30", "--learning-rate", "0.03", "--drafts", "40", "--json")
-        == 0
-    )
+    recipe = ["--epochs", "30", "--learning-rate", "0.03", "--drafts", "40"]
+    assert train(model, heads, *recipe, "--json") == 0
     report = json.loads(capsys.readouterr().out)
     assert names_in(heads) == ["config.json", "medusa_lm_head.safetensors"]
     assert names_in(heads.parent) == ["heads"]
@@ -76,20 +74,13 @@ def test_trained_heads_do_in_the_engine_what_was_estimated(model, tmp_path, caps
     measured = 1 + accepted / sum(step.decode_tokens for step in facts.steps)
     assert measured == pytest.approx(report["estimated_tokens_per_step"])
     assert measured > 1.3
+    assert_paths_off_the_first_branch_leave_the_cache_right(model, heads)
 
 
-def test_paths_off_the_first_branch_leave_the_cache_right(model, tmp_path):
-    assert (
-        train(
-            model, tmp_path / "heads", "--epochs", "30", "--learning-rate", "0.03", "--drafts", "40"
-        )
-        == 0
-    )
+def assert_paths_off_the_first_branch_leave_the_cache_right(model, heads):
     prompts, settings = random_prompts(*[5] * 8, seed=1), ANSWERS | {"block_size": 4}
     plain = run_engine(model, prompts, **settings)
-    facts = run_engine(
-        model, prompts, speculate="medusa", medusa_heads=tmp_path / "heads", **settings
-    )
+    facts = run_engine(model, prompts, speculate="medusa", medusa_heads=heads, **settings)
     assert facts.outputs == plain.outputs
     trees = [nodes for request in facts.ends for _, nodes in drafted_trees(facts, request)]
     paths = [[node for node, (*_, taken) in enumerate(nodes) if taken] for nodes in trees]
@@ -188,7 +179,7 @@ def test_ctrl_c_cancels_and_saves_nothing(model, tmp_path, monkeypatch, stage):
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(TrainingJob, "report", report)
-    assert train(model, tmp_path / "heads") == 130
+    assert train(model, tmp_path / "heads", "--limit", "4") == 130
     assert [each.job.status for each in open_store().trainings.all()] == ["cancelled"]
     assert names_in(tmp_path) == ["home"]
 

@@ -113,6 +113,7 @@ def test_the_language_model_of_a_gemma_3_with_a_tower(tmp_path):
     config = AutoConfig.for_model(
         "gemma3", text_config=text, vision_config=tower, mm_tokens_per_image=9
     )
+    torch.manual_seed(0)
     redrawn(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     facts = run_engine(tmp_path, random_prompts(30, 3), prefill_only=True, step_tokens=13)
     assert_scores_like_transformers(tmp_path, facts)

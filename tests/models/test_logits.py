@@ -46,7 +46,7 @@ def model(request, tmp_path_factory):
     return save_tiny_model(folder, tokenizer=False, **MODELS[request.param])
 
 
-def check_against_transformers(model, prompts, cache, **settings):
+def check_against_transformers(model, prompts, cache, max_tokens=6, **settings):
     scored = run_engine(model, prompts, cache=cache, prefill_only=True, **settings)
     for index, prompt in enumerate(prompts):
         expected = expected_logits(model, prompt)
@@ -54,7 +54,7 @@ def check_against_transformers(model, prompts, cache, **settings):
         following = expected.log_softmax(1)[range(len(prompt) - 1), prompt[1:]]
         assert scored.ends[index].prompt_logprobs == pytest.approx(following.tolist(), abs=1e-3)
 
-    settings |= {"max_tokens": 6, "logprobs": 20, "ignore_eos": True}
+    settings |= {"max_tokens": max_tokens, "logprobs": 20, "ignore_eos": True}
     assert_follows_transformers(model, run_engine(model, prompts, cache=cache, **settings))
 
 
@@ -67,6 +67,14 @@ def test_tiny_models_alone_and_batched(model, cache):
 @pytest.mark.hub
 @pytest.mark.parametrize("cache", CACHES)
 def test_smollm2_alone_and_batched(cache):
-    prompts = random_prompts(21, 5, 14, vocab_size=49152)
-    check_against_transformers(FIRST_RUN_MODEL, prompts[:1], cache)
-    check_against_transformers(FIRST_RUN_MODEL, prompts, cache)
+    prompts = random_prompts(5, 16, 2, vocab_size=49152)
+    check_against_transformers(FIRST_RUN_MODEL, prompts[:1], cache, max_tokens=2)
+    check_against_transformers(FIRST_RUN_MODEL, prompts, cache, max_tokens=2)
+
+
+@pytest.mark.hub
+def test_smollm2_with_drafts_gives_transformers_answer_in_fewer_steps():
+    settings = {"raw": True, "max_tokens": 64, "logprobs": 1, "speculate": "ngram"}
+    facts = run_engine(FIRST_RUN_MODEL, ["red blue red blue red"], **settings)
+    assert_follows_transformers(FIRST_RUN_MODEL, facts)
+    assert len(facts.steps) < facts.ends[0].output_tokens

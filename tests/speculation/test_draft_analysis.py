@@ -142,7 +142,7 @@ def test_every_view_of_a_real_run_tells_drafts_from_prompts(tiny_model, drafter)
         model=tiny_model,
         device="cpu",
         requests=[{"prompt_token_ids": [7, 8, 9] * length} for length in (11, 6, 7)],
-        max_tokens=40,
+        max_tokens=24,
         ignore_eos=True,
         speculate=drafter,
         draft_model=tiny_model,

@@ -7,16 +7,13 @@ import pytest
 
 from engine_runs import run_engine
 from stepscope.errors import InputError
-from stepscope.setting_groups import FIRST_RUN_MODEL
 from tiny_models import save_tiny_model
 
 
 def with_itself_as_drafter(model, **settings):
     """Every draft is right, so steps give 7 tokens."""
     drafter = {"speculate": "draft", "draft_model": model, "draft_tokens": 6}
-    return run_engine(model, ["hello"], **settings), run_engine(
-        model, ["hello"], **drafter, **settings
-    )
+    return [run_engine(model, ["hello"], **each, **settings) for each in ({}, drafter)]
 
 
 def assert_same_ending(plain, drafted, reason):
@@ -62,13 +59,12 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
         run_engine(tiny_model, ["hello"], speculate="draft", draft_model=draft)
 
 
-@pytest.mark.hub
-def test_smollm2_gives_the_same_text_in_fewer_steps():
-    settings = {"prompts": ["red blue red blue red"], "raw": True, "max_tokens": 64}
-    plain = run_engine(FIRST_RUN_MODEL, **settings)
-    drafted = run_engine(FIRST_RUN_MODEL, speculate="ngram", **settings)
-    assert drafted.ends[0].text == plain.ends[0].text
-    assert len(drafted.steps) < len(plain.steps)
+def test_a_repeating_prompt_has_the_same_answer_with_drafts_and_without(tiny_model):
+    settings = {"prompts": ["red blue red blue red"], "max_tokens": 64, "ignore_eos": True}
+    plain = run_engine(tiny_model, **settings)
+    drafted = run_engine(tiny_model, speculate="ngram", **settings)
+    assert any(step.drafted_tokens for step in drafted.steps)
+    assert_same_ending(plain, drafted, "length")
 
 
 def test_a_draft_model_may_pad_the_same_vocabulary(tiny_model, tmp_path):

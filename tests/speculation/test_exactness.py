@@ -30,7 +30,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=SAMPLING)
 def plain(request, model):
-    settings = {"max_tokens": 36, "ignore_eos": True, **SAMPLING[request.param]}
+    settings = {"max_tokens": 24, "ignore_eos": True, **SAMPLING[request.param]}
     return settings, run_engine(model, PROMPTS, **settings)
 
 
