@@ -127,8 +127,9 @@ class CudaDevice(Device):
 
 
 def out_of_memory(error: RuntimeError) -> bool:
-    """A CPU's allocator has no error class of its own."""
-    return isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+    """A CPU's allocator, CUDA's driver and cuBLAS have no error class of their own for it."""
+    said = re.search("allocate memory|out of memory|ALLOC_FAILED", str(error))
+    return isinstance(error, torch.OutOfMemoryError) or bool(said)
 
 
 def full_device_name(name: str) -> str:
