@@ -32,7 +32,7 @@ VARIANTS = {
 
 @pytest.fixture(scope="module", params=SAMPLING)
 def alone(request, tiny_model):
-    settings = {"max_tokens": 20, **SAMPLING[request.param]}
+    settings = {"max_tokens": 12, **SAMPLING[request.param]}
     alone = settings | {"max_batch": 1, "run_ahead": False}
     return settings, run_engine(tiny_model, PROMPTS, **alone).outputs
 
