@@ -18,8 +18,9 @@ def exit_with(leader: int, folder: Path) -> None:
 
 
 def main(leader: str, store_path: str, rank: str, ranks: str, device: str) -> None:
-    lifeline = int(leader), Path(store_path).parent
-    threading.Thread(target=exit_with, args=lifeline, name="lifeline", daemon=True).start()
+    watched = int(leader), Path(store_path).parent
+    lifeline = threading.Thread(target=exit_with, args=watched, name="lifeline", daemon=True)
+    lifeline.start()
     # After the lifeline: torch loads for seconds.
     from torch._C._distributed_c10d import FileStore
 
@@ -34,7 +35,9 @@ def main(leader: str, store_path: str, rank: str, ranks: str, device: str) -> No
     try:
         Follower(world).follow()
     except RuntimeError:
-        time.sleep(2 * LIFELINE_POLL_S)  # if rank 0 has died, there is nothing to report
+        time.sleep(LIFELINE_POLL_S)  # a dying rank 0 closes its sockets first
+        if os.getppid() != int(leader):
+            lifeline.join()  # there is nothing to report
         raise
 
 

@@ -2,8 +2,11 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from enum import IntEnum, auto
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +34,19 @@ def shares_one_card() -> bool:
     return bool(os.environ.get("STEPSCOPE_TEST_SHARE_CARD"))
 
 
+@contextmanager
+def _without_greetings() -> Iterator[None]:
+    """Some builds of gloo announce each new group on standard output, amid a command's JSON."""
+    output = os.dup(1)
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+
+
 class Order(IntEnum):
     LOAD = auto()
     STATUS = auto()
@@ -55,17 +71,19 @@ class World:
     def __init__(self, device: Device, store: Store, rank: int, ranks: int) -> None:
         device.activate()
         backend = "nccl" if device.is_gpu and not shares_one_card() else "gloo"
-        dist.init_process_group(backend, None, patience(), ranks, rank, store)
+        with _without_greetings():
+            dist.init_process_group(backend, None, patience(), ranks, rank, store)
+            timeout = UNTIL_ORDERED if rank else patience()
+            self._host = dist.new_group(backend="gloo", timeout=timeout)
         self.device, self.rank, self.size = device, rank, ranks
         self.alive = True
-        timeout = UNTIL_ORDERED if self.rank else patience()
-        self._host = dist.new_group(backend="gloo", timeout=timeout)
         self._groups: dict[int, Any] = {}
 
     def neighbours(self, count: int) -> Any:
         """The group of this rank's run of `count` ranks. All ranks must ask together."""
         if count not in self._groups:
-            self._groups[count], _ = dist.new_subgroups(count, timeout=patience())
+            with _without_greetings():
+                self._groups[count], _ = dist.new_subgroups(count, timeout=patience())
         return self._groups[count]
 
     def order(self, order: Order, *numbers: int) -> None:
