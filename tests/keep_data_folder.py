@@ -46,9 +46,11 @@ def record_runs(model):
 if __name__ == "__main__":
     from tiny_models import save_tiny_model
 
+    name = f"{CATALOG.revisions[-1]}-{RUN_FILE.revisions[-1]}"
+    if (KEPT / f"{name}.zip").exists():
+        raise SystemExit(f"{name} is kept already, and must stay as it is.")
     with tempfile.TemporaryDirectory() as scratch:
         home = os.environ["STEPSCOPE_HOME"] = f"{scratch}/home"
         record_runs(str(save_tiny_model(f"{scratch}/tiny")))
         Path(home, "facts.json").write_text(json.dumps(facts(open_store())))
-        name = f"{CATALOG.revisions[-1]}-{RUN_FILE.revisions[-1]}"
         print(shutil.make_archive(str(KEPT / name), "zip", home))

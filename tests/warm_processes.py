@@ -19,7 +19,7 @@ from contextlib import (
     suppress,
 )
 from io import StringIO
-from multiprocessing import forkserver, reduction
+from multiprocessing import forkserver, reduction, spawn
 from operator import methodcaller
 from pathlib import Path
 from unittest import mock
@@ -205,10 +205,16 @@ def _begin(environment, prepare=None, *arguments):
     gc.freeze()  # a collection would copy every page that it shares with the template
     gc.unfreeze = lambda: None
     forkserver._forkserver.ensure_running = lambda: None  # its own forks are of the same template
+    spawn.get_preparation_data = _without_main
     if OFFLINE in environment:
         sys.addaudithook(_refuse_contact)
     if prepare:
         prepare(*arguments)
+
+
+def _without_main(name):
+    """A new fork would run this one's __main__, which Streamlit replaces with a page's script."""
+    return {"sys_path": sys.path, "dir": str(Path.cwd())}
 
 
 def _refuse_contact(event, arguments):

@@ -10,7 +10,6 @@ import socket
 import sqlite3
 import time
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -21,8 +20,8 @@ from small_machine import mount_small_disk, work_until_a_run_fails
 from stepscope import RunConfig
 from stepscope.store import open_store, submit
 from stepscope.worker.supervisor import STOPPED
-from waiting import eventually
-from warm_processes import OFFLINE, command, gone, new_forks, other_process, start_stepscope
+from waiting import PATIENCE_S, eventually
+from warm_processes import OFFLINE, command, new_forks, other_process, start_stepscope
 
 ENDLESS = 8000
 
@@ -115,7 +114,7 @@ def test_twenty_kills_at_random_moments_lose_nothing(log, forks, config, run_wor
         seen_steps = {run_id: store.reader(run_id).step_count() for run_id in runs}
         killed = psutil.Process(pid)
         killed.kill()
-        eventually(partial(gone, killed))
+        killed.wait(PATIENCE_S)
         store.queue.cancel(*store.queue.waiting())
         if victim == "page":
             eventually(lambda: not forks())

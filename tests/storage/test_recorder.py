@@ -1,7 +1,7 @@
 import math
 import random
 import sqlite3
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -112,12 +112,14 @@ def test_a_batch_may_exceed_what_one_statement_takes():
 def test_the_loop_waits_for_a_stalled_writer_and_nothing_is_dropped(live, monkeypatch):
     monkeypatch.setattr(recorder, "MOST_BUFFERED_STEPS", 10)
     sink, reader, path = live
-    with closing(sqlite3.connect(path, check_same_thread=False)) as blocker:
+    with ThreadPoolExecutor() as loop, closing(sqlite3.connect(path)) as blocker:
         blocker.execute("BEGIN IMMEDIATE")
         waits = [sink.add_step(bare(step)) for step in range(9)]
-        threading.Timer(0.2, blocker.rollback).start()
-        assert sink.add_step(bare(9)) > 0
-        assert not blocker.in_transaction
+        tenth = loop.submit(sink.add_step, bare(9))
+        eventually(lambda: sink._flushed._waiters)
+        assert not tenth.done()
+        blocker.rollback()
+        assert tenth.result() > 0
     sink.close()
     assert waits == [0.0] * 9
     assert reader.steps()["step"].tolist() == list(range(10))
