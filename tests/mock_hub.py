@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,12 +10,16 @@ from urllib.parse import urlsplit
 MODEL, COMMIT = "somebody/tiny", "c0ffee" + "0" * 34
 
 
+def send_whole(name, data, stream):
+    stream.write(data)
+
+
 class Hub(ThreadingHTTPServer):
     def __init__(self, folder, cache):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        self.send = lambda name, data, stream: stream.write(data)
-        self.environment = os.environ | {
+        self.send = send_whole
+        self.settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(cache),
             "HF_HUB_CACHE": str(cache),

@@ -1,5 +1,6 @@
 """Downloads that go wrong. The hub's client reads its address once, so each has a process."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -9,19 +10,21 @@ from contextlib import contextmanager
 
 import pytest
 
-from mock_hub import COMMIT, MODEL, mock_hub
+from mock_hub import COMMIT, MODEL, mock_hub, send_whole
 from stepscope import RunConfig, run
+from stepscope.store import open_store, submit
+from stepscope.worker.supervisor import supervised_workers
+from waiting import eventually
 
 WEIGHTS = "model.safetensors"
+CONFIG = RunConfig(model=MODEL, device="cpu", prompts="Hi", max_tokens=3, ignore_eos=True)
 # As in a run, Ctrl-C interrupts the main thread and makes the next report of progress raise.
 FETCH = f"""
-import signal, sys, time
+import signal, sys
 from huggingface_hub import constants
-from stepscope.errors import InputError
 from stepscope.models import hub
 
 constants.DOWNLOAD_CHUNK_SIZE = 1024
-time.sleep = lambda _: None  # between the client's own tries
 interrupted = []
 
 def interrupt(*_):
@@ -35,8 +38,6 @@ def report(share):
 signal.signal(signal.SIGINT, interrupt)
 try:
     hub.fetch_weights({MODEL!r}, hub.fetch_description({MODEL!r}), report)
-except InputError as error:
-    print(error)
 except KeyboardInterrupt:
     sys.exit(130)
 """
@@ -56,7 +57,7 @@ def hub(tiny_model, cache):
 @contextmanager
 def fetching(hub):
     words = [sys.executable, "-c", FETCH]
-    with subprocess.Popen(words, env=hub.environment, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(words, env=os.environ | hub.settings) as process:
         try:
             yield process
         finally:
@@ -64,11 +65,8 @@ def fetching(hub):
 
 
 def fetch(hub):
-    """What was said against it."""
     with fetching(hub) as process:
-        said, _ = process.communicate()
-    assert process.returncode == 0
-    return said
+        assert process.wait() == 0
 
 
 def snapshot(cache):
@@ -76,17 +74,31 @@ def snapshot(cache):
 
 
 def assert_the_next_try_makes_it_whole(hub, cache):
-    hub.send = lambda name, data, stream: stream.write(data)
-    assert fetch(hub) == ""
+    hub.send = send_whole
+    fetch(hub)
+    assert_whole(hub, cache)
+
+
+def assert_whole(hub, cache):
     assert {file.name: file.read_bytes() for file in snapshot(cache).iterdir()} == hub.files
     assert not list(cache.rglob("*.incomplete"))
 
 
-def test_a_download_that_the_hub_breaks_off_is_one_message(hub, cache):
-    hub.send = lambda name, data, stream: stream.write(b"" if name == WEIGHTS else data)
-    said = fetch(hub)
-    assert said.count("\n") == 1 and "Check the network" in said
-    assert_the_next_try_makes_it_whole(hub, cache)
+def test_a_broken_download_fails_its_run_and_the_same_worker_completes_it(hub, cache, monkeypatch):
+    def queued_run():
+        run_id = submit(CONFIG)
+        return eventually(lambda: (run := open_store().run(run_id)).ended and run)
+
+    for name, value in (hub.settings | {"CUDA_VISIBLE_DEVICES": ""}).items():
+        monkeypatch.setenv(name, value)
+    with supervised_workers():
+        hub.send = lambda name, data, stream: stream.write(b"" if name == WEIGHTS else data)
+        broken = queued_run()
+        hub.send = send_whole
+        whole = queued_run()
+    assert broken.status == "failed" and "Check the network" in broken.error
+    assert (whole.status, whole.owner) == ("finished", broken.owner)
+    assert_whole(hub, cache)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
@@ -114,7 +126,7 @@ def test_a_download_ends_at_once_with_its_process_and_leaves_nothing_for_good(hu
 def test_a_cached_model_runs_with_no_network_and_a_partial_copy_is_completed(
     hub, cache, monkeypatch
 ):
-    assert fetch(hub) == ""
+    fetch(hub)
     (snapshot(cache) / "tokenizer.json").unlink()
     assert_the_next_try_makes_it_whole(hub, cache)
 
@@ -127,5 +139,5 @@ def test_a_cached_model_runs_with_no_network_and_a_partial_copy_is_completed(
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(socket, "getaddrinfo", unreachable)
     monkeypatch.setattr(socket.socket, "connect", unreachable)
-    report = run(RunConfig(model=MODEL, device="cpu", prompts="Hi", max_tokens=3, ignore_eos=True))
+    report = run(CONFIG)
     assert (report.status, report.summary.output_tokens, calls) == ("finished", 3, [])
