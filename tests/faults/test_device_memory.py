@@ -29,6 +29,23 @@ def answers(report):
     return [request.token_ids for request in report.requests]
 
 
+@pytest.fixture
+def bytes_held(monkeypatch):
+    """By tensors, and on a GPU also all that the driver has handed out, graphs included."""
+
+    def measure(device):
+        if device == "cpu":
+            return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor), 0
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return torch.cuda.memory_stats()["requested_bytes.all.current"], total - free
+
+    for name in ("freeze", "unfreeze"):  # so that all that is made from here on is listed
+        monkeypatch.setattr(gc, name, lambda: None)
+    with collector_paused():  # a run must give its memory back without a lucky collection
+        yield measure
+
+
 def exhaust(device):
     if device == "cpu":
         raise torch.OutOfMemoryError
@@ -47,8 +64,11 @@ def test_the_next_run_works_after_running_out_of_memory_at_load(tmp_path, monkey
 
 
 @ON_EACH_DEVICE
-def test_the_next_run_works_after_running_out_of_memory_midway(tiny_model, monkeypatch, device):
+def test_the_next_run_works_after_running_out_of_memory_midway(
+    tiny_model, monkeypatch, bytes_held, device
+):
     expected, add_step = answers(generate(tiny_model, device)), Recorder.add_step
+    before, _ = bytes_held(device)
 
     def add_three_steps(recorder, record):
         return add_step(recorder, record) if record.row.step < 3 else exhaust(device)
@@ -57,6 +77,7 @@ def test_the_next_run_works_after_running_out_of_memory_midway(tiny_model, monke
         patch.setattr(Recorder, "add_step", add_three_steps)
         failed = generate(tiny_model, device)
     assert (failed.status, failed.summary.steps) == ("failed", 3)
+    assert bytes_held(device)[0] <= before
     assert "ran out of memory" in failed.error
     assert answers(generate(tiny_model, device)) == expected
 
@@ -75,20 +96,11 @@ def test_weights_that_the_allocator_refuses_halfway_are_given_back(tiny_model):
     assert torch.cuda.memory_allocated() < before + 2**28
 
 
-def bytes_held(device):
-    """By tensors, and on a GPU also all that the driver has handed out, graphs included."""
-    if device == "cpu":
-        return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor), 0
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return torch.cuda.memory_stats()["requested_bytes.all.current"], total - free
-
-
 @pytest.mark.parametrize(
     ("device", "runs"), [("cpu", 10), pytest.param("cuda", 50, marks=ON_A_GPU)]
 )
 def test_memory_does_not_grow_over_changing_models_and_settings(
-    tiny_model, tmp_path, monkeypatch, device, runs
+    tiny_model, tmp_path, bytes_held, device, runs
 ):
     other = save_tiny_model(tmp_path, "qwen3")
     changes = [
@@ -99,12 +111,9 @@ def test_memory_does_not_grow_over_changing_models_and_settings(
         (tiny_model, {"speculate": "ngram"}),
     ]
     held = []
-    for name in ("freeze", "unfreeze"):  # the collector is to see all that is made from here on
-        monkeypatch.setattr(gc, name, lambda: None)
-    with collector_paused():  # a run must give its memory back without a lucky collection
-        for model, settings in islice(cycle(changes), runs):
-            answers(generate(model, device, **settings))
-            held.append(bytes_held(device))
+    for model, settings in islice(cycle(changes), runs):
+        answers(generate(model, device, **settings))
+        held.append(bytes_held(device))
     (first_tensors, first_in_all), (last_tensors, last_in_all) = held[len(changes) - 1], held[-1]
     assert last_tensors <= first_tensors
     assert last_in_all <= first_in_all + 2**25

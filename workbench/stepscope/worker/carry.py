@@ -3,6 +3,7 @@
 import logging
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -58,6 +59,7 @@ def carry_out(
             store.finish(run.id, "finished" if has_served else "cancelled")
             raise
         except Exception as error:
+            _free_locals(error)
             store.finish(run.id, "failed", _reason(error))
             return Outcome(error)
         store.finish(run.id, "cancelled" if job.cancelled() else "finished")
@@ -71,6 +73,13 @@ def _job(store: Store, run: RunInfo, make_job: MakeJob) -> Iterator[RecordedJob 
     else:
         with closing(store.recorder(run)) as recorder:
             yield make_job(store, run, recorder)
+
+
+def _free_locals(error: BaseException | None) -> None:
+    """Its frames would keep the run's cache on the device, where the next run needs the room."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _reason(error: Exception) -> str:
