@@ -18,6 +18,9 @@ from waiting import eventually
 PATIENCE_S = 60
 VIEWPORT = {"width": 1400, "height": 1000}
 STEPSCOPE = [sys.executable, "-m", "stepscope", "--port", "0"]
+# These nearly halve the cost of opening a tab: it joins a process that has the scripts compiled,
+# and code that runs for seconds is not worth optimising.
+THRIFT = ["--process-per-site", "--js-flags=--max-lazy --no-maglev --no-turbofan"]
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,8 @@ def window(server, tmp_path_factory):
             context = playwright.chromium.launch_persistent_context(
                 tmp_path_factory.mktemp("profile"),
                 executable_path=installed,
+                args=THRIFT,
+                reduced_motion="reduce",
                 base_url=server.url,
                 viewport=VIEWPORT,
             )
@@ -121,6 +126,7 @@ def window(server, tmp_path_factory):
             reason = error.message.splitlines()[0]
             give_up(f"No Chromium; `playwright install chromium` gets one. {reason}")
         with context:
+            context.pages[0].goto("/_stcore/health")  # keeps that process alive
             yield context
 
 
