@@ -63,8 +63,8 @@ def _draw(series: pd.DataFrame, setup: RunSetup) -> Spec:
     titles = _row_titles(setup, unit)
     layout = look.base_layout(
         HEIGHT,
-        # Room for the labels from the start: to widen a margin, Plotly draws everything twice.
-        margin={"l": 48, "t": 40, "b": 52},
+        # Fixed, since Plotly draws legends and labels once more to see what room they need.
+        margin={"l": 48, "t": 40, "b": 52, "autoexpand": False},
         hovermode="x unified",
         hoversubplots="axis",
         hoverdistance=-1,
@@ -149,7 +149,12 @@ def _suffix(place: int) -> str:
 
 def _row_layout(suffix: str, domain: tuple[float, float], title: str) -> Spec:
     return {
-        f"yaxis{suffix}": {"domain": domain, "rangemode": "tozero", "fixedrange": True},
+        f"yaxis{suffix}": {
+            "domain": domain,
+            "rangemode": "tozero",
+            "fixedrange": True,
+            "automargin": False,
+        },
         f"legend{suffix}": {
             **look.TEMPLATE["layout"]["legend"],
             "y": domain[1],
@@ -162,6 +167,7 @@ def _row_layout(suffix: str, domain: tuple[float, float], title: str) -> Spec:
 def _step_axis(series: pd.DataFrame) -> Spec:
     axis = {
         "title": {"text": "Step"},
+        "automargin": False,
         "tickformat": ",d",
         "unifiedhovertitle": {"text": "Step %{x:,d}"},
         "spikethickness": 1,

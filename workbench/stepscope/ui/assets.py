@@ -22,6 +22,10 @@ _CONNECT_AT_ONCE = """<script>window.__streamlit = {
   BACKEND_BASE_URL: location.origin,
   HOST_CONFIG: { allowedOrigins: [location.origin], useExternalAuthToken: false },
 }</script>"""
+# Without a GPU, every frame of a pulsing placeholder is time taken from loading the page.
+_STILL = """<style>
+  [data-testid*="Skeleton"], [data-testid*="Skeleton"] * { animation: none !important }
+</style>"""
 # On every page, since a chart is never more than a click away.
 _PLOTLY = f'<script id="plotly" async src="{PLOTLY_URL}"></script>'
 _RUN_PAGE_WIDGETS = ("BidiComponent", "Button", "Checkbox", "Html", "NumberInput", "Slider")
@@ -51,7 +55,7 @@ def asset_routes() -> list[BaseRoute]:
 def _document(widget_tag: str) -> str:
     folder = _STREAMLIT / "static" / "js"
     widgets = [path.name for name in _RUN_PAGE_WIDGETS for path in folder.glob(f"{name}.*.js")]
-    tags = _CONNECT_AT_ONCE + "".join(map(widget_tag.format, widgets)) + _PLOTLY
+    tags = _CONNECT_AT_ONCE + _STILL + "".join(map(widget_tag.format, widgets)) + _PLOTLY
     return (_STREAMLIT / "index.html").read_text("utf-8").replace("</head>", f"{tags}</head>")
 
 

@@ -30,7 +30,7 @@ def run_actions(run: RunInfo) -> None:
         open_page("again", id=run.id)
     if st.button("Edit", icon=":material/edit:", help="Name, tags and notes"):
         _edit(run)
-    with st.popover("Export", icon=":material/download:"):
+    if st.button("Export", icon=":material/download:"):
         _exports(run)
     if run.status != "running":
         delete_button([run])
@@ -83,28 +83,28 @@ def _confirm_deletion(runs: Sequence[RunInfo]) -> None:
             open_page("history")
 
 
+@st.dialog("Export")
 def _exports(run: RunInfo) -> None:
     store = open_store()
-    with st.container(width=440):
-        with st.container(horizontal=True):
-            _download("Run file", run.id + archive.SUFFIX, lambda: _saved(run), run.ended)
-            _download("HTML report", f"{run.id}.html", lambda: run_html(store, run.id), True)
-        st.caption(
-            "A run file opens from History on any machine. It holds the traces, but no image or "
-            "workload files."
+    with st.container(horizontal=True):
+        _download("Run file", run.id + archive.SUFFIX, lambda: _saved(run), run.ended)
+        _download("HTML report", f"{run.id}.html", lambda: run_html(store, run.id), True)
+    st.caption(
+        "A run file opens from History on any machine. It holds the traces, but no image or "
+        "workload files."
+    )
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        table = st.selectbox("Table", TABLES)
+        kind = st.selectbox("Format", FORMATS, format_func=_FORMAT_NAMES.__getitem__)
+        _download(
+            "Table",
+            f"{run.id}-{table}.{kind}",
+            lambda: export_table(store, run.id, table, kind),
+            run.setup is not None,
         )
-        with st.container(horizontal=True, vertical_alignment="bottom"):
-            table = st.selectbox("Table", TABLES)
-            kind = st.selectbox("Format", FORMATS, format_func=_FORMAT_NAMES.__getitem__)
-            _download(
-                "Table",
-                f"{run.id}-{table}.{kind}",
-                lambda: export_table(store, run.id, table, kind),
-                run.setup is not None,
-            )
-        st.caption("The same run from a terminal:")
-        with input_errors_shown():
-            st.code(command_line(config_of(run)), "shell", wrap_lines=True)
+    st.caption("The same run from a terminal:")
+    with input_errors_shown():
+        st.code(command_line(config_of(run)), "shell", wrap_lines=True)
 
 
 def _download(label: str, name: str, make: Callable[[], bytes | str], ready: bool) -> None:
