@@ -1,21 +1,23 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# One thread a process: the tests run side by side, and their tensors are tiny.
+PYTEST := OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest
 
-.PHONY: run test pytest lint style types test-install bench pins
+.PHONY: run test test-page test-rest lint style types test-install bench pins
 
 run: $(VENV)/.run
 	$(BIN)/stepscope $(ARGS)
 
-# A first mypy takes minutes, so it runs in the time that the tests leave idle.
+# Side by side, since each leaves a core idle much of the time.
 test: style
-	$(MAKE) --jobs 2 --keep-going types pytest
+	$(MAKE) --jobs 3 --keep-going --output-sync types test-page test-rest
 
-# One thread a process: the tests run side by side, and their tensors are tiny. A browser test
-# keeps a server, a worker and Chromium busy, so those take turns.
-pytest: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not browser" --numprocesses auto --maxprocesses 4 --dist loadfile
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m browser
+test-page: $(VENV)/.dev
+	$(PYTEST) -m browser
+
+test-rest: $(VENV)/.dev
+	$(PYTEST) -m "not browser" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: style types
 
