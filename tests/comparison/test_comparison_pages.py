@@ -125,7 +125,7 @@ def test_a_run_is_found_renamed_saved_deleted_and_opened_again(page):
     expect(page.get_by_role("heading", level=1)).to_have_text("renamed")
     press(page, "Export")
     saved = downloaded(page, "Run file")
-    page.keyboard.press("Escape")
+    press(page, "Close")
 
     press(page, "Delete")
     assert store.run_path(run_id).exists()
