@@ -185,8 +185,11 @@ def test_any_of_many_requests_can_be_read(page):
 
 
 def test_markup_in_prompts_and_errors_stays_text(page):
-    run_id = record_run([5], prompts=[MARKUP], status="failed", error=MARKUP)
-    page.goto(f"/run?id={run_id}")
+    run_id = record_run([5], prompts=[MARKUP], system=MARKUP, status="failed", error=MARKUP)
+    page.goto(f"/run?id={run_id}&tab=Settings")
+    expect(
+        page.locator(".facts").first.get_by_role("cell", name=MARKUP, exact=True)
+    ).to_be_visible()
     expect(page.get_by_role("heading", level=1)).to_contain_text(MARKUP[:60])
     expect(page.get_by_role("alert")).to_contain_text(MARKUP)
     expect(page.locator(".st-key-conversation")).to_contain_text(MARKUP)

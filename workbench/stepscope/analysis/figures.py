@@ -1,7 +1,7 @@
 """The look of every chart. These colours read well on a light and on a dark background."""
 
 import html
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import plotly.graph_objects as go
@@ -87,6 +87,19 @@ TEMPLATE: dict[str, Any] = {
 def base_layout(height: int, **layout: Any) -> Spec:
     """For a figure that is redrawn often, as a plain dict: validating a Figure is slow."""
     return {"template": TEMPLATE, "height": height, **layout}
+
+
+def step_axis(steps: Collection[int]) -> Spec:
+    axis = {
+        "title": {"text": "Step"},
+        "tickformat": ",d",
+        "unifiedhovertitle": {"text": "Step %{x:,d}"},
+        "spikethickness": 1,
+        "spikecolor": GREY,
+    }
+    # Left alone, Plotly would put ticks between the steps of a short run.
+    span = max(steps, default=0) - min(steps, default=0)
+    return axis | {"dtick": 1} if span < 11 else axis
 
 
 def base_figure(height: int = 320, **layout: Any) -> go.Figure:

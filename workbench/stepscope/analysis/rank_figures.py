@@ -61,7 +61,7 @@ def by_step_figure(rows: pd.DataFrame, measure: Result) -> Spec:
         280,
         showlegend=few,
         hovermode="x unified" if few else "closest",
-        xaxis={"title": {"text": "Step"}, "tickformat": ",d"},
+        xaxis=figures.step_axis(rows["step"]),
         yaxis={"title": {"text": title}, "rangemode": "tozero", "fixedrange": True},
     )
     return {"data": lines, "layout": layout}

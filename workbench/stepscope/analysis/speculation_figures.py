@@ -83,7 +83,7 @@ def _stacked(
         HEIGHT,
         hovermode="x unified",
         legend={"traceorder": "normal"},
-        xaxis={"title": "Step", "unifiedhovertitle": {"text": "Step %{x:,d}"}},
+        xaxis=figures.step_axis(steps),
         yaxis={"rangemode": "tozero", "fixedrange": True},
         shapes=[band | {"showlegend": False} for band in speculating_bands(stretches)],
     )

@@ -68,7 +68,7 @@ def _draw(series: pd.DataFrame, setup: RunSetup) -> Spec:
         hovermode="x unified",
         hoversubplots="axis",
         hoverdistance=-1,
-        xaxis=_step_axis(series),
+        xaxis=look.step_axis(series["step"]) | {"automargin": False},
         shapes=_profiled_bands(series),
     )
     domains = THREE_ROWS if len(titles) == len(THREE_ROWS) else FOUR_ROWS
@@ -162,19 +162,6 @@ def _row_layout(suffix: str, domain: tuple[float, float], title: str) -> Spec:
             "traceorder": "normal",
         },
     }
-
-
-def _step_axis(series: pd.DataFrame) -> Spec:
-    axis = {
-        "title": {"text": "Step"},
-        "automargin": False,
-        "tickformat": ",d",
-        "unifiedhovertitle": {"text": "Step %{x:,d}"},
-        "spikethickness": 1,
-        "spikecolor": look.GREY,
-    }
-    # Left alone, Plotly would put ticks between the steps of a short run.
-    return axis | {"dtick": 1} if len(series) < 12 else axis
 
 
 def _profiled_bands(series: pd.DataFrame) -> list[Spec]:

@@ -17,7 +17,7 @@ from stepscope_storage.rows import FinishReason, RequestEnd, RequestRow
 
 HEIGHT = 470
 LONGEST_SHOWN = 20_000
-MOST_IDS = 60
+MOST_IDS = 128
 LONGEST_EXCERPT = 120
 ENDINGS: dict[FinishReason, str] = {
     "eos": "The model ended its answer",
@@ -147,8 +147,8 @@ def outputs_panel(view: RunView) -> None:
     number, text = st.column_config.NumberColumn, st.column_config.TextColumn
     columns = {
         "request": number("Request", help="Its place in the input, from 0."),
-        "prompt": text("Prompt", width="medium"),
-        "answer": text("Answer", width="large", help="Or why the request was rejected."),
+        "prompt": text("Prompt", width=180),
+        "answer": text("Answer", width=300, help="Or why the request was rejected."),
         "finish_reason": text("Ended by", help="eos, stop, length, rejected, failed or cancelled."),
         "prompt_tokens": number("Prompt tokens"),
         "output_tokens": number("Output tokens"),

@@ -8,6 +8,7 @@ import streamlit as st
 
 from stepscope.analysis.units import format_bytes
 from stepscope.errors import InputError
+from stepscope.models.architecture import ModelShape
 from stepscope.setting_groups import MOST_IMAGES
 from stepscope.store import open_store
 from stepscope.ui.text import literal, show_error
@@ -17,9 +18,12 @@ from stepscope.workloads.uploads import store_image
 THUMBNAIL_PIXELS = 96
 
 
-def choose_images(before: Sequence[str], key: str, expected: bool) -> list[str]:
-    """The value of the `image` setting. The field is open if images are `expected`."""
+def choose_images(before: Sequence[str], key: str, shape: ModelShape | None) -> list[str]:
+    """The value of the `image` setting. A model with no `shape` yet may prove to take them."""
     attached: list[str] = st.session_state.setdefault(f"{key}.attached", list(before))
+    expected = bool(shape and shape.sees_images)
+    if shape and not expected and not attached:
+        return []
     field = st.expander(
         "Images",
         expected or bool(attached),

@@ -30,5 +30,12 @@ def readout_table(heads: Sequence[str], rows: Iterable[Sequence[str]], *, total:
     st.html(f'<table class="readout-table{" total" * total}">{_row("th", heads)}{body}</table>')
 
 
+def fact_table(title: str, facts: Iterable[tuple[str, str]]) -> None:
+    """Names and values, which wrap however long they are."""
+    head = f'<tr><th colspan="2">{escape(title)}</th></tr>'
+    body = "".join(_row("td", fact) for fact in facts)
+    st.html(f'<table class="readout-table facts">{head}{body}</table>')
+
+
 def _row(tag: str, cells: Sequence[str]) -> str:
     return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"

@@ -7,30 +7,32 @@ from typing import Any
 
 import streamlit as st
 
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
 from stepscope.analysis.units import format_bytes, format_ms
+from stepscope.ui.readouts import fact_table
 from stepscope_storage.records import RunInfo
 
 LONGEST_VALUE = 500
 
 
 def run_facts(run: RunInfo) -> None:
-    sections = {
-        "Settings": run.config,
-        "Worked out for this device": asdict(run.setup) if run.setup else {},
-        "Hardware and libraries": run.environment,
+    usual = {
+        name: value for name, value in run.config.items() if value == SETTING_DEFAULTS.get(name)
     }
-    known = {title: facts for title, facts in sections.items() if facts}
-    for column, (title, facts) in zip(st.columns(len(known)), known.items(), strict=True):
-        column.markdown(f"**{title}**")
-        column.dataframe(_table(facts), hide_index=True)
+    left, middle, right = st.columns(3, gap="large")
+    with left:
+        _section("Settings", {name: run.config[name] for name in run.config if name not in usual})
+        _section("Hardware and libraries", run.environment)
+    with middle:
+        _section("Left at their defaults", usual)
+    with right:
+        _section("Worked out for this device", asdict(run.setup) if run.setup else {})
 
 
-def _table(facts: Mapping[str, Any]) -> list[dict[str, str]]:
-    return [
-        {"Name": name, "Value": _spelling(name, value)[:LONGEST_VALUE]}
-        for name, value in facts.items()
-        if value not in (None, [])
-    ]
+def _section(title: str, facts: Mapping[str, Any] | None) -> None:
+    known = {name: value for name, value in (facts or {}).items() if value not in (None, [])}
+    if known:
+        fact_table(title, [(name, _spelling(name, known[name])[:LONGEST_VALUE]) for name in known])
 
 
 def _spelling(name: str, value: Any) -> str:

@@ -45,9 +45,8 @@ def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
     entered, suggested = _input(initial, key)
     values |= entered
     shape = _known_shape(values)
-    values["image"] = choose_images(
-        start["image"], f"{key}.image", bool(shape and shape.sees_images)
-    )
+    with st.container():  # it holds the field's place, or what follows would be built anew
+        values["image"] = choose_images(start["image"], f"{key}.image", shape)
     with st.expander("More settings", icon=":material/tune:"):
         return _other_settings(start | suggested, values, shape, key) | values
 

@@ -120,7 +120,7 @@ def _requests(view: RunView, row: StepRow, ran: list[Participant]) -> None:
 
 
 def _table(title: str, rows: Sequence[Sequence[object]], columns: list[str]) -> None:
-    st.markdown(f"**{title}** :gray[{f'{len(rows):,}' if rows else 'none'}]")
+    st.markdown(f"**{title}** :gray[({f'{len(rows):,}' if rows else 'none'})]")
     if rows:
         st.dataframe(
             pd.DataFrame(rows, columns=columns),

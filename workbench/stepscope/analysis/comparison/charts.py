@@ -11,7 +11,14 @@ from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.ratio import CONFIDENCE, SAME_WITHIN
 from stepscope.analysis.comparison.sides import Side
 from stepscope.analysis.comparison.wording import ratio_text
-from stepscope.analysis.figures import GREY, PALETTE, base_figure, chart_text, translucent
+from stepscope.analysis.figures import (
+    GREY,
+    PALETTE,
+    base_figure,
+    chart_text,
+    step_axis,
+    translucent,
+)
 from stepscope.analysis.memory import fullest_step
 from stepscope.analysis.results import SPEED, Result
 from stepscope.analysis.series import step_series
@@ -100,6 +107,7 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
     """One for each of `curves_of`, with a line for the first run of each side that has it."""
     measures = [curve.key for curve in _CURVES]
     series = [step_series(store.reader(side.first.id), measures) for side in sides]
+    steps = [step for each in series for step in each["step"]]
     figures = []
     for curve in curves_of(sides):
         title, size = curve.axis(max(max(each[curve.key], default=0) for each in series))
@@ -107,7 +115,7 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
             height=260,
             showlegend=len(sides) > 1,
             hovermode="x unified",
-            xaxis={"title": "Step" if axis == "step" else "Time (s)"},
+            xaxis=step_axis(steps) if axis == "step" else {"title": "Time (s)"},
             yaxis={"title": title, "rangemode": "tozero"},
         )
         for side, each, colour in zip(sides, series, PALETTE, strict=False):

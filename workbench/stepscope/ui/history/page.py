@@ -29,7 +29,7 @@ MOST_ROWS_IN_VIEW = 16
 
 @collector_paused()
 def history_page() -> None:
-    with st.container(horizontal=True, vertical_alignment="center"):
+    with st.container(horizontal=True, vertical_alignment="bottom"):
         st.title("History", anchor=False)
         if st.button("Open a saved run", icon=":material/upload:"):
             _open_saved_run()
@@ -96,8 +96,11 @@ def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
         placeholder="",
         column_config={
             **explained,
-            "open": st.column_config.LinkColumn("id", display_text=r"id=(\w+)", pinned=True),
-            "run": st.column_config.TextColumn(width=240),
+            "open": st.column_config.LinkColumn(
+                "id", width=105, display_text=r"id=(\w+)", pinned=True
+            ),
+            "run": st.column_config.TextColumn(width=220),
+            "tag": st.column_config.Column(width=90),
             "created": st.column_config.DatetimeColumn(format="distance"),
         },
         on_select="rerun",

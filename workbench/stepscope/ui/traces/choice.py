@@ -146,7 +146,8 @@ def _upload() -> None:
     # A new key empties the widget, and lets Streamlit drop the file from memory.
     uploads = st.session_state.setdefault("trace_uploads", 0)
     file = st.file_uploader(
-        f"Upload a torch.profiler trace, plain or gzipped, up to {LIMIT_TEXT} unpacked",
+        "Upload a torch.profiler trace",
+        help=f"Plain or gzipped, up to {LIMIT_TEXT} unpacked.",
         key=f"trace_upload_{uploads}",
         max_upload_size=LARGEST_TRACE_BYTES // 2**20,
     )
