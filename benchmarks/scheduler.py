@@ -46,13 +46,20 @@ def simulate(requests: int, settings: dict, blocks: int) -> tuple[float, list[fl
             plan.sequences[place].tokens.append(0)
 
 
+def one_round(settings: dict, blocks: int) -> tuple[float, float]:
+    """The mean full step in ms, and the growth. Both sizes are timed for equally long, and the
+    small one on both sides of the large, so that a slow spell of the machine falls on both."""
+    before = [simulate(1000, settings, blocks)[0] for _ in range(5)]
+    large, steps = simulate(10_000, settings, blocks)
+    after = [simulate(1000, settings, blocks)[0] for _ in range(5)]
+    return statistics.mean(steps) * 1e3, large / statistics.mean(before + after)
+
+
 def main() -> None:
     print(f"| Case | Mean step with {BATCH} running | 10,000 requests ÷ 1,000 |\n|---|---|---|")
     for name, case in CASES.items():
-        # In turn, so that a slow spell of the machine falls on both sizes.
-        runs = [(simulate(1000, *case), simulate(10_000, *case)) for _ in range(REPEATS)]
-        step_ms = statistics.median(statistics.mean(steps) for _, (_, steps) in runs) * 1e3
-        growth = statistics.median(large / small for (small, _), (large, _) in runs)
+        rounds = [one_round(*case) for _ in range(REPEATS)]
+        step_ms, growth = map(statistics.median, zip(*rounds, strict=True))
         print(f"| {name} | {step_ms:.2f} ms | {growth:.1f} |", flush=True)
 
 
