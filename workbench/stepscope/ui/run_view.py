@@ -56,7 +56,7 @@ def _kept(query: Callable[..., Any], *arguments: Any) -> Any:
 
 @lru_cache(maxsize=16)
 def _reader(store: Store, run_id: str) -> RunReader:
-    """Kept between refreshes, since a new reader compiles each of its queries anew."""
+    """The same between refreshes, since `_kept` finds its results by the reader."""
     return store.reader(run_id)
 
 
