@@ -1,19 +1,20 @@
 import json
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from stepscope.analysis.preview_text import amounts, cache_line, smallest_split_line, too_long_line
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.shape import SHAPES
+from stepscope.models.vision import Vision
 from stepscope.setting_groups import FIRST_RUN_MODEL
 from stepscope.workloads.preview import preview
 from stepscope.workloads.uploads import store_upload
 from stepscope.workloads.workload import load_workload
 from tiny_models import save_tiny_model
-from tiny_vision import save_picture, save_vision_model
+from tiny_vision import FAMILIES, save_picture, save_vision_model
 
 GIB = 2**30
 LLAMA = {"model": "llama-3.2-1b", "random_weights": True}
@@ -132,13 +133,19 @@ def test_recurrent_state_is_shown_and_an_absent_kv_cache_is_not():
     assert "no KV cache" in cache_line(recurrent) and "cache holds" not in cache_line(recurrent)
 
 
-def test_images_are_checked_but_not_counted(tmp_path):
-    model = save_vision_model(tmp_path / "model", "llava")
-    image = save_picture(tmp_path / "image.png", 8, 8)
-    seen = previewed(model=model, prompts="Hi " * 40, image=image)
-    fit = seen.fit
-    assert seen.prompt_tokens[0] >= 30 and not seen.exact
-    assert "Weights, estimated" in amounts(fit) and "not counted" in cache_line(fit)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_images_are_checked_and_counted_much_as_transformers_does(tmp_path, family):
+    model = save_vision_model(tmp_path / "model", family)
+    vision = Vision(model, AutoConfig.from_pretrained(model), None)
+    text_tokens = previewed(model=model, prompts="Hi").prompt_tokens[0]
+    for size in (112, 56), (90, 300), (1500, 1000):
+        image = save_picture(tmp_path / "image.bmp", *size)
+        seen = previewed(model=model, prompts="Hi", image=image)
+        tokens = seen.fit.image_tokens
+        assert tokens == pytest.approx(vision.read(str(image)).tokens, rel=0.05, abs=6)
+        assert seen.prompt_tokens == [text_tokens + tokens] and not seen.exact
+        assert seen.fit.plan.capacity_tokens > tokens and f"{tokens:,}" in cache_line(seen.fit)
+    assert "Weights, estimated" in amounts(seen.fit)
     with pytest.raises(InputError, match="is not an image"):
         previewed(model=model, prompts="Hi", image=__file__)
 

@@ -44,8 +44,8 @@ def _cache_sentences(fit: Prediction) -> Iterator[str]:
         )
     if fit.split.ranks > 1:
         yield f"Each of the {fit.split.ranks} ranks holds up to {_holdings(fit.split)}."
-    if fit.leaves_out_images:
-        yield "The images' tokens are not counted: they lengthen every prompt."
+    if fit.image_tokens:
+        yield f"Images add about {format_count(fit.image_tokens, 'token')} to each prompt."
     if fit.leaves_out_drafter:
         yield (
             "Speculation takes more, which is left out here: room in the cache for drafts, and "

@@ -54,7 +54,8 @@ class Prediction:
     free_bytes: int | None
     """On the device, before the weights are loaded; None if unknown."""
     leaves_out_drafter: bool
-    leaves_out_images: bool
+    image_tokens: int
+    """In each prompt; an estimate."""
     split: Split
     smallest_splits: list[SmallestSplit]
     """For a run that is sharded, or that does not fit."""
@@ -107,7 +108,7 @@ def predict_fit(
         kv_bytes_per_token=shape.kv_bytes_per_token(dtype),
         free_bytes=free_bytes,
         leaves_out_drafter=bool(config.speculate),
-        leaves_out_images=bool(config.image),
+        image_tokens=sum(workload.sizes[0].image_tokens),
         split=_split(shape, dtype, share, plan),
         smallest_splits=_smallest(config, shape, workload.sizes, card_sizes) if advised else [],
         plan=plan,

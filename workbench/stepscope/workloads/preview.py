@@ -12,6 +12,7 @@ from stepscope.request import RequestSpec
 from stepscope.workloads.counting import BYTES_PER_TOKEN, EstimatingTokenizer, folder_tokenizer
 from stepscope.workloads.encoding import Tokenizer
 from stepscope.workloads.fitting import wanted_output
+from stepscope.workloads.image_tokens import EstimatingEyes
 from stepscope.workloads.images import open_image
 from stepscope.workloads.loading import load_source
 from stepscope.workloads.prediction import UNBOUNDED, Prediction, predict_fit
@@ -69,14 +70,13 @@ def preview(
     source = load_source(config)
     if shape := find_shape(config, download):
         refuse_combinations(config, shape)
-    for path in config.image:
-        open_image(path)
     characters = sum(len(text) for entry in source.entries for text in _texts(entry.spec))
     # A vision model's template reads lists of parts, and would drop the plain text given here.
     sees_images = shape is not None and shape.sees_images
     tokenizer = EstimatingTokenizer() if sees_images else _tokenizer(config, characters)
-    workload = Workload(config, source, tokenizer, shape.vocab_size if shape else UNBOUNDED)
-    exact = not (characters and isinstance(tokenizer, EstimatingTokenizer))
+    vocab_size = shape.vocab_size if shape else UNBOUNDED
+    workload = Workload(config, source, tokenizer, vocab_size, _eyes(config, sees_images))
+    exact = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or config.image)
     return Preview(
         layout=source.layout,
         prompt_tokens=[size.prompt_tokens for size in workload.sizes],
@@ -105,6 +105,14 @@ def _tokenizer(config: RunConfig, characters: int) -> Tokenizer | None:
     if folder and 0 < characters <= MOST_CHARACTERS_COUNTED:
         return folder_tokenizer(folder)
     return EstimatingTokenizer()
+
+
+def _eyes(config: RunConfig, sees_images: bool) -> EstimatingEyes | None:
+    if config.image and sees_images and (folder := hub.local_folder(config.model)):
+        return EstimatingEyes(folder)
+    for path in config.image:
+        open_image(path)  # a faulty one is refused even before the model is here
+    return None
 
 
 def _glimpse(workload: Workload, index: int) -> Glimpse:
