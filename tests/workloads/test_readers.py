@@ -96,6 +96,27 @@ def test_what_surrounds_a_lone_column_is_no_prompt(read, name, content):
     assert specs(read(name, content)) == [{"prompt": "Why?"}]
 
 
+@pytest.mark.parametrize(
+    ("table", "totals"),
+    [
+        ("prompt,max_tokens\nA,5\nB,7\n", "Total,12\n"),
+        ("id;prompt;top_p\n1;A;0,5\n2;B;1\n", "\nGrand Total:;;1,5\n;;\n"),
+        (AZURE, 'TOTAL,"1,230",16'),
+    ],
+)
+def test_a_last_row_of_totals_is_left_out_and_named(read, table, totals):
+    source = read("a.csv", table + totals)
+    assert source.entries == read("a.csv", table).entries
+    assert "totals, on line" in next(source.omissions())
+
+
+@pytest.mark.parametrize(
+    "content", ["prompt\nA\nTotal", "id,prompt\n1,A\n2,Total", "prompt,seed\nTotal,1\nA,2"]
+)
+def test_total_can_still_be_a_prompt(read, content):
+    assert {spec["prompt"] for spec in specs(read("a.csv", content))} == {"A", "Total"}
+
+
 def test_columns_without_effect_are_listed(read):
     assert read("a.csv", "act,prompt\nPoet,Write\n").unused_columns == ["act"]
 

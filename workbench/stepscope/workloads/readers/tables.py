@@ -4,7 +4,7 @@ import csv
 import difflib
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import NamedTuple, TextIO
 
 from stepscope.errors import InputError
@@ -13,7 +13,7 @@ from stepscope.workloads.readers.cells import Row, find_decimal_mark
 from stepscope.workloads.readers.pieces import lines_of
 from stepscope.workloads.readers.records import Reading, Record
 from stepscope.workloads.readers.table_layouts import LAYOUTS, PROMPTS, Layout
-from stepscope.workloads.source import faults_at
+from stepscope.workloads.source import Skip, faults_at
 
 DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, so its text may hold any of them unquoted.
@@ -22,6 +22,7 @@ MOST_TITLE_LINES = 50
 MISSPELLING_LIKENESS = 0.85
 # What Markdown leaves in a table that was copied from a chat: a closing fence, the header's rule.
 _NO_DATA = re.compile(r"(`{3,}|~{3,}|:?-{3,}:?)?")
+_TOTALS = re.compile(r"(grand )?totals?:?(\n[\d\W]*)?", re.IGNORECASE)
 
 
 class Header(NamedTuple):
@@ -89,8 +90,11 @@ def _records(
     file: TextIO, header: Header, columns: dict[str, int], decimal_mark: str | None
 ) -> Iterator[Record]:
     width = max(number for number, name in enumerate(header.names, 1) if name)
-    for line, cells in _rows(file, header):
+    for (line, cells), (_, following) in pairwise(chain(_rows(file, header), [(0, [])])):
         place = f"line {line}"
+        if width > 1 and not following and _TOTALS.fullmatch("\n".join(filter(None, cells))):
+            yield Record(place, Skip(f"the table's totals, on {place}"))
+            return
         with faults_at(place):
             if any(cells[width:]):
                 raise InputError(
