@@ -41,6 +41,7 @@ def test_the_text_leads_with_the_sentence_and_keeps_names_harmless(trace, tmp_pa
     _, out, _ = trace(engine_trace(sampler="sample\x1b[2J").save(tmp_path / "a.json"))
     assert out.startswith("GPU busy 100%, 2 launches a step")
     assert "decode_attention" in out and "\x1b" not in out
+    assert "exclusive time does not" in out
 
 
 def test_two_traces_are_compared(trace, tmp_path):

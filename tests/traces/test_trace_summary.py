@@ -1,3 +1,6 @@
+import re
+from importlib.resources import files
+
 import pytest
 from pytest import approx
 
@@ -207,6 +210,25 @@ def test_the_memory_curve_is_short_and_keeps_its_peak(summary):
 )
 def test_kernels_get_short_labels_and_kinds(name, label, kind):
     assert (kernel_label(name), kernel_kind(label)) == (label, kind)
+
+
+OUR_KERNELS = {
+    Kind.MATRIX: "few_rows_matmul gate_matvec norm_matvec qkv_matvec residual_matvec",
+    Kind.ATTENTION: "decode_attention prefill_attention",
+    Kind.RECURRENT: "convolve_batch convolve_starts recur_tokens scan_chunks scan_tokens",
+    Kind.EXPERTS: "add_shares expert_matvec grouped_matmul sort_pairs",
+    Kind.CACHE: "rotate_and_cache",
+    Kind.SAMPLING: "sample_cutoff sample_token",
+    Kind.OTHER: "embed_tokens gated_rms_norm rms_norm silu_gate",
+}
+
+
+def test_each_kernel_of_ours_has_its_kind():
+    modules = (files("stepscope_kernels") / "fused").iterdir()
+    source = "".join(module.read_text() for module in modules if module.name.endswith(".py"))
+    launched = {name for name in re.findall(r"\ndef (\w+)", source) if f" {name}[" in source}
+    expected = {name: kind for kind, names in OUR_KERNELS.items() for name in names.split()}
+    assert {name: kernel_kind(kernel_label(name)) for name in launched} == expected
 
 
 def test_a_difference_is_per_step_whatever_the_traces_lengths(summary):

@@ -8,7 +8,13 @@ from pathlib import Path
 from stepscope.analysis.traces.cache import trace_summary
 from stepscope.analysis.traces.difference import TraceDifference, difference
 from stepscope.analysis.traces.document import trace_document
-from stepscope.analysis.traces.headline import STEP_NOTES, device_label, headline, kind_label
+from stepscope.analysis.traces.headline import (
+    OVERLAP_NOTE,
+    STEP_NOTES,
+    device_label,
+    headline,
+    kind_label,
+)
 from stepscope.analysis.traces.library import run_trace
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope.analysis.units import format_bytes, format_count, format_ms
@@ -68,9 +74,8 @@ def _print_summary(trace: TraceSummary) -> None:
     print(headline(trace))
     facts = [device_label(trace), format_count(len(trace.steps), "step")]
     if trace.on_gpu:
-        facts.append(
-            f"{format_count(trace.kernel_count, 'kernel')} in {_time(trace.kernel_time_us)}"
-        )
+        kernels = format_count(trace.kernel_count, "kernel")
+        facts.append(f"{kernels}, whose durations total {_time(trace.kernel_time_us)}")
     facts += [f"{c.device} tensors peak at {format_bytes(c.peak_bytes)}" for c in trace.memory]
     print(printable("; ".join(facts)) + f".\n{STEP_NOTES[trace.step_source]}")
     kinds = trace.kinds_us
@@ -88,6 +93,8 @@ def _print_summary(trace: TraceSummary) -> None:
             for row in trace.kernels
         ],
     )
+    if trace.kernels:
+        print(OVERLAP_NOTE)
     columns = ["operator", "calls", "host time", "GPU time"][: 4 if trace.on_gpu else 3]
     rows = [
         [row.name, row.calls, _time(row.host_time_us), _time(row.device_time_us)]

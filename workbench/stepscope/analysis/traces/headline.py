@@ -15,6 +15,10 @@ STEP_NOTES: dict[StepSource, str] = {
     "is embedded.",
     "none": "The trace has no steps, so the whole of it counts as one.",
 }
+OVERLAP_NOTE = (
+    "A kernel may start early and wait for the one before it. Its total counts that wait, so "
+    "totals can add up to more than the step. Its exclusive time does not: that is what it costs."
+)
 
 
 def headline(trace: TraceSummary) -> str:

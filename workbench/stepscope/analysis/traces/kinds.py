@@ -8,6 +8,8 @@ from functools import cache
 class Kind(StrEnum):
     MATRIX = "matrix products"
     ATTENTION = "attention"
+    RECURRENT = "recurrent layers"
+    EXPERTS = "experts"
     CACHE = "cache"
     SAMPLING = "sampling"
     COMMUNICATION = "communication"
@@ -25,6 +27,9 @@ KERNEL_PATTERNS = {
     Kind.COMMUNICATION: r"nccl|rccl|cross_device_reduce|all_?(reduce|gather)|reduce_?scatter",
     Kind.CACHE: r"cache|store_kv|write_kv",
     Kind.ATTENTION: r"attention|attn|flash(?!infer)|fmha|sdpa|with_?paged_?kv",
+    Kind.RECURRENT: r"^(scan_(chunks|tokens)|convolve_(batch|starts)|recur_tokens)$"
+    r"|selective_(scan|state)|causal_conv1d|chunk_(scan|state|cumsum)|state_passing",
+    Kind.EXPERTS: r"^(expert_matvec|grouped_matmul|sort_pairs|add_shares)$|(\b|_)moe(\b|_)",
     Kind.SAMPLING: r"(?<!up)(?<!grid_)sampl|multinomial|gumbel",
     Kind.MATRIX: r"gemm|gemv|nvjet|matmul|matvec|cublas|marlin|triton_tem_fused.*mm",
 }

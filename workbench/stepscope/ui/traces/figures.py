@@ -14,6 +14,8 @@ from stepscope.analysis.units import byte_unit, format_bytes
 KIND_COLOURS = {
     Kind.MATRIX: figures.BLUE,
     Kind.ATTENTION: figures.ORANGE,
+    Kind.RECURRENT: figures.STATE,
+    Kind.EXPERTS: translucent(figures.BLUE, 0.5),
     Kind.CACHE: figures.TEAL,
     Kind.SAMPLING: figures.PINK,
     Kind.COMMUNICATION: figures.GREEN,

@@ -7,7 +7,13 @@ from statistics import fmean
 import streamlit as st
 
 from stepscope.analysis.traces.difference import SAME_WITHIN, difference
-from stepscope.analysis.traces.headline import STEP_NOTES, busy_label, device_label, headline
+from stepscope.analysis.traces.headline import (
+    OVERLAP_NOTE,
+    STEP_NOTES,
+    busy_label,
+    device_label,
+    headline,
+)
 from stepscope.analysis.traces.library import key_of, run_of
 from stepscope.analysis.traces.records import Step, Tables, TraceSummary
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
@@ -157,10 +163,7 @@ def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
 
 def _kernels(tables: Tables) -> None:
     kernels_table(tables.kernels)
-    st.caption(
-        "Kernels can overlap, so their durations can add up to more than the step. Exclusive time "
-        "leaves out the part in which an earlier kernel was still running."
-    )
+    st.caption(OVERLAP_NOTE)
 
 
 def _operators(tables: Tables, on_gpu: bool) -> None:

@@ -19,7 +19,7 @@ MEANINGS = {
     "Launched by": "Its operator, a CUDA graph, or a direct launch such as Triton's.",
     "Calls": "How often it ran in the steps shown.",
     "Exclusive µs": "Its total, less the time in which an earlier kernel was still running.",
-    "Total µs": "The sum of its durations.",
+    "Total µs": "The sum of its durations, with any wait for an earlier kernel.",
     "Mean µs": "Its total over its calls.",
     "Longest µs": "Its slowest call.",
     "GPU µs": "Of the kernels and copies that it launched itself.",
