@@ -7,7 +7,7 @@ from typing import Any
 
 import streamlit as st
 
-from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS, changed_settings
 from stepscope.analysis.units import format_bytes, format_ms
 from stepscope.ui.readouts import fact_table
 from stepscope_storage.records import RunInfo
@@ -16,12 +16,11 @@ LONGEST_VALUE = 500
 
 
 def run_facts(run: RunInfo) -> None:
-    usual = {
-        name: value for name, value in run.config.items() if value == SETTING_DEFAULTS.get(name)
-    }
+    changed = changed_settings(run)
+    usual = {name: value for name, value in SETTING_DEFAULTS.items() if name not in changed}
     left, middle, right = st.columns(3, gap="large")
     with left:
-        _section("Settings", {name: run.config[name] for name in run.config if name not in usual})
+        _section("Settings", changed)
         _section("Hardware and libraries", run.environment)
     with middle:
         _section("Left at their defaults", usual)

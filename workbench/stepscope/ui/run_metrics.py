@@ -1,10 +1,10 @@
 """The few figures at the top of a run."""
 
 import time
+from dataclasses import dataclass, field
+from functools import lru_cache
 
-import streamlit as st
-
-from stepscope.analysis.results import Summary
+from stepscope.analysis.results import MEANINGS, Summary
 from stepscope.analysis.summary import summary_of
 from stepscope.analysis.units import (
     format_bytes,
@@ -13,7 +13,8 @@ from stepscope.analysis.units import (
     format_number,
     format_share,
 )
-from stepscope.ui.readouts import Readout, readout_row
+from stepscope.ui.parts import Parts, note
+from stepscope.ui.readouts import Readout, readouts_html
 from stepscope.ui.run_view import RunView
 from stepscope_storage.rows import RunSetup
 
@@ -21,24 +22,22 @@ from stepscope_storage.rows import RunSetup
 LIVE_SUMMARY_SHARE = 0.05
 
 
-def run_metrics(view: RunView) -> None:
+def metrics_parts(view: RunView) -> Parts:
     summary = current_summary(view)
-    median = " The median over the requests." if summary.requests > 1 else ""
     unprofiled = " Profiled steps are left out." if summary.profiled_steps else ""
-    served = view.run.config.get("served")
-    span = "over the time spent in steps" if served else "from the end of warm-up"
+    idle = " A server's idle time is left out." if view.run.config.get("served") else ""
     metrics = {
         "Time to first token": (
             format_ms(summary.ttft_p50_ms),
-            f"From a request's arrival to its first token, queueing included.{median}{unprofiled}",
+            MEANINGS["ttft_p50_ms"] + unprofiled,
         ),
         "Time per token": (
             format_ms(summary.tpot_p50_ms),
-            f"The mean gap between an answer's tokens.{median}{unprofiled}",
+            MEANINGS["tpot_p50_ms"] + unprofiled,
         ),
         "Output tokens/s": (
             format_number(summary.output_tokens_per_s),
-            f"Of all requests together, {span}, prefill included.{unprofiled}",
+            MEANINGS["output_tokens_per_s"] + idle + unprofiled,
         ),
         "Output tokens": (
             f"{summary.output_tokens:,}",
@@ -47,9 +46,8 @@ def run_metrics(view: RunView) -> None:
         ),
         **_memory_metrics(view.setup, summary),
     }
-    readout_row((Readout(label, *shown) for label, shown in metrics.items()), key="metrics")
-    if notes := _notes(summary):
-        st.caption(" ".join(notes))
+    row = readouts_html(Readout(label, *shown) for label, shown in metrics.items())
+    return {"metrics": row, "notes": _rejections(summary) + "".join(map(note, _notes(summary)))}
 
 
 def _memory_metrics(setup: RunSetup, summary: Summary) -> dict[str, tuple[str, str]]:
@@ -57,28 +55,34 @@ def _memory_metrics(setup: RunSetup, summary: Summary) -> dict[str, tuple[str, s
     if setup.kv_bytes_per_token:
         metrics["Peak KV allocated"] = (
             format_bytes(summary.peak_kv_allocated_bytes),
-            "The most cache memory that requests held, of "
-            f"{format_bytes(summary.kv_capacity_bytes)}.",
+            f"{MEANINGS['peak_kv_allocated_bytes']} {_out_of(summary.kv_capacity_bytes)}",
         )
     if setup.state_bytes_per_slot:
         metrics["Peak state"] = (
             format_bytes(summary.peak_state_bytes),
-            "The most recurrent state that requests held, of "
-            f"{format_bytes(summary.state_capacity_bytes)}.",
+            f"{MEANINGS['peak_state_bytes']} {_out_of(summary.state_capacity_bytes)}",
         )
     summed = " Summed over the ranks." if setup.rank_devices else ""
     metrics["Peak memory"] = (
         format_bytes(summary.peak_memory_bytes),
-        f"Measured on the GPU; on a CPU, the whole process's.{summed}",
+        MEANINGS["peak_memory_bytes"] + summed,
     )
     return metrics
 
 
+def _out_of(capacity_bytes: int | None) -> str:
+    return f"There is room for {format_bytes(capacity_bytes)}."
+
+
+def _rejections(summary: Summary) -> str:
+    if not summary.rejected_requests:
+        return ""
+    rejected = format_count(summary.rejected_requests, "request")
+    return note(f"Rejected {rejected}; the Outputs tab says why.", alarming=True)
+
+
 def _notes(summary: Summary) -> list[str]:
     notes = []
-    if summary.rejected_requests:
-        rejected = format_count(summary.rejected_requests, "request")
-        notes.append(f":red[Rejected {rejected}; the Outputs tab says why.]")
     if summary.clipped_requests:
         notes.append(f"Clipped {format_count(summary.clipped_requests, 'request')} to fit.")
     if summary.prefix_hit_tokens:
@@ -107,15 +111,24 @@ def _notes(summary: Summary) -> list[str]:
     return notes
 
 
+@dataclass
+class _Recent:
+    summary: Summary = field(default_factory=Summary)
+    good_until: float = 0.0
+
+
+@lru_cache(maxsize=16)
+def _recent(_run_id: str) -> _Recent:
+    """Shared by all tabs."""
+    return _Recent()
+
+
 def current_summary(view: RunView) -> Summary:
     if not view.live:
         return summary_of(view.run, view.reader)
-    key = f"summary-{view.run.id}"
-    summary: Summary
-    due, summary = st.session_state.get(key, (0.0, None))
-    if time.monotonic() >= due:
+    recent = _recent(view.run.id)
+    if time.monotonic() >= recent.good_until:
         began, cpu_before = time.monotonic(), time.thread_time()
-        summary = summary_of(view.run, view.reader)
-        due = began + (time.thread_time() - cpu_before) / LIVE_SUMMARY_SHARE
-        st.session_state[key] = due, summary
-    return summary
+        recent.summary = summary_of(view.run, view.reader)
+        recent.good_until = began + (time.thread_time() - cpu_before) / LIVE_SUMMARY_SHARE
+    return recent.summary

@@ -7,6 +7,7 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from stepscope.analysis import speculation
+from stepscope.analysis.results import TOKENS_PER_STEP
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, Origin, withholds_acceptance
 from stepscope.analysis.speculation_figures import (
     MOST_POINTS,
@@ -74,8 +75,7 @@ def _figures(view: RunView, decoding: pd.DataFrame) -> None:
         "Drafter": (str(view.config.speculate), "What proposes the tokens."),
         "Tokens per step": (
             format_number(current_summary(view).tokens_per_step),
-            "What a request gets from a decode step, on average: 1 and its accepted drafts. "
-            "Steps without drafts count too.",
+            f"{TOKENS_PER_STEP.meaning} The mean counts steps without drafts too.",
         ),
         "Drafts per request": (
             format_number(drafts.median()),

@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from stepscope.analysis.comparison.caveats import caveats
-from stepscope.analysis.comparison.outputs import Difference, output_differences, prompt_scores
+from stepscope.analysis.comparison.outputs import Difference, Outputs, compare_outputs
 from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_verdict
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import Side, has_outputs
@@ -58,6 +58,7 @@ class Comparison:
 
 def compare(store: Store, sides: Sequence[Side]) -> Comparison:
     measured = {result: _measure(result, sides) for result in RESULTS}
+    outputs = compare_outputs(store, sides) if has_outputs(sides) else Outputs([], scored=False)
     return Comparison(
         sides,
         differing_settings([side.first for side in sides]),
@@ -67,8 +68,8 @@ def compare(store: Store, sides: Sequence[Side]) -> Comparison:
             for result, each in measured.items()
             if result is SPEED or any(any(side.values) for side in each)
         },
-        output_differences(store, sides) if has_outputs(sides) else [],
-        scored=bool(prompt_scores(store.reader(sides[0].first.id))),
+        outputs.differences,
+        outputs.scored,
     )
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -56,9 +56,15 @@ class Difference:
         }[self.kind]
 
 
-def output_differences(store: Store, sides: Sequence[Side]) -> list[Difference]:
-    """At most one for each side and request. Every repeat is checked, the first side's too,
-    and one repeat's near tie does not hide another's difference to investigate."""
+class Outputs(NamedTuple):
+    differences: list[Difference]
+    scored: bool
+    """Whether the first side has prefill-only requests, whose scores are their output."""
+
+
+def compare_outputs(store: Store, sides: Sequence[Side]) -> Outputs:
+    """At most one difference for each side and request. Every repeat is checked, the first side's
+    too, and one repeat's near tie does not hide another's difference to investigate."""
     baseline = _Answers(store, sides[0].first)
     found: dict[tuple[int, int], Difference] = {}
     for index, side in enumerate(sides):
@@ -68,10 +74,10 @@ def output_differences(store: Store, sides: Sequence[Side]) -> list[Difference]:
                     kept = found.setdefault((difference.request, index), difference)
                     if difference.kind == "investigate" and kept.kind != "investigate":
                         found[difference.request, index] = difference
-    return [found[key] for key in sorted(found)]
+    return Outputs([found[key] for key in sorted(found)], scored=bool(baseline.scores))
 
 
-def prompt_scores(reader: RunReader) -> dict[int, list[float]]:
+def _prompt_scores(reader: RunReader) -> dict[int, list[float]]:
     """By prefill-only request."""
     ends = reader.request_ends()
     return {request: end.prompt_logprobs for request, end in ends.items() if end.prompt_logprobs}
@@ -83,7 +89,7 @@ class _Answers:
         self._reader = store.reader(run.id)
         with self._reader.connected() as reader:
             self.tokens = reader.token_table(("request", "position", "token_id", "gap"))
-            self.scores = prompt_scores(reader)
+            self.scores = _prompt_scores(reader)
 
     @cached_property
     def inputs(self) -> dict[int, tuple[Any, ...]]:
