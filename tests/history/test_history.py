@@ -8,6 +8,7 @@ from recorded_runs import record, record_run
 from scripted_pages import scripted
 from stepscope.analysis.history import FIELDS, find_runs
 from stepscope.analysis.history_table import history_table, meaning_of
+from stepscope.analysis.naming import run_title, technique_labels
 from stepscope.analysis.results import Summary
 from stepscope.analysis.tables import encode_table
 from stepscope.cli import main
@@ -148,6 +149,28 @@ def test_again_names_the_files_that_no_record_holds(setting, tmp_path, capsys):
     assert main(["again", run_id]) == 2
     assert f"lacks {tmp_path / 'elsewhere'}. A run's record" in capsys.readouterr().err
     assert len(open_store().runs()) == 1
+
+
+def test_the_page_predicts_the_memory_of_a_repeat_with_changes():
+    shape = {"model": "llama-3.2-1b", "random_weights": True, "dtype": "bfloat16"}
+    script = "from stepscope.ui.history.actions import again_page; again_page()"
+    app = scripted(script, id=record_run(**shape)).run()
+    (capacity,) = (each for each in app.text_input if each.label == "kv_tokens")
+    capacity.set_value("1024").run()
+    assert (app.metric[0].label, app.metric[0].value) == ("KV cache", "32 MiB")
+
+
+@pytest.mark.parametrize(
+    ("workload", "title"),
+    [
+        ("synthetic:output=64", "Synthetic: 256 × 100–1,024 tokens in, 64 out"),
+        ("synthetic:output=none", "synthetic:output=none"),
+    ],
+)
+def test_a_run_is_named_by_its_workload_and_its_techniques(workload, title):
+    run = open_store().run(submit(RunConfig(workload=workload, speculate="ngram", tp=2, pp=3)))
+    assert run_title(run) == title
+    assert technique_labels(run.config) == ["ngram speculation", "tp 2 × pp 3"]
 
 
 def test_the_page_explains_its_columns_and_rounds_no_setting():

@@ -29,6 +29,9 @@ from stepscope.analysis.units import (
         (format_number, 12_345.6, "12,346"),
         (format_number, 0.012345, "0.0123"),
         (format_share, 34 / 128, "26.6%"),
+        (format_share, 0.008472, "0.85%"),
+        (format_share, 2**16 / 80e9, "<0.01%"),
+        (format_share, 0, "0%"),
     ],
 )
 def test_quantities_read_naturally(spell, value, expected):

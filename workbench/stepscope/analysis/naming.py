@@ -1,11 +1,14 @@
 """A run in a few words, for headings and lists. All of it is plain text, and may be users'."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
 from stepscope.analysis.units import format_count
+from stepscope.errors import InputError
+from stepscope.workloads.synthetic import SyntheticLengths, is_synthetic
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RunSetup
 
@@ -22,7 +25,7 @@ def _subject(run: RunInfo) -> str:
     if run.config.get("served"):
         return "Private server" if run.config.get("private") else "Server"
     if workload := run.config["workload"]:
-        return _last_part(workload)
+        return _workload_label(workload)
     requests = run.config["requests"] or [{"prompt": text} for text in run.config["prompts"]]
     if len(requests) == 1:
         messages = requests[0].get("messages")
@@ -36,6 +39,26 @@ def model_label(config: Mapping[str, Any], *, in_full: bool = False) -> str:
     model: str = config["model"]
     name = model if in_full else _last_part(model) or model
     return f"{name} (random weights)" if config["random_weights"] else name
+
+
+def split_label(config: Mapping[str, Any]) -> str:
+    """tp 2 × pp 2, with sp; empty for one rank."""
+    split = " × ".join(f"{n} {config[n]}" for n in ("tp", "pp", "ep") if config.get(n, 1) > 1)
+    return f"{split}, with sp" if config.get("sp") else split
+
+
+def technique_labels(config: Mapping[str, Any]) -> list[str]:
+    """The drafter and the split, for a run that has them."""
+    drafter = config.get("speculate")
+    return list(filter(None, [drafter and f"{drafter} speculation", split_label(config)]))
+
+
+@lru_cache
+def _workload_label(workload: str) -> str:
+    if is_synthetic(workload):
+        with suppress(InputError):  # a failed run's may be the very cause
+            return SyntheticLengths.from_spelling(workload).label
+    return _last_part(workload)
 
 
 @lru_cache

@@ -66,13 +66,6 @@ def time_shares(rows: pd.DataFrame) -> TimeShares | None:
     return TimeShares(*(totals / totals.sum()).tolist()) if totals.sum() > 0 else None
 
 
-def split_label(config: RunConfig) -> str:
-    """tp 2 × pp 2, with sp"""
-    sizes = {"tp": config.tp, "pp": config.pp, "ep": config.ep}
-    split = " × ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
-    return f"{split}, with sp" if config.sp else split
-
-
 def rank_role(config: RunConfig, rank: int) -> str:
     share = Share(config.tp, config.pp, config.ep, rank)
     places = {

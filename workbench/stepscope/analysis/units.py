@@ -45,10 +45,12 @@ def format_ms(milliseconds: float | None) -> str:
 
 
 def format_share(share: float | None) -> str:
-    """A share of 1 as a percentage: 26.6%."""
+    """A share of 1 as a percentage: 26.6%, 0.85%, <0.01%."""
     if share is None or not math.isfinite(share):
         return MISSING
-    return f"{format_number(100 * share)}%"
+    if 0 < share < 0.0001:
+        return "<0.01%"
+    return f"{format_number(round(100 * share, 2))}%"
 
 
 def format_count(count: int, noun: str) -> str:

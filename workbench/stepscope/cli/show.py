@@ -4,8 +4,7 @@ import argparse
 from collections.abc import Iterator
 from statistics import fmean
 
-from stepscope.analysis.naming import model_label, path_note
-from stepscope.analysis.ranks import split_label
+from stepscope.analysis.naming import model_label, path_note, split_label
 from stepscope.analysis.report import RequestReport, RunOverview, RunReport, run_report
 from stepscope.analysis.results import Summary
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD
@@ -136,10 +135,8 @@ def _of_the_model(run: RunOverview) -> Iterator[tuple[str, str]]:
         yield "Images", f"{summary.images:,}, encoded into {tokens} in {format_ms(took)}"
     if run.config.ranks > 1:
         talk, idle = map(format_share, (summary.communication_share, summary.rank_idle_share))
-        yield (
-            "Ranks",
-            f"{split_label(run.config)}; {talk} of their time in communication, {idle} idle",
-        )
+        split = split_label(dict(run.config))
+        yield "Ranks", f"{split}; {talk} of their time in communication, {idle} idle"
 
 
 def _acceptance(drafter: str, summary: Summary) -> str:

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from stepscope.analysis.naming import model_label, run_title
+from stepscope.analysis.naming import model_label, run_title, technique_labels
 from stepscope.analysis.units import format_bytes, format_number
 from stepscope.store import open_store
 from stepscope.ui.links import page_link
@@ -50,4 +50,5 @@ def show_recent_runs() -> None:
 def _facts(run: RunInfo) -> list[str]:
     rate = (run.summary or {}).get("output_tokens_per_s")
     facts = [model_label(run.config), f"cache: {run.config['cache']}"]
+    facts += technique_labels(run.config)
     return [*facts, f"{format_number(rate)} tokens/s"] if rate else facts

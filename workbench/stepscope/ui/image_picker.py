@@ -103,7 +103,7 @@ def _show_image(path: str) -> None:
         st.caption(f"{name} cannot be read on this machine.")
 
 
-@st.cache_data(max_entries=4 * MOST_IMAGES, ttl=600, show_spinner=False)
+@st.cache_resource(max_entries=4 * MOST_IMAGES, ttl=600, show_spinner=False)
 def _thumbnail(path: str) -> bytes:
     picture, file = open_image(path), BytesIO()
     picture.thumbnail((2 * THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))

@@ -1,9 +1,11 @@
 """The first screen: a run that is filled in and ready to start."""
 
+from typing import Any
+
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from stepscope.config import RunConfig
+from stepscope.config import SOURCES, RunConfig
 from stepscope.store import open_store, submit
 from stepscope.ui.activity import show_devices, show_recent_runs
 from stepscope.ui.experiments.break_even import break_even_button
@@ -21,8 +23,7 @@ def new_run_page() -> None:
     st.caption("Watch a language model answer, and see where its memory and its time go.")
     form_column, side_column = st.columns([2, 1], gap="medium")
     with side_column:
-        fit_card = st.container(border=True, key="fit")
-        fit_card.subheader("Predicted memory", anchor=False)
+        card = fit_card()
         with st.container(border=True, key="devices"):
             _devices(known=_device_names())
     with form_column, st.container(border=True):
@@ -31,22 +32,29 @@ def new_run_page() -> None:
             generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
             quick_comparison(values)
             break_even_button(values)
-        # Until a file is uploaded there is nothing to predict, and nothing wrong yet.
-        if generate or values["prompts"] or values["workload"]:
-            with input_errors_shown():
-                _start_or_predict(RunConfig.parse(values), generate, fit_card)
+        start_or_predict(values, generate, card)
     with st.container(gap="xsmall", key="recent"):
         st.fragment(show_recent_runs, run_every=ACTIVITY_REFRESH_S)()
 
 
-def _start_or_predict(config: RunConfig, start: bool, fit_card: DeltaGenerator) -> None:
-    preview = predict(config)
-    if start:  # even against the prediction, which may rest on estimates: the worker decides
-        open_page("run", id=submit(fitted_to_model(config)))
-    if config.workload:
-        show_preview(preview)
-    with fit_card:
-        show_fit(preview)
+def fit_card() -> DeltaGenerator:
+    card = st.container(border=True, key="fit")
+    card.subheader("Predicted memory", anchor=False)
+    return card
+
+
+def start_or_predict(values: dict[str, Any], start: bool, card: DeltaGenerator) -> None:
+    if not (start or any(values.get(source) for source in SOURCES)):
+        return  # until a file is uploaded there is nothing to predict, and nothing wrong yet
+    with input_errors_shown():
+        config = RunConfig.parse(values)
+        preview = predict(config)
+        if start:  # even against the prediction, which may rest on estimates: the worker decides
+            open_page("run", id=submit(fitted_to_model(config)))
+        if config.workload:
+            show_preview(preview)
+        with card:
+            show_fit(preview)
 
 
 @st.fragment(run_every=ACTIVITY_REFRESH_S)

@@ -24,8 +24,9 @@ from stepscope.worker.routing import gpu_names, torchrun_worker
 from stepscope.workloads.preview import Preview, preview
 from stepscope_storage.records import WorkerInfo
 
-HEIGHT = 215
+HEIGHT = 170
 MOST_BARS = 40
+FEW_REQUESTS = 4  # below this, Plotly would put ticks at halves
 # Free memory changes all the time; reading a large file again for each change would be slow.
 FRESH_FOR_S = 60
 ABOUT_AMOUNTS = {
@@ -89,35 +90,34 @@ def show_fit(preview: Preview) -> None:
 def show_preview(preview: Preview) -> None:
     with st.container(border=True):
         st.markdown(f"**{literal(headline(preview))}**")
-        lengths, first = st.columns([2, 3])
-        with lengths:
-            chart(_lengths_figure(preview), key="preview_lengths")
-        first.dataframe(_first_requests(preview), hide_index=True, placeholder="")
+        prompts, answers = st.columns(2)
+        with prompts:
+            figure = _lengths_figure("Prompt", preview.prompt_tokens, figures.PREFILL)
+            chart(figure, key="preview_prompts")
+        with answers:
+            figure = _lengths_figure("Answer", preview.output_tokens, figures.DECODE)
+            chart(figure, key="preview_answers")
+        st.dataframe(_first_requests(preview), hide_index=True, placeholder="")
         if preview.notes:
             st.caption(literal(" ".join(preview.notes)))
 
 
-def _lengths_figure(preview: Preview) -> go.Figure:
-    longest = max(max(preview.prompt_tokens), max(preview.output_tokens))
-    width = longest // MOST_BARS + 1
+def _lengths_figure(subject: str, lengths: list[int], colour: str) -> go.Figure:
+    """Each has a scale of its own: a trace's prompts can be a hundred times its answers."""
+    width = max(lengths) // MOST_BARS + 1
+    counts = np.bincount(np.array(lengths) // width)
+    starts = np.arange(len(counts)) * width
     figure = figures.base_figure(
-        HEIGHT, barmode="overlay", bargap=0.05, xaxis_title="tokens", yaxis_title="requests"
+        HEIGHT, margin={"t": 8}, xaxis_title=f"{subject} tokens", yaxis_title="Requests"
     )
-    for name, lengths, colour in (
-        ("Prompt", preview.prompt_tokens, figures.PREFILL),
-        ("Answer", preview.output_tokens, figures.DECODE),
-    ):
-        counts = np.bincount(np.array(lengths) // width)
-        starts = np.arange(len(counts)) * width
-        figure.add_bar(
-            name=name,
-            x=(starts + width / 2).tolist(),
-            y=counts.tolist(),
-            customdata=np.stack([starts, starts + width - 1], axis=1).tolist(),
-            marker_color=figures.translucent(colour, 0.7),
-            hovertemplate="%{y:,} of %{customdata[0]:,} to %{customdata[1]:,} tokens",
-        )
-    return figure
+    figure.add_bar(
+        x=(starts + (width - 1) / 2).tolist(),
+        y=counts.tolist(),
+        customdata=np.stack([starts, starts + width - 1], axis=1).tolist(),
+        marker_color=colour,
+        hovertemplate="%{y:,} of %{customdata[0]:,} to %{customdata[1]:,} tokens<extra></extra>",
+    )
+    return figure.update_yaxes(dtick=1) if counts.max() < FEW_REQUESTS else figure
 
 
 def _first_requests(preview: Preview) -> pd.DataFrame:

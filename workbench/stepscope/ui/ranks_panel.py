@@ -3,6 +3,7 @@
 import pandas as pd
 import streamlit as st
 
+from stepscope.analysis.naming import split_label
 from stepscope.analysis.rank_figures import MEASURES, by_step_figure, times_figure
 from stepscope.analysis.ranks import (
     TIMES,
@@ -10,7 +11,6 @@ from stepscope.analysis.ranks import (
     rank_steps,
     ranks_table,
     sampled_rank_steps,
-    split_label,
     time_shares,
 )
 from stepscope.analysis.results import Result
@@ -48,7 +48,7 @@ def ranks_panel(view: RunView) -> None:
 def _shares(view: RunView, sample: pd.DataFrame) -> None:
     ranks = f"{len(view.setup.rank_devices):,}"
     readouts = [
-        Readout("Ranks", ranks, "Each holds a share of the model.", split_label(view.config))
+        Readout("Ranks", ranks, "Each holds a share of the model.", split_label(view.run.config))
     ]
     if shares := time_shares(sample):
         readouts += [
@@ -56,7 +56,7 @@ def _shares(view: RunView, sample: pd.DataFrame) -> None:
                 _label(view, time),
                 format_share(share),
                 time.meaning,
-                f"{format_ms(ms)} a rank and step",
+                f"{format_ms(ms)} of the mean step",
             )
             for time, share, ms in zip(TIMES, shares, mean_times(sample).mean(), strict=True)
         ]

@@ -13,6 +13,24 @@ from stepscope.ui.readouts import fact_table
 from stepscope_storage.records import RunInfo
 
 LONGEST_VALUE = 500
+# The rest of a RunSetup's fields are named as the settings that they resolve.
+SETUP_TITLES = {
+    "blocks": "Blocks in the cache",
+    "reserve_blocks": "Blocks kept in reserve",
+    "warm_blocks": "Blocks cached at the start",
+    "kv_bytes_per_token": "KV cache of one token",
+    "weight_bytes": "Weights",
+    "step_weight_bytes": "Weights read by every step",
+    "bandwidth_bytes_per_s": "Measured read bandwidth",
+    "load_s": "Loading",
+    "warmup_s": "Warm-up",
+    "drafter_bytes": "Drafter's weights and cache",
+    "state_bytes_per_slot": "Recurrent state of one request",
+    "family": "Model family",
+    "borrowed": "Ran on transformers' class",
+    "rank_devices": "Each rank's device",
+    "rank_weight_bytes": "Each rank's weights",
+}
 
 
 def run_facts(run: RunInfo) -> None:
@@ -29,9 +47,13 @@ def run_facts(run: RunInfo) -> None:
 
 
 def _section(title: str, facts: Mapping[str, Any] | None) -> None:
-    known = {name: value for name, value in (facts or {}).items() if value not in (None, [])}
-    if known:
-        fact_table(title, [(name, _spelling(name, known[name])[:LONGEST_VALUE]) for name in known])
+    rows = [
+        (SETUP_TITLES.get(name, name), _spelling(name, value)[:LONGEST_VALUE])
+        for name, value in (facts or {}).items()
+        if value not in (None, [])
+    ]
+    if rows:
+        fact_table(title, rows)
 
 
 def _spelling(name: str, value: Any) -> str:

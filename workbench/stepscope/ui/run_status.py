@@ -4,7 +4,13 @@ from typing import Literal
 
 import streamlit as st
 
-from stepscope.analysis.naming import model_label, path_label, path_note, run_title
+from stepscope.analysis.naming import (
+    model_label,
+    path_label,
+    path_note,
+    run_title,
+    technique_labels,
+)
 from stepscope.store import open_store
 from stepscope.ui.links import page_link
 from stepscope.ui.text import literal, show_error
@@ -30,6 +36,7 @@ def run_heading(run: RunInfo) -> None:
     cache = run.config["cache"]
     kept = "state only" if run.setup and not run.setup.kv_bytes_per_token else f"{cache} cache"
     facts = [model_label(run.config), "no cache" if cache == "none" else kept]
+    facts += technique_labels(run.config)
     if run.setup:
         facts += [run.setup.dtype, path_label(run.setup)]
     with st.container(horizontal=True, vertical_alignment="center", key="run-status"):

@@ -16,7 +16,6 @@ from stepscope.analysis.speculation_figures import (
     tokens_figure,
 )
 from stepscope.analysis.units import (
-    MISSING,
     format_bytes,
     format_count,
     format_ms,
@@ -87,7 +86,7 @@ def _figures(view: RunView, decoding: pd.DataFrame) -> None:
             f"The forward pass over the trees, and sampling. {median}",
         ),
         "Drafter's memory": (
-            format_bytes(view.setup.drafter_bytes) if view.setup.drafter_bytes else MISSING,
+            format_bytes(view.setup.drafter_bytes) if view.setup.drafter_bytes else "none",
             "Its weights and its own cache. N-gram and lookahead have neither.",
         ),
     }

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
@@ -45,16 +46,11 @@ class EstimatingEyes:
     placeholder = ""
 
     def __init__(self, folder: Path) -> None:
-        def stated(name: str) -> dict[str, object]:
-            return dict(
-                json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
-            )
-
         self.mark = [self.token]
         try:
-            processor = {"image_processor": stated("preprocessor_config.json")}
-            values = processor | stated("processor_config.json") | stated("config.json")
-            self._files = _Files.model_validate(values)
+            processor = {"image_processor": _stated(folder / "preprocessor_config.json")}
+            processor |= _stated(folder / "processor_config.json")
+            self._files = _Files.model_validate(processor | _stated(folder / "config.json"))
         except (OSError, TypeError, ValueError):
             raise InputError(
                 f"The settings for images in {folder} cannot be read. Fetch the model again."
@@ -75,6 +71,10 @@ class EstimatingEyes:
             return overview
         scale = _scale_on_best_grid(width, height, grids) / patch
         return overview + round(height * scale) * (round(width * scale) + 1)  # a line break a row
+
+
+def _stated(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
 def _scale_on_best_grid(width: int, height: int, grids: Sequence[tuple[int, int]]) -> float:

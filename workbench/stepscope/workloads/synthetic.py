@@ -59,6 +59,15 @@ class SyntheticLengths(Settings):
             NAME, self.requests, *self.input, *self.output
         )
 
+    @property
+    def label(self) -> str:
+        """For a run's title."""
+        prompts, answers = (
+            f"{least:,}" if least == most else f"{least:,}–{most:,}"
+            for least, most in (self.input, self.output)
+        )
+        return f"Synthetic: {self.requests:,} × {prompts} tokens in, {answers} out"
+
     def draw(self, seed: int, limit: int | None) -> list[RequestSpec]:
         least, most = zip(self.input, self.output, strict=True)
         lengths = np.random.default_rng([seed, _LENGTH_STREAM]).integers(

@@ -48,6 +48,7 @@ def experiments_page() -> None:
         st.subheader("Ready experiments", anchor=False)
         break_even_button(shared)
         st.caption("The speed-up of a drafter as concurrency grows, on the model chosen here.")
+        st.space("xxsmall")
         context_button(shared["device"])
     with list_column, st.container(border=True, gap="xsmall"):
         _list_experiments()

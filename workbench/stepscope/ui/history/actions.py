@@ -10,12 +10,12 @@ from stepscope.analysis.naming import run_title
 from stepscope.analysis.tables import FORMATS, TABLES, export_table
 from stepscope.analysis.units import format_count
 from stepscope.cli.flags import command_line
-from stepscope.config import RunConfig
 from stepscope.reports.render import run_html
 from stepscope.serving.replay import repeatable_config
-from stepscope.store import config_of, open_store, submit
+from stepscope.store import config_of, open_store
 from stepscope.ui.links import open_page
-from stepscope.ui.settings_form import fitted_to_model, run_form
+from stepscope.ui.new_run import fit_card, start_or_predict
+from stepscope.ui.settings_form import run_form
 from stepscope.ui.text import input_errors_shown, literal
 from stepscope.workloads.absent import absent_files_note
 from stepscope_storage.records import RunInfo
@@ -48,11 +48,13 @@ def again_page() -> None:
     st.text(run_title(run))
     if note := absent_files_note(before):
         st.warning(literal(note), icon=":material/warning:")
-    with st.columns([2, 1])[0], st.container(border=True):
+    form_column, side_column = st.columns([2, 1], gap="medium")
+    with side_column:
+        card = fit_card()
+    with form_column, st.container(border=True):
         values = run_form(before.changed(name=None, tag=()), key=f"again-{run.id}")
-        if st.button("Generate", type="primary", icon=":material/play_arrow:"):
-            with input_errors_shown():
-                open_page("run", id=submit(fitted_to_model(RunConfig.parse(values))))
+        generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
+        start_or_predict(values, generate, card)
 
 
 @st.dialog("Name, tags and notes")
