@@ -165,14 +165,19 @@ SCENARIOS = {
 }
 
 
+def described(kernel):
+    """Its name, its shared memory, and whether it has warp-group products."""
+    return kernel.name, kernel.metadata.shared, "wgmma" in kernel.asm["ptx"]
+
+
 def main():
-    """Prints the name and shared memory of the kernels that each card's scenarios add in turn."""
+    """Prints the kernels that each card's scenarios add in turn."""
     launched, seen, report = compile_instead_of_launching(), set(), {}
     for capability, scenarios in SCENARIOS.items():
         pretend_card(capability)
         for scenario in scenarios:
             scenario()
-            added = [(kernel.name, kernel.metadata.shared) for kernel in set(launched) - seen]
+            added = [described(kernel) for kernel in set(launched) - seen]
             report.setdefault(capability, []).append(added)
             seen.update(launched)
     print(json.dumps(report))

@@ -47,10 +47,10 @@ def reports():
 def compiled(reports, capability):
     """The names of the kernels that each of the card's scenarios compiles. All must fit it."""
     report = reports[str(capability)]
-    for name, shared in chain(*report):
+    for name, shared, _ in chain(*report):
         card = kernel_compiler.CARDS[capability if name in FITTED_TO_THE_CARD else 86]
         assert shared <= card.shared_memory, name
-    return [{name for name, _ in kernels} for kernels in report]
+    return [{name for name, *_ in kernels} for kernels in report]
 
 
 def test_every_kernel_compiles_for_sm_80(reports):
@@ -63,3 +63,8 @@ def test_every_kernel_compiles_for_sm_90_and_no_size_compiles_another(reports):
 
 def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another(reports):
     assert compiled(reports, 86) == [FITTED_TO_THE_CARD, set()]
+
+
+def test_the_scan_has_no_warp_group_products_for_ptxas_to_get_wrong(reports):
+    with_them = {name for name, _, warp_groups in chain(*reports["90"]) if warp_groups}
+    assert with_them == {"prefill_attention", "grouped_matmul"}

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.card import Card, await_inputs, card_of, ceil_div, padded
+from stepscope_kernels.fused.card import await_inputs, card_of, ceil_div, padded
 from stepscope_kernels.fused.spans import load_span
 from stepscope_kernels.inputs import Dynamics, StepLayout
 
@@ -26,13 +26,12 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def choose_tiles(columns: int, item_bytes: int, card: Card) -> Tiles:
+def choose_tiles(columns: int, item_bytes: int) -> Tiles:
+    """No product may have 64 rows: it would take Hopper's warp-group instructions, and ptxas 12.8
+    gives those wrong addresses when several products share an operand."""
     if item_bytes == 4:  # exact products use no tensor cores, and large tiles would spill
         return Tiles(tokens=16, channels=16, warps=8, stages=1)
-    if columns > 128 or 80 <= card.capability < 90:  # larger tiles would spill here too
-        return Tiles(tokens=32, channels=16, warps=4, stages=2)
-    # Half of the usual head, so that a single span has a program for every multiprocessor.
-    return Tiles(tokens=64, channels=32, warps=4, stages=2)
+    return Tiles(tokens=32, channels=32 if columns <= 128 else 16, warps=4, stages=2)
 
 
 def scan(
@@ -55,7 +54,7 @@ def scan(
     options = {"COLUMNS": columns, **card.early_start}
 
     if rate_count == 1 and not layout.single_tokens:
-        tiles = choose_tiles(columns, x.itemsize, card)
+        tiles = choose_tiles(columns, x.itemsize)
         scan_chunks[(ceil_div(head_size, tiles.channels), heads, lanes)](
             *arguments,
             *shape,
@@ -161,54 +160,55 @@ def scan_chunks(
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A program has ROWS channels of one head, and holds their state transposed."""
+    """A program has ROWS channels of one head."""
     CHANNELS: tl.constexpr = HEADS * HEAD_SIZE
-    head, within = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    head, within = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     channels, exists = head * HEAD_SIZE + within, within < HEAD_SIZE
-    columns = tl.arange(0, COLUMNS)
-    shared = head // (HEADS // GROUPS) * STATE_SIZE + columns[None, :]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    shared, in_state = head // (HEADS // GROUPS) * STATE_SIZE + columns, columns < STATE_SIZE
     rate, skip, bias = tl.load(rates + head), tl.load(skips + head), tl.load(step_biases + head)
     await_inputs(EARLY)
 
     for span in range(tl.program_id(2), span_count, tl.num_programs(2)):
         row, start, count, offset = load_span(spans, span, span_count)
         if count > 1:
-            places = (row.to(tl.int64) * CHANNELS + channels) * STATE_SIZE + columns[:, None]
-            in_state = exists & (columns[:, None] < STATE_SIZE)
-            h = tl.where(start > 0, tl.load(states + places, in_state, 0.0), 0.0)
+            state = states + (row.to(tl.int64) * CHANNELS + channels) * STATE_SIZE + columns
+            h = tl.where(start > 0, tl.load(state, exists & in_state, 0.0), 0.0)
             for first in range(0, count, TOKENS):
                 indices = first + tl.arange(0, TOKENS)
                 tokens, real = offset.to(tl.int64) + indices, indices < count
                 step = tl.load(steps + tokens * STEP_STRIDE + head, real, 0.0)
                 delta = tl.where(real, _delta(step, bias, least_step, most_step), 0.0)
-                tokens, real = tokens[:, None], real[:, None]
-                inputs = tl.load(x + tokens * X_STRIDE + channels, real & exists, 0.0)
-                inside = real & (columns[None, :] < STATE_SIZE)
-                writes = tl.load(b + tokens * B_STRIDE + shared, inside, 0.0)
-                reads = tl.load(c + tokens * C_STRIDE + shared, inside, 0.0)
+                wanted, inside = exists & real[None, :], real[:, None] & in_state
+                inputs = tl.load(x + tokens[None, :] * X_STRIDE + channels, wanted, 0.0)
+                writes = tl.load(b + tokens[:, None] * B_STRIDE + shared, inside, 0.0)
+                reads = tl.load(c + tokens[:, None] * C_STRIDE + shared, inside, 0.0)
                 h, outputs = _advance_chunk(h, inputs, writes, reads, delta, rate)
                 outputs += skip * inputs.to(tl.float32)
-                tl.store(out + tokens * CHANNELS + channels, outputs, real & exists)
+                tl.store(out + tokens[None, :] * CHANNELS + channels, outputs, wanted)
             tl.debug_barrier()  # several threads may read an entry that one of them replaces
-            tl.store(states + places, h, in_state)
+            tl.store(state, h, exists & in_state)
 
 
 @triton.jit
 def _advance_chunk(
     h: tl.tensor, x: tl.tensor, b: tl.tensor, c: tl.tensor, delta: tl.tensor, rate: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The state after a chunk, and each token's h·c. A token whose Δ is 0 changes nothing."""
-    since_start, order = tl.cumsum(delta * rate), tl.arange(0, x.shape[0])
-    between = tl.exp(tl.minimum(since_start[:, None] - since_start[None, :], 0.0))
-    weights = tl.dot(c, b.T, input_precision="ieee") * between * delta[None, :]
-    weights = tl.where(order[:, None] >= order[None, :], weights, 0.0)
-    carried = tl.dot(c, h.to(c.dtype), input_precision="ieee") * tl.exp(since_start)[:, None]
-    outputs = tl.dot(weights.to(x.dtype), x, carried, input_precision="ieee")
+    """The state after a chunk, and each token's h·c. A token whose Δ is 0 changes nothing.
+
+    `x` and the outputs have a column for each token; `b` and `c` have a row.
+    """
+    since_start, order = tl.cumsum(delta * rate), tl.arange(0, x.shape[1])
+    between = tl.exp(tl.minimum(since_start[None, :] - since_start[:, None], 0.0))
+    weights = tl.dot(b, c.T, input_precision="ieee") * between * delta[:, None]
+    weights = tl.where(order[:, None] <= order[None, :], weights, 0.0)
+    carried = tl.dot(h.to(c.dtype), c.T, input_precision="ieee") * tl.exp(since_start)[None, :]
+    outputs = tl.dot(x, weights.to(x.dtype), carried, input_precision="ieee")
 
     # The last real token's, since rates are negative. A card rounds the sums after it differently.
     whole = tl.min(tl.where(delta > 0, since_start, 0.0))
-    remaining = x.to(tl.float32) * (delta * tl.exp(whole - since_start))[:, None]
-    return tl.dot(b.T, remaining.to(b.dtype), h * tl.exp(whole), input_precision="ieee"), outputs
+    remaining = x.to(tl.float32) * (delta * tl.exp(whole - since_start))[None, :]
+    return tl.dot(remaining.to(b.dtype), b, h * tl.exp(whole), input_precision="ieee"), outputs
 
 
 @triton.jit
