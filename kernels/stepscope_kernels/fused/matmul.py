@@ -15,6 +15,8 @@ from stepscope_kernels.fused.matvec import load_bias, paired_rows
 from stepscope_kernels.inputs import Linear
 
 TOKENS = tl.constexpr(16)
+LINE = tl.constexpr(64)
+"""Weights in a line of the L2 cache."""
 WARPS = 4
 
 
@@ -27,9 +29,9 @@ class Tiles(NamedTuple):
 
 def choose_tiles(outputs: int, gated: bool, card: Card) -> Tiles:
     rows = max(padded(ceil_div(outputs, card.multiprocessors)), 8)
-    if gated:
+    if gated or rows == 64:  # larger tiles would leave a last wave half empty
         rows, columns, stages = 16, 128, 3
-    elif rows > 32:
+    elif rows > 64:
         rows, columns, stages = 32, 64, 6
     else:
         # One program for each multiprocessor. Starting early, they would crowd onto the first
@@ -92,6 +94,8 @@ def few_rows_matmul(
     real = tokens < token_count
     starts = weight + rows.to(tl.int64)[None, :, None] * INPUTS
     columns = tl.arange(0, SLICES)[:, None, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+    if EARLY:
+        _prefetch(starts, (1 if GATED else 2) * SLICES * COLUMNS, INPUTS)
     await_inputs(EARLY)
     sums = tl.zeros((SLICES, TOKENS, ROWS), tl.float32)
     for first in range(0, INPUTS, SLICES * COLUMNS):
@@ -110,3 +114,10 @@ def few_rows_matmul(
     if ADD:
         products += tl.load(places, wanted).to(tl.float32)
     tl.store(places, products, wanted)
+
+
+@triton.jit
+def _prefetch(starts: tl.tensor, COLUMNS: tl.constexpr, INPUTS: tl.constexpr) -> None:
+    """Ask L2 for the rows' first columns, so that memory is busy while earlier kernels end."""
+    lines = starts + tl.minimum(tl.arange(0, COLUMNS // LINE) * LINE, INPUTS - 1)[None, None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
