@@ -2,12 +2,13 @@
 
 python benchmarks/speculation.py accepted QUESTIONS DRAFTER...   tokens a step, real SmolLM2
 python benchmarks/speculation.py net QUESTIONS DRAFTER...        net speed-up of one stream
-python benchmarks/speculation.py cost                            a step of 16 nodes, 8B, on a GPU
+python benchmarks/speculation.py cost                            steps of 16 and 64 nodes, 8B, GPU
 
 QUESTIONS is MT-Bench's question.jsonl. A DRAFTER is ngram, lookahead, draft (SmolLM2-135M for
 360M) or a folder of Medusa heads.
 """
 
+import itertools
 import json
 import operator
 import sys
@@ -27,7 +28,7 @@ from stepscope.store import open_store
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from medusa_heads import head_tensors, save_heads
 
-NODES, TIMED_TOKENS = 16, 128
+TIMED_TOKENS = 128
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -81,21 +82,17 @@ def cost() -> None:
     """Only the steps with a full tree count. Acceptance on random weights would mean nothing."""
     heads = Path(tempfile.mkdtemp(prefix="stepscope-heads-"))
     save_heads(heads, "medusa_lm_head.safetensors", head_tensors(size=4096))
-    drafters = {
-        "ngram": {},
-        "lookahead": {"lookahead": f"{NODES // 2},3,0"},
-        "medusa": {"medusa_heads": heads},
-    }
-    for prompt_tokens in (TIMED_TOKENS, 2048):
+    for prompt_tokens, sizes in ((TIMED_TOKENS, (16, 64)), (2048, (16,))):
         config = always_matching(prompt_tokens)
         plain_ms = steps_of(config)["step_ms"].median()
-        for kind, settings in drafters.items():
-            steps = steps_of(config.changed(speculate=kind, draft_tokens=NODES - 1, **settings))
-            full = steps[steps["drafted_tokens"] == NODES - 1]
+        for nodes, kind in itertools.product(sizes, ("ngram", "lookahead", "medusa")):
+            trees = {"draft_tokens": nodes - 1, "lookahead": f"{nodes // 2},3,0"}
+            steps = steps_of(config.changed(speculate=kind, medusa_heads=heads, **trees))
+            full = steps[steps["drafted_tokens"] == nodes - 1]
             step_ms, device_ms = full[["step_ms", "device_ms"]].median()
             print(
-                f"{kind}, prompt of {prompt_tokens}: {step_ms / plain_ms:.3f} plain steps "
-                f"({step_ms:.2f} against {plain_ms:.2f} ms, over {len(full)} steps; "
+                f"{kind}, {nodes} nodes after {prompt_tokens} tokens: {step_ms / plain_ms:.3f} "
+                f"plain steps ({step_ms:.2f} against {plain_ms:.2f} ms, over {len(full)} steps; "
                 f"{device_ms:.2f} ms of it to verify)",
                 flush=True,
             )

@@ -26,13 +26,16 @@ class Verified(NamedTuple):
 
 
 class Drafter(ABC):
-    """While speculation is on, each step calls `propose`, `complete`, `follow` and `observe`."""
+    """While speculation is on, each step calls the methods from `propose` on, in their order."""
 
     most_nodes: int
     """In one tree, the root included."""
     weight_bytes = 0
     kv_bytes_per_token = 0
     """Of a cache of its own, as long as the model's."""
+    token_table: Tensor | None = None
+    """For drafts that the host will know only after the launch: on the device, every token in
+    order and then those drafts. Until `settle`, a tree holds places in this table."""
 
     def memory_bytes(self, cache: CachePlan) -> int:
         return self.weight_bytes + self.kv_bytes_per_token * cache.capacity_tokens
@@ -49,8 +52,11 @@ class Drafter(ABC):
     def complete(self, plan: Plan) -> None:  # noqa: B027
         """Fill in the tokens that need the device. The plan's blocks are in the table by now."""
 
+    def settle(self, plan: Plan) -> None:  # noqa: B027
+        """The step is launched: give its trees the tokens that they name in `token_table`."""
+
     def follow(self, step: LaunchedStep, hidden: Tensor) -> None:  # noqa: B027
-        """Queue work behind the step, without waiting: only here is one in flight."""
+        """Queue work behind the step, without waiting for it."""
 
     def observe(self, verified: list[Verified], hidden: Tensor) -> None:  # noqa: B027
         """Learn from a step. `hidden` is its last layer's output, before the final norm."""

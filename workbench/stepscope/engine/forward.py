@@ -36,6 +36,8 @@ class TreeInputs(NamedTuple):
     """As StepLayout.nodes."""
     draws: list[int]
     """Flat (row, position, 1, offset in the batch) for each token after which one is drawn."""
+    token_table: Tensor | None = None
+    """If given, the nodes name their tokens by place in this table, which is on the device."""
 
 
 class Forward:
@@ -132,6 +134,9 @@ class Forward:
         host_draws.reshape(-1)[: len(trees.draws)] = trees.draws
         host_nodes[:tokens], host_nodes[tokens : size.tokens] = trees.nodes, -1
         self._inputs.upload(through=2, rows=size.tokens)
+        if trees.token_table is not None:
+            places = self._nodes[:tokens, 0]
+            places.copy_(trees.token_table[places])
 
     def _compute(self, size: StepSize) -> None:
         state, hidden = self._state, self.hidden[: size.tokens]
@@ -151,9 +156,9 @@ class Forward:
         batch = Batch(self._ops, state.tokens, layout, memory, memory.rotary, images)
         self._decoder.forward(batch, hidden)
         if size.tree_draws:
-            hidden = hidden.index_select(0, self._tree_draws[: size.tree_draws, 3])
+            hidden = hidden[self._tree_draws[: size.tree_draws, 3]]
         elif not size.single_tokens:
-            hidden = hidden.index_select(0, layout.last_tokens)
+            hidden = hidden[layout.last_tokens]
         self._decoder.logits(self._ops, hidden, self.logits[: len(hidden)])
 
 

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from stepscope.engine import scoring
 from stepscope.engine.devices import Device
@@ -64,11 +65,11 @@ class Runner:
             self._state.write_tokens([n for entry in self._unwritten.values() for n in entry])
             self._unwritten.clear()
 
-    def launch(self, plan: Plan) -> LaunchedStep:
+    def launch(self, plan: Plan, token_table: Tensor | None = None) -> LaunchedStep:
         turn, first_draws = plan.step % STEPS_IN_FLIGHT, _first_draws(plan)
         results = self._results[turn, : first_draws[-1]]
         step = LaunchedStep(plan, self._stopwatches[turn], results, first_draws)
-        trees = _tree_inputs(plan, self.forward.mask_words) if plan.trees else None
+        trees = _tree_inputs(plan, self.forward.mask_words, token_table) if plan.trees else None
         step.stopwatch.start()
         if self.forward.images:
             step.images = self.forward.images.stage(plan)
@@ -146,7 +147,7 @@ def _first_draws(plan: Plan) -> range | list[int]:
     return list(accumulate(counts, initial=0))
 
 
-def _tree_inputs(plan: Plan, words: int) -> TreeInputs:
+def _tree_inputs(plan: Plan, words: int, token_table: Tensor | None) -> TreeInputs:
     nodes, draws = np.full((plan.tokens, 2 + words), -1, np.int32), []
     for place in range(len(plan.sequences)):
         row, start, count, offset = plan.spans[4 * place : 4 * place + 4]
@@ -157,4 +158,4 @@ def _tree_inputs(plan: Plan, words: int) -> TreeInputs:
                 draws += [row, start + depth, 1, offset + node]
         else:
             draws += [row, start + count - 1, 1, offset + count - 1]
-    return TreeInputs(nodes, draws)
+    return TreeInputs(nodes, draws, token_table)

@@ -59,7 +59,10 @@ class Speculation:
     def launch(self, plan: Plan) -> LaunchedStep:
         with self._drafting():
             self._drafter.complete(plan)
-        step, hidden = self._runner.launch(plan), self._runner.forward.hidden
+        step = self._runner.launch(plan, self._drafter.token_table)
+        with self._drafting():
+            self._drafter.settle(plan)
+        hidden = self._runner.forward.hidden
         # While a GPU is busy with the step, the host's time is no part of the step's.
         with label("draft") if hidden.is_cuda else self._drafting():
             self._drafter.follow(step, hidden)

@@ -15,11 +15,15 @@ def host_ints(values: list[int]) -> Tensor:
     return torch.frombuffer(array("i", values), dtype=torch.int32)
 
 
-def upload_columns(device: Device, flat: list[int], width: int) -> tuple[Tensor, ...]:
-    """The int32 columns of a table that is given row after row."""
+def upload_table(device: Device, flat: list[int], width: int) -> Tensor:
+    """An int32 table that is given row after row."""
     table = torch.empty(len(flat), dtype=torch.int32, device=device.torch)
     device.upload(host_ints(flat), table)
-    return table.view(-1, width).unbind(1)
+    return table.view(-1, width)
+
+
+def upload_columns(device: Device, flat: list[int], width: int) -> tuple[Tensor, ...]:
+    return upload_table(device, flat, width).unbind(1)
 
 
 class Staged:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stepscope.engine.devices import Device
-from stepscope.engine.staging import upload_columns
+from stepscope.engine.staging import upload_table
 from stepscope.engine.state import NO_TOKEN
 from stepscope.engine.step import LaunchedStep
 from stepscope.engine.tree import Tree
@@ -43,10 +43,11 @@ def path_ends(device: Device, nodes: list[Node], results: Tensor, depth: int) ->
     `results` are the step's. They are on the host, but the device reads them only after the step.
     """
     flat = [number for node in nodes for number in node]
-    requests, rows, parents, draws, drafts = upload_columns(device, flat, len(Node._fields))
+    table = upload_table(device, flat, len(Node._fields)).long()  # or each lookup would convert
+    requests, rows, parents, draws, drafts = table.unbind(1)
     drawn = results.to(device.torch, non_blocking=True)[:, 0]
     accepted = (drafts == NO_TOKEN) | (drafts == drawn[draws])
     for _ in range(depth - 1):
         accepted = accepted & accepted[parents]
     ends = rows.new_zeros(nodes[-1].request + 1)
-    return ends.scatter_reduce_(0, requests.long(), rows * accepted, "amax")
+    return ends.scatter_reduce_(0, requests, rows * accepted, "amax")

@@ -1,15 +1,12 @@
 """Drafts each request's next tree from the hidden state that gave its newest token.
 
-The heads are queued right behind the step, and first waited for just before the next. So a GPU
-runs them while the host hands out the step's tokens, records it and plans the next.
+The heads are queued right behind the step, and the next step right behind them. So a GPU runs them
+while the host hands out the step's tokens, records it, and plans and launches the next.
 """
 
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from stepscope.drafters.medusa.acceptance import Node, nodes_of, path_ends
@@ -32,11 +29,13 @@ from stepscope.sizing import CachePlan
 class _Candidates(NamedTuple):
     length: int
     """Of the request when they were drafted. They say nothing of a later position."""
-    tokens: NDArray[np.int64]
-    """Valid once the device has been waited for."""
+    first: int
+    """Their place in the token table, where they lie head after head."""
 
 
 class MedusaDrafter(Drafter):
+    token_table: Tensor
+
     def __init__(self, heads: Heads, choices: list[Choice], device: Device) -> None:
         """`choices` come best first: a tree that is short of room keeps the leading ones."""
         self.most_nodes = 1 + len(choices)
@@ -44,7 +43,8 @@ class MedusaDrafter(Drafter):
         self._heads, self._choices, self._device = heads, choices, device
         self._width = max(candidates_per_head(choices))
         self._layouts: dict[tuple[int, int], Layout] = {}
-        self._candidates: WeakKeyDictionary[Sequence, _Candidates] = WeakKeyDictionary()
+        self._candidates: dict[Sequence, _Candidates] = {}
+        self._stopwatch = device.stopwatch()
 
     def warm_up(
         self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress
@@ -56,38 +56,45 @@ class MedusaDrafter(Drafter):
         else:
             self._projection = target.head()
             self.weight_bytes += self._projection.nbytes if target.copies_head else 0
+        self._vocab_size, self._each = target.shape.vocab_size, len(self._heads) * self._width
+        places = self._vocab_size + cache.max_batch * self._each
+        self.token_table = torch.arange(places, dtype=torch.int32, device=target.device)
         hidden, results = target.zeros(1, target.shape.hidden_size), torch.zeros(1, 3)
         for batch in _rehearsed_batches(cache.max_batch) if self._device.is_gpu else [1]:
             self._draft([Node(request, 0, request, 0) for request in range(batch)], results, hidden)
 
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
-        """Until `complete`, a draft is only its place among the request's candidates."""
         root, candidates = sequence.tokens[-1], self._candidates.get(sequence)
         if candidates is None or candidates.length != len(sequence.tokens):
             return Tree.chain([root])
         layout = self._layout(nodes - 1, min(depth, len(self._heads)))
-        return Tree([root, *layout.picks], layout.parents)
+        return Tree([root, *(candidates.first + pick for pick in layout.picks)], layout.parents)
 
-    def complete(self, plan: Plan) -> None:
-        self._device.synchronize()
-        for place, tree in plan.trees.items():
-            if picks := tree.tokens[1:]:
-                tree.tokens[1:] = self._candidates[plan.sequences[place]].tokens[picks].tolist()
+    def settle(self, plan: Plan) -> None:
+        self._stopwatch.wait_ms()
+        newest = self._newest.tolist()
+        for tokens, _ in plan.trees.values():
+            tokens[1:] = [newest[place - self._vocab_size] for place in tokens[1:]]
 
     def follow(self, step: LaunchedStep, hidden: Tensor) -> None:
         if nodes := nodes_of(step):
-            self._newest = self._draft(nodes, step.results, hidden)
+            self._draft(nodes, step.results, hidden)
 
     def observe(self, verified: list[Verified], hidden: Tensor) -> None:
-        for request, (sequence, _, _) in enumerate(verified):
-            self._candidates[sequence] = _Candidates(len(sequence.tokens), self._newest[request])
+        self._candidates = {
+            sequence: _Candidates(len(sequence.tokens), self._vocab_size + request * self._each)
+            for request, (sequence, _, _) in enumerate(verified)
+        }
 
-    def _draft(self, nodes: list[Node], results: Tensor, hidden: Tensor) -> NDArray[np.int64]:
-        """Each request's candidates, head after head, on their way to the host."""
+    def _draft(self, nodes: list[Node], results: Tensor, hidden: Tensor) -> None:
+        """Put each request's candidates in the token table, and on their way to the host."""
+        self._stopwatch.start()
         rows = path_ends(self._device, nodes, results, depth=len(self._heads))
         states = self._target.head_inputs(hidden[rows])
-        candidates = self._heads.candidates(states, self._projection, self._width)
-        return to_host(candidates.flatten(1)).numpy()
+        candidates = self._heads.candidates(states, self._projection, self._width).flatten()
+        self.token_table[self._vocab_size :][: len(candidates)] = candidates
+        self._newest = to_host(candidates)
+        self._stopwatch.stop()
 
     def _layout(self, drafts: int, depth: int) -> Layout:
         if (drafts, depth) not in self._layouts:
