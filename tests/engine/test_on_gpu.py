@@ -84,3 +84,15 @@ def test_a_run_leaves_the_allocator_little_beyond_its_model(tiny_model):
     vars(open_device("cuda:0")).pop("bandwidth", None)  # so that its 4 GiB probe runs again
     run_engine(tiny_model, PROMPTS, random_weights=True, **FP32)
     assert torch.cuda.memory_reserved() < 2**30
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("speculate", ["none", "ngram"])
+def test_a_real_checkpoint_gives_transformers_tokens(speculate):
+    model, prompts = "EleutherAI/pythia-14m", ["The capital of France is", "One, two, one, two,"]
+    facts = run_engine(model, prompts, speculate=speculate, **FP32)
+    assert facts.setup.attention == "triton"
+    assert any(step.accepted_tokens for step in facts.steps) == (speculate == "ngram")
+    for request, output in zip(facts.requests.values(), facts.outputs, strict=True):
+        logits = expected_logits(model, request.prompt_token_ids + output[:-1])
+        assert logits[-len(output) :].argmax(1).tolist() == output
