@@ -3,12 +3,14 @@ from itertools import pairwise
 import pytest
 
 from recorded_runs import record, step_row
+from stepscope.analysis import series
 from stepscope.analysis import throughput as rates
+from stepscope.analysis.queues import queue_lengths
 from stepscope.analysis.step_details import changes, participants
 from stepscope.analysis.timeline import explain_phase, request_phases
 from stepscope.analysis.waits import BEHIND, PAUSED, REASONS, wait_causes, waiters
 from stepscope.store import open_store
-from stepscope_storage.rows import RequestEvent, StepRecord, TokenRow
+from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, StepRecord, TokenRow
 
 
 def story(reader, request):
@@ -114,6 +116,23 @@ def test_phases_hold_when_a_step_is_planned_before_the_last_is_read():
         ("prefill", 0.1, 1.0),
         ("evicted", 1.0, 2.0),
     ]
+
+
+@pytest.mark.parametrize("most_points", [1000, 8], ids=["from steps", "from buckets"])
+def test_nobody_runs_while_the_engine_is_idle(monkeypatch, most_points):
+    def write(sink):
+        for request, arrival_s in enumerate([2.0, 10.0]):
+            sink.add_request(RequestRow(request, None, "Hi", [1], {}))
+            for tick in range(1, 11):
+                row = step_row(10 * request + tick - 1, time_s=arrival_s + tick / 10, running=1)
+                sink.add_step(StepRecord(row, [], [], []))
+            times = arrival_s, arrival_s + 0.1, arrival_s + 1
+            sink.end_request(RequestEnd(request, "length", None, "", 10, *times, None))
+
+    monkeypatch.setattr(series, "MOST_POINTS", most_points)
+    counts = queue_lengths(open_store().reader(record(write)))
+    held_at = counts["time_s"].searchsorted([0, 1, 2.55, 3.05, 9, 10.05, 10.95])
+    assert counts["running"][held_at].tolist() == [0, 0, 1, 0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("most_steps_read", [1000, 0], ids=["from steps", "from rollups"])

@@ -67,12 +67,10 @@ def timeline_figure(phases: Sequence[Phase]) -> go.Figure:
 
 
 def queues_figure(series: pd.DataFrame) -> go.Figure:
-    """`series` has time_s and each of QUEUES."""
+    """`series` is as `queue_lengths` gives it."""
     figure = _over_time("Requests")
     if series[list(QUEUES)].to_numpy().max() < 6:
         figure.update_yaxes(dtick=1)
-    # A step's counts hold until its time, so the first step's need a start.
-    series = pd.concat([series.head(1).assign(time_s=0.0), series])
     for name, colour in QUEUES.items():
         if name != "paused" or series[name].any():
             figure.add_scatter(

@@ -2,11 +2,10 @@
 
 import streamlit as st
 
-from stepscope.analysis.series import step_series
+from stepscope.analysis.queues import queue_lengths
 from stepscope.analysis.throughput import throughput
 from stepscope.analysis.timeline import Phase, explain_phase, request_phases
 from stepscope.analysis.timeline_figure import (
-    QUEUES,
     queues_figure,
     throughput_figure,
     timeline_figure,
@@ -45,11 +44,11 @@ def timeline_panel(view: RunView) -> None:
     queues, rates = st.columns(2, gap="large")
     with queues:
         st.subheader("Queue lengths", anchor=False)
-        chart(queues_figure(step_series(reader, list(QUEUES))), key=f"queues-{run_id}")
+        chart(queues_figure(view.read(queue_lengths)), key=f"queues-{run_id}")
         st.caption("Running: in the batch. Paused: short of a block. Waiting: queued or evicted.")
     with rates:
         st.subheader("Throughput", anchor=False)
-        chart(throughput_figure(throughput(reader)), key=f"throughput-{run_id}")
+        chart(throughput_figure(view.read(throughput)), key=f"throughput-{run_id}")
         st.caption("Tokens of each kind, in equal intervals of time. Idle time counts.")
 
 
