@@ -12,6 +12,7 @@ from stepscope.experiments.plan import Plan, parse_vary
 from stepscope.experiments.progress import progress_of
 from stepscope.store import open_store
 from stepscope.ui.experiments.context_length import sweep_command
+from stepscope.ui.text import literal
 
 
 def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
@@ -38,6 +39,7 @@ def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
     assert not app.run().exception
     assert [each.value for each in app.subheader] == [each.title for each in MEASURES]
     assert len(app.table[0].value) == 6
+    assert literal("hybrid-mini (random weights)") in app.caption[0].value
 
 
 def test_its_command_line_plans_the_same():

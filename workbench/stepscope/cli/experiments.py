@@ -49,7 +49,8 @@ def print_experiment(store: Store, progress: Progress, as_json: bool) -> None:
         by_context = {each.label: [point._asdict() for point in each.points] for each in contexts}
         print_json(experiment_document(progress) | verdicts | {"context": by_context})
         return
-    print(f"Experiment {progress.experiment.id}. {progress.standing}.\n")
+    print(f"Experiment {progress.experiment.id}. {progress.standing}.")
+    print(printable(f"On {progress.models}."), end="\n\n")
     print_table(context_table(contexts) if contexts else outcomes_table(progress))
     for error in progress.errors:
         print(printable(f"Could not run {error}"))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
+from stepscope.analysis.naming import model_label
 from stepscope.experiments.plan import Combination, Plan
 from stepscope_storage.records import Experiment, RunInfo
 from stepscope_storage.store import Store
@@ -57,6 +58,11 @@ class Progress:
     @property
     def standing(self) -> str:
         return f"{self.state.capitalize()}: {self.finished:,} of {self.planned:,} repeats done"
+
+    @property
+    def models(self) -> str:
+        configs = (each.combination.config for each in self.outcomes)
+        return ", ".join(dict.fromkeys(model_label(dict(config)) for config in configs if config))
 
     @property
     def errors(self) -> list[str]:

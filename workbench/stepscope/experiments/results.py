@@ -77,7 +77,7 @@ def trade_off_figure(progress: Progress, latency: Result) -> go.Figure:
         if x is not None and y is not None:
             labels.append(chart_text(outcome.combination.label))
             points.append((x, y))
-    best = best_trade_offs(points)
+    best, widest = best_trade_offs(points), max((x for x, _ in points), default=0) or 1
     figure = base_figure(
         showlegend=True,
         xaxis={"title": latency.axis(0)[0], "rangemode": "tozero"},
@@ -91,7 +91,7 @@ def trade_off_figure(progress: Progress, latency: Result) -> go.Figure:
             y=[points[index][1] for index in chosen],
             text=[labels[index] for index in chosen],
             hovertemplate="%{text}<br>%{y:.4~r} tokens/s at %{x:.4~r} ms<extra></extra>",
-            textposition="bottom center",
+            textposition=[_inwards(points[index][0] / widest) for index in chosen],
             cliponaxis=False,
             **style,
         )
@@ -101,6 +101,11 @@ def trade_off_figure(progress: Progress, latency: Result) -> go.Figure:
     beaten = [index for index in range(len(points)) if index not in best]
     add("Beaten on both", beaten, mode="markers", marker={"size": 9, "color": GREY})
     return figure
+
+
+def _inwards(across: float) -> str:
+    """A label near the chart's edge would be cut off."""
+    return "top left" if across > 0.7 else "bottom right"
 
 
 def setting_figure(progress: Progress, setting: str, result: Result) -> go.Figure:

@@ -88,7 +88,9 @@ def _experiment(progress: Progress) -> None:
         if sides:
             _plots(progress)
     if comparison:
-        show_details(comparison)
+        # Its ratios are all to the first combination, which would muddle a drafter's speed-up.
+        if not curves or st.toggle("Compare every combination with the first"):
+            show_details(comparison)
     elif len(sides) > MOST_SIDES:
         references = {side.label: side.reference for side in sides}
         chosen = st.multiselect("Combinations to compare", references, max_selections=MOST_SIDES)
@@ -102,7 +104,7 @@ def _header(progress: Progress) -> None:
         with st.container(gap="xsmall"):
             st.title(literal(progress.title), anchor=False)
             standing = "" if progress.pending else f" · {progress.standing}"
-            st.caption(f"Experiment {experiment_id}{standing}")
+            st.caption(literal(f"Experiment {experiment_id} · {progress.models}{standing}"))
         if progress.pending:
             st.button("Cancel", on_click=control.cancel, args=[store, experiment_id])
             return
