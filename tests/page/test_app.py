@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from browser import serving, visiting
 from stepscope.config import RunConfig
 from stepscope.store import submit
+from stepscope.ui.feed import Watch
 
 APP = Path(__file__).parents[2] / "app.py"
 STREAMLIT_RUN = [sys.executable, "-m", "streamlit", "run", str(APP), "--server.port", "0"]
@@ -27,7 +28,10 @@ def test_streamlit_run(chromium, tmp_path, tiny_model):
             expect(page.locator(".st-key-run-status")).to_contain_text("Finished")
             # The dark theme's text colour, so our options and our copy of Plotly are both in use.
             expect(page.locator(".xtitle").first).to_have_css("fill", "rgb(228, 233, 242)")
-            foreign = page.request.get("/", headers={"Origin": "http://localhost:1"})
-            assert foreign.status == 403
+            feed = Watch(id=run_id).url
+            assert page.request.get(feed).status == 204
+            for path in "/", feed:
+                foreign = page.request.get(path, headers={"Origin": "http://localhost:1"})
+                assert foreign.status == 403
         workers = process.children()
     assert workers and not any(worker.is_running() for worker in workers)

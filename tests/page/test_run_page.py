@@ -10,7 +10,7 @@ from browser import choose_model
 from recorded_runs import record, record_run, step_row
 from stepscope.config import RunConfig
 from stepscope.store import open_store, submit
-from stepscope_storage.rows import StepRecord
+from stepscope_storage.rows import RequestRow, StepRecord, TokenRow
 
 pytestmark = pytest.mark.browser
 
@@ -82,7 +82,7 @@ def test_generate_then_follow_up(page, tiny_model):
     first = shown_run(page)
     reader = open_store().reader(first.id)
     answer, filled = reader.text(0), reader.steps()["kv_filled_tokens"].tolist()
-    turns = page.locator(".st-key-conversation").get_by_test_id("stText")
+    turns = page.locator(".st-key-conversation").locator(".turn p")
     expect(turns).to_have_text(["Tell me about key-value caches.", answer])
     assert len(filled) == 9 and wait_for_chart(page, "trace.filled.y") == filled
     assert wait_for_chart(page, "[trace.prefill.x, trace.decode.x]") == [[0], [*range(1, 9)]]
@@ -112,7 +112,7 @@ def test_a_live_run_grows_keeps_its_zoom_survives_a_reload_and_cancels(page, tin
     x, y = point_at(page, 0)
     drag(page, (x + 100, y), (x + 300, y))
     zoom = wait_for_chart(page, "!chart.layout.xaxis.autorange && chart.layout.xaxis.range")
-    metrics = page.locator(".st-key-metrics")
+    metrics = page.locator("[data-part=metrics]")
     for _ in range(3):
         expect(metrics).not_to_have_text(metrics.text_content())
     assert wait_for_chart(page, "[chart.original, chart.layout.xaxis.range]") == [True, zoom]
@@ -131,6 +131,34 @@ def test_a_live_run_grows_keeps_its_zoom_survives_a_reload_and_cancels(page, tin
     sent.clear()
     page.wait_for_timeout(1500)
     assert len(sent) <= 1, "an ended run asks for no refreshes"
+
+
+def test_text_and_charts_grow_without_the_script_until_the_page_lacks_a_part(page):
+    def add_step(sink, step, text):
+        token = TokenRow(0, step, step, 7, -0.5, 2.0, text, None)
+        sink.add_step(StepRecord(step_row(step, time_s=step + 1.0), [], [], [token]))
+
+    def watch(sink):
+        sink.add_request(RequestRow(0, None, "Hello", [1], {}))
+        add_step(sink, 0, "One")
+        page.goto(f"/run?id={open_store().runs(limit=1)[0].id}&tab=Settings")
+        page.wait_for_function("document.querySelector('[data-part=answer]')?.html")
+
+        page.evaluate("() => { window.send = WebSocket.prototype.send }")
+        page.evaluate("() => { WebSocket.prototype.send = () => {} }")
+        add_step(sink, 1, "\n" * 50 + MARKUP)
+        expect(page.locator(".turn p").last).to_have_text(f"One {MARKUP}▍")
+        wait_for_chart(page, "trace.filled.x.at(-1) === 1")
+        page.wait_for_function("document.querySelector('.st-key-conversation').scrollTop > 500")
+        page.evaluate("() => { WebSocket.prototype.send = window.send }")
+
+        sink.add_request(RequestRow(1, None, "And you?", [1], {}))
+        expect(page.get_by_text("0 to 1", exact=True)).to_be_visible()
+        expect(page.locator(".turn p").first).to_have_text("Hello")
+
+    record(watch)
+    expect_status(page, "Finished")
+    expect(page.locator(".st-key-conversation")).not_to_contain_text("▍")
 
 
 def test_a_queued_run_names_what_it_waits_for_and_a_failure_names_its_cause(page, tiny_model):
@@ -177,7 +205,7 @@ def test_zooming_fetches_detail_and_a_click_selects_a_step(page):
 def test_any_of_many_requests_can_be_read(page):
     run_id = record_run()
     page.goto(f"/run?id={run_id}&tab=Outputs")
-    turns = page.locator(".st-key-conversation").get_by_test_id("stText")
+    turns = page.locator(".st-key-conversation").locator(".turn p")
     expect(turns.first).to_have_text("Question 0")
     expect(page.locator('td:text-is("Question 2")')).to_be_attached()
     page.get_by_test_id("stDataFrame").click(position={"x": 15, "y": 115})

@@ -46,9 +46,10 @@ def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
 
 def block_map_of_step(reader: RunReader, step: int, grouped: bool) -> Spec:
     """The same for the page's chart, to which a grid sends bytes, and each phrase once."""
-    setup, row = reader.setup(), reader.step(step)
-    assert setup and row, "steps are recorded without gaps"
-    figure = _draw(block_map_at(reader, setup, row), grouped)
+    with reader.connected() as connected:
+        setup, row = connected.setup(), connected.step(step)
+        assert setup and row, "steps are recorded without gaps"
+        figure = _draw(block_map_at(connected, setup, row), grouped)
     if (cells := figure["data"][0])["type"] == "heatmap":
         cells |= {name: _as_bytes(cells[name]) for name in ("z", "customdata")}
         cells["text"] = _as_phrases(cells["text"])
@@ -70,17 +71,17 @@ def _draw(blocks: BlockMap, grouped: bool) -> Spec:
     columns = _columns(blocks)
     rows = math.ceil(blocks.blocks / columns)
     layout = base_layout(
-        height=min(max(rows * 30, 72), 400) + 48,
-        margin={"l": 0, "r": 0},
+        height=min(max(rows * 30, 72), 400) + 12,
+        margin={"l": 0, "r": 0, "t": 4, "autoexpand": False},
         barmode="overlay",
         hovermode="closest",
-        legend={"itemclick": False, "itemdoubleclick": False, "traceorder": "normal"},
+        showlegend=False,
         xaxis={"visible": False, "autorangeoptions": {"minallowed": 0, "maxallowed": columns}},
         yaxis={"visible": False, "autorange": "reversed"},
     )
     order = _by_owner(blocks) if grouped else np.arange(blocks.blocks, dtype=np.int32)
     cells = _gauges if blocks.blocks <= MOST_GAUGES else _tiles
-    return {"data": [*cells(blocks, order, columns), *_legend(blocks)], "layout": layout}
+    return {"data": cells(blocks, order, columns), "layout": layout}
 
 
 def _by_owner(blocks: BlockMap) -> Ints:
@@ -112,14 +113,7 @@ def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
     def bars(lengths: Any, colours: list[str], **hover: Any) -> Spec:
         marker = {"color": kinds, "line": {"width": 0}, **_scale(colours, "cmin", "cmax")}
         place = {"orientation": "h", "y": row, "base": column, "width": 0.86}
-        return {
-            "type": "bar",
-            "x": lengths,
-            "marker": marker,
-            "showlegend": False,
-            **place,
-            **hover,
-        }
+        return {"type": "bar", "x": lengths, "marker": marker, **place, **hover}
 
     def labels(chosen: Any, colour: str | None) -> Spec:
         return {
@@ -129,7 +123,6 @@ def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
             "mode": "text",
             "textfont": {"size": 12, "color": colour},
             "hoverinfo": "skip",
-            "showlegend": False,
         }
 
     hover = {"customdata": order, "text": _descriptions(blocks)[order], "hovertemplate": _HOVER}
@@ -200,22 +193,13 @@ def _scale(colours: list[str], least: str, most: str) -> Spec:
     return {"colorscale": stops, least: 0, most: last}
 
 
-def _legend(blocks: BlockMap) -> list[Spec]:
-    empty = "Allocated, empty" if blocks.blocks <= MOST_GAUGES else "Under half full"
-    entries = {
+def block_legend(blocks: int) -> dict[str, str]:
+    """What the colours mean, in a map of so many blocks."""
+    empty = "Allocated, empty" if blocks <= MOST_GAUGES else "Under half full"
+    return {
         "Filled (a colour for each request)": _SOLID[0],
         empty: _PALE[0],
         "Shared": _SOLID[SHARED],
         "Cached": _SOLID[CACHED],
         "Free": _SOLID[FREE],
     }
-    return [
-        {
-            "x": [None],
-            "y": [None],
-            "name": name,
-            "mode": "markers",
-            "marker": {"symbol": "square", "size": 13, "color": colour},
-        }
-        for name, colour in entries.items()
-    ]

@@ -1,6 +1,6 @@
 """KV cache, recurrent state, memory and step time, one above the other on a shared step axis."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,16 +32,12 @@ MEASURES = (
 # Bottom and top of each row. Plotly draws the step axis under the first.
 THREE_ROWS = ((0.0, 0.27), (0.36, 0.53), (0.62, 1.0))
 FOUR_ROWS = ((0.0, 0.2), (0.29, 0.42), (0.51, 0.64), (0.73, 1.0))
+# For an axis whose labels have room, so that Plotly need not measure them at each redraw.
+UNMEASURED: Spec = {"automargin": False, "tickangle": 0, "ticklabeloverflow": "allow"}
 NO_TOOLTIP: Spec = {"hoverinfo": "skip", "hovertemplate": ""}
 
 
-class StepFigure(NamedTuple):
-    spec: Spec
-    bucket_steps: int
-    """The most steps that one point stands for."""
-
-
-def step_figure(reader: RunReader, first: int, end: int) -> StepFigure:
+def step_figure(reader: RunReader, first: int, end: int) -> Spec:
     """Of the steps first <= step < end."""
     run = reader.description()
     assert run and run.setup, "a run with steps has been set up"
@@ -50,7 +46,7 @@ def step_figure(reader: RunReader, first: int, end: int) -> StepFigure:
     if run.config.get("auto_speculate"):
         bands = speculating_bands(speculating_stretches(reader, first, end))
         spec["layout"]["shapes"] += [band | {"y1": THREE_ROWS[0][1]} for band in bands]
-    return StepFigure(spec, max(series["bucket_steps"], default=1))
+    return spec
 
 
 def _draw(series: pd.DataFrame, setup: RunSetup) -> Spec:
@@ -64,11 +60,11 @@ def _draw(series: pd.DataFrame, setup: RunSetup) -> Spec:
     layout = look.base_layout(
         HEIGHT,
         # Fixed, since Plotly draws legends and labels once more to see what room they need.
-        margin={"l": 48, "t": 40, "b": 52, "autoexpand": False},
+        margin={"l": 48, "r": 28, "t": 40, "b": 52, "autoexpand": False},
         hovermode="x unified",
         hoversubplots="axis",
         hoverdistance=-1,
-        xaxis=look.step_axis(series["step"]) | {"automargin": False},
+        xaxis=_step_axis(series),
         shapes=_profiled_bands(series),
     )
     domains = THREE_ROWS if len(titles) == len(THREE_ROWS) else FOUR_ROWS
@@ -77,6 +73,13 @@ def _draw(series: pd.DataFrame, setup: RunSetup) -> Spec:
     if "state" in titles and setup.max_batch < FEWEST_UNAIDED_SLOTS:
         layout[f"yaxis{_suffix(list(titles).index('state'))}"]["dtick"] = 1
     return {"data": _traces(series, unit, list(titles)), "layout": layout}
+
+
+def _step_axis(series: pd.DataFrame) -> Spec:
+    axis = look.step_axis(series["step"]) | UNMEASURED
+    if (bucket := max(series["bucket_steps"], default=1)) > 1:
+        axis["title"] = {"text": f"Step (the lowest and highest of every {bucket:,})"}
+    return axis
 
 
 def _row_titles(setup: RunSetup, unit: str) -> dict[str, str]:
@@ -93,15 +96,17 @@ def _row_titles(setup: RunSetup, unit: str) -> dict[str, str]:
 def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
     value = {"cache": "%{y:,} tokens", "memory": f"%{{y:.4~r}} {unit}", "time": "%{y:.3~r} ms"}
     value["state"] = "%{y:,} slots"
+    steps = series["step"].to_numpy()
 
     def trace(row: str, column: str, name: str, colour: str, **style: Any) -> Spec | None:
         if row not in rows:
             return None
-        known, suffix = series[column].notna().to_numpy(), _suffix(rows.index(row))
+        values, suffix = series[column].to_numpy(), _suffix(rows.index(row))
+        known = ~np.isnan(values)
         return {
             "name": name,
-            "x": series["step"].to_numpy()[known].tolist(),
-            "y": series[column].to_numpy()[known].round(4).tolist(),
+            "x": steps[known].tolist(),
+            "y": values[known].round(4).tolist(),
             "yaxis": f"y{suffix}",
             "legend": f"legend{suffix}",
             "hovertemplate": value[row],
@@ -126,7 +131,7 @@ def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
         # So many markers merge into a band, which a line draws in a fraction of the time.
         prefill = {"line": {"color": look.PREFILL, "width": 1.5}}
     # Each kind has gaps, where Plotly would quote a distant step. An unseen trace speaks for both.
-    unseen = {"mode": "markers", "marker": {"maxdisplayed": 1, "opacity": 0}, "showlegend": False}
+    unseen = {"mode": "none", "showlegend": False}
     traces = [
         trace("cache", "kv_filled_tokens", "filled", look.FILLED, **area(look.FILLED, 0.35)),
         trace("cache", "kv_allocated_tokens", "allocated", look.ALLOCATED, **empty),
@@ -153,7 +158,7 @@ def _row_layout(suffix: str, domain: tuple[float, float], title: str) -> Spec:
             "domain": domain,
             "rangemode": "tozero",
             "fixedrange": True,
-            "automargin": False,
+            **UNMEASURED,
         },
         f"legend{suffix}": {
             **look.TEMPLATE["layout"]["legend"],

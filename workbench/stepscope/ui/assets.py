@@ -1,7 +1,6 @@
 """What the browser loads before the page can show: Streamlit's document, and Plotly."""
 
 from functools import partial
-from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,12 @@ from typing import Any
 from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
-from starlette.routing import BaseRoute, Mount, Route
+from starlette.routing import BaseRoute, Route
 from starlette.staticfiles import StaticFiles
 
+from stepscope.ui.plotly_script import PLOTLY_URL, plotly_script
 from stepscope.ui.read_ahead import read_ahead
 
-PLOTLY_URL = f"/assets/plotly/plotly.min.js?v={version('plotly')}"
 _STREAMLIT = Path(str(files("streamlit") / "static"))
 # Untold, Streamlit looks for its server under the page's path first, and asks it for these
 # settings before it connects.
@@ -46,7 +45,7 @@ class LargeFiles(StaticFiles):
 
 def asset_routes() -> list[BaseRoute]:
     return [
-        Mount("/assets/plotly", LargeFiles(directory=str(files("plotly") / "package_data"))),
+        Route(PLOTLY_URL, _send_plotly),
         Route("/run", partial(_send_run_page, _document(_RUN_SCRIPT))),
         *(Route(f"/{page}", partial(_send, _document(_LOAD_SCRIPT))) for page in _OTHER_PAGES),
     ]
@@ -57,6 +56,11 @@ def _document(widget_tag: str) -> str:
     widgets = [path.name for name in _RUN_PAGE_WIDGETS for path in folder.glob(f"{name}.*.js")]
     tags = _CONNECT_AT_ONCE + _STILL + "".join(map(widget_tag.format, widgets)) + _PLOTLY
     return (_STREAMLIT / "index.html").read_text("utf-8").replace("</head>", f"{tags}</head>")
+
+
+def _send_plotly(_: Request) -> Response:
+    headers = {"Cache-Control": "max-age=31536000, immutable", "Content-Encoding": "identity"}
+    return Response(plotly_script(), media_type="text/javascript", headers=headers)
 
 
 async def _send(html: str, _: Request) -> Response:

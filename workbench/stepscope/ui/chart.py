@@ -1,5 +1,6 @@
 """A Plotly chart that redraws in place: it never blanks, keeps its zoom and follows the theme."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import plotly.graph_objects as go
 import plotly.io as pio
 import streamlit as st
 
-from stepscope.ui.assets import PLOTLY_URL
+from stepscope.ui.plotly_script import PLOTLY_URL
 
 _STATIC = Path(__file__).with_name("static")
 _mount = st.components.v2.component(
@@ -36,6 +37,7 @@ def chart(
     zooms: bool = False,
     marks_step: bool = False,
     lazy: bool = False,
+    fed: bool = False,
 ) -> Click | None:
     """Draw `figure`, which must have a height. A new `key` or `layout.uirevision` resets the zoom.
 
@@ -43,17 +45,19 @@ def chart(
     With `zooms`, zooming reruns it too, so that it can draw what `zoomed_range` asks for.
     With `marks_step`, its x axis counts steps, and shows the one given to `mark_step`.
     With `lazy`, it is drawn only while it is in view.
+    With `fed`, it also draws what a feed sends for its `key`; see `refresh_again`.
     A heatmap's `text` may be `{"phrases": [...], "picks": rows of places in that list}`.
     """
     events = _mount(
         key=key,
         data={
-            "figure": pio.to_json(figure, validate=False),
+            "figure": figure_json(figure),
             "height": figure["layout"]["height"],
             "clicks": clicks,
             "zooms": zooms,
             "marks_step": marks_step,
             "lazy": lazy,
+            "fed_as": key if fed else None,
             "plotly_url": PLOTLY_URL,
         },
         on_click_change=lambda: None,
@@ -62,7 +66,11 @@ def chart(
     return Click(**events.click) if events.click else None
 
 
-def zoomed_range(key: str) -> tuple[float, float] | None:
-    """The part of the x axis that the user has zoomed in on; None while all of it shows."""
+def figure_json(figure: go.Figure | dict[str, Any]) -> str:
+    return str(pio.to_json(figure, validate=False))
+
+
+def zoomed_range(key: str) -> tuple[int, int] | None:
+    """The whole numbers around the part of the x axis that the user has zoomed in on, if any."""
     zoom = st.session_state.get(key, {}).get("zoom")
-    return (zoom[0], zoom[1]) if zoom else None
+    return (math.floor(zoom[0]), math.ceil(zoom[1])) if zoom else None

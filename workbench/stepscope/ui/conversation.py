@@ -4,58 +4,42 @@ import streamlit as st
 from sqlalchemy import func, select
 
 from stepscope.analysis.latency import request_latencies
-from stepscope.analysis.units import format_count
 from stepscope.config import RunConfig
 from stepscope.store import config_of, submit
+from stepscope.ui.exchange import choice_parts, exchange_parts
 from stepscope.ui.image_picker import show_images
 from stepscope.ui.links import open_page
+from stepscope.ui.parts import show_parts
 from stepscope.ui.run_metrics import current_summary
 from stepscope.ui.run_view import RunView
-from stepscope.ui.text import literal, show_error
 from stepscope_storage import schema
-from stepscope_storage.rows import FinishReason, RequestEnd, RequestRow
+from stepscope_storage.rows import RequestRow
 
 HEIGHT = 470
-LONGEST_SHOWN = 20_000
-MOST_IDS = 128
 LONGEST_EXCERPT = 120
-ENDINGS: dict[FinishReason, str] = {
-    "eos": "The model ended its answer",
-    "stop": "Reached a stop string",
-    "length": "Reached max\\_tokens",
-    "cancelled": "Cancelled",
-}
 
 
-def conversation(view: RunView) -> None:
+def conversation(view: RunView) -> int | None:
+    """Returns the request that the user chose; None stands for the newest."""
     # To count the requests of a long run, SQLite would read all their prompts.
     count = view.reader.request_count() if view.live else current_summary(view).requests
-    index = _choose_request(view, count) if count > 1 else 0
+    chosen = _choose_request(view, count) if count > 1 else None
     with st.container(border=True, height=HEIGHT, autoscroll=view.live, key="conversation"):
-        if not (requests := view.reader.requests(index, index + 1)):
-            st.caption(f"There is no request {index:,}{' yet' if view.live else ''}.")
-            return
-        request, answer = requests[0], view.reader.text(index)
-        end = view.reader.request_ends(index, index + 1).get(index)
-        if view.run.config.get("private"):
-            length = format_count(len(request.prompt_token_ids), "token")
-            st.caption(f"This record is private, and keeps no text. The prompt had {length}.")
-        else:
-            if view.config.image:
-                show_images(view.config.image)
-            _show_prompt(request)
-        if request.settings.get("clipped"):
-            st.caption(
-                f"Clipped to fit: {format_count(len(request.prompt_token_ids), 'token')} of "
-                f"prompt, and up to {request.settings['max_tokens']:,} of answer."
-            )
-        _show_answer(view, index, answer, end)
-    if count > 1 or view.run.config.get("served"):
-        return
+        if view.config.image and not view.run.config.get("private"):
+            show_images(view.config.image)
+        show_parts(view, exchange_parts(view, count, chosen))
+    if count == 1 and not view.run.config.get("served"):
+        _offer_follow_up(view)
+    return chosen
+
+
+def _offer_follow_up(view: RunView) -> None:
+    (request,) = view.reader.requests()
     if request.prompt is None or request.settings.get("prefill_only"):
         return
     if turn := st.chat_input("Ask a follow-up", disabled=view.live, key="follow-up"):
-        open_page("run", id=submit(follow_up(config_of(view.run), request, answer, turn)))
+        config = follow_up(config_of(view.run), request, view.reader.text(request.request), turn)
+        open_page("run", id=submit(config))
 
 
 def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) -> RunConfig:
@@ -81,9 +65,9 @@ def _request_key(view: RunView) -> str:
     return f"request-{view.run.id}"
 
 
-def _choose_request(view: RunView, count: int) -> int:
+def _choose_request(view: RunView, count: int) -> int | None:
     with st.container(horizontal=True, vertical_alignment="center"):
-        st.markdown("Request", width="content")
+        st.text("Request")
         index = st.number_input(
             "Request",
             min_value=0,
@@ -93,47 +77,8 @@ def _choose_request(view: RunView, count: int) -> int:
             label_visibility="collapsed",
             width=140,
         )
-        st.caption(f"0 to {count - 1:,}")
-    return count - 1 if index is None else int(index)
-
-
-def _show_prompt(request: RequestRow) -> None:
-    if request.messages:
-        for message in request.messages:
-            _show_turn(message["role"], message["content"])
-    else:
-        _show_turn("prompt", request.prompt or _token_ids(request.prompt_token_ids))
-
-
-def _show_answer(view: RunView, index: int, answer: str, end: RequestEnd | None) -> None:
-    if end and end.error:
-        show_error(end.error)
-        return
-    if end and end.prompt_logprobs is not None:
-        st.caption("The prompt was scored; `stepscope show --json` has its log-probabilities.")
-        return
-    if not view.run.config.get("private"):
-        # A model without a tokenizer makes tokens but no text.
-        text = answer or _token_ids([token.token_id for token in view.reader.tokens(index)])
-        role = "assistant (random weights)" if view.run.config["random_weights"] else "assistant"
-        _show_turn(role, text if end or not view.live else f"{text}▍")
-    if end and end.finish_reason in ENDINGS:
-        st.caption(
-            f"{ENDINGS[end.finish_reason]} after {format_count(end.output_tokens, 'token')}."
-        )
-
-
-def _show_turn(role: str, text: str) -> None:
-    if len(text) > LONGEST_SHOWN:
-        text = f"[{len(text) - LONGEST_SHOWN:,} characters before this] {text[-LONGEST_SHOWN:]}"
-    with st.container(gap="xxsmall"):
-        st.badge(literal(role), color="blue" if role.startswith("assistant") else "gray")
-        st.text(text)
-
-
-def _token_ids(ids: list[int]) -> str:
-    more = f" and {len(ids) - MOST_IDS:,} more" if len(ids) > MOST_IDS else ""
-    return f"Token ids: {' '.join(map(str, ids[:MOST_IDS]))}{more}" if ids else ""
+        show_parts(view, choice_parts(count), fit=True)
+    return None if index is None else int(index)
 
 
 def outputs_panel(view: RunView) -> None:

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from stepscope.analysis import figures
-from stepscope.analysis.block_figure import block_map_of_step
+from stepscope.analysis.block_figure import block_legend, block_map_of_step
 from stepscope.analysis.memory import (
     MemoryAccount,
     cache_usage,
@@ -15,7 +15,7 @@ from stepscope.analysis.naming import on_cpu
 from stepscope.analysis.state_slots import slot_owners, slots_figure
 from stepscope.analysis.units import format_bytes, format_count, format_ms, format_share
 from stepscope.ui.chart import chart
-from stepscope.ui.readouts import Readout, readout_row, readout_table
+from stepscope.ui.readouts import Readout, legend, note, readout_row, readout_table
 from stepscope.ui.run_view import RunView
 from stepscope.ui.scrubber import scrubber
 from stepscope_storage.rows import RunSetup, StepRow
@@ -34,10 +34,11 @@ PARTS = {
 }
 POOL_PARTS = ("Filled KV", "Allocated, empty", "Cached", "Free in the pool")
 STATE_PARTS = ("State, held", "State, free")
+GROUPED_AT_FIRST = False
 
 
 def memory_panel(view: RunView) -> None:
-    row = scrubber(view, "memory", "Fullest step", lambda: view.read(fullest_step))
+    row = scrubber(view, "memory", "Fullest step", lambda: _landmark(view))
     setup = view.setup
     gauges = _cache_gauges(setup, row) if setup.kv_bytes_per_token else []
     gauges += _state_gauges(setup, row) if setup.state_bytes_per_slot else []
@@ -55,24 +56,38 @@ def memory_panel(view: RunView) -> None:
     _account(view, row)
 
 
+def first_map(view: RunView) -> figures.Spec:
+    """The map that an ended run opens with."""
+    return _map(view, _landmark(view))
+
+
+def _landmark(view: RunView) -> int:
+    return view.read(fullest_step)
+
+
+def _map(view: RunView, step: int, grouped: bool = GROUPED_AT_FIRST) -> figures.Spec:
+    return view.read(block_map_of_step, step, grouped)
+
+
 def _blocks(view: RunView, row: StepRow) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         st.subheader(f"Blocks at step {row.step:,}", anchor=False)
         grouped = st.toggle(
             "Group by request",
+            GROUPED_AT_FIRST,
             key="group-blocks",
             persist_state="session",
             help="Off, the blocks are in the order in which they lie in memory.",
         )
-    st.caption(_about_the_map(view, row))
-    chart(view.read(block_map_of_step, row.step, grouped), key=f"block-map-{view.run.id}")
+    st.html(note(_about_the_map(view, row)) + legend(block_legend(view.setup.blocks)))
+    chart(_map(view, row.step, grouped), key=f"block-map-{view.run.id}", lazy=view.live)
 
 
 def _state_slots(view: RunView, row: StepRow) -> None:
     st.subheader(f"State slots at step {row.step:,}", anchor=False)
     st.caption(_about_the_slots(view.setup, row))
     owners = slot_owners(view.reader, view.setup, row.step)
-    chart(slots_figure(owners), key=f"state-slots-{view.run.id}")
+    chart(slots_figure(owners), key=f"state-slots-{view.run.id}", lazy=view.live)
 
 
 def _account(view: RunView, row: StepRow) -> None:
@@ -87,7 +102,7 @@ def _account(view: RunView, row: StepRow) -> None:
     free = f"{format_bytes(row.memory_free_bytes)} more was free"
     if view.setup.rank_devices:
         measured, free = f"{measured}, summed over the ranks", f"{free} on the fullest"
-    st.caption(f"Memory is {measured}; {free}.")
+    st.html(note(f"Memory is {measured}; {free}."))
     if account.everything_else < 0:
         st.caption(
             "The last part is negative because the system gives a process its pages only when "

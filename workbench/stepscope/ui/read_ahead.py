@@ -2,11 +2,10 @@
 
 from contextlib import suppress
 
-from stepscope.analysis.block_figure import block_map_of_step
-from stepscope.analysis.memory import fullest_step
-from stepscope.analysis.step_figure import step_figure
 from stepscope.store import open_store
+from stepscope.ui.memory_panel import first_map
 from stepscope.ui.run_view import view_of
+from stepscope.ui.step_charts import steps_within
 from stepscope_storage.errors import StoreError
 
 
@@ -15,6 +14,6 @@ def read_ahead(run_id: str) -> None:
     with suppress(StoreError):
         run = open_store().run(run_id)
         if run.ended and (view := view_of(run)):
-            view.read(step_figure, 0, view.steps)
+            steps_within(view)
             if view.setup.kv_bytes_per_token:
-                view.read(block_map_of_step, view.read(fullest_step), False)
+                first_map(view)

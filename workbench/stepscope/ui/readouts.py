@@ -1,6 +1,6 @@
 """Figures as plain HTML. Streamlit parses each label and cell as Markdown, on every refresh."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
@@ -15,7 +15,11 @@ class Readout(NamedTuple):
 
 
 def readout_row(readouts: Iterable[Readout], key: str | None = None) -> None:
-    st.container(key=key).html(f'<div class="readouts">{"".join(map(_readout, readouts))}</div>')
+    (st.container(key=key) if key else st).html(readouts_html(readouts))
+
+
+def readouts_html(readouts: Iterable[Readout]) -> str:
+    return f'<div class="readouts">{"".join(map(_readout, readouts))}</div>'
 
 
 def _readout(readout: Readout) -> str:
@@ -35,6 +39,20 @@ def fact_table(title: str, facts: Iterable[tuple[str, str]]) -> None:
     head = f'<tr><th colspan="2">{escape(title)}</th></tr>'
     body = "".join(_row("td", fact) for fact in facts)
     st.html(f'<table class="readout-table facts">{head}{body}</table>')
+
+
+def note(text: str, *, alarming: bool = False) -> str:
+    """Looks like a caption."""
+    return f'<p class="note{" alarming" * alarming}">{escape(text)}</p>'
+
+
+def legend(colours: Mapping[str, str]) -> str:
+    """Plotly's own takes it longer than many a chart."""
+    entries = (
+        f'<span><i style="background: {colour}"></i>{escape(meaning)}</span>'
+        for meaning, colour in colours.items()
+    )
+    return f'<div class="colour-key">{"".join(entries)}</div>'
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:

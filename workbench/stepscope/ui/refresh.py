@@ -17,8 +17,12 @@ _mount = st.components.v2.component(
 )
 
 
-def refresh_again(period_s: float, key: str) -> None:
-    """Call it last in a fragment, to have the fragment run once more."""
+def refresh_again(period_s: float, key: str, feed_url: str | None = None) -> None:
+    """Call it last in a fragment, to have the fragment run once more.
+
+    With a feed, the browser asks that instead, and puts its parts and figures in place. The
+    fragment runs again only when the feed has no more, or has a part that the page lacks.
+    """
     # The browser hears of a run only if the data has changed.
-    data = {"period_ms": 1000 * period_s, "sent_at": time.monotonic()}
+    data = {"period_ms": 1000 * period_s, "feed_url": feed_url, "sent_at": time.monotonic()}
     _mount(key=f"refresh-{key}", data=data, on_due_change=lambda: None)

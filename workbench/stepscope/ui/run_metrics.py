@@ -13,8 +13,8 @@ from stepscope.analysis.units import (
     format_number,
     format_share,
 )
-from stepscope.ui.parts import Parts, note
-from stepscope.ui.readouts import Readout, readouts_html
+from stepscope.ui.parts import Parts
+from stepscope.ui.readouts import Readout, note, readouts_html
 from stepscope.ui.run_view import RunView
 from stepscope_storage.rows import RunSetup
 

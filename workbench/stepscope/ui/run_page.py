@@ -6,21 +6,24 @@ import streamlit as st
 
 from stepscope.analysis.speculation import speculates
 from stepscope.store import open_store
+from stepscope.ui.chart import zoomed_range
 from stepscope.ui.conversation import conversation, outputs_panel
 from stepscope.ui.experts_panel import experts_panel
+from stepscope.ui.feed import Watch
 from stepscope.ui.history.actions import run_actions
 from stepscope.ui.latency_panel import latency_panel
 from stepscope.ui.links import page_link, selected_step
 from stepscope.ui.memory_panel import memory_panel
+from stepscope.ui.parts import show_parts
 from stepscope.ui.ranks_panel import ranks_panel
 from stepscope.ui.refresh import refresh_again
 from stepscope.ui.replay import replay_button
 from stepscope.ui.run_facts import run_facts
-from stepscope.ui.run_metrics import run_metrics
+from stepscope.ui.run_metrics import metrics_parts
 from stepscope.ui.run_status import run_heading, run_outcome, run_path_note, run_progress
 from stepscope.ui.run_view import RunView, view_of
 from stepscope.ui.speculation_panel import speculation_panel
-from stepscope.ui.step_charts import step_charts
+from stepscope.ui.step_charts import charts_key, step_charts
 from stepscope.ui.step_mark import mark_step
 from stepscope.ui.step_panel import step_panel
 from stepscope.ui.text import input_errors_shown, show_error
@@ -91,15 +94,21 @@ def _overview(before: RunInfo, started: bool) -> None:
             run_outcome(run)
         elif view is None:
             run_progress(run)
-        if view:
-            run_metrics(view)
-            text_column, chart_column = st.columns([1, 2], gap="medium")
-            with text_column:
-                conversation(view)
-            with chart_column:
-                step_charts(view)
-        if not run.ended:
             refresh_again(OVERVIEW_REFRESH_S, key="overview")
+        if view:
+            _text_and_charts(view)
+
+
+def _text_and_charts(view: RunView) -> None:
+    show_parts(view, metrics_parts(view))
+    text_column, chart_column = st.columns([1, 2], gap="medium")
+    with text_column:
+        request = conversation(view)
+    with chart_column:
+        step_charts(view)
+    if view.live:
+        watch = Watch(id=view.run.id, request=request, zoom=zoomed_range(charts_key(view)))
+        refresh_again(OVERVIEW_REFRESH_S, key="overview", feed_url=watch.url)
 
 
 def _tab_names(view: RunView) -> list[str]:

@@ -1,9 +1,10 @@
 """What each part of the run page is given."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar, TypeVarTuple, cast
+from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
 from stepscope.config import RunConfig
 from stepscope.store import known_config, open_store
@@ -39,6 +40,12 @@ class RunView:
     @cached_property
     def config(self) -> RunConfig:
         return known_config(self.run)
+
+    @contextmanager
+    def connected(self) -> Iterator[Self]:
+        """For many small reads of a live run, as `RunReader.connected`."""
+        with self.reader.connected() as reader:
+            yield replace(self, reader=reader)
 
     def read(
         self, query: Callable[[RunReader, *Arguments], Result], *arguments: *Arguments

@@ -15,6 +15,7 @@ from stepscope.access import DEFAULT_HOST, Access, Guard
 from stepscope.background import repeating
 from stepscope.store import open_store
 from stepscope.ui.assets import asset_routes
+from stepscope.ui.feed import feed_route
 from stepscope.ui.guard import WithContentPolicy
 from stepscope.ui.options import apply_options
 from stepscope.ui.traces.perfetto import perfetto_routes
@@ -26,7 +27,7 @@ TIDY_EVERY_S = 600
 
 
 def routes() -> list[BaseRoute]:
-    return [*asset_routes(), perfetto_routes()]
+    return [*asset_routes(), feed_route(), perfetto_routes()]
 
 
 @asynccontextmanager

@@ -1,9 +1,8 @@
 """The run's charts on their step axis. Zooming fetches detail, and a click chooses a step."""
 
-import math
-
 import streamlit as st
 
+from stepscope.analysis.figures import Spec
 from stepscope.analysis.step_figure import step_figure
 from stepscope.ui.chart import chart, zoomed_range
 from stepscope.ui.run_view import RunView
@@ -19,14 +18,20 @@ EXPLANATION = """\
 
 
 def step_charts(view: RunView) -> None:
-    key = f"steps-{view.run.id}"
-    left, right = zoomed_range(key) or (0, view.steps)
-    figure = view.read(step_figure, math.floor(left), min(math.ceil(right) + 1, view.steps))
-    if click := chart(figure.spec, key=key, clicks=True, zooms=True, marks_step=True):
+    key = charts_key(view)
+    figure = steps_within(view, zoomed_range(key))
+    if click := chart(figure, key=key, clicks=True, zooms=True, marks_step=True, fed=view.live):
         show_step(int(click.x))
         st.session_state["tab"] = "Step"
         st.rerun()
     hint = "Click a step to inspect it. Drag to zoom; double-click to see all."
-    if figure.bucket_steps > 1:
-        hint += f" Showing the lowest and highest of every {figure.bucket_steps:,} steps."
     st.caption(hint, help=EXPLANATION)
+
+
+def charts_key(view: RunView) -> str:
+    return f"steps-{view.run.id}"
+
+
+def steps_within(view: RunView, zoom: tuple[int, int] | None = None) -> Spec:
+    first, last = zoom or (0, view.steps)
+    return view.read(step_figure, first, min(last + 1, view.steps))

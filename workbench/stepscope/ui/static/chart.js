@@ -57,20 +57,29 @@ class Chart {
     window.addEventListener("pointerup", () => this.release(), options);
     window.addEventListener("pointercancel", () => this.release(), options);
     window.addEventListener("stepmarked", () => this.markStep(), options);
+    window.addEventListener("figuresfed", ({ detail }) => this.takeFrom(detail), options);
     this.scrolling = new IntersectionObserver((changes) => {
       this.inView = changes.at(-1).isIntersecting;
-      if (this.inView && this.component.data.lazy) this.update(this.component);
+      if (this.inView && this.component.data.lazy) this.schedule();
     });
     this.scrolling.observe(element);
     // Not Plotly's own resize, which draws a moment later, whatever the pointer does by then.
-    this.resizing = new ResizeObserver(() => this.update(this.component));
+    this.resizing = new ResizeObserver(() => this.schedule());
     this.resizing.observe(element);
   }
 
   update(component) {
+    // A change of theme comes with the old figure, which a feed may have replaced since.
+    const { figure, height } = component.data;
+    if (figure !== this.component?.data.figure || !component.data.fed_as) this.figure = figure;
     this.component = component;
-    this.element.style.height = `${component.data.height}px`;
-    loadPlotly(component.data.plotly_url).then(() => this.schedule());
+    this.element.style.height = `${height}px`;
+    this.schedule();
+  }
+
+  takeFrom(figures) {
+    this.figure = figures[this.component.data.fed_as] ?? this.figure;
+    this.schedule();
   }
 
   // A redraw under the pointer would abort the drag or click that Plotly is about to report.
@@ -78,19 +87,20 @@ class Chart {
     if (!this.held) return;
     setTimeout(() => {
       this.held = false;
-      this.update(this.component);
+      this.schedule();
     });
   }
 
   // One draw a frame, of the newest figure: a slow browser skips figures and never falls behind,
   // and a hidden tab draws none.
-  schedule() {
+  async schedule() {
+    await loadPlotly(this.component.data.plotly_url);
     cancelAnimationFrame(this.frame);
     this.frame = requestAnimationFrame(() => this.draw());
   }
 
   draw() {
-    const { figure, lazy } = this.component.data;
+    const [figure, lazy] = [this.figure, this.component.data.lazy];
     if (this.held || this.listeners.signal.aborted || (lazy && !this.inView)) return;
     const [width, theme] = [this.element.offsetWidth, themeOf(this.element)];
     const wanted = width + theme.color + figure;

@@ -1,4 +1,4 @@
-// Asks for the next refresh only once the last has been drawn.
+// Asks for the next refresh, of a fragment or from its feed, only once the last has been drawn.
 
 const ASK_AGAIN_MS = 5000; // in case a request was lost with the connection
 const LONGEST_REST_MS = 2000;
@@ -22,35 +22,82 @@ for (const kind of ["pointerdown", "pointermove", "pointerup", "pointercancel"])
   addEventListener(kind, ({ buttons }) => (pressed = buttons > 0), true);
 }
 
-export default function ({ data, parentElement, setTriggerValue }) {
-  const state = (parentElement.querySelector(".refresh").state ??= {});
+let shownAt = 0;
+addEventListener("visibilitychange", () => (shownAt = performance.now()));
 
-  function stop() {
-    clearTimeout(state.timer);
-    cancelAnimationFrame(state.frame);
+// False if the page has no place for one of the parts.
+function putInPlace({ run, parts, figures }) {
+  const placeOf = (name) => document.querySelector(`[data-run="${run}"][data-part="${name}"]`);
+  if (!Object.keys(parts).every(placeOf)) return false;
+  for (const [name, html] of Object.entries(parts)) {
+    const place = placeOf(name);
+    if (place.html !== html) place.innerHTML = place.html = html;
+  }
+  dispatchEvent(new CustomEvent("figuresfed", { detail: figures }));
+  return true;
+}
+
+class Refresher {
+  start(component) {
+    this.stop();
+    this.component = component;
+    this.fetching = new AbortController();
+    this.restAfterDrawing();
+  }
+
+  stop() {
+    clearTimeout(this.timer);
+    cancelAnimationFrame(this.frame);
+    this.fetching?.abort();
   }
 
   // A hidden tab gets no frames, and so costs nothing.
-  function afterNextFrame(action) {
-    state.frame = requestAnimationFrame(() => (state.timer = setTimeout(action)));
+  afterNextFrame(action) {
+    this.frame = requestAnimationFrame(() => (this.timer = setTimeout(action)));
   }
 
-  function ask() {
+  // A refresh that was held up is made good by the next, but the machine always gets some rest.
+  restAfterDrawing() {
+    const { period_ms, feed_url } = this.component.data;
+    this.afterNextFrame(() => {
+      const now = performance.now();
+      const took = now - Math.max(this.askedAt ?? now, shownAt);
+      const leastRest = Math.min(took / (feed_url ? 4 : 2), LONGEST_REST_MS);
+      const onTime = (this.due ?? now) + period_ms;
+      this.due = Math.min(Math.max(onTime, now - period_ms), now + period_ms);
+      this.askedAt = null;
+      const ask = () => (feed_url ? this.askFeed() : this.askScript());
+      this.timer = setTimeout(ask, Math.max(this.due - now, leastRest));
+    });
+  }
+
+  async askFeed() {
+    const { signal } = this.fetching;
+    this.askedAt = performance.now();
+    // Whatever keeps the feed from answering, the script will show it.
+    const news = await fetch(this.component.data.feed_url, { signal })
+      .then((response) => response.json())
+      .catch(() => null);
+    if (signal.aborted) return;
+    if (news && putInPlace(news)) this.restAfterDrawing();
+    else this.askScript();
+  }
+
+  askScript() {
     if (pressed || unsent) {
-      state.timer = setTimeout(ask, BERTH_MS);
+      this.timer = setTimeout(() => this.askScript(), BERTH_MS);
       return;
     }
     keepClear();
-    state.askedAt = performance.now();
-    setTriggerValue("due", state.askedAt);
-    state.timer = setTimeout(() => afterNextFrame(ask), ASK_AGAIN_MS);
+    this.askedAt = performance.now();
+    this.component.setTriggerValue("due", this.askedAt);
+    this.timer = setTimeout(() => this.afterNextFrame(() => this.askScript()), ASK_AGAIN_MS);
   }
+}
 
-  stop();
-  afterNextFrame(() => {
-    const took = state.askedAt ? performance.now() - state.askedAt : 0;
-    const rest = Math.max(data.period_ms - took, Math.min(took / 2, LONGEST_REST_MS));
-    state.timer = setTimeout(ask, rest);
-  });
-  return stop;
+export default function (component) {
+  const element = component.parentElement.querySelector(".refresh");
+  const refresher = (element.refresher ??= new Refresher());
+  refresher.start(component);
+  return () => refresher.stop();
 }
