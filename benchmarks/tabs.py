@@ -1,31 +1,45 @@
 """How much five tabs that watch a run slow it down. Linux only, on an otherwise idle machine.
 
-python benchmarks/tabs.py [SETTING=VALUE ...]
+    python benchmarks/tabs.py [SETTING=VALUE ...]
 
-The worker keeps half of the cores to itself; the page and Chromium share the others.
+The worker keeps half of the cores to itself; the page and Chromium share the others. A machine's
+speed wanders, so each round gives a second to each of four loads, in a random order, while the
+others are suspended:
+
+- nothing;
+- the tabs, which refresh only as fast as their cores can draw;
+- the tabs' requests for text and charts at the full pace, with no browser to draw them;
+- an empty loop, which touches nothing of the run's. If it slows the run too, the cores are not
+  free: they share a physical core, a cache or a quota.
 """
 
 import json
 import os
+import random
 import shutil
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import median
 
+import numpy as np
 import psutil
 from playwright.sync_api import sync_playwright
+from scipy.stats import ttest_rel
 
 from stepscope import RunConfig
 from stepscope.store import open_store, submit
+from stepscope.ui.feed import Watch
+from stepscope.ui.run_page import OVERVIEW_REFRESH_S
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from browser import serving
 from waiting import eventually
 
-TABS, ROUNDS, SETTLE_S, WATCHED_S = 5, 3, 3, 8
+TABS, ROUNDS, CONFIDENCE = 5, 40, 0.95
+# A spell is timed once the server has finished with the last, and the recorder has caught up.
+SETTLE_S, TIMED_S = 0.3, 0.7
 # Steps of a millisecond or two, like a GPU's, give the recorder and the page the most to do.
 SMALL_MODEL = {
     "model_type": "llama",
@@ -37,36 +51,126 @@ SMALL_MODEL = {
     "max_position_embeddings": 2048,
 }
 STEADY = {"workload": "synthetic:requests=5000,input=16,output=256", "concurrency": 1}
-ROUND = "A step takes {:.3f} ms ({:.3f} of CPU) alone, and {:.3f} ms ({:.3f}) when watched"
+CHART = "[class*=st-key-steps] .live-chart"
+REQUESTS = f"""
+import sys, time, urllib.request
+while True:
+    due = time.monotonic() + {OVERVIEW_REFRESH_S}
+    assert urllib.request.urlopen(sys.argv[1]).read()
+    time.sleep(max(due - time.monotonic(), 0))
+"""
 
 
-def pin(pid, cores):
-    for thread in psutil.Process(pid).threads():
-        os.sched_setaffinity(thread.id, cores)
+def pin(processes, cores):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, cores)
 
 
-def step_times_ms(reader):
-    """Over the next seconds: the mean step on the clock, and in the loop's own CPU time."""
+def share_out_cores():
+    cores = sorted(os.sched_getaffinity(0))
+    ours, workers = cores[: len(cores) // 2], cores[len(cores) // 2 :]
+    pin([psutil.Process(), *psutil.Process().children(recursive=True)], ours)
+    pin([psutil.Process(worker.pid) for worker in open_store().workers.alive()], workers)
+    return ours
+
+
+def start_run(folder, settings):
+    Path(folder, "config.json").write_text(json.dumps(SMALL_MODEL))
+    usual = {"model": folder, "random_weights": True, **STEADY}
+    store, run_id = open_store(), submit(RunConfig.parse(usual | settings))
+    eventually(lambda: store.reader(run_id).step_count() or store.run(run_id).ended)
+    assert not store.run(run_id).ended, store.run(run_id).error
+    return run_id
+
+
+def open_charts(window, address):
+    """Each counts its redraws."""
+    window.set_default_timeout(0)
+    tabs = [window.new_page() for _ in range(TABS)]
+    for tab in tabs:
+        tab.goto(address, wait_until="commit")
+    charts = [tab.locator(CHART) for tab in tabs]
+    for chart in charts:
+        chart.locator(".trace").first.wait_for(state="attached")
+    for chart in charts:
+        chart.evaluate("c => { c.draws = 0; c.on('plotly_react', () => c.draws++) }")
+    return charts
+
+
+def processes_of(chromium):
+    listed = chromium.new_browser_cdp_session().send("SystemInfo.getProcessInfo")["processInfo"]
+    return [psutil.Process(each["id"]) for each in listed]
+
+
+@contextmanager
+def running(count, *program):
+    copies = [psutil.Popen([sys.executable, "-c", *program]) for _ in range(count)]
+    try:
+        yield copies
+        assert all(copy.poll() is None for copy in copies), "A load ended early."
+    finally:
+        for copy in copies:
+            copy.kill()
+            copy.wait()
+
+
+@contextmanager
+def switched(processes, before, after):
+    def switch(how):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                how(process)
+
+    switch(before)
+    try:
+        yield
+    finally:
+        switch(after)
+
+
+def step_ms(reader):
+    """Over the next spell, on the clock, with whatever lies between the steps."""
     time.sleep(SETTLE_S)
-    first = reader.step_count()
-    time.sleep(WATCHED_S)
-    steps = reader.steps(first, columns=["step_ms", "host_cpu_ms"])
-    return steps["step_ms"].mean(), steps["host_cpu_ms"].mean()
+    first = reader.last_step()
+    time.sleep(TIMED_S)
+    last = eventually(lambda: (row := reader.last_step()).step > first.step and row)
+    return 1000 * (last.time_s - first.time_s) / (last.step - first.step)
 
 
-def watched_step_times_ms(window, address, reader):
-    with ExitStack() as tabs:
-        for _ in range(TABS):
-            tab = tabs.enter_context(window.new_page())
-            tab.goto(address, timeout=0)
-            tab.locator(".live-chart .trace").first.wait_for(state="attached", timeout=0)
-        return step_times_ms(reader)
+def alternate(reader, loads):
+    """For each load, which is a list of processes, the step time in each round."""
+    suspend, resume = psutil.Process.suspend, psutil.Process.resume
+    order, times = random.Random(0), {name: [] for name in loads}
+    with switched([each for load in loads.values() for each in load], suspend, resume):
+        for _ in range(ROUNDS):
+            for name in order.sample(list(loads), len(loads)):
+                with switched(loads[name], resume, suspend):
+                    times[name].append(step_ms(reader))
+    return times
+
+
+def slowdown(times, baseline):
+    """The geometric mean of the rounds' ratios, with Student's interval."""
+    logs = np.log(times), np.log(baseline)
+    low, high = np.expm1(ttest_rel(*logs).confidence_interval(CONFIDENCE))
+    mean = np.expm1(np.mean(np.subtract(*logs)))
+    return f"{mean:+.1%} ({CONFIDENCE:.0%} interval {low:+.1%} to {high:+.1%})"
+
+
+def report(times, draws):
+    alone, loop = times["nothing"], times["loop"]
+    print(f"A step alone: {np.median(alone):.2f} ms ({min(alone):.2f} to {max(alone):.2f})")
+    rates = ", ".join(f"{count / ROUNDS / (SETTLE_S + TIMED_S):.1f}" for count in draws)
+    print(f"Redraws a second in each tab: {rates}")
+    print(f"An empty loop against nothing: {slowdown(loop, alone)}")
+    for load in "tabs", "requests":
+        print(f"The {load} against nothing: {slowdown(times[load], alone)}")
+        print(f"The {load} against the empty loop: {slowdown(times[load], loop)}")
 
 
 def main(settings):
-    cores = sorted(os.sched_getaffinity(0))
-    ours, workers = cores[: len(cores) // 2], cores[len(cores) // 2 :]
-    os.sched_setaffinity(0, ours)
     with (
         tempfile.TemporaryDirectory() as folder,
         serving(Path(folder)) as server,
@@ -75,22 +179,16 @@ def main(settings):
         chromium.new_context() as window,
     ):
         os.environ["STEPSCOPE_HOME"] = str(server.home)
-        Path(folder, "config.json").write_text(json.dumps(SMALL_MODEL))
-        usual = {"model": folder, "random_weights": True, **STEADY}
-        run_id = submit(RunConfig.parse(usual | settings))
-        store, address = open_store(), f"{server.url}/run?id={run_id}"
-        reader = store.reader(run_id)
-        eventually(lambda: reader.step_count() or store.run(run_id).ended)
-        assert not store.run(run_id).ended, store.run(run_id).error
-        for worker in store.workers.alive():
-            pin(worker.pid, workers)
-        costs = []
-        for _ in range(ROUNDS):
-            alone, watched = step_times_ms(reader), watched_step_times_ms(window, address, reader)
-            print(ROUND.format(*alone, *watched), flush=True)
-            costs.append([after / before - 1 for before, after in zip(alone, watched, strict=True)])
-    clock, cpu = map(median, zip(*costs, strict=True))
-    print(f"{TABS} tabs: {clock:+.1%} on the clock, {cpu:+.1%} in CPU time (median of {ROUNDS})")
+        run_id = start_run(folder, settings)
+        charts = open_charts(window, f"{server.url}/run?id={run_id}")
+        ours, browser = share_out_cores(), processes_of(chromium)
+        with (
+            running(len(ours), "while True: pass") as loops,
+            running(TABS, REQUESTS, server.url + Watch(id=run_id).url) as requests,
+        ):
+            loads = {"nothing": [], "tabs": browser, "requests": requests, "loop": loops}
+            times = alternate(open_store().reader(run_id), loads)
+        report(times, [chart.evaluate("chart => chart.draws") for chart in charts])
 
 
 if __name__ == "__main__":
