@@ -151,6 +151,11 @@ def test_again_names_the_files_that_no_record_holds(setting, tmp_path, capsys):
     assert len(open_store().runs()) == 1
 
 
+def test_a_long_prompt_does_not_hide_the_settings_that_show_lists(capsys):
+    assert main(["show", record_run(prompts=["Why? " * 100, "b", "c"], max_batch=7)]) == 0
+    assert "--max-batch 7" in capsys.readouterr().out
+
+
 def test_the_page_predicts_the_memory_of_a_repeat_with_changes():
     shape = {"model": "llama-3.2-1b", "random_weights": True, "dtype": "bfloat16"}
     script = "from stepscope.ui.history.actions import again_page; again_page()"

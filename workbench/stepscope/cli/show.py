@@ -1,6 +1,7 @@
 """`stepscope show`, and a run's report as text."""
 
 import argparse
+import shlex
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -75,12 +76,19 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Name", run.name),
         ("Tags", ", ".join(run.tags)),
         ("Notes", run.notes),
-        ("Command", one_line(command_line(run.config), COMMAND_WIDTH)),
+        ("Command", _brief(command_line(run.config))),
         ("Model", model_label(dict(run.config), in_full=True)),
         ("Device", f"{setup.device}, {setup.dtype}{attention}" if setup else None),
         ("Path", path_note(setup) if setup else None),
         ("Hardware", run.environment.get("device_name")),
     ]
+
+
+def _brief(command: str) -> str:
+    """Long values are cut first, so that the settings after them still show."""
+    if len(command) > COMMAND_WIDTH:
+        command = shlex.join(one_line(word, PROMPT_WIDTH) for word in shlex.split(command))
+    return one_line(command, COMMAND_WIDTH)
 
 
 def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
