@@ -71,8 +71,8 @@ def _draw(blocks: BlockMap, grouped: bool) -> Spec:
     columns = _columns(blocks)
     rows = math.ceil(blocks.blocks / columns)
     layout = base_layout(
-        height=min(max(rows * 30, 72), 400) + 12,
-        margin={"l": 0, "r": 0, "t": 4, "autoexpand": False},
+        height=min(max(rows * 30, 72), 400) + 36,
+        margin={"l": 0, "r": 0, "t": 28, "autoexpand": False},
         barmode="overlay",
         hovermode="closest",
         showlegend=False,
