@@ -217,6 +217,11 @@ class RunReader:
     def request_count(self) -> int:
         return self._count(schema.requests)
 
+    def last_request(self) -> int:
+        """The highest number so far, or 0. Requests need not arrive in the order of the input."""
+        rows = self._rows(select(func.max(schema.requests.c.request)))
+        return int(rows[0][0] or 0) if rows else 0
+
     def ended_request_count(self) -> int:
         return self._count(schema.request_ends)
 
@@ -255,6 +260,11 @@ class RunReader:
         """A log-probability or gap that was not a number reads as NaN."""
         token = schema.tokens.c
         return self._tokens(token.request == int(request), token.position >= int(first_position))
+
+    def token_ids(self, request: int) -> list[int]:
+        token = schema.tokens.c
+        query = select(token.token_id).where(token.request == int(request))
+        return [token_id for (token_id,) in self._rows(query.order_by(token.position))]
 
     def tokens_by_request(self) -> dict[int, list[TokenRow]]:
         groups = groupby(self._tokens(), lambda token: token.request)

@@ -100,8 +100,7 @@ class Simulation:
         assert plan.occupancy.kv_active_tokens == len(active) * size
 
         self._events += [(plan.step, *event) for event in groups(plan.block_events, 4)]
-        if plan.request_events or plan.step % 5 == 0:  # each replay covers all steps before it
-            self._check_replay(plan, holders, cached)
+        self._check_replay(plan, holders, cached)
 
     def _check_replay(self, plan, holders, cached):
         running, blocks, size = self.scheduler.running, self.cache.blocks, self.cache.block_size

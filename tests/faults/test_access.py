@@ -38,6 +38,7 @@ def test_beyond_loopback_the_page_its_files_and_its_socket_need_the_token(chromi
             return {page.request.get(path).status for path in paths}
 
         assert page.goto("/").status == 401
+        assert page.request.get("/feed").status == 401
         assert "needs the token" in page.content()
         assert (statuses(), page.evaluate(OPENS_A_SOCKET)) == ({401}, False)
 

@@ -17,8 +17,8 @@ from engine_runs import (
 from stepscope.engine.devices import Device
 from stepscope.errors import InputError
 from stepscope.sizing import FIXED_WORKSPACE_BYTES
-from stepscope.workloads import images
-from stepscope.workloads.images import open_image
+from stepscope.workloads import image_files
+from stepscope.workloads.image_files import open_image
 from tiny_vision import FAMILIES, IMAGE, save_picture, save_vision_model, seen_logits
 
 PROMPTS = ["What is this?", "Hm", "Tell them apart."]
@@ -147,7 +147,7 @@ def test_what_is_no_image_or_too_large_is_refused(tmp_path, monkeypatch):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             open_image(str(tmp_path / name))
-    monkeypatch.setattr(images, "MOST_BYTES", 4)
+    monkeypatch.setattr(image_files, "MOST_BYTES", 4)
     with pytest.raises(InputError, match="too large"):
         open_image(str(tmp_path / "text.png"))
 
@@ -163,3 +163,21 @@ def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path):
     assert open_image(str(tmp_path / "phone.jpg")).size == (2, 4)
     assert open_image(str(tmp_path / "clear.png")).getpixel((0, 0)) == (255, 255, 255)
     assert open_image(str(tmp_path / "deep.png")).getpixel((0, 0)) == (100, 100, 100)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "gif", "bmp", "tiff"])
+def test_spoiled_bytes_give_a_picture_or_a_message(tmp_path, suffix):
+    exif, path, random = Image.Exif(), tmp_path / f"photo.{suffix}", np.random.default_rng(0)
+    exif.update({0x0112: 6, 0x010F: "A maker", 0x011A: 72.0})
+    Image.linear_gradient("L").resize((16, 8)).save(path, exif=exif)
+    whole, refusals = np.fromfile(path, np.uint8), []
+    for _ in range(100):
+        spoiled = whole.copy()
+        spoiled[random.integers(min(len(whole), 160), size=2)] = random.integers(256, size=2)
+        spoiled.tofile(path)
+        try:
+            assert open_image(str(path)).mode == "RGB"
+        except InputError as error:
+            refusals.append(str(error))
+    assert refusals and all(path.name in refusal for refusal in refusals)

@@ -163,7 +163,9 @@ def test_a_chat_goes_on_until_eos_or_the_limit(api):
         ("stop", ["x"] * 17),
         ("top_logprobs", 2),
         ("stream_options", {"include_everything": True}),
+        ("stream_options", {"include_obfuscation": True}),
         ("messages", []),
+        ("messages", [{"role": "user", "content": "Hi", "name": "first"}]),
         ("messages", [{"role": "wizard", "content": "Hi"}]),
         ("messages", [{"role": "assistant", "content": "Hi", "tool_calls": [{"id": "1"}]}]),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
@@ -177,6 +179,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(api, name, value):
 
 def test_values_that_ask_for_nothing_are_accepted(api):
     neutral = {"frequency_penalty": 0.0, "tools": [], "stop": None, "user": "a", "top_k": -1}
+    neutral["function_call"] = "none"
+    neutral["stream_options"] = {"include_usage": None, "include_obfuscation": False}
     assert api.chat(max_tokens=1, extra_body=neutral).usage.completion_tokens == 1
 
 

@@ -205,6 +205,12 @@ def test_the_memory_curve_is_short_and_keeps_its_peak(summary):
             Kind.OTHER,
         ),
         ("void vllm::reshape_and_cache_flash<int>(int)", "reshape_and_cache_flash", Kind.CACHE),
+        ("nvjet_sm90_tst_64x8_64x16_4x1_v_bz_TNT", "cuBLAS matmul, 64x8 tiles", Kind.MATRIX),
+        (
+            "nvjet_sm90_tst_64x8_64x16_4x1_v_bz_splitK_TNT",
+            "cuBLAS matmul, 64x8 tiles, split K",
+            Kind.MATRIX,
+        ),
         ("rotate_and_cache", "rotate_and_cache", Kind.CACHE),
     ],
 )

@@ -18,7 +18,11 @@ from stepscope.errors import InputError
 
 DEFAULT_HOST = "127.0.0.1"
 TOKEN_VARIABLE = "STEPSCOPE_TOKEN"
-FOREIGN_HOST = "Stepscope does not answer to this name. Open the address that it printed."
+NAMES_VARIABLE = "STEPSCOPE_HOST_NAMES"
+FOREIGN_HOST = (
+    "Stepscope does not answer to this name. Open the address that it printed, "
+    f"or start it with the name in {NAMES_VARIABLE}."
+)
 FOREIGN_ORIGIN = "Stepscope answers only its own page."
 NO_TOKEN = (
     "Stepscope needs the token that it printed at start. Open the address with its ?token=, "
@@ -71,8 +75,9 @@ class Access:
         """Another site can point its own name at this machine, but cannot pose as a number."""
         name, _, port = host_header.rpartition(":")
         name = (name if port.isdecimal() else host_header).strip("[]").lower()
-        ours = ("localhost", self.host.lower(), socket.gethostname().lower())
-        return _as_number(name) is not None or name in ours
+        given = os.environ.get(NAMES_VARIABLE, "").replace(",", " ").split()
+        ours = ("localhost", self.host, socket.gethostname(), *given)
+        return _as_number(name) is not None or name in map(str.lower, ours)
 
     def admits(self, token: str) -> bool:
         return self.token is None or secrets.compare_digest(token.encode(), self.token.encode())

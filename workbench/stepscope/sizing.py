@@ -97,7 +97,7 @@ def plan_cache(
     A request needs room for its `drafts` too, and a drafter may keep a cache of the same length.
     The config must have passed `refuse_combinations`.
     """
-    dtype, share = config.dtype or default_dtype(on_gpu), Share(config.tp, config.pp, config.ep)
+    dtype, share = config.dtype or default_dtype(on_gpu), Share.of(config)
     rank_token_bytes = shape.kv_bytes_per_token(dtype, share)
     token_bytes, slot_bytes = rank_token_bytes * share.ranks, shape.state_bytes_per_slot(dtype)
     max_batch = min(config.max_batch, config.concurrency or len(sizes), len(sizes))
@@ -152,7 +152,7 @@ def _workspace_bytes(
 def _shortfall(
     config: RunConfig, shape: ModelShape, dtype: DType, on_gpu: bool, short: int
 ) -> InputError:
-    weights = _bytes(shape.weight_bytes(dtype, Share(config.tp, config.pp, config.ep)))
+    weights = _bytes(shape.weight_bytes(dtype, Share.of(config)))
     cards = "more cards, " if on_gpu and not why_unsplittable(shape) else ""
     images = "smaller images, " if config.image else ""
     return InputError(

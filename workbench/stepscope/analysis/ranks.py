@@ -67,7 +67,7 @@ def time_shares(rows: pd.DataFrame) -> TimeShares | None:
 
 
 def rank_role(config: RunConfig, rank: int) -> str:
-    share = Share(config.tp, config.pp, config.ep, rank)
+    share = Share.of(config, rank)
     places = {
         "stage": (share.stage, share.pp),
         "expert group": (rank // share.tp % share.ep, share.ep),

@@ -135,6 +135,7 @@ class Forward:
         host_nodes[:tokens], host_nodes[tokens : size.tokens] = trees.nodes, -1
         self._inputs.upload(through=2, rows=size.tokens)
         if trees.token_table is not None:
+            # Drafts that the host has not seen yet: their nodes hold places, which become tokens.
             places = self._nodes[:tokens, 0]
             places.copy_(trees.token_table[places])
 

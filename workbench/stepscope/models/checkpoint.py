@@ -38,6 +38,11 @@ class Checkpoint:
     def text_config(self) -> PreTrainedConfig:
         return self.config.get_text_config()
 
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model from the hub, after which its folder is named."""
+        return None if self.folder is None or hub.is_folder(self.model) else self.folder.name
+
 
 def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     model = settings.model

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 from tqdm import tqdm
 
-from stepscope.errors import InputError
+from stepscope.errors import InputError, one_line
 
 Progress = Callable[[float], None]
 
@@ -133,6 +133,6 @@ def download(model: str, files: list[str], revision: str | None, progress: Progr
         ) from None
     except Exception as error:  # the hub's client passes on those of HTTP, JSON and the disk
         raise InputError(
-            f"{model} could not be downloaded ({' '.join(str(error).split())[:200]}). "
+            f"{model} could not be downloaded ({one_line(error)}). "
             "Check the network and the free disk space, then run it again."
         ) from None

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.utils import logging
 
-from stepscope.errors import InputError
+from stepscope.errors import InputError, one_line
 
 
 @contextmanager
@@ -44,16 +44,17 @@ def load_modules(
         model, found = load_part(loader, folder, "weights", **options)
     for name in sorted(found["missing_keys"]):
         raise InputError(f"{folder} lacks the tensor {name}. Fetch it again.")
+    for name in sorted(found["unexpected_keys"] if hasattr(config, "auto_map") else ()):
+        raise InputError(
+            f"{folder} has the tensor {name}, which only its own code knows how to use. "
+            "Stepscope runs no code from a checkpoint: choose another model."
+        )
     for name, stored, wanted in sorted(found["mismatched_keys"]):
         raise InputError(
             f"{folder} has {name} as {list(stored)}, but its config calls for {list(wanted)}. "
             "Use one that matches."
         )
     return model
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
 
 
 @contextmanager

@@ -17,13 +17,13 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
-from stepscope.errors import InputError
+from stepscope.errors import InputError, one_line
 from stepscope.models.architecture import ModelShape
 from stepscope.models.families import vision
 from stepscope.models.families.stated import Stated
 from stepscope.models.parts import AttentionPart
 from stepscope.models.plug import CutModel, plugged_attention
-from stepscope.models.pretrained import one_line, quiet
+from stepscope.models.pretrained import quiet
 from stepscope.models.support import HEAD_SIZES, refuse
 
 PROBING = "stepscope_probe"

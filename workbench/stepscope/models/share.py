@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from stepscope.config import RunConfig
 
 WHOLE_AXIS = slice(None)
 
@@ -15,6 +17,10 @@ class Share:
     pp: int = 1
     ep: int = 1
     rank: int = 0
+
+    @classmethod
+    def of(cls, config: RunConfig, rank: int = 0) -> Self:
+        return cls(config.tp, config.pp, config.ep, rank)
 
     @property
     def ranks(self) -> int:

@@ -13,11 +13,12 @@ from torch import Tensor
 from transformers import AutoModel, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from stepscope.errors import InputError
+from stepscope.errors import InputError, one_line
 from stepscope.models.architecture import ModelShape
-from stepscope.models.pretrained import load_modules, load_part, loading, one_line, quiet
+from stepscope.models.pretrained import load_modules, load_part, loading, quiet
 from stepscope.models.rotary import QWEN_SECTIONS
-from stepscope.workloads.images import Image, open_image
+from stepscope.workloads.image_files import open_image
+from stepscope.workloads.images import Image
 
 
 class Vision:

@@ -45,19 +45,27 @@ class Follower:
 
     def _load(self, keep_weights: int) -> None:
         """In a thread, so that rank 0 can tell a long download from a hang."""
-        self._config = config = RunConfig.parse(self._world.receive_json(0))
+        settings, revision = self._world.receive_json(0)
+        self._config = config = RunConfig.parse(settings)
         if not keep_weights:
             self._abandoned = Event()
-            self._loading = self._loader.submit(self._load_share, config, self._abandoned)
+            self._loading = self._loader.submit(self._load_share, config, revision, self._abandoned)
 
-    def _load_share(self, config: RunConfig, abandoned: Event) -> BlockDecoder:
+    def _load_share(
+        self, config: RunConfig, revision: str | None, abandoned: Event
+    ) -> BlockDecoder:
         def progress(_: float) -> None:
             if abandoned.is_set():
                 raise InputError("Rank 0 gave the load up.")
 
         checkpoint = open_checkpoint(config)
+        if revision and checkpoint.revision not in (None, revision):
+            raise InputError(
+                f"It has revision {checkpoint.revision} of {config.model}, and rank 0 has "
+                f"{revision}. Run `hf download {config.model}` on every machine."
+            )
         files = weight_files(checkpoint, config.random_weights, progress)
-        share = Share(config.tp, config.pp, config.ep, self._world.rank)
+        share = Share.of(config, self._world.rank)
         dtype = getattr(torch, str(config.dtype))
         return load_blocks(checkpoint, files, self._device.torch, dtype, progress, share)
 

@@ -78,12 +78,12 @@ def dismiss(world: World) -> None:
             world.close()
 
 
-def announce(world: World, config: RunConfig, keep_weights: bool) -> None:
+def announce(world: World, config: RunConfig, revision: str | None, keep_weights: bool) -> None:
     """Tell the others of a run. Unless they keep their weights, they begin to load."""
     settings = config.model_dump(mode="json", exclude={"requests", "workload", "served", "private"})
     with ordered(world, Order.LOAD, keep_weights):
         for rank in range(1, world.size):
-            world.send_json(settings | {"prompts": ["unused"]}, rank)
+            world.send_json([settings | {"prompts": ["unused"]}, revision], rank)
 
 
 def await_loads(world: World, waiting: Callable[[], None]) -> None:

@@ -1,7 +1,6 @@
 """A Plotly chart that redraws in place: it never blanks, keeps its zoom and follows the theme."""
 
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import plotly.graph_objects as go
@@ -9,13 +8,13 @@ import plotly.io as pio
 import streamlit as st
 
 from stepscope.ui.plotly_script import PLOTLY_URL
+from stepscope.ui.static_files import static_text
 
-_STATIC = Path(__file__).with_name("static")
 _mount = st.components.v2.component(
     "live_chart",
     html='<div class="live-chart"></div>',
-    css=(_STATIC / "chart.css").read_text(encoding="utf-8"),
-    js=(_STATIC / "chart.js").read_text(encoding="utf-8"),
+    css=static_text("chart.css"),
+    js=static_text("chart.js"),
     # Plotly puts its styles in the document's head, which a shadow root would not see.
     isolate_styles=False,
 )

@@ -10,7 +10,6 @@ from stepscope.ui.exchange import choice_parts, exchange_parts
 from stepscope.ui.image_picker import show_images
 from stepscope.ui.links import open_page
 from stepscope.ui.parts import show_parts
-from stepscope.ui.run_metrics import current_summary
 from stepscope.ui.run_view import RunView
 from stepscope_storage import schema
 from stepscope_storage.rows import RequestRow
@@ -21,20 +20,19 @@ LONGEST_EXCERPT = 120
 
 def conversation(view: RunView) -> int | None:
     """Returns the request that the user chose; None stands for the newest."""
-    # To count the requests of a long run, SQLite would read all their prompts.
-    count = view.reader.request_count() if view.live else current_summary(view).requests
-    chosen = _choose_request(view, count) if count > 1 else None
+    last = view.reader.last_request()
+    chosen = _choose_request(view, last) if last else None
     with st.container(border=True, height=HEIGHT, autoscroll=view.live, key="conversation"):
         if view.config.image and not view.run.config.get("private"):
             show_images(view.config.image)
-        show_parts(view, exchange_parts(view, count, chosen))
-    if count == 1 and not view.run.config.get("served"):
-        _offer_follow_up(view)
+        show_parts(view, exchange_parts(view, last, chosen))
+    if not last and not view.run.config.get("served"):
+        for request in view.reader.requests(0, 1):
+            _offer_follow_up(view, request)
     return chosen
 
 
-def _offer_follow_up(view: RunView) -> None:
-    (request,) = view.reader.requests()
+def _offer_follow_up(view: RunView, request: RequestRow) -> None:
     if request.prompt is None or request.settings.get("prefill_only"):
         return
     if turn := st.chat_input("Ask a follow-up", disabled=view.live, key="follow-up"):
@@ -65,7 +63,7 @@ def _request_key(view: RunView) -> str:
     return f"request-{view.run.id}"
 
 
-def _choose_request(view: RunView, count: int) -> int | None:
+def _choose_request(view: RunView, last: int) -> int | None:
     with st.container(horizontal=True, vertical_alignment="center"):
         st.text("Request")
         index = st.number_input(
@@ -77,7 +75,7 @@ def _choose_request(view: RunView, count: int) -> int | None:
             label_visibility="collapsed",
             width=140,
         )
-        show_parts(view, choice_parts(count), fit=True)
+        show_parts(view, choice_parts(last), fit=True)
     return None if index is None else int(index)
 
 

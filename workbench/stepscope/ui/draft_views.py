@@ -1,29 +1,24 @@
 """An answer coloured by origin, and a draft tree. Tokens reach the browser as text, not HTML."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import streamlit as st
 
 from stepscope.analysis import figures
 from stepscope.analysis.speculation import Node, Origin
+from stepscope.ui.static_files import static_text
 from stepscope_storage.rows import WITHHELD_TOKEN
 
-_STATIC = Path(__file__).parent / "static"
 _COLOURS = f":host {{ --own: {figures.DECODE}; --drafted: {figures.DRAFTED}; }}\n"
 _VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\r": "␍", "\t": "⇥"})
 
 
-def _read(name: str) -> str:
-    return (_STATIC / name).read_text(encoding="utf-8")
-
-
-_CSS = _COLOURS + _read("speculation.css")
+_CSS = _COLOURS + static_text("speculation.css")
 _answer = st.components.v2.component(
-    "token_origins", html='<div class="answer"></div>', css=_CSS, js=_read("token_origins.js")
+    "token_origins", html='<div class="answer"></div>', css=_CSS, js=static_text("token_origins.js")
 )
 _tree = st.components.v2.component(
-    "draft_tree", html='<div class="tree"></div>', css=_CSS, js=_read("draft_tree.js")
+    "draft_tree", html='<div class="tree"></div>', css=_CSS, js=static_text("draft_tree.js")
 )
 
 

@@ -19,14 +19,14 @@ ENDINGS: dict[FinishReason, str] = {
 }
 
 
-def choice_parts(count: int) -> Parts:
+def choice_parts(last: int) -> Parts:
     """Nothing while there is no request to choose from another."""
-    return {"choices": note(f"0 to {count - 1:,}")} if count > 1 else {}
+    return {"choices": note(f"0 to {last:,}")} if last else {}
 
 
-def exchange_parts(view: RunView, count: int, chosen: int | None) -> Parts:
+def exchange_parts(view: RunView, last: int, chosen: int | None) -> Parts:
     """In two parts, so that text selected in the prompt stays so while the answer grows."""
-    index = max(count - 1, 0) if chosen is None else chosen
+    index = last if chosen is None else chosen
     if not (requests := view.reader.requests(index, index + 1)):
         missing = note(f"There is no request {index:,}{' yet' if view.live else ''}.")
         return {"prompt": missing, "answer": ""}
@@ -56,9 +56,7 @@ def _answer(view: RunView, index: int) -> Iterator[str]:
         return
     if not view.run.config.get("private"):
         # A model without a tokenizer makes tokens but no text.
-        text = view.reader.text(index) or _token_ids(
-            [token.token_id for token in view.reader.tokens(index)]
-        )
+        text = view.reader.text(index) or _token_ids(view.reader.token_ids(index))
         role = "assistant (random weights)" if view.run.config["random_weights"] else "assistant"
         yield _turn(role, text if end or not view.live else f"{text}▍")
     if end and end.finish_reason in ENDINGS:

@@ -58,8 +58,8 @@ def _answer(request: Request) -> Response:
 
 
 def _news(view: RunView, watch: Watch) -> dict[str, object]:
-    count = view.reader.request_count()
-    text = choice_parts(count) | exchange_parts(view, count, watch.request)
+    last = view.reader.last_request()
+    text = choice_parts(last) | exchange_parts(view, last, watch.request)
     return {
         "run": view.run.id,
         "parts": metrics_parts(view) | text,

@@ -12,7 +12,7 @@ from stepscope.models.architecture import ModelShape
 from stepscope.setting_groups import MOST_IMAGES
 from stepscope.store import open_store
 from stepscope.ui.text import literal, show_error
-from stepscope.workloads.images import FORMATS, MOST_BYTES, open_image
+from stepscope.workloads.image_files import FORMATS, MOST_BYTES, open_image
 from stepscope.workloads.uploads import store_image
 
 THUMBNAIL_PIXELS = 96

@@ -1,7 +1,5 @@
 """The pages, and the frame around them."""
 
-from pathlib import Path
-
 import streamlit as st
 
 from stepscope.ui.comparison.page import compare_page
@@ -12,10 +10,9 @@ from stepscope.ui.links import register_pages
 from stepscope.ui.medusa.page import medusa_page
 from stepscope.ui.new_run import new_run_page
 from stepscope.ui.run_page import run_page
+from stepscope.ui.static_files import STATIC
 from stepscope.ui.text import input_errors_shown
 from stepscope.ui.traces.page import trace_page
-
-STATIC = Path(__file__).with_name("static")
 
 
 def show_current_page() -> None:

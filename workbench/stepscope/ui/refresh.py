@@ -5,14 +5,15 @@ running the model, the browser then falls behind and draws nothing.
 """
 
 import time
-from pathlib import Path
 
 import streamlit as st
+
+from stepscope.ui.static_files import static_text
 
 _mount = st.components.v2.component(
     "refresh",
     html='<div class="refresh"></div>',
-    js=(Path(__file__).parent / "static" / "refresh.js").read_text(encoding="utf-8"),
+    js=static_text("refresh.js"),
     isolate_styles=False,
 )
 

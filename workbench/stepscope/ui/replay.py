@@ -11,6 +11,8 @@ from stepscope_storage.records import RunInfo
 
 def replay_button(run: RunInfo) -> None:
     hint = "Send the same requests at the same times. Run again does so with other settings."
+    if not run.ended:
+        hint += " On a GPU, stop the server first: it holds most of the memory."
     if st.button("Replay", icon=":material/history:", help=hint):
         with input_errors_shown():
             open_page("run", id=submit(repeatable_config(open_store(), run)))

@@ -95,7 +95,7 @@ def _figures(view: RunView, decoding: pd.DataFrame) -> None:
 
 def _answer_and_tree(view: RunView) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
-        request = _choose_request(view) if view.reader.request_count() > 1 else 0
+        request = _choose_request(view) if view.reader.last_request() else 0
         origins = speculation.token_origins(view.reader, request)
         row = _choose_step(view, origins)
     if withholds_acceptance(view.run):

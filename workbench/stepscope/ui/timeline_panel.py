@@ -29,7 +29,7 @@ ABOUT_PHASES = """\
 def timeline_panel(view: RunView) -> None:
     reader, run_id = view.reader, view.run.id
     st.subheader("Requests", anchor=False)
-    first = _first_request(reader.request_count())
+    first = _first_request(reader.last_request() + 1)
     phases = request_phases(reader, first, first + MOST_ROWS)
     chosen = f"chosen-request-{run_id}"
     if click := chart(timeline_figure(phases), key=f"timeline-{run_id}-{first}", clicks=True):

@@ -30,7 +30,7 @@ class LoadedModel:
         self.decoder: Decoder | None = None
         self.cached_blocks: CachedBlocks | None = None
         """What its last run left in the prefix cache."""
-        self.share = Share(config.tp, config.pp, config.ep)
+        self.share = Share.of(config)
         self._config, self._device = config, device
         self._identity = _identity(config)
 

@@ -63,7 +63,7 @@ class ShardedPlacement(Placement):
 
     def load(self, report: Report) -> tuple[Decoder, Peers]:
         world, model = self._world, self._model
-        announce = partial(leader.announce, world, self._config)
+        announce = partial(leader.announce, world, self._config, model.checkpoint.revision)
         if model.decoder:
             announce(keep_weights=True)
         try:

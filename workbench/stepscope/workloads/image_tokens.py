@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt
 
 from stepscope.errors import InputError
-from stepscope.workloads.images import Image, open_image
+from stepscope.workloads.image_files import open_image
+from stepscope.workloads.images import Image
 
 
 class _Tower(BaseModel):

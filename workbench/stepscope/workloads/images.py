@@ -1,18 +1,9 @@
-"""Image files, and their places in a prompt."""
+"""Images as a model sees them, and their places in a prompt."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import PIL.Image
-import PIL.ImageOps
-
 from stepscope.errors import InputError
-
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-MOST_BYTES = 64 * 2**20
-MOST_PIXELS = 64_000_000
-MOST_ELONGATION = 200  # processors scale the short side up
 
 
 class Image(NamedTuple):
@@ -42,36 +33,6 @@ class Eyes(Protocol):
     """That token, between any that open and close an image."""
 
     def read(self, path: str) -> Image: ...
-
-
-def open_image(path: str) -> PIL.Image.Image:
-    """In RGB, upright, and on white where it is transparent: as a viewer shows it."""
-    too_large = InputError(
-        f"{path} is too large. An image may have {MOST_PIXELS:,} pixels, in a file of "
-        f"{MOST_BYTES // 2**20} MiB. Scale it down."
-    )
-    try:
-        if Path(path).stat().st_size > MOST_BYTES:
-            raise too_large
-        with PIL.Image.open(path, formats=FORMATS) as stored:
-            if stored.width * stored.height > MOST_PIXELS:
-                raise too_large
-            if max(stored.size) > MOST_ELONGATION * min(stored.size):
-                raise InputError(
-                    f"{path} is over {MOST_ELONGATION} times as long as wide. Crop it."
-                )
-            picture = _in_8_bits(PIL.ImageOps.exif_transpose(stored)).convert("RGBA")
-    except InputError:
-        raise
-    except PIL.Image.DecompressionBombError:
-        raise too_large from None
-    except PIL.UnidentifiedImageError:
-        raise InputError(f"{path} is not an image in one of {', '.join(FORMATS)}.") from None
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow's kinds for a damaged file
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"The image {path} cannot be read: {cause}.") from None
-    white = PIL.Image.new("RGBA", picture.size, "white")
-    return PIL.Image.alpha_composite(white, picture).convert("RGB")
 
 
 def with_image_marks(
@@ -112,9 +73,3 @@ def place_images(
             placed.append(PlacedImage(len(widened), images[len(placed)]))
         widened += [each] * (placed[-1].image.tokens if each == token else 1)
     return widened, tuple(placed)
-
-
-def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow would clip 16-bit greys to white."""
-    deep = picture.mode.startswith("I;16")
-    return picture.convert("I").point(lambda grey: grey / 257) if deep else picture

@@ -87,7 +87,7 @@ def predict_fit(
     on_gpu: bool,
     cards: int | None,
 ) -> Prediction:
-    dtype, share = config.dtype or default_dtype(on_gpu), Share(config.tp, config.pp, config.ep)
+    dtype, share = config.dtype or default_dtype(on_gpu), Share.of(config)
     sharing = 1 if on_gpu or config.device == TORCHRUN else share.ranks
     rank_bytes = UNBOUNDED if free_bytes is None else free_bytes // sharing
     plan, too_long = None, 0

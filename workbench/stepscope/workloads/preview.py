@@ -12,8 +12,8 @@ from stepscope.request import RequestSpec
 from stepscope.workloads.counting import BYTES_PER_TOKEN, EstimatingTokenizer, folder_tokenizer
 from stepscope.workloads.encoding import Tokenizer
 from stepscope.workloads.fitting import wanted_output
+from stepscope.workloads.image_files import open_image
 from stepscope.workloads.image_tokens import EstimatingEyes
-from stepscope.workloads.images import open_image
 from stepscope.workloads.loading import load_source
 from stepscope.workloads.prediction import UNBOUNDED, Prediction, predict_fit
 from stepscope.workloads.source import Source

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stepscope.errors import InputError
 from stepscope.whole_files import write_whole
-from stepscope.workloads.images import open_image
+from stepscope.workloads.image_files import open_image
 from stepscope_storage.store import Store
 
 WORKLOADS, IMAGES = "workloads", "images"

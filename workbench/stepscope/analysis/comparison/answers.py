@@ -24,8 +24,8 @@ def requests_to_show(
 ) -> list[int]:
     """All of them, those that need looking into first."""
     ranked = sorted(differences, key=lambda difference: difference.kind != "investigate")
-    count = store.reader(sides[0].first.id).request_count() if has_outputs(sides) else 0
-    return list(dict.fromkeys([*(difference.request for difference in ranked), *range(count)]))
+    requests = store.reader(sides[0].first.id).prompt_lengths() if has_outputs(sides) else {}
+    return list(dict.fromkeys([*(difference.request for difference in ranked), *requests]))
 
 
 def marked_answers(

@@ -151,7 +151,7 @@ def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.
     caption = f"Step {row.step:,}: {filled} filled, {allocated} allocated, of {capacity}"
     caption += f"; {state}." if run.setup.state_bytes_per_slot else "."
     figure = block_map_figure(block_map_at(reader, run.setup, row))
-    # At half a page's width, the legend and the cells' labels would run into each other.
+    # Half a page has no room for the legend or the cells' labels.
     figure.update_traces(visible=False, selector={"mode": "text"})
     return caption, figure.update_layout(showlegend=False, margin_t=4)
 

@@ -25,11 +25,14 @@ def differing_settings(runs: Sequence[RunInfo]) -> dict[str, list[Any]]:
 
 
 def changed_settings(run: RunInfo) -> dict[str, Any]:
-    """Those that are not at their defaults."""
-    return {
+    """Those that are not at their defaults, and any that only a later release knows."""
+    changed = {
         name: run.config[name]
         for name, default in SETTING_DEFAULTS.items()
         if run.config.get(name, default) != default
+    }
+    return changed | {
+        name: value for name, value in run.config.items() if name not in RunConfig.model_fields
     }
 
 

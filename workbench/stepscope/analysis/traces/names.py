@@ -9,6 +9,7 @@ OPERATION = re.compile(
     r"CUDAFunctor\w*?_(\w+)|\b(?!gpu_|A?B?Unary|Binary)(\w+?)(?:_kernel|_cuda|_?[Ff]unctor|Ops\b)"
 )
 CUTLASS_WRAPPER = re.compile(r"cutlass::(?:Kernel2?|device_kernel)<(.*)", re.S)
+CUBLAS_PRODUCT = re.compile(r"nvjet_\w*?_?(\d+x\d+)_")
 NUMBER_FORMAT = re.compile(r"\b(BFloat16|Half|float|double|long|bool)\b")
 FORMAT_NAMES = {"BFloat16": "bf16", "Half": "fp16", "float": "fp32", "double": "fp64"}
 
@@ -16,6 +17,8 @@ FORMAT_NAMES = {"BFloat16": "bf16", "Half": "fp16", "float": "fp32", "double": "
 @cache
 def kernel_label(name: str) -> str:
     """`void at::native::elementwise_kernel<4, MulFunctor<float>>(…)` is `elementwise mul, fp32`."""
+    if product := CUBLAS_PRODUCT.match(name):
+        return f"cuBLAS matmul, {product[1]} tiles" + ", split K" * ("_splitK_" in name)
     signature = name.removeprefix("void ").replace("(anonymous namespace)::", "")
     if wrapped := CUTLASS_WRAPPER.match(signature):
         signature = wrapped[1]

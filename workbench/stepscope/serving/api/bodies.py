@@ -1,6 +1,6 @@
 """What a request's body asks for. Whatever would change the answer is honoured or refused."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field, NonNegativeInt, StrictBool
 
@@ -26,6 +26,7 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
     "suffix": [""],
     "store": [False],
     "functions": [[]],
+    "function_call": ["none", "auto"],
     "tool_choice": ["none", "auto"],
     "parallel_tool_calls": [False, True],
     "modalities": [["text"]],
@@ -34,8 +35,9 @@ LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_
 
 
 class StreamOptions(Settings):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+    include_obfuscation: Literal[False] | None = False
 
 
 class Options(Settings):
@@ -82,7 +84,7 @@ def read_chat(body: Body) -> Order:
         raise ApiError("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
     with blaming("messages"):
         messages = OpenAiChat.parse(body).messages
-        for name in ("tool_calls", "function_call", "audio"):
+        for name in ("tool_calls", "function_call", "audio", "name"):
             if any(message.get(name) for message in body["messages"]):
                 raise InputError(f"Stepscope cannot apply {name}. Remove it from the messages.")
         chat = RequestSpec.parse({"messages": [message.plain() for message in messages]})

@@ -27,6 +27,7 @@ _FORMAT_NAMES = {"csv": "CSV", "jsonl": "JSON Lines", "parquet": "Parquet"}
 def run_actions(run: RunInfo) -> None:
     """Buttons for a horizontal container."""
     if st.button("Run again", icon=":material/replay:"):
+        st.session_state.pop(_again_key(run), None)
         open_page("again", id=run.id)
     if st.button("Edit", icon=":material/edit:", help="Name, tags and notes"):
         _edit(run)
@@ -43,7 +44,10 @@ def delete_button(runs: Sequence[RunInfo]) -> None:
 
 def again_page() -> None:
     run = open_store().run(st.query_params.get("id", ""))
-    before = repeatable_config(open_store(), run)
+    # A server's traffic takes long to read, and would grow under the form.
+    if _again_key(run) not in st.session_state:
+        st.session_state[_again_key(run)] = repeatable_config(open_store(), run)
+    before = st.session_state[_again_key(run)]
     st.title("Run again with changes", anchor=False)
     st.text(run_title(run))
     if note := absent_files_note(before):
@@ -55,6 +59,10 @@ def again_page() -> None:
         values = run_form(before.changed(name=None, tag=()), key=f"again-{run.id}")
         generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
         start_or_predict(values, generate, card)
+
+
+def _again_key(run: RunInfo) -> str:
+    return f"repeated-{run.id}"
 
 
 @st.dialog("Name, tags and notes")

@@ -31,7 +31,8 @@ function putInPlace({ run, parts, figures }) {
   if (!Object.keys(parts).every(placeOf)) return false;
   for (const [name, html] of Object.entries(parts)) {
     const place = placeOf(name);
-    if (place.html !== html) place.innerHTML = place.html = html;
+    const inUse = place.contains(document.activeElement);
+    if (place.html !== html && !inUse) place.innerHTML = place.html = html;
   }
   dispatchEvent(new CustomEvent("figuresfed", { detail: figures }));
   return true;
@@ -75,7 +76,8 @@ class Refresher {
     const { signal } = this.fetching;
     this.askedAt = performance.now();
     // Whatever keeps the feed from answering, the script will show it.
-    const news = await fetch(this.component.data.feed_url, { signal })
+    const patience = AbortSignal.any([signal, AbortSignal.timeout(ASK_AGAIN_MS)]);
+    const news = await fetch(this.component.data.feed_url, { signal: patience })
       .then((response) => response.json())
       .catch(() => null);
     if (signal.aborted) return;

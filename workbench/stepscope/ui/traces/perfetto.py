@@ -13,8 +13,8 @@ from stepscope.analysis.traces.timeline import timeline_chunks
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope.ui.assets import LargeFiles
+from stepscope.ui.static_files import STATIC
 
-STATIC = Path(__file__).parents[1] / "static"
 CONTENT_POLICY = (
     "default-src 'self' blob: data:; script-src 'self' 'unsafe-eval'; "
     "style-src 'self' 'unsafe-inline'; frame-ancestors 'self'"

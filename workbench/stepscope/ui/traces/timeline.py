@@ -8,7 +8,7 @@ import streamlit as st
 
 from stepscope.analysis.traces.library import key_of
 from stepscope.analysis.traces.records import Step, TraceSummary
-from stepscope.ui.traces.perfetto import STATIC
+from stepscope.ui.static_files import static_text
 
 HEIGHT = 760
 STARTUP_COMMANDS = [
@@ -19,7 +19,7 @@ STARTUP_COMMANDS = [
 _mount = st.components.v2.component(
     "timeline",
     html='<div class="timeline"></div>',
-    js=(STATIC / "timeline.js").read_text(encoding="utf-8"),
+    js=static_text("timeline.js"),
     isolate_styles=False,
 )
 

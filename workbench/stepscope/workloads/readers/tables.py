@@ -4,7 +4,7 @@ import csv
 import difflib
 import re
 from collections.abc import Iterator
-from itertools import chain, islice, pairwise
+from itertools import islice
 from typing import NamedTuple, TextIO
 
 from stepscope.errors import InputError
@@ -90,9 +90,9 @@ def _records(
     file: TextIO, header: Header, columns: dict[str, int], decimal_mark: str | None
 ) -> Iterator[Record]:
     width = max(number for number, name in enumerate(header.names, 1) if name)
-    for (line, cells), (_, following) in pairwise(chain(_rows(file, header), [(0, [])])):
+    for line, cells, is_totals in _marking_totals(_rows(file, header)):
         place = f"line {line}"
-        if width > 1 and not following and _TOTALS.fullmatch("\n".join(filter(None, cells))):
+        if width > 1 and is_totals:
             yield Record(place, Skip(f"the table's totals, on {place}"))
             return
         with faults_at(place):
@@ -105,6 +105,19 @@ def _records(
             row = Row({name: cells[at] for name, at in columns.items()}, decimal_mark)
             record = Record(place, *header.layout.read(row))
         yield record
+
+
+def _marking_totals(rows: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str], bool]]:
+    """Only a last row can be the totals. No other is read past, since a limit may end there."""
+    row = next(rows, None)
+    while row:
+        if _TOTALS.fullmatch("\n".join(filter(None, row[1]))):
+            following = next(rows, None)
+            yield *row, following is None
+            row = following
+        else:
+            yield *row, False
+            row = next(rows, None)
 
 
 def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:

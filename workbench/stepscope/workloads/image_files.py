@@ -1,0 +1,57 @@
+"""Reading an image file, within limits."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import PIL.Image
+import PIL.ImageOps
+
+from stepscope.errors import InputError
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+MOST_BYTES = 64 * 2**20
+MOST_PIXELS = 64_000_000
+MOST_ELONGATION = 200  # processors scale the short side up
+
+
+def open_image(path: str) -> PIL.Image.Image:
+    """In RGB, upright, and on white where it is transparent: as a viewer shows it."""
+    too_large = InputError(
+        f"{path} is too large. An image may have {MOST_PIXELS:,} pixels, in a file of "
+        f"{MOST_BYTES // 2**20} MiB. Scale it down."
+    )
+    try:
+        if Path(path).stat().st_size > MOST_BYTES:
+            raise too_large
+        with PIL.Image.open(path, formats=FORMATS) as stored:
+            if stored.width * stored.height > MOST_PIXELS:
+                raise too_large
+            if max(stored.size) > MOST_ELONGATION * min(stored.size):
+                raise InputError(
+                    f"{path} is over {MOST_ELONGATION} times as long as wide. Crop it."
+                )
+            picture = _in_8_bits(_upright(stored)).convert("RGBA")
+    except InputError:
+        raise
+    except PIL.Image.DecompressionBombError:
+        raise too_large from None
+    except PIL.UnidentifiedImageError:
+        raise InputError(f"{path} is not an image in one of {', '.join(FORMATS)}.") from None
+    except Exception as error:  # Pillow raises all kinds for a damaged file
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"The image {path} cannot be read: {cause}.") from None
+    white = PIL.Image.new("RGBA", picture.size, "white")
+    return PIL.Image.alpha_composite(white, picture).convert("RGB")
+
+
+def _upright(stored: PIL.Image.Image) -> PIL.Image.Image:
+    stored.load()
+    with suppress(Exception):  # damaged EXIF data leaves the pixels whole
+        PIL.ImageOps.exif_transpose(stored, in_place=True)
+    return stored
+
+
+def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow would clip 16-bit greys to white."""
+    deep = picture.mode.startswith("I;16")
+    return picture.convert("I").point(lambda grey: grey / 257) if deep else picture
