@@ -113,8 +113,8 @@ def _logits(model, tokens, device, dtype):
     return transformers_model(model, device, dtype)(ids, use_cache=False).logits[0].float().cpu()
 
 
-def assert_follows_transformers(model, facts, logits_of=expected_logits):
-    """Every generated token's alternatives are transformers' likeliest, scored within 1e-3."""
+def assert_follows_transformers(model, facts, logits_of=expected_logits, within=1e-3):
+    """Every generated token's alternatives are transformers' likeliest, and scored alike."""
     for index, request in facts.requests.items():
         tokens, prompt = facts.tokens(index), request.prompt_token_ids
         logits = logits_of(model, prompt + [token.token_id for token in tokens])
@@ -122,10 +122,10 @@ def assert_follows_transformers(model, facts, logits_of=expected_logits):
         for token, row in zip(tokens, logits[len(prompt) - 1 :], strict=False):
             logprobs, (best, runner_up) = row.log_softmax(0), row.topk(2).values.tolist()
             ids, scores = zip(*token.top_logprobs, strict=True)
-            assert row[token.token_id] > best - 1e-3
-            assert abs(token.gap - (best - runner_up)) < 1e-3
-            assert abs(token.logprob - logprobs[token.token_id]) < 1e-3
-            assert (torch.tensor(scores) - logprobs[list(ids)]).abs().max() < 1e-3
+            assert row[token.token_id] > best - within
+            assert abs(token.gap - (best - runner_up)) < within
+            assert abs(token.logprob - logprobs[token.token_id]) < within
+            assert (torch.tensor(scores) - logprobs[list(ids)]).abs().max() < within
 
 
 def assert_scores_like_transformers(model, facts, logits_of=expected_logits):

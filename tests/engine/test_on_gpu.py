@@ -5,6 +5,7 @@ import torch
 
 from engine_runs import assert_follows_transformers, expected_logits, random_prompts, run_engine
 from stepscope.engine.devices import open_device
+from stepscope.engine.forward import Forward
 from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -71,6 +72,13 @@ def test_bfloat16_agrees_with_transformers(tmp_path, family, batch):
         shortfalls += (logits.amax(1) - logits[range(len(output)), output]).tolist()
     assert shortfalls.count(0) / len(shortfalls) >= 0.95
     assert max(shortfalls) <= 0.5
+
+
+def test_without_its_warm_up_a_first_step_says_that_it_compiled(tmp_path, monkeypatch):
+    monkeypatch.setattr(Forward, "warm_up", lambda *_: None)
+    model = save_tiny_model(tmp_path, hidden_size=48, num_attention_heads=2)  # no other test's size
+    steps = run_engine(model, PROMPTS[:1], graphs=False, **FP32).steps
+    assert steps[0].compiled and not steps[-1].compiled
 
 
 def test_a_warm_prefix_crosses_runs(tiny_model):

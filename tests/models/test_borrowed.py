@@ -34,8 +34,7 @@ def test_a_real_checkpoint(model):
         assert logits[-len(output) :].argmax(1).tolist() == output
     # pythia-14m magnifies rounding: transformers' own float32 is 3e-3 from its float64. Its logits
     # can agree within 1e-3 only where both sum in the same order.
-    if "pythia" not in model:
-        assert_follows_transformers(model, facts)
+    assert_follows_transformers(model, facts, within=1e-2 if "pythia" in model else 1e-3)
     scored = run_engine(model, PROMPTS, prefill_only=True, max_batch=1)
     assert_scores_like_transformers(model, scored)
 
@@ -80,6 +79,13 @@ def test_remote_code_is_refused(tmp_path):
 def test_a_missing_or_misshapen_tensor_is_named_and_not_made_up(tmp_path, tensor):
     edit_tensors(save_tiny_model(tmp_path, "olmo2"), {"model.norm.weight": tensor})
     with pytest.raises(InputError, match=r"model\.norm\.weight"):
+        run_engine(tmp_path, [[1, 2]])
+
+
+def test_a_tensor_that_only_remote_code_would_use_is_not_dropped(tmp_path):
+    edit_tensors(save_tiny_model(tmp_path, "olmo2"), {"model.extra.weight": torch.ones(5)})
+    edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "mine.Model"})
+    with pytest.raises(InputError, match=r"model\.extra\.weight, which only its own code"):
         run_engine(tmp_path, [[1, 2]])
 
 

@@ -35,6 +35,7 @@ MODELS = {
     ),
     "phi3": ("phi3", {"sliding_window": 20}),
     "olmo2": ("olmo2", {}),
+    "gpt_neox": ("gpt_neox", {"head_dim": 16, "num_key_value_heads": 6}),
 }
 VARIANTS = {
     "mamba with biases": ("mamba", {"use_bias": True, "use_conv_bias": False, "conv_kernel": 2}),

@@ -1,3 +1,4 @@
+import json
 from functools import cache, partial
 
 import numpy as np
@@ -14,8 +15,10 @@ from engine_runs import (
     assert_scores_like_transformers,
     run_engine,
 )
+from stepscope.config import RunConfig
 from stepscope.engine.devices import Device
 from stepscope.errors import InputError
+from stepscope.models.checkpoint import open_checkpoint
 from stepscope.sizing import FIXED_WORKSPACE_BYTES
 from stepscope.workloads import image_files
 from stepscope.workloads.image_files import open_image
@@ -59,6 +62,25 @@ def test_every_logit_of_a_raw_prompt(saved, pictures, family, shown):
     prompts, given = ["Look", "here: <image>"][: 1 + shown], pictures[:shown]
     facts = run_engine(saved(family), prompts, image=given, raw=True, prefill_only=True)
     assert_scores_like_transformers(saved(family), facts, partial(seen_logits, given))
+
+
+def test_a_flat_config_as_qwen_publishes_it(tmp_path, pictures):
+    path = save_vision_model(tmp_path, "qwen2_5_vl") / "config.json"
+    nested = json.loads(path.read_text())
+    flat = nested.pop("text_config") | nested
+    rotary = flat.pop("rope_parameters")
+    flat["rope_theta"] = rotary["rope_theta"]
+    flat["rope_scaling"] = {"type": "mrope", "mrope_section": rotary["mrope_section"]}
+    path.write_text(json.dumps(flat))
+    facts = run_engine(tmp_path, PROMPTS[:1], image=pictures, prefill_only=True)
+    assert_scores_like_transformers(tmp_path, facts, partial(seen_logits, pictures))
+
+
+def test_a_config_that_leaves_its_sizes_to_the_defaults_as_llava_1_5_does(tmp_path):
+    save_vision_model(tmp_path, "llava")
+    edit_config(tmp_path, text_config={"model_type": "llama", "vocab_size": 32064})
+    shape = open_checkpoint(RunConfig(prompts="x", model=tmp_path)).shape
+    assert shape.kv_bytes_per_token("float16") == 2 * 32 * 32 * 128 * 2
 
 
 def test_drafts_keep_the_shifted_positions(saved, pictures):

@@ -42,6 +42,19 @@ def test_the_feed_follows_the_chosen_request_and_zoom_until_the_run_ends(client)
     assert client.get(Watch(id=record(watch)).url).status_code == 204
 
 
+def test_the_choice_of_requests_reaches_one_that_arrived_before_its_turn(client):
+    def watch(sink):
+        run_id = open_store().runs()[0].id
+        sink.add_request(RequestRow(2, None, "Third in the file", [1], {}))
+        sink.add_step(StepRecord(step_row(time_s=1.0), [], [], []))
+        eventually(open_store().reader(run_id).step_count)
+        parts.update(client.get(Watch(id=run_id).url).json()["parts"])
+
+    parts = {}
+    record(watch)
+    assert "0 to 2" in parts["choices"] and "Third in the file" in parts["prompt"]
+
+
 @pytest.mark.parametrize("rest", ["", ', "zoom": [1]}', f', "request": {2**63}}}'])
 def test_a_malformed_watch_is_refused(client, rest):
     watch = f'{{"id": "{record_run()}"{rest}'

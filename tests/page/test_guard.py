@@ -57,6 +57,13 @@ def test_other_sites_are_refused(client, headers):
         pass
 
 
+def test_the_user_can_give_the_server_more_names(client, monkeypatch):
+    monkeypatch.setenv("STEPSCOPE_HOST_NAMES", "first.invalid, Second.invalid")
+    assert client.get("/", headers={"host": "second.invalid:443"}).status_code == 200
+    refusal = client.get("/", headers={"host": "third.invalid"})
+    assert refusal.status_code == 403 and "STEPSCOPE_HOST_NAMES" in refusal.text
+
+
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.8.0.1", "::1", "LocalHost"])
 def test_loopback_needs_no_token_unless_the_user_sets_one(monkeypatch, host):
     assert Access.on(host).token is None

@@ -4,6 +4,7 @@ import pytest
 
 from recorded_runs import record_run
 from scripted_pages import scripted
+from stepscope.analysis.comparison.settings import changed_settings
 from stepscope.store import open_store
 from stepscope.ui import run_view, step_charts
 from stepscope.ui.chart import Click
@@ -66,3 +67,21 @@ def test_scrubbing_an_ended_run_seeks_its_slowest_steps_once(monkeypatch):
     app = inspector(monkeypatch, "finished").run()
     assert app.slider[0].set_value(5).run().subheader[0].value.startswith("Step 5 took")
     assert len(sought) == 1
+
+
+def test_a_run_that_is_loading_shows_its_stage_as_a_bar():
+    def page(run_id):
+        from stepscope.store import open_store
+        from stepscope.ui.run_status import run_progress
+
+        loading = {"status": "running", "setup": None, "stage": "loading", "fraction": 0.25}
+        run_progress(open_store().run(run_id)._replace(**loading))
+
+    (bar,) = scripted(page, record_run()).run().get("progress")
+    assert (bar.proto.value, bar.proto.text) == (25, "Loading: 25%")
+
+
+def test_a_setting_of_a_later_release_is_listed():
+    run = open_store().run(record_run())
+    later = run._replace(config=run.config | {"kv_bits": 8})
+    assert changed_settings(later) == changed_settings(run) | {"kv_bits": 8}

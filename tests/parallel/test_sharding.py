@@ -21,6 +21,7 @@ from engine_runs import (
 )
 from medusa_heads import save_trainer_heads
 from stepscope.errors import InputError, RunError
+from stepscope.models.checkpoint import Checkpoint
 from stepscope.parallel.launch import local_devices
 from stepscope.setting_groups import FIRST_RUN_MODEL
 from tiny_models import save_tiny_model
@@ -33,6 +34,7 @@ TWO = {
     "pp": ("dense", {"pp": 2}),
     "ep": ("experts", {"ep": 2}),
     "tp of experts": ("experts", {"tp": 2}),
+    "ep of mixtral": ("mixtral", {"ep": 2}),
 }
 FOUR = {
     "tp and pp": ("dense", {"tp": 2, "pp": 2}),
@@ -48,6 +50,7 @@ def models(tmp_path_factory):
     return {
         "five tokens": save_tiny_model(tmp_path_factory.mktemp("few"), tokenizer=False, **few),
         "dense": save_tiny_model(tmp_path_factory.mktemp("dense"), "llama", **biases),
+        "mixtral": save_tiny_model(tmp_path_factory.mktemp("mixtral"), "mixtral"),
         "experts": save_tiny_model(
             tmp_path_factory.mktemp("experts"), "qwen3_moe", tie_word_embeddings=True
         ),
@@ -98,7 +101,7 @@ def test_drafters_with_weights(tiny_model, tmp_path, split, drafter):
     assert_follows_transformers(tiny_model, facts)
 
 
-@EITHER_SPLIT
+@pytest.mark.parametrize("split", [{"tp": 2}, {"tp": 2, "sp": True}, {"pp": 2}], ids=str)
 @pytest.mark.parametrize("drafter", ["ngram", "lookahead"])
 def test_drafters_that_guess(models, split, drafter):
     """Their guesses come true, and lookahead's lie where every rank has to move them from."""
@@ -110,6 +113,13 @@ def test_drafters_that_guess(models, split, drafter):
     is_draft, accepted = nodes[:, 1] >= 0, nodes[:, 3].bool()
     assert drafter == "ngram" or (is_draft[1:] & accepted[1:] & ~accepted[:-1]).any()
     assert_follows_transformers(model, facts)
+
+
+@pytest.mark.hub
+def test_ranks_with_different_revisions_of_a_model_do_not_mix_them(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "revision", "0123abc")  # of rank 0: the others are not patched
+    with pytest.raises(InputError, match=r"Rank 1.* revision \w{40} .* rank 0 has 0123abc"):
+        run_engine(FIRST_RUN_MODEL, ["Hi"], pp=2, dtype="bfloat16")
 
 
 def test_each_rank_holds_its_share_and_accounts_for_each_step(models):

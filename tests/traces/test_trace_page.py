@@ -83,7 +83,9 @@ def test_an_upload_is_refused_or_summarised_and_comes_back_unchanged(page):
 
 def test_two_runs_traces_stand_side_by_side(page):
     (first, _), (second, _) = traced_run(), traced_run(attention_us=450)
-    page.goto(f"/trace?run={first}&other_run={second}")
+    page.goto(f"/compare?sides={first},{second}")
+    settled(page)
+    page.get_by_role("link", name="Traces side by side").click()
     expect(page.get_by_text("“attention”: 150 µs more")).to_be_visible()
     expect(table_cell(page, "grew")).to_have_count(1)
 

@@ -117,6 +117,10 @@ def test_total_can_still_be_a_prompt(read, content):
     assert {spec["prompt"] for spec in specs(read("a.csv", content))} == {"A", "Total"}
 
 
+def test_a_row_past_the_limit_is_not_read(read):
+    assert len(read("a.csv", 'prompt,seed\nA,1\nB,2\n"Broken"!,3\n', limit=2).entries) == 2
+
+
 def test_columns_without_effect_are_listed(read):
     assert read("a.csv", "act,prompt\nPoet,Write\n").unused_columns == ["act"]
 
