@@ -37,7 +37,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from browser import serving
 from waiting import eventually
 
-TABS, ROUNDS, CONFIDENCE = 5, 40, 0.95
+TABS, ROUNDS, CONFIDENCE = 5, 110, 0.95
 # A spell is timed once the server has finished with the last, and the recorder has caught up.
 SETTLE_S, TIMED_S = 0.3, 0.7
 # Steps of a millisecond or two, like a GPU's, give the recorder and the page the most to do.
