@@ -102,11 +102,11 @@ steps = Table(
 )
 
 # Each measure as SQL over `steps`. Step time is also split by kind, so that a chart of
-# rollups can still tell prefill apart.
+# rollups can still tell prefill apart. Recomputing is prefill done again.
 MEASURES = {
     **{name: name for name in StepRow._fields if name not in ("step", "wait_reason")},
-    "prefill_step_ms": "iif(prefill_tokens > 0, step_ms, NULL)",
-    "decode_step_ms": "iif(prefill_tokens > 0, NULL, step_ms)",
+    "prefill_step_ms": "iif(prefill_tokens + recomputed_tokens > 0, step_ms, NULL)",
+    "decode_step_ms": "iif(prefill_tokens + recomputed_tokens > 0, NULL, step_ms)",
 }
 AGGREGATES = ("min", "max", "sum")
 rollups = Table(

@@ -2,6 +2,7 @@ import pytest
 
 from recorded_runs import record, step_row
 from stepscope.analysis.series import MOST_POINTS, MOST_STEPS_READ, step_series
+from stepscope.analysis.step_figure import step_figure
 from stepscope.store import open_store
 from stepscope_storage.rows import StepRecord
 
@@ -44,6 +45,18 @@ def test_spikes_and_dips_survive_at_any_length(steps):
     assert series["profiled"].sum() == 1
     filled = series["kv_filled_tokens"]
     assert filled.is_monotonic_decreasing and (filled.iloc[0], filled.iloc[-1]) == (steps, 1)
+
+
+@pytest.mark.parametrize("steps", [MOST_POINTS, MOST_POINTS + 1, MOST_STEPS_READ + 77])
+def test_a_step_that_recomputes_is_not_drawn_as_decoding(steps):
+    def write(sink):
+        for step in range(steps):
+            work = {"step_ms": 90.0, "recomputed_tokens": 400} if step == SLOW else {"step_ms": 5.0}
+            sink.add_step(StepRecord(step_row(step, **work), [], [], []))
+
+    traces = step_figure(open_store().reader(record(write)), 0, steps)["data"]
+    heights = {trace["name"]: set(trace["y"]) for trace in traces}
+    assert (heights["decode"], heights["prefill or recomputing"]) == ({5}, {90})
 
 
 def test_a_narrow_range_gives_the_steps_themselves():

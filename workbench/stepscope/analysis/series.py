@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from stepscope.analysis.usual import bulk_tokens
 from stepscope_storage.reader import RunReader
 from stepscope_storage.schema import ROLLUP_STEPS
 
@@ -46,9 +47,9 @@ def bucket_width(rows: int, most_buckets: int) -> int:
 
 
 def _steps(reader: RunReader, measures: list[str], first: int, end: int) -> pd.DataFrame:
-    stored = {"step", "prefill_tokens", *measures}.difference(_BY_KIND)
+    stored = {"step", "prefill_tokens", "recomputed_tokens", *measures}.difference(_BY_KIND)
     steps = reader.steps(first, end, sorted(stored))
-    prefill = steps["prefill_tokens"] > 0
+    prefill = bulk_tokens(steps) > 0
     return steps.assign(
         prefill_step_ms=steps["step_ms"].where(prefill),
         decode_step_ms=steps["step_ms"].mask(prefill),

@@ -27,6 +27,7 @@ MEASURES = (
     "step_ms",
     "prefill_step_ms",
     "decode_step_ms",
+    "recomputed_tokens",
     "profiled",
 )
 # Bottom and top of each row. Plotly draws the step axis under the first.
@@ -126,10 +127,10 @@ def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
         "line": {"color": look.DECODE, "width": 1.5},
         "marker": {"size": 4},
     }
-    prefill = {"mode": "markers", "marker": {"color": look.PREFILL, "size": 8, "symbol": "diamond"}}
-    if series["prefill_step_ms"].count() > MOST_MARKERS and series["bucket_steps"].max() > 1:
-        # So many markers merge into a band, which a line draws in a fraction of the time.
-        prefill = {"line": {"color": look.PREFILL, "width": 1.5}}
+    size = 8 if series["prefill_step_ms"].count() <= MOST_MARKERS else 4
+    diamonds = {"color": look.PREFILL, "size": size, "symbol": "diamond"}
+    prefill = {"mode": "markers", "marker": diamonds}
+    bulk = "prefill or recomputing" if series["recomputed_tokens"].any() else "prefill"
     # Each kind has gaps, where Plotly would quote a distant step. An unseen trace speaks for both.
     unseen = {"mode": "none", "showlegend": False}
     traces = [
@@ -142,7 +143,7 @@ def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
         trace("memory", "memory", "measured", look.MEMORY, **area(look.MEMORY, 0.15)),
         trace("memory", "weights", "weights", look.GREY, **limit),
         trace("time", "decode_step_ms", "decode", look.DECODE, **decode, **NO_TOOLTIP),
-        trace("time", "prefill_step_ms", "prefill", look.PREFILL, **prefill, **NO_TOOLTIP),
+        trace("time", "prefill_step_ms", bulk, look.PREFILL, **prefill, **NO_TOOLTIP),
         trace("time", "step_ms", "step time", look.DECODE, **unseen),
     ]
     return [each for each in traces if each]
@@ -158,6 +159,7 @@ def _row_layout(suffix: str, domain: tuple[float, float], title: str) -> Spec:
             "domain": domain,
             "rangemode": "tozero",
             "fixedrange": True,
+            "separatethousands": True,
             **UNMEASURED,
         },
         f"legend{suffix}": {
