@@ -211,6 +211,7 @@ def test_the_memory_curve_is_short_and_keeps_its_peak(summary):
             "cuBLAS matmul, 64x8 tiles, split K",
             Kind.MATRIX,
         ),
+        ("void cublasLt::splitKreduce_kernel<32, 16>(P)", "splitKreduce_kernel", Kind.MATRIX),
         ("rotate_and_cache", "rotate_and_cache", Kind.CACHE),
     ],
 )

@@ -31,7 +31,7 @@ KERNEL_PATTERNS = {
     r"|selective_(scan|state)|causal_conv1d|chunk_(scan|state|cumsum)|state_passing",
     Kind.EXPERTS: r"^(expert_matvec|grouped_matmul|sort_pairs|add_shares)$|(\b|_)moe(\b|_)",
     Kind.SAMPLING: r"(?<!up)(?<!grid_)sampl|multinomial|gumbel",
-    Kind.MATRIX: r"gemm|gemv|nvjet|matmul|matvec|cublas|marlin|triton_tem_fused.*mm",
+    Kind.MATRIX: r"gemm|gemv|nvjet|matmul|matvec|cublas|splitkreduce|marlin|triton_tem_fused.*mm",
 }
 OPERATOR_PATTERNS = {
     Kind.COMMUNICATION: r"c10d|^nccl:|^gloo:|record_param_comms",
