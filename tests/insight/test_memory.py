@@ -54,3 +54,9 @@ def test_the_ceiling_is_the_time_to_read_weights_and_cache_and_to_rewrite_the_st
     assert ceiling_share(setup, row, requests=5) == pytest.approx(0.25)
     hybrid = replace(setup, state_bytes_per_slot=1e8)
     assert ceiling_share(hybrid, row, requests=5) == pytest.approx(0.5)
+
+
+def test_a_step_that_the_device_began_early_does_not_beat_the_ceiling():
+    setup = replace(SETUP, step_weight_bytes=1e9, bandwidth_bytes_per_s=1e12)
+    row = step_row(step_ms=0.5, device_ms=1.25, kv_read_tokens=0)
+    assert ceiling_share(setup, row, requests=1) == pytest.approx(0.8)

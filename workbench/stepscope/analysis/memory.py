@@ -88,4 +88,6 @@ def bytes_moved(setup: RunSetup, row: StepRow, requests: int) -> int:
 
 def ceiling_share(setup: RunSetup, row: StepRow, requests: int) -> float:
     """The time that moving those bytes takes at the measured bandwidth, over the step's time."""
-    return bytes_moved(setup, row, requests) / setup.bandwidth_bytes_per_s / (row.step_ms / 1000)
+    # Where steps overlap, the device may have begun this one within the step before.
+    taken_s = max(row.step_ms, row.device_ms) / 1000
+    return bytes_moved(setup, row, requests) / setup.bandwidth_bytes_per_s / taken_s

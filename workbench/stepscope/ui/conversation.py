@@ -101,8 +101,10 @@ def outputs_panel(view: RunView) -> None:
         "tpot_ms": number("Per token, ms", format="%.2f", help="The mean gap between its tokens."),
         "e2e_ms": number("Total, ms", format="%.1f", help="From arrival to the last token."),
     }
-    if view.run.config.get("private") and table["answer"].fillna("").eq("").all():
-        del columns["prompt"], columns["answer"]
+    # A private record keeps no text, and a workload of token ids has none.
+    for name in ("prompt", "answer"):
+        if table[name].fillna("").eq("").all():
+            del columns[name]
     key = f"outputs-{view.run.id}"
 
     def show_chosen() -> None:

@@ -10,7 +10,7 @@ from stepscope.ui.run_view import RunView
 from stepscope_storage.rows import FinishReason, RequestRow
 
 LONGEST_SHOWN = 20_000
-MOST_IDS = 128
+MOST_IDS = 24
 ENDINGS: dict[FinishReason, str] = {
     "eos": "The model ended its answer",
     "stop": "Reached a stop string",

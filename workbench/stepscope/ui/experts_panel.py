@@ -41,8 +41,8 @@ def experts_panel(view: RunView) -> None:
     with by_layer:
         st.subheader("By layer", anchor=False)
         chart(per_layer_figure(totals), key=f"per-layer-{view.run.id}")
-    noise = " With random weights, the routing is random too." * view.config.random_weights
+    untrained = " Random weights say nothing of how the trained model routes."
     st.caption(
         "For the whole run. A token counts for each expert that it went to, and again if it is "
-        f"recomputed. The dotted line is an even share.{noise}"
+        f"recomputed. The dotted line is an even share.{untrained * view.config.random_weights}"
     )

@@ -68,8 +68,11 @@ def _times(setup: RunSetup, row: StepRow, usual: Usual, requests: int) -> None:
         Readout(
             "Device time",
             format_ms(row.device_ms),
-            "The forward pass and sampling.",
-            f"{format_share(row.device_ms / row.step_ms)} of the step",
+            "The forward pass and sampling. A GPU may begin them while the host is still "
+            "finishing the step before, and then they can outlast this step's wall time.",
+            "began in the step before"
+            if row.device_ms > row.step_ms
+            else f"{format_share(row.device_ms / row.step_ms)} of the step",
         ),
         Readout(
             "Host CPU time",
