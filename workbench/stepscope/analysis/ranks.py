@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from stepscope.analysis.results import Result
-from stepscope.analysis.series import evenly
+from stepscope.analysis.thinning import evenly
 from stepscope.analysis.units import format_bytes, format_ms
 from stepscope.config import RunConfig
 from stepscope.models.share import Share

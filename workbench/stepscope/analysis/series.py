@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from stepscope.analysis.thinning import bucket_width
 from stepscope.analysis.usual import bulk_tokens
 from stepscope_storage.reader import RunReader
 from stepscope_storage.schema import ROLLUP_STEPS
@@ -34,16 +35,6 @@ def step_series(
     else:
         series = _steps(reader, needed, first, end).assign(bucket_steps=1)
     return series[list(dict.fromkeys(["step", "time_s", "bucket_steps", *measures]))]
-
-
-def evenly(first: int, end: int, thinning: float) -> range:
-    """An odd stride keeps time neither with block sizes nor with the spells of speculation."""
-    return range(first, end, int(np.ceil(thinning)) | 1)
-
-
-def bucket_width(rows: int, most_buckets: int) -> int:
-    """Doubling it, and only now and then, keeps a live chart's old points still."""
-    return 1 << (max(rows - 1, 0) // most_buckets).bit_length()
 
 
 def _steps(reader: RunReader, measures: list[str], first: int, end: int) -> pd.DataFrame:

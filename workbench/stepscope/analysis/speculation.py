@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from stepscope.analysis.series import bucket_width, evenly
+from stepscope.analysis.thinning import bucket_width, evenly
 from stepscope_storage.reader import Int32s, RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import WITHHELD_TOKEN

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from stepscope.analysis.series import evenly
 from stepscope.analysis.speculation import with_draft_ms
+from stepscope.analysis.thinning import evenly
 from stepscope_storage.reader import RunReader
 
 SLOW = 1.5
