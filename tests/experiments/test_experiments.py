@@ -152,6 +152,15 @@ def test_a_sweep_needs_no_page_and_goes_on_past_what_cannot_run(tiny_model, caps
     assert main(["compare", f"experiment:{document['id']}"]) == 0
 
 
+def test_a_long_name_does_not_hide_what_was_varied(tiny_model, capsys):
+    flags = ["--max-tokens", "1", "--name", "Long " * 30, "--repeats", "1", "--no-warmup"]
+    assert main(["sweep", "hi", "--model", str(tiny_model), "--vary=seed=11,22", *flags]) == 0
+    progress = capsys.readouterr().err
+    assert main(["runs"]) == 0
+    listing = capsys.readouterr().out
+    assert all(seed in text for seed in ("seed=11", "seed=22") for text in (progress, listing))
+
+
 def test_a_sweep_in_which_every_run_fails_exits_with_1(capsys, monkeypatch):
     def fall_over(*_, **__):
         raise RuntimeError("the device fell over")

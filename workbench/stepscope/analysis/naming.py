@@ -15,10 +15,13 @@ from stepscope_storage.rows import RunSetup
 LONGEST_TITLE = 70
 
 
-def run_title(run: RunInfo) -> str:
+def run_title(run: RunInfo, width: int = LONGEST_TITLE) -> str:
     """Its name, or else what it was asked."""
     title = " ".join((run.name or _subject(run)).split()) or run.id
-    return title if len(title) <= LONGEST_TITLE else title[: LONGEST_TITLE - 1] + "…"
+    if len(title) <= width:
+        return title
+    tail = width // 2 if run.name else 0  # a sweep's names end with what was varied
+    return f"{title[: width - tail - 1]}…{title[len(title) - tail :]}"
 
 
 def _subject(run: RunInfo) -> str:

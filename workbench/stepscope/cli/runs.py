@@ -10,7 +10,7 @@ from stepscope.analysis.history import find_runs
 from stepscope.analysis.naming import model_label, run_title
 from stepscope.analysis.results import Summary
 from stepscope.analysis.units import format_number
-from stepscope.cli.output import DONE, one_line, print_json, print_table
+from stepscope.cli.output import DONE, print_json, print_table
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope_storage.collector import collector_paused
@@ -57,7 +57,7 @@ def _row(store: Store, run: RunInfo) -> tuple[str, ...]:
         run.config["cache"],
         f"{summary['output_tokens']:,}",
         format_number(summary["output_tokens_per_s"]),
-        one_line(run_title(run), TITLE_WIDTH),
+        run_title(run, TITLE_WIDTH),
     )
 
 
