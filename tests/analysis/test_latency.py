@@ -50,6 +50,27 @@ def test_latencies_follow_vllm_when_a_step_gives_several_tokens():
     assert summary_of(run_id).tokens_per_step == 2.5
 
 
+@pytest.mark.parametrize(
+    ("outputs", "profiled", "longest"),
+    [
+        ([(500, 1)], (), None),
+        ([(500, 1), (510, 3), (580, 1), (590, 1)], (), 70),
+        ([(500, 1), (540, 0), (580, 0), (590, 1), (650, 1)], (), 90),
+        ([(500, 1), (540, 0), (580, 0), (590, 1), (650, 1)], (1,), 60),
+        ([(500, 1), (900, 2), (910, 1)], (0, 1), 10),
+    ],
+)
+def test_the_longest_gap_spans_idle_steps_but_no_profiled_one(outputs, profiled, longest):
+    summary = summary_of(one_request(outputs, profiled=profiled))
+    assert summary.longest_gap_ms == pytest.approx(longest)
+
+
+def test_a_very_long_run_ends_without_searching_its_tokens(monkeypatch):
+    monkeypatch.setattr("stepscope.analysis.summary.MOST_TOKENS_FOR_GAP", 2)
+    summary = summary_of(one_request([(60, 1), (90, 2)]))
+    assert (summary.output_tokens, summary.longest_gap_ms) == (3, None)
+
+
 def test_output_is_counted_in_tokens_not_by_reading_the_text_again():
     summary = summary_of(one_request([(10 * n, 1) for n in range(1, 13)]))
     assert (summary.output_tokens, summary.tokens_per_step) == (12, 1)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from sqlalchemy import ColumnElement, Select, func, select
+from sqlalchemy import ColumnElement, Float, Select, Subquery, exists, func, select
 
 from stepscope_storage import schema
 from stepscope_storage.reader import RunReader
@@ -127,19 +127,38 @@ def without_profiling(latencies: pd.DataFrame, reader: RunReader) -> pd.DataFram
     return latencies.assign(
         ttft_ms=latencies["ttft_ms"].mask(spans_profiling("first_token_s")),
         e2e_ms=latencies["e2e_ms"].mask(spans_profiling("last_token_s")),
-        tpot_ms=_token_gaps(reader).groupby("request")["ms"].mean(),
+        tpot_ms=_mean_gaps_ms(reader),
     )
 
 
-def _token_gaps(reader: RunReader) -> pd.DataFrame:
+def longest_gap_ms(reader: RunReader) -> float | None:
+    """The longest that an answer stood still between two tokens. It reads every token."""
+    longest = select(func.max(_token_gaps().c.ms).label("ms"))
+    return next(iter(reader.frame(longest)["ms"].dropna()), None)
+
+
+def _mean_gaps_ms(reader: RunReader) -> "pd.Series[float]":
+    gaps = _token_gaps().c
+    means = select(gaps.request, func.avg(gaps.ms, type_=Float).label("ms")).group_by(gaps.request)
+    return reader.frame(means).set_index("request")["ms"]
+
+
+@cache
+def _token_gaps() -> Subquery:
     """The time before each token but a request's first, profiled gaps left out."""
-    tokens = reader.token_table(["request", "step"])
-    steps = reader.steps(columns=["step", "time_s", "profiled"]).set_index("step")
-    timed = tokens.join(steps.assign(profiled=steps["profiled"].cumsum()), on="step")
-    gaps = timed.groupby("request")[["time_s", "profiled"]].diff()
-    frame = {"request": tokens["request"], "ms": 1000 * gaps["time_s"]}
-    in_profiled_step = tokens["step"].isin(steps.index[steps["profiled"]])
-    return pd.DataFrame(frame)[(gaps["profiled"] == 0) & ~in_profiled_step]
+    token, before = schema.tokens, schema.tokens.alias()
+    end, start, within = (schema.steps.alias() for _ in range(3))
+    follows = (token.c.request == before.c.request) & (token.c.position == before.c.position + 1)
+    # Accepted drafts come in the same step as the token before them.
+    spanned = within.c.step.between(func.min(before.c.step + 1, token.c.step), token.c.step)
+    return (
+        select(token.c.request, ((end.c.time_s - start.c.time_s) * 1000.0).label("ms"))
+        .join_from(before, token, follows)
+        .join(start, start.c.step == before.c.step)
+        .join(end, end.c.step == token.c.step)
+        .where(~exists().where(spanned, within.c.profiled))
+        .subquery()
+    )
 
 
 def percentiles(values: ArrayLike) -> Percentiles | None:

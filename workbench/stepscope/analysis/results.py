@@ -57,6 +57,7 @@ class Summary:
     recorder_wait_ms: float = 0.0
     load_s: float | None = None
     warmup_s: float | None = None
+    longest_gap_ms: float | None = None
 
     @classmethod
     def stored(cls, values: dict[str, Any]) -> Self:
@@ -89,6 +90,7 @@ MEANINGS = {
         for metric, meaning in _LATENCIES.items()
         for rank, percentile in _PERCENTILES.items()
     },
+    "longest_gap_ms": "The longest that any answer stood still between two of its tokens.",
     "peak_kv_allocated_bytes": "The most cache memory that requests held, filled or not.",
     "peak_kv_filled_bytes": "The most cache memory that requests had really written.",
     "kv_capacity_bytes": "The whole KV cache.",
@@ -100,7 +102,7 @@ MEANINGS = {
     "image_encoder_ms": "The vision tower's time for all images.",
     "communication_share": "Of all ranks' time: in collectives and sends.",
     "rank_idle_share": "Of all ranks' time: waiting for other stages, or for rank 0.",
-    "profiled_steps": "They are left out of the rate and the percentiles.",
+    "profiled_steps": "They are left out of the rate and the latencies.",
     "recorder_wait_ms": "How long the loop waited for a recorder that had fallen behind.",
     "load_s": "Reading the model and the workload, before the run's clock starts.",
     "warmup_s": "Compiling kernels and capturing graphs, before the run's clock starts.",
@@ -140,6 +142,7 @@ KV_ALLOCATED = Result("peak_kv_allocated_bytes", "Peak KV allocated", "bytes")
 KV_FILLED = Result("peak_kv_filled_bytes", "Peak KV filled", "bytes")
 STATE = Result("peak_state_bytes", "Peak recurrent state", "bytes")
 PER_TOKEN = Result("tpot_p50_ms", "Median time per token", "ms")
+LONGEST_GAP = Result("longest_gap_ms", "Longest gap between tokens", "ms")
 OUTPUT_TOKENS = Result("output_tokens", "Output tokens")
 TOKENS_PER_STEP = Result("tokens_per_step", "Tokens per decode step")
 
@@ -148,6 +151,7 @@ LATENCIES = (
     Result("ttft_p99_ms", "p99 time to first token", "ms"),
     PER_TOKEN,
     Result("tpot_p99_ms", "p99 time per token", "ms"),
+    LONGEST_GAP,
     Result("e2e_p50_ms", "Median total latency", "ms"),
     Result("e2e_p99_ms", "p99 total latency", "ms"),
 )

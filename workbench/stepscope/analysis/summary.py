@@ -7,6 +7,7 @@ import pandas as pd
 from sqlalchemy import select
 
 from stepscope.analysis.latency import (
+    longest_gap_ms,
     percentiles,
     profiled_steps,
     request_latencies,
@@ -20,6 +21,8 @@ from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RequestEvent, RunSetup
 
+# A million take about a second, and a run that dies must read as failed within ten.
+MOST_TOKENS_FOR_GAP = 3_000_000
 _MEASURES = (
     "time_s",
     "step_ms",
@@ -37,12 +40,19 @@ _MEASURES = (
 
 def summary_of(run: RunInfo, reader: RunReader) -> Summary:
     """The stored summary, or that of a live run so far."""
-    return Summary.stored(run.summary) if run.summary else summarize(run, reader)
+    if run.summary:
+        return Summary.stored(run.summary)
+    with reader.connected() as connected:
+        return _summarize(run, connected)
 
 
 def summarize(run: RunInfo, reader: RunReader) -> Summary:
+    """With the longest gap, which is too slow to find at each refresh of a live run."""
     with reader.connected() as connected:
-        return _summarize(run, connected)
+        summary = _summarize(run, connected)
+        if summary.output_tokens > MOST_TOKENS_FOR_GAP:
+            return summary
+        return replace(summary, longest_gap_ms=longest_gap_ms(connected))
 
 
 def _summarize(run: RunInfo, reader: RunReader) -> Summary:

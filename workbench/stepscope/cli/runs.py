@@ -80,7 +80,7 @@ def _document(store: Store, run: RunInfo) -> dict[str, Any]:
 
 def _summary(store: Store, run: RunInfo) -> dict[str, Any]:
     if run.status == "running":
-        from stepscope.analysis.summary import summarize  # brings pandas, which is slow to load
+        from stepscope.analysis.summary import summary_of  # brings pandas, which is slow to load
 
-        return vars(summarize(store.run(run.id), store.reader(run.id)))
+        return vars(summary_of(store.run(run.id), store.reader(run.id)))
     return run.summary or _NO_RESULTS

@@ -100,7 +100,7 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
         return ", ".join(map("{} {}".format, ranks, times)) if len(ranks) > 1 else times[0]
 
     waited, profiled = summary.recorder_wait_ms, summary.profiled_steps
-    clipped = summary.clipped_requests
+    clipped, gap = summary.clipped_requests, summary.longest_gap_ms
     return [
         (
             "Before the run",
@@ -116,6 +116,7 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Speculation", run.config.speculate and _acceptance(run.config.speculate, summary)),
         ("First token", spread("ttft")),
         ("Per token", spread("tpot")),
+        ("Longest gap", None if gap is None else f"{format_ms(gap)} between two tokens"),
         ("Whole request", spread("e2e")),
         *_cache(summary),
         ("Evictions", f"{summary.evictions:,}"),

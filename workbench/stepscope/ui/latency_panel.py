@@ -15,6 +15,7 @@ from stepscope.analysis.latency import (
     request_latencies,
     without_profiling,
 )
+from stepscope.analysis.results import LONGEST_GAP
 from stepscope.analysis.units import format_count, format_ms, format_number, format_share
 from stepscope.ui.chart import chart
 from stepscope.ui.readouts import Readout, readout_row
@@ -117,6 +118,12 @@ def _goodput(view: RunView, latencies: pd.DataFrame, limits: LatencyLimits) -> N
             f"{format_number(completed.requests_per_s)} requests/s",
             "All requests that completed, over the run's duration.",
             detail="completed, however slowly",
+        ),
+        Readout(
+            LONGEST_GAP.title,
+            LONGEST_GAP.format(next(iter(LONGEST_GAP.values([view.run])), None)),
+            f"{LONGEST_GAP.meaning} Profiled steps are left out.",
+            detail="known once the run has ended" if view.live else "the worst stall of any answer",
         ),
     ]
     readout_row(readouts, key="goodput")

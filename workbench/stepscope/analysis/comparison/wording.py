@@ -11,6 +11,7 @@ from stepscope.analysis.comparison.sides import has_outputs
 from stepscope.analysis.results import (
     FIRST_TOKEN,
     KV_ALLOCATED,
+    LONGEST_GAP,
     SPEED,
     STATE,
     TOKENS_PER_STEP,
@@ -116,9 +117,10 @@ def _notable_changes(comparison: Comparison) -> Iterator[str]:
         texts = [STATE.format(side.typical) if side.typical else "none" for side in states]
         if len(set(texts)) > 1:
             yield f"Recurrent state: {' → '.join(texts)}."
-    waits = comparison.measurements.get(FIRST_TOKEN, [])
-    if any(speed_verdict(side.ratio) in ("faster", "slower") for side in waits):
-        yield f"{FIRST_TOKEN.title}: {_chain(FIRST_TOKEN, waits)}."
+    for latency in (FIRST_TOKEN, LONGEST_GAP):
+        waits = comparison.measurements.get(latency, [])
+        if any(speed_verdict(side.ratio) in ("faster", "slower") for side in waits):
+            yield f"{latency.title}: {_chain(latency, waits)}."
 
 
 def _chain(result: Result, sides: list[Measurement]) -> str:
