@@ -16,7 +16,7 @@ from made_traces import (
 )
 from stepscope.analysis.traces.difference import difference
 from stepscope.analysis.traces.headline import headline
-from stepscope.analysis.traces.kinds import Kind, kernel_kind
+from stepscope.analysis.traces.kinds import Kind, kernel_kind, operator_kind
 from stepscope.analysis.traces.names import kernel_label
 from stepscope.analysis.traces.summarise import summarise
 
@@ -217,6 +217,11 @@ def test_the_memory_curve_is_short_and_keeps_its_peak(summary):
 )
 def test_kernels_get_short_labels_and_kinds(name, label, kind):
     assert (kernel_label(name), kernel_kind(label)) == (label, kind)
+
+
+@pytest.mark.parametrize("name", ["mm", "addmm", "addmm_", "baddbmm_", "addmv_"])
+def test_a_product_in_place_is_a_product(name):
+    assert operator_kind((f"aten::{name}",)) is Kind.MATRIX
 
 
 OUR_KERNELS = {

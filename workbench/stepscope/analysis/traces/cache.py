@@ -12,7 +12,7 @@ from stepscope.analysis.traces.records import TraceSummary
 from stepscope.whole_files import write_whole
 from stepscope_storage.home import default_home
 
-SUMMARY_VERSION = 5
+SUMMARY_VERSION = 6
 """Raise it whenever the same trace would be summarised differently."""
 
 _SUMMARY = TypeAdapter(TraceSummary)
