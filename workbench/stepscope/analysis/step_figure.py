@@ -16,6 +16,7 @@ from stepscope_storage.rows import RunSetup
 
 HEIGHT = 500
 MOST_MARKERS = 200
+LEAST_SHARE_IN_SCALE = 0.1
 FEWEST_UNAIDED_SLOTS = 5  # with fewer, Plotly would put ticks between whole slots
 MEASURES = (
     "kv_capacity_tokens",
@@ -99,7 +100,7 @@ def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
     value["state"] = "%{y:,} slots"
     steps = series["step"].to_numpy()
 
-    def trace(row: str, column: str, name: str, colour: str, **style: Any) -> Spec | None:
+    def trace(row: str, column: str, name: str, colour: str, /, **style: Any) -> Spec | None:
         if row not in rows:
             return None
         values, suffix = series[column].to_numpy(), _suffix(rows.index(row))
@@ -121,6 +122,13 @@ def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
 
     limit = {"line": {"color": look.GREY, "width": 1.5, "dash": "dot"}}
     empty = area(look.ALLOCATED, 0.3, down_to="tonexty")
+    if len(series) > MOST_MARKERS:  # a dense line's own strokes would pass for waste
+        empty = area(look.ALLOCATED, 0.6, down_to="tonexty") | {
+            "line": {"width": 0, "shape": "hvh"}
+        }
+    in_cache = series["kv_allocated_tokens"] + series["kv_cached_tokens"]
+    cache_limit = limit | _out_of_scale(series["kv_capacity_tokens"], in_cache)
+    slot_limit = limit | _out_of_scale(series["slots"], series["state_slots_used"])
     cached = {"visible": bool(series["kv_cached_tokens"].any())}
     decode = {
         "mode": "lines+markers" if len(series) <= MOST_MARKERS else "lines",
@@ -137,9 +145,9 @@ def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
         trace("cache", "kv_filled_tokens", "filled", look.FILLED, **area(look.FILLED, 0.35)),
         trace("cache", "kv_allocated_tokens", "allocated", look.ALLOCATED, **empty),
         trace("cache", "kv_cached_tokens", "cached", look.CACHED, **cached),
-        trace("cache", "kv_capacity_tokens", "capacity", look.GREY, **limit),
+        trace("cache", "kv_capacity_tokens", "capacity", look.GREY, **cache_limit),
         trace("state", "state_slots_used", "held", look.STATE, **area(look.STATE, 0.3)),
-        trace("state", "slots", "capacity", look.GREY, **limit),
+        trace("state", "slots", "capacity", look.GREY, **slot_limit),
         trace("memory", "memory", "measured", look.MEMORY, **area(look.MEMORY, 0.15)),
         trace("memory", "weights", "weights", look.GREY, **limit),
         trace("time", "decode_step_ms", "decode", look.DECODE, **decode, **NO_TOOLTIP),
@@ -147,6 +155,13 @@ def _traces(series: pd.DataFrame, unit: str, rows: list[str]) -> list[Spec]:
         trace("time", "step_ms", "step time", look.DECODE, **unseen),
     ]
     return [each for each in traces if each]
+
+
+def _out_of_scale(capacity: "pd.Series[float]", used: "pd.Series[float]") -> Spec:
+    """A capacity that would flatten the use is only named, until its legend entry is clicked."""
+    if used.max() < LEAST_SHARE_IN_SCALE * capacity.max():
+        return {"name": f"capacity: {capacity.max():,.0f}", "visible": "legendonly"}
+    return {}
 
 
 def _suffix(place: int) -> str:
