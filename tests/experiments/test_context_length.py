@@ -1,12 +1,20 @@
 import argparse
 import shlex
 
+import pytest
+
+from recorded_runs import record_run
 from scripted_pages import scripted
 from stepscope.api import run_here
 from stepscope.cli.arguments import ADD_ARGUMENTS
 from stepscope.cli.flags import settings_from
 from stepscope.experiments import context_length
-from stepscope.experiments.context_length import MEASURES, context_against_models, context_curves
+from stepscope.experiments.context_length import (
+    MEASURES,
+    context_against_models,
+    context_curves,
+    context_figure,
+)
 from stepscope.experiments.control import start
 from stepscope.experiments.plan import Plan, parse_vary
 from stepscope.experiments.progress import progress_of
@@ -40,6 +48,16 @@ def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
     assert [each.value for each in app.subheader] == [each.title for each in MEASURES]
     assert len(app.table[0].value) == 6
     assert literal("hybrid-mini (random weights)") in app.caption[0].value
+
+
+def test_each_repeat_is_drawn_beside_the_typical():
+    store, workload = open_store(), "synthetic:requests=1,input=8,output=4"
+    experiment = store.experiments.create(None, {}, {"workload": [workload]}, 2)
+    for repeat, step_ms in enumerate((10, 90)):
+        place = {"experiment_id": experiment.id, "combination": 0, "repeat": repeat}
+        record_run((8,), 4, step_ms=step_ms, placement=place)
+    line, dots = context_figure(context_curves(progress_of(store, experiment.id)), MEASURES[1]).data
+    assert (*line.y, *sorted(dots.y)) == pytest.approx((30, 10, 90))
 
 
 def test_its_command_line_plans_the_same():

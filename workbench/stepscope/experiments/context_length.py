@@ -1,17 +1,19 @@
 """What a longer context costs an attention, a recurrent and a hybrid model."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import plotly.graph_objects as go
 
+from stepscope.analysis.comparison.comparison import typical
 from stepscope.analysis.figures import PALETTE, base_figure, chart_text
 from stepscope.analysis.results import FIRST_TOKEN, KV_FILLED, PER_TOKEN, STATE, Result
 from stepscope.experiments.plan import Plan
-from stepscope.experiments.progress import Outcome, Progress
-from stepscope.experiments.results import typical_of
+from stepscope.experiments.progress import Progress
 from stepscope.workloads.synthetic import SyntheticLengths, is_synthetic
+from stepscope_storage.records import RunInfo
 
 CPU_MODELS = ("attention-mini", "recurrent-mini", "hybrid-mini")
 GPU_MODELS = ("llama-3.1-8b", "mamba2-2.7b", "bamba-9b")
@@ -42,7 +44,8 @@ class Point(NamedTuple):
 class ContextCurve:
     label: str
     points: list[Point]
-    """By growing context."""
+    """By growing context. Each is typical of its repeats."""
+    repeats: list[Point] = field(default_factory=list)
 
 
 def context_against_models(on_gpu: bool) -> Plan:
@@ -68,7 +71,7 @@ def context_curves(progress: Progress) -> list[ContextCurve]:
     """
     if "workload" not in progress.experiment.varied:
         return []
-    points = defaultdict(list)
+    points, repeats = defaultdict(list), defaultdict(list)
     for outcome in (each for each in progress.outcomes if each.finished):
         values = dict(outcome.combination.values)
         summary = outcome.finished[0].summary or {}
@@ -76,17 +79,19 @@ def context_curves(progress: Progress) -> list[ContextCurve]:
             return []
         label = ", ".join(f"{name}={value}" for name, value in values.items())
         label = label.removeprefix("model=") or progress.title
-        points[label].append(_point(outcome, summary["prompt_tokens"]))
+        points[label].append(_point(outcome.finished, summary["prompt_tokens"]))
+        repeats[label] += [_point([run], summary["prompt_tokens"]) for run in outcome.finished]
     return [
-        ContextCurve(label, sorted(each, key=lambda point: point.context_tokens))
+        ContextCurve(label, sorted(each, key=lambda point: point.context_tokens), repeats[label])
         for label, each in points.items()
     ]
 
 
-def _point(outcome: Outcome, context_tokens: int) -> Point:
-    memory = sum(typical_of(outcome, result) or 0 for result in (KV_FILLED, STATE))
-    times = typical_of(outcome, PER_TOKEN), typical_of(outcome, FIRST_TOKEN)
-    return Point(context_tokens, memory, *times)
+def _point(runs: Sequence[RunInfo], context_tokens: int) -> Point:
+    filled, state, step_ms, first_token_ms = (
+        typical(result.values(runs)) for result in (KV_FILLED, STATE, PER_TOKEN, FIRST_TOKEN)
+    )
+    return Point(context_tokens, (filled or 0) + (state or 0), step_ms, first_token_ms)
 
 
 def context_table(curves: list[ContextCurve]) -> list[list[str]]:
@@ -104,22 +109,30 @@ def context_table(curves: list[ContextCurve]) -> list[list[str]]:
 
 def context_figure(curves: list[ContextCurve], measure: Result) -> go.Figure:
     """Both axes are linear, so that what grows with the context is a slope."""
-    values = [[getattr(point, measure.key) for point in curve.points] for curve in curves]
-    title, size = measure.axis(max(value or 0 for each in values for value in each))
+    largest = max(getattr(point, measure.key) or 0 for curve in curves for point in curve.points)
+    title, size = measure.axis(largest)
     figure = base_figure(
         300,
         showlegend=True,
         xaxis={"title": "Context, tokens", "rangemode": "tozero", "tickformat": ",d"},
         yaxis={"title": title, "rangemode": "tozero"},
     )
-    for number, (curve, own) in enumerate(zip(curves, values, strict=True)):
+
+    def draw(points: list[Point], label: str, **style: object) -> None:
+        values = [getattr(point, measure.key) for point in points]
         figure.add_scatter(
-            name=chart_text(curve.label),
-            x=[point.context_tokens for point in curve.points],
-            y=[value and value / size for value in own],
-            text=list(map(measure.format, own)),
-            mode="lines+markers",
-            line_color=PALETTE[number % len(PALETTE)],
+            name=chart_text(label),
+            legendgroup=chart_text(label),
+            x=[point.context_tokens for point in points],
+            y=[value and value / size for value in values],
+            text=list(map(measure.format, values)),
             hovertemplate="%{text} at %{x:,} tokens",
+            **style,
         )
+
+    for number, curve in enumerate(curves):
+        colour = PALETTE[number % len(PALETTE)]
+        draw(curve.points, curve.label, mode="lines", line_color=colour)
+        dots = {"color": colour, "opacity": 0.6}
+        draw(curve.repeats, curve.label, mode="markers", marker=dots, showlegend=False)
     return figure

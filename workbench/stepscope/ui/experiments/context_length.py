@@ -53,5 +53,8 @@ def show_context_curves(curves: list[ContextCurve], key: str) -> None:
             st.subheader(measure.title, anchor=False)
             chart(context_figure(curves, measure), key=f"context-{measure.key}-{key}")
             st.caption(measure.meaning)
-    st.caption("Each point is one request. Models differ in size, so compare slopes, not heights.")
+    st.caption(
+        "A dot is a repeat; the line and the table give their geometric mean. Dots far apart mean "
+        "that the machine was busy. Models differ in size, so compare slopes, not heights."
+    )
     show_table(context_table(curves))
