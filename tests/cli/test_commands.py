@@ -141,6 +141,12 @@ def test_a_fault_fails_the_run_with_status_1(stepscope, tiny_run, monkeypatch):
     assert (status, json.loads(out)["error"]) == (1, "RuntimeError: the device fell over")
 
 
+def test_runs_lists_tags(stepscope):
+    record_run(tag=["whole", "quiet"])
+    header, row = stepscope("runs")[1].splitlines()
+    assert row[header.index("TAGS") :] in ("whole, quiet", "quiet, whole")
+
+
 def test_export_writes_to_standard_output_or_a_file(stepscope, tmp_path):
     run_id = record_run()
     status, out, _ = stepscope("export", run_id, "--table", "requests", "--format", "jsonl")

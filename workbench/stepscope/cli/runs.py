@@ -10,7 +10,7 @@ from stepscope.analysis.history import find_runs
 from stepscope.analysis.naming import model_label, run_title
 from stepscope.analysis.results import Summary
 from stepscope.analysis.units import format_number
-from stepscope.cli.output import DONE, print_json, print_table
+from stepscope.cli.output import DONE, one_line, print_json, print_table
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope_storage.collector import collector_paused
@@ -38,7 +38,17 @@ def execute(args: argparse.Namespace) -> int:
     if args.json:
         print_json([_document(store, run) for run in runs])
     elif runs:
-        header = ("ID", "CREATED", "STATUS", "MODEL", "CACHE", "TOKENS", "TOKENS/S", "TITLE")
+        header = (
+            "ID",
+            "CREATED",
+            "STATUS",
+            "MODEL",
+            "CACHE",
+            "TOKENS",
+            "TOKENS/S",
+            "TITLE",
+            "TAGS",
+        )
         print_table((_row(store, run) for run in runs), header)
     elif store.runs(limit=1):
         print("No run matches.")
@@ -58,6 +68,7 @@ def _row(store: Store, run: RunInfo) -> tuple[str, ...]:
         f"{summary['output_tokens']:,}",
         format_number(summary["output_tokens_per_s"]),
         run_title(run, TITLE_WIDTH),
+        one_line(", ".join(run.tags), TITLE_WIDTH),
     )
 
 

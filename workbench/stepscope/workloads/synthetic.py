@@ -55,9 +55,11 @@ class SyntheticLengths(Settings):
 
     @property
     def spelling(self) -> str:
-        return "{}:requests={},input={}-{},output={}-{}".format(
-            NAME, self.requests, *self.input, *self.output
+        prompts, answers = (
+            least if least == most else f"{least}-{most}"
+            for least, most in (self.input, self.output)
         )
+        return f"{NAME}:requests={self.requests},input={prompts},output={answers}"
 
     @property
     def label(self) -> str:

@@ -10,6 +10,7 @@ from stepscope.analysis import archive
 from stepscope.analysis.comparison.sides import MOST_SIDES, group_repeats
 from stepscope.analysis.history import FIELDS, find_runs
 from stepscope.analysis.history_table import history_table, meaning_of
+from stepscope.analysis.naming import LONGEST_TITLE
 from stepscope.analysis.results import HEADLINE_RESULTS, MEANINGS
 from stepscope.analysis.tables import encode_table
 from stepscope.analysis.units import format_count
@@ -24,6 +25,7 @@ from stepscope_storage.records import RunInfo
 USUAL_COLUMNS = ("created", "status", "tag", "cache", *(r.key for r in HEADLINE_RESULTS), "model")
 USUAL_FILTERS = ("warmup=off", "status=finished", "status=failed", "cache=static", "cache=dynamic")
 ROW_HEIGHT = 35
+CHARACTER_WIDTH = 7
 MOST_ROWS_IN_VIEW = 16
 
 
@@ -99,7 +101,7 @@ def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
             "open": st.column_config.LinkColumn(
                 "id", width=105, display_text=r"id=(\w+)", pinned=True
             ),
-            "run": st.column_config.TextColumn(width=220),
+            "run": st.column_config.TextColumn(width=_title_width(runs)),
             "tag": st.column_config.Column(width=90),
             "created": st.column_config.DatetimeColumn(format="distance"),
         },
@@ -108,6 +110,12 @@ def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
         key=f"history-{hash(ids)}",
     )
     return [runs[row] for row in event.selection.rows]
+
+
+def _title_width(runs: Sequence[RunInfo]) -> int:
+    """A prompt may be cut. A name gets its room, since a sweep's differ only at their end."""
+    longest = min(max((len(run.name or "") for run in runs), default=0), LONGEST_TITLE)
+    return max(220, CHARACTER_WIDTH * longest)
 
 
 def _column(name: str, values: "pd.Series[Any]") -> Any:
