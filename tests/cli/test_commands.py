@@ -1,4 +1,6 @@
 import json
+import tomllib
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -155,6 +157,26 @@ def test_export_writes_to_standard_output_or_a_file(stepscope, tmp_path):
     assert pd.read_parquet(tmp_path / "steps.parquet")["step"].tolist() == list(range(14))
     status, _, err = stepscope("export", run_id, "--output", tmp_path / "absent" / "steps.csv")
     assert status == 2 and "Cannot write" in err
+
+
+def test_export_puts_no_csv_under_another_format_s_name_unasked(stepscope, tmp_path):
+    export = ("export", record_run(), "--output", tmp_path / "steps.xlsx")
+    status, _, err = stepscope(*export)
+    assert (status, ".xlsx" in err, export[-1].exists()) == (2, True, False)
+    assert stepscope(*export, "--format", "csv") == (0, "", "")
+
+
+def test_a_run_that_ends_before_its_profile_says_so(stepscope, tiny_run):
+    status, _, err = stepscope(*tiny_run, "hi", "--max-tokens", 4, "--profile", "500:504")
+    assert status == 0
+    assert "no trace of steps 500 to 503: the run ended after 4 steps" in err
+
+
+def test_the_version_is_the_package_s(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"stepscope {project['version']}\n"
 
 
 def test_python_returns_the_logits_that_transformers_gives(tiny_model):

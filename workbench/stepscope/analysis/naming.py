@@ -103,3 +103,15 @@ def path_note(setup: RunSetup) -> str | None:
             "their reports."
         )
     return None
+
+
+def window_text(steps: range) -> str:
+    return f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+
+
+def missed_profile(profile: tuple[int, int] | None, steps: int) -> str | None:
+    """Why a run that has ended has no trace of the steps that were asked for, if it has none."""
+    if profile is None or profile[0] < steps:
+        return None
+    asked = window_text(range(*profile))
+    return f"There is no trace of {asked}: the run ended after {format_count(steps, 'step')}."

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.metadata import version
 from typing import NoReturn
 
 from stepscope.cli.output import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain
@@ -87,6 +88,7 @@ def _serve_page(argv: list[str]) -> int:
     )
     parser.add_argument("--host", help="The address to listen on (default: 127.0.0.1).")
     parser.add_argument("--port", type=int, help="The port (default: 8501; 0 takes a free one).")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('stepscope')}")
     args = parser.parse_args(argv)
 
     from stepscope.ui.server import serve

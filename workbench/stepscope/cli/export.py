@@ -12,7 +12,12 @@ from stepscope.store import open_store
 
 def execute(args: argparse.Namespace) -> int:
     suffix = args.output.suffix[1:].lower() if args.output else None
-    file_format = args.format or (suffix if suffix in FORMATS else "csv")
+    file_format = args.format or suffix or "csv"
+    if file_format not in FORMATS:
+        raise InputError(
+            f"A table cannot be written as .{suffix}. End the name in "
+            f"{', '.join(f'.{each}' for each in FORMATS)}, or give --format."
+        )
     to_terminal = args.output is None and sys.stdout.isatty()
     if to_terminal and file_format == "parquet":
         raise InputError("Parquet is not text. Give --output FILE, or redirect standard output.")

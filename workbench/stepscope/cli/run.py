@@ -30,6 +30,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def run_and_report(config: RunConfig, as_json: bool) -> int:
     # These take seconds, which --help and a mistyped flag should not wait for.
+    from stepscope.analysis.naming import missed_profile
     from stepscope.analysis.report import run_report
     from stepscope.api import reserved_run, run_here
     from stepscope.cli.follow import following
@@ -56,6 +57,8 @@ def run_and_report(config: RunConfig, as_json: bool) -> int:
         print_report(report)
     if report.error:
         complain(report.error)
+    elif missed := missed_profile(config.profile, report.summary.steps):
+        complain(missed)
     if outcome is None:
         return INTERRUPTED
     return BAD_INPUT if refused else DONE if report.status == "finished" else FAILED

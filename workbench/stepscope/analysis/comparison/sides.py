@@ -113,7 +113,8 @@ def _single(run: RunInfo) -> Side:
     if not run.ended:
         raise InputError(f"Run {run.id} is still {run.status}. Compare it once it has ended.")
     if run.status == "failed" or run.setup is None:
-        raise InputError(f"Run {run.id} has no results: it is {run.status}. Run it again.")
+        ending = "failed" if run.status == "failed" else "was cancelled before it began"
+        raise InputError(f"Run {run.id} has no results: it {ending}. Run it again.")
     return Side(run.id, run.name or "", (run,))
 
 

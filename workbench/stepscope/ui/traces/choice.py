@@ -5,7 +5,7 @@ from pathlib import Path
 
 import streamlit as st
 
-from stepscope.analysis.naming import run_title
+from stepscope.analysis.naming import run_title, window_text
 from stepscope.analysis.traces.background import Parse
 from stepscope.analysis.traces.cache import read_summary, summary_path
 from stepscope.analysis.traces.library import (
@@ -67,10 +67,6 @@ def coverage_text(path: Path, run: RunInfo) -> str:
     """The steps in a run's trace, and the rank if the run has several."""
     sharded = run.setup and run.setup.rank_devices
     return window_text(window_of(path)) + (f", rank {rank_of(path)}" if sharded else "")
-
-
-def window_text(steps: range) -> str:
-    return f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
 
 
 def summary_when_ready(path: Path) -> TraceSummary | None:

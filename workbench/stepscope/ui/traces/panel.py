@@ -2,15 +2,14 @@
 
 import streamlit as st
 
-from stepscope.analysis.naming import on_cpu
+from stepscope.analysis.naming import missed_profile, on_cpu, window_text
 from stepscope.analysis.traces.library import key_of, traces_in, window_of
-from stepscope.analysis.units import format_count
 from stepscope.serving.replay import repeatable_config
 from stepscope.setting_groups import MOST_PROFILED_STEPS
 from stepscope.store import open_store, submit
 from stepscope.ui.links import open_page, page_link
 from stepscope.ui.run_view import RunView
-from stepscope.ui.traces.choice import coverage_text, window_text
+from stepscope.ui.traces.choice import coverage_text
 
 DEFAULT_STEPS = 5
 
@@ -22,11 +21,8 @@ def profile_panel(view: RunView) -> None:
         subject = "operators" if on_cpu(view.setup) else "kernels"
         if st.button(f"Show the {subject} of step {view.step}", type="primary"):
             open_page("trace", run=view.run.id, step=view.step)
-    if not view.live and (asked := view.config.profile) and asked[0] >= view.steps:
-        st.info(
-            f"There is no trace of {window_text(range(*asked))}: the run ended after "
-            f"{format_count(view.steps, 'step')}."
-        )
+    if not view.live and (missed := missed_profile(view.config.profile, view.steps)):
+        st.info(missed)
     if view.live:
         _profile_next_steps(view)
     elif not holder:
