@@ -11,6 +11,7 @@ def test_a_server_is_watched_cancelled_and_replayed(page, server, tiny_model):
     with api_server(server.home.parent, tiny_model) as api:
         page.goto(f"/run?id={api.run_id}")
         expect(page.get_by_text("Waiting for a request")).to_be_visible()
+        expect(page.get_by_test_id("stCode")).to_have_text(f"{api.url}/v1")
         reply = api.chat("From **a client**", max_tokens=12)
         expect(page.get_by_text("From **a client**")).to_be_visible()
         api.chat("The newest is shown", max_tokens=1)

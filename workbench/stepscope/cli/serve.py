@@ -52,20 +52,21 @@ def execute(args: argparse.Namespace) -> int:
     if args.api_key:
         access = replace(access, token=args.api_key)
     listener = access.listen(args.port)
-    url = access.url(listener.getsockname()[1])
     name = args.served_model_name or getattr(args, "model", config.model)
     print("Loading the model…", file=sys.stderr)
 
     # These take seconds, which --help, a mistyped flag and a port in use should not wait for.
     from stepscope.analysis.report import run_overview
     from stepscope.cli.show import closing_line
-    from stepscope.serving.server import serve
+    from stepscope.serving.server import api_url, serve
     from stepscope.store import open_store
+
+    url = api_url(access, listener)
 
     def announce(run_id: str) -> None:
         if access.token and not (args.api_key or os.environ.get(TOKEN_VARIABLE)):
             print(f"The API key is {access.token}")
-        print(f"Run {run_id} is serving {name} at {url}/v1 (Ctrl-C stops it)", flush=True)
+        print(f"Run {run_id} is serving {name} at {url} (Ctrl-C stops it)", flush=True)
 
     run_id, outcome = serve(config, access, listener, name, announce)
     run = run_overview(open_store(), open_store().run(run_id))

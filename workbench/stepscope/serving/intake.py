@@ -70,6 +70,6 @@ class Intake:
             prompt=prompt.text,
             messages=prompt.chat,
             arrival_s=0.0,
-            error=None if lengths else rejection(size, self._plan),
+            error=None if lengths else rejection(size, self._plan, to_a_client=True),
             clipped=bool(lengths) and not fits(size, self._plan.max_length),
         )

@@ -30,6 +30,7 @@ class Endpoint:
     access: Access
     model_name: str
     on_ready: Callable[[], None]
+    url: str = ""
 
 
 class AsLongAsFits(RequestSize):
@@ -76,7 +77,7 @@ class ServedJob(RecordedJob):
         return self._demand
 
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
-        super().begin(setup, environment)
+        super().begin(setup, environment | {"api_url": self._endpoint.url})
         endpoint, config = self._endpoint, self._demand.config
         tokenizer = self._demand.checkpoint.tokenizer
         ready = Ready(

@@ -30,6 +30,7 @@ def serve(
 ) -> tuple[str, Outcome]:
     """Serve until Ctrl-C, SIGTERM or Cancel. `on_ready` gets the run's id."""
     store, outcome = open_store(), Outcome()
+    url = api_url(access, listener)
     with (
         _stopped_by_signals(),
         reserved_run(config) as (run_id, owner),
@@ -37,9 +38,13 @@ def serve(
         suppress(KeyboardInterrupt),
     ):
         if run := store.queue.claim(owner, run_id=run_id):
-            endpoint = Endpoint(link, access, model_name, partial(on_ready, run_id))
+            endpoint = Endpoint(link, access, model_name, partial(on_ready, run_id), url)
             outcome = carry_out(store, run, Executor(), make_job=partial(ServedJob, endpoint))
     return run_id, outcome
+
+
+def api_url(access: Access, listener: socket.socket) -> str:
+    return f"{access.url(listener.getsockname()[1])}/v1"
 
 
 @contextmanager

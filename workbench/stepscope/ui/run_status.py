@@ -63,6 +63,9 @@ def run_progress(run: RunInfo) -> None:
             st.markdown(f":shimmer[{label}…]")
         else:
             st.progress(min(run.fraction, 1.0), f"{label}: {run.fraction:.0%}")
+        if url := run.environment.get("api_url"):
+            st.caption("Give an OpenAI client this base URL:")
+            st.code(url, language=None)
 
 
 def _queue_place(run: RunInfo) -> None:

@@ -32,7 +32,8 @@ def fit(size: RequestSize, max_length: int, clip: bool) -> Fit | None:
     return Fit(max_length - output, output) if clip and output < max_length else None
 
 
-def rejection(size: RequestSize, plan: CachePlan) -> str:
+def rejection(size: RequestSize, plan: CachePlan, *, to_a_client: bool = False) -> str:
+    """A server's client can change its request, but not the run's settings."""
     prompt = size.prompt_tokens
     if prompt > plan.max_length:
         need, shorten = f"The prompt has {prompt:,} tokens", "Shorten the prompt"
@@ -45,4 +46,5 @@ def rejection(size: RequestSize, plan: CachePlan) -> str:
             f"come to {prompt + size.max_tokens:,}"
         )
         shorten = "Lower max_tokens"
-    return f"{need}, but {plan.limit}. {shorten}, allow more tokens, or turn on clip."
+    settings = "" if to_a_client else ", allow more tokens, or turn on clip"
+    return f"{need}, but {plan.limit}. {shorten}{settings}."
