@@ -149,9 +149,11 @@ def test_a_live_map_follows_the_newest_step_until_it_is_scrubbed(page):
         expect(page.get_by_text("Blocks at step 2")).to_be_visible()
 
         assert "step=" not in page.url
+        expect(page.get_by_test_id("stSliderThumbValue")).to_have_css("visibility", "hidden")
 
         page.get_by_role("slider").press("Home")
         expect(page.get_by_text("Blocks at step 0")).to_be_visible()
+        expect(page.get_by_text("step 0", exact=True).first).to_be_visible()
         add_step(sink, 3)
         page.wait_for_timeout(1500)
         expect(page.get_by_text("Blocks at step 0")).to_be_visible()

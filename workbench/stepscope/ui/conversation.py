@@ -121,4 +121,4 @@ def outputs_panel(view: RunView) -> None:
         on_select=show_chosen,
         selection_mode="single-row",
     )
-    st.caption("Tick a row to read the whole request above.")
+    st.caption("Tick a row to read that request above.")

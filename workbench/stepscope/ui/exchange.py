@@ -72,5 +72,8 @@ def _turn(role: str, text: str) -> str:
 
 
 def _token_ids(ids: list[int]) -> str:
-    more = f" and {len(ids) - MOST_IDS:,} more" if len(ids) > MOST_IDS else ""
-    return f"Token ids: {' '.join(map(str, ids[:MOST_IDS]))}{more}" if ids else ""
+    """Both ends, so that a live answer is seen to grow."""
+    words, half = list(map(str, ids)), MOST_IDS // 2
+    if len(ids) > MOST_IDS:
+        words[half:-half] = [f"[{len(ids) - MOST_IDS:,} more]"]
+    return f"Token ids: {' '.join(words)}" if ids else ""

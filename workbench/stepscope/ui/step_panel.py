@@ -99,7 +99,7 @@ def _drafts(view: RunView, row: StepRow) -> None:
         return
     withheld = withholds_acceptance(view.run)
     readouts = [
-        Readout("Drafted tokens", f"{row.drafted_tokens:,}"),
+        Readout("Drafted tokens", f"{row.drafted_tokens:,}", "Guesses that this step checked."),
         Readout(
             "Accepted tokens",
             "withheld" if withheld else f"{row.accepted_tokens:,}",
