@@ -71,7 +71,8 @@ def context_curves(progress: Progress) -> list[ContextCurve]:
     """
     if "workload" not in progress.experiment.varied:
         return []
-    points, repeats = defaultdict(list), defaultdict(list)
+    points: dict[str, list[Point]] = defaultdict(list)
+    repeats: dict[str, list[Point]] = defaultdict(list)
     for outcome in (each for each in progress.outcomes if each.finished):
         values = dict(outcome.combination.values)
         summary = outcome.finished[0].summary or {}

@@ -38,7 +38,7 @@ OPERATOR_PATTERNS = {
     Kind.CACHE: r"cache",
     Kind.ATTENTION: r"attention|attn",
     Kind.SAMPLING: r"^aten::(argmax|multinomial)$",
-    Kind.MATRIX: r"^aten::(linear|matmul|einsum|_\w+_mm|(add|b|badd|addb)?mm|(add)?mv)_?$",
+    Kind.MATRIX: r"^aten::(linear|matmul|einsum|_\w+_mm|(b?add)?b?mm|(add)?mv)_?$",
 }
 
 
