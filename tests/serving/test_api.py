@@ -188,6 +188,7 @@ def test_a_prompt_that_is_too_long_is_refused_with_both_numbers_and_recorded(api
     with pytest.raises(openai.BadRequestError, match=r"301 tokens.* 64 tokens") as refusal:
         api.complete(["short", "x" * 300])
     assert refusal.value.code == "context_length_exceeded"
+    assert refusal.value.body["message"].endswith("Shorten the prompt.")
     after = api.recorded_end(api.complete()).request
     assert api.reader.request_ends()[after - 1].finish_reason == "rejected"
 
