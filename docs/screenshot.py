@@ -1,6 +1,5 @@
 """Retakes the README's picture from a real run of the first-run model: python docs/screenshot.py"""
 
-import io
 import os
 import shutil
 import sys
@@ -8,7 +7,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from stepscope.store import open_store
@@ -39,6 +37,5 @@ with (
     page.goto(address)
     page.locator(".live-chart .trace").first.wait_for(state="attached")
     page.wait_for_timeout(5000)
-    # A palette keeps the file small.
-    Image.open(io.BytesIO(page.screenshot())).quantize().save(PICTURE, optimize=True)
+    page.screenshot(path=PICTURE)
 print(f"{PICTURE}: {PICTURE.stat().st_size // 1000} kB")

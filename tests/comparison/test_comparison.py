@@ -67,6 +67,11 @@ def test_more_tokens_a_step_yet_slower():
     assert sentences(found)[0].startswith("drafted is slower than plain: 0.83×")
 
 
+def test_a_stall_that_changed_beyond_doubt_is_named():
+    said = sentences(compared(repeats("whole", 100), repeats("chunked", 10)))
+    assert any(each.startswith("Longest gap between tokens: ") for each in said)
+
+
 def test_one_run_a_side_gives_the_ratio_and_no_verdict():
     found = compared(record_run(step_ms=25, cache="static"), record_run(step_ms=10))
     assert found.verdicts == ["unknown"]
