@@ -70,5 +70,5 @@ def _outcome(run: RunInfo) -> str:
     turn = "warm-up" if run.repeat is None else f"repeat {run.repeat + 1}"
     speeds = SPEED.values([run]) if run.status == "finished" else []
     result = f"{SPEED.format(speeds[0])} tokens/s" if speeds else run.status
-    # In full: a title is cut short, perhaps before the value that was varied.
+    # In full: a title loses its middle, which may hold a varied value.
     return f"{run.name or run_title(run)}, {turn}: {result}"

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import plotly.graph_objects as go
@@ -45,7 +45,7 @@ class ContextCurve:
     label: str
     points: list[Point]
     """By growing context. Each is typical of its repeats."""
-    repeats: list[Point] = field(default_factory=list)
+    repeats: list[Point]
 
 
 def context_against_models(on_gpu: bool) -> Plan:

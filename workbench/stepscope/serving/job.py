@@ -30,7 +30,7 @@ class Endpoint:
     access: Access
     model_name: str
     on_ready: Callable[[], None]
-    url: str = ""
+    url: str
 
 
 class AsLongAsFits(RequestSize):

@@ -73,7 +73,6 @@ def _turn(role: str, text: str) -> str:
 
 def _token_ids(ids: list[int]) -> str:
     """Both ends, so that a live answer is seen to grow."""
-    words, half = list(map(str, ids)), MOST_IDS // 2
-    if len(ids) > MOST_IDS:
-        words[half:-half] = [f"[{len(ids) - MOST_IDS:,} more]"]
-    return f"Token ids: {' '.join(words)}" if ids else ""
+    half, more = MOST_IDS // 2, len(ids) - MOST_IDS
+    shown = [*ids[:half], f"[{more:,} more]", *ids[-half:]] if more > 0 else ids
+    return f"Token ids: {' '.join(map(str, shown))}" if ids else ""

@@ -19,6 +19,7 @@ from stepscope.analysis.results import LONGEST_GAP
 from stepscope.analysis.units import format_count, format_ms, format_number, format_share
 from stepscope.ui.chart import chart
 from stepscope.ui.readouts import Readout, readout_row
+from stepscope.ui.run_metrics import current_summary
 from stepscope.ui.run_view import RunView
 
 METRICS = {
@@ -121,7 +122,7 @@ def _goodput(view: RunView, latencies: pd.DataFrame, limits: LatencyLimits) -> N
         ),
         Readout(
             LONGEST_GAP.title,
-            LONGEST_GAP.format(next(iter(LONGEST_GAP.values([view.run])), None)),
+            LONGEST_GAP.format(current_summary(view).longest_gap_ms),
             f"{LONGEST_GAP.meaning} Profiled steps are left out.",
             detail="known once the run has ended" if view.live else "the worst stall of any answer",
         ),
