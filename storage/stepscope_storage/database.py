@@ -47,7 +47,9 @@ class Format:
 # Many processes write to the catalog, and before 3.51.3 SQLite can corrupt a WAL that has several
 # writers. A run's file has one writer at a time.
 CATALOG = Format("catalog", schema.catalog, ("catalog_1", "catalog_2"), "DELETE")
-RUN_FILE = Format("run_file", schema.run_file, ("run_file_1", "run_file_2", "run_file_3"), "WAL")
+RUN_FILE = Format(
+    "run_file", schema.run_file, ("run_file_1", "run_file_2", "run_file_3", "run_file_4"), "WAL"
+)
 
 
 # One engine for all files, because an engine keeps the statements that it has compiled.

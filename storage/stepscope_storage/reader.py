@@ -239,6 +239,16 @@ class RunReader:
             for request, messages, prompt, ids, settings in rows
         ]
 
+    def input_requests(self, limit: int | None = None) -> Sequence[tuple[float | None, str]]:
+        """What the run read from its workload file: arrival times, and requests as JSON."""
+        table = schema.input_requests
+        return self._rows(select(table.c.arrival_s, table.c.spec).order_by("entry").limit(limit))
+
+    def input_images(self) -> list[bytes]:
+        """The contents of the run's image files."""
+        query = select(schema.input_images.c.data).order_by("image")
+        return [data for (data,) in self._rows(query)]
+
     def prompt_lengths(self) -> dict[int, int]:
         table = schema.requests
         return dict(self._rows(select(table.c.request, table.c.prompt_tokens).order_by("request")))

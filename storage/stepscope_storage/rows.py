@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Protocol
 
+Backend = Literal["native", "transformers"]
 FinishReason = Literal["eos", "stop", "length", "rejected", "cancelled", "failed"]
 WaitReason = Literal["no_blocks", "no_slot", "step_budget", "static_batch"]
 RequestEventKind = Literal["arrived", "admitted", "paused", "resumed", "evicted", "finished"]
@@ -45,11 +46,15 @@ class RunSetup:
     state_bytes_per_slot: int = 0
     """Recurrent state. There are `max_batch` slots."""
     family: str | None = None
-    borrowed: bool = False
-    """transformers' own class ran the model, with our attention and cache plugged in."""
+    backend: Backend = "native"
+    """With "transformers", its own class ran the model, with our attention and KV cache."""
     rank_devices: list[str] = field(default_factory=list)
     """Empty unless the model is sharded. The ranks then share the KV cache's bytes evenly."""
     rank_weight_bytes: list[int] = field(default_factory=list)
+    revision: str | None = None
+    """The commit of a model from the hub."""
+    fallback: str | None = None
+    """Why the run did not get the GPU or the Triton kernels that its machine seems to offer."""
 
 
 class StepRow(NamedTuple):

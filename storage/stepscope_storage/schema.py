@@ -36,6 +36,8 @@ class SetupJson(TypeDecorator[RunSetup]):
         """A newer version that shares the folder may have kept more."""
         if not value:
             return None
+        if "borrowed" in value and value["borrowed"]:  # as release 0.1 stored the backend
+            value["backend"] = "transformers"
         # Our own keys are interned, unlike the JSON's, and so match the parameters far sooner.
         return RunSetup(**{key: value[key] for key in _SETUP_KEYS if key in value})
 
@@ -83,8 +85,10 @@ run_file = MetaData()
 
 # One row, a copy of the catalog's: with it the file describes itself.
 description = runs.to_metadata(run_file, name="run")
+# For a run of an experiment, one row too.
+experiment = experiments.to_metadata(run_file, name="experiment")
 
-# Declared after the copy above, which has no use for them.
+# Declared after the copies above, which have no use for them.
 Index("runs_by_status", runs.c.status)
 Index("runs_by_age", runs.c.created_at)
 Index("runs_by_experiment", runs.c.experiment_id)
@@ -152,6 +156,11 @@ tokens = Table(
 alternatives = Table(
     "alternatives", run_file, _key("request"), _key("position"), *_columns(top_logprobs=Json)
 )
+# What the run read from files, so that it can be repeated without them.
+input_requests = Table(
+    "input_requests", run_file, _key("entry"), *_columns(arrival_s=Float, spec=Text)
+)
+input_images = Table("input_images", run_file, _key("image"), *_columns(data=LargeBinary))
 requests = Table(
     "requests",
     run_file,

@@ -80,7 +80,7 @@ def test_padded_steps_in_the_interpreter(tmp_path, family):
     ):
         prompts, lengths = random_prompts(3, 1, 2), {"max_tokens": 2, "max_length": 16}
         facts = run_engine(model, prompts, max_batch=4, **GENERATING | lengths | settings)
-    assert facts.setup.graphs != facts.setup.borrowed
+    assert facts.setup.graphs == (facts.setup.backend == "native")
     assert_follows_transformers(model, facts, oracle)
 
 

@@ -169,7 +169,7 @@ def test_comparisons_warn(runs, first, second, warning):
 
 def test_a_slower_path_is_named_with_why_graphs_were_off():
     fast = replace(SETUP, device="cuda:0", attention="triton")
-    borrowed = replace(fast, borrowed=True, family="gpt2")
+    borrowed = replace(fast, backend="transformers", family="gpt2")
     sharded = replace(fast, device="torchrun", rank_devices=["cuda:0", "cuda:1"])
     assert path_note(fast) is None
     assert "for gpt2" in path_note(borrowed) and "graphs were off, because" in path_note(borrowed)

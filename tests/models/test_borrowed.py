@@ -28,7 +28,7 @@ PROMPTS = ["The capital of France is", "A list of colours: red, green, blue, yel
 def test_a_real_checkpoint(model):
     pressed = {"step_tokens": 8, "kv_tokens": 24, "block_size": 4, "max_tokens": 8}
     facts = run_engine(model, PROMPTS, **GENERATING | pressed)
-    assert facts.setup.borrowed and facts.count("evicted")
+    assert facts.setup.backend == "transformers" and facts.count("evicted")
     for request, output in zip(facts.requests.values(), facts.outputs, strict=True):
         logits = expected_logits(model, request.prompt_token_ids + output[:-1])
         assert logits[-len(output) :].argmax(1).tolist() == output

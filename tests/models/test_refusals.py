@@ -91,7 +91,7 @@ def test_a_mistral_with_layer_types_stays_on_our_own_path(tmp_path):
     save_tiny_model(tmp_path, "mistral", sliding_window=4)
     edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
     facts = run_engine(tmp_path, ["hello"], max_tokens=3, logprobs=5)
-    assert not facts.setup.borrowed
+    assert facts.setup.backend == "native"
     assert_follows_transformers(tmp_path, facts)
 
 

@@ -79,7 +79,7 @@ def path_label(setup: RunSetup) -> str:
     """Which code ran: "Triton attention with CUDA graphs on cuda:0"."""
     library = "Triton" if setup.attention == "triton" else "torch"
     code = f"{library} attention" if setup.kv_bytes_per_token else "recurrent layers"
-    if setup.borrowed:
+    if setup.backend == "transformers":
         code = f"transformers' own class with {code}"
     place = "a CPU" if on_cpu(setup) else setup.device
     if ranks := len(setup.rank_devices):
@@ -90,7 +90,7 @@ def path_label(setup: RunSetup) -> str:
 def path_note(setup: RunSetup) -> str | None:
     """Why the model, or its split, kept the run off the fastest path, if it did."""
     graphs = "On a GPU, CUDA graphs would be off" if on_cpu(setup) else "CUDA graphs were off"
-    if setup.borrowed:
+    if setup.backend == "transformers":
         return (
             f"The slower path ran: Stepscope has no code of its own for {setup.family}, so it "
             f"plugged its attention and cache into transformers' class. {graphs}, because such a "

@@ -27,7 +27,9 @@ SETUP_TITLES = {
     "drafter_bytes": "Drafter's weights and cache",
     "state_bytes_per_slot": "Recurrent state of one request",
     "family": "Model family",
-    "borrowed": "Ran on transformers' class",
+    "backend": "Backend",
+    "revision": "Model's commit",
+    "fallback": "Fell back because",
     "rank_devices": "Each rank's device",
     "rank_weight_bytes": "Each rank's weights",
 }

@@ -46,7 +46,8 @@ def describe_setup(
         drafter_bytes=engine.drafter.memory_bytes(cache) if engine.drafter else 0,
         state_bytes_per_slot=cache.state_bytes_per_slot,
         family=shape.family,
-        borrowed=shape.borrowed,
+        backend="transformers" if shape.borrowed else "native",
         rank_devices=rank_devices,
         rank_weight_bytes=weight_bytes if rank_devices else [],
+        revision=model.checkpoint.revision,
     )

@@ -33,7 +33,7 @@ _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
         lambda run: run.config.get("served")
     ),
     "{} ran on transformers' own class, a slower path with no CUDA graphs.": (
-        lambda run: run.setup and run.setup.borrowed
+        lambda run: run.setup and run.setup.backend == "transformers"
     ),
     "{} was sharded, which turns CUDA graphs and overlapped steps off. Its memory is a sum.": (
         lambda run: run.setup and run.setup.rank_devices and not on_cpu(run.setup)
