@@ -26,6 +26,7 @@ from stepscope.request import (
 )
 from stepscope.settings import Settings
 from stepscope.workloads.builtin import BUILTINS
+from stepscope_storage.records import ID_PATTERN
 
 FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # An eager step adds up to 5 MB of JSON to a trace.
@@ -104,6 +105,12 @@ class InputSettings(Settings):
         None,
         description="A workload file, a built-in's name, or lengths such as "
         "synthetic:requests=256,input=100-1024,output=100-1024.",
+    )
+    replay: str | None = Field(
+        None,
+        pattern=f"^{ID_PATTERN}$",
+        description="The id of a run whose recorded input is sent again, in place of its files. "
+        "`again` sets it.",
     )
     limit: PositiveInt | None = Field(None, description="Use only the first N requests.")
     turns: PositiveInt = Field(
