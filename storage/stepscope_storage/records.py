@@ -92,6 +92,10 @@ class Experiment(NamedTuple):
     created_at: float
 
 
+Deleted = RunInfo | Training | Experiment
+"""A record of the catalog whose settings may name files."""
+
+
 class WorkerInfo(NamedTuple):
     device: str
     description: str

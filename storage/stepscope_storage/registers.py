@@ -1,6 +1,7 @@
 """The catalog's small tables: experiments and workers."""
 
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sqlalchemy import delete, insert, select
@@ -13,8 +14,10 @@ from stepscope_storage.schema import experiments, workers
 
 
 class Experiments:
-    def __init__(self, catalog: Database) -> None:
-        self._catalog = catalog
+    def __init__(
+        self, catalog: Database, on_delete: Callable[[Sequence[Experiment]], None]
+    ) -> None:
+        self._catalog, self._on_delete = catalog, on_delete
 
     def create(
         self, name: str | None, config: dict[str, Any], varied: dict[str, list[Any]], repeats: int
@@ -39,8 +42,13 @@ class Experiments:
 
     def delete(self, experiment_id: str) -> None:
         """Forget the experiment. Its runs stay until they are deleted themselves."""
+        removal = delete(experiments).where(experiments.c.id == experiment_id)
         with self._catalog.write() as connection:
-            connection.execute(delete(experiments).where(experiments.c.id == experiment_id))
+            deleted = list(
+                map(Experiment._make, connection.execute(removal.returning(experiments)))
+            )
+        if deleted:
+            self._on_delete(deleted)
 
 
 class Workers:

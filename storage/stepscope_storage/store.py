@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from stepscope_storage.owners import Owners
 from stepscope_storage.queue import INSERTION_ORDER, Queue
 from stepscope_storage.reader import RunReader
 from stepscope_storage.recorder import Recorder
-from stepscope_storage.records import RunInfo, Status
+from stepscope_storage.records import Deleted, RunInfo, Status
 from stepscope_storage.registers import Experiments, Workers
 from stepscope_storage.schema import runs, trainings
 from stepscope_storage.trainings import Trainings
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
+OnDelete = Callable[["Store", Sequence[Deleted]], None]
 DIED = "The process that carried this run died: it was killed, or it crashed. Run it again."
 # Held while a run lasts, so that its end can be recorded even if the disk fills up meanwhile.
 # Twice what a write-ahead log usually grows to, since that is copied into the run's file first.
@@ -31,11 +33,16 @@ SPARE_BYTES = 8 * 2**20
 
 
 class Store:
-    """Safe to share between threads. `summarize` is called for each run as it ends."""
+    """Safe to share between threads.
 
-    def __init__(self, home: Path, summarize: Summarize) -> None:
+    `summarize` is called for each run as it ends. `on_delete` is called after each deletion, with
+    the records that went, to remove the files that only they named.
+    """
+
+    def __init__(self, home: Path, summarize: Summarize, on_delete: OnDelete) -> None:
         self.home = home
         self._summarize = summarize
+        self._after_deletion = partial(on_delete, self)
         try:
             home.mkdir(parents=True, exist_ok=True)
             self.catalog = open_catalog(home)
@@ -48,7 +55,7 @@ class Store:
             ) from error
         self.owners = Owners(home / "locks")
         self.queue = Queue(self.catalog)
-        self.experiments = Experiments(self.catalog)
+        self.experiments = Experiments(self.catalog, self._after_deletion)
         self.trainings = Trainings(self.catalog, self.fail_orphans)
         self.workers = Workers(self.catalog, self.owners)
 
@@ -174,16 +181,19 @@ class Store:
 
     def delete(self, *run_ids: str) -> None:
         """Remove runs, with their files and their traces; none if any of them is running."""
-        self.fail_orphans()
+        trained = [each for each in self.trainings.all() if each.job.id in run_ids]
         with self.catalog.write() as connection:
-            for run_id in run_ids:
-                if _fetch(connection, run_id).status == "running":
-                    raise StoreError(f"Run {run_id} is still running. Cancel it first.")
+            deleted = [_fetch(connection, run_id) for run_id in run_ids]
+            for run in deleted:
+                if run.status == "running":
+                    raise StoreError(f"Run {run.id} is still running. Cancel it first.")
             # The files go first: on a full disk, the catalog needs their room for its journal.
             for run_id in run_ids:
                 self._remove_files(run_id)
             connection.execute(delete(runs).where(runs.c.id.in_(run_ids)))
             connection.execute(delete(trainings).where(trainings.c.id.in_(run_ids)))
+        if deleted:
+            self._after_deletion([*deleted, *trained])
 
     def _remove_files(self, run_id: str) -> None:
         for suffix in (".db", ".db-wal", ".db-shm", ".new", ".new-journal", ".spare"):

@@ -24,7 +24,7 @@ FORMATS = pytest.mark.parametrize("file_format", [CATALOG, RUN_FILE], ids=lambda
 
 
 def reopen(home):
-    return Store(home, lambda run, reader: {})
+    return Store(home, lambda run, reader: {}, lambda store, deleted: None)
 
 
 def execute(path, statement):

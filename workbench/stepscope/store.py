@@ -1,5 +1,6 @@
 """The data folder as the rest of Stepscope uses it: runs go in and come out as RunConfigs."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,7 @@ from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope_storage.home import default_home
 from stepscope_storage.reader import RunReader
-from stepscope_storage.records import NewRun, RunInfo
+from stepscope_storage.records import Deleted, NewRun, RunInfo
 from stepscope_storage.store import Store
 
 
@@ -20,13 +21,19 @@ def open_store() -> Store:
 
 @cache
 def _store_at(home: Path) -> Store:
-    return Store(home, _summarize)
+    return Store(home, _summarize, _on_delete)
 
 
 def _summarize(run: RunInfo, reader: RunReader) -> dict[str, Any]:
     from stepscope.analysis.summary import summarize  # brings pandas, which a listing does without
 
     return asdict(summarize(run, reader))
+
+
+def _on_delete(store: Store, deleted: Sequence[Deleted]) -> None:
+    from stepscope.workloads.uploads import remove_unused_uploads  # brings the image readers
+
+    remove_unused_uploads(store)
 
 
 def new_run(config: RunConfig) -> NewRun:
