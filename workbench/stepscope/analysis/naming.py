@@ -88,7 +88,11 @@ def path_label(setup: RunSetup) -> str:
 
 
 def path_note(setup: RunSetup) -> str | None:
-    """Why the model, or its split, kept the run off the fastest path, if it did."""
+    """Why the machine, the model or its split kept the run off the fastest path, if any did."""
+    return " ".join(filter(None, [setup.fallback, _model_note(setup)])) or None
+
+
+def _model_note(setup: RunSetup) -> str | None:
     graphs = "On a GPU, CUDA graphs would be off" if on_cpu(setup) else "CUDA graphs were off"
     if setup.backend == "transformers":
         return (

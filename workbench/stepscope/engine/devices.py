@@ -4,16 +4,16 @@ import platform
 import re
 import time
 from functools import cache, cached_property
-from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
-from stepscope.errors import InputError
-
-AMPERE = (8, 0)
+from stepscope.engine.gpus import choose_device
+from stepscope.setting_groups import DType
+from stepscope.sizing import default_dtype
+from stepscope_kernels.requirements import is_before_ampere
 
 
 class Stopwatch:
@@ -50,7 +50,6 @@ class Device:
     """The CPU, and what any device offers."""
 
     is_gpu = False
-    runs_triton = False
     _probe_bytes = 2**28  # well past the last-level cache
 
     def __init__(self, name: str) -> None:
@@ -60,8 +59,12 @@ class Device:
     @property
     def description(self) -> str:
         cpuinfo = Path("/proc/cpuinfo")
-        named = cpuinfo.exists() and re.search(r"model name\s*: (.+)", cpuinfo.read_text())
+        named = cpuinfo.exists() and re.search(r"model name\s*: (.+)", cpuinfo.read_text("utf-8"))
         return named[1] if named else platform.processor() or platform.machine()
+
+    @property
+    def default_dtype(self) -> DType:
+        return default_dtype(self.is_gpu)
 
     def memory(self) -> tuple[int, int]:
         """Bytes in use and bytes free."""
@@ -98,14 +101,14 @@ class CudaDevice(Device):
     is_gpu = True
     _probe_bytes = 2**32
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        recent = torch.cuda.get_device_capability(self.torch) >= AMPERE
-        self.runs_triton = recent and find_spec("triton") is not None
-
     @property
     def description(self) -> str:
         return torch.cuda.get_device_name(self.torch)
+
+    @property
+    def default_dtype(self) -> DType:
+        """Before Ampere, bfloat16 has neither tensor cores nor fused attention."""
+        return "float16" if is_before_ampere(self.torch) else super().default_dtype
 
     def memory(self) -> tuple[int, int]:
         # The driver answers in 8 µs, torch's allocator in 100.
@@ -134,14 +137,7 @@ def out_of_memory(error: RuntimeError) -> bool:
 
 def full_device_name(name: str) -> str:
     """Either "cpu" or "cuda:N", for a device that this machine has."""
-    gpus = torch.cuda.device_count()
-    if name == "cpu" or (name == "auto" and not gpus):
-        return "cpu"
-    index = int(name.partition(":")[2] or 0)
-    if index >= gpus:
-        found = f"{gpus} GPU(s), from cuda:0" if gpus else "no GPU here"
-        raise InputError(f"The device is {name}, but torch finds {found}. Use cpu or auto.")
-    return f"cuda:{index}"
+    return choose_device(name).name
 
 
 @cache

@@ -14,6 +14,7 @@ from stepscope.engine.drafter import Drafter
 from stepscope.engine.graphs import build_forward
 from stepscope.engine.images import ImageFeed
 from stepscope.engine.loop import Loop
+from stepscope.engine.meter import Meter
 from stepscope.engine.path import ExecutionPath
 from stepscope.engine.peers import Peers
 from stepscope.engine.profiling import StepProfiler
@@ -84,6 +85,7 @@ class Engine:
             sink=sink,
             overlap=self.path.overlap,
             speculation=self._speculation(),
+            meter=Meter(may_stop=not self.config.served),
         )
         loop.run(cancelled, steps_to_profile)
         return answers.prompt_logits

@@ -1,7 +1,7 @@
 """The one loop: plan a step, launch it, and read the step before it while it runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -34,16 +34,16 @@ class Loop:
     sink: Sink
     overlap: bool
     speculation: Speculation | None
-    _meter: Meter = field(default_factory=Meter)
+    meter: Meter
     _expert_tokens: NDArray[np.int64] | None = None
 
     @torch.inference_mode()
     def run(self, cancelled: Callable[[], bool], steps_to_profile: Callable[[], int]) -> None:
-        with self._meter.watching_garbage():
+        with self.meter.watching_garbage():
             try:
                 self._run_steps(cancelled, steps_to_profile)
             finally:
-                self.answers.cancel(self._meter.now())
+                self.answers.cancel(self.meter.now())
                 self.profiler.close(self.scheduler.step)
 
     def _run_steps(
@@ -56,7 +56,7 @@ class Loop:
                 self._collect(in_flight)
                 in_flight = None
                 continue
-            self.answers.receive(self._meter.now())
+            self.answers.receive(self.meter.now())
             launched = self._launch() if self.scheduler.has_work() else None
             if in_flight:
                 self._collect(in_flight)
@@ -75,21 +75,22 @@ class Loop:
 
     def _launch(self) -> LaunchedStep:
         speculation = self.speculation if self.speculation and self.speculation.on else None
-        self.profiler.before_launch(self.scheduler.step)
+        if self.profiler.starts_at(self.scheduler.step):
+            with self.meter.between_steps():
+                self.profiler.start()
         with label(f"step {self.scheduler.step}"):
             with label("schedule"):
                 add_drafts = speculation.add_drafts if speculation else None
-                plan = self.scheduler.schedule(self._meter.now(), add_drafts)
+                plan = self.scheduler.schedule(self.meter.now(), add_drafts)
                 self.runner.prepare(plan)
             return (speculation or self.runner).launch(plan)
 
     def _collect(self, step: LaunchedStep) -> None:
-        plan, meter = step.plan, self._meter
+        plan, meter = step.plan, self.meter
         row_so_far, spans = self._planned_row(plan), plan.recorded_spans  # the device is still busy
         with label(f"collect {plan.step}"):
             device_ms = meter.wait_for(step.stopwatch)
         ranks = self.peers.report(step)
-        self.profiler.after_wait(plan.step)  # writing the trace counts against a profiled step
         lap = meter.lap()
         tokens = self.answers.deliver(step, lap.time_s)
         row = row_so_far(
@@ -106,6 +107,9 @@ class Loop:
         record = StepRecord(row, spans, plan.block_events, tokens, drafts, *of_the_model)
         meter.recorder_wait_s += self.sink.add_step(record)
         self.answers.end_finished(plan.step, lap.time_s)
+        if self.profiler.ends_with(plan.step):
+            with meter.between_steps():
+                self.profiler.stop(plan.step + 1)
 
     def _count_expert_tokens(self, step: LaunchedStep) -> NDArray[np.int64] | None:
         if step.expert_tokens is not None:
@@ -134,8 +138,8 @@ class Loop:
     def _wait_for_requests(self) -> bool:
         """False if none will come."""
         with label("wait for requests"):
-            more = self.traffic.wait(self._meter.now())
-        self._meter.restart()
+            more = self.traffic.wait(self.meter.now())
+        self.meter.restart()
         return more
 
 

@@ -20,7 +20,9 @@ class Lap(NamedTuple):
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, may_stop: bool) -> None:
+        """A workload's arrivals wait for the clock, so it may stop. A server's clients do not."""
+        self._may_stop = may_stop
         self._origin = time.perf_counter()
         self._gc_began = 0.0
         self.restart()
@@ -33,6 +35,19 @@ class Meter:
         self.recorder_wait_s = self._gc_s = 0.0
         self._began, self._cpu_began = self.now(), time.thread_time()
         self._compilations = Compilations.count
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """Keeps the block out of every step's time and, if the clock may stop, out of the run's."""
+        began, cpu_began, gc_s = time.perf_counter(), time.thread_time(), self._gc_s
+        yield
+        took = time.perf_counter() - began
+        if self._may_stop:
+            self._origin += took
+        else:
+            self._began += took
+        self._cpu_began += time.thread_time() - cpu_began
+        self._gc_s = gc_s
 
     def wait_for(self, stopwatch: Stopwatch) -> float:
         """The step's device time. CUDA spins while it waits, which is no work of the host's."""

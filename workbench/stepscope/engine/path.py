@@ -8,6 +8,7 @@ from stepscope.engine.devices import Device
 from stepscope.errors import InputError
 from stepscope.models.architecture import ModelShape
 from stepscope_kernels.operations import Operations, torch_operations, triton_operations
+from stepscope_kernels.requirements import why_no_triton
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class ExecutionPath:
     attention: Literal["triton", "sdpa"]
     graphs: bool
     overlap: bool
+    fallback: str | None = None
+    """Why a GPU runs torch operations, and the remedy."""
 
     def for_model(self, shape: ModelShape) -> "ExecutionPath":
         """transformers' classes read values back from the device, which no graph can hold."""
@@ -23,13 +26,11 @@ class ExecutionPath:
 
 
 def choose_path(config: RunConfig, device: Device) -> ExecutionPath:
-    if not device.runs_triton:
-        if config.attention == "triton":
-            raise InputError(
-                "Triton attention needs an NVIDIA GPU of the Ampere generation or later, and the "
-                f"triton package; the device is {device.torch}. Set attention to auto."
-            )
-        return ExecutionPath(torch_operations(), "sdpa", graphs=False, overlap=False)
+    if not device.is_gpu:
+        return _torch_path(config, "It needs an NVIDIA GPU, and the device is the CPU.")
+    if why := why_no_triton(device.torch):
+        fallback = f"torch operations are used instead of the faster Triton kernels. {why}"
+        return replace(_torch_path(config, why), fallback=fallback)
     if config.attention == "sdpa":
         # SDPA is told each length by the host, which rules out graphs and running ahead.
         ops = triton_operations()._replace(attention=torch_operations().attention)
@@ -38,3 +39,9 @@ def choose_path(config: RunConfig, device: Device) -> ExecutionPath:
         # Each step is an order to the other ranks, and ends with their reports.
         return ExecutionPath(triton_operations(), "triton", graphs=False, overlap=False)
     return ExecutionPath(triton_operations(), "triton", config.graphs, config.overlap)
+
+
+def _torch_path(config: RunConfig, why: str) -> ExecutionPath:
+    if config.attention == "triton":
+        raise InputError(f"Triton attention cannot run here, so set attention to auto. {why}")
+    return ExecutionPath(torch_operations(), "sdpa", graphs=False, overlap=False)

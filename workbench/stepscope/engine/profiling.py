@@ -54,16 +54,20 @@ class StepProfiler:
     def has_edge_before(self, step: int) -> bool:
         return bool(self._windows) and step in (self._windows[0].start, self._windows[0].stop)
 
-    def before_launch(self, step: int) -> None:
-        if self._windows and step == self._windows[0].start:
-            self._peers.start_traces(step)
-            self._profile = start_profile(self._device)
+    def starts_at(self, step: int) -> bool:
+        return bool(self._windows) and step == self._windows[0].start
 
-    def after_wait(self, step: int) -> None:
-        if self._windows and step + 1 == self._windows[0].stop:
-            self.close(step + 1)
+    def ends_with(self, step: int) -> bool:
+        return bool(self._windows) and step + 1 == self._windows[0].stop
+
+    def start(self) -> None:
+        self._peers.start_traces(self._windows[0].start)
+        self._profile = start_profile(self._device)
 
     def close(self, next_step: int) -> None:
+        self.stop(next_step)
+
+    def stop(self, next_step: int) -> None:
         """Write the trace, if one is being taken, under a name that TensorBoard looks for."""
         if self._profile is None:
             return

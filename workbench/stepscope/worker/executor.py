@@ -1,25 +1,27 @@
 """From a RunConfig to a finished run: check, size, load, warm up, loop. Keeps its last model."""
 
 import gc
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 
 from torch import Tensor
 
 from stepscope.config import RunConfig
 from stepscope.engine.answers import record_rejections
-from stepscope.engine.devices import Device, full_device_name, open_device, out_of_memory
+from stepscope.engine.devices import Device, open_device, out_of_memory
 from stepscope.engine.drafter import Drafter
 from stepscope.engine.engine import Engine
+from stepscope.engine.gpus import DeviceChoice, choose_device
 from stepscope.engine.path import choose_path
 from stepscope.errors import InputError
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.combinations import refuse_combinations
 from stepscope.parallel.world import World
 from stepscope.setting_groups import TORCHRUN
-from stepscope.sizing import CachePlan, default_dtype, plan_cache
+from stepscope.sizing import CachePlan, plan_cache
 from stepscope.worker.drafting import open_drafter
 from stepscope.worker.environment import describe_environment
 from stepscope.worker.job import Job
@@ -52,6 +54,8 @@ class Executor:
         """Sharded runs use `world`; without one they start their ranks on this machine."""
         self._model: LoadedModel | None = None
         self._world, self._starts_ranks = world, world is None
+        self._why_cpu: str | None = None
+        """From `resolve`, for the run's record: its config no longer says that it was `auto`."""
 
     @property
     def loaded_model(self) -> str | None:
@@ -67,7 +71,7 @@ class Executor:
 
     def resolve(self, config: RunConfig) -> RunConfig:
         """The config with its device and dtype spelled out."""
-        spelled = self._on_own_device(config)
+        spelled, self._why_cpu = self._on_own_device(config)
         return spelled.changed(device=TORCHRUN) if config.device == TORCHRUN else spelled
 
     def drop_cached_blocks(self) -> None:
@@ -92,11 +96,12 @@ class Executor:
 
         With `keep_logits`, the result holds each prefill-only request's logits.
         """
-        config = self._on_own_device(config)
+        config, why_cpu = self._on_own_device(config)
+        why_cpu, self._why_cpu = why_cpu or self._why_cpu, None
         remedy = "Lower kv_tokens, step_tokens or max_batch"
         remedy += ", scale the images down" if config.image else ""
         with suppress(CancelledEarly), advising_on_memory(config.device, remedy):
-            return self._execute(config, job, keep_logits, make_drafter, read_demand)
+            return self._execute(config, job, keep_logits, make_drafter, read_demand, why_cpu)
         return {}
 
     def _execute(
@@ -106,10 +111,13 @@ class Executor:
         keep_logits: bool,
         make_drafter: MakeDrafter,
         read_demand: ReadDemand,
+        why_cpu: str | None,
     ) -> dict[int, Tensor]:
         device, report = open_device(config.device), partial(report_or_stop, job)
         began = time.perf_counter()
         path = choose_path(config, device)
+        if fallback := why_cpu or path.fallback:
+            _warn_once(fallback)
         report("Reading the model")
         model = self._open(config, device)
         refuse_combinations(config, model.shape)
@@ -132,7 +140,7 @@ class Executor:
             engine.warm_up(partial(report, "Warming up"), warm_prefix)
             del warm_prefix
             times = loaded - began, time.perf_counter() - loaded
-            setup = describe_setup(config, model, engine, placement.devices, *times)
+            setup = describe_setup(config, model, engine, placement.devices, *times, fallback)
             job.begin(setup, describe_environment(device))
             logits = engine.run(
                 traffic, job.sink, job.trace_folder, job.cancelled, job.take_profile_request
@@ -158,11 +166,12 @@ class Executor:
         assert self._world and self._world.size == config.ranks
         return ShardedPlacement(config, model, self._world)
 
-    def _on_own_device(self, config: RunConfig) -> RunConfig:
-        """Under torchrun, that is rank 0's."""
+    def _on_own_device(self, config: RunConfig) -> tuple[RunConfig, str | None]:
+        """Under torchrun, that is rank 0's. With it comes why `auto` came to the CPU, if it did."""
         given = None if self._starts_ranks else self._world
-        device = str(given.device.torch) if given else full_device_name(config.device)
-        return config.changed(device=device, dtype=config.dtype or default_dtype(device != "cpu"))
+        name, why = DeviceChoice(str(given.device.torch)) if given else choose_device(config.device)
+        dtype = config.dtype or open_device(name).default_dtype
+        return config.changed(device=name, dtype=dtype), why
 
     def _end_local_ranks(self) -> None:
         if self._starts_ranks and self._world:
@@ -195,6 +204,12 @@ def _plan(
         record_rejections(traffic, job.sink)
         raise InputError(traffic.all_rejected)
     return cache, traffic
+
+
+@lru_cache
+def _warn_once(fallback: str) -> None:
+    """Before the wait for a slower run, and not for each run of a sweep."""
+    logging.getLogger("stepscope.fallback").warning(fallback)
 
 
 @contextmanager

@@ -6,6 +6,8 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+import torch
+
 from stepscope.engine.devices import full_device_name, open_device
 from stepscope.errors import InputError, RunError
 from stepscope.parallel import leader
@@ -23,7 +25,9 @@ from stepscope_storage.records import RunInfo, new_id
 
 def take_part(device: str) -> Exception:
     """As this process's rank, until the worker ends. Only rank 0 returns, with the cause."""
-    own = "cpu" if full_device_name(device) == "cpu" else f"cuda:{os.environ['LOCAL_RANK']}"
+    # A rank whose GPU fails does not fall back: the others would wait for it in NCCL.
+    on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.device_count())
+    own = "cpu" if on_cpu else f"cuda:{os.environ['LOCAL_RANK']}"
     world = join_torchrun(open_device(full_device_name(own)))
     if world.rank:
         _follow(world)

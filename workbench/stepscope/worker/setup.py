@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from stepscope.config import RunConfig
 from stepscope.engine.engine import Engine
-from stepscope.sizing import default_dtype
 from stepscope.worker.loaded_model import LoadedModel
 from stepscope_storage.rows import RunSetup
 
@@ -16,10 +15,11 @@ def describe_setup(
     rank_devices: list[str],
     load_s: float,
     warmup_s: float,
+    fallback: str | None,
 ) -> RunSetup:
     """Bytes are sums over the ranks."""
     device, path, cache, shape = engine.device, engine.path, engine.cache, model.shape
-    dtype = config.dtype or default_dtype(device.is_gpu)
+    dtype = config.dtype or device.default_dtype
     shares = [replace(model.share, rank=rank) for rank in range(config.ranks)]
     weight_bytes = [shape.weight_bytes(dtype, share) for share in shares]
     # Stages take turns, and CPUs share their memory; a stage's cards read side by side.
@@ -50,4 +50,5 @@ def describe_setup(
         rank_devices=rank_devices,
         rank_weight_bytes=weight_bytes if rank_devices else [],
         revision=model.checkpoint.revision,
+        fallback=fallback,
     )
