@@ -1,18 +1,19 @@
 import json
 
 import pytest
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from stepscope.analysis.preview_text import amounts, cache_line, smallest_split_line, too_long_line
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models import hub
+from stepscope.models.checkpoint import open_checkpoint
 from stepscope.models.shape import SHAPES
 from stepscope.models.vision import Vision
 from stepscope.setting_groups import FIRST_RUN_MODEL
+from stepscope.worker.executor import read_workload
 from stepscope.workloads.preview import preview
 from stepscope.workloads.uploads import store_upload
-from stepscope.workloads.workload import load_workload
 from tiny_models import save_tiny_model
 from tiny_vision import FAMILIES, save_picture, save_vision_model
 
@@ -24,22 +25,22 @@ def previewed(free_bytes=8 * GIB, on_gpu=False, **settings):
     return preview(RunConfig.parse(settings), free_bytes, on_gpu)
 
 
-def assert_counts_as_transformers(folder):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    for settings in ({"workload": "shared-prefix"}, {"prompts": "ż🦊 1234", "raw": True}):
+def assert_counts_as_a_run(folder):
+    checkpoint = open_checkpoint(RunConfig(model=folder, prompts="any"))
+    for settings in ({"workload": "shared-prefix"}, {"prompts": "ż🦊 List:\n\n1234", "raw": True}):
         config = RunConfig(model=folder, **settings)
-        sizes = load_workload(config, tokenizer, len(tokenizer)).sizes
+        sizes = read_workload(config, checkpoint).sizes
         seen = preview(config, None, on_gpu=False)
         assert seen.exact and seen.prompt_tokens == [size.prompt_tokens for size in sizes]
 
 
-def test_counts_equal_transformers(tiny_model):
-    assert_counts_as_transformers(tiny_model)
+def test_counts_equal_a_run_s(tiny_model):
+    assert_counts_as_a_run(tiny_model)
 
 
 @pytest.mark.hub
-def test_counts_equal_transformers_for_the_first_run_model():
-    assert_counts_as_transformers(hub.fetch_description(FIRST_RUN_MODEL))
+def test_counts_equal_a_run_s_for_the_first_run_model():
+    assert_counts_as_a_run(hub.fetch_description(FIRST_RUN_MODEL))
 
 
 def test_a_model_that_is_not_downloaded_gets_an_estimate():

@@ -1,6 +1,7 @@
 import pytest
 
 from stepscope.errors import InputError
+from stepscope.models.tokenizer import ModelTokenizer
 from tiny_models import BOS, byte_tokenizer
 from workload_helpers import arrivals_of, requests_of, shared_length
 
@@ -8,14 +9,14 @@ CHAT = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.fixture
-def tokenizer():
-    return byte_tokenizer()
+def tokenizer(tiny_model):
+    return ModelTokenizer(tiny_model)
 
 
 def test_a_chat_has_one_bos_and_equals_transformers(tokenizer):
     (request,) = requests_of(prompts="Hi", system="Be brief.", tokenizer=tokenizer)
     chat = [{"role": "system", "content": "Be brief."}, *CHAT]
-    expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    expected = byte_tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert request.prompt_token_ids == expected
     assert request.prompt_token_ids.count(BOS) == 1
     assert (request.prompt, request.messages) == ("Hi", chat)
@@ -24,7 +25,7 @@ def test_a_chat_has_one_bos_and_equals_transformers(tokenizer):
 @pytest.mark.parametrize("prompt", ["Hi", "<s>Hi"])
 def test_a_raw_prompt_has_one_bos_and_no_template(tokenizer, prompt):
     (request,) = requests_of(prompts=prompt, raw=True, tokenizer=tokenizer)
-    assert (tokenizer.decode(request.prompt_token_ids), request.messages) == ("<s>Hi", None)
+    assert (byte_tokenizer().decode(request.prompt_token_ids), request.messages) == ("<s>Hi", None)
 
 
 def test_a_chat_keeps_its_own_system_message():
@@ -125,7 +126,9 @@ def test_clipping_fills_the_room(asked, clipped):
 def test_a_clipped_chat_keeps_its_start_and_still_asks_for_an_answer(tokenizer):
     prompt = "abcdefghij" * 9
     (request,) = requests_of(room=40, prompts=prompt, max_tokens=8, clip=True, tokenizer=tokenizer)
-    assert tokenizer.decode(request.prompt_token_ids) == "<s>[user]abcdefghijabc</s>[assistant]"
+    assert (
+        byte_tokenizer().decode(request.prompt_token_ids) == "<s>[user]abcdefghijabc</s>[assistant]"
+    )
 
 
 @pytest.mark.parametrize("room", [4096, 800])

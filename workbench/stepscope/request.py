@@ -18,6 +18,7 @@ from stepscope.settings import Settings
 DEFAULT_MAX_TOKENS = 128
 MOST_LOGPROBS = 20
 MOST_TREE_NODES = 256
+SEEDS = 2**63
 LONGEST_REQUEST = 16_000_000
 LATEST_ARRIVAL_S = 365 * 24 * 3600
 PREFIX_ID_TOKENS = 512
@@ -89,7 +90,7 @@ class AnswerSettings(Settings):
     min_p: float = Field(
         0.0, ge=0, le=1, description="Drop tokens less likely than this share of the likeliest."
     )
-    seed: int = Field(0, ge=0, lt=2**63, description="Seed of sampling and of generated workloads.")
+    seed: int = Field(0, ge=0, lt=SEEDS, description="Seed of sampling and of generated workloads.")
     logprobs: int | None = Field(
         None,
         ge=0,

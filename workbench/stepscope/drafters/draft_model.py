@@ -30,7 +30,8 @@ def check_draft_model(draft: Checkpoint, target: Checkpoint) -> None:
         )
     sizes = draft.shape.vocab_size, target.shape.vocab_size
     if draft.tokenizer and target.tokenizer:
-        fits, cause = draft.tokenizer.vocab == target.tokenizer.vocab, "its vocabulary is another"
+        own, other = draft.tokenizer.backend_tokenizer, target.tokenizer.backend_tokenizer
+        fits, cause = own.get_vocab() == other.get_vocab(), "its vocabulary is another"
     else:
         fits, cause = sizes[0] == sizes[1], f"its vocab_size is {sizes[0]:,}, not {sizes[1]:,}"
     if not fits:

@@ -1,16 +1,15 @@
 """What a request has produced so far, and whether it is done."""
 
-from tokenizers import Tokenizer
-
 from stepscope.engine.sequence import Sequence
 from stepscope.engine.text import TextStream
+from stepscope.models.tokenizer import ModelTokenizer
 from stepscope.workloads.prepared import PreparedRequest
 from stepscope_storage.rows import FinishReason, RequestEnd
 
 
 class Answer:
     def __init__(
-        self, request: PreparedRequest, tokenizer: Tokenizer | None, eos_tokens: frozenset[int]
+        self, request: PreparedRequest, tokenizer: ModelTokenizer | None, eos_tokens: frozenset[int]
     ) -> None:
         settings = request.settings
         self.request = request
@@ -21,7 +20,7 @@ class Answer:
         self.output_tokens = 0
         self.prompt_logprobs: list[float] = []
         self._eos_tokens = frozenset() if settings.ignore_eos else eos_tokens
-        self._stream = TextStream(tokenizer, settings.stop) if tokenizer else None
+        self._stream = TextStream(tokenizer, tokens, settings.stop) if tokenizer else None
         self._pieces: list[str] = []
         self._first_token_s: float | None = None
         self._last_token_s: float | None = None

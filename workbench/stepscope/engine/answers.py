@@ -21,7 +21,7 @@ class Answers:
         self, checkpoint: Checkpoint, traffic: Traffic, scheduler: Scheduler, sink: Sink
     ) -> None:
         self.prompt_logits: dict[int, Tensor] = {}
-        self._tokenizer = checkpoint.tokenizer.backend_tokenizer if checkpoint.tokenizer else None
+        self._tokenizer = checkpoint.tokenizer
         self._eos_tokens = checkpoint.eos_tokens
         self._traffic, self._scheduler, self._sink = traffic, scheduler, sink
         self._open: dict[int, Answer] = {}

@@ -14,6 +14,7 @@ from stepscope.engine.scheduler import Scheduler
 from stepscope.engine.step import LaunchedStep
 from stepscope.engine.switch import Switch
 from stepscope.engine.tree import Tree
+from stepscope.models.token_text import Speller
 from stepscope_storage.rows import Drafts, StepRow
 
 
@@ -27,7 +28,7 @@ class Speculation:
         automatic: bool,
     ) -> None:
         self._drafter, self._scheduler, self._runner = drafter, scheduler, runner
-        self._tokenizer = tokenizer
+        self._speller = Speller(tokenizer) if tokenizer else None
         self._switch = Switch() if automatic else None
         self._spelled: set[int] = set()
         self._drafting_s = 0.0
@@ -96,9 +97,7 @@ class Speculation:
     def _spell_new(self, tokens: list[int]) -> dict[int, str]:
         new = set(tokens) - self._spelled
         self._spelled |= new
-        if self._tokenizer is None:
-            return {}
-        return {token: self._tokenizer.decode([token], skip_special_tokens=False) for token in new}
+        return {token: self._speller.text_of(token) for token in new} if self._speller else {}
 
     @contextmanager
     def _drafting(self) -> Iterator[None]:

@@ -4,21 +4,16 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import (
-    AutoConfig,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedConfig,
-    PreTrainedTokenizerFast,
-)
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.families import FAMILIES
-from stepscope.models.pretrained import load_part
+from stepscope.models.pretrained import load_part, loading, quiet
 from stepscope.models.probe import probe_shape
 from stepscope.models.shape import ModelShape, built_in_config, describe, read_config
 from stepscope.models.support import refuse_unloadable, refuse_unsupported
+from stepscope.models.tokenizer import DEFINITION, ModelTokenizer, tokenizer_settings
 from stepscope.models.vision import Vision
 from stepscope.setting_groups import ModelSettings
 
@@ -30,7 +25,7 @@ class Checkpoint:
     """None for a built-in shape."""
     config: PreTrainedConfig
     shape: ModelShape
-    tokenizer: PreTrainedTokenizerFast | None = None
+    tokenizer: ModelTokenizer | None = None
     eos_tokens: frozenset[int] = frozenset()
     vision: Vision | None = None
 
@@ -66,21 +61,31 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     if shape.sees_images:
         vision = Vision(folder, config, tokenizer)
         shape = vision.counted_in(shape)
-    return Checkpoint(model, folder, config, shape, tokenizer, _eos_tokens(folder, config), vision)
+    eos_tokens = _eos_tokens(folder, config, tokenizer)
+    return Checkpoint(model, folder, config, shape, tokenizer, eos_tokens, vision)
 
 
-def _tokenizer(folder: Path) -> PreTrainedTokenizerFast | None:
+def _tokenizer(folder: Path) -> ModelTokenizer | None:
+    if (folder / DEFINITION).exists():
+        return ModelTokenizer(folder)
     if not hub.has_tokenizer(folder):
         return None
-    tokenizer = load_part(AutoTokenizer, folder, "tokenizer")
-    if not isinstance(tokenizer, PreTrainedTokenizerFast):
-        raise InputError(f"The tokenizer in {folder} cannot stream. Add a tokenizer.json for it.")
-    return tokenizer
+    with quiet(), loading("tokenizer", folder):  # transformers converts the older formats
+        # SentencePiece's models were trained with a BOS, which transformers adds only if told to.
+        bos = tokenizer_settings(folder).get("add_bos_token", (folder / "tokenizer.model").exists())
+        converted = load_part(AutoTokenizer, folder, "tokenizer", add_bos_token=bos)
+    if not hasattr(converted, "backend_tokenizer"):
+        raise InputError(f"The tokenizer in {folder} cannot stream. Add a {DEFINITION} for it.")
+    return ModelTokenizer(folder, converted.backend_tokenizer.to_str())
 
 
-def _eos_tokens(folder: Path, config: PreTrainedConfig) -> frozenset[int]:
+def _eos_tokens(
+    folder: Path, config: PreTrainedConfig, tokenizer: ModelTokenizer | None
+) -> frozenset[int]:
+    """When a base model is tuned for chat, often only its tokenizer names the new end."""
     ids = getattr(config.get_text_config(), "eos_token_id", None)
     if (folder / "generation_config.json").exists():
         stated = load_part(GenerationConfig, folder, "generation_config.json").eos_token_id
         ids = ids if stated is None else stated
-    return frozenset([ids] if isinstance(ids, int) else ids or ())
+    ends = [*(ids if isinstance(ids, list) else [ids]), tokenizer and tokenizer.eos_token_id]
+    return frozenset(end for end in ends if isinstance(end, int))

@@ -10,23 +10,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import AutoModel, PreTrainedConfig
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from stepscope.errors import InputError, one_line
 from stepscope.models.architecture import ModelShape
 from stepscope.models.pretrained import load_modules, load_part, loading, quiet
 from stepscope.models.rotary import QWEN_SECTIONS
+from stepscope.models.tokenizer import ModelTokenizer
 from stepscope.workloads.image_files import open_image
 from stepscope.workloads.images import Image
 
 
 class Vision:
     def __init__(
-        self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast | None
+        self, folder: Path, config: PreTrainedConfig, tokenizer: ModelTokenizer | None
     ) -> None:
         self.token: int = config.image_token_id
-        self.placeholder = str(tokenizer.convert_ids_to_tokens(self.token)) if tokenizer else ""
+        self.placeholder = (
+            str(tokenizer.backend_tokenizer.id_to_token(self.token)) if tokenizer else ""
+        )
         self._folder, self._config = folder, _without_language_model(config)
         self._has_grids = config.model_type == "qwen2_5_vl"
         self.mark = [self.token]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stepscope.errors import InputError, RunError
 from stepscope.serving.intake import Intake
-from stepscope.serving.link import Accepted, Call, LinkToApi, Refused, Withdrawal
+from stepscope.serving.link import Call, LinkToApi, Refused, Withdrawal
 from stepscope.workloads.prepared import PreparedRequest
 
 log = logging.getLogger(__name__)
@@ -98,9 +98,5 @@ class Clients:
             log.error("A request could not be read.", exc_info=error)
             self._link.send(Refused(f"The request cannot be read: {type(error).__name__}: {error}"))
         else:
-            lengths = {request.index: len(request.prompt_token_ids) for request in requests}
-            too_long = requests[0].error
-            self._link.send(
-                Refused(too_long, "context_length_exceeded") if too_long else Accepted(lengths)
-            )
+            self._link.send(intake.verdict(requests))
         return Arrival(call.received_at, requests)

@@ -1,10 +1,11 @@
 """From a client's call to the engine's requests."""
 
 from stepscope.config import RunConfig
+from stepscope.engine.text import decoding_context
 from stepscope.errors import InputError
 from stepscope.models.checkpoint import Checkpoint
-from stepscope.request import OutputSettings
-from stepscope.serving.link import SEEDS, Call
+from stepscope.request import SEEDS, OutputSettings
+from stepscope.serving.link import Accepted, Call, Refused
 from stepscope.sizing import CachePlan, RequestSize
 from stepscope.workloads.encoding import Prompt, PromptEncoder
 from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
@@ -17,7 +18,7 @@ class Intake:
 
     def __init__(self, config: RunConfig, checkpoint: Checkpoint, plan: CachePlan) -> None:
         self._config, self._plan = config, plan
-        self._makes_text = checkpoint.tokenizer is not None
+        self._tokenizer = checkpoint.tokenizer
         self._defaults = OutputSettings.parse(
             config.model_dump(include=set(OutputSettings.model_fields))
         )
@@ -29,7 +30,7 @@ class Intake:
     def prepare(self, call: Call) -> list[PreparedRequest]:
         """A request for each choice; or, if a prompt does not fit, that one alone, rejected."""
         settings = self._defaults.changed(**call.output)
-        if settings.stop and not self._makes_text:
+        if settings.stop and not self._tokenizer:
             raise InputError("The model has no tokenizer, so no text can match stop. Drop it.")
         prompts = [self._encoder.encode(spec) for spec in call.prompts]
         sizes = [self._size(call, prompt) for prompt in prompts]
@@ -41,6 +42,15 @@ class Intake:
             for prompt, size in zip(prompts, sizes, strict=True)
             for choice in range(call.choices)
         ]
+
+    def verdict(self, requests: list[PreparedRequest]) -> Accepted | Refused:
+        """What the API is told of a prepared call."""
+        if too_long := requests[0].error:
+            return Refused(too_long, "context_length_exceeded")
+        prompts = {request.index: request.prompt_token_ids for request in requests}
+        tokenizer = self._tokenizer
+        contexts = [decoding_context(tokenizer, each) for each in prompts.values() if tokenizer]
+        return Accepted({index: len(prompt) for index, prompt in prompts.items()}, contexts)
 
     def _size(self, call: Call, prompt: Prompt) -> RequestSize:
         """The client's max_tokens must fit. A default makes do with the room that is left."""

@@ -79,14 +79,13 @@ class ServedJob(RecordedJob):
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
         super().begin(setup, environment | {"api_url": self._endpoint.url})
         endpoint, config = self._endpoint, self._demand.config
-        tokenizer = self._demand.checkpoint.tokenizer
         ready = Ready(
             access=endpoint.access,
             model_names=[endpoint.model_name, config.model, PurePath(config.model).name],
             max_length=setup.max_length,
             places=min(setup.max_batch, setup.blocks or setup.max_batch) + config.max_queue,
             prefix_cache=config.prefix_cache,
-            tokenizer=tokenizer.backend_tokenizer if tokenizer else None,
+            tokenizer=self._demand.checkpoint.tokenizer,
         )
         endpoint.link.send(ready)
         endpoint.on_ready()

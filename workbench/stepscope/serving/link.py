@@ -8,15 +8,12 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
-
 from stepscope.access import Access
+from stepscope.models.tokenizer import ModelTokenizer
 from stepscope.request import RequestSpec
 from stepscope_storage.rows import RequestEnd, RequestEvent, StepRow
 
 SIZE_BYTES = 4
-SEEDS = 2**63
-"""A client's seed may be any integer, and is taken modulo this."""
 
 
 class Call(NamedTuple):
@@ -46,7 +43,7 @@ class Ready(NamedTuple):
     places: int
     """Most requests running and waiting together."""
     prefix_cache: bool
-    tokenizer: Tokenizer | None
+    tokenizer: ModelTokenizer | None
 
 
 class Accepted(NamedTuple):
@@ -54,6 +51,8 @@ class Accepted(NamedTuple):
 
     prompt_lengths: dict[int, int]
     """By request, in the order of the choices."""
+    contexts: list[list[int]]
+    """For each choice, the end of its prompt that its text depends on."""
 
 
 class Refused(NamedTuple):

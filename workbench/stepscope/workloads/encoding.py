@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from jinja2 import TemplateError
-
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.request import LONGEST_REQUEST, RequestSpec
@@ -14,19 +12,17 @@ from stepscope.workloads.prepared import Chat
 
 
 class Tokenizer(Protocol):
-    """The part of a transformers tokenizer that workloads use."""
+    """A model's own, or a stand-in."""
 
     @property
-    def chat_template(self) -> Any: ...
+    def chat_template(self) -> str | None: ...
 
     @property
-    def bos_token_id(self) -> Any: ...
+    def bos_token_id(self) -> int | None: ...
 
-    def encode(self, text: str, /, *, add_special_tokens: bool) -> Sequence[int]: ...
+    def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]: ...
 
-    def apply_chat_template(
-        self, chat: Any, /, *, tokenize: bool, add_generation_prompt: bool
-    ) -> Any: ...
+    def render(self, chat: Any) -> str: ...
 
 
 class ByteTokenizer:
@@ -35,12 +31,10 @@ class ByteTokenizer:
     chat_template = "a message a line"
     bos_token_id = None
 
-    def encode(self, text: str, /, *, add_special_tokens: bool) -> Sequence[int]:
+    def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
         return text.encode()
 
-    def apply_chat_template(
-        self, chat: Chat, /, *, tokenize: bool, add_generation_prompt: bool
-    ) -> str:
+    def render(self, chat: Chat) -> str:
         return "\n".join(message["content"] for message in chat)
 
 
@@ -121,14 +115,7 @@ class PromptEncoder:
                 f"{self._config.model} has no chat template, which messages and system need. "
                 "Give plain prompts, or use an instruction-tuned model."
             )
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    self._as_the_template_reads(chat), tokenize=False, add_generation_prompt=True
-                )
-            )
-        except TemplateError as error:
-            raise InputError(f"The model's chat template refuses this chat: {error}") from None
+        return self._tokenizer.render(self._as_the_template_reads(chat))
 
     def _as_the_template_reads(self, chat: Chat) -> Any:
         if self._eyes is None:

@@ -18,10 +18,10 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from stepscope.access import Guard
+from stepscope.models.token_text import Speller
 from stepscope.serving.api.bodies import Body, Order, read_chat, read_completion
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.api.replies import ChatReply, CompletionReply, Reply
-from stepscope.serving.api.spelling import Speller
 from stepscope.serving.api.switchboard import Switchboard
 from stepscope.serving.link import Ready
 
@@ -29,7 +29,8 @@ LARGEST_BODY_BYTES = 4 * 2**20
 
 
 def make_app(board: Switchboard) -> Starlette:
-    ready, speller = board.ready, Speller(board.ready.tokenizer)
+    ready = board.ready
+    speller = Speller(ready.tokenizer and ready.tokenizer.backend_tokenizer)
     card = {
         "id": ready.model_names[0],
         "object": "model",

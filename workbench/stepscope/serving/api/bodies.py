@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from pydantic import Field, NonNegativeInt, StrictBool
 
 from stepscope.errors import InputError
-from stepscope.request import LONGEST_REQUEST, MOST_LOGPROBS, AnswerSettings, RequestSpec
+from stepscope.request import LONGEST_REQUEST, MOST_LOGPROBS, SEEDS, AnswerSettings, RequestSpec
 from stepscope.serving.api.errors import ApiError, blaming
-from stepscope.serving.link import SEEDS, Call
+from stepscope.serving.link import Call
 from stepscope.settings import Settings
 from stepscope.workloads.readers.json_layouts import OPENAI_SETTINGS, OPENAI_UNSUPPORTED, OpenAiChat
 

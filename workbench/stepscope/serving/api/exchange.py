@@ -28,13 +28,15 @@ class Exchange:
     requests: range = range(0)
     """The run's numbers for its choices, once the engine has accepted it."""
     prompt_tokens: int = 0
+    contexts: list[list[int]] = field(default_factory=list)
     unfinished: set[int] = field(default_factory=set)
     _tokens: dict[int, list[TokenRow]] = field(default_factory=dict)
     _endings: dict[int, str] = field(default_factory=dict)
     _error: ApiError | None = None
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def accept(self, prompt_lengths: dict[int, int]) -> None:
+    def accept(self, prompt_lengths: dict[int, int], contexts: list[list[int]]) -> None:
+        self.contexts = contexts
         self.requests = range(min(prompt_lengths), max(prompt_lengths) + 1)
         self.unfinished = set(self.requests)
         self.prompt_tokens = sum(prompt_lengths.values()) // self.call.choices

@@ -6,13 +6,15 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator
-from itertools import accumulate
+from functools import cached_property
 from typing import Any
 
+from stepscope.engine.text import Detokenizer
+from stepscope.models.token_text import Speller
 from stepscope.serving.api.bodies import Options
 from stepscope.serving.api.errors import ApiError
 from stepscope.serving.api.exchange import Exchange, Piece
-from stepscope.serving.api.spelling import Speller
+from stepscope.serving.api.offsets import Offsets
 from stepscope.serving.link import Ready
 from stepscope_storage.rows import TokenRow
 
@@ -31,7 +33,7 @@ class Reply(ABC):
         self, exchange: Exchange, options: Options, ready: Ready, speller: Speller
     ) -> None:
         self._exchange, self._options, self._speller = exchange, options, speller
-        self._makes_text = ready.tokenizer is not None
+        self._tokenizer = ready.tokenizer
         self._head = {
             # Its end is the request's number in the record.
             "id": f"{self.id_prefix}-{secrets.token_hex(8)}-{exchange.requests.start}",
@@ -64,20 +66,19 @@ class Reply(ABC):
 
     def _choice(self, piece: Piece) -> Document:
         text = "".join(map(self._text, piece.tokens))
-        scored = "logprobs" in self._exchange.call.output and piece.tokens
-        choice = {
-            "index": piece.choice,
-            **self._content(piece, text),
-            "logprobs": self._logprobs(piece) if scored else None,
-            "finish_reason": piece.finish_reason,
-        }
+        content = self._content(piece, text)
         self._generated += len(piece.tokens)
         self._characters[piece.choice] += len(text)
-        return choice
+        return {
+            "index": piece.choice,
+            **content,
+            "logprobs": self._logprobs(piece) if "logprobs" in self._exchange.call.output else None,
+            "finish_reason": piece.finish_reason,
+        }
 
     def _text(self, token: TokenRow) -> str:
         """Without a tokenizer it is the id: load generators time only chunks that have text."""
-        return token.text if self._makes_text else self._speller.text_of(token.token_id)
+        return token.text if self._tokenizer else self._speller.text_of(token.token_id)
 
     def _usage(self) -> Document:
         prompt = self._exchange.prompt_tokens
@@ -91,7 +92,7 @@ class Reply(ABC):
     def _content(self, piece: Piece, text: str) -> Document: ...
 
     @abstractmethod
-    def _logprobs(self, piece: Piece) -> Document: ...
+    def _logprobs(self, piece: Piece) -> Document | None: ...
 
 
 class CompletionReply(Reply):
@@ -100,14 +101,25 @@ class CompletionReply(Reply):
     def _content(self, piece: Piece, text: str) -> Document:
         return {"text": text}
 
-    def _logprobs(self, piece: Piece) -> Document:
-        lengths = (len(self._text(token)) for token in piece.tokens[:-1])
+    def _logprobs(self, piece: Piece) -> Document | None:
+        sent, ended = self._characters[piece.choice], bool(piece.finish_reason)
+        if not (placed := self._offsets[piece.choice].place(piece.tokens, sent, ended)):
+            return None
+        tokens, offsets = zip(*placed, strict=True)
         return {
-            "tokens": [self._speller.text_of(token.token_id) for token in piece.tokens],
-            "token_logprobs": [max(token.logprob, LEAST_LOGPROB) for token in piece.tokens],
-            "top_logprobs": list(map(self._likeliest, piece.tokens)),
-            "text_offset": list(accumulate(lengths, initial=self._characters[piece.choice])),
+            "tokens": [self._speller.text_of(token.token_id) for token in tokens],
+            "token_logprobs": [max(token.logprob, LEAST_LOGPROB) for token in tokens],
+            "top_logprobs": list(map(self._likeliest, tokens)),
+            "text_offset": offsets,
         }
+
+    @cached_property
+    def _offsets(self) -> list[Offsets]:
+        tokenizer, exchange = self._tokenizer, self._exchange
+        return [
+            Offsets(self._speller, tokenizer and Detokenizer(tokenizer, exchange.contexts[choice]))
+            for choice in range(len(exchange.requests))
+        ]
 
     def _likeliest(self, token: TokenRow) -> dict[str, float]:
         """In this format, the token that was drawn is always among them."""
@@ -122,7 +134,7 @@ class ChatReply(Reply):
         role = {} if piece.choice in self._characters else {"role": "assistant"}
         return {"delta" if self._options.stream else "message": {**role, "content": text}}
 
-    def _logprobs(self, piece: Piece) -> Document:
+    def _logprobs(self, piece: Piece) -> Document | None:
         content = [
             {
                 **self._scored(token.token_id, token.logprob),
@@ -130,7 +142,7 @@ class ChatReply(Reply):
             }
             for token in piece.tokens
         ]
-        return {"content": content}
+        return {"content": content} if content else None
 
     def _scored(self, token: int, logprob: float) -> Document:
         return {

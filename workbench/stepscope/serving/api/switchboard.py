@@ -88,10 +88,10 @@ class Switchboard:
                 self.metrics.ended(message)
                 if exchange := self._by_request.get(message.request):
                     exchange.end(message)
-            case Accepted(prompt_lengths):
+            case Accepted(prompt_lengths, contexts):
                 self.metrics.accepted(prompt_lengths)
                 exchange = self._unanswered.popleft()
-                exchange.accept(prompt_lengths)
+                exchange.accept(prompt_lengths, contexts)
                 self._by_request |= dict.fromkeys(prompt_lengths, exchange)
             case Refused(reason, code):
                 self._unanswered.popleft().fail(ApiError(reason, code=code))

@@ -1,9 +1,8 @@
-"""Single tokens as bytes and as text, for log-probabilities. A token can be part of a character."""
+"""Single tokens as bytes and as text. A token can be part of a character."""
 
 import re
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import ByteLevel
 
 # Byte-level vocabularies write a visible byte as itself, and the others from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -15,7 +14,7 @@ class Speller:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder() if tokenizer else {}
-        self._byte_level = bool(tokenizer and isinstance(tokenizer.decoder, ByteLevel))
+        self._byte_level = bool(tokenizer and "ByteLevel" in repr(tokenizer.decoder))
 
     def bytes_of(self, token: int) -> bytes:
         if self._tokenizer is None:

@@ -1,6 +1,6 @@
 from tokenizers import Tokenizer, models
 
-from stepscope.serving.api.spelling import Speller
+from stepscope.models.token_text import Speller
 from tiny_models import EOS, byte_tokenizer
 
 
