@@ -3,7 +3,8 @@
 from stepscope.config import RunConfig
 from stepscope.sizing import CachePlan
 from stepscope.workloads.encoding import ByteTokenizer
-from stepscope.workloads.workload import load_workload
+from stepscope.workloads.loading import load_source
+from stepscope.workloads.workload import Workload, stand_in_tokenizer
 
 BYTES = ByteTokenizer()
 
@@ -11,7 +12,9 @@ BYTES = ByteTokenizer()
 def arrivals_of(room=4096, tokenizer=BYTES, vocab_size=258, **settings):
     """`room` is the cache's capacity in tokens, and the longest request that it takes."""
     plan = CachePlan(1, room, room, 256, 512, 4, f"the cache holds {room} tokens")
-    return load_workload(RunConfig.parse(settings), tokenizer, vocab_size).arrivals(plan)
+    config = RunConfig.parse(settings)
+    tokenizer = tokenizer or stand_in_tokenizer(config)
+    return Workload(config, load_source(config), tokenizer, vocab_size, None, room).arrivals(plan)
 
 
 def requests_of(**settings):

@@ -147,7 +147,7 @@ def test_again_names_the_files_that_no_record_holds(setting, tmp_path, capsys):
     run_id = record(lambda sink: None, **{setting: tmp_path / "elsewhere"})
     assert main(["again", run_id, "--command"]) == 0
     assert main(["again", run_id]) == 2
-    assert f"lacks {tmp_path / 'elsewhere'}. A run's record" in capsys.readouterr().err
+    assert str(tmp_path / "elsewhere") in capsys.readouterr().err
     assert len(open_store().runs()) == 1
 
 

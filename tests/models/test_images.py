@@ -21,10 +21,14 @@ from stepscope.errors import InputError
 from stepscope.models.checkpoint import open_checkpoint
 from stepscope.sizing import FIXED_WORKSPACE_BYTES
 from stepscope.workloads import image_files
-from stepscope.workloads.image_files import open_image
+from stepscope.workloads.image_files import open_image, read_image_file
 from tiny_vision import FAMILIES, IMAGE, save_picture, save_vision_model, seen_logits
 
 PROMPTS = ["What is this?", "Hm", "Tell them apart."]
+
+
+def opened(path):
+    return open_image(read_image_file(str(path)))
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +161,7 @@ def test_a_truncated_file_is_named(tmp_path, suffix):
     path = save_picture(tmp_path / f"cut.{suffix}", 64, 64)
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(InputError, match=f"cut.{suffix}"):
-        open_image(str(path))
+        opened(path)
 
 
 def test_what_is_no_image_or_too_large_is_refused(tmp_path, monkeypatch):
@@ -168,10 +172,10 @@ def test_what_is_no_image_or_too_large_is_refused(tmp_path, monkeypatch):
     causes["thin.png"] = "as long as wide"
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
-            open_image(str(tmp_path / name))
+            opened(tmp_path / name)
     monkeypatch.setattr(image_files, "MOST_BYTES", 4)
     with pytest.raises(InputError, match="too large"):
-        open_image(str(tmp_path / "text.png"))
+        opened(tmp_path / "text.png")
 
 
 def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path):
@@ -181,10 +185,10 @@ def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path):
     Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "clear.png")
     Image.fromarray(np.full((2, 2), 257 * 100, np.uint16)).save(tmp_path / "deep.png")
     Image.fromarray(np.full((2, 2), 257 * 100, ">u2")).save(tmp_path / "deep.tiff")
-    assert open_image(str(tmp_path / "deep.tiff")).getpixel((0, 0)) == (100, 100, 100)
-    assert open_image(str(tmp_path / "phone.jpg")).size == (2, 4)
-    assert open_image(str(tmp_path / "clear.png")).getpixel((0, 0)) == (255, 255, 255)
-    assert open_image(str(tmp_path / "deep.png")).getpixel((0, 0)) == (100, 100, 100)
+    assert opened(tmp_path / "deep.tiff").getpixel((0, 0)) == (100, 100, 100)
+    assert opened(tmp_path / "phone.jpg").size == (2, 4)
+    assert opened(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
+    assert opened(tmp_path / "deep.png").getpixel((0, 0)) == (100, 100, 100)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -199,7 +203,7 @@ def test_spoiled_bytes_give_a_picture_or_a_message(tmp_path, suffix):
         spoiled[random.integers(min(len(whole), 160), size=2)] = random.integers(256, size=2)
         spoiled.tofile(path)
         try:
-            assert open_image(str(path)).mode == "RGB"
+            assert opened(path).mode == "RGB"
         except InputError as error:
             refusals.append(str(error))
     assert refusals and all(path.name in refusal for refusal in refusals)

@@ -17,6 +17,7 @@ from api_servers import OLD_ENDPOINT, api_server
 from edited_models import edit_tensors
 from stepscope import InputError, RunConfig, run
 from stepscope.analysis.report import run_report
+from stepscope.repeats import repeatable_config
 from stepscope.serving import replay
 from stepscope.store import open_store
 from stepscope_storage.rows import WITHHELD_TOKEN
@@ -94,7 +95,7 @@ def test_a_replay_has_the_same_tokens_and_times_under_another_cache(stopped, mon
 
 def test_a_replay_shortens_only_the_time_in_which_the_server_was_idle(stopped, monkeypatch):
     monkeypatch.setattr(replay, "LONGEST_IDLE_S", 0)
-    file = Path(replay.repeatable_config(stopped.store, stopped.run).workload)
+    file = Path(repeatable_config(stopped.store, stopped.run).workload)
     times = [json.loads(line)["arrival_s"] for line in file.read_text().splitlines()]
     ends = stopped.reader.request_ends()
     took_s = ends[2].last_token_s - ends[2].arrival_s
@@ -104,7 +105,7 @@ def test_a_replay_shortens_only_the_time_in_which_the_server_was_idle(stopped, m
 
 def test_a_replay_keeps_the_length_that_the_reserve_follows(stopped):
     run = stopped.run._replace(config=stopped.run.config | {"pressure": "reserve"})
-    assert replay.repeatable_config(stopped.store, run).max_length == run.setup.max_length
+    assert repeatable_config(stopped.store, run).max_length == run.setup.max_length
 
 
 def test_a_private_record_has_lengths_and_nothing_else(private):
@@ -188,7 +189,7 @@ def test_a_model_without_blocks_is_served_measured_and_replayed(tmp_path):
             next(chunks)
             assert api.metric("vllm:kv_cache_usage_perc") == 0
         eventually(api.reader.request_ends)
-    assert replay.repeatable_config(api.store, api.run).kv_tokens is None
+    assert repeatable_config(api.store, api.run).kv_tokens is None
 
 
 def test_a_killed_server_takes_its_api_along_and_has_nothing_to_replay(tiny_model, tmp_path):

@@ -27,4 +27,15 @@ def test_an_upload_goes_once_it_is_a_day_old_and_nothing_names_it():
 
     assert kept() == ["run", "experiment", "uploaded again", "A"]
     store.delete(run_id)
+    assert not paths["run"].exists()
     assert kept() == ["experiment", "uploaded again", "A"]
+
+
+def test_a_fresh_upload_goes_with_the_last_run_that_names_it():
+    store = open_store()
+    used, unused = (store_upload(store.home, "a.txt", text) for text in (b"used", b"in a form"))
+    first, second = (record(lambda sink: None, workload=used) for _ in range(2))
+    store.delete(first)
+    assert used.exists()
+    store.delete(second)
+    assert not used.exists() and unused.exists()

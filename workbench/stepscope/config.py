@@ -18,6 +18,7 @@ from stepscope.setting_groups import (
     LabelSettings,
     MirrorSettings,
     ModelSettings,
+    RepeatSettings,
     SchedulingSettings,
     ServingSettings,
     ShardingSettings,
@@ -31,6 +32,7 @@ SOURCES = ("prompts", "requests", "workload", "served")
 class RunConfig(
     LabelSettings,
     MirrorSettings,
+    RepeatSettings,
     ServingSettings,
     ShardingSettings,
     ExecutionSettings,

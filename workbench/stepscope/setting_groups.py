@@ -106,12 +106,6 @@ class InputSettings(Settings):
         description="A workload file, a built-in's name, or lengths such as "
         "synthetic:requests=256,input=100-1024,output=100-1024.",
     )
-    replay: str | None = Field(
-        None,
-        pattern=f"^{ID_PATTERN}$",
-        description="The id of a run whose recorded input is sent again, in place of its files. "
-        "`again` sets it.",
-    )
     limit: PositiveInt | None = Field(None, description="Use only the first N requests.")
     turns: PositiveInt = Field(
         1, description="Turns of each conversation to send, each after the model's own answer."
@@ -245,6 +239,16 @@ class ServingSettings(Settings):
     )
 
 
+class RepeatSettings(Settings):
+    """Repeat"""
+
+    repeat_of: str | None = Field(
+        None,
+        pattern=f"^{ID_PATTERN}$",
+        description="Until it begins: the run whose recorded input and starting state it takes.",
+    )
+
+
 class MirrorSettings(Settings):
     """Weights & Biases"""
 
@@ -264,7 +268,7 @@ class LabelSettings(Settings):
     tag: Texts = Field((), description="A tag; repeats that share one can be compared as a group.")
 
 
-# Those that any run takes. ServingSettings are for `stepscope serve` alone.
+# Those that any run takes. ServingSettings are for `serve` alone, RepeatSettings for `again`.
 SETTING_GROUPS: tuple[type[Settings], ...] = (
     ModelSettings,
     InputSettings,

@@ -33,7 +33,7 @@ def _summarize(run: RunInfo, reader: RunReader) -> dict[str, Any]:
 def _on_delete(store: Store, deleted: Sequence[Deleted]) -> None:
     from stepscope.workloads.uploads import remove_unused_uploads  # brings the image readers
 
-    remove_unused_uploads(store)
+    remove_unused_uploads(store, deleted)
 
 
 def new_run(config: RunConfig) -> NewRun:

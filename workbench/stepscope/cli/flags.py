@@ -102,7 +102,7 @@ def command_line(config: RunConfig) -> str:
 
 def _departures(config: RunConfig) -> dict[str, Any]:
     """The fewest settings that give `config`. What a built-in workload implies depends on them."""
-    values = config.model_dump(mode="json", exclude={"prompts"})
+    values = config.model_dump(mode="json", exclude={"prompts", "repeat_of"})
     values["requests"] = [each.model_dump(exclude_defaults=True) for each in config.requests]
     defaults = RunConfig(prompts=("any",)).model_dump(mode="json")
     given: dict[str, Any] = {"workload": config.workload} if config.workload else {}

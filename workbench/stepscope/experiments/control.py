@@ -10,7 +10,8 @@ from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import Progress, progress_of
-from stepscope.store import config_of, new_run
+from stepscope.repeats import repeatable_config
+from stepscope.store import new_run
 from stepscope.workloads.builtin import QUICK_MIXED_LENGTHS
 from stepscope_storage.records import NewRun, Priority
 from stepscope_storage.store import Store
@@ -69,7 +70,7 @@ def delete(store: Store, experiment_id: str) -> None:
 
 def repeat_sides(store: Store, sides: Sequence[Side], count: int) -> list[str]:
     """Queue more repeats of each side. Returns references to the sides with those included."""
-    rounds = [[_next_repeat(side, offset) for offset in range(count)] for side in sides]
+    rounds = [_next_repeats(store, side, count) for side in sides]
     ids = store.queue.submit(_interleaved(rounds, warmup=True))[len(sides) :]
     return [
         side.reference
@@ -79,15 +80,15 @@ def repeat_sides(store: Store, sides: Sequence[Side], count: int) -> list[str]:
     ]
 
 
-def _next_repeat(side: Side, offset: int) -> NewRun:
+def _next_repeats(store: Store, side: Side, count: int) -> list[NewRun]:
     latest = side.runs[-1]
-    run = _background_run(config_of(latest))
+    run = _background_run(repeatable_config(store, latest))
     if side.reference.startswith(EXPERIMENT):
         used = max(each.repeat or 0 for each in (*side.runs, *side.pending))
         placed = replace(run, experiment_id=latest.experiment_id, combination=latest.combination)
-        return replace(placed, repeat=used + 1 + offset)
+        return [replace(placed, repeat=used + 1 + offset) for offset in range(count)]
     # It must not join the other groups that its model happens to be in.
-    return replace(run, tags=[tag for tag in run.tags if TAG + tag == side.reference])
+    return [replace(run, tags=[tag for tag in run.tags if TAG + tag == side.reference])] * count
 
 
 def _queue_missing(store: Store, progress: Progress, warmup: bool, owner: str | None) -> None:

@@ -18,7 +18,9 @@ MOST_RUNS = 2000
 DEFAULT = "default"
 """The value that leaves a varied setting unset."""
 VARIABLE_SETTINGS = tuple(
-    name for name in RunConfig.model_fields if name not in (*LabelSettings.model_fields, "requests")
+    name
+    for name in RunConfig.model_fields
+    if name not in (*LabelSettings.model_fields, "requests", "repeat_of")
 )
 # Settings that say the same thing in another way: to give one replaces the others.
 _EITHER_OR = ({"kv_tokens", "kv_memory"}, {"prompts", "requests", "workload"})

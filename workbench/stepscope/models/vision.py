@@ -18,7 +18,7 @@ from stepscope.models.architecture import ModelShape
 from stepscope.models.pretrained import load_modules, load_part, loading, quiet
 from stepscope.models.rotary import QWEN_SECTIONS
 from stepscope.models.tokenizer import ModelTokenizer
-from stepscope.workloads.image_files import open_image
+from stepscope.workloads.image_files import ImageFile, open_image
 from stepscope.workloads.images import Image
 
 
@@ -59,9 +59,9 @@ class Vision:
         del tower.language_model
         self._tower = tower.to(device)
 
-    def read(self, path: str) -> Image:
+    def read(self, file: ImageFile) -> Image:
         """Needs no weights."""
-        picture = open_image(path)
+        path, picture = file.path, open_image(file)
         try:
             inputs = dict(self._processor(images=[picture], return_tensors="pt"))
         except ValueError as error:

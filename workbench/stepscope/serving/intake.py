@@ -12,6 +12,8 @@ from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
 from stepscope.workloads.prepared import PreparedRequest
 from stepscope.workloads.workload import stand_in_tokenizer
 
+EXCERPT_CHARACTERS = 1000
+
 
 class Intake:
     """Numbers the requests as they come. The run's output settings are their defaults."""
@@ -24,7 +26,9 @@ class Intake:
         )
         tokenizer = checkpoint.tokenizer or stand_in_tokenizer(config)
         vocab_size = checkpoint.shape.vocab_size
-        self._encoder = PromptEncoder(config, tokenizer, vocab_size, checkpoint.vision)
+        self._encoder = PromptEncoder(
+            config, tokenizer, vocab_size, plan.max_length, checkpoint.vision
+        )
         self._count = 0
 
     def prepare(self, call: Call) -> list[PreparedRequest]:
@@ -32,14 +36,15 @@ class Intake:
         settings = self._defaults.changed(**call.output)
         if settings.stop and not self._tokenizer:
             raise InputError("The model has no tokenizer, so no text can match stop. Drop it.")
-        prompts = [self._encoder.encode(spec) for spec in call.prompts]
-        sizes = [self._size(call, prompt) for prompt in prompts]
-        for prompt, size in zip(prompts, sizes, strict=True):
+        fitting = []
+        for prompt in map(self._encoder.encode, call.prompts):
+            size = self._size(call, prompt)
             if not fit(size, self._plan.max_length, self._config.clip):
                 return [self._request(prompt, size, settings)]
+            fitting.append((prompt, size))
         return [
             self._request(prompt, size, self._seeded(settings, call, choice))
-            for prompt, size in zip(prompts, sizes, strict=True)
+            for prompt, size in fitting
             for choice in range(call.choices)
         ]
 
@@ -68,10 +73,14 @@ class Intake:
         self, prompt: Prompt, size: RequestSize, settings: OutputSettings
     ) -> PreparedRequest:
         lengths = fit(size, self._plan.max_length, self._config.clip)
-        token_ids = list(prompt.token_ids)
+        error = None if lengths else rejection(size, self._plan, prompt.abridged, to_a_client=True)
+        token_ids = [] if prompt.abridged else list(prompt.token_ids)
         if lengths and lengths.prompt_tokens < size.prompt_tokens:
             token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
         max_tokens = lengths.max_tokens if lengths else wanted_output(size)
+        if prompt.abridged:  # or a client could fill the disk with requests that cost it nothing
+            excerpt = prompt.text and f"{prompt.text[:EXCERPT_CHARACTERS]}…"
+            prompt = prompt._replace(text=excerpt, chat=None)
         self._count += 1
         return PreparedRequest(
             index=self._count - 1,
@@ -80,6 +89,6 @@ class Intake:
             prompt=prompt.text,
             messages=prompt.chat,
             arrival_s=0.0,
-            error=None if lengths else rejection(size, self._plan, to_a_client=True),
+            error=error,
             clipped=bool(lengths) and not fits(size, self._plan.max_length),
         )

@@ -73,6 +73,7 @@ class ServedJob(RecordedJob):
         self._clients = Clients(endpoint.link)
 
     def read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> UnknownDemand:
+        self._tokenizer = checkpoint.tokenizer
         self._demand = UnknownDemand(config, checkpoint, self._clients)
         return self._demand
 
@@ -85,7 +86,7 @@ class ServedJob(RecordedJob):
             max_length=setup.max_length,
             places=min(setup.max_batch, setup.blocks or setup.max_batch) + config.max_queue,
             prefix_cache=config.prefix_cache,
-            tokenizer=self._demand.checkpoint.tokenizer,
+            tokenizer=self._tokenizer,
         )
         endpoint.link.send(ready)
         endpoint.on_ready()

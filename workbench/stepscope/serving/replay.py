@@ -7,8 +7,7 @@ from typing import Any
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.setting_groups import ServingSettings
-from stepscope.store import config_of
-from stepscope.workloads.uploads import store_upload
+from stepscope.workloads.uploads import replay_name, store_upload
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RequestRow, RunSetup
@@ -16,21 +15,18 @@ from stepscope_storage.store import Store
 
 # A night's silence teaches nothing, but a replay that is slower needs some time to catch up.
 LONGEST_IDLE_S = 10.0
-SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "seed")
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 
 
-def repeatable_config(store: Store, run: RunInfo) -> RunConfig:
-    """The settings that do a run's work again. For a served run, those of its replay."""
-    config = config_of(run)
-    if not config.served:
-        return config
+def replay_config(store: Store, run: RunInfo, config: RunConfig) -> RunConfig:
+    """The settings that send a served run's requests again."""
     lines = "".join(f"{json.dumps(line)}\n" for line in _lines(store.reader(run.id), config))
     if not (lines and run.setup):
         raise InputError(f"Server {run.id} has answered no request, so there is nothing to replay.")
     return config.changed(
         **dict(ServingSettings()),
         **_same_cache(config, run.setup),
-        workload=store_upload(store.home, f"replay-of-{run.id}.jsonl", lines.encode()),
+        workload=store_upload(store.home, replay_name(run.id), lines.encode()),
         # These have had their effect on the recorded requests.
         system=None,
         max_tokens=None,
@@ -55,6 +51,8 @@ def _lines(reader: RunReader, config: RunConfig) -> Iterator[dict[str, Any]]:
     for request in reader.requests():
         if (end := ends.get(request.request)) is None or end.arrival_s is None:
             continue
+        if not request.prompt_token_ids:  # rejected as far too long, and so not kept
+            continue
         if skipped_s is None or busy_until_s is None:
             skipped_s = busy_until_s = end.arrival_s
         skipped_s += max(end.arrival_s - busy_until_s - LONGEST_IDLE_S, 0)
@@ -70,11 +68,12 @@ def _lines(reader: RunReader, config: RunConfig) -> Iterator[dict[str, Any]]:
 
 def _sampling(settings: dict[str, Any], config: RunConfig) -> dict[str, Any]:
     names = SAMPLING_SETTINGS if settings["temperature"] else ("temperature",)
-    return {
+    own = {
         name: settings[name]
         for name in (*names, "logprobs")
         if settings[name] not in (None, getattr(config, name))
     }
+    return own | {"seed": settings["seed"]} if settings["temperature"] else own
 
 
 def _prompt(request: RequestRow, config: RunConfig) -> dict[str, Any]:

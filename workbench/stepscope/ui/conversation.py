@@ -24,7 +24,7 @@ def conversation(view: RunView) -> int | None:
     chosen = _choose_request(view, last) if last else None
     with st.container(border=True, height=HEIGHT, autoscroll=view.live, key="conversation"):
         if view.config.image and not view.run.config.get("private"):
-            show_images(view.config.image)
+            show_images(view.config.image, view.run.id)
         show_parts(view, exchange_parts(view, last, chosen))
     if not last and not view.run.config.get("served"):
         for request in view.reader.requests(0, 1):
@@ -53,6 +53,7 @@ def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) ->
         requests=[spec],
         system=None,  # already among the messages
         warm_prefix=config.prefix_cache and config.ranks == 1,
+        repeat_of=None,
         profile=None,
         name=None,
         tag=(),

@@ -12,13 +12,16 @@ from stepscope.models.architecture import ModelShape
 from stepscope.setting_groups import MOST_IMAGES
 from stepscope.store import open_store
 from stepscope.ui.text import literal, show_error
-from stepscope.workloads.image_files import FORMATS, MOST_BYTES, open_image
+from stepscope.workloads.image_files import FORMATS, MOST_BYTES, open_image, read_image_file
+from stepscope.workloads.recorded import find_original
 from stepscope.workloads.uploads import store_image
 
 THUMBNAIL_PIXELS = 96
 
 
-def choose_images(before: Sequence[str], key: str, shape: ModelShape | None) -> list[str]:
+def choose_images(
+    before: Sequence[str], run_id: str | None, key: str, shape: ModelShape | None
+) -> list[str]:
     """The value of the `image` setting. A model with no `shape` yet may prove to take them."""
     attached: list[str] = st.session_state.setdefault(f"{key}.attached", list(before))
     expected = bool(shape and shape.sees_images)
@@ -34,7 +37,7 @@ def choose_images(before: Sequence[str], key: str, shape: ModelShape | None) -> 
     if field.open:
         with field, st.container(key="image-picker"):
             _uploader(key)
-            _removable(attached, key)
+            _removable(attached, run_id, key)
     return list(attached)
 
 
@@ -53,11 +56,11 @@ def _uploader(key: str) -> None:
         show_error(refusal)
 
 
-def _removable(attached: Sequence[str], key: str) -> None:
+def _removable(attached: Sequence[str], run_id: str | None, key: str) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         for place, path in enumerate(attached):
             with st.container(width="content", gap="xxsmall"):
-                _show_image(path)
+                _show_image(path, run_id)
                 st.button(
                     "Remove",
                     key=f"{key}.remove.{place}",
@@ -89,23 +92,26 @@ def _detach(path: str, key: str) -> None:
     state[f"{key}.refusals"] = []
 
 
-def show_images(paths: Sequence[str]) -> None:
+def show_images(paths: Sequence[str], run_id: str) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         for path in paths:
-            _show_image(path)
+            _show_image(path, run_id)
 
 
-def _show_image(path: str) -> None:
+def _show_image(path: str, run_id: str | None) -> None:
     name = literal(Path(path).name)
     try:
-        st.image(_thumbnail(path), name)
+        st.image(_thumbnail(path, run_id), name)
     except InputError:
         st.caption(f"{name} cannot be read on this machine.")
 
 
 @st.cache_resource(max_entries=4 * MOST_IMAGES, ttl=600, show_spinner=False)
-def _thumbnail(path: str) -> bytes:
-    picture, file = open_image(path), BytesIO()
+def _thumbnail(path: str, run_id: str | None) -> bytes:
+    """As that run saw it, if it did."""
+    original = find_original(run_id)
+    recorded = original and original.images().get(path)
+    picture, file = open_image(recorded or read_image_file(path)), BytesIO()
     picture.thumbnail((2 * THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
     picture.save(file, "PNG")
     return file.getvalue()

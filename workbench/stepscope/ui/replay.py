@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from stepscope.serving.replay import repeatable_config
+from stepscope.repeats import repeatable_config
 from stepscope.store import open_store, submit
 from stepscope.ui.links import open_page
 from stepscope.ui.text import input_errors_shown

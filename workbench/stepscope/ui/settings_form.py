@@ -46,7 +46,7 @@ def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
     values |= entered
     shape = _known_shape(values)
     with st.container():  # it holds the field's place, or what follows would be built anew
-        values["image"] = choose_images(start["image"], f"{key}.image", shape)
+        values["image"] = choose_images(start["image"], start["repeat_of"], f"{key}.image", shape)
     with st.expander("More settings", icon=":material/tune:"):
         return _other_settings(start | suggested, values, shape, key) | values
 

@@ -60,7 +60,8 @@ def _file(before: str | None, key: str) -> str | None:
     upload = st.file_uploader(LAYOUTS, key=f"{key}.upload")
     # The uploader forgets its file when the user visits another page; the stored copy stays.
     upload_id, path = st.session_state.get(f"{key}.stored", (None, before))
-    if upload and upload.file_id != upload_id:
+    # It goes when the runs that named it are deleted.
+    if upload and (upload.file_id != upload_id or not Path(str(path)).exists()):
         path = None
         with input_errors_shown():
             path = str(store_upload(open_store().home, upload.name, upload.getvalue()))

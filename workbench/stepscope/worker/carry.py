@@ -17,6 +17,7 @@ from stepscope.store import config_of, stored_config
 from stepscope.worker.executor import Executor
 from stepscope.worker.recorded_job import RecordedJob, WatchedJob
 from stepscope.worker.routing import worker_name
+from stepscope.worker.starting_state import restore_start
 from stepscope.worker.training import train
 from stepscope.worker.training_job import TrainingJob
 from stepscope_storage.errors import StoreError
@@ -48,8 +49,10 @@ def carry_out(
     with mirrored(store, run):
         try:
             with _job(store, run, make_job) as job, job.watched(on_stuck), _interrupt_cancels(job):
+                model = restore_start(executor, config_of(run), job)
                 config, logits = executor.resolve(config_of(run)), {}
                 store.queue.resolve(run.id, stored_config(config), worker_name(config))
+                config = config.changed(model=model)
                 if isinstance(job, TrainingJob):
                     train(executor, config, job)
                 else:

@@ -28,8 +28,10 @@ from stepscope.worker.job import Job
 from stepscope.worker.loaded_model import LoadedModel, Report
 from stepscope.worker.placement import Placement, ShardedPlacement
 from stepscope.worker.setup import describe_setup
+from stepscope.workloads.loading import load_source
+from stepscope.workloads.recorded import original_of
 from stepscope.workloads.traffic import Demand, Traffic
-from stepscope.workloads.workload import load_workload
+from stepscope.workloads.workload import Workload, stand_in_tokenizer
 
 MakeDrafter = Callable[..., Drafter | None]
 """Takes what `open_drafter` takes."""
@@ -40,9 +42,19 @@ class CancelledEarly(BaseException):
     """Unwinds a download, a load or a warm-up, past the handlers of their own failures."""
 
 
-def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Demand:
-    workload = load_workload(
-        config, checkpoint.tokenizer, checkpoint.shape.vocab_size, checkpoint.vision
+def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Workload:
+    source, shape, tokenizer = load_source(config), checkpoint.shape, checkpoint.tokenizer
+    for omission in source.omissions():
+        logging.getLogger(__name__).warning("%s: %s", source.name, omission)
+    original = original_of(config)
+    workload = Workload(
+        config,
+        source,
+        tokenizer or stand_in_tokenizer(config),
+        shape.vocab_size,
+        checkpoint.vision,
+        shape.max_positions,
+        original.prompts(config, tokenizer.digest) if original and tokenizer else None,
     )
     if not checkpoint.tokenizer and any(workload.values_of("stop")):
         raise InputError(f"{config.model} has no tokenizer, so no text can match stop. Drop it.")

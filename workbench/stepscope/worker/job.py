@@ -28,3 +28,15 @@ class Job(Protocol):
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
         """Called once, just before the run's clock starts."""
         ...
+
+
+class Unrecorded:
+    """A sink that keeps nothing."""
+
+    def _ignore(self, *facts: object, **named: object) -> None:
+        pass
+
+    add_request = add_event = end_request = _ignore
+
+    def add_step(self, record: object) -> float:
+        return 0.0

@@ -10,7 +10,9 @@ from typing import Any
 from stepscope.background import repeating
 from stepscope.config import RunConfig
 from stepscope.models.checkpoint import Checkpoint
+from stepscope.models.tokenizer import ModelTokenizer
 from stepscope.worker.executor import read_workload
+from stepscope.workloads.recorded import record_input
 from stepscope.workloads.traffic import Demand
 from stepscope_storage.recorder import Recorder
 from stepscope_storage.records import RunInfo
@@ -78,11 +80,30 @@ class RecordedJob(WatchedJob):
         super().__init__(store, run)
         self.sink: Sink = recorder
         self._recorder = recorder
+        self._experiment_id = run.experiment_id
+        self._tokenizer: ModelTokenizer | None = None
 
     def read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> Demand:
-        return read_workload(config, checkpoint)
+        self._tokenizer = checkpoint.tokenizer
+        if self._experiment_id and not config.repeat_of:
+            config = config.changed(repeat_of=self._first_with_same_input(config))
+        workload = read_workload(config, checkpoint)
+        record_input(self._store, self._run_id, config, workload.source)
+        return workload
+
+    def _first_with_same_input(self, config: RunConfig) -> str | None:
+        """An experiment reads a file once, however long it takes and whenever it is resumed."""
+        for run in reversed(self._store.runs(status="finished", experiment_id=self._experiment_id)):
+            if all(run.config[name] == getattr(config, name) for name in ("workload", "limit")):
+                return run.id
+        return None
 
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
         self.begun = True
+        environment |= {"tokenizer": self._tokenizer.digest} if self._tokenizer else {}
+        run = self._store.run(self._run_id)
+        if original := run.config.get("repeat_of"):  # from here on its own record is enough
+            environment |= {"repeat_of": original}
+            self._store.queue.resolve(run.id, run.config | {"repeat_of": None}, run.device)
         self._store.queue.begin(self._run_id, setup, environment)
         self._recorder.describe(self._store.run(self._run_id))

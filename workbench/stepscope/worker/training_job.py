@@ -4,6 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from stepscope.training.results import TrainingResult
+from stepscope.worker.job import Unrecorded
 from stepscope.worker.recorded_job import WatchedJob
 from stepscope_storage.records import Training
 from stepscope_storage.rows import RunSetup
@@ -12,22 +13,10 @@ from stepscope_storage.store import Store
 CURVE_POINTS = 100
 
 
-class _Unrecorded:
-    """Answers given for training are no measure of speed."""
-
-    def _ignore(self, *facts: object, **named: object) -> None:
-        pass
-
-    add_request = add_event = end_request = _ignore
-
-    def add_step(self, record: object) -> float:
-        return 0.0
-
-
 class TrainingJob(WatchedJob):
     def __init__(self, store: Store, training: Training) -> None:
         super().__init__(store, training.job)
-        self.sink = _Unrecorded()
+        self.sink = Unrecorded()  # answers given for training are no measure of speed
         self.settings = training.settings
         self._concluded = False
         self._curve: list[list[float]] = []

@@ -1,14 +1,23 @@
 """From a request's text to token ids."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.request import LONGEST_REQUEST, RequestSpec
+from stepscope.workloads.image_files import ImageFile
 from stepscope.workloads.images import Eyes, PlacedImage, place_images, with_image_marks
 from stepscope.workloads.prepared import Chat
+
+# A text that seems too long is first measured in chunks, which take little memory.
+CHARACTERS_PER_TOKEN = 6  # more than prose or code has, so that a prompt that fits is read once
+MAX_UNMEASURED_CHARACTERS = 2**20
+CHUNK_CHARACTERS = 2**16
+MARGIN_TOKENS = 2048  # for the tokens that the chunks' edges split
+ENDING_CHARACTERS = 1024  # for what a template writes after the last message
 
 
 class Tokenizer(Protocol):
@@ -43,9 +52,17 @@ class Prompt(NamedTuple):
     text: str | None = None
     chat: Chat | None = None
     images: tuple[PlacedImage, ...] = ()
+    abridged: bool = False
+    """Far too long to fit, so its ids are only those that clipping could keep, and some more."""
 
 
 NO_PROMPT = Prompt(())
+KnownPrompts = Mapping[tuple[Hashable, int | None], list[int]]
+"""Token ids by `prompt_key`, and by their length if they were clipped to it."""
+
+
+def prompt_key(prompt: Chat | str) -> Hashable:
+    return prompt if isinstance(prompt, str) else tuple((m["role"], m["content"]) for m in prompt)
 
 
 class PromptEncoder:
@@ -54,44 +71,87 @@ class PromptEncoder:
         config: RunConfig,
         tokenizer: Tokenizer | None,
         vocab_size: int,
+        max_length: int,
         eyes: Eyes | None = None,
+        images: Sequence[ImageFile] = (),
+        known: KnownPrompts | None = None,
     ) -> None:
+        """No request will run with more than `max_length` tokens."""
         self._config = config
         self._given_tokenizer = tokenizer
         self._vocab_size = vocab_size
+        self._max_tokens_read = max_length + MARGIN_TOKENS
         self._eyes = eyes
-        self._images = [eyes.read(path) for path in config.image] if eyes else []
+        self._images = list(map(eyes.read, images)) if eyes else []
+        self._known = known or {}
 
     def encode(self, spec: RequestSpec) -> Prompt:
         """The prompt of a request that has text or token ids."""
-        if spec.prompt_token_ids:
-            return self._illustrated(Prompt(self._checked(spec.prompt_token_ids)))
+        if given := spec.prompt_token_ids:
+            abridged = len(given) > self._max_tokens_read + CHUNK_CHARACTERS
+            token_ids = self.checked(given[: self._max_tokens_read] if abridged else given)
+            return self._illustrated(Prompt(token_ids, abridged=abridged))
         if spec.messages:
             return self.encode_chat([message.model_dump() for message in spec.messages])
         assert spec.prompt is not None
         wants_chat = self._tokenizer.chat_template or self._config.system is not None
         if wants_chat and not (spec.raw or self._config.raw):
             return self.encode_chat([{"role": "user", "content": spec.prompt}])
-        return self._illustrated(Prompt(self._encode_raw(spec.prompt), spec.prompt))
+        return self._encoded(Prompt((), spec.prompt))
 
     def encode_chat(self, chat: Chat) -> Prompt:
         if self._config.system is not None and chat[0]["role"] != "system":
             chat = [{"role": "system", "content": self._config.system}, *chat]
-        # A template writes its own special tokens, but LLaVA's leave the BOS to the tokenizer.
-        text = self._render(chat)
-        token_ids = (
-            self._encode_raw(text) if self._eyes else self._tokenize(text, special_tokens=False)
-        )
-        return self._illustrated(Prompt(self._checked(token_ids), chat[-1]["content"], chat))
+        return self._encoded(Prompt((), chat[-1]["content"], chat))
 
     def count(self, text: str) -> int:
-        return len(self._tokenize(text, special_tokens=False))
+        """Off by a token or two for each chunk after the first."""
+        return sum(self._chunk_counts(text))
 
     def clipped(self, prompt: Prompt, length: int) -> list[int]:
         """The first tokens, which others may share; a chat still ends by asking for an answer."""
+        if known := self._recorded(prompt, length):
+            return known
         ending = self._chat_ending if prompt.chat and 2 * self._chat_ending <= length else 0
         token_ids = prompt.token_ids
         return [*token_ids[: length - ending], *token_ids[len(token_ids) - ending :]]
+
+    def _recorded(self, prompt: Prompt, clipped_to: int | None = None) -> list[int] | None:
+        given = prompt.chat or prompt.text
+        token_ids = given and self._known and self._known.get((prompt_key(given), clipped_to))
+        return list(self.checked(token_ids)) if token_ids else None
+
+    def _encoded(self, prompt: Prompt) -> Prompt:
+        if known := self._recorded(prompt):
+            return prompt._replace(token_ids=known)
+        text = self._render(prompt.chat) if prompt.chat else str(prompt.text)
+        kept = self._abridged(text)
+        # A template writes its own special tokens, but LLaVA's leave the BOS to the tokenizer.
+        adds_bos = bool(self._eyes or not prompt.chat)
+        token_ids = self._tokenize(kept, special_tokens=adds_bos)
+        if adds_bos and list(token_ids[:2]) == [self._tokenizer.bos_token_id] * 2:
+            token_ids = token_ids[1:]  # the text has its own
+        abridged = len(kept) < len(text)
+        return self._illustrated(
+            prompt._replace(token_ids=self.checked(token_ids), abridged=abridged)
+        )
+
+    def _abridged(self, text: str) -> str:
+        """Tokenizing takes a hundred times a text's memory, so what can never run is left out."""
+        if len(text) > LONGEST_REQUEST:
+            raise InputError(
+                f"The prompt is over the limit of {LONGEST_REQUEST:,} characters. Shorten it."
+            )
+        if len(text) > min(CHARACTERS_PER_TOKEN * self._max_tokens_read, MAX_UNMEASURED_CHARACTERS):
+            ends = range(CHUNK_CHARACTERS, len(text) - CHUNK_CHARACTERS, CHUNK_CHARACTERS)
+            for end, tokens in zip(ends, accumulate(self._chunk_counts(text)), strict=False):
+                if tokens > self._max_tokens_read:
+                    return text[:end] + text[-ENDING_CHARACTERS:]
+        return text
+
+    def _chunk_counts(self, text: str) -> Iterator[int]:
+        for start in range(0, len(text), CHUNK_CHARACTERS):
+            yield len(self._tokenize(text[start : start + CHUNK_CHARACTERS], special_tokens=False))
 
     @cached_property
     def _chat_ending(self) -> int:
@@ -133,16 +193,7 @@ class PromptEncoder:
         token_ids, images = place_images(token_ids, self._images, token)
         return prompt._replace(token_ids=token_ids, images=images)
 
-    def _encode_raw(self, text: str) -> Sequence[int]:
-        token_ids = self._tokenize(text, special_tokens=True)
-        wrote_its_own_bos = list(token_ids[:2]) == [self._tokenizer.bos_token_id] * 2
-        return self._checked(token_ids[1:] if wrote_its_own_bos else token_ids)
-
     def _tokenize(self, text: str, special_tokens: bool) -> Sequence[int]:
-        if len(text) > LONGEST_REQUEST:  # tokenizing takes a hundred times the text's memory
-            raise InputError(
-                f"The prompt is over the limit of {LONGEST_REQUEST:,} characters. Shorten it."
-            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -151,7 +202,7 @@ class PromptEncoder:
             ) from None
         return self._tokenizer.encode(text, add_special_tokens=special_tokens)
 
-    def _checked(self, token_ids: Sequence[int]) -> Sequence[int]:
+    def checked(self, token_ids: Sequence[int]) -> Sequence[int]:
         if not token_ids:
             raise InputError("The prompt comes to no tokens. Give the model something to answer.")
         if (highest := max(token_ids)) >= self._vocab_size:

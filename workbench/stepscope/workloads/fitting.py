@@ -32,11 +32,16 @@ def fit(size: RequestSize, max_length: int, clip: bool) -> Fit | None:
     return Fit(max_length - output, output) if clip and output < max_length else None
 
 
-def rejection(size: RequestSize, plan: CachePlan, *, to_a_client: bool = False) -> str:
+def rejection(
+    size: RequestSize, plan: CachePlan, abridged: bool, *, to_a_client: bool = False
+) -> str:
     """A server's client can change its request, but not the run's settings."""
     prompt = size.prompt_tokens
     if prompt > plan.max_length:
-        need, shorten = f"The prompt has {prompt:,} tokens", "Shorten the prompt"
+        need, shorten = (
+            f"The prompt has {'over ' * abridged}{prompt:,} tokens",
+            "Shorten the prompt",
+        )
     elif size.max_tokens is None:
         need = f"The prompt has {prompt:,} tokens and its answer needs at least one more"
         shorten = "Shorten the prompt"

@@ -1,7 +1,9 @@
 """Reading an image file, within limits."""
 
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
+from typing import NamedTuple
 
 import PIL.Image
 import PIL.ImageOps
@@ -14,18 +16,30 @@ MOST_PIXELS = 64_000_000
 MOST_ELONGATION = 200  # processors scale the short side up
 
 
-def open_image(path: str) -> PIL.Image.Image:
-    """In RGB, upright, and on white where it is transparent: as a viewer shows it."""
-    too_large = InputError(
-        f"{path} is too large. An image may have {MOST_PIXELS:,} pixels, in a file of "
-        f"{MOST_BYTES // 2**20} MiB. Scale it down."
-    )
+class ImageFile(NamedTuple):
+    path: str
+    data: bytes
+
+
+def read_image_file(path: str) -> ImageFile:
+    """No further than it takes to know that it is too large."""
     try:
-        if Path(path).stat().st_size > MOST_BYTES:
-            raise too_large
-        with PIL.Image.open(path, formats=FORMATS) as stored:
+        with Path(path).open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise _unreadable(path, error) from None
+    return ImageFile(path, data)
+
+
+def open_image(file: ImageFile) -> PIL.Image.Image:
+    """In RGB, upright, and on white where it is transparent: as a viewer shows it."""
+    path = file.path
+    if len(file.data) > MOST_BYTES:
+        raise _too_large(path)
+    try:
+        with PIL.Image.open(BytesIO(file.data), formats=FORMATS) as stored:
             if stored.width * stored.height > MOST_PIXELS:
-                raise too_large
+                raise _too_large(path)
             if max(stored.size) > MOST_ELONGATION * min(stored.size):
                 raise InputError(
                     f"{path} is over {MOST_ELONGATION} times as long as wide. Crop it."
@@ -34,14 +48,25 @@ def open_image(path: str) -> PIL.Image.Image:
     except InputError:
         raise
     except PIL.Image.DecompressionBombError:
-        raise too_large from None
+        raise _too_large(path) from None
     except PIL.UnidentifiedImageError:
         raise InputError(f"{path} is not an image in one of {', '.join(FORMATS)}.") from None
     except Exception as error:  # Pillow raises all kinds for a damaged file
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"The image {path} cannot be read: {cause}.") from None
+        raise _unreadable(path, error) from None
     white = PIL.Image.new("RGBA", picture.size, "white")
     return PIL.Image.alpha_composite(white, picture).convert("RGB")
+
+
+def _too_large(path: str) -> InputError:
+    return InputError(
+        f"{path} is too large. An image may have {MOST_PIXELS:,} pixels, in a file of "
+        f"{MOST_BYTES // 2**20} MiB. Scale it down."
+    )
+
+
+def _unreadable(path: str, error: Exception) -> InputError:
+    cause = getattr(error, "strerror", None) or error
+    return InputError(f"The image {path} cannot be read: {cause}.")
 
 
 def _upright(stored: PIL.Image.Image) -> PIL.Image.Image:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt
 
 from stepscope.errors import InputError
-from stepscope.workloads.image_files import open_image
+from stepscope.workloads.image_files import ImageFile, open_image
 from stepscope.workloads.images import Image
 
 
@@ -57,8 +57,8 @@ class EstimatingEyes:
                 f"The settings for images in {folder} cannot be read. Fetch the model again."
             ) from None
 
-    def read(self, path: str) -> Image:
-        return Image(Path(path).name, b"", self._tokens(*open_image(path).size), None, None)
+    def read(self, file: ImageFile) -> Image:
+        return Image(Path(file.path).name, b"", self._tokens(*open_image(file).size), None, None)
 
     def _tokens(self, width: int, height: int) -> int:
         tower = self._files.vision_config

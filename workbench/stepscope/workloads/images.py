@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from stepscope.errors import InputError
+from stepscope.workloads.image_files import ImageFile
 
 
 class Image(NamedTuple):
@@ -32,7 +33,7 @@ class Eyes(Protocol):
     mark: list[int]
     """That token, between any that open and close an image."""
 
-    def read(self, path: str) -> Image: ...
+    def read(self, file: ImageFile) -> Image: ...
 
 
 def with_image_marks(

@@ -13,7 +13,7 @@ class PreparedRequest:
     index: int
     """Its place in the input, from 0. A conversation's turns are neighbours."""
     prompt_token_ids: list[int]
-    """Empty for a request that will not run, if its tokens would have had to be made up."""
+    """Empty for a request that will not run, if its tokens were not all made or read."""
     settings: OutputSettings
     """`max_tokens` is always set."""
     prompt: str | None

@@ -75,7 +75,7 @@ def preview(
     sees_images = shape is not None and shape.sees_images
     tokenizer = EstimatingTokenizer() if sees_images else _tokenizer(config, characters)
     vocab_size = shape.vocab_size if shape else UNBOUNDED
-    workload = Workload(config, source, tokenizer, vocab_size, _eyes(config, sees_images))
+    workload = Workload(config, source, tokenizer, vocab_size, _eyes(config, source, sees_images))
     exact = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or config.image)
     return Preview(
         layout=source.layout,
@@ -107,11 +107,11 @@ def _tokenizer(config: RunConfig, characters: int) -> Tokenizer | None:
     return EstimatingTokenizer()
 
 
-def _eyes(config: RunConfig, sees_images: bool) -> EstimatingEyes | None:
+def _eyes(config: RunConfig, source: Source, sees_images: bool) -> EstimatingEyes | None:
     if config.image and sees_images and (folder := hub.local_folder(config.model)):
         return EstimatingEyes(folder)
-    for path in config.image:
-        open_image(path)  # a faulty one is refused even before the model is here
+    for file in source.images:
+        open_image(file)  # a faulty one is refused even before the model is here
     return None
 
 

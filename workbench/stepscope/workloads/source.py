@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stepscope.errors import InputError
 from stepscope.request import RequestSpec
+from stepscope.workloads.image_files import ImageFile
 
 MOST_REQUESTS = 2_000_000
 
@@ -32,6 +33,7 @@ class Source:
     skipped: Counter[str] = field(default_factory=Counter)
     """How many records were left out for each reason."""
     unused_columns: Sequence[str] = ()
+    images: Sequence[ImageFile] = ()
 
     def omissions(self) -> Iterator[str]:
         """What the file holds and the run will not use, in sentences."""

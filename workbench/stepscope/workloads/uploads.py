@@ -4,11 +4,12 @@ import hashlib
 import re
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from stepscope.errors import InputError
 from stepscope.whole_files import write_whole
-from stepscope.workloads.image_files import open_image
+from stepscope.workloads.image_files import ImageFile, open_image
+from stepscope_storage.records import Deleted, RunInfo
 from stepscope_storage.store import Store
 
 WORKLOADS, IMAGES = "workloads", "images"
@@ -30,20 +31,28 @@ def store_upload(home: Path, name: str, content: bytes, kind: str = WORKLOADS) -
 
 def store_image(home: Path, name: str, content: bytes) -> Path:
     """One that a worker could not open is refused now, and not kept."""
-    path = store_upload(home, name, content, IMAGES)
-    try:
-        open_image(str(path))
-    except InputError as error:
-        shutil.rmtree(path.parent, ignore_errors=True)
-        raise InputError(str(error).replace(str(path), name)) from None
-    return path
+    open_image(ImageFile(name, content))
+    return store_upload(home, name, content, IMAGES)
 
 
-def remove_unused_uploads(store: Store) -> None:
-    """Those that are over a day old, and that no run, training or experiment names."""
+def replay_name(run_id: str) -> str:
+    """Of the file that holds a served run's requests."""
+    return f"replay-of-{run_id}.jsonl"
+
+
+def remove_unused_uploads(store: Store, deleted: Sequence[Deleted] = ()) -> None:
+    """Those that no run, training or experiment names: at once if they belonged to `deleted`."""
     folders = [folder for kind in (WORKLOADS, IMAGES) for folder in (store.home / kind).glob("*/")]
-    old = [folder for folder in folders if time.time() - folder.stat().st_mtime > KEPT_UNUSED_S]
-    if not old:
+    named_by_deleted = repr(deleted)
+    replays = {replay_name(each.id) for each in deleted if isinstance(each, RunInfo)}
+    unneeded = [
+        folder
+        for folder in folders
+        if folder.name in named_by_deleted
+        or any(file.name in replays for file in folder.glob("*"))
+        or time.time() - folder.stat().st_mtime > KEPT_UNUSED_S
+    ]
+    if not unneeded:
         return
     settings = [
         *((run.config.get("workload"), run.config.get("image")) for run in store.runs()),
@@ -51,6 +60,6 @@ def remove_unused_uploads(store: Store) -> None:
         *((each.config, each.varied) for each in store.experiments.all()),
     ]
     named = repr(settings)
-    for folder in old:
+    for folder in unneeded:
         if re.fullmatch(r"[0-9a-f]{12}", folder.name) and folder.name not in named:
             shutil.rmtree(folder, ignore_errors=True)

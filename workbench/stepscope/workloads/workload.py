@@ -1,24 +1,35 @@
 """A run's requests, measured in one model's tokens."""
 
-import logging
-from collections.abc import Iterator
+import copy
+import sys
+from bisect import bisect
+from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any, NamedTuple
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.request import OutputSettings, RequestSpec
+from stepscope.request import SEEDS, OutputSettings, RequestSpec
 from stepscope.sizing import CachePlan, RequestSize
 from stepscope.workloads.arrivals import Arrivals
 from stepscope.workloads.builtin import BUILTINS
-from stepscope.workloads.encoding import NO_PROMPT, ByteTokenizer, Prompt, PromptEncoder, Tokenizer
+from stepscope.workloads.encoding import (
+    NO_PROMPT,
+    ByteTokenizer,
+    KnownPrompts,
+    Prompt,
+    PromptEncoder,
+    Tokenizer,
+)
 from stepscope.workloads.filler import Filler, Piece
 from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
 from stepscope.workloads.images import Eyes
-from stepscope.workloads.loading import load_source
 from stepscope.workloads.prepared import Chat, PreparedRequest
 from stepscope.workloads.source import Source, faults_at
 from stepscope.workloads.timing import opening_times
+
+# 2**63 over the golden ratio. Runs whose seeds are near each other then share no request's seed.
+SEED_STRIDE = 0x4F1BBCDCBFA53E0B
 
 
 class Turn(NamedTuple):
@@ -36,12 +47,18 @@ class Workload:
         tokenizer: Tokenizer | None,
         vocab_size: int,
         eyes: Eyes | None = None,
+        max_positions: int = sys.maxsize,
+        known: KnownPrompts | None = None,
     ) -> None:
-        self._config = config
+        """Tokenizes the source, or raises an InputError that says where it is faulty."""
+        self._config, self.source = config, source
         self._settings = OutputSettings.parse(
             {name: getattr(config, name) for name in OutputSettings.model_fields}
         )
-        self._encoder = PromptEncoder(config, tokenizer, vocab_size, eyes)
+        longest = min(filter(None, (max_positions, config.max_length, config.kv_tokens)))
+        self._encoder = PromptEncoder(
+            config, tokenizer, vocab_size, longest, eyes, source.images, known
+        )
         self._filler = Filler(config.seed, vocab_size)
         self._outlines: dict[int, tuple[Piece, ...]] = {}
         self.turns: list[Turn] = []
@@ -70,13 +87,27 @@ class Workload:
         ]
 
     def why_nothing_fits(self, plan: CachePlan) -> str | None:
-        sizes = [self.sizes[index] for index in self.times]
-        if any(fit(size, plan.max_length, self._config.clip) for size in sizes):
+        sizes, count = self.sizes, len(self.times)
+        if any(fit(sizes[index], plan.max_length, self._config.clip) for index in self.times):
             return None
-        if len(sizes) == 1:
-            return rejection(sizes[0], plan)
-        shortest = min(sizes, key=lambda size: size.prompt_tokens + wanted_output(size))
-        return f"None of the {len(sizes):,} requests fits. Shortest: {rejection(shortest, plan)}"
+        shortest = min(self.times, key=lambda index: sizes[index].tokens)
+        reason = rejection(sizes[shortest], plan, self.turns[shortest].prompt.abridged)
+        return reason if count == 1 else f"None of the {count:,} requests fits. Shortest: {reason}"
+
+    def only_prefixes(self, prefixes: Mapping[int, list[int]]) -> "Workload":
+        """One that does no more than leave these, given by request, in the prefix cache."""
+        shorter = copy.copy(self)
+        shorter.turns, shorter.sizes, shorter._outlines = [], [], {}
+        shorter.times = dict.fromkeys(range(len(prefixes)), 0.0)
+        openings = list(self.times)
+        for index, token_ids in prefixes.items():
+            opening = openings[bisect(openings, index) - 1]  # whose images its later turns show too
+            spec = RequestSpec(prompt_token_ids=tuple(self._encoder.checked(token_ids)))
+            shorter.turns.append(
+                Turn(spec, self.turns[opening].prompt._replace(token_ids=token_ids))
+            )
+            shorter.sizes.append(RequestSize(len(token_ids), 1, self.sizes[opening].image_tokens))
+        return shorter
 
     def continues(self, index: int) -> bool:
         """Whether another turn follows this request."""
@@ -151,7 +182,8 @@ class Workload:
     ) -> PreparedRequest:
         lengths = fit(size, plan.max_length, clip)
         if lengths is None:
-            return self._not_running(index, prompt, arrival_s, rejection(size, plan))
+            error = rejection(size, plan, prompt.abridged)
+            return self._not_running(index, prompt, arrival_s, error)
         if outline := self._outlines.get(index):
             token_ids = self._filler.tokens(outline, lengths.prompt_tokens)
         elif lengths.prompt_tokens < size.prompt_tokens:
@@ -176,15 +208,18 @@ class Workload:
         self, index: int, prompt: Prompt, arrival_s: float, error: str | None = None
     ) -> PreparedRequest:
         settings = self._settings_of(index, wanted_output(self.sizes[index]))
+        token_ids = [] if prompt.abridged else list(prompt.token_ids)
         return PreparedRequest(
-            index, list(prompt.token_ids), settings, prompt.text, prompt.chat, arrival_s, error
+            index, token_ids, settings, prompt.text, prompt.chat, arrival_s, error
         )
 
     def _settings_of(self, index: int, max_tokens: int) -> OutputSettings:
         spec = self.turns[index].spec
         has_set_length = spec.prompt_length or spec.output_length or spec.recorded_answer
+        samples = spec.output.get("temperature", self._settings.temperature) > 0
         changes = {
             "ignore_eos": self._settings.ignore_eos or bool(has_set_length),
+            "seed": (self._settings.seed + samples * index * SEED_STRIDE) % SEEDS,
             **spec.output,
             "max_tokens": max(max_tokens, 1),
         }
@@ -198,15 +233,3 @@ def _continued(chat: Chat, answer: str, message: str) -> Chat:
 def stand_in_tokenizer(config: RunConfig) -> Tokenizer | None:
     """For a model with no tokenizer: bytes will do where only the text's length matters."""
     return ByteTokenizer() if config.random_weights or config.workload in BUILTINS else None
-
-
-def load_workload(
-    config: RunConfig, tokenizer: Tokenizer | None, vocab_size: int, eyes: Eyes | None = None
-) -> Workload:
-    """Read and tokenize the run's input, or raise an InputError that says where it is faulty."""
-    if tokenizer is None:
-        tokenizer = stand_in_tokenizer(config)
-    source = load_source(config)
-    for omission in source.omissions():
-        logging.getLogger(__name__).warning("%s: %s", source.name, omission)
-    return Workload(config, source, tokenizer, vocab_size, eyes)

@@ -6,12 +6,12 @@ from typing import Any
 
 from stepscope.analysis.units import format_bytes
 from stepscope.config import RunConfig
-from stepscope.setting_groups import LabelSettings
+from stepscope.setting_groups import LabelSettings, RepeatSettings
 from stepscope_storage.records import RunInfo
 
 LONGEST_TEXT = 200
 SETTING_DEFAULTS = RunConfig.model_construct().model_dump(
-    mode="json", exclude=set(LabelSettings.model_fields)
+    mode="json", exclude={*LabelSettings.model_fields, *RepeatSettings.model_fields}
 )
 
 

@@ -10,14 +10,13 @@ from stepscope.analysis.naming import run_title
 from stepscope.analysis.tables import FORMATS, TABLES, export_table
 from stepscope.analysis.units import format_count
 from stepscope.cli.flags import command_line
+from stepscope.repeats import repeatable_config
 from stepscope.reports.render import run_html
-from stepscope.serving.replay import repeatable_config
 from stepscope.store import config_of, open_store
 from stepscope.ui.links import open_page
 from stepscope.ui.new_run import fit_card, start_or_predict
 from stepscope.ui.settings_form import run_form
-from stepscope.ui.text import input_errors_shown, literal
-from stepscope.workloads.absent import absent_files_note
+from stepscope.ui.text import input_errors_shown
 from stepscope_storage.records import RunInfo
 
 MOST_NAMED = 10
@@ -50,15 +49,13 @@ def again_page() -> None:
     before = st.session_state[_again_key(run)]
     st.title("Run again with changes", anchor=False)
     st.text(run_title(run))
-    if note := absent_files_note(before):
-        st.warning(literal(note), icon=":material/warning:")
     form_column, side_column = st.columns([2, 1], gap="medium")
     with side_column:
         card = fit_card()
     with form_column, st.container(border=True):
         values = run_form(before.changed(name=None, tag=()), key=f"again-{run.id}")
         generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
-        start_or_predict(values, generate, card)
+        start_or_predict(values | {"repeat_of": before.repeat_of}, generate, card)
 
 
 def _again_key(run: RunInfo) -> str:
@@ -100,8 +97,8 @@ def _exports(run: RunInfo) -> None:
         _download("Run file", run.id + archive.SUFFIX, lambda: _saved(run), run.ended)
         _download("HTML report", f"{run.id}.html", lambda: run_html(store, run.id), True)
     st.caption(
-        "A run file opens from History on any machine. It holds the traces, but no image or "
-        "workload files."
+        "A run file opens from History on any machine. It holds the prompts, answers, "
+        "images and traces."
     )
     with st.container(horizontal=True, vertical_alignment="bottom"):
         table = st.selectbox("Table", TABLES)

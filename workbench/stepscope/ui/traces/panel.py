@@ -4,7 +4,7 @@ import streamlit as st
 
 from stepscope.analysis.naming import missed_profile, on_cpu, window_text
 from stepscope.analysis.traces.library import key_of, traces_in, window_of
-from stepscope.serving.replay import repeatable_config
+from stepscope.repeats import repeatable_config
 from stepscope.setting_groups import MOST_PROFILED_STEPS
 from stepscope.store import open_store, submit
 from stepscope.ui.links import open_page, page_link

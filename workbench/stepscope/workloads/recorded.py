@@ -1,0 +1,100 @@
+"""A run's input in its record, from which a repeat takes it: files move, and are edited."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.request import RequestSpec
+from stepscope.store import known_config, open_store
+from stepscope.workloads.builtin import BUILTINS
+from stepscope.workloads.encoding import KnownPrompts, prompt_key
+from stepscope.workloads.image_files import ImageFile
+from stepscope.workloads.inferred import inferred_entries
+from stepscope.workloads.source import Entry, Source
+from stepscope.workloads.synthetic import is_synthetic
+from stepscope_storage import inputs
+from stepscope_storage.reader import RunReader
+from stepscope_storage.records import RunInfo
+from stepscope_storage.store import Store
+
+
+def reads_file(config: RunConfig) -> bool:
+    name = config.workload
+    return bool(name and name not in BUILTINS and not is_synthetic(name))
+
+
+def record_input(store: Store, run_id: str, config: RunConfig, source: Source) -> None:
+    """What the settings do not hold: the requests of a file, and the images."""
+    entries = source.entries if reads_file(config) else ()
+    specs = ((e.arrival_s, json.dumps(e.spec.model_dump(exclude_defaults=True))) for e in entries)
+    inputs.write_input(store.run_path(run_id), specs, [image.data for image in source.images])
+
+
+@dataclass(frozen=True)
+class Original:
+    """A run that another repeats."""
+
+    run: RunInfo
+    config: RunConfig
+    reader: RunReader
+
+    def source(self, repeat: RunConfig) -> Source | None:
+        """None if the repeat asks for another file, or for more of this one than was read."""
+        if repeat.workload != self.config.workload:
+            return None
+        entries = self._entries(repeat.limit)
+        if not entries or len(entries) == self.config.limit != repeat.limit:
+            return None
+        name = f"{Path(str(repeat.workload)).name} as run {self.run.id} read it"
+        return Source(name, f"the record of run {self.run.id}", entries)
+
+    def images(self) -> dict[str, ImageFile]:
+        """By the paths that they had."""
+        files = map(ImageFile, self.config.image, self.reader.input_images())
+        return {file.path: file for file in files}
+
+    def prompts(self, repeat: RunConfig, tokenizer_digest: str) -> KnownPrompts:
+        """Its prompts' tokens, if they suit the repeat. A template may write today's date."""
+        recorded = self.run.environment.get("tokenizer")
+        same = recorded == tokenizer_digest if recorded else repeat.model == self.config.model
+        if not same or self.config.image or repeat.image:
+            return {}
+        return {
+            (prompt_key(row.messages or str(row.prompt)), length): row.prompt_token_ids
+            for row in inputs.requests_with_text(self.reader)
+            for length in [len(row.prompt_token_ids) if row.settings.get("clipped") else None]
+        }
+
+    def _entries(self, limit: int | None) -> list[Entry]:
+        if not (recorded := self.reader.input_requests(limit)):
+            finished = self.run.status == "finished"
+            return inferred_entries(self.reader, self.config)[:limit] if finished else []
+        try:
+            return [
+                Entry(f"request {number}", RequestSpec.parse(json.loads(spec)), arrival_s)
+                for number, (arrival_s, spec) in enumerate(recorded)
+            ]
+        except ValueError:
+            raise InputError(
+                f"The requests that run {self.run.id} recorded are damaged. Give its workload anew."
+            ) from None
+
+
+def find_original(run_id: str | None) -> Original | None:
+    if run_id is None or not inputs.has_run(store := open_store(), run_id):
+        return None
+    run = store.run(run_id)
+    return Original(run, known_config(run), store.reader(run_id))
+
+
+def original_of(config: RunConfig) -> Original | None:
+    original = find_original(config.repeat_of)
+    needed = config.repeat_of and (reads_file(config) or config.image or config.warm_prefix)
+    if needed and original is None:
+        raise InputError(
+            f"This run repeats run {config.repeat_of}, which was deleted, and with it the record "
+            "of its input. Start a new run."
+        )
+    return original
