@@ -1,5 +1,6 @@
 import pytest
 
+from engine_runs import run_engine
 from stepscope.errors import InputError
 from stepscope.models.tokenizer import ModelTokenizer
 from tiny_models import BOS, byte_tokenizer
@@ -69,9 +70,9 @@ def test_what_the_model_cannot_read_is_named_by_line(tmp_path, line, message):
         requests_of(workload=tmp_path / "a.jsonl")
 
 
-def test_a_run_warns_of_what_it_leaves_out(tmp_path, caplog):
+def test_a_run_warns_of_what_it_leaves_out(tiny_model, tmp_path, caplog):
     (tmp_path / "a.csv").write_text("prompt,system\nHi,Be brief")
-    requests_of(workload=tmp_path / "a.csv")
+    run_engine(tiny_model, workload=tmp_path / "a.csv", max_tokens=1)
     assert caplog.messages == ["a.csv: These columns are not used: 'system'."]
 
 
