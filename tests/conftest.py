@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-pytest_plugins = ["browser"]
+pytest_plugins = ["browser", "mock_hub"]
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -1,143 +1,154 @@
-"""Downloads that go wrong. The hub's client reads its address once, so each has a process."""
+"""Downloads that break off, are cancelled or lose their process."""
 
-import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
+import psutil
 import pytest
 
-from mock_hub import COMMIT, MODEL, mock_hub, send_whole
+from mock_hub import MODEL, WEIGHTS, fetch, files_of
 from stepscope import RunConfig, run
+from stepscope.errors import InputError
 from stepscope.store import open_store, submit
 from stepscope.worker.supervisor import supervised_workers
-from waiting import eventually
+from waiting import PATIENCE_S, eventually
+from warm_processes import gone
 
-WEIGHTS = "model.safetensors"
 CONFIG = RunConfig(model=MODEL, device="cpu", prompts="Hi", max_tokens=3, ignore_eos=True)
-# As in a run, Ctrl-C interrupts the main thread and makes the next report of progress raise.
-FETCH = f"""
-import signal, sys
-from huggingface_hub import constants
-from stepscope.models import hub
-
-constants.DOWNLOAD_CHUNK_SIZE = 1024
-interrupted = []
-
-def interrupt(*_):
-    interrupted.append(True)
-    raise KeyboardInterrupt
-
-def report(share):
-    if interrupted:
-        raise SystemExit
-
-signal.signal(signal.SIGINT, interrupt)
-try:
-    hub.fetch_weights({MODEL!r}, hub.fetch_description({MODEL!r}), report)
-except KeyboardInterrupt:
-    sys.exit(130)
-"""
+FOR_EVER_S = 10 * PATIENCE_S
 
 
-@pytest.fixture
-def cache(tmp_path):
-    return tmp_path / "cache"
+class Cancelled(BaseException):
+    pass
 
 
-@pytest.fixture
-def hub(tiny_model, cache):
-    with mock_hub(tiny_model, cache) as hub:
-        yield hub
+@pytest.fixture(autouse=True)
+def no_timeout(hub, monkeypatch):
+    """So that nothing but the test can end a download."""
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", str(FOR_EVER_S))
+    monkeypatch.setattr("stepscope.models.hub.TIMEOUT_S", FOR_EVER_S)
+
+
+def downloaders(pid=None):
+    children = psutil.Process(pid).children(recursive=True)
+    return [
+        each
+        for each in children
+        if not gone(each) and "stepscope.models.downloader" in each.cmdline()
+    ]
 
 
 @contextmanager
-def fetching(hub):
-    words = [sys.executable, "-c", FETCH]
-    with subprocess.Popen(words, env=os.environ | hub.settings) as process:
+def fetching():
+    words = [sys.executable, "-c", "import mock_hub; mock_hub.fetch()"]
+    with subprocess.Popen(words, cwd=Path(__file__).parents[1]) as process:
         try:
             yield process
         finally:
             process.kill()
 
 
-def fetch(hub):
-    with fetching(hub) as process:
-        assert process.wait() == 0
+def assert_whole(hub):
+    assert files_of(hub.snapshot()) == hub.files
+    assert not hub.parts()
 
 
-def snapshot(cache):
-    return next(cache.glob(f"*/snapshots/{COMMIT}"))
-
-
-def assert_the_next_try_makes_it_whole(hub, cache):
-    hub.send = send_whole
-    fetch(hub)
-    assert_whole(hub, cache)
-
-
-def assert_whole(hub, cache):
-    assert {file.name: file.read_bytes() for file in snapshot(cache).iterdir()} == hub.files
-    assert not list(cache.rglob("*.incomplete"))
-
-
-def test_a_broken_download_fails_its_run_and_the_same_worker_completes_it(hub, cache, monkeypatch):
-    def queued_run():
-        run_id = submit(CONFIG)
+def test_a_worker_cancels_a_silent_download_fails_a_refused_one_and_completes_it(hub, monkeypatch):
+    def ended(run_id):
         return eventually(lambda: (run := open_store().run(run_id)).ended and run)
 
-    for name, value in (hub.settings | {"CUDA_VISIBLE_DEVICES": ""}).items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with supervised_workers():
-        hub.send = lambda name, data, stream: stream.write(b"" if name == WEIGHTS else data)
-        broken = queued_run()
-        hub.send = send_whole
-        whole = queued_run()
-    assert broken.status == "failed" and "Check the network" in broken.error
-    assert (whole.status, whole.owner) == ("finished", broken.owner)
-    assert_whole(hub, cache)
+        asked, run_id = hub.fall_silent(WEIGHTS), submit(CONFIG)
+        assert asked.wait(PATIENCE_S)
+        [downloader] = downloaders()
+        open_store().queue.cancel(run_id)
+        assert ended(run_id).status == "cancelled"
+        eventually(lambda: gone(downloader))
+
+        hub.intercept = lambda request: WEIGHTS in request and (403, {})
+        refused = ended(submit(CONFIG))
+        hub.recover()
+        whole = ended(submit(CONFIG))
+    assert refused.status == "failed" and "403 Forbidden" in refused.error
+    assert (whole.status, whole.owner) == ("finished", refused.owner)
+    assert_whole(hub)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
-def test_a_download_ends_at_once_with_its_process_and_leaves_nothing_for_good(hub, cache, ending):
-    under_way, ended = threading.Event(), threading.Event()
+def test_a_file_that_is_cut_short_is_fetched_again(hub):
+    def send(name, data, stream):
+        stream.write(data[: next(lengths, None)] if name == WEIGHTS else data)
 
-    def trickle(name, data, stream):
-        piece = 256 if name == WEIGHTS else len(data)  # the weights would take three minutes
-        for start in range(0, len(data), piece):
-            stream.write(data[start : start + piece])
-            if start > 1024:
-                under_way.set()
-            ended.wait(0.08)
-
-    hub.send = trickle
-    with fetching(hub) as process:
-        assert under_way.wait(120)
-        process.send_signal(ending)
-        assert process.wait(120) in (-signal.SIGKILL, 130)
-    ended.set()
-    assert not (snapshot(cache) / WEIGHTS).exists()
-    assert_the_next_try_makes_it_whole(hub, cache)
+    hub.send, lengths = send, iter([1000])
+    fetch()
+    assert_whole(hub)
 
 
-def test_a_cached_model_runs_with_no_network_and_a_partial_copy_is_completed(
-    hub, cache, monkeypatch
-):
-    fetch(hub)
-    (snapshot(cache) / "tokenizer.json").unlink()
-    assert_the_next_try_makes_it_whole(hub, cache)
+@pytest.mark.parametrize("xet", [False, True])
+def test_cancel_stops_a_download_and_leaves_no_part(hub, xet):
+    def cancel(_):
+        if under_way.is_set():
+            assert hub.parts()
+            raise Cancelled
 
+    hub.xet, under_way = xet, hub.trickle(FOR_EVER_S)
+    with pytest.raises(Cancelled):
+        fetch(progress=cancel)
+    assert not (downloaders() or hub.parts() or (hub.snapshot() / WEIGHTS).exists())
+
+
+def test_ctrl_c_cancels_a_run_whose_hub_is_silent(hub):
+    asked, main = hub.fall_silent(), threading.get_ident()
+    press = threading.Thread(
+        target=lambda: asked.wait() and signal.pthread_kill(main, signal.SIGINT)
+    )
+    press.start()
+    with pytest.raises(KeyboardInterrupt):
+        run(CONFIG)
+    assert [each.status for each in open_store().runs()] == ["cancelled"]
+    eventually(lambda: not downloaders())
+
+
+def test_a_download_ends_with_the_process_that_wanted_it(hub):
+    hub.xet, under_way = True, hub.trickle(FOR_EVER_S)
+    with fetching() as process:
+        assert under_way.wait(PATIENCE_S)
+        [downloader] = downloaders(process.pid)
+    eventually(lambda: gone(downloader))
+    assert not hub.parts()
+
+
+def test_the_part_that_a_killed_download_leaves_goes_with_the_next(hub):
+    def kill(_):
+        if under_way.is_set():
+            for downloader in downloaders():
+                downloader.kill()
+
+    under_way = hub.trickle(FOR_EVER_S)
+    with pytest.raises(InputError, match="ended with status -9"):
+        fetch(progress=kill)
+    assert hub.parts()
+    hub.recover()
+    fetch()
+    assert_whole(hub)
+
+
+def test_a_cached_model_runs_with_no_network(hub, monkeypatch):
+    fetch()
+    hub.requests.clear()
     calls = []
 
     def unreachable(*arguments, **_):
         calls.append(arguments)
         raise OSError("Network is unreachable")
 
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(socket, "getaddrinfo", unreachable)
     monkeypatch.setattr(socket.socket, "connect", unreachable)
     report = run(CONFIG)
-    assert (report.status, report.summary.output_tokens, calls) == ("finished", 3, [])
+    assert (report.status, report.summary.output_tokens) == ("finished", 3)
+    assert calls == hub.requests == []

@@ -17,6 +17,7 @@ from medusa_heads import (
     save_heads,
     save_trainer_heads,
 )
+from mock_hub import MODEL, files_of
 from stepscope.errors import InputError
 
 PROMPTS = random_prompts(9, 4)
@@ -110,24 +111,17 @@ def test_heads_are_found_in_the_hubs_cache(tiny_model, tmp_path, monkeypatch):
     (repository / "refs" / "main").write_text(commit)
     save_trainer_heads(repository / "snapshots" / commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("stepscope.models.hub.snapshot_download", None)
+    monkeypatch.setattr("stepscope.models.hub.download", None)
     assert_drafts(drafted(tiny_model, "someone/heads"), tiny_model, head_tensors(), ORIGINAL)
 
 
-def test_only_one_kind_of_file_is_downloaded(tiny_model, tmp_path, monkeypatch):
+def test_only_one_kind_of_file_is_downloaded_at_the_revision_named(tiny_model, tmp_path, hub):
+    commit = "b" * 40
     remote = save_heads(tmp_path / "remote", "medusa_lm_head.pt", head_tensors())
-    (remote / "model.safetensors").write_text("a whole model")
-    local = tmp_path / "local"
-    local.mkdir()
-
-    def snapshot_download(_, allow_patterns, **options):
-        for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
-            shutil.copy(file, local)
-        return local
-
-    monkeypatch.setattr("stepscope.models.hub.snapshot_download", snapshot_download)
-    assert_drafts(drafted(tiny_model, "someone/heads"), tiny_model, head_tensors(), ORIGINAL)
-    assert sorted(file.name for file in local.iterdir()) == ["config.json", "medusa_lm_head.pt"]
+    hub.refs["heads"] = commit
+    hub.commits[commit] = files_of(remote) | {"model.safetensors": b"a whole model"}
+    assert_drafts(drafted(tiny_model, f"{MODEL}@heads"), tiny_model, head_tensors(), ORIGINAL)
+    assert sorted(files_of(hub.snapshot(commit))) == ["config.json", "medusa_lm_head.pt"]
 
 
 def first_tree(facts):

@@ -1,45 +1,139 @@
-"""Downloads, from a stand-in for the hub on loopback."""
+"""Revisions and the cache, with a stand-in for the hub on loopback."""
 
-import os
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import shutil
 
-FETCH = """
-import sys
+import pytest
+import torch
+from safetensors.torch import load, save
+
+from mock_hub import COMMIT, MODEL, WEIGHTS, fetch, files_of
+from stepscope import RunConfig, run
+from stepscope.engine.devices import open_device
 from stepscope.errors import InputError
-from stepscope.models.hub import fetch_description
-for model in sys.argv[1:]:
-    try:
-        fetch_description(model)
-    except InputError as error:
-        print(error)
-"""
-# The hub's status and error code for each model, and what the user must be told.
-MODELS = {
-    "nobody/missing": (404, "RepoNotFound", "has no such model"),
-    "nobody/gated": (403, "GatedRepo", "is gated"),
-    "nobody/behind-a-portal": (200, "", "could not be downloaded"),
-}
+from stepscope.models.hub import fetch_description, local_folder, pinned
+from stepscope.store import open_store
+from stepscope.worker.loaded_model import LoadedModel
+
+BRANCH, OTHER = "release/v2", "b" * 40
+CONFIG = RunConfig(model=MODEL, device="cpu", dtype="float32", prompts="Hi", prefill_only=True)
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        status, code, _ = next(MODELS[model] for model in MODELS if model in self.path)
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.end_headers()
-        self.wfile.write(b"<html>Please sign in</html>")
+@pytest.fixture
+def hub(hub):
+    """Has a branch with other weights."""
+    negated = {name: -tensor for name, tensor in load(hub.files[WEIGHTS]).items()}
+    hub.commits[OTHER] = hub.files | {WEIGHTS: save(negated, {"format": "pt"})}
+    hub.refs[BRANCH] = OTHER
+    return hub
 
 
-def test_a_failed_download_is_one_message(tmp_path):
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, args=[0.05], daemon=True).start()
-        address = f"http://127.0.0.1:{hub.server_port}"
-        settings = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        command = [sys.executable, "-c", FETCH, *MODELS]
-        said = subprocess.check_output(command, env=os.environ | settings, text=True)
-        hub.shutdown()
-    for (model, (*_, cause)), line in zip(MODELS.items(), said.splitlines(), strict=True):
-        assert model in line and cause in line
+def point(hub, branch, commit):
+    """In the cache, as a download of that branch does."""
+    ref = hub.snapshot().parents[1] / "refs" / branch
+    ref.parent.mkdir(parents=True, exist_ok=True)
+    ref.write_text(commit)
+
+
+def unplug(hub):
+    hub.intercept = lambda request: (403, {})
+    hub.requests.clear()
+
+
+def test_a_run_loads_the_revision_named_and_records_its_commit(hub, tmp_path):
+    report = run(CONFIG.changed(model=f"{MODEL}@{BRANCH}"), logits=True)
+    assert open_store().run(report.id).setup.revision == OTHER
+    assert files_of(hub.snapshot(OTHER)) == hub.commits[OTHER]
+    copy = shutil.copytree(hub.snapshot(OTHER), tmp_path / "copy")
+    assert torch.equal(report.logits[0], run(CONFIG.changed(model=copy), logits=True).logits[0])
+
+
+def test_a_commit_is_fetched_by_itself(hub):
+    assert files_of(fetch(f"{MODEL}@{OTHER}")) == hub.commits[OTHER]
+
+
+def test_a_cached_revision_needs_no_hub_by_its_branch_or_its_commit(hub):
+    fetch()
+    fetch(f"{MODEL}@{BRANCH}")
+    unplug(hub)
+    for name in (MODEL, f"{MODEL}@main", pinned(MODEL, COMMIT)):
+        assert fetch(name) == local_folder(name) == hub.snapshot()
+    for name in (f"{MODEL}@{BRANCH}", pinned(f"{MODEL}@{BRANCH}", OTHER)):
+        assert fetch(name) == local_folder(name) == hub.snapshot(OTHER)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("revision", ["release", "d" * 40])
+def test_an_unknown_revision_is_named(hub, revision):
+    point(hub, BRANCH, OTHER)
+    with pytest.raises(InputError, match=f"no such revision as {MODEL}@{revision}"):
+        fetch(f"{MODEL}@{revision}")
+
+
+@pytest.mark.parametrize("revision", ["", "../main", "/main", "a b", "a\0", "a" * 300])
+def test_what_cannot_be_a_revision_is_refused_without_asking(hub, revision):
+    with pytest.raises(InputError, match="cannot be a revision"):
+        fetch(f"{MODEL}@{revision}")
+    assert not hub.requests
+
+
+def test_a_folder_with_an_at_sign_stays_a_folder(hub, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(tiny_model, name := f"{MODEL}@main")
+    assert fetch(name).samefile(folder)
+    assert (pinned(name, COMMIT), hub.requests) == (name, [])
+
+
+def test_a_loaded_model_serves_its_commit_under_any_name_and_no_other(hub):
+    def served():
+        names = (MODEL, pinned(MODEL, COMMIT), pinned(MODEL, OTHER), hub.snapshot())
+        return [model.serves(CONFIG.changed(model=name)) for name in names]
+
+    fetch(f"{MODEL}@{BRANCH}")
+    model = LoadedModel(CONFIG, open_device("cpu"))
+    point(hub, "main", OTHER)
+    model.load(lambda *_: None)
+    assert served() == [False, True, False, False]
+    point(hub, "main", COMMIT)
+    assert served() == [True, True, False, False]
+
+
+@pytest.mark.parametrize("lost", ["generation_config.json", WEIGHTS])
+def test_a_partial_copy_is_completed_and_never_used_as_it_is(hub, lost):
+    (fetch() / lost).resolve().unlink()
+    unplug(hub)
+    with pytest.raises(InputError, match="403"):
+        fetch()
+    hub.recover()
+    assert files_of(fetch()) == hub.files
+
+
+def test_a_copy_without_a_listing_is_checked_once_and_serves_until_then(hub, tiny_model):
+    """transformers leaves such a copy, of only the files that it read."""
+    shutil.copytree(tiny_model, hub.snapshot(), ignore=shutil.ignore_patterns("generation_*"))
+    point(hub, "main", COMMIT)
+    hub.refs["main"] = OTHER
+    unplug(hub)
+    assert fetch() == hub.snapshot()
+    hub.recover()
+    assert files_of(fetch()) == hub.files
+    unplug(hub)
+    assert (fetch(), hub.requests) == (hub.snapshot(), [])
+
+
+def test_a_copy_without_weights_follows_its_branch_if_the_hub_answers(hub):
+    fetch_description(MODEL)
+    hub.refs["main"] = OTHER
+    unplug(hub)
+    assert fetch_description(MODEL) == hub.snapshot()
+    hub.recover()
+    assert fetch_description(MODEL) == hub.snapshot(OTHER)
+
+
+@pytest.mark.parametrize("xet", [False, True])
+def test_a_download_asks_for_the_model_alone_and_prints_nothing(hub, xet, capfd):
+    hub.xet = xet
+    assert files_of(fetch()) == hub.files
+    assert ("GET /xorb" in hub.requests) == xet
+    wanted = (MODEL, "/reconstructions/", "/xorb")
+    assert [each for each in hub.requests if not any(map(each.__contains__, wanted))] == []
+    assert capfd.readouterr() == ("", "")

@@ -78,7 +78,8 @@ class ModelSettings(Settings):
 
     model: NameOrPath = Field(
         FIRST_RUN_MODEL,
-        description="A hub id, a folder or, with random weights, a built-in shape.",
+        description="A hub id (OWNER/NAME or OWNER/NAME@REVISION), a folder or, with random "
+        "weights, a built-in shape.",
     )
     random_weights: bool = Field(
         False, description="Download no weights: speed and memory are real, the text is noise."

@@ -1,17 +1,44 @@
-"""Finding a model's files in a folder, in the hub's cache or on the hub, in that order."""
+"""Finding a model's files in a folder, in the hub's cache or on the hub, in that order.
+
+A model on the hub is OWNER/NAME, or OWNER/NAME@REVISION with a branch, a tag or a commit.
+"""
 
 import json
 import os
+import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
-from tqdm import tqdm
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    is_offline_mode,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import validate_repo_id
 
-from stepscope.errors import InputError, one_line
+from stepscope.errors import InputError
 
 Progress = Callable[[float], None]
+
+# -P: a file in the user's directory must not shadow a library.
+DOWNLOADER_COMMAND = [sys.executable, "-P", "-m", "stepscope.models.downloader"]
+DOWNLOADER_SETTINGS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_XET_TELEMETRY_ENABLED": "0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+}
+# How long the hub may stay silent, and how long if a cached copy will do.
+TIMEOUT_S = 60.0
+REFRESH_TIMEOUT_S = 5.0
+# As in git, no part begins with a dot. A revision is also a path in the cache.
+REVISION = re.compile(r"(?=.{,200}$)\w[\w.+=,@#-]*(/\w[\w.+=,@#-]*)*")
 
 DESCRIPTION_FILES = [
     "config.json",
@@ -35,26 +62,28 @@ def is_folder(model: str) -> bool:
     return os.path.isdir(model)  # noqa: PTH112 (Path's raises for an overlong name)
 
 
+def pinned(model: str, commit: str | None) -> str:
+    """The name of the model at that commit. A folder or a built-in shape has none, and stays."""
+    return model if commit is None or is_folder(model) else f"{model.partition('@')[0]}@{commit}"
+
+
 def local_folder(model: str) -> Path | None:
     """The model's folder if it is on this machine, though its weights may not be."""
     if is_folder(model):
         return Path(model)
-    try:
-        config = try_to_load_from_cache(model, "config.json")
-    except errors.HFValidationError:
-        raise InputError(
-            f"The model {model!r} is neither a folder nor a hub id. "
-            "Give the folder that holds config.json, or an id of the form owner/name."
-        ) from None
+    repo, revision = _split(model)
+    config = try_to_load_from_cache(repo, "config.json", revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
 
-def fetch_description(model: str) -> Path:
+def fetch_description(model: str, progress: Progress = lambda _: None) -> Path:
     """The folder with the config and the tokenizer. A complete copy is used without asking."""
+    if is_folder(model):
+        return Path(model)
     folder = local_folder(model)
-    if folder and (is_folder(model) or _is_complete(folder)):
-        return folder
-    return download(model, DESCRIPTION_FILES, None, lambda _: None)
+    # Once the weights are here their commit stays, wherever its branch goes.
+    commit = folder.name if folder and all(map(Path.exists, _weight_files(folder))) else None
+    return download(model, DESCRIPTION_FILES, commit, progress)
 
 
 def fetch_weights(model: str, folder: Path, progress: Progress) -> list[Path]:
@@ -88,54 +117,88 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def _is_complete(folder: Path) -> bool:
-    files = [folder / "tokenizer_config.json", *_weight_files(folder)]
-    return has_tokenizer(folder) and all(map(Path.exists, files))
-
-
-def _silent_bar(progress: Progress) -> Any:
-    class Bar(tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": False, "leave": False})
-
-        def display(self, *_: Any, **__: Any) -> None:
-            pass
-
-        def update(self, n: float | None = 1) -> None:
-            """`progress` raises to cancel. From `display`, that would leave tqdm's lock held."""
-            super().update(n)
-            if self.unit == "B" and self.total:
-                progress(min(self.n / self.total, 1.0))
-
-    return Bar
-
-
-def _remove_abandoned_parts(snapshot: Path) -> None:
-    """The hub's client never resumes or removes what a killed process had fetched of a file."""
-    for part in (snapshot.parents[1] / "blobs").glob("*.incomplete"):
-        if part.with_name(part.name.partition(".")[0]).exists():
-            part.unlink(missing_ok=True)
-
-
 def download(model: str, files: list[str], revision: str | None, progress: Progress) -> Path:
-    bar = _silent_bar(progress)
+    """The snapshot with those of the model's files that match `files`; the cached one if the hub
+    fails. `revision` overrides the model's own.
+
+    `progress` is called several times a second, however silent the hub, and may raise to cancel.
+    """
+    repo, named = _split(model)
+    revision = revision or named
+    cached = _cached_snapshot(repo, revision, files)
+    if cached and cached.name == revision and _is_listed(repo, revision):
+        return cached
+    timeout_s = REFRESH_TIMEOUT_S if cached else max(TIMEOUT_S, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    job = {"model": model, "repo": repo, "revision": revision, "files": files}
     try:
-        folder = snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=bar)
-        _remove_abandoned_parts(Path(folder))
-        return Path(folder)
-    except errors.GatedRepoError:
+        return _run_downloader(job | {"timeout_s": timeout_s}, progress)
+    except InputError:
+        # Asked anew: the hub's listing may have come meanwhile, and show that files are missing.
+        if cached := _cached_snapshot(repo, revision, files):
+            return cached
+        raise
+
+
+def _split(model: str) -> tuple[str, str | None]:
+    repo, at, revision = model.partition("@")
+    try:
+        validate_repo_id(repo)
+    except errors.HFValidationError:
         raise InputError(
-            f"{model} is gated. Accept its terms on the model hub, then run `hf auth login`."
+            f"The model {model!r} is neither a folder nor a hub id. "
+            "Give the folder that holds config.json, or an id of the form owner/name."
         ) from None
-    except (errors.RepositoryNotFoundError, errors.LocalEntryNotFoundError) as error:
-        missing = isinstance(error, errors.RepositoryNotFoundError)
-        cause = "has no such model" if missing else "could not be reached or would not serve it"
+    if at and not REVISION.fullmatch(revision):
         raise InputError(
-            f"The model {model!r} is not a folder here, and the model hub {cause}. "
-            "Check the spelling and the network; for a private model, run `hf auth login`."
-        ) from None
-    except Exception as error:  # the hub's client passes on those of HTTP, JSON and the disk
+            f"{revision!r} cannot be a revision of {repo}. After the @, give a branch, a tag or "
+            "a commit."
+        )
+    return repo, revision or None
+
+
+def _is_listed(repo: str, revision: str | None) -> bool:
+    """Whether the cache has the hub's list of files. transformers fetches files without it."""
+    try:
+        get_cached_repo_tree(repo, revision=revision)
+    except errors.CachedRepoTreeNotFoundError:
+        return False
+    return True
+
+
+def _cached_snapshot(repo: str, revision: str | None, files: list[str]) -> Path | None:
+    """None if it lacks one of `files`. With no list to tell by, a tokenizer must do as proof."""
+    try:
+        found = snapshot_download(
+            repo, revision=revision, allow_patterns=files, local_files_only=True
+        )
+    except OSError:
+        return None
+    folder = Path(found)
+    described = has_tokenizer(folder) and (folder / "tokenizer_config.json").exists()
+    whole = _is_listed(repo, revision) or (files == DESCRIPTION_FILES and described)
+    return folder if whole else None
+
+
+def _run_downloader(job: dict[str, Any], progress: Progress) -> Path:
+    if is_offline_mode():
         raise InputError(
-            f"{model} could not be downloaded ({one_line(error)}). "
-            "Check the network and the free disk space, then run it again."
-        ) from None
+            f"{job['model']} is not wholly on this machine, and offline mode forbids a download. "
+            "Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE, or give a folder."
+        )
+    with Popen(
+        [*DOWNLOADER_COMMAND, json.dumps(job)],
+        stdin=DEVNULL,
+        stdout=PIPE,
+        env=os.environ | DOWNLOADER_SETTINGS | {"HF_HUB_CACHE": constants.HF_HUB_CACHE},
+        start_new_session=True,  # Ctrl-C in the terminal is for this process to handle
+    ) as process:
+        # Leaving the block closes the pipe, which ends the process at its next tick.
+        for message in map(json.loads, process.stdout or ()):
+            if "folder" in message:
+                return Path(message["folder"])
+            if "error" in message:
+                raise InputError(message["error"])
+            progress(message["fraction"])
+    raise InputError(
+        f"The download of {job['model']} ended with status {process.returncode}. Run it again."
+    )

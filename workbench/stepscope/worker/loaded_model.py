@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -32,7 +33,7 @@ class LoadedModel:
         """What its last run left in the prefix cache."""
         self.share = Share.of(config)
         self._config, self._device = config, device
-        self._identity = _identity(config)
+        self._identity = _identity(config, self.checkpoint.folder)
 
     @property
     def shape(self) -> ModelShape:
@@ -43,7 +44,7 @@ class LoadedModel:
         return self.shape.weight_bytes(self._config.dtype or "float32", self.share)
 
     def serves(self, config: RunConfig) -> bool:
-        return _identity(config) == self._identity
+        return _identity(config, hub.local_folder(config.model)) == self._identity
 
     def load(self, report: Report, on_download: Callable[[], None] = lambda: None) -> Decoder:
         """`on_download` is called once the files are here, if they are about to be read."""
@@ -60,14 +61,15 @@ class LoadedModel:
                 self.decoder = BorrowedDecoder(checkpoint, random, *place)
             else:
                 self.decoder = load_blocks(checkpoint, files, *place, loading, self.share)
-            self._identity = _identity(self._config)
+            self._identity = _identity(self._config, checkpoint.folder)
         return self.decoder
 
 
-def _identity(config: RunConfig) -> Hashable:
-    """Includes the files' times, because a user may save new weights into the same folder."""
-    folder = hub.local_folder(config.model)
-    files = sorted(folder.glob("*.*")) if folder else []
+def _identity(config: RunConfig, folder: Path | None) -> Hashable:
+    """Goes by the files and not the name: a branch and its commit are one model, and a user may
+    save new weights into the same folder."""
+    files = sorted(folder.resolve().glob("*.*")) if folder else []
     stamps = tuple((file, file.stat().st_mtime_ns) for file in files if file.exists())
     place = config.device, config.dtype, config.tp, config.pp, config.ep
-    return config.model, config.random_weights, place, stamps
+    # A snapshot that is given as a folder has no revision in its runs' records.
+    return stamps or config.model, hub.is_folder(config.model), config.random_weights, place
