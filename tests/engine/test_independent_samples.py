@@ -31,7 +31,9 @@ def test_they_differ_and_repeat_whatever_the_batch_cache_or_drafter(tiny_model, 
 
 def test_the_first_request_and_those_with_a_seed_keep_theirs(tiny_model):
     plain = {"prompt_token_ids": PROMPT}
-    facts = run_engine(tiny_model, requests=[plain, plain, plain | {"output": {"seed": 3}}], **SAMPLING)
+    facts = run_engine(
+        tiny_model, requests=[plain, plain, plain | {"output": {"seed": 3}}], **SAMPLING
+    )
     assert facts.requests[0].settings["seed"] == 3
     assert facts.outputs[0] == facts.outputs[2] != facts.outputs[1]
     alone = SAMPLING | {"seed": facts.requests[1].settings["seed"]}

@@ -63,3 +63,15 @@ def test_drafted_tokens_are_spelled_with_their_spaces(scripted):
     facts = run_engine(scripted, ["rain falls here rain"], raw=True, speculate="ngram")
     spellings = [each.drafts.spellings for each in facts.records if each.drafts]
     assert {text for each in spellings for text in each.values()} >= {" falls", " here"}
+
+
+def test_a_later_turn_goes_on_from_the_very_tokens_of_the_turn_before(tmp_path):
+    """Like Mistral's, this template puts a space before each answer."""
+    model = save_scripted_model(tmp_path)
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ ' ' if not loop.first }}{{ m.content }}{% endfor %}"
+    )
+    chat = {"prompt": "rain", "later_turns": ["ask"]}
+    facts = run_engine(model, requests=[chat], turns=2, max_tokens=2)
+    pieces = ("▁rain", "▁falls", "▁here", "▁ask")
+    assert facts.requests[1].prompt_token_ids == [ID[piece] for piece in pieces]

@@ -178,8 +178,9 @@ def test_a_server_s_replay_has_its_dates_and_seeds_and_goes_with_its_runs(
     tokens = [(each["prompt_token_ids"], each["token_ids"]) for each in replay["requests"]]
     served = run_report(api.store, api.run_id).requests
     assert tokens == [(each.prompt_token_ids, each.token_ids) for each in served]
-    assert command("delete", replay["id"])[0] == command("again", api.run_id, "--command")[0] == 0
-    assert command("delete", api.run_id)[0] == 0
+    assert command("delete", replay["id"], "--yes")[0] == 0
+    assert command("again", api.run_id, "--command")[0] == 0
+    assert command("delete", api.run_id, "--yes")[0] == 0
     files = filter(lambda path: path.is_file(), api.store.home.rglob("*"))
     assert not [file for file in files if secret.encode() in file.read_bytes()]
 

@@ -144,7 +144,9 @@ def test_images_are_checked_and_counted_much_as_transformers_does(tmp_path, fami
         image = save_picture(tmp_path / "image.bmp", *size)
         seen = previewed(model=model, prompts="Hi", image=image)
         tokens = seen.fit.image_tokens
-        assert tokens == pytest.approx(vision.read(read_image_file(str(image))).tokens, rel=0.05, abs=6)
+        assert tokens == pytest.approx(
+            vision.read(read_image_file(str(image))).tokens, rel=0.05, abs=6
+        )
         assert seen.prompt_tokens == [text_tokens + tokens] and not seen.exact
         assert seen.fit.plan.capacity_tokens > tokens and f"{tokens:,}" in cache_line(seen.fit)
     assert "Weights, estimated" in amounts(seen.fit)

@@ -11,6 +11,7 @@ from stepscope.ui.image_picker import show_images
 from stepscope.ui.links import open_page
 from stepscope.ui.parts import show_parts
 from stepscope.ui.run_view import RunView
+from stepscope.workloads.prepared import continued
 from stepscope_storage import schema
 from stepscope_storage.rows import RequestRow
 
@@ -45,8 +46,7 @@ def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) ->
     if request.messages is None:
         spec = {"prompt": f"{request.prompt}{answer}{turn}", "raw": True}
     else:
-        reply = [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
-        spec = {"messages": [*request.messages, *reply]}
+        spec = {"messages": continued(request.messages, answer, turn)}
     return config.changed(
         prompts=(),
         workload=None,

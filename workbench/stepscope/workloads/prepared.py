@@ -8,6 +8,12 @@ from stepscope.workloads.images import PlacedImage
 Chat = list[dict[str, str]]
 
 
+def continued(chat: Chat, answer: str, message: str) -> Chat:
+    """An answer continues its prompt, but in a chat's history the template writes the space."""
+    reply = {"role": "assistant", "content": answer.removeprefix(" ")}
+    return [*chat, reply, {"role": "user", "content": message}]
+
+
 @dataclass(frozen=True)
 class PreparedRequest:
     index: int

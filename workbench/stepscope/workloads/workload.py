@@ -24,7 +24,7 @@ from stepscope.workloads.encoding import (
 from stepscope.workloads.filler import Filler, Piece
 from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
 from stepscope.workloads.images import Eyes
-from stepscope.workloads.prepared import Chat, PreparedRequest
+from stepscope.workloads.prepared import PreparedRequest, continued
 from stepscope.workloads.source import Source, faults_at
 from stepscope.workloads.timing import opening_times
 
@@ -125,7 +125,7 @@ class Workload:
         if before.error or before.messages is None:
             error = f"The turn before it, request {before.index}, was rejected."
             return self._not_running(index, self.turns[index].prompt, arrival_s, error)
-        chat = _continued(before.messages, answer, self.turns[index].prompt.text or "")
+        chat = continued(before.messages, answer, self.turns[index].prompt.text or "")
         prompt = self._encoder.encode_chat(chat)
         planned = self.sizes[index]
         # Read back as text, an answer can take more tokens than were generated and planned for.
@@ -156,7 +156,7 @@ class Workload:
         for message in spec.later_turns[: self._config.turns - 1]:
             if prompt.chat is None:
                 raise InputError("Later turns need a chat template. Drop raw, or set turns to 1.")
-            prompt = self._encoder.encode_chat(_continued(prompt.chat, "", message))
+            prompt = self._encoder.encode_chat(continued(prompt.chat, "", message))
             answer_tokens += wanted_output(self.sizes[-1])
             self.turns.append(Turn(spec, Prompt((), message), is_later=True))
             self.sizes.append(RequestSize(len(prompt.token_ids) + answer_tokens, max_tokens))
@@ -224,10 +224,6 @@ class Workload:
             "max_tokens": max(max_tokens, 1),
         }
         return self._settings.model_copy(update=changes)
-
-
-def _continued(chat: Chat, answer: str, message: str) -> Chat:
-    return [*chat, {"role": "assistant", "content": answer}, {"role": "user", "content": message}]
 
 
 def stand_in_tokenizer(config: RunConfig) -> Tokenizer | None:
