@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 from stepscope.config import RunConfig
-from stepscope.store import new_run, open_store, stored_config
+from stepscope.store import config_of, new_run, open_store, stored_config
 from stepscope_storage.rows import (
     BlockChange,
     RequestEnd,
@@ -46,7 +46,16 @@ def step_row(step=0, **values):
     return StepRow(**zero | {"step": step, "wait_reason": None} | values)
 
 
-def record(write, *, status="finished", error=None, setup=SETUP, placement=None, **settings):
+def record(
+    write,
+    *,
+    status="finished",
+    error=None,
+    setup=SETUP,
+    placement=None,
+    environment=None,
+    **settings,
+):
     """Record a run whose facts `write(sink)` gives, and return its id.
 
     `settings` are RunConfig's; `placement` holds NewRun's fields, such as experiment_id.
@@ -59,7 +68,7 @@ def record(write, *, status="finished", error=None, setup=SETUP, placement=None,
         (run_id,) = store.queue.submit([replace(new_run(config), **placement or {})], owner)
         recorder = store.recorder(store.queue.claim(owner, run_id=run_id))
         store.queue.resolve(run_id, stored_config(config), config.device)
-        store.queue.begin(run_id, setup, ENVIRONMENT)
+        store.queue.begin(run_id, setup, ENVIRONMENT | (environment or {}))
         recorder.describe(store.run(run_id))
         write(recorder)
         recorder.close()
@@ -94,6 +103,18 @@ def record_run(
             engine.step(step, step_ms * jitter.gauss(1, noise) * (3 if step < len(outputs) else 1))
 
     return record(write, setup=setup, **{"max_tokens": longest} | options)
+
+
+def carry_out_queued(count=None):
+    """Finish queued runs as a worker would, but with no steps."""
+    store = open_store()
+    with store.owners.hold() as owner:
+        for _ in store.queue.waiting()[:count]:
+            run = store.queue.claim(owner)
+            store.recorder(run).close()
+            store.queue.resolve(run.id, stored_config(config_of(run)), "cpu")
+            store.queue.begin(run.id, SETUP, ENVIRONMENT)
+            store.finish(run.id, "finished")
 
 
 def _word(token_id):

@@ -1,8 +1,8 @@
 """One SQLite file: its connections, its transactions and the version of its schema."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,11 +23,20 @@ from sqlalchemy import (
 from sqlalchemy.exc import DBAPIError
 
 from stepscope_storage import schema
-from stepscope_storage.errors import DamagedError, StoreError
+from stepscope_storage.errors import DamagedError, DiskError, StoreError
+from stepscope_storage.privacy import PRIVATE_FILE
 
 BUSY_TIMEOUT_S = 30
 DAMAGED = "it is damaged, or is not a Stepscope file"
 MAKE_ROOM = "Free some disk space, or set STEPSCOPE_HOME to another folder."
+# What SQLite says when it cannot make the two files that a reader of a WAL database needs.
+_NO_WAL_FILES = (
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_READONLY_DIRECTORY,
+    sqlite3.SQLITE_READONLY_CANTINIT,
+    sqlite3.SQLITE_IOERR_SHMOPEN,
+    sqlite3.SQLITE_IOERR_SHMSIZE,
+)
 
 _versions = Table(
     "alembic_version", MetaData(), Column("version_num", String(32), primary_key=True)
@@ -53,10 +62,10 @@ RUN_FILE = Format(
 
 
 # One engine for all files, because an engine keeps the statements that it has compiled.
-_opening: ContextVar["Database"] = ContextVar("opening")
+_opening: ContextVar[Callable[[], sqlite3.Connection]] = ContextVar("opening")
 _engine = create_engine(
     "sqlite://",
-    creator=lambda: _opening.get()._connect(),
+    creator=lambda: _opening.get()(),
     poolclass=NullPool,
     json_deserializer=from_json,
 )
@@ -69,21 +78,39 @@ class Database:
         self.path = path
         self._format = file_format
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self, options: str = "mode=rw", locking: str = "NORMAL") -> sqlite3.Connection:
         connection = sqlite3.connect(
-            f"{self.path.absolute().as_uri()}?mode=rw",
+            f"{self.path.absolute().as_uri()}?{options}",
             uri=True,
             timeout=BUSY_TIMEOUT_S,
             isolation_level=None,
             cached_statements=16,  # the recorder's statements run to megabytes each
         )
-        connection.execute("PRAGMA synchronous = NORMAL")
+        try:
+            connection.executescript(
+                f"PRAGMA locking_mode = {locking}; PRAGMA synchronous = NORMAL;"
+                "PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY"
+            )
+        except sqlite3.Error:
+            connection.close()
+            raise
         return connection
 
+    def _connect_to_read(self) -> sqlite3.Connection:
+        """In a full or read-only folder, with no locks: a writer would have made the WAL files."""
+        try:
+            return self._connect()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode not in _NO_WAL_FILES or self._format.journal_mode != "WAL":
+                raise
+        if Path(f"{self.path}-wal").exists():  # this locking mode keeps the WAL's index in memory
+            return self._connect("mode=ro&vfs=unix-none", locking="EXCLUSIVE")
+        return self._connect("mode=ro&immutable=1")
+
     @contextmanager
-    def connect(self) -> Iterator[Connection]:
+    def connect(self, *, to_read: bool = False) -> Iterator[Connection]:
         """A connection outside any transaction."""
-        _opening.set(self)
+        _opening.set(self._connect_to_read if to_read else self._connect)
         try:
             with _engine.connect() as connection:
                 yield connection
@@ -97,7 +124,7 @@ class Database:
     @contextmanager
     def read(self) -> Iterator[Connection]:
         """One consistent view, however many queries it takes."""
-        with self.connect() as connection:
+        with self.connect(to_read=True) as connection:
             connection.exec_driver_sql("BEGIN")
             yield connection
 
@@ -111,20 +138,30 @@ class Database:
         """A transaction on a new file of the newest schema, which appears only once it is whole."""
         draft = Database(self.path.with_suffix(".new"), self._format)
         try:
-            draft.path.write_bytes(b"")
+            draft.remove()
+            draft.path.touch(PRIVATE_FILE)  # SQLite gives its journals the same mode
         except OSError as error:
             raise cannot_write(self.path, error) from error
-        with draft.connect() as connection:
-            with writing(connection):
-                self._format.metadata.create_all(connection, checkfirst=False)
-                _versions.create(connection)
-                connection.execute(insert(_versions).values(self._format.revisions[-1:]))
-                yield connection
-            connection.exec_driver_sql(f"PRAGMA journal_mode = {self._format.journal_mode}")
-        draft.path.replace(self.path)
+        try:
+            with draft.connect() as connection:
+                with writing(connection):
+                    self._format.metadata.create_all(connection, checkfirst=False)
+                    _versions.create(connection)
+                    connection.execute(insert(_versions).values(self._format.revisions[-1:]))
+                    yield connection
+                connection.exec_driver_sql(f"PRAGMA journal_mode = {self._format.journal_mode}")
+            draft.path.replace(self.path)
+        finally:
+            with suppress(OSError):
+                draft.remove()
 
-    def upgrade(self) -> None:
-        """Bring an older file up to date. A newer one is refused and left untouched."""
+    def remove(self) -> None:
+        """With its journals, which SQLite would apply to the next file of this name."""
+        for suffix in ("", "-journal", "-wal", "-shm"):
+            Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+
+    def later_revisions(self) -> tuple[str, ...]:
+        """Those that the file lacks. One of a newer format is refused."""
         with self.read() as connection:
             if not inspect(connection).has_table(_versions.name):
                 raise DamagedError(f"Cannot use {self.path}: {DAMAGED}.")
@@ -134,7 +171,11 @@ class Database:
                 f"{self.path} has format {revision}, from a newer Stepscope; this one reads up to "
                 f"{self._format.revisions[-1]}. Upgrade Stepscope to open it."
             )
-        if revision != self._format.revisions[-1]:
+        return self._format.revisions[self._format.revisions.index(revision) + 1 :]
+
+    def upgrade(self) -> None:
+        """Bring an older file up to date. A newer one is refused and left untouched."""
+        if self.later_revisions():
             from stepscope_storage.migrations import migrate
 
             with self.write() as connection:
@@ -153,10 +194,23 @@ def cannot_write(path: Path, error: OSError) -> StoreError:
     return StoreError(f"Cannot write {path}: {error.strerror}. {MAKE_ROOM}")
 
 
+def missing_file(path: Path) -> StoreError:
+    return StoreError(
+        f"Cannot use {path}: it is missing. It was moved or deleted; put it back if you can."
+    )
+
+
 def _store_error(path: Path, error: DBAPIError) -> StoreError:
     code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
     if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return DamagedError(f"Cannot use {path}: {DAMAGED} ({error.orig}).")
     if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-        return StoreError(f"Cannot use {path}: {error.orig}. {MAKE_ROOM}")
+        return DiskError(f"Cannot use {path}: {error.orig}. {MAKE_ROOM}")
+    if code == sqlite3.SQLITE_READONLY:
+        return StoreError(
+            f"Cannot change {path}: it is read-only. Set STEPSCOPE_HOME to a folder that you can "
+            "write to."
+        )
+    if code == sqlite3.SQLITE_CANTOPEN and not path.exists():
+        return missing_file(path)
     return StoreError(f"Cannot use {path}: {error.orig}.")

@@ -4,3 +4,7 @@ class StoreError(Exception):
 
 class DamagedError(StoreError):
     """A file is not, or is no longer, a Stepscope database."""
+
+
+class DiskError(StoreError):
+    """The disk is full, or has failed."""

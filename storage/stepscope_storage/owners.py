@@ -3,13 +3,15 @@
 Unlike a heartbeat, a lock cannot be late: a busy process is never taken for a dead one.
 """
 
+import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from stepscope_storage.database import cannot_write
+from stepscope_storage.privacy import PRIVATE_FILE
 from stepscope_storage.records import new_id
 
 
@@ -23,7 +25,7 @@ class Owners:
         owner = owner or new_id()
         path = self._path(owner)
         try:
-            held = FileLock(path, thread_local=False).acquire()
+            held = FileLock(path, mode=PRIVATE_FILE, thread_local=False).acquire()
         except OSError as error:
             raise cannot_write(path, error) from error
         try:
@@ -33,13 +35,16 @@ class Owners:
             path.unlink(missing_ok=True)
 
     def alive(self, owner: str) -> bool:
+        """FileLock takes the same lock, but cannot try it without writing to the file."""
         path = self._path(owner)
-        if not path.exists():
-            return False
         try:
-            with FileLock(path, blocking=False):
-                path.unlink(missing_ok=True)
-        except Timeout:
+            with path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                with suppress(OSError):
+                    path.unlink()
+        except FileNotFoundError:
+            return False
+        except (BlockingIOError, PermissionError):  # another user's cannot be told to be dead
             return True
         return False
 

@@ -8,6 +8,13 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, func, insert, literal_column, or_, select, update
 
 from stepscope_storage.database import Database
+from stepscope_storage.device_sharing import (
+    DEVICES,
+    note_sharing,
+    physical_devices,
+    planned_devices,
+)
+from stepscope_storage.owners import Owners
 from stepscope_storage.records import NewRun, RunInfo, new_id
 from stepscope_storage.rows import RunSetup
 from stepscope_storage.schema import runs
@@ -19,8 +26,8 @@ _RUNNING = runs.c.status == "running"
 
 
 class Queue:
-    def __init__(self, catalog: Database) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Database, owners: Owners) -> None:
+        self._catalog, self._owners = catalog, owners
 
     def submit(self, new_runs: Sequence[NewRun], owner: str | None = None) -> list[str]:
         """Queue runs in this order. While `owner` lives, nobody else can claim them."""
@@ -95,16 +102,20 @@ class Queue:
 
     def resolve(self, run_id: str, config: dict[str, Any], device: str) -> None:
         """Replace the settings as given by those that the process filled in."""
-        self._update_running(run_id, config=config, device=device)
+        environment = {DEVICES: physical_devices(planned_devices(config, device))}
+        self._update_running(run_id, config=config, device=device, environment=environment)
 
     def begin(self, run_id: str, setup: RunSetup, environment: dict[str, Any]) -> None:
+        devices = {DEVICES: physical_devices(setup.rank_devices or [setup.device])}
         self._update_running(
-            run_id, setup=setup, environment=environment, stage=None, fraction=None
+            run_id, setup=setup, environment=environment | devices, stage=None, fraction=None
         )
 
     def _update_running(self, run_id: str, **values: Any) -> None:
         with self._catalog.write() as connection:
             connection.execute(update(runs).where(runs.c.id == run_id, _RUNNING).values(values))
+            if "environment" in values:
+                note_sharing(connection, self._owners.alive)
 
 
 def _open_to(owner: str) -> ColumnElement[bool]:

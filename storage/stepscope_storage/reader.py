@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from itertools import groupby
@@ -29,8 +29,8 @@ from sqlalchemy import (
 )
 
 from stepscope_storage import schema
-from stepscope_storage.database import RUN_FILE, Database
-from stepscope_storage.records import RunInfo
+from stepscope_storage.database import RUN_FILE, Database, missing_file
+from stepscope_storage.records import Experiment, RunInfo
 from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, RunSetup, StepRow, TokenRow
 
 if TYPE_CHECKING:
@@ -42,15 +42,16 @@ _DTYPES: dict[type, str] = {Integer: "int64", Float: "float64", Boolean: "bool"}
 
 
 class RunReader:
-    """A run that has not started has no file, and reads as empty.
+    """A missing file is an error, unless `never_had_file()`: such a run reads as empty.
 
     `first` and `end` choose the steps first <= step < end. Each call sees one consistent state
     of the file; a later call may see more of a live run.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, never_had_file: Callable[[], bool] = lambda: False) -> None:
         self._file = Database(path, RUN_FILE)
-        self._checked = False
+        self._never_had_file = never_had_file
+        self._later_revisions: tuple[str, ...] | None = None
         self._connection: Connection | None = None
 
     @contextmanager
@@ -59,17 +60,36 @@ class RunReader:
 
         Opening one takes longer than most queries. No transaction stays open between them.
         """
-        if self._connection or not self._has_file():
+        if self._connection or not self.check_file():
             yield self
             return
+        if self._later_revisions is None:
+            self._later_revisions = self._file.later_revisions()
         reader = copy(self)
-        with self._file.connect() as reader._connection:
+        with self._file.connect(to_read=True) as reader._connection:
+            for revision in self._later_revisions:
+                _add_empty_views(reader._connection, schema.ADDED_TABLES[revision])
             yield reader
+
+    def check_file(self) -> bool:
+        """Whether the run has a file. Raises StoreError if it has lost it."""
+        if self._file.path.exists():
+            return True
+        if self._later_revisions is None and self._never_had_file():
+            return False
+        if not self._file.path.exists():  # the run may have started since the first look
+            raise missing_file(self._file.path)
+        return True
 
     def description(self) -> RunInfo | None:
         """The file's own copy of the run's entry in the catalog."""
         rows = self._rows(select(schema.description))
         return RunInfo(*rows[0]) if rows else None
+
+    def experiment(self) -> Experiment | None:
+        """The file's own copy of the entry of the run's experiment."""
+        rows = self._rows(select(schema.experiment))
+        return Experiment(*rows[0]) if rows else None
 
     def setup(self) -> RunSetup | None:
         rows = self._rows(select(schema.description.c.setup))
@@ -328,11 +348,12 @@ class RunReader:
         with self.connected() as reader:
             return reader._connection.execute(query).all() if reader._connection else []
 
-    def _has_file(self) -> bool:
-        if not self._checked and self._file.path.exists():
-            self._file.upgrade()
-            self._checked = True
-        return self._checked
+
+def _add_empty_views(connection: Connection, tables: Iterable[Table]) -> None:
+    """In place of tables that an older file lacks. They last as long as the connection."""
+    for table in tables:
+        columns = ", ".join(f'NULL AS "{column.name}"' for column in table.columns)
+        connection.exec_driver_sql(f"CREATE TEMP VIEW {table.name} AS SELECT {columns} WHERE 0")
 
 
 def _within(column: ColumnElement[int], first: int, end: int | None) -> ColumnElement[bool]:

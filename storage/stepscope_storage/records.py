@@ -73,6 +73,9 @@ class RunInfo(NamedTuple):
     def ended(self) -> bool:
         return self.status not in ("queued", "running")
 
+    def without_experiment(self) -> "RunInfo":
+        return self._replace(experiment_id=None, combination=None, repeat=None)
+
 
 class Training(NamedTuple):
     job: RunInfo

@@ -1,10 +1,10 @@
 """The catalog's small tables: experiments and workers."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import delete, insert, select
+from sqlalchemy import Connection, insert, select
 
 from stepscope_storage.database import Database
 from stepscope_storage.errors import StoreError
@@ -14,10 +14,8 @@ from stepscope_storage.schema import experiments, workers
 
 
 class Experiments:
-    def __init__(
-        self, catalog: Database, on_delete: Callable[[Sequence[Experiment]], None]
-    ) -> None:
-        self._catalog, self._on_delete = catalog, on_delete
+    def __init__(self, catalog: Database, delete: Callable[[str], None]) -> None:
+        self._catalog, self._delete = catalog, delete
 
     def create(
         self, name: str | None, config: dict[str, Any], varied: dict[str, list[Any]], repeats: int
@@ -28,10 +26,9 @@ class Experiments:
         return experiment
 
     def get(self, experiment_id: str) -> Experiment:
-        query = select(experiments).where(experiments.c.id == experiment_id)
         with self._catalog.read() as connection:
-            if row := connection.execute(query).first():
-                return Experiment(*row)
+            if experiment := find_experiment(connection, experiment_id):
+                return experiment
         raise StoreError(f"There is no experiment {experiment_id!r}.")
 
     def all(self) -> list[Experiment]:
@@ -41,14 +38,13 @@ class Experiments:
             return [Experiment(*row) for row in connection.execute(query)]
 
     def delete(self, experiment_id: str) -> None:
-        """Forget the experiment. Its runs stay until they are deleted themselves."""
-        removal = delete(experiments).where(experiments.c.id == experiment_id)
-        with self._catalog.write() as connection:
-            deleted = list(
-                map(Experiment._make, connection.execute(removal.returning(experiments)))
-            )
-        if deleted:
-            self._on_delete(deleted)
+        """With its runs, from whose files it could otherwise come back."""
+        self._delete(experiment_id)
+
+
+def find_experiment(connection: Connection, experiment_id: str | None) -> Experiment | None:
+    row = connection.execute(select(experiments).where(experiments.c.id == experiment_id)).first()
+    return Experiment(*row) if row else None
 
 
 class Workers:

@@ -36,7 +36,7 @@ class SetupJson(TypeDecorator[RunSetup]):
         """A newer version that shares the folder may have kept more."""
         if not value:
             return None
-        if "borrowed" in value and value["borrowed"]:  # as release 0.1 stored the backend
+        if dict(value).get("borrowed"):  # as release 0.1 stored the backend
             value["backend"] = "transformers"
         # Our own keys are interned, unlike the JSON's, and so match the parameters far sooner.
         return RunSetup(**{key: value[key] for key in _SETUP_KEYS if key in value})
@@ -183,3 +183,10 @@ request_events = Table(
     *_columns(tokens=Integer, because_of=Integer),
     Index("request_events_by_step", "step"),
 )
+
+# No revision has done more than add tables, so an older file can be read as it is.
+ADDED_TABLES = {
+    "run_file_2": (drafts, spellings),
+    "run_file_3": (state_slots, images, rank_steps, expert_tokens),
+    "run_file_4": (input_requests, input_images, experiment),
+}

@@ -1,27 +1,37 @@
 """A data folder: the catalog, a file for each run that started, and traces."""
 
+import logging
 import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, delete, null, select, update
+from sqlalchemy import Connection, delete, exists, null, select, update
 
-from stepscope_storage.batches import describe
 from stepscope_storage.catalog import open_catalog
 from stepscope_storage.collector import collector_paused
 from stepscope_storage.database import RUN_FILE, Database, cannot_write
+from stepscope_storage.description import redescribe, write_description
 from stepscope_storage.errors import StoreError
 from stepscope_storage.owners import Owners
+from stepscope_storage.privacy import (
+    PRIVATE_FILE,
+    is_exposed,
+    make_home_private,
+    make_private,
+    make_private_folder,
+)
 from stepscope_storage.queue import INSERTION_ORDER, Queue
 from stepscope_storage.reader import RunReader
 from stepscope_storage.recorder import Recorder
-from stepscope_storage.records import Deleted, RunInfo, Status
-from stepscope_storage.registers import Experiments, Workers
-from stepscope_storage.schema import runs, trainings
+from stepscope_storage.records import Deleted, Experiment, RunInfo, Status
+from stepscope_storage.registers import Experiments, Workers, find_experiment
+from stepscope_storage.schema import experiments, runs, trainings
+from stepscope_storage.stray_copies import remove_stray_copies
 from stepscope_storage.trainings import Trainings
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
@@ -30,6 +40,8 @@ DIED = "The process that carried this run died: it was killed, or it crashed. Ru
 # Held while a run lasts, so that its end can be recorded even if the disk fills up meanwhile.
 # Twice what a write-ahead log usually grows to, since that is copied into the run's file first.
 SPARE_BYTES = 8 * 2**20
+
+log = logging.getLogger(__name__)
 
 
 class Store:
@@ -42,20 +54,22 @@ class Store:
     def __init__(self, home: Path, summarize: Summarize, on_delete: OnDelete) -> None:
         self.home = home
         self._summarize = summarize
-        self._after_deletion = partial(on_delete, self)
+        self._on_delete = on_delete
         try:
-            home.mkdir(parents=True, exist_ok=True)
+            make_private_folder(home)
+            make_home_private(home)
+            with suppress(OSError):  # reading needs neither
+                make_private_folder(home / "runs")
+                make_private_folder(home / "locks")
             self.catalog = open_catalog(home)
-            for folder in ("runs", "locks"):
-                (home / folder).mkdir(exist_ok=True)
         except OSError as error:
             raise StoreError(
                 f"Cannot keep data in {home}: {error.strerror}. "
                 "Set STEPSCOPE_HOME to another folder."
             ) from error
         self.owners = Owners(home / "locks")
-        self.queue = Queue(self.catalog)
-        self.experiments = Experiments(self.catalog, self._after_deletion)
+        self.queue = Queue(self.catalog, self.owners)
+        self.experiments = Experiments(self.catalog, self._delete_experiment)
         self.trainings = Trainings(self.catalog, self.fail_orphans)
         self.workers = Workers(self.catalog, self.owners)
 
@@ -67,11 +81,11 @@ class Store:
         return self.home / "traces" / run_id
 
     def run(self, run_id: str) -> RunInfo:
-        self.fail_orphans()
+        unrecorded = self.fail_orphans()
         with self.catalog.read() as connection:
             if connection.scalar(select(trainings.c.id).where(trainings.c.id == run_id)):
                 raise StoreError(f"{run_id} is a training, not a run. See the Medusa page.")
-            return _fetch(connection, run_id)
+            return unrecorded.get(run_id) or _fetch(connection, run_id)
 
     def runs(
         self,
@@ -85,82 +99,91 @@ class Store:
 
         The setups take a third of the time of a long listing.
         """
-        self.fail_orphans()
+        unrecorded = self.fail_orphans()
         columns = (each if with_setups or each is not runs.c.setup else null() for each in runs.c)
         query = select(*columns).order_by(runs.c.created_at.desc(), INSERTION_ORDER.desc())
         query = query.where(runs.c.id.not_in(select(trainings.c.id)))
         if status is not None:
-            query = query.where(runs.c.status == status)
+            also = [run.id for run in unrecorded.values() if run.status == status]
+            recorded = (runs.c.status == status) & runs.c.id.not_in(unrecorded)
+            query = query.where(recorded | runs.c.id.in_(also))
         if experiment_id is not None:
             query = query.where(runs.c.experiment_id == experiment_id)
         with self.catalog.read() as connection, collector_paused():
-            return list(map(RunInfo._make, connection.execute(query.limit(limit)).all()))
+            rows = connection.execute(query.limit(limit)).all()
+            return [unrecorded.get(run.id, run) for run in map(RunInfo._make, rows)]
 
     def device_holders(self) -> list[RunInfo]:
         """The runs and the trainings that are in progress."""
-        self.fail_orphans()
-        query = select(runs).where(runs.c.status == "running").order_by(runs.c.device)
+        unrecorded = self.fail_orphans()
+        query = select(runs).where(runs.c.status == "running", runs.c.id.not_in(unrecorded))
         with self.catalog.read() as connection:
-            return list(map(RunInfo._make, connection.execute(query).all()))
+            return list(map(RunInfo._make, connection.execute(query.order_by(runs.c.device)).all()))
 
     def reader(self, run_id: str) -> RunReader:
-        return RunReader(self.run_path(run_id))
+        return RunReader(self.run_path(run_id), partial(self._never_had_file, run_id))
 
     def recorder(self, run: RunInfo) -> Recorder:
         """Create the file of a claimed run, and start its one writer."""
         file = Database(self.run_path(run.id), RUN_FILE)
         try:
+            make_private_folder(self.trace_folder(run.id).parent)
+            self._spare_path(run.id).touch(PRIVATE_FILE)
             self._spare_path(run.id).write_bytes(bytes(SPARE_BYTES))
         except OSError as error:
             raise cannot_write(file.path, error) from error
+        with self.catalog.read() as connection:
+            experiment = find_experiment(connection, run.experiment_id)
         with file.creating() as connection:
-            describe(connection, run)
+            write_description(connection, run, experiment)
+        if is_exposed(file.path):
+            log.warning(
+                "The file system of %s keeps no permissions, so other users may be able to read "
+                "your runs. Set STEPSCOPE_HOME to another folder.",
+                self.home,
+            )
         return Recorder(file)
 
     def finish(self, run_id: str, status: Status, error: str | None = None) -> None:
         """End a running run whose recorder has stopped. A run that has ended stays as it is."""
         with self.catalog.read() as connection:
             run = _fetch(connection, run_id)
-        self._spare_path(run_id).unlink(missing_ok=True)
+        with suppress(OSError):  # in a read-only folder, the catalog will say so
+            self._spare_path(run_id).unlink()
         if run.ended:
             return
-        try:
-            summary = self._summarize(run, self.reader(run_id))
-        except StoreError as damage:
-            summary, status, error = None, "failed", error or str(damage)
-        ending = (
-            update(runs)
-            .where(runs.c.id == run_id, runs.c.status == "running")
-            .values(status=status, error=error, summary=summary, ended_at=time.time())
-            .values(stage=None, fraction=None)
-        )
+        make_private(self.trace_folder(run_id))
+        ending = update(runs).where(runs.c.id == run_id, runs.c.status == "running")
+        ending = ending.values(self._ending(run, status, error))
         with self.catalog.write() as connection:
             if connection.execute(ending).rowcount:
-                self._copy_to_file(_fetch(connection, run_id))
+                self._copy_to_file(connection, _fetch(connection, run_id))
 
-    def fail_orphans(self) -> None:
-        """Fail the runs whose process died, and free for others those that it had reserved."""
+    def fail_orphans(self) -> dict[str, RunInfo]:
+        """Fail the runs whose process died, and free for others those that it had reserved.
+
+        A full or read-only folder cannot record that. Returns those runs as they would then be.
+        """
         query = select(runs.c.owner).where(
             runs.c.status.in_(("queued", "running")), runs.c.owner.is_not(None)
         )
         with self.catalog.read() as connection:
             owners = connection.scalars(query.distinct()).all()
-        for owner in owners:
-            if not self.owners.alive(owner):
-                with suppress(StoreError):  # a full disk must not keep the user from reading
-                    self.abandon(owner)
+        unrecorded = {}
+        for owner in filterfalse(self.owners.alive, owners):
+            try:
+                self.abandon(owner)
+            except StoreError:
+                for run, status, error in self._left_by(owner, DIED):
+                    unrecorded[run.id] = run._replace(**self._ending(run, status, error))
+        return unrecorded
 
     def abandon(self, owner: str, reason: str = DIED) -> None:
-        """End what a dead owner left. A run that the user had cancelled is no failure."""
+        """End what a dead owner left."""
+        for run, status, error in self._left_by(owner, reason):
+            self.finish(run.id, status, error)
         owned = runs.c.owner == owner
         release = update(runs).where(owned, runs.c.status == "queued").values(owner=None)
-        running = select(runs.c.id, runs.c.cancel_requested).where(
-            owned, runs.c.status == "running"
-        )
-        with self.catalog.read() as connection:
-            left = connection.execute(running).all()
-        for run_id, cancelled in left:
-            self.finish(run_id, *(("cancelled", None) if cancelled else ("failed", reason)))
         with self.catalog.write() as connection:
             connection.execute(release)
         # A reader may have noticed the death first, without knowing its cause.
@@ -180,26 +203,65 @@ class Store:
         self._amend(run_id, tags=list(dict.fromkeys(tags)))
 
     def delete(self, *run_ids: str) -> None:
-        """Remove runs, with their files and their traces; none if any of them is running."""
-        trained = [each for each in self.trainings.all() if each.job.id in run_ids]
-        with self.catalog.write() as connection:
-            deleted = [_fetch(connection, run_id) for run_id in run_ids]
-            for run in deleted:
-                if run.status == "running":
-                    raise StoreError(f"Run {run.id} is still running. Cancel it first.")
-            # The files go first: on a full disk, the catalog needs their room for its journal.
-            for run_id in run_ids:
-                self._remove_files(run_id)
-            connection.execute(delete(runs).where(runs.c.id.in_(run_ids)))
-            connection.execute(delete(trainings).where(trainings.c.id.in_(run_ids)))
-        if deleted:
-            self._after_deletion([*deleted, *trained])
+        """Remove runs, and every copy of their text; none if any of them is running.
 
-    def _remove_files(self, run_id: str) -> None:
-        for suffix in (".db", ".db-wal", ".db-shm", ".new", ".new-journal", ".spare"):
-            self.run_path(run_id).with_suffix(suffix).unlink(missing_ok=True)
+        An experiment goes with its last run.
+        """
+        if run_ids:
+            self._delete(run_ids)
+
+    def remove_files(self, run_id: str) -> None:
+        path = self.run_path(run_id)
+        for each in (path, path.with_suffix(".new")):
+            Database(each, RUN_FILE).remove()
+        self._spare_path(run_id).unlink(missing_ok=True)
         if self.trace_folder(run_id).exists():
             shutil.rmtree(self.trace_folder(run_id))
+
+    def _delete_experiment(self, experiment_id: str) -> None:
+        self._delete([run.id for run in self.runs(experiment_id=experiment_id)], experiment_id)
+
+    def _delete(self, run_ids: Sequence[str], experiment_id: str | None = None) -> None:
+        trained = [each for each in self.trainings.all() if each.job.id in run_ids]
+        try:
+            with self.catalog.write() as connection:
+                chosen = [_fetch(connection, run_id) for run_id in run_ids]
+                for run in chosen:
+                    if run.status == "running":
+                        raise StoreError(f"Run {run.id} is still running. Cancel it first.")
+                # The files go first: on a full disk, the catalog needs their room for its journal.
+                for run_id in run_ids:
+                    self.remove_files(run_id)
+                emptied = _delete_rows(connection, chosen, experiment_id)
+            if chosen or emptied:
+                remove_stray_copies(self.catalog, run_ids)
+                self._on_delete(self, [*chosen, *trained, *emptied])
+        except OSError as error:
+            raise StoreError(f"Cannot delete {error.filename}: {error.strerror}.") from error
+
+    def _never_had_file(self, run_id: str) -> bool:
+        """A run's file is made before anything is noted of its environment."""
+        query = select(runs.c.setup, runs.c.environment).where(runs.c.id == run_id)
+        with self.catalog.read() as connection:
+            noted = connection.execute(query).first()
+        return noted is not None and not any(noted)
+
+    def _left_by(self, owner: str, reason: str) -> list[tuple[RunInfo, Status, str | None]]:
+        """A dead owner's runs, and how they end. One that the user had cancelled is no failure."""
+        query = select(runs).where(runs.c.owner == owner, runs.c.status == "running")
+        with self.catalog.read() as connection:
+            return [
+                (run, "cancelled", None) if run.cancel_requested else (run, "failed", reason)
+                for run in map(RunInfo._make, connection.execute(query))
+            ]
+
+    def _ending(self, run: RunInfo, status: Status, error: str | None) -> dict[str, Any]:
+        try:
+            summary = self._summarize(run, self.reader(run.id))
+        except StoreError as damage:
+            summary, status, error = None, "failed", error or str(damage)
+        outcome = {"status": status, "error": error, "summary": summary}
+        return outcome | {"ended_at": time.time(), "stage": None, "fraction": None}
 
     def _spare_path(self, run_id: str) -> Path:
         return self.run_path(run_id).with_suffix(".spare")
@@ -209,16 +271,26 @@ class Store:
             connection.execute(update(runs).where(runs.c.id == run_id).values(values))
             run = _fetch(connection, run_id)
             if run.ended:  # otherwise the recorder is the file's writer, and `finish` copies them
-                self._copy_to_file(run)
+                self._copy_to_file(connection, run)
 
-    def _copy_to_file(self, run: RunInfo) -> None:
+    def _copy_to_file(self, catalog: Connection, run: RunInfo) -> None:
         """Called under the catalog's write lock, which keeps the file to one writer."""
-        file = Database(self.run_path(run.id), RUN_FILE)
         # The catalog must tell the truth even of a run whose file is missing, damaged or full.
         with suppress(StoreError):
-            file.upgrade()
-            with file.write() as connection:
-                describe(connection, run)
+            redescribe(self.run_path(run.id), run, find_experiment(catalog, run.experiment_id))
+
+
+def _delete_rows(
+    connection: Connection, chosen: Sequence[RunInfo], experiment_id: str | None
+) -> list[Experiment]:
+    """Returns the experiments that went too: the one named, and those that lost their last run."""
+    for table in (runs, trainings):
+        connection.execute(delete(table).where(table.c.id.in_([run.id for run in chosen])))
+    # Stopping or resuming an experiment withdraws the runs that are waiting, and it lives on.
+    touched = {run.experiment_id for run in chosen if run.started_at or run.status != "cancelled"}
+    has_runs = exists().where(runs.c.experiment_id == experiments.c.id)
+    emptied = delete(experiments).where(experiments.c.id.in_({experiment_id, *touched}), ~has_runs)
+    return list(map(Experiment._make, connection.execute(emptied.returning(experiments))))
 
 
 def _fetch(connection: Connection, run_id: str) -> RunInfo:

@@ -13,7 +13,7 @@ from stepscope_storage.schema import runs, trainings
 
 
 class Trainings:
-    def __init__(self, catalog: Database, fail_orphans: Callable[[], None]) -> None:
+    def __init__(self, catalog: Database, fail_orphans: Callable[[], object]) -> None:
         self._catalog, self._fail_orphans = catalog, fail_orphans
 
     def submit(self, job: NewRun, settings: dict[str, Any], owner: str | None = None) -> str:

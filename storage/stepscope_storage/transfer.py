@@ -2,43 +2,64 @@
 
 import re
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 from sqlalchemy import insert, select
 
-from stepscope_storage.batches import describe
 from stepscope_storage.database import RUN_FILE, Database
+from stepscope_storage.description import redescribe, write_description
 from stepscope_storage.errors import StoreError
+from stepscope_storage.privacy import make_private, make_private_folder
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import ID_PATTERN, RunInfo
+from stepscope_storage.registers import find_experiment
 from stepscope_storage.schema import runs
 from stepscope_storage.store import Store
 
 
 def copy_run_file(store: Store, run_id: str, target: Path) -> None:
-    """Write an ended run to `target`, a new file that needs no WAL beside it."""
+    """Write an ended run to `target`, a new file that needs no WAL beside it.
+
+    The plan of its experiment stays behind, since it may hold the prompts of other runs.
+    """
     run = store.run(run_id)
     if not run.ended:
         raise StoreError(f"Run {run_id} is still {run.status}. Wait for its end, or cancel it.")
-    copy, started = Database(target, RUN_FILE), store.run_path(run_id).exists()
-    if started:
-        with Database(store.run_path(run_id), RUN_FILE).connect() as connection:
+    if store.reader(run_id).check_file():
+        with Database(store.run_path(run_id), RUN_FILE).connect(to_read=True) as connection:
             connection.exec_driver_sql("VACUUM INTO ?", (str(target),))
-        copy.upgrade()
-    with copy.write() if started else copy.creating() as connection:
-        describe(connection, run)
+        redescribe(target, run, None)
+    else:
+        with Database(target, RUN_FILE).creating() as connection:
+            write_description(connection, run, None)
 
 
 def adopt(store: Store, run_file: Path, trace_folder: Path | None = None) -> str:
-    """Move a run's file and traces into the store, unless it has that run. Returns the run's id."""
+    """Move a run's file and traces into the store, unless it has that run. Returns the run's id.
+
+    The run stays in its experiment only if the store has that.
+    """
     run = _ended_run_in(run_file)
-    with store.catalog.write() as connection:
-        if connection.scalar(select(runs.c.id).where(runs.c.id == run.id)) is None:
-            shutil.move(run_file, store.run_path(run.id))
-            if trace_folder is not None:
-                shutil.copytree(trace_folder, store.trace_folder(run.id), dirs_exist_ok=True)
-            connection.execute(insert(runs), run._asdict())
+    with ExitStack() as undo:
+        with store.catalog.write() as connection:
+            if connection.scalar(select(runs.c.id).where(runs.c.id == run.id)) is None:
+                experiment = find_experiment(connection, run.experiment_id)
+                run = run if experiment else run.without_experiment()
+                redescribe(run_file, run, experiment)
+                undo.callback(store.remove_files, run.id)
+                _move(run_file, store.run_path(run.id))
+                for trace in trace_folder.iterdir() if trace_folder else ():
+                    _move(trace, store.trace_folder(run.id) / trace.name)
+                connection.execute(insert(runs), run._asdict())
+        undo.pop_all()
     return run.id
+
+
+def _move(source: Path, target: Path) -> None:
+    make_private(source)
+    make_private_folder(target.parent)
+    shutil.move(source, target)
 
 
 def _ended_run_in(run_file: Path) -> RunInfo:

@@ -1,6 +1,5 @@
 """Kills, Ctrl-C, damage and a full disk, with real processes and databases."""
 
-import errno
 import json
 import os
 import random
@@ -16,7 +15,7 @@ from urllib.request import urlopen
 import psutil
 import pytest
 
-from small_machine import mount_small_disk, work_until_a_run_fails
+from small_machine import fill, mount_small_disk, work_until_a_run_fails
 from stepscope import RunConfig
 from stepscope.store import open_store, submit
 from stepscope.worker.supervisor import STOPPED
@@ -211,13 +210,6 @@ def test_the_page_and_its_worker_listen_on_loopback_and_contact_nothing(
     assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["127.0.0.1"]
     stop(page)
     assert "Contact" not in log.read_text()
-
-
-def fill(path):
-    with path.open("ab", buffering=0) as file, pytest.raises(OSError) as full:
-        while True:
-            file.write(bytes(4096))
-    assert full.value.errno == errno.ENOSPC
 
 
 def test_a_full_disk_fails_the_run_and_still_lets_runs_be_deleted(

@@ -150,7 +150,7 @@ def test_an_opened_run_does_not_bring_its_authors_tracker(saved):
 def test_a_run_that_never_started_is_known_to_be_here_already(tmp_path):
     store, run_id = open_store(), submit(RunConfig(prompts=["hi"]))
     store.queue.cancel(run_id)
-    archive.save_run(store, run_id, tmp_path / "saved")
+    assert main(["save", run_id, "--output", str(tmp_path / "saved")]) == 0
     assert archive.open_run(store, tmp_path / "saved", "it") == (run_id, False)
 
 

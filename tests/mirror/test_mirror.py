@@ -75,6 +75,17 @@ def test_every_kth_step_is_mirrored_and_the_axis_continues_on_resume(tiny_model,
     assert b"a private prompt" not in first.read_bytes()
 
 
+def test_the_clients_folder_is_private_and_goes_with_its_run(tiny_model, stepscope_home):
+    deleted = generate(tiny_model, wandb_project="tests", name="Tell nobody").id
+    generate(tiny_model, wandb_project="tests", name=f"After {deleted}")
+    own = [path for path in stepscope_home.glob("wandb/**/*") if not path.is_symlink()]
+    assert own and not [path for path in own if path.stat().st_mode & 0o077]
+    open_store().delete(deleted)
+    (kept,) = stepscope_home.glob("wandb/offline-run-*/*.wandb")
+    assert b"After" in kept.read_bytes()
+    assert not [path for path in own if path.is_file() and b"Tell nobody" in path.read_bytes()]
+
+
 def test_a_refusal_by_the_client_is_noted_and_the_run_finishes(tiny_model):
     report = generate(tiny_model, wandb_project="not#allowed")
     assert (report.status, report.summary.output_tokens) == ("finished", 8)

@@ -1,22 +1,53 @@
-"""Writing a file in the data folder."""
+"""Writing a file so that it appears whole or not at all."""
 
-from contextlib import suppress
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 from uuid import uuid4
 
 from stepscope.errors import InputError
+from stepscope_storage.privacy import PRIVATE_FILE, make_private_folder
+
+
+@contextmanager
+def whole_file(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
+    """What is written takes the place of `path` if the block succeeds, and is dropped if not.
+
+    A symlink stays one, and an existing file passes on its mode. A new one gets `mode`, less the
+    umask.
+    """
+    path = Path(os.path.realpath(path))
+    before = path.stat() if os.path.lexists(path) else None
+    if before:
+        os.close(os.open(path, os.O_WRONLY))  # a rename would pass over its write protection
+    draft = path.with_name(f".{uuid4()}.part")
+    try:
+        draft.touch(PRIVATE_FILE if before else mode, exist_ok=False)
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file)
+        if before:
+            with suppress(OSError):  # only root can give a file away
+                os.chown(draft, before.st_uid, before.st_gid)
+            with suppress(OSError):  # some file systems keep no modes
+                draft.chmod(stat.S_IMODE(before.st_mode))
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def write_whole(path: Path, data: bytes | memoryview) -> None:
-    """No reader meets the file half written."""
-    draft = path.with_name(f"{uuid4()}.part")
+    """A private file of the data folder."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        draft.replace(path)
+        make_private_folder(path.parent)
+        with whole_file(path, PRIVATE_FILE) as file:
+            file.write(data)
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         raise InputError(
             f"Cannot write in {path.parent}: {error.strerror}. Make room there, or set "
             "STEPSCOPE_HOME to another folder."

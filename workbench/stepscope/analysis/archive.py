@@ -5,6 +5,8 @@ import re
 import shutil
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,8 +26,9 @@ from stepscope.errors import InputError
 from stepscope.store import stored_config
 from stepscope_storage import schema
 from stepscope_storage.batches import describe
-from stepscope_storage.database import RUN_FILE, Database
-from stepscope_storage.errors import StoreError
+from stepscope_storage.database import RUN_FILE, Database, cannot_write, missing_file
+from stepscope_storage.device_sharing import SHARED_WITH
+from stepscope_storage.errors import DiskError, StoreError
 from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, RunSetup
@@ -53,19 +56,49 @@ class Opened(NamedTuple):
     """False if the run was here already. It is then left as it is, with its name and notes."""
 
 
-def save_run(store: Store, run_id: str, target: Path | IO[bytes]) -> None:
-    with TemporaryDirectory(dir=store.home) as scratch:
-        database = Path(scratch, _DATABASE)
-        copy_run_file(store, run_id, database)
-        with zipfile.ZipFile(target, "w", strict_timestamps=False) as archive:
-            archive.write(database, _DATABASE, zipfile.ZIP_DEFLATED)
-            for trace in traces_in(store.trace_folder(run_id)):
+def save_run(
+    store: Store, run_id: str, target: IO[bytes], spare_folder: Path | None = None
+) -> None:
+    """`spare_folder` is for scratch, if neither the data folder nor the system's has room."""
+    # Listed first: a deletion takes the run's file before its traces, so none is lost unnoticed.
+    traces = traces_in(store.trace_folder(run_id))
+    with (
+        _copied(store, run_id, [store.home, None, spare_folder]) as database,
+        zipfile.ZipFile(target, "w", strict_timestamps=False) as archive,
+    ):
+        archive.write(database, _DATABASE, zipfile.ZIP_DEFLATED)
+        for trace in traces:
+            try:
                 archive.write(trace, f"traces/{trace.name}")
+            except FileNotFoundError:
+                raise missing_file(trace) from None
+
+
+@contextmanager
+def _copied(store: Store, run_id: str, folders: list[Path | None]) -> Iterator[Path]:
+    """A copy of the run's file, in the first of the folders that can take it."""
+    for folder in dict.fromkeys(folders):
+        with ExitStack() as stack:
+            try:
+                database = Path(stack.enter_context(TemporaryDirectory(dir=folder)), _DATABASE)
+                copy_run_file(store, run_id, database)
+            except (OSError, DiskError):
+                continue
+            yield database
+            return
+    raise InputError(
+        f"Cannot save run {run_id}: there is no room for a working copy of "
+        f"{store.run_path(run_id)}. Free some disk space, or set TMPDIR to a folder that has some."
+    )
 
 
 def open_run(store: Store, source: Path | IO[bytes], name: str) -> Opened:
     """Add a saved run to the history. `name` is what to call the file in a refusal."""
-    with TemporaryDirectory(dir=store.home) as scratch:
+    try:
+        scratch_folder = TemporaryDirectory(dir=store.home)
+    except OSError as error:
+        raise cannot_write(store.home, error) from None
+    with scratch_folder as scratch:
         database, traces = Path(scratch, _DATABASE), Path(scratch, "traces")
         try:
             _unpack(source, Path(scratch))
@@ -118,6 +151,7 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
         summary = asdict(summarize(run, reader))
         for figures in (run.summary or {}, summary):
             TypeAdapter(dict[str, float | None], config=_WARY).validate_python(figures, strict=True)
+        TypeAdapter(list[str]).validate_python(run.environment.get(SHARED_WITH, []))
         _check_facts(run, reader)
         RunConfig.parse(run.config)  # the overview would pass by a setting that it does not know
         config = run_overview(store, run._replace(status="finished")).config

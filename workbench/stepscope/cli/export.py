@@ -23,8 +23,8 @@ def execute(args: argparse.Namespace) -> int:
         raise InputError("Parquet is not text. Give --output FILE, or redirect standard output.")
     data = export_table(open_store(), args.run, args.table, file_format)
     if args.output:
-        with writing_to(args.output) as path:
-            path.write_bytes(data)
+        with writing_to(args.output) as file:
+            file.write(data)
     elif to_terminal:
         print(printable(data.decode().replace("\r\n", "\n")), end="")
     else:

@@ -1,17 +1,44 @@
 """Writing the file that a command was asked for."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
+from stepscope.cli.output import printable
 from stepscope.errors import InputError
+from stepscope.whole_files import whole_file
 
 
 @contextmanager
-def writing_to(path: Path) -> Iterator[Path]:
+def writing_to(path: Path) -> Iterator[IO[bytes]]:
+    """A file is written whole or not at all. A pipe or a device is written as it comes."""
     try:
-        yield path
+        with _stream(path) if _is_stream(path) else whole_file(path) as file:
+            yield file
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Give --output another file."
         ) from None
+
+
+def print_written(path: Path) -> None:
+    """Not of a stream: on standard output, the name would become part of the contents."""
+    if not _is_stream(path):
+        print(printable(str(path)))
+
+
+def _is_stream(path: Path) -> bool:
+    """/dev/stdout is one even when the shell has sent it to a file."""
+    is_descriptor = os.path.realpath(path.parent) == os.path.realpath("/dev/fd")
+    is_standard = path in (Path("/dev/stdout"), Path("/dev/stderr"))
+    return is_descriptor or is_standard or (path.exists() and not path.is_file())
+
+
+def _stream(path: Path) -> IO[bytes]:
+    """Not truncated, for the shell may have opened it with >>."""
+    file = os.fdopen(os.open(path, os.O_WRONLY), "wb")
+    if file.seekable():
+        file.seek(0, os.SEEK_END)
+    return file

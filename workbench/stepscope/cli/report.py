@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stepscope.analysis.comparison.comparison import compare
 from stepscope.analysis.comparison.sides import find_sides
-from stepscope.cli.files import writing_to
+from stepscope.cli.files import print_written, writing_to
 from stepscope.cli.output import DONE
 from stepscope.reports.render import comparison_html, run_html
 from stepscope.store import open_store
@@ -18,7 +18,8 @@ def execute(args: argparse.Namespace) -> int:
     else:
         name = "comparison"
         html = comparison_html(store, compare(store, find_sides(store, args.sides)))
-    with writing_to(args.output or Path(f"{name}.html")) as path:
-        path.write_text(html, encoding="utf-8")
-    print(path)
+    path = args.output or Path(f"{name}.html")
+    with writing_to(path) as file:
+        file.write(html.encode())
+    print_written(path)
     return DONE

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,6 +15,7 @@ from stepscope.cli.output import DONE, one_line, print_json, print_table
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope_storage.collector import collector_paused
+from stepscope_storage.errors import StoreError
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
@@ -93,5 +95,6 @@ def _summary(store: Store, run: RunInfo) -> dict[str, Any]:
     if run.status == "running":
         from stepscope.analysis.summary import summary_of  # brings pandas, which is slow to load
 
-        return vars(summary_of(store.run(run.id), store.reader(run.id)))
+        with suppress(StoreError):  # one run's missing file must not cost the whole list
+            return vars(summary_of(store.run(run.id), store.reader(run.id)))
     return run.summary or _NO_RESULTS

@@ -4,13 +4,14 @@ import argparse
 from pathlib import Path
 
 from stepscope.analysis.archive import SUFFIX, save_run
-from stepscope.cli.files import writing_to
-from stepscope.cli.output import DONE, printable
+from stepscope.cli.files import print_written, writing_to
+from stepscope.cli.output import DONE
 from stepscope.store import open_store
 
 
 def execute(args: argparse.Namespace) -> int:
-    with writing_to(args.output or Path(args.run + SUFFIX)) as path:
-        save_run(open_store(), args.run, path)
-    print(printable(str(path)))
+    store, path = open_store(), args.output or Path(args.run + SUFFIX)
+    with writing_to(path) as file:
+        save_run(store, args.run, file, spare_folder=path.parent)
+    print_written(path)
     return DONE

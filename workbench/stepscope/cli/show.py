@@ -19,6 +19,7 @@ from stepscope.analysis.units import (
 from stepscope.cli.flags import command_line
 from stepscope.cli.output import DONE, one_line, print_json, print_table, printable
 from stepscope.store import open_store
+from stepscope_storage.device_sharing import SHARED_WITH
 
 MOST_REQUESTS_SHOWN = 8
 PROMPT_WIDTH = 80
@@ -69,7 +70,7 @@ def _request_text(request: RequestReport) -> str:
 
 
 def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
-    setup = run.setup
+    setup, shared_with = run.setup, run.environment.get(SHARED_WITH, ())
     attention = f", {setup.attention} attention" if setup and setup.kv_bytes_per_token else ""
     return [
         ("Run", f"{run.id}, {run.status}"),
@@ -81,6 +82,7 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Device", f"{setup.device}, {setup.dtype}{attention}" if setup else None),
         ("Path", path_note(setup) if setup else None),
         ("Hardware", run.environment.get("device_name")),
+        ("Shared its device with", one_line(", ".join(shared_with), COMMAND_WIDTH)),
     ]
 
 

@@ -12,6 +12,7 @@ from stepscope.analysis.megatron import megatron_table
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.store import config_of, open_store
+from stepscope.whole_files import write_whole
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
@@ -29,7 +30,6 @@ def follow(store: Store, run_id: str) -> None:
         remote.define_metric("inference/*", step_metric=AXIS)
         # An offline client cannot ask the server how far a resumed run got, so that is kept here.
         bookmark = store.home / "wandb" / f"{quote(f'{config.wandb_project}/{remote.id}', '')}.step"
-        bookmark.parent.mkdir(exist_ok=True)
         noted = int(bookmark.read_text()) if bookmark.exists() else 0
         offset = max(noted, int(remote.summary.get(AXIS, 0)))
         # Like Megatron, leave out step 0: in a resumed run it would repeat the last step's number.
@@ -40,7 +40,7 @@ def follow(store: Store, run_id: str) -> None:
             for row in _rows(store, run, steps):
                 remote.log(row | {AXIS: offset + row[AXIS]})
                 upcoming = row[AXIS] + config.wandb_every
-                bookmark.write_text(str(offset + row[AXIS]))
+                write_whole(bookmark, str(offset + row[AXIS]).encode())
             if run.ended:
                 return
             time.sleep(POLL_S)
@@ -73,8 +73,8 @@ def _connect(config: RunConfig, home: Path) -> Any:
 
 
 if __name__ == "__main__":
-    if sys.platform != "win32":
-        os.nice(10)  # the run being timed comes first
+    os.nice(10)  # the run being timed comes first
+    os.umask(0o077)  # the client writes in the data folder
     try:
         follow(open_store(), sys.argv[1])
     except Exception as error:

@@ -1,12 +1,16 @@
 """The folder of new heads. It appears whole or not at all, and takes the place of no file."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from stepscope.errors import InputError
+from stepscope.whole_files import whole_file
+from stepscope_storage.home import default_home
+from stepscope_storage.privacy import make_private, make_private_folder
 
 
 def check_output(folder: Path) -> None:
@@ -23,13 +27,21 @@ def check_output(folder: Path) -> None:
 
 
 def save_folder(folder: Path, contents: dict[str, bytes]) -> None:
+    is_in_home = folder.is_relative_to(default_home().resolve())
     with _explained(folder):
+        if is_in_home:
+            make_private_folder(folder.parent)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".heads-", dir=folder.parent) as private:
             staged = Path(private) / "heads"
             staged.mkdir()
             for name, data in contents.items():
-                (staged / name).write_bytes(data)
+                with whole_file(staged / name) as file:
+                    file.write(data)
+            if folder.exists():
+                shutil.copymode(folder, staged)
+            if is_in_home:
+                make_private(staged)
             staged.rename(folder)  # fails if files have appeared there meanwhile
 
 

@@ -56,8 +56,8 @@ def run_page() -> None:
         show_error(error)
         page_link("", "Start a new run", icon=":material/add:")
         return
+    _header(run)  # first, so that a run whose file is missing or damaged can be deleted
     view = view_of(run)
-    _header(run)
     run_path_note(run)
     st.fragment(_overview)(run, view is not None)
     if view:

@@ -10,7 +10,7 @@ import torch
 
 from stepscope.engine.devices import Device
 
-LIBRARIES = ("stepscope", "torch", "triton", "transformers")
+LIBRARIES = ("stepscope", "torch", "triton", "transformers", "tokenizers")
 
 
 def describe_environment(device: Device) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reasons why a difference between sides may not be the work of their settings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from stepscope.analysis.comparison.settings import differing_settings
@@ -8,6 +9,7 @@ from stepscope.analysis.comparison.sides import Side, hardware, has_outputs
 from stepscope.analysis.naming import on_cpu
 from stepscope.analysis.results import OUTPUT_TOKENS
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
+from stepscope_storage.device_sharing import SHARED_WITH
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
@@ -17,6 +19,9 @@ def _counted(key: str) -> Callable[[RunInfo], object]:
 
 
 _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
+    "{} shared its device with another run, server or training, which may have slowed it.": (
+        lambda run: run.environment.get(SHARED_WITH)
+    ),
     "{} began with a warm prefix cache, which spares it prefill work.": (
         lambda run: run.setup and run.setup.warm_blocks
     ),
@@ -46,9 +51,18 @@ _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
 }
 _PACED = "{} got its requests by the clock, which caps tokens/s. Look at its latencies."
 
+# By their keys in a run's environment.
+_SOFTWARE = {
+    "torch_threads": "numbers of torch threads",
+    "python": "versions of Python",
+    "cuda": "versions of CUDA",
+    "stepscope": "versions of Stepscope",
+    **{name: f"versions of {name}" for name in ("torch", "triton", "transformers", "tokenizers")},
+}
+
 
 def caveats(store: Store, sides: Sequence[Side]) -> list[str]:
-    return [*_between_sides(store, sides), *_within_sides(store, sides)]
+    return [*_between_sides(store, sides), *_software(sides), *_within_sides(store, sides)]
 
 
 def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
@@ -64,6 +78,32 @@ def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
         yield f"The runs have different token counts: {min(counts):,} to {max(counts):,} generated."
     if len({run.id for run in runs}) < len(runs):
         yield "The same run is on more than one side."
+
+
+def _software(sides: Sequence[Side]) -> Iterator[str]:
+    """What a run's record does not tell, as an older one may not, counts as no difference."""
+    runs = [run for side in sides for run in side.runs]
+    for key, subject in _SOFTWARE.items():
+        values = {run.id: run.environment[key] for run in runs if key in run.environment}
+        yield from _differences(sides, subject, values)
+    commits: defaultdict[str, dict[str, object]] = defaultdict(dict)
+    for run in runs:
+        if run.setup and run.setup.revision:
+            commits[run.config["model"].partition("@")[0]][run.id] = run.setup.revision[:12]
+    for model, values in commits.items():
+        yield from _differences(sides, f"commits of {model}", values)
+
+
+def _differences(sides: Sequence[Side], subject: str, values: dict[str, object]) -> Iterator[str]:
+    """`values` are by run id."""
+
+    def distinct(runs: Iterable[RunInfo]) -> list[str]:
+        return list(dict.fromkeys(str(values[r.id] or "none") for r in runs if r.id in values))
+
+    if len(used := distinct(run for side in sides for run in side.runs)) > 1:
+        mixed = [side.label for side in sides if len(distinct(side.runs)) > 1]
+        within = f", even within {' and '.join(mixed)}" if mixed else ""
+        yield f"The runs used different {subject}: {' and '.join(used)}{within}."
 
 
 def _within_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:

@@ -57,6 +57,7 @@ class Comparison:
 
 
 def compare(store: Store, sides: Sequence[Side]) -> Comparison:
+    check_files(store, sides)
     measured = {result: _measure(result, sides) for result in RESULTS}
     outputs = compare_outputs(store, sides) if has_outputs(sides) else Outputs([], scored=False)
     return Comparison(
@@ -71,6 +72,12 @@ def compare(store: Store, sides: Sequence[Side]) -> Comparison:
         outputs.differences,
         outputs.scored,
     )
+
+
+def check_files(store: Store, sides: Sequence[Side]) -> None:
+    for side in sides:
+        for run in side.runs:
+            store.reader(run.id).check_file()
 
 
 def typical(values: Sequence[float]) -> float | None:

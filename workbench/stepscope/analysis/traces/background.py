@@ -5,10 +5,10 @@ import sys
 import threading
 from pathlib import Path
 
-from stepscope.analysis.traces.cache import trace_summary
+from stepscope.analysis.traces.cache import keep_summary, summary_json, summary_path
 from stepscope.errors import InputError
 
-REFUSED = "refused: "
+REFUSED, SUMMARY = "refused: ", "summary: "
 
 
 class Parse:
@@ -18,14 +18,16 @@ class Parse:
         self.done = 0.0
         self.ended = False
         self.error: str | None = None
-        threading.Thread(target=self._follow, args=[path], daemon=True).start()
+        threading.Thread(target=self._follow, args=[path, summary_path(path)], daemon=True).start()
 
-    def _follow(self, path: Path) -> None:
+    def _follow(self, path: Path, kept_at: Path) -> None:
         command = [sys.executable, "-P", "-X", "utf8", "-m", __name__, str(path)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, encoding="utf-8") as process:
             for line in process.stdout or ():
                 if line.startswith(REFUSED):
                     self.error = line.removeprefix(REFUSED).strip()
+                elif line.startswith(SUMMARY):
+                    keep_summary(path, kept_at, line.removeprefix(SUMMARY).encode())
                 else:
                     self.done = float(line)
         if process.returncode:
@@ -38,6 +40,7 @@ class Parse:
 
 if __name__ == "__main__":
     try:
-        trace_summary(Path(sys.argv[1]), lambda done: print(done, flush=True))
+        written = summary_json(Path(sys.argv[1]), lambda done: print(done, flush=True))
+        print(f"{SUMMARY}{written.decode()}")
     except InputError as error:
         print(f"{REFUSED}{error}")

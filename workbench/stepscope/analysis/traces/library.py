@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,7 +35,11 @@ def traces_in(folder: Path) -> list[Path]:
 def all_traces() -> dict[str, Path]:
     """By key, newest first. The ranks of a window stay together, in their order."""
     paths = [path for folder in traces_folder().glob("*") for path in traces_in(folder)]
-    written = {_without_rank(path): path.stat().st_mtime for path in paths}
+    written = {}
+    for path in paths:
+        with suppress(FileNotFoundError):  # it was deleted meanwhile
+            written[_without_rank(path)] = path.stat().st_mtime
+    paths = [path for path in paths if _without_rank(path) in written]
     paths.sort(key=lambda path: -written[_without_rank(path)])
     return {key_of(path): path for path in paths}
 
@@ -47,11 +52,18 @@ def find_trace(key: str) -> Path:
 
 def run_trace(store: "Store", run_id: str, step: int | None = None, rank: int = 0) -> Path:
     """That rank's trace which holds `step`, or else its last."""
-    every = traces_in(store.trace_folder(store.run(run_id).id))
+    run, folder = store.run(run_id), store.trace_folder(run_id)
+    store.reader(run_id).check_file()
+    every = traces_in(folder)
     paths = [path for path in every if rank_of(path) == rank]
     if every and not paths:
         ranks = ", ".join(map(str, sorted(set(map(rank_of, every)))))
         raise InputError(f"Run {run_id} has no trace of rank {rank}. Its ranks are: {ranks}.")
+    if not paths and (run.summary or {}).get("profiled_steps"):
+        raise InputError(
+            f"Run {run_id} was profiled, but its trace is missing from {folder}. Put it back, or "
+            "profile the run again."
+        )
     if not paths:
         raise InputError(
             f"Run {run_id} has no trace. Run it again with --profile 10:14, or pick a step on "

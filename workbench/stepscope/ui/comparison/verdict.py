@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import streamlit as st
 
-from stepscope.analysis.comparison.comparison import Comparison, compare
+from stepscope.analysis.comparison.comparison import Comparison, check_files, compare
 from stepscope.analysis.comparison.sides import Side
 from stepscope.analysis.comparison.wording import sentences
 from stepscope.analysis.traces.library import traces_in
@@ -25,6 +25,7 @@ def address_of(references: Sequence[str]) -> str:
 
 
 def compared(sides: Sequence[Side]) -> Comparison:
+    check_files(open_store(), sides)  # one may have gone since the comparison was cached
     identity = [(side.reference, side.label, [run.id for run in side.runs]) for side in sides]
     return _compared(identity, sides)
 

@@ -14,6 +14,7 @@ from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope.ui.assets import LargeFiles
 from stepscope.ui.static_files import STATIC
+from stepscope_storage.errors import StoreError
 
 CONTENT_POLICY = (
     "default-src 'self' blob: data:; script-src 'self' 'unsafe-eval'; "
@@ -42,11 +43,13 @@ def _frame(_: Request) -> Response:
 def _trace(request: Request) -> Response:
     try:
         path = find_trace(request.path_params["key"])
-    except InputError as error:
+        trace, run_id = read_summary(summary_path(path)), run_of(path)
+        reader = open_store().reader(run_id) if run_id else None
+        if reader:
+            reader.check_file()  # once the answer has begun, it is too late to refuse
+    except (InputError, StoreError) as error:
         return PlainTextResponse(str(error), status_code=404)
-    trace = read_summary(summary_path(path))
     if trace is None:
         return PlainTextResponse("Open this trace on its page first.", status_code=404)
-    run_id = run_of(path)
-    chunks = timeline_chunks(path, trace, open_store().reader(run_id) if run_id else None)
+    chunks = timeline_chunks(path, trace, reader)
     return StreamingResponse(chunks, media_type="application/octet-stream")
