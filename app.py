@@ -1,6 +1,13 @@
 """`streamlit run app.py` serves the same page as `stepscope`."""
 
+import sys
+
 import streamlit as st
+
+from stepscope import NEEDS_WSL
+
+if sys.platform == "win32":
+    sys.exit(NEEDS_WSL)
 
 from stepscope.ui.server import prepare_app
 

@@ -12,7 +12,7 @@ from stepscope.engine.devices import open_device
 from stepscope.store import open_store
 from stepscope.worker import service
 from stepscope.worker.carry import Outcome
-from stepscope.worker.routing import claim_for, devices_of, fail_stranded, gpu_names
+from stepscope.worker.routing import claim_for, devices_of, fail_stranded, gpu_names, unusable_name
 from stepscope_storage.records import NewRun, Priority, WorkerInfo
 from waiting import eventually
 
@@ -162,3 +162,10 @@ def test_weights_leave_a_card_before_another_worker_uses_it(monkeypatch):
     assert [cards for _, cards in seen] == [[0, 1], [2, 0], [2, 0], [0, 1], [1, 1]]
     assert [device for device, _ in seen] == ["cuda:1", "cuda:0", "cuda:0", "cuda:1", "cuda:0"]
     assert holders[0].loads == 2, "the sharded model stays loaded for its next run"
+
+
+def test_runs_avoid_a_gpu_that_torch_cannot_use(stack):
+    machine = Machine(stack, gpus=2, others=[unusable_name("cuda:0")])
+    repeat = replace(asking(), priority=Priority.SWEEP, experiment_id="e")
+    swept, refused = machine.submit(repeat, asking("cuda:0"))
+    assert machine.started() == {swept: ["cuda:1"], refused: ["cpu"]}

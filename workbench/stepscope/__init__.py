@@ -1,5 +1,6 @@
 """An LLM inference workbench that records and explains every step."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "RunConfig", "RunReport", "run"]
 
+NEEDS_WSL = "On Windows, Stepscope runs only in WSL 2. Install that with `wsl --install`."
 # Imported on first use: `run` brings torch, which the page and `--help` must do without.
 _MODULES = {
     "InputError": "stepscope.errors",
@@ -23,4 +25,6 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if sys.platform == "win32" and name != "InputError":
+        raise __getattr__("InputError")(NEEDS_WSL)
     return getattr(import_module(_MODULES[name]), name)

@@ -11,7 +11,8 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
-from stepscope.cli.output import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain
+from stepscope import NEEDS_WSL
+from stepscope.cli.output import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain, prepare_output
 from stepscope.errors import InputError
 from stepscope_storage.errors import StoreError
 
@@ -44,6 +45,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.platform == "win32":
+        complain(NEEDS_WSL)
+        return FAILED
+    if argv is None and sys.getfilesystemencoding() == "ascii":
+        _restart_in_utf8_mode()
+    prepare_output()
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -56,6 +63,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     return status
+
+
+def _restart_in_utf8_mode() -> NoReturn:
+    """Python fixes the encoding of arguments, paths and files at its start. Children inherit it."""
+    command = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
+    os.execve(sys.executable, command, os.environ | {"PYTHONUTF8": "1"})
 
 
 def _dispatch(argv: list[str]) -> int:

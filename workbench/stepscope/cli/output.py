@@ -1,10 +1,12 @@
 """What commands print, and their exit statuses. Text from users and models stays text."""
 
 import argparse
+import logging
 import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from io import TextIOWrapper
 from typing import Any
 
 from pydantic_core import to_json
@@ -14,6 +16,21 @@ DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 # Control characters but tab and newline: they can move the cursor, or command the terminal.
 # Also what stands in an argument for a byte that is not UTF-8, and cannot be printed.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")
+ERASE_LINE = "\r\x1b[K"
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if sys.stderr.isatty():  # where a StatusLine may be showing
+            print(ERASE_LINE, end="", file=sys.stderr)
+        complain(record.getMessage())
+
+
+def prepare_output() -> None:
+    """A character that the terminal's encoding lacks is escaped, and a fallback is told of."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.getLogger("stepscope.fallback").handlers = [_Notices()]
 
 
 def printable(text: str) -> str:
@@ -44,6 +61,8 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 def print_json(document: Any, exclude: set[str] | None = None) -> None:
     """Takes dataclasses and pydantic models too. NaN and infinities become null."""
     text = to_json(document, exclude=exclude, inf_nan_mode="null").decode()
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
     print(_escaped(text, "\\u{:04x}"))
 
 
@@ -67,4 +86,4 @@ class StatusLine:
         line = printable(one_line(status, shutil.get_terminal_size().columns - 1))
         if line != self._shown:
             self._shown = line
-            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+            print(ERASE_LINE + line, end="", file=sys.stderr, flush=True)

@@ -15,10 +15,10 @@ def exit_with_supervisor() -> None:
 
 def main(device: str, owner: str) -> None:
     threading.Thread(target=exit_with_supervisor, name="lifeline", daemon=True).start()
-    from stepscope.worker.service import open_worker  # after the lifeline: torch loads slowly
+    from stepscope.worker.service import work  # after the lifeline: torch loads slowly
 
     try:
-        open_worker(device, owner).serve()
+        work(device, owner)
     except StoreError as error:
         sys.exit(f"stepscope: The worker for {device} cannot go on. {error}")
 

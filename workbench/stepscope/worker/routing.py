@@ -15,6 +15,17 @@ def gpu_names(gpus: int) -> list[str]:
     return [f"cuda:{index}" for index in range(gpus)]
 
 
+def unusable_name(gpu: str) -> str:
+    """What a GPU's worker registers as while torch cannot use the GPU. No run is for it."""
+    return f"unusable {gpu}"
+
+
+def usable_gpus(gpus: int, workers: Sequence[WorkerInfo]) -> list[str]:
+    """A GPU whose worker is still starting counts."""
+    names = {worker.device for worker in workers}
+    return [gpu for gpu in gpu_names(gpus) if unusable_name(gpu) not in names]
+
+
 def torchrun_name(ranks: int) -> str:
     return f"{TORCHRUN}:{ranks}"
 
@@ -68,9 +79,9 @@ def dispatch(
         must_load = not worker or worker.model != run.config.get("model")
         return not worker, not in_use.isdisjoint(place), must_load
 
-    starts = {}
+    starts, usable = {}, usable_gpus(gpus, workers)
     for run in waiting:
-        places = _places(run, gpus)
+        places = _places(run, gpus, usable)
         if free := [place for place in places if taken.isdisjoint(place)]:
             place = min(free, key=lambda place: drawbacks(run, place))
             starts[place[0]] = run
@@ -80,19 +91,19 @@ def dispatch(
     return starts
 
 
-def _places(run: RunInfo, gpus: int) -> list[list[str]]:
+def _places(run: RunInfo, gpus: int, usable: list[str]) -> list[list[str]]:
     """Where a run could go: the devices that it would hold, its worker's first.
 
-    The CPU's worker takes a run whose card is missing, and so refuses it.
+    The CPU's worker takes a run whose GPU is missing or unusable, and so says why.
     """
     cards, ranks = gpu_names(gpus), ranks_of(run)
     if run.device == TORCHRUN:
         return [[torchrun_name(ranks)]]
-    if run.device in cards:
+    if run.device in usable:
         firsts = [cards.index(run.device)]
-    elif run.device in ANY_GPU and gpus:
+    elif run.device in ANY_GPU and usable:
         # An experiment stays on one card, so that its runs differ only as it says.
-        firsts = [0] if run.priority == Priority.SWEEP else [*range(gpus)]
+        firsts = [*map(cards.index, usable[:1] if run.priority == Priority.SWEEP else usable)]
     else:
         return [["cpu"]]
     places = [cards[first : first + ranks] for first in firsts if first + ranks <= gpus]

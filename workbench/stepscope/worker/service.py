@@ -8,16 +8,35 @@ import torch
 
 from stepscope.background import repeating
 from stepscope.engine.devices import Device, open_device
+from stepscope.engine.gpus import why_unusable
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope.worker.cards import Cards
 from stepscope.worker.carry import carry_out
 from stepscope.worker.executor import Executor
-from stepscope.worker.routing import claim_for, devices_of, gpu_names
+from stepscope.worker.routing import claim_for, devices_of, gpu_names, unusable_name, usable_gpus
 from stepscope_storage.records import RunInfo, WorkerInfo
 
 IDLE_POLL_S = 0.1
 HEARTBEAT_S = 2.0
+
+
+def work(device: str, owner: str) -> None:
+    """Returns when a new process should take over."""
+    if device != "cpu" and why_unusable(device):
+        _await_gpu(device, owner)
+    else:
+        open_worker(device, owner).serve()
+
+
+def _await_gpu(gpu: str, owner: str) -> None:
+    """Tell the other workers and the page why the GPU takes no runs, for as long as that lasts."""
+    store = open_store()
+    with store.owners.hold(owner):
+        while why := why_unusable(gpu):
+            name, pid = unusable_name(gpu), os.getpid()
+            store.workers.beat(WorkerInfo(name, why, 0, 0, None, owner, pid, time.time()))
+            time.sleep(HEARTBEAT_S)
 
 
 def open_worker(device: str, owner: str) -> "Worker":
@@ -65,6 +84,7 @@ class Worker:
         """Only between runs: a CUDA call from another thread would spoil a graph's capture."""
         self._device.activate()
         used, free = self._device.memory()
+        any_usable = self._gpus and usable_gpus(self._gpus, self._store.workers.alive())
         self._info = WorkerInfo(
             device=self._name,
             description=self._device.description,
@@ -76,7 +96,7 @@ class Worker:
             owner=self._owner,
             pid=os.getpid(),
             heartbeat_at=time.time(),
-            gpus=self._gpus,
+            gpus=self._gpus if any_usable else 0,
         )
 
     def _beat(self) -> None:

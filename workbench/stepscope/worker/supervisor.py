@@ -122,8 +122,9 @@ class Supervisor:
     def _check(self) -> None:
         for info in self._store.workers.alive():
             if info.device in self._workers:
-                self._gpus = info.gpus
-                self._workers[info.device].hear(info)
+                self._gpus = max(self._gpus, info.gpus)  # one that is unusable keeps its worker
+            for worker in self._workers.values():
+                worker.hear(info)
         for device in ["cpu", *gpu_names(self._gpus)]:
             if device in self._workers and (fault := self._workers[device].fault()):
                 self._retire(device, fault)
