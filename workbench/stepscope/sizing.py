@@ -21,8 +21,10 @@ CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
 # What a cache of no stated size may take. A CPU's memory is shared with everything else.
 CPU_MEMORY_SHARE, GPU_MEMORY_SHARE = 0.25, 0.9
 HYBRID_STATE_SHARE = 0.5  # of that; the KV cache has the rest
-# Library workspaces, compiled kernels and graphs.
+# Library workspaces, compiled kernels and graphs; or the scores of torch's attention.
 FIXED_WORKSPACE_BYTES = 512 * 2**20
+# NCCL allocates a rank's buffers at each group's first collective, after the cache is sized.
+COMMUNICATOR_BYTES = 2**30
 
 
 class RequestSize(NamedTuple):
@@ -107,6 +109,7 @@ def plan_cache(
     step_room = min(step_tokens, sum(size.tokens + drafts for size in sizes))
     images = sizes[0].image_tokens  # every prompt shows the same
     room = free_bytes - _workspace_bytes(shape, dtype, step_room, max_batch, images)
+    room -= COMMUNICATOR_BYTES if on_gpu and share.ranks > 1 else 0
     if (short := rank_token_bytes + slot_bytes - room) > 0:
         raise _shortfall(config, shape, dtype, on_gpu, short)
     if slot_bytes:

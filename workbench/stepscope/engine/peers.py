@@ -1,7 +1,5 @@
 """What the engine asks of a model's other ranks, beyond their part in the forward pass."""
 
-from pathlib import Path
-
 from stepscope.engine.step import LaunchedStep
 from stepscope_storage.rows import RankRow
 
@@ -16,5 +14,12 @@ class Peers:
     def start_traces(self, first_step: int) -> None:
         pass
 
-    def save_traces(self, beside: Path) -> None:
-        """`beside` is where rank 0's own trace is."""
+    def synchronize(self) -> None:
+        """Wait until they have done all that was asked of them."""
+
+    def stop_traces(self) -> None:
+        pass
+
+    def traces(self) -> list[bytes]:
+        """Of ranks 1 and up, as JSON."""
+        return []

@@ -1,16 +1,21 @@
 """Tracing a window of steps with torch.profiler."""
 
+import gzip
 import os
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch.autograd import profiler as autograd_profiler
 
 from stepscope.engine.devices import Device
 from stepscope.engine.peers import Peers
+from stepscope.errors import RunError
 from stepscope.setting_groups import MOST_PROFILED_STEPS
+from stepscope.whole_files import write_whole
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print a line at each start and stop
 _UNLABELLED = nullcontext()
@@ -31,6 +36,16 @@ def start_profile(device: Device) -> torch.profiler.profile:
     return profile
 
 
+def stop_profile(profile: torch.profiler.profile) -> bytes:
+    """The trace, as JSON. torch holds the GIL through all of this, so a thread would not help."""
+    profile.stop()
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "trace.json")
+        profile.export_chrome_trace(str(path))
+        profile.profiler = None  # or a later step's garbage collection would free the events
+        return path.read_bytes() if path.exists() else b""
+
+
 class StepProfiler:
     """No step may be in flight at a window's edge, or its kernels would stray across it."""
 
@@ -40,6 +55,8 @@ class StepProfiler:
         self._device, self._peers, self._folder = device, peers, folder
         self._windows = [range(*window)] if window else []
         self._profile: torch.profiler.profile | None = None
+        self._writer = ThreadPoolExecutor(1, "trace writer")
+        self._writes: list[Future[None]] = []
 
     @property
     def active(self) -> bool:
@@ -63,20 +80,39 @@ class StepProfiler:
     def start(self) -> None:
         self._peers.start_traces(self._windows[0].start)
         self._profile = start_profile(self._device)
-
-    def close(self, next_step: int) -> None:
-        self.stop(next_step)
+        self._peers.synchronize()
 
     def stop(self, next_step: int) -> None:
-        """Write the trace, if one is being taken, under a name that TensorBoard looks for."""
-        if self._profile is None:
-            return
+        """End the window. Its traces are compressed and written while the loop goes on."""
+        assert self._profile
         profile, self._profile = self._profile, None
-        profile.stop()
-        first = self._windows.pop(0).start
-        self._folder.mkdir(parents=True, exist_ok=True)
-        unfinished = self._folder / "unfinished.gz"
-        profile.export_chrome_trace(str(unfinished))
-        name = f"steps-{first}-{next_step}.{time.time_ns() // 10**6}.pt.trace.json.gz"
-        unfinished.rename(self._folder / name)
-        self._peers.save_traces(beside=self._folder / name)
+        window = f"steps-{self._windows.pop(0).start}-{next_step}"
+        stamp = time.time_ns() // 10**6
+        try:
+            self._peers.stop_traces()
+        finally:  # rank 0's trace is kept even if another rank is lost
+            self._write(f"{window}.{stamp}", stop_profile(profile))
+        for rank, trace in enumerate(self._peers.traces(), 1):
+            self._write(f"{window}.rank-{rank}.{stamp}", trace)
+
+    def close(self, next_step: int) -> None:
+        """Keep the trace of a window that was cut short, and wait for the files."""
+        with self._writer:
+            if self.active:
+                self.stop(next_step)
+        for write in self._writes:
+            write.result()
+
+    def _write(self, stem: str, trace: bytes) -> None:
+        path = self._folder / f"{stem}.pt.trace.json.gz"  # as TensorBoard expects
+        self._writes.append(self._writer.submit(_write_trace, path, trace))
+
+
+def _write_trace(path: Path, trace: bytes) -> None:
+    # torch says nothing when its disk fills up, and leaves the JSON without its last key.
+    if not (b'"traceName"' in trace[-4096:] and trace[-16:].rstrip().endswith(b"}")):
+        raise RunError(
+            "The profiler could not write its trace in the temporary folder. Make room there, or "
+            "set TMPDIR to another folder."
+        )
+    write_whole(path, gzip.compress(trace, compresslevel=6))

@@ -4,8 +4,6 @@ import gc
 import socket
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Event
 
 import torch
@@ -13,7 +11,7 @@ import torch.distributed as dist
 
 from stepscope.config import RunConfig
 from stepscope.engine.path import choose_path
-from stepscope.engine.profiling import label, start_profile
+from stepscope.engine.profiling import label, start_profile, stop_profile
 from stepscope.errors import InputError
 from stepscope.models.batch import Batch
 from stepscope.models.checkpoint import open_checkpoint
@@ -125,9 +123,8 @@ class Follower:
     def _start_trace(self, first_step: int) -> None:
         self._profile, self._step = start_profile(self._device), first_step
 
+    def _stop_trace(self) -> None:
+        self._trace = stop_profile(self._profile)
+
     def _send_trace(self) -> None:
-        self._profile.stop()
-        with TemporaryDirectory() as folder:
-            path = Path(folder, "trace.gz")
-            self._profile.export_chrome_trace(str(path))
-            self._world.send(path.read_bytes(), 0)
+        self._world.send(vars(self).pop("_trace"), 0)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -40,20 +39,30 @@ def ordered(world: World, order: Order, *numbers: int) -> Iterator[None]:
     except BaseException as error:
         try:
             if isinstance(error, RuntimeError) and not out_of_memory(error):
-                raise RunError(_lost_rank(world, error, time.monotonic() - began)) from error
+                raise RunError(_cause(world, error, time.monotonic() - began)) from error
             raise
         finally:
             world.close()
 
 
-def _lost_rank(world: World, error: RuntimeError, waited_s: float) -> str:
-    seconds = patience().total_seconds()
-    if fault := world.fault(wait_s=LONGEST_EXIT_S if waited_s < seconds else 0):
-        return f"{fault} Run it again."
-    return (
-        f"A rank died, or did not answer in {seconds:.0f} s. Run it again; for steps that really "
-        f"take so long, raise STEPSCOPE_RANK_TIMEOUT_S. ({str(error)[:200]})"
-    )
+def _cause(world: World, error: RuntimeError, waited_s: float) -> str:
+    """The error is given whole: NCCL says what went wrong only in its last line."""
+    said, seconds = " ".join(str(error).split()), patience().total_seconds()
+    timed_out = waited_s >= seconds
+    if fault := world.fault(wait_s=0 if timed_out else LONGEST_EXIT_S):
+        advice = f"{fault} Run it again."
+    elif timed_out:
+        advice = (
+            f"A rank did not answer in {seconds:.0f} s. Run it again; for steps that really take "
+            "so long, raise STEPSCOPE_RANK_TIMEOUT_S."
+        )
+    elif "NCCL" in said:
+        advice = "NCCL failed. Run it again with NCCL_DEBUG=INFO for its own account."
+    elif "gloo" in said.lower():
+        advice = "A rank died, or its connection broke. Run it again."
+    else:
+        advice = "Rank 0 failed."
+    return f"{advice} Rank 0's error: {said}"
 
 
 def statuses(world: World) -> list[Status]:
@@ -160,10 +169,16 @@ class ShardedDecoder(Decoder, Peers):
         with ordered(self._world, Order.START_TRACE, first_step):
             pass
 
-    def save_traces(self, beside: Path) -> None:
+    def synchronize(self) -> None:
+        statuses(self._world)
+
+    def stop_traces(self) -> None:
+        if self._world.alive:
+            with ordered(self._world, Order.STOP_TRACE):
+                pass
+
+    def traces(self) -> list[bytes]:
         if not self._world.alive:
-            return
+            return []
         with ordered(self._world, Order.SEND_TRACE):
-            traces = [self._world.receive(rank) for rank in range(1, self._world.size)]
-        for rank, trace in enumerate(traces, 1):
-            beside.with_name(beside.name.replace(".", f".rank-{rank}.", 1)).write_bytes(trace)
+            return [self._world.receive(rank) for rank in range(1, self._world.size)]

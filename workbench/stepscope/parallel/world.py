@@ -9,6 +9,7 @@ from enum import IntEnum, auto
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -57,6 +58,7 @@ class Order(IntEnum):
     MOVE = auto()
     REPORT = auto()
     START_TRACE = auto()
+    STOP_TRACE = auto()
     SEND_TRACE = auto()
     RELEASE = auto()
     LEAVE = auto()
@@ -104,7 +106,7 @@ class World:
 
     def send(self, data: bytes, rank: int) -> None:
         dist.send(torch.tensor([len(data)]), rank, self._host)
-        dist.send(torch.frombuffer(bytearray(data), dtype=torch.uint8), rank, self._host)
+        dist.send(torch.from_numpy(np.frombuffer(bytearray(data), np.uint8)), rank, self._host)
 
     def receive(self, rank: int) -> bytes:
         dist.recv(size := torch.tensor([0]), rank, self._host)
