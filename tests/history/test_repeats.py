@@ -126,6 +126,16 @@ def test_a_file_is_read_again_only_if_it_is_named_or_more_of_it_is_asked_for(tin
     assert prompts(workload=workload) == prompts(limit=3) == ["Edited"]
 
 
+def test_a_released_record_gives_way_to_the_file_for_what_it_never_held(tiny_model, workload):
+    run_id = printed("run", *flags(model=tiny_model, workload=workload, limit=2, rate=999))["id"]
+    as_released(run_id)
+    workload.unlink()
+    assert len(printed("again", run_id, "--rate=500")["requests"]) == 2
+    for change in ("--turns=2", "--rate=default"):
+        status, _, errors = command("again", run_id, change)
+        assert status == 2 and workload.name in errors
+
+
 def test_more_repeats_and_the_rest_of_an_experiment_send_the_same_requests(first, workload):
     store = open_store()
     base = {name: first["config"][name] for name in ("model", "workload", "turns", "system")}

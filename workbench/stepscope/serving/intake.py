@@ -54,7 +54,9 @@ class Intake:
             return Refused(too_long, "context_length_exceeded")
         prompts = {request.index: request.prompt_token_ids for request in requests}
         tokenizer = self._tokenizer
-        contexts = [decoding_context(tokenizer, each) for each in prompts.values() if tokenizer]
+        contexts = [
+            decoding_context(tokenizer, ids) if tokenizer else [] for ids in prompts.values()
+        ]
         return Accepted({index: len(prompt) for index, prompt in prompts.items()}, contexts)
 
     def _size(self, call: Call, prompt: Prompt) -> RequestSize:

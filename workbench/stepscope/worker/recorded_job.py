@@ -93,10 +93,13 @@ class RecordedJob(WatchedJob):
 
     def _first_with_same_input(self, config: RunConfig) -> str | None:
         """An experiment reads a file once, however long it takes and whenever it is resumed."""
-        for run in reversed(self._store.runs(status="finished", experiment_id=self._experiment_id)):
-            if all(run.config[name] == getattr(config, name) for name in ("workload", "limit")):
-                return run.id
-        return None
+        finished = self._store.runs(status="finished", experiment_id=self._experiment_id)
+        same = (
+            run.id
+            for run in reversed(finished)
+            if (run.config["workload"], run.config["limit"]) == (config.workload, config.limit)
+        )
+        return next(same, None)
 
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
         self.begun = True

@@ -9,19 +9,29 @@ from stepscope_storage.reader import RunReader
 from stepscope_storage.rows import RequestEnd, RequestRow
 
 
-def inferred_entries(reader: RunReader, config: RunConfig) -> list[Entry]:
-    """Without those rejected requests that were only a length: nothing of them was recorded."""
+def inferred_entries(reader: RunReader, config: RunConfig, repeat: RunConfig) -> list[Entry]:
+    """Empty if the repeat needs what the requests do not show: more turns, the file's own
+    times, or made-up prompts for another vocabulary. Rejected lengths left nothing to repeat."""
+    if repeat.turns > config.turns or (_keeps_times(repeat) and not _keeps_times(config)):
+        return []
     conversations: list[list[RequestRow]] = []
     for row in reader.requests():
         if config.turns > 1 and conversations and _follows(row, conversations[-1][-1]):
             conversations[-1].append(row)
         elif row.prompt_token_ids:
             conversations.append([row])
-    due = _due_times(reader.request_ends(), config)
+    del conversations[repeat.limit or len(conversations) :]
+    if repeat.model != config.model and any(rows[0].prompt is None for rows in conversations):
+        return []
+    due = _due_times(reader.request_ends(), config) if _keeps_times(config) else {}
     return [
         Entry(f"request {first.request}", _spec(first, later, config), due.get(first.request))
         for first, *later in conversations
     ]
+
+
+def _keeps_times(config: RunConfig) -> bool:
+    return bool(config.time_scale and not config.rate)
 
 
 def _follows(row: RequestRow, before: RequestRow) -> bool:
@@ -51,8 +61,6 @@ def _spec(row: RequestRow, later: list[RequestRow], config: RunConfig) -> Reques
 
 def _due_times(ends: dict[int, RequestEnd], config: RunConfig) -> dict[int, float]:
     """One that arrived just as another ended had waited for its place, and was due before."""
-    if config.rate or not config.time_scale:
-        return {}
     freed = {end.last_token_s for end in ends.values()}
     due, latest_s = {}, 0.0
     for arrival_s, request in sorted((end.arrival_s or 0.0, end.request) for end in ends.values()):

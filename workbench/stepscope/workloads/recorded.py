@@ -41,10 +41,10 @@ class Original:
     reader: RunReader
 
     def source(self, repeat: RunConfig) -> Source | None:
-        """None if the repeat asks for another file, or for more of this one than was read."""
+        """None if the repeat asks for another file, or for more of this one than was kept."""
         if repeat.workload != self.config.workload:
             return None
-        entries = self._entries(repeat.limit)
+        entries = self._entries(repeat)
         if not entries or len(entries) == self.config.limit != repeat.limit:
             return None
         name = f"{Path(str(repeat.workload)).name} as run {self.run.id} read it"
@@ -67,10 +67,10 @@ class Original:
             for length in [len(row.prompt_token_ids) if row.settings.get("clipped") else None]
         }
 
-    def _entries(self, limit: int | None) -> list[Entry]:
-        if not (recorded := self.reader.input_requests(limit)):
+    def _entries(self, repeat: RunConfig) -> list[Entry]:
+        if not (recorded := self.reader.input_requests(repeat.limit)):
             finished = self.run.status == "finished"
-            return inferred_entries(self.reader, self.config)[:limit] if finished else []
+            return inferred_entries(self.reader, self.config, repeat) if finished else []
         try:
             return [
                 Entry(f"request {number}", RequestSpec.parse(json.loads(spec)), arrival_s)

@@ -30,7 +30,7 @@ LARGEST_BODY_BYTES = 4 * 2**20
 
 def make_app(board: Switchboard) -> Starlette:
     ready = board.ready
-    speller = Speller(ready.tokenizer and ready.tokenizer.backend_tokenizer)
+    speller = Speller(ready.tokenizer.backend_tokenizer if ready.tokenizer else None)
     card = {
         "id": ready.model_names[0],
         "object": "model",

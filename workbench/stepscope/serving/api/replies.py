@@ -115,10 +115,10 @@ class CompletionReply(Reply):
 
     @cached_property
     def _offsets(self) -> list[Offsets]:
-        tokenizer, exchange = self._tokenizer, self._exchange
+        tokenizer = self._tokenizer
         return [
-            Offsets(self._speller, tokenizer and Detokenizer(tokenizer, exchange.contexts[choice]))
-            for choice in range(len(exchange.requests))
+            Offsets(self._speller, Detokenizer(tokenizer, context) if tokenizer else None)
+            for context in self._exchange.contexts
         ]
 
     def _likeliest(self, token: TokenRow) -> dict[str, float]:
