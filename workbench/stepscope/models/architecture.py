@@ -1,7 +1,7 @@
 """A model as a list of parts, and the memory that follows from it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from stepscope.models.parts import AttentionPart, ExpertsPart, Part, StateShape
@@ -36,8 +36,16 @@ class ModelShape:
     tower_activations: int = 0
     """Roughly the most numbers that its vision tower holds at once for each image token."""
     borrowed_parameters: int = 0
-    """Of transformers' modules: a borrowed model, or a vision tower. Estimated from a plain
-    config.json, and counted once a worker has opened the checkpoint."""
+    """Of transformers' modules: a borrowed model, or a vision tower. `open_checkpoint` counts
+    them; a plain config.json does not tell."""
+    idle_parameters: int = 0
+    """Those of a borrowed model's experts that one token is not routed to."""
+
+    def untied(self) -> "ModelShape":
+        head = self.vocab_size * self.hidden_size if self.borrowed else 0
+        return replace(
+            self, tied_embeddings=False, borrowed_parameters=self.borrowed_parameters + head
+        )
 
     def parts(self, share: Share = WHOLE) -> Iterator[Part]:
         for layer in share.layers(len(self.layers)):
@@ -73,7 +81,7 @@ class ModelShape:
     def step_weight_bytes(self, dtype: DType, share: Share = WHOLE) -> int:
         """What every step reads: no vision tower, no untied embedding, one token's experts."""
         size = ELEMENT_BYTES[dtype]
-        unread = 0 if self.borrowed else self.borrowed_parameters * size
+        unread = (self.idle_parameters if self.borrowed else self.borrowed_parameters) * size
         if "head" in (tables := self.tables(share)):
             unread += tables["embedding"].nbytes(size)
         for part in self.parts(share):

@@ -33,6 +33,8 @@ class BorrowedDecoder(Decoder):
             AutoModelForCausalLM, config, folder, dtype, attn_implementation=ATTENTION
         )
         self._model = CutModel(whole).requires_grad_(False).to(device)
+        if self.shape.tied_embeddings and not self._model.is_tied:
+            self.shape = self.shape.untied()
 
     def allocate(self, room: Room) -> Memory:
         return allocate(self.shape, WHOLE, room, self.zeros(0), self.dtype)

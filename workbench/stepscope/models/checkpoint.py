@@ -12,7 +12,7 @@ from stepscope.models.families import FAMILIES
 from stepscope.models.pretrained import load_part, loading, quiet
 from stepscope.models.probe import probe_shape
 from stepscope.models.shape import ModelShape, built_in_config, describe, read_config
-from stepscope.models.support import refuse_unloadable, refuse_unsupported
+from stepscope.models.support import refuse_side_files, refuse_unloadable, refuse_unsupported
 from stepscope.models.tokenizer import DEFINITION, ModelTokenizer, tokenizer_settings
 from stepscope.models.vision import Vision
 from stepscope.setting_groups import ModelSettings
@@ -44,8 +44,12 @@ def open_checkpoint(settings: ModelSettings) -> Checkpoint:
     if built_in := built_in_config(settings):
         config = AutoConfig.for_model(**copy.deepcopy(built_in))
         return Checkpoint(model, None, config, describe(config.to_dict()))
+    return open_folder(model, hub.fetch_description(model))
 
-    folder = hub.fetch_description(model)
+
+def open_folder(model: str, folder: Path) -> Checkpoint:
+    """From the files that are here, without the network."""
+    refuse_side_files(model, folder)
     stated = read_config(folder)
     refuse_unloadable(model, stated)
     is_ours = stated["model_type"] in FAMILIES

@@ -45,6 +45,10 @@ class CutModel(nn.Module):
         self.head = model.get_output_embeddings()
         setattr(model, model.base_model_prefix, _Seam())
 
+    @property
+    def is_tied(self) -> bool:
+        return self.head.weight is self.body.get_input_embeddings().weight
+
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.top(inputs_embeds=hidden[None], use_cache=False).logits[0]
         return logits

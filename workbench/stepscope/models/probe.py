@@ -67,9 +67,11 @@ def probe_shape(model: str, config: PreTrainedConfig) -> ModelShape:
         max_positions=stated.max_positions,
         hidden_size=probe.hidden_size,
         layers=tuple((part,) for part in probe.parts),
-        tied_embeddings=modules.head.weight is modules.body.get_input_embeddings().weight,
+        tied_embeddings=modules.is_tied,
+        embedding=probe.names[modules.body.get_input_embeddings()],
         borrowed=True,
         borrowed_parameters=sum(weight.numel() for weight in modules.parameters()),
+        idle_parameters=probe.idle_parameters,
     )
 
 
@@ -77,6 +79,7 @@ class _Probe:
     def __init__(self, model: str, family: str, stated: Stated) -> None:
         self._model, self._family, self._stated = model, family, stated
         self.parts: list[AttentionPart] = []
+        self.idle_parameters = 0
 
     def cannot(self, reason: str) -> NoReturn:
         raise InputError(
@@ -108,6 +111,7 @@ class _Probe:
             refuse(self._model, name, stated[name])
 
     def run(self, config: PreTrainedConfig) -> CutModel:
+        layers = self._stated.layers  # refuses a count that would take hours to build
         whole = AutoModelForCausalLM.from_config(
             _without_data_dependence(config), attn_implementation="eager"
         ).eval()
@@ -115,6 +119,10 @@ class _Probe:
             self.cannot("its class does not take another attention")
         whole.set_attn_implementation(PROBING)
         whole.set_experts_implementation("batched_mm")
+        self.names = {module: name for name, module in whole.named_modules()}
+        for module, name in self.names.items():
+            if name.endswith(".experts"):
+                module.register_forward_pre_hook(self._route)
         modules = CutModel(whole)
         if any(isinstance(module, nn.Conv1d) for module in modules.body.modules()):
             self.cannot("it keeps a state beside its attention")
@@ -125,11 +133,17 @@ class _Probe:
         hidden = modules.body(**inputs, use_cache=False, attend=self._attend).last_hidden_state[0]
         self.hidden_size = hidden.shape[1]
         modules.logits(hidden)
-        if len(self.parts) != len(self._stated.layers):
+        if len(self.parts) != len(layers):
             self.cannot("it does not attend once in each layer")
         if len({(part.kv_heads, part.head_size) for part in self.parts}) > 1:
             self.cannot("its layers differ in the shape of their keys")
         return modules
+
+    def _route(self, experts: nn.Module, inputs: tuple[Any, ...]) -> None:
+        """transformers' experts are stacked, and are told each token's choices as integers."""
+        if len(inputs) > 1 and getattr(inputs[1], "dtype", None) == torch.int64:
+            stacks, chosen = experts.parameters(recurse=False), inputs[1].shape[-1]
+            self.idle_parameters += sum(stack[chosen:].numel() for stack in stacks)
 
     def _attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]

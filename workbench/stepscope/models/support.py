@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
@@ -28,6 +29,9 @@ RESTATED = {
     "recurrent_gemma": {"embeddings_scale_by_sqrt_dim"},
     "qwen3_moe": {"num_experts", "num_local_experts", "max_window_layers"},
 }
+# ModelOpt, AutoGPTQ and AutoAWQ may say so in a file of their own, and not in config.json.
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 PARTLY_ROTARY = ("bamba", "recurrent_gemma")
 HEAD_SIZES = range(2, 257, 2)
 
@@ -39,6 +43,17 @@ def refuse(model: str, name: str, value: Any) -> NoReturn:
         f"{model} sets {name} to {str(value)[:80]}, which Stepscope does not implement. "
         "Use a checkpoint without it."
     )
+
+
+def refuse_side_files(model: str, folder: Path) -> None:
+    """Files beside the weights that change what they mean."""
+    for name in (name for name in QUANTIZATION_FILES if (folder / name).exists()):
+        raise InputError(f"{model} is quantised ({name}). Use its unquantised checkpoint.")
+    for name in (name for name in ADAPTER_FILES if (folder / name).exists()):
+        raise InputError(
+            f"{model} holds a LoRA or other adapter ({name}), which Stepscope does not apply. "
+            "Merge it with PEFT's merge_and_unload, and save the result in a new folder."
+        )
 
 
 def refuse_unloadable(model: str, stated: Mapping[str, Any]) -> None:

@@ -12,9 +12,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stepscope.errors import InputError
+from stepscope.models.leftovers import BUFFERS
 from stepscope.models.share import Piece, Weight
 
 RANDOM_WEIGHT_STD = 0.02
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 class Tensors(ABC):
@@ -49,25 +51,41 @@ class StoredTensors(Tensors):
         self._model, self._holders = model, holders
         self.names = holders.keys()
 
-    def fill(self, piece: Piece, out: Tensor) -> None:
-        """Only the piece's cut is read from the disk."""
-        if piece.name not in self._holders:
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._slice(name).get_shape())
+
+    def check(self, piece: Piece) -> None:
+        if piece.name not in self.names:
             raise InputError(f"{self._model} lacks the tensor {piece.name}. Fetch it again.")
-        file, stored_name = self._holders[piece.name]
-        stored = file.get_slice(stored_name)
-        shape, dtype = tuple(stored.get_shape()), stored.get_dtype()
-        if shape != piece.shape or dtype not in ("F64", "F32", "F16", "BF16"):
+        if (shape := self.shape(piece.name)) != piece.shape:
             raise InputError(
-                f"{self._model} has {piece.name} as {dtype} {list(shape)}, but its config calls "
-                f"for unquantised {list(piece.shape)}. Use one that matches."
+                f"{self._model} has {piece.name} as {list(shape)}, but its config calls for "
+                f"{list(piece.shape)}. Use one that matches."
             )
-        out.copy_(stored[piece.cut or slice(None)])
+
+    def refuse_quantized(self) -> None:
+        """Cast to the run's dtype, such a tensor would lose its scales without a sign."""
+        for name in sorted(self.names):
+            dtype = self._slice(name).get_dtype()
+            if dtype not in FLOAT_TYPES and not BUFFERS.fullmatch(name):
+                raise InputError(
+                    f"{self._model} is quantised: it stores {name} as {dtype}. "
+                    "Use its unquantised checkpoint."
+                )
+
+    def fill(self, piece: Piece, out: Tensor) -> None:
+        """Only the piece's cut is read from the disk. It must have passed `check`."""
+        out.copy_(self._slice(piece.name)[piece.cut or slice(None)])
 
     def differ(self, one: str, other: str) -> bool:
         if not {one, other} <= self.names:
             return False
         held = (self._holders[name] for name in (one, other))
         return not torch.equal(*(file.get_tensor(name) for file, name in held))
+
+    def _slice(self, name: str) -> Any:
+        file, stored_name = self._holders[name]
+        return file.get_slice(stored_name)
 
 
 @contextmanager

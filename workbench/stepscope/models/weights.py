@@ -1,12 +1,10 @@
-"""Building a rank's blocks from a checkpoint's tensors."""
+"""Checking a checkpoint's tensors against its config, and building a rank's blocks from them."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.architecture import HEAD, ModelShape
 from stepscope.models.blocks import BLOCKS
@@ -14,14 +12,11 @@ from stepscope.models.blocks.block import Loaded
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.decoder import BlockDecoder
 from stepscope.models.hub import Progress
+from stepscope.models.leftovers import outside_towers, refuse_leftovers
 from stepscope.models.rotary import Rotary
 from stepscope.models.share import WHOLE, Share, Weights
 from stepscope.models.tensors import RandomTensors, StoredTensors, Tensors, open_tensors
 
-# Old checkpoints store the rotary frequencies, which follow from the config. Medusa-2's hold
-# their heads too, which the drafter reads.
-READ_ELSEWHERE = re.compile(rf".*rotary_emb\.inv_freq|medusa_head\..*|{HEAD}")
-VISION = re.compile(r"(model\.)?(visual|vision_tower|multi_modal_projector|image_newline)\b.*")
 OTHER_SPELLINGS = {
     r"^(model\.language_model|language_model\.model)\.(model\.)?": "model.",
     r"^language_model\.lm_head": "lm_head",
@@ -33,7 +28,23 @@ def weight_files(checkpoint: Checkpoint, random: bool, progress: Progress) -> li
     """Downloads them if need be. None for random weights."""
     if random or checkpoint.folder is None:
         return None
-    return hub.fetch_weights(checkpoint.model, checkpoint.folder, progress)
+    files = hub.fetch_weights(checkpoint.model, checkpoint.folder, progress)
+    with open_tensors(checkpoint.model, files) as tensors:
+        tensors.refuse_quantized()
+    return files
+
+
+def stored_shape(checkpoint: Checkpoint, files: list[Path]) -> ModelShape:
+    """The shape that loading these files gives. Refuses a native family's that do not fit it."""
+    shape = checkpoint.shape
+    with open_tensors(checkpoint.model, files, _usual_spelling) as tensors:
+        # A checkpoint may call its tables tied and store two; like transformers, trust the tensors.
+        embedding = _usual_spelling(f"{shape.embedding}.weight")
+        if shape.tied_embeddings and tensors.differ(HEAD, embedding):
+            shape = shape.untied()
+        if not shape.borrowed:
+            _check_tensors(checkpoint, shape, tensors)
+    return shape
 
 
 def load_blocks(
@@ -45,15 +56,12 @@ def load_blocks(
     share: Share = WHOLE,
 ) -> BlockDecoder:
     """With no files, the weights are random."""
-    shape = checkpoint.shape
+    place = device, dtype, progress, share
     if files is None:
-        return _build(checkpoint, shape, RandomTensors(), device, dtype, progress, share)
+        return _build(checkpoint, checkpoint.shape, RandomTensors(), *place)
+    shape = stored_shape(checkpoint, files)
     with open_tensors(checkpoint.model, files, _usual_spelling) as tensors:
-        _refuse_foreign_tensors(checkpoint, tensors)
-        # A checkpoint may call its tables tied and store two; like transformers, trust the tensors.
-        if shape.tied_embeddings and tensors.differ(HEAD, f"{shape.embedding}.weight"):
-            shape = replace(shape, tied_embeddings=False)
-        return _build(checkpoint, shape, tensors, device, dtype, progress, share)
+        return _build(checkpoint, shape, tensors, *place)
 
 
 def _build(
@@ -85,19 +93,18 @@ def _usual_spelling(name: str) -> str:
     return name
 
 
-def _refuse_foreign_tensors(checkpoint: Checkpoint, tensors: StoredTensors) -> None:
-    shape = checkpoint.shape
+def _check_tensors(checkpoint: Checkpoint, shape: ModelShape, tensors: StoredTensors) -> None:
+    """All of them, whichever a rank takes."""
     groups = [shape.tables(), *(part.weights(shape.hidden_size, WHOLE) for part in shape.parts())]
-    known = {
-        piece.name.format(expert)
+    pieces = [
+        piece._replace(name=piece.name.format(expert))
         for weights in groups
         for weight in weights.values()
         for piece in weight.pieces
         for expert in weight.experts or [None]
-    }
-    for name in sorted(tensors.names - known):
-        if not (READ_ELSEWHERE.fullmatch(name) or (shape.sees_images and VISION.fullmatch(name))):
-            raise InputError(
-                f"{checkpoint.model} has a tensor {name}, which Stepscope does not implement. "
-                "Use a checkpoint without it."
-            )
+    ]
+    unread = tensors.names - {HEAD, *(piece.name for piece in pieces)}
+    unread = outside_towers(unread) if shape.sees_images else unread
+    refuse_leftovers(checkpoint.model, checkpoint.config, unread)
+    for piece in pieces:
+        tensors.check(piece)

@@ -12,6 +12,11 @@ from stepscope.errors import InputError
 from stepscope.models.checkpoint import Checkpoint
 
 ORIGINAL_LAYER, VLLM_LAYER = "{head}.{layer}.linear", "blocks.{head}.layers.{layer}"
+_FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_KNOWN = re.compile(
+    r"(\d+\.\d+\.linear|blocks\.\d+\.layers\.\d+)\.(weight|bias)"
+    r"|(\d+\.\d+|lm_heads\.\d+|lm_head)\.weight"
+)
 _LAYER_WEIGHT = re.compile(r"(?:blocks\.)?(\d{1,3})\.(?:layers\.)?(\d{1,3})(\.linear)?\.weight")
 
 
@@ -35,6 +40,7 @@ class SavedHeads:
     def assemble(self) -> Heads:
         self._check_config()
         heads, layers = self._counts()
+        self._check_tensors()
         size, spelled = self.target.shape.hidden_size, VLLM_LAYER if self._vllm else ORIGINAL_LAYER
         names = [spelled.format(head=h, layer=n) for n in range(layers) for h in range(heads)]
         weights = torch.stack([self._tensor(f"{name}.weight", size, size) for name in names])
@@ -59,6 +65,16 @@ class SavedHeads:
             stated, wanted = self.config.get(size), getattr(self.target.shape, size)
             if stated not in (None, wanted):
                 self._refuse(f"their {size} is {stated!r}, not {wanted}")
+
+    def _check_tensors(self) -> None:
+        for name in sorted(self.tensors.keys() - {"token_map"}):
+            if (dtype := self.tensors[name].dtype) not in _FLOAT_TYPES:
+                raise InputError(
+                    f"The Medusa heads in {self.source} are quantised: they store {name} as "
+                    f"{dtype}. Use unquantised heads."
+                )
+            if not _KNOWN.fullmatch(name):
+                self._refuse(f"they have a tensor {name}, which Stepscope does not implement")
 
     def _counts(self) -> tuple[int, int]:
         """Of heads and of layers, from the tensors: published configs understate them."""
