@@ -16,7 +16,7 @@ from engine_runs import (
 )
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.models.shape import find_shape
+from stepscope.workloads.preview import preview
 from tiny_models import TINY, redrawn, save_tiny_model
 from tiny_vision import CLIP
 
@@ -40,9 +40,9 @@ def test_a_real_checkpoint(model):
 
     weight_bytes = 4 * transformers_model(model).num_parameters()
     assert facts.setup.weight_bytes == weight_bytes
-    estimate = find_shape(RunConfig(prompts="x", model=model), download=False)
-    assert estimate.weight_bytes("float32") == pytest.approx(weight_bytes, rel=0.02)
-    assert estimate.kv_bytes_per_token("float32") == facts.setup.kv_bytes_per_token
+    fit = preview(RunConfig(prompts="x", model=model), None, on_gpu=False).fit
+    assert (fit.backend, fit.weight_bytes) == ("transformers", weight_bytes)
+    assert fit.kv_bytes_per_token == facts.setup.kv_bytes_per_token
 
 
 @pytest.mark.parametrize(
@@ -87,11 +87,6 @@ def test_a_tensor_that_only_remote_code_would_use_is_not_dropped(tmp_path):
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "mine.Model"})
     with pytest.raises(InputError, match=r"model\.extra\.weight, which only its own code"):
         run_engine(tmp_path, [[1, 2]])
-
-
-def test_a_config_too_sparse_to_estimate_is_left_to_the_worker(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "gemma3", "text_config": {"a": 1}}')
-    assert find_shape(RunConfig(prompts="x", model=tmp_path), download=False) is None
 
 
 def test_longrope_is_served_up_to_the_length_at_which_it_switches(tmp_path):

@@ -149,7 +149,6 @@ def test_images_are_checked_and_counted_much_as_transformers_does(tmp_path, fami
         )
         assert seen.prompt_tokens == [text_tokens + tokens] and not seen.exact
         assert seen.fit.plan.capacity_tokens > tokens and f"{tokens:,}" in cache_line(seen.fit)
-    assert "Weights, estimated" in amounts(seen.fit)
     with pytest.raises(InputError, match="is not an image"):
         previewed(model=model, prompts="Hi", image=__file__)
 

@@ -6,10 +6,11 @@ from stepscope.analysis.units import format_bytes, format_count, format_ms
 from stepscope.workloads.prediction import Prediction, SmallestSplit, Split
 from stepscope.workloads.preview import Preview
 
-NO_PREDICTION = (
-    "Memory is known once a run has opened this model: its config is not here yet, "
-    "or leaves sizes to transformers."
-)
+NO_PREDICTION = "Whether this model runs, and its memory, are known once its config is here."
+BACKENDS = {
+    "native": "The native backend runs this model.",
+    "transformers": "The Transformers backend runs this model: slower, with no CUDA graphs.",
+}
 
 
 def headline(preview: Preview) -> str:
@@ -19,9 +20,11 @@ def headline(preview: Preview) -> str:
 
 def amounts(fit: Prediction) -> dict[str, str]:
     """What takes memory, over all ranks."""
+    if fit.weight_bytes is None:
+        return {}
     sizes = {"KV cache": fit.kv_bytes} if fit.kv_bytes_per_token else {}
     sizes |= {"Recurrent state": fit.state_bytes} if fit.state_bytes else {}
-    sizes["Weights, estimated" if fit.weights_estimated else "Weights"] = fit.weight_bytes
+    sizes["Weights"] = fit.weight_bytes
     return {name: format_bytes(size) for name, size in sizes.items()}
 
 
@@ -30,6 +33,10 @@ def cache_line(fit: Prediction) -> str:
 
 
 def _cache_sentences(fit: Prediction) -> Iterator[str]:
+    if fit.backend:
+        yield BACKENDS[fit.backend]
+    if fit.split is None:
+        return
     plan = fit.plan
     if plan and plan.blocks:
         yield f"The cache holds {format_count(plan.capacity_tokens, 'token')}."

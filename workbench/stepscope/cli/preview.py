@@ -29,9 +29,8 @@ TEXT_WIDTH = 60
 
 def execute(args: argparse.Namespace) -> int:
     config = config_from(args)
-    look_at = _torchrun_worker if config.device == TORCHRUN else _own_device
-    free_bytes, on_gpu, cards = look_at(config)
-    seen = preview(config, free_bytes, on_gpu, args.download, cards)
+    preview_on = _torchrun_worker if config.device == TORCHRUN else _own_device
+    seen = preview_on(config, args.download)
     if args.json:
         print_json(_document(seen))
     else:
@@ -39,23 +38,26 @@ def execute(args: argparse.Namespace) -> int:
     return DONE
 
 
-def _own_device(config: RunConfig) -> tuple[int, bool, int | None]:
+def _own_device(config: RunConfig, download: bool) -> Preview:
     # Only torch knows the devices. It is slow to load, and --help does without it.
     import torch
 
     from stepscope.engine.devices import full_device_name, open_device
 
     device = open_device(full_device_name(config.device))
-    cards = torch.cuda.device_count() - device.torch.index if device.is_gpu else None
-    return device.memory()[1], device.is_gpu, cards
+    free_bytes, gpus = device.memory()[1], None
+    if device.is_gpu:
+        config = config.changed(dtype=config.dtype or device.default_dtype)
+        gpus = torch.cuda.device_count() - device.torch.index
+    return preview(config, free_bytes, device.is_gpu, download, gpus)
 
 
-def _torchrun_worker(config: RunConfig) -> tuple[int, bool, int | None]:
+def _torchrun_worker(config: RunConfig, download: bool) -> Preview:
     from stepscope.store import open_store
     from stepscope.worker.routing import torchrun_worker
 
     worker = torchrun_worker(open_store().workers.alive(), config.ranks)
-    return worker.memory_free_bytes, worker.gpus > 0, None
+    return preview(config, worker.memory_free_bytes, worker.gpus > 0, download)
 
 
 def _spread(lengths: list[int]) -> dict[str, int]:
@@ -88,7 +90,7 @@ def _print(seen: Preview) -> None:
     if seen.fit:
         print(printable("\n".join(filter(None, [*_fit_lines(seen.fit), too_long_line(seen)]))))
     else:
-        print(NO_PREDICTION, "--download fetches a missing config.")
+        print(NO_PREDICTION, "--download fetches it.")
 
 
 def _row(glimpse: Glimpse) -> list[object]:

@@ -1,33 +1,45 @@
 """Finding a model's shape from its plain config.json, so that the page needs no torch."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.architecture import ModelShape
-from stepscope.models.families import describe
-from stepscope.models.families.other import Unestimated
+from stepscope.models.families import FAMILIES, describe
 from stepscope.models.published import FIRST_RUN_CONFIG, SHAPES
 from stepscope.setting_groups import FIRST_RUN_MODEL, ModelSettings
 
-__all__ = ["SHAPES", "ModelShape", "built_in_config", "describe", "find_shape", "read_config"]
+__all__ = [
+    "SHAPES",
+    "ModelShape",
+    "built_in_config",
+    "describe",
+    "find_shape",
+    "known_shape",
+    "read_config",
+]
 
 
 def find_shape(settings: ModelSettings, download: bool) -> ModelShape | None:
-    """The model's shape; None if learning it takes a worker, or a download that is not wanted."""
-    if settings.model == FIRST_RUN_MODEL:
-        return describe(FIRST_RUN_CONFIG)
-    if built_in := built_in_config(settings):
-        return describe(built_in)
+    """A native family's layers, at once, for laying out a form. Figures come from `judge`.
+
+    None for any other family, or if learning it takes a download that is not wanted.
+    """
+    if shape := known_shape(settings):
+        return shape
     folder = hub.local_folder(settings.model)
     if folder is None and download:
         folder = hub.fetch_description(settings.model)
-    with suppress(Unestimated):
-        return None if folder is None else describe(read_config(folder))
-    return None
+    stated = read_config(folder) if folder else {}
+    return describe(stated) if str(stated.get("model_type")) in FAMILIES else None
+
+
+def known_shape(settings: ModelSettings) -> ModelShape | None:
+    """Of the first-run model or a built-in shape, which need no files."""
+    config = FIRST_RUN_CONFIG if settings.model == FIRST_RUN_MODEL else built_in_config(settings)
+    return describe(config) if config else None
 
 
 def built_in_config(settings: ModelSettings) -> dict[str, Any] | None:

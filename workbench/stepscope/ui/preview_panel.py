@@ -16,6 +16,7 @@ from stepscope.analysis.preview_text import (
     too_long_line,
 )
 from stepscope.config import RunConfig
+from stepscope.models.verdict import judge
 from stepscope.setting_groups import TORCHRUN
 from stepscope.store import open_store
 from stepscope.ui.chart import chart
@@ -38,13 +39,16 @@ ABOUT_AMOUNTS = {
 
 def predict(config: RunConfig) -> Preview:
     """For the device that the run would get. Until its worker reports, memory is not judged."""
+    with st.spinner("Checking the model"):
+        verdict = judge(config)
+    asked = repr(config), repr(verdict)  # the model's files may change under the same settings
     worker = _likely_worker(config)
     if worker is None:
-        return _preview(repr(config), config.device.startswith("cuda"), None, None, config, None)
+        return _preview(asked, config.device.startswith("cuda"), None, None, config, None)
     on_gpu, cards = worker.device != "cpu" and worker.gpus > 0, None
     if worker.device in (names := gpu_names(worker.gpus)):
         cards = len(names) - (names.index(config.device) if config.device in names else 0)
-    return _preview(repr(config), on_gpu, cards, worker.device, config, worker.memory_free_bytes)
+    return _preview(asked, on_gpu, cards, worker.device, config, worker.memory_free_bytes)
 
 
 def _likely_worker(config: RunConfig) -> WorkerInfo | None:
@@ -57,7 +61,7 @@ def _likely_worker(config: RunConfig) -> WorkerInfo | None:
 
 @st.cache_resource(ttl=FRESH_FOR_S, max_entries=8, show_spinner="Reading the workload")
 def _preview(
-    settings: str,
+    asked: tuple[str, str],
     on_gpu: bool,
     cards: int | None,
     worker: str | None,
@@ -72,10 +76,11 @@ def show_fit(preview: Preview) -> None:
     if fit is None:
         st.caption(NO_PREDICTION)
         return
-    with st.container(horizontal=True, gap="medium"):
-        for name, amount in amounts(fit).items():
-            st.metric(name, amount, help=ABOUT_AMOUNTS[name.partition(",")[0]], width="content")
-    st.caption(literal(cache_line(fit)))
+    if sizes := amounts(fit):
+        with st.container(horizontal=True, gap="medium"):
+            for name, amount in sizes.items():
+                st.metric(name, amount, help=ABOUT_AMOUNTS[name], width="content")
+        st.caption(literal(cache_line(fit)))
     if fit.problem:
         show_error(fit.problem)
     elif fit.free_bytes is not None:

@@ -1,15 +1,16 @@
-"""Whether a run would fit, and on how many cards, from the model's config alone."""
+"""Whether a run would fit, and on how many cards, without loading the model."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.architecture import ModelShape
 from stepscope.models.combinations import refuse_missing_cards, splits, why_unsplittable
 from stepscope.models.share import Share
+from stepscope.models.verdict import Backend, Verdict
 from stepscope.setting_groups import TORCHRUN, DType
 from stepscope.sizing import CachePlan, RequestSize, default_dtype, plan_cache
 from stepscope.workloads.fitting import fits
@@ -45,26 +46,27 @@ class SmallestSplit:
 
 @dataclass(frozen=True)
 class Prediction:
-    """Bytes are sums over the ranks, but for those of a Split."""
+    """Bytes are sums over the ranks, but for those of a Split. What is not known is None."""
 
-    dtype: DType
-    weight_bytes: int
-    weights_estimated: bool
-    kv_bytes_per_token: int
-    free_bytes: int | None
-    """On the device, before the weights are loaded; None if unknown."""
-    leaves_out_drafter: bool
-    image_tokens: int
-    """In each prompt; an estimate."""
-    split: Split
-    smallest_splits: list[SmallestSplit]
-    """For a run that is sharded, or that does not fit."""
-    plan: CachePlan | None
-    """None if the model and its cache do not fit."""
-    too_long: int
-    """Requests that will be rejected or, with `clip`, shortened."""
+    backend: Backend | None
+    """None for a model that a run would refuse."""
     problem: str | None
     """Why nothing would run, and the remedy."""
+    dtype: DType
+    free_bytes: int | None
+    """On the device, before the weights are loaded."""
+    weight_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
+    leaves_out_drafter: bool = False
+    image_tokens: int | None = None
+    """In each prompt; an estimate."""
+    split: Split | None = None
+    smallest_splits: list[SmallestSplit] = field(default_factory=list)
+    """For a run that is sharded, or that does not fit."""
+    plan: CachePlan | None = None
+    """None if the model and its cache do not fit."""
+    too_long: int = 0
+    """Requests that will be rejected or, with `clip`, shortened."""
 
     @property
     def fits(self) -> bool:
@@ -81,13 +83,15 @@ class Prediction:
 
 def predict_fit(
     config: RunConfig,
-    shape: ModelShape,
+    verdict: Verdict,
     workload: Workload,
     free_bytes: int | None,
     on_gpu: bool,
     cards: int | None,
 ) -> Prediction:
     dtype, share = config.dtype or default_dtype(on_gpu), Share.of(config)
+    if (shape := verdict.shape) is None:
+        return Prediction(None, verdict.problem, dtype, free_bytes)
     sharing = 1 if on_gpu or config.device == TORCHRUN else share.ranks
     rank_bytes = UNBOUNDED if free_bytes is None else free_bytes // sharing
     plan, too_long = None, 0
@@ -102,9 +106,10 @@ def predict_fit(
     advised = share.ranks > 1 or not (plan or why_unsplittable(shape))
     shares = [replace(share, rank=rank) for rank in range(share.ranks)]
     return Prediction(
+        backend=verdict.backend,
+        problem=verdict.problem or problem,
         dtype=dtype,
         weight_bytes=sum(shape.weight_bytes(dtype, each) for each in shares),
-        weights_estimated=shape.borrowed_parameters > 0,
         kv_bytes_per_token=shape.kv_bytes_per_token(dtype),
         free_bytes=free_bytes,
         leaves_out_drafter=bool(config.speculate),
@@ -113,7 +118,6 @@ def predict_fit(
         smallest_splits=_smallest(config, shape, workload.sizes, card_sizes) if advised else [],
         plan=plan,
         too_long=too_long,
-        problem=problem,
     )
 
 

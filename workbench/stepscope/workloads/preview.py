@@ -1,13 +1,14 @@
 """What a run would ask for and whether it would fit, worked out without torch or the weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stepscope.config import RunConfig
 from stepscope.models import hub
 from stepscope.models.combinations import refuse_combinations
-from stepscope.models.shape import built_in_config, find_shape
+from stepscope.models.shape import built_in_config
+from stepscope.models.verdict import judge
 from stepscope.request import RequestSpec
 from stepscope.workloads.counting import BYTES_PER_TOKEN, EstimatingTokenizer, folder_tokenizer
 from stepscope.workloads.encoding import Tokenizer
@@ -48,7 +49,7 @@ class Preview:
     clip: bool
     notes: list[str]
     fit: Prediction | None
-    """None if the model's config has not been downloaded, or says too little."""
+    """None if the model's config has not been downloaded."""
 
     @property
     def requests(self) -> int:
@@ -65,18 +66,25 @@ def preview(
     """`free_bytes` is what the device has before the weights are loaded; None assumes enough.
     `cards` is how many like it a sharded run could have.
 
-    Faulty input raises an InputError. A run that would not fit is told of in `fit`.
+    Faulty input raises an InputError. A model that would be refused, or a run that would not
+    fit, is told of in `fit`.
     """
     source = load_source(config)
-    if shape := find_shape(config, download):
+    verdict = judge(config, download)
+    if shape := verdict.shape if verdict else None:
         refuse_combinations(config, shape)
     characters = sum(len(text) for entry in source.entries for text in _texts(entry.spec))
     # A vision model's template reads lists of parts, and would drop the plain text given here.
     sees_images = shape is not None and shape.sees_images
-    tokenizer = EstimatingTokenizer() if sees_images else _tokenizer(config, characters)
+    # A run tells of a refused model first, whatever becomes of its tokenizer.
+    estimated = sees_images or (verdict and verdict.problem)
+    tokenizer = EstimatingTokenizer() if estimated else _tokenizer(config, characters)
     vocab_size = shape.vocab_size if shape else UNBOUNDED
     workload = Workload(config, source, tokenizer, vocab_size, _eyes(config, source, sees_images))
     exact = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or config.image)
+    fit = predict_fit(config, verdict, workload, free_bytes, on_gpu, cards) if verdict else None
+    if fit and fit.backend and (problem := _draft_problem(config, download)):
+        fit = replace(fit, problem=problem)
     return Preview(
         layout=source.layout,
         prompt_tokens=[size.prompt_tokens for size in workload.sizes],
@@ -86,8 +94,15 @@ def preview(
         exact=exact,
         clip=config.clip,
         notes=list(_notes(config, source, exact)),
-        fit=predict_fit(config, shape, workload, free_bytes, on_gpu, cards) if shape else None,
+        fit=fit,
     )
+
+
+def _draft_problem(config: RunConfig, download: bool) -> str | None:
+    if config.speculate != "draft":
+        return None
+    verdict = judge(config.changed(model=config.draft_model), download)
+    return verdict.problem if verdict else None
 
 
 def _texts(spec: RequestSpec) -> Iterator[str]:

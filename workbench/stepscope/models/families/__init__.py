@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stepscope.models.architecture import ModelShape
-from stepscope.models.families import bamba, experts, llama, mamba, other, recurrent_gemma, vision
+from stepscope.models.families import bamba, experts, llama, mamba, recurrent_gemma, vision
 from stepscope.models.families.stated import Stated
 
 FAMILIES: dict[str, Callable[[Stated], ModelShape]] = {
@@ -20,6 +20,6 @@ FAMILIES: dict[str, Callable[[Stated], ModelShape]] = {
 
 
 def describe(config: Mapping[str, Any]) -> ModelShape:
-    """`config` is a config.json as written, or as transformers completes it."""
+    """`config` is a native family's config.json, as written or as transformers completes it."""
     stated = Stated(config)
-    return FAMILIES.get(stated.family, other.describe)(stated)
+    return FAMILIES[stated.family](stated)

@@ -33,12 +33,10 @@ def describe(config: Stated) -> ModelShape:
     layers = tower.size("num_hidden_layers", tower.get("depth", 24))
     # Qwen's tower merges several patches into a token; LLaVA's keeps every layer's output.
     rows_held = 12 * tower.size("spatial_merge_size", 2) ** 2 if is_qwen else 12 + layers
-    projector = shape.hidden_size * (width + shape.hidden_size)
     return replace(
         shape,
         family=config.family,
         tied_embeddings=shape.tied_embeddings or config.flag("tie_word_embeddings"),
         sees_images=True,
         tower_activations=rows_held * width,
-        borrowed_parameters=12 * layers * width**2 + projector,
     )
