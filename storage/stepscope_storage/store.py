@@ -83,7 +83,7 @@ class Store:
     def run(self, run_id: str) -> RunInfo:
         unrecorded = self.fail_orphans()
         with self.catalog.read() as connection:
-            if connection.scalar(select(trainings.c.id).where(trainings.c.id == run_id)):
+            if _is_training(connection, run_id):
                 raise StoreError(f"{run_id} is a training, not a run. See the Medusa page.")
             return unrecorded.get(run_id) or _fetch(connection, run_id)
 
@@ -240,11 +240,11 @@ class Store:
             raise StoreError(f"Cannot delete {error.filename}: {error.strerror}.") from error
 
     def _never_had_file(self, run_id: str) -> bool:
-        """A run's file is made before anything is noted of its environment."""
+        """A run's file is made before anything is noted of its environment. A training has none."""
         query = select(runs.c.setup, runs.c.environment).where(runs.c.id == run_id)
         with self.catalog.read() as connection:
             noted = connection.execute(query).first()
-        return noted is not None and not any(noted)
+            return noted is not None and (not any(noted) or _is_training(connection, run_id))
 
     def _left_by(self, owner: str, reason: str) -> list[tuple[RunInfo, Status, str | None]]:
         """A dead owner's runs, and how they end. One that the user had cancelled is no failure."""
@@ -291,6 +291,10 @@ def _delete_rows(
     has_runs = exists().where(runs.c.experiment_id == experiments.c.id)
     emptied = delete(experiments).where(experiments.c.id.in_({experiment_id, *touched}), ~has_runs)
     return list(map(Experiment._make, connection.execute(emptied.returning(experiments))))
+
+
+def _is_training(connection: Connection, job_id: str) -> bool:
+    return bool(connection.scalar(select(trainings.c.id).where(trainings.c.id == job_id)))
 
 
 def _fetch(connection: Connection, run_id: str) -> RunInfo:
