@@ -128,3 +128,26 @@ def test_a_process_without_torch_asks_another_once_for_the_same_files(tmp_path, 
         patch.setattr(subprocess, "check_output", ask)
         assert "stopped early" in predicted(tmp_path).problem
     assert predicted(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("draft", "reason"),
+    [({"family": "mamba"}, "recurrent"), ({"vocab_size": 300, "tokenizer": False}, "vocab_size")],
+)
+def test_a_draft_model_that_a_run_refuses_does_not_fit(tiny_model, tmp_path, draft, reason):
+    settings = {"speculate": "draft", "draft_model": save_tiny_model(tmp_path, **draft)}
+    with pytest.raises(InputError, match=reason) as refusal:
+        run_engine(tiny_model, **ASKED, **settings)
+    assert predicted(tiny_model, **settings).problem == str(refusal.value)
+    assert predicted(tiny_model, speculate="draft", draft_model=tiny_model).fits
+
+
+def test_settings_that_a_run_refuses_do_not_fit(tiny_model):
+    assert not predicted(tiny_model, attention="triton").fits
+    with pytest.raises(InputError, match="no text can match stop"):
+        predicted("attention-mini", random_weights=True, stop="END")
+
+
+def test_a_prompt_that_was_counted_in_part_is_not_called_exact(tiny_model):
+    seen = preview(RunConfig(model=tiny_model, prompts="word " * 100_000), 2**50, False)
+    assert not (seen.exact or seen.fit.fits) and "counted only in part" in seen.notes[-1]

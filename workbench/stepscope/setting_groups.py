@@ -88,7 +88,9 @@ class ModelSettings(Settings):
         "auto", description="auto, cpu, cuda, cuda:N, or torchrun for a worker on several machines."
     )
     dtype: DType | None = Field(
-        None, description="Number format (default: float32 on a CPU, bfloat16 on a GPU)."
+        None,
+        description="Number format (default: float32 on a CPU, bfloat16 on a GPU, float16 "
+        "on one before Ampere).",
     )
 
 

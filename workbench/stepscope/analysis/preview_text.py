@@ -41,7 +41,7 @@ def _cache_sentences(fit: Prediction) -> Iterator[str]:
     if plan and plan.blocks:
         yield f"The cache holds {format_count(plan.capacity_tokens, 'token')}."
     if fit.kv_bytes_per_token:
-        yield f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {fit.dtype}."
+        yield f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {_width(fit.dtype)}."
     else:
         yield "This model has no attention, so no KV cache."
     if plan and plan.state_bytes:
@@ -61,7 +61,7 @@ def _cache_sentences(fit: Prediction) -> Iterator[str]:
 
 
 def smallest_splits_title(fit: Prediction) -> str:
-    return f"The smallest split that fits, in {fit.smallest_splits[0].dtype}:"
+    return f"The smallest split that fits, in {_width(fit.smallest_splits[0].dtype)}:"
 
 
 def smallest_split_line(smallest: SmallestSplit) -> str:
@@ -89,3 +89,8 @@ def too_long_line(preview: Preview) -> str | None:
     if preview.clip:
         return f"{which} will be clipped, because {fit.plan.limit}."
     return f"{which} will be rejected, because {fit.plan.limit}. Turn on clip to shorten them."
+
+
+def _width(dtype: str) -> str:
+    """Which 16-bit type a GPU takes by default, only its worker knows. The bytes are the same."""
+    return dtype if dtype == "float32" else "16 bits"

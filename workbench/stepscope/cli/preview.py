@@ -17,7 +17,7 @@ from stepscope.analysis.preview_text import (
 )
 from stepscope.analysis.units import MISSING, format_bytes, format_number
 from stepscope.cli.flags import config_from
-from stepscope.cli.output import DONE, one_line, print_json, print_table, printable
+from stepscope.cli.output import DONE, complain, one_line, print_json, print_table, printable
 from stepscope.config import RunConfig
 from stepscope.setting_groups import TORCHRUN
 from stepscope.workloads.prediction import Prediction
@@ -42,9 +42,13 @@ def _own_device(config: RunConfig, download: bool) -> Preview:
     # Only torch knows the devices. It is slow to load, and --help does without it.
     import torch
 
-    from stepscope.engine.devices import full_device_name, open_device
+    from stepscope.engine.devices import open_device
+    from stepscope.engine.gpus import choose_device
 
-    device = open_device(full_device_name(config.device))
+    name, fallback = choose_device(config.device)
+    if fallback:
+        complain(fallback)
+    device = open_device(name)
     free_bytes, gpus = device.memory()[1], None
     if device.is_gpu:
         config = config.changed(dtype=config.dtype or device.default_dtype)

@@ -12,33 +12,11 @@ from stepscope.engine.plan import Plan
 from stepscope.engine.sequence import Sequence
 from stepscope.engine.state import NO_TOKEN, DeviceState
 from stepscope.engine.tree import Tree
-from stepscope.errors import InputError
-from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.decoder import Decoder
 from stepscope.models.hub import Progress
 from stepscope.sizing import CachePlan
 
 DEFAULT_DRAFT_TOKENS = 4
-
-
-def check_draft_model(draft: Checkpoint, target: Checkpoint) -> None:
-    """Token ids must mean the same to both. A series may pad its tables to different sizes."""
-    if draft.shape.states:
-        raise InputError(
-            f"The draft model {draft.model} keeps a recurrent state, from which a rejected draft "
-            "cannot be taken back. Use a model with attention alone."
-        )
-    sizes = draft.shape.vocab_size, target.shape.vocab_size
-    if draft.tokenizer and target.tokenizer:
-        own, other = draft.tokenizer.backend_tokenizer, target.tokenizer.backend_tokenizer
-        fits, cause = own.get_vocab() == other.get_vocab(), "its vocabulary is another"
-    else:
-        fits, cause = sizes[0] == sizes[1], f"its vocab_size is {sizes[0]:,}, not {sizes[1]:,}"
-    if not fits:
-        raise InputError(
-            f"The draft model {draft.model} does not fit {target.model}: {cause}. "
-            "Use a smaller model with the same tokenizer."
-        )
 
 
 class ModelDrafter(Drafter):

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from math import gcd
+from typing import NamedTuple
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.architecture import ModelShape
 from stepscope.models.parts import ExpertsPart, MlpPart
 from stepscope.models.share import Share
+from stepscope.models.tokenizer import ModelTokenizer
 from stepscope.setting_groups import MOST_RANKS
 
 
@@ -29,6 +31,32 @@ def refuse_combinations(config: RunConfig, shape: ModelShape) -> None:
         if whole % (size := getattr(config, name)):
             sizes = ", ".join(map(str, _divisors(whole)))
             raise InputError(f"{name} {size} does not divide {counted}. Sizes that work: {sizes}.")
+
+
+class Described(NamedTuple):
+    model: str
+    shape: ModelShape
+    tokenizer: ModelTokenizer | None
+
+
+def refuse_draft_model(draft: Described, target: Described) -> None:
+    """Token ids must mean the same to both. A series may pad its tables to different sizes."""
+    if draft.shape.states:
+        raise InputError(
+            f"The draft model {draft.model} keeps a recurrent state, from which a rejected draft "
+            "cannot be taken back. Use a model with attention alone."
+        )
+    sizes = draft.shape.vocab_size, target.shape.vocab_size
+    if draft.tokenizer and target.tokenizer:
+        own, other = draft.tokenizer.backend_tokenizer, target.tokenizer.backend_tokenizer
+        fits, cause = own.get_vocab() == other.get_vocab(), "its vocabulary is another"
+    else:
+        fits, cause = sizes[0] == sizes[1], f"its vocab_size is {sizes[0]:,}, not {sizes[1]:,}"
+    if not fits:
+        raise InputError(
+            f"The draft model {draft.model} does not fit {target.model}: {cause}. "
+            "Use a smaller model with the same tokenizer."
+        )
 
 
 def refuse_missing_cards(ranks: int, cards: int) -> None:

@@ -27,7 +27,7 @@ RESTATED = {
     "mamba2": {"rms_norm", "fused_add_norm", "norm_before_gate", "time_step_scale"},
     "bamba": {"attn_rotary_emb"},
     "recurrent_gemma": {"embeddings_scale_by_sqrt_dim"},
-    "qwen3_moe": {"num_experts", "num_local_experts", "max_window_layers"},
+    "qwen3_moe": {"num_experts", "num_local_experts", "max_window_layers", "use_qk_norm"},
 }
 # ModelOpt, AutoGPTQ and AutoAWQ may say so in a file of their own, and not in config.json.
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")

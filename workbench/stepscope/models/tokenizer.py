@@ -19,6 +19,8 @@ _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class ModelTokenizer:
+    makes_text = True
+
     def __init__(self, folder: Path, definition: str | None = None) -> None:
         """`definition` stands in for the tokenizer.json of a folder that has an older format."""
         try:

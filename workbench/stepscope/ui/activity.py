@@ -21,6 +21,9 @@ def show_devices() -> None:
     if not workers:
         st.caption("The worker is starting. A run can be queued already.")
     for worker in workers:
+        if not worker.memory_total_bytes:  # a GPU that torch cannot use, and why
+            st.warning(literal(worker.description), icon=":material/warning:")
+            continue
         busy = any(worker.device in devices_of(run) for run in running)
         state = ":blue-badge[Busy]" if busy else ":green-badge[Idle]"
         st.markdown(f"{state} **{worker.device}** · {literal(worker.description)}")

@@ -3,7 +3,7 @@
 from functools import partial
 
 from stepscope.config import RunConfig
-from stepscope.drafters.draft_model import ModelDrafter, check_draft_model
+from stepscope.drafters.draft_model import ModelDrafter
 from stepscope.drafters.lookahead import LookaheadDrafter
 from stepscope.drafters.medusa.loading import open_medusa
 from stepscope.drafters.ngram import NgramDrafter
@@ -11,6 +11,7 @@ from stepscope.engine.devices import Device
 from stepscope.engine.drafter import Drafter
 from stepscope.engine.path import ExecutionPath
 from stepscope.models.checkpoint import Checkpoint
+from stepscope.models.combinations import Described, refuse_draft_model
 from stepscope.request import Lookahead
 from stepscope.setting_groups import ShardingSettings
 from stepscope.worker.loaded_model import LoadedModel, Report
@@ -38,6 +39,7 @@ def open_drafter(
             return open_medusa(config, target, device, partial(report, "Downloading the heads"))
         case "draft":
             draft = LoadedModel(config.changed(model=config.draft_model, **ONE_RANK), device)
-            check_draft_model(draft.checkpoint, target)
+            both = (draft.checkpoint, target)
+            refuse_draft_model(*(Described(c.model, c.shape, c.tokenizer) for c in both))
             return ModelDrafter(config, draft.load(report), device, path)
     return None

@@ -47,7 +47,7 @@ def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Workload:
     for omission in source.omissions():
         logging.getLogger(__name__).warning("%s: %s", source.name, omission)
     original = original_of(config)
-    workload = Workload(
+    return Workload(
         config,
         source,
         tokenizer or stand_in_tokenizer(config),
@@ -56,9 +56,6 @@ def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Workload:
         shape.max_positions,
         original.prompts(config, tokenizer.digest) if original and tokenizer else None,
     )
-    if not checkpoint.tokenizer and any(workload.values_of("stop")):
-        raise InputError(f"{config.model} has no tokenizer, so no text can match stop. Drop it.")
-    return workload
 
 
 class Executor:

@@ -16,6 +16,8 @@ TEMPLATE_TOKENS_PER_MESSAGE = 8
 class EstimatingTokenizer(ByteTokenizer):
     """Gives as many ids as a text of that size tends to have. The ids mean nothing."""
 
+    makes_text = True  # as the one that it stands for may
+
     def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
         return bytes(-(-len(text.encode()) // BYTES_PER_TOKEN))
 

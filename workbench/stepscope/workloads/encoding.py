@@ -23,6 +23,8 @@ ENDING_CHARACTERS = 1024  # for what a template writes after the last message
 class Tokenizer(Protocol):
     """A model's own, or a stand-in."""
 
+    makes_text: bool
+
     @property
     def chat_template(self) -> str | None: ...
 
@@ -37,6 +39,7 @@ class Tokenizer(Protocol):
 class ByteTokenizer:
     """For weights without a tokenizer: the ids are the text's UTF-8 bytes."""
 
+    makes_text = False
     chat_template = "a message a line"
     bos_token_id = None
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stepscope.config import RunConfig
+from stepscope.errors import InputError
 from stepscope.models import hub
-from stepscope.models.combinations import refuse_combinations
+from stepscope.models.combinations import Described, refuse_combinations, refuse_draft_model
 from stepscope.models.shape import built_in_config
+from stepscope.models.tokenizer import ModelTokenizer
 from stepscope.models.verdict import judge
 from stepscope.request import RequestSpec
 from stepscope.workloads.counting import BYTES_PER_TOKEN, EstimatingTokenizer, folder_tokenizer
@@ -79,11 +81,14 @@ def preview(
     # A run tells of a refused model first, whatever becomes of its tokenizer.
     estimated = sees_images or (verdict and verdict.problem)
     tokenizer = EstimatingTokenizer() if estimated else _tokenizer(config, characters)
-    vocab_size = shape.vocab_size if shape else UNBOUNDED
-    workload = Workload(config, source, tokenizer, vocab_size, _eyes(config, source, sees_images))
-    exact = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or config.image)
+    vocab_size, positions = (shape.vocab_size, shape.max_positions) if shape else [UNBOUNDED] * 2
+    eyes = _eyes(config, source, sees_images)
+    workload = Workload(config, source, tokenizer, vocab_size, eyes, positions)
+    counted = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or config.image)
+    abridged = sum(turn.prompt.abridged for turn in workload.turns)
     fit = predict_fit(config, verdict, workload, free_bytes, on_gpu, cards) if verdict else None
-    if fit and fit.backend and (problem := _draft_problem(config, download)):
+    may_be_gpu = on_gpu or free_bytes is None
+    if fit and fit.backend and (problem := _settings_problem(config, may_be_gpu, download)):
         fit = replace(fit, problem=problem)
     return Preview(
         layout=source.layout,
@@ -91,18 +96,34 @@ def preview(
         output_tokens=[wanted_output(size) for size in workload.sizes],
         duration_s=max(workload.times.values()),
         first=[_glimpse(workload, index) for index in range(len(workload.sizes))[:FIRST_REQUESTS]],
-        exact=exact,
+        exact=counted and not abridged,
         clip=config.clip,
-        notes=list(_notes(config, source, exact)),
+        notes=list(_notes(config, source, counted, abridged)),
         fit=fit,
     )
 
 
-def _draft_problem(config: RunConfig, download: bool) -> str | None:
+def _settings_problem(config: RunConfig, on_gpu: bool, download: bool) -> str | None:
+    """What a run of a sound model would still be refused for."""
+    if config.attention == "triton" and not on_gpu:
+        return "Triton attention needs an NVIDIA GPU. Set attention to auto."
     if config.speculate != "draft":
         return None
-    verdict = judge(config.changed(model=config.draft_model), download)
-    return verdict.problem if verdict else None
+    described = []
+    for settings in (config.changed(model=config.draft_model), config):
+        verdict = judge(settings, download)
+        if verdict is None or verdict.shape is None or verdict.problem:
+            return verdict.problem if verdict else None
+        tokenizer = _tokenizer(settings, characters=1)
+        if isinstance(tokenizer, EstimatingTokenizer):
+            return None  # the vocabulary is not here to compare
+        own = tokenizer if isinstance(tokenizer, ModelTokenizer) else None
+        described.append(Described(settings.model, verdict.shape, own))
+    try:
+        refuse_draft_model(*described)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _texts(spec: RequestSpec) -> Iterator[str]:
@@ -138,7 +159,7 @@ def _glimpse(workload: Workload, index: int) -> Glimpse:
     )
 
 
-def _notes(config: RunConfig, source: Source, exact: bool) -> Iterator[str]:
+def _notes(config: RunConfig, source: Source, counted: bool, abridged: int) -> Iterator[str]:
     specs = [entry.spec for entry in source.entries]
     yield from source.omissions()
     if longer := sum(len(spec.later_turns) >= config.turns for spec in specs):
@@ -151,5 +172,7 @@ def _notes(config: RunConfig, source: Source, exact: bool) -> Iterator[str]:
         yield "The trace records shared prefixes. Turn on prefix_cache to reuse them."
     if config.rate and any(entry.arrival_s for entry in source.entries):
         yield "rate replaces the workload's own arrival times."
-    if not exact:
+    if abridged:
+        yield f"{abridged:,} of the prompts are far too long, and were counted only in part."
+    if not counted:
         yield f"Token counts are estimated, at {BYTES_PER_TOKEN} bytes of text to a token."

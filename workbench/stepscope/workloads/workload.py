@@ -70,6 +70,10 @@ class Workload:
             self.times[len(self.turns)] = time
             with faults_at(source.name, entry.place):
                 self._add_conversation(entry.spec)
+        if not (tokenizer and tokenizer.makes_text) and any(self.values_of("stop")):
+            raise InputError(
+                f"{config.model} has no tokenizer, so no text can match stop. Drop it."
+            )
 
     def arrivals(self, plan: CachePlan) -> Arrivals:
         # All at once and in input order, so that the tokens depend on neither plan nor timing.
