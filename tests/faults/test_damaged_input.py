@@ -233,7 +233,10 @@ def test_a_saved_run_with_a_spoiled_value(other, tmp_path, data):
 
 
 def _first_cells(connection):
+    names = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
     for name, table in schema.run_file.tables.items():
+        if name not in names:  # the file is of an earlier format
+            continue
         row = connection.execute(f"SELECT * FROM {name}").fetchone() or ()
         cells = zip([name] * len(row), table.columns.keys(), row, strict=False)
         yield from list(cells)[:6] if name == "rollups" else cells

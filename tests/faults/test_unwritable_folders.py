@@ -84,6 +84,7 @@ def test_reading_needs_no_writing(fault, stepscope_home, tmp_path, monkeypatch):
         for words in (("label", new, "--name", "x"), ("open", tmp_path / f"save-{new}")):
             status, _, errors = there(command, *words)
             assert (status, errors.count("\n")) == (2, 1)
+        assert there(command, "delete", new, "--yes")[0] == (0 if fault == "full" else 2)
 
     monkeypatch.setenv("STEPSCOPE_HOME", str(tmp_path / "elsewhere"))
     assert command("open", *tmp_path.glob("save-*"))[0] == 0
