@@ -27,7 +27,7 @@ from stepscope_storage.privacy import (
 )
 from stepscope_storage.queue import INSERTION_ORDER, Queue
 from stepscope_storage.reader import RunReader
-from stepscope_storage.recorder import Recorder
+from stepscope_storage.recorder import FLUSH_INTERVAL_S, Recorder
 from stepscope_storage.records import Deleted, Experiment, RunInfo, Status
 from stepscope_storage.registers import Experiments, Workers, find_experiment
 from stepscope_storage.schema import experiments, runs, trainings
@@ -36,7 +36,10 @@ from stepscope_storage.trainings import Trainings
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
 OnDelete = Callable[["Store", Sequence[Deleted]], None]
-DIED = "The process that carried this run died: it was killed, or it crashed. Run it again."
+DIED = (
+    "The process that carried this run died: it was killed, or it crashed. The record may lack "
+    f"about its last {FLUSH_INTERVAL_S} s, with requests that were answered then. Run it again."
+)
 # Held while a run lasts, so that its end can be recorded even if the disk fills up meanwhile.
 # Twice what a write-ahead log usually grows to, since that is copied into the run's file first.
 SPARE_BYTES = 8 * 2**20

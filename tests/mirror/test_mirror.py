@@ -9,6 +9,7 @@ import pytest
 
 import stepscope
 from stepscope.analysis.tables import export_table
+from stepscope.cli import main
 from stepscope.mirror import launch
 from stepscope.store import open_store
 from waiting import PATIENCE_S
@@ -106,3 +107,10 @@ def test_a_mirror_that_hangs_or_cannot_start_fails_no_run(tiny_model, monkeypatc
     report = generate(tiny_model, wandb_project="tests")
     assert report.status == "finished"
     assert reason in report.notes
+
+
+def test_a_varied_prompt_does_not_leave_in_a_run_s_name(tiny_model, stepscope_home):
+    flags = ["--model", str(tiny_model), "--max-tokens=1", "--repeats=1", "--no-warmup"]
+    assert main(["sweep", *flags, "--vary", "prompts=a private prompt", "--wandb-project=t"]) == 0
+    (log,) = stepscope_home.glob("wandb/offline-run-*/*.wandb")
+    assert b"a private prompt" not in log.read_bytes()

@@ -202,6 +202,16 @@ def test_a_killed_server_takes_its_api_along_and_has_nothing_to_replay(tiny_mode
     assert status == 2 and "nothing to replay" in errors
 
 
+def test_a_killed_server_s_record_has_all_but_its_last_moment_and_says_so(tiny_model, tmp_path):
+    with api_server(tmp_path, tiny_model) as api:
+        earlier = [api.recorded_end(api.complete(max_tokens=2)) for _ in range(3)]
+        api.complete(max_tokens=2)
+        api.process.kill()
+        eventually(lambda: api.run.status == "failed")
+    assert list(api.reader.request_ends().values())[:3] == earlier
+    assert "may lack about its last 0.1 s" in api.run.error
+
+
 def test_only_serve_can_start_a_served_run(tiny_model):
     assert command("run", "--served")[0] == 2
     assert command("serve", "--private", "--stop", SECRET)[0] == 2

@@ -59,6 +59,9 @@ def _connect(config: RunConfig, home: Path) -> Any:
         raise InputError("Its client is missing: pip install 'stepscope[wandb]'.")
     import wandb
 
+    # An experiment names its runs by what it varies.
+    if any(f"{setting}=" in (config.name or "") for setting in _PRIVATE):
+        config = config.changed(name=None)
     entity, _, project = (config.wandb_project or "").rpartition("/")
     return wandb.init(
         entity=entity or None,

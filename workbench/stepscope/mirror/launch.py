@@ -36,7 +36,7 @@ def mirrored(store: Store, run: RunInfo) -> Iterator[None]:
     }
     with ExitStack() as stack:
         try:
-            output = stack.enter_context(TemporaryFile("w+", errors="replace"))
+            output = stack.enter_context(TemporaryFile("w+", encoding="utf-8", errors="replace"))
             follower = subprocess.Popen(
                 [*_FOLLOWER, run.id],
                 env=environment,

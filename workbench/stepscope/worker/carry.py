@@ -49,10 +49,9 @@ def carry_out(
     with mirrored(store, run):
         try:
             with _job(store, run, make_job) as job, job.watched(on_stuck), _interrupt_cancels(job):
-                model = restore_start(executor, config_of(run), job)
                 config, logits = executor.resolve(config_of(run)), {}
                 store.queue.resolve(run.id, stored_config(config), worker_name(config))
-                config = config.changed(model=model)
+                config = restore_start(executor, config, job)
                 if isinstance(job, TrainingJob):
                     train(executor, config, job)
                 else:

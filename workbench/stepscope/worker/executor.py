@@ -106,7 +106,7 @@ class Executor:
         With `keep_logits`, the result holds each prefill-only request's logits.
         """
         config, why_cpu = self._on_own_device(config)
-        why_cpu, self._why_cpu = why_cpu or self._why_cpu, None
+        why_cpu = why_cpu or self._why_cpu
         remedy = "Lower kv_tokens, step_tokens or max_batch"
         remedy += ", scale the images down" if config.image else ""
         with suppress(CancelledEarly), advising_on_memory(config.device, remedy):

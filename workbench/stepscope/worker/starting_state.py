@@ -14,22 +14,22 @@ from stepscope_storage.inputs import warm_prefixes
 from stepscope_storage.rows import RunSetup
 
 
-def restore_start(executor: Executor, config: RunConfig, job: Job) -> str:
-    """Returns the model to open, with its commit if the original recorded one."""
+def restore_start(executor: Executor, config: RunConfig, job: Job) -> RunConfig:
+    """Returns the settings to execute: with the model's commit, if the original recorded one."""
     original = original_of(config)
     if not (original and (setup := original.run.setup) and config.model == original.config.model):
-        return config.model
-    model = hub.pinned(config.model, setup.revision)
+        return config
+    pinned = config.changed(model=hub.pinned(config.model, setup.revision))
     if config.warm_prefix and original.config.warm_prefix:
         executor.drop_cached_blocks()
         if prefixes := warm_prefixes(original.reader, setup.block_size):
 
-            def read_demand(_: RunConfig, checkpoint: Checkpoint) -> Demand:
+            def read_demand(config: RunConfig, checkpoint: Checkpoint) -> Demand:
                 return read_workload(config, checkpoint).only_prefixes(prefixes)
 
-            plain = config.changed(model=model, speculate=None, profile=None)
+            plain = pinned.changed(speculate=None, profile=None)
             executor.execute(plain, _Preparation(job), read_demand=read_demand)
-    return model
+    return pinned
 
 
 class _Preparation:
