@@ -103,7 +103,7 @@ class RecordedJob(WatchedJob):
 
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
         self.begun = True
-        environment |= {"tokenizer": self._tokenizer.digest} if self._tokenizer else {}
+        environment |= {"tokenizer_digest": self._tokenizer.digest} if self._tokenizer else {}
         run = self._store.run(self._run_id)
         if original := run.config.get("repeat_of"):  # from here on its own record is enough
             environment |= {"repeat_of": original}

@@ -57,7 +57,7 @@ class Original:
 
     def prompts(self, repeat: RunConfig, tokenizer_digest: str) -> KnownPrompts:
         """Its prompts' tokens, if they suit the repeat. A template may write today's date."""
-        recorded = self.run.environment.get("tokenizer")
+        recorded = self.run.environment.get("tokenizer_digest")
         same = recorded == tokenizer_digest if recorded else repeat.model == self.config.model
         if not same or self.config.image or repeat.image:
             return {}
