@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV := .venv
+LOWEST := .venv-lowest
+CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 # One thread a process: the tests run side by side, and their tensors are tiny.
 PYTEST := OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest
 
-.PHONY: run test test-page test-rest lint style types test-install bench pins
+.PHONY: run test test-page test-rest lint style types test-install test-lowest bench pins
 
 run: $(VENV)/.run
 	$(BIN)/stepscope $(ARGS)
@@ -32,6 +34,12 @@ types: $(VENV)/.dev
 test-install: $(VENV)/.dev
 	$(BIN)/pytest --capture no tests/install/check_install.py
 
+# The tests in an environment of their own, with each dependency at its lower bound.
+test-lowest:
+	mkdir -p $(LOWEST)
+	sed -n -E 's/.*"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(LOWEST)/constraints.txt
+	$(MAKE) --keep-going test-rest test-page VENV=$(LOWEST) CONSTRAINTS=$(LOWEST)/constraints.txt
+
 bench: $(VENV)/.run
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
@@ -42,10 +50,10 @@ pins: $(VENV)/.dev
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable .
+$(VENV)/.run: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
+	$(BIN)/pip install --constraint $(CONSTRAINTS) --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
+	$(BIN)/pip install --constraint $(CONSTRAINTS) --editable '.[dev]'
 	touch $@ $(VENV)/.run
