@@ -101,6 +101,7 @@ def test_a_loaded_model_serves_its_commit_under_any_name_and_no_other(hub):
 def test_a_partial_copy_is_completed_and_never_used_as_it_is(hub, lost):
     (fetch() / lost).resolve().unlink()
     unplug(hub)
+    assert local_folder(MODEL) == (hub.snapshot() if lost == WEIGHTS else None)
     with pytest.raises(InputError, match="403"):
         fetch()
     hub.recover()

@@ -68,19 +68,19 @@ def pinned(model: str, commit: str | None) -> str:
 
 
 def local_folder(model: str) -> Path | None:
-    """The model's folder if it is on this machine, though its weights may not be."""
+    """The model's folder if its description is on this machine, though its weights may not be."""
     if is_folder(model):
         return Path(model)
     repo, revision = _split(model)
-    config = try_to_load_from_cache(repo, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    partial = _is_listed(repo, revision) and not _cached_snapshot(repo, revision, DESCRIPTION_FILES)
+    return None if partial else _config_folder(repo, revision)
 
 
 def fetch_description(model: str, progress: Progress = lambda _: None) -> Path:
     """The folder with the config and the tokenizer. A complete copy is used without asking."""
     if is_folder(model):
         return Path(model)
-    folder = local_folder(model)
+    folder = _config_folder(*_split(model))
     # Once the weights are here their commit stays, wherever its branch goes.
     commit = folder.name if folder and all(map(Path.exists, _weight_files(folder))) else None
     return download(model, DESCRIPTION_FILES, commit, progress)
@@ -154,6 +154,11 @@ def _split(model: str) -> tuple[str, str | None]:
             "a commit."
         )
     return repo, revision or None
+
+
+def _config_folder(repo: str, revision: str | None) -> Path | None:
+    config = try_to_load_from_cache(repo, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def _is_listed(repo: str, revision: str | None) -> bool:
