@@ -66,7 +66,7 @@ def help_text(capsys, *command):
 def test_every_setting_has_a_flag(capsys):
     text = help_text(capsys, "run")
     unflagged = [name for name in RunConfig.model_fields if flag(name) not in text]
-    assert unflagged == ["prompts", *ServingSettings.model_fields, "repeat_of"]
+    assert unflagged == ["prompts", *ServingSettings.model_fields, "repeat_of", "reread"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

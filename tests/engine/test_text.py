@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from scripted_model import ID, sentencepiece_like
-from stepscope.engine.text import TextStream
+from stepscope.engine.text import TextStream, decoding_context
 from stepscope.models.tokenizer import ModelTokenizer
 from tiny_models import byte_tokenizer
 
@@ -118,3 +118,9 @@ def test_prompt_and_answer_together_are_what_the_library_decodes(tokenizer):
 )
 def test_stop_strings_see_special_tokens_and_past_them(stop, expected):
     assert answer("▁rain", "▁falls <|turn|> guest ▁here", stop) == expected
+
+
+def test_a_long_run_of_invalid_bytes_in_the_prompt_is_passed_over():
+    tokenizer = ModelTokenizer(Path("no settings"), sentencepiece_like().to_str())
+    assert decoding_context(tokenizer, [ID["▁rain"], *[ID["<0xFF>"]] * 9999]) == [ID["▁rain"]]
+    assert answer("▁rain" + " <0xFF>" * 9999, "▁falls") == " falls"

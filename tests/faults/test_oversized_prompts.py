@@ -58,9 +58,11 @@ def test_a_server_neither_reads_nor_records_megabytes_that_it_rejects(tiny_model
             with pytest.raises(openai.BadRequestError, match=r"has over \d\d,\d+ tok") as refusal:
                 send(prompt)
             assert refusal.value.code == "context_length_exceeded"
+        with pytest.raises(openai.BadRequestError, match="has 90,001 tokens"):
+            api.complete("日" * 30_000)
         api.recorded_end(api.complete(max_tokens=2))
         ends = eventually(api.reader.request_ends)
-    assert [end.finish_reason for end in ends.values()][:3] == ["rejected"] * 3
+    assert [end.finish_reason for end in ends.values()][:4] == ["rejected"] * 4
     assert api.reader.requests()[0].prompt == text[:1000] + "…"
     assert api.store.run_path(api.run_id).stat().st_size < 200_000
     replay = Path(repeatable_config(api.store, api.run).workload).read_text()

@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from itertools import product
 
 import pytest
 
@@ -29,6 +30,7 @@ LINES = [
     {"prompt_length": 20, "output_length": 4, "arrival_s": 0.04},
     {"prompt_token_ids": [4, 5, 6], "prefill_only": True},
     {"prompt": "Too long. " * 20},
+    {"prompt_length": 1200, "output_length": 4},
 ]
 
 
@@ -93,16 +95,18 @@ def test_a_saved_run_repeats_elsewhere_with_its_file_gone(
     assert command("open", tmp_path / "saved")[0] == 0
     second = printed("again", first["id"])
     assert (work(second), second["config"]) == (work(first), first["config"])
-    assert arrivals(second) == expected == [0, 0.02, 0.04, 0.04, 0, 0]
+    assert arrivals(second) == expected == [0, 0.02, 0.04, 0.04, 0, 0, 0]
     assert second["environment"]["repeat_of"] == first["id"]
     open_store().delete(first["id"])
     assert work(printed("again", second["id"], "--cache", "static")) == work(first)
 
 
-@pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize(
-    "changes",
-    [{"max_tokens": 2}, {"max_length": 400}, {"system": "No"}, {"limit": 2}, {"turns": 1}],
+    ("changes", "released"),
+    [
+        *product([{"max_tokens": 2}, {"max_length": 400}, {"limit": 2}], [False, True]),
+        *product([{"max_tokens": 9}, {"system": "No"}, {"turns": 1}], [False]),
+    ],
     ids=str,
 )
 def test_a_change_acts_on_the_record_as_it_would_on_the_file(first, workload, changes, released):
@@ -127,11 +131,13 @@ def test_a_file_is_read_again_only_if_it_is_named_or_more_of_it_is_asked_for(tin
 
 
 def test_a_released_record_gives_way_to_the_file_for_what_it_never_held(tiny_model, workload):
-    run_id = printed("run", *flags(model=tiny_model, workload=workload, limit=2, rate=999))["id"]
+    run_id = printed(
+        "run", *flags(model=tiny_model, workload=workload, limit=2, rate=999, max_tokens=4)
+    )["id"]
     as_released(run_id)
     workload.unlink()
     assert len(printed("again", run_id, "--rate=500")["requests"]) == 2
-    for change in ("--turns=2", "--rate=default"):
+    for change in ("--turns=2", "--rate=default", "--raw", "--clip", "--max-tokens=5", "--limit=3"):
         status, _, errors = command("again", run_id, change)
         assert status == 2 and workload.name in errors
 
@@ -166,7 +172,10 @@ def dated_model(tiny_model, tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("clipping", [[], ["--clip", "--max-length=40"]])
+@pytest.mark.parametrize(
+    "clipping",
+    [[], ["--clip", "--max-length=40"], ["--clip", "--max-length=64", "--max-tokens=99"]],
+)
 def test_a_repeat_has_the_recorded_date_until_the_tokenizer_changes(dated_model, clipping):
     first = printed("run", "What day is it?", "--model", dated_model, "--max-tokens=2", *clipping)
     second = printed("again", first["id"])
@@ -229,3 +238,7 @@ def test_a_repeat_of_a_follow_up_finds_in_the_cache_what_the_follow_up_did(
         repeat = run(repeatable_config(store, store.run(original.id)).changed(profile=(0, 1)))
         assert prefill(repeat) == prefill(original)
         assert repeat.requests[0].token_ids == original.requests[0].token_ids
+    shorter = repeatable_config(store, store.run(original.id)).changed(
+        requests=(), prompts="Hi", max_length=len(opening.requests[0].prompt_token_ids) - 20
+    )
+    assert run(shorter).status == "finished"

@@ -97,13 +97,42 @@ def test_a_broken_template_is_the_model_s_fault(folder, template):
         ModelTokenizer(folder).render(CHAT)
 
 
-def test_markers_that_only_the_settings_declare_are_tokens(folder):
-    declared = {"258": {"content": "<|tool|>", "special": True}, "259": {"content": "<x>"}}
-    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=declared)
+NUMBERED = {"258": {"content": "<|tool|>", "special": True}, "259": {"content": "<x>"}}
+
+
+@pytest.mark.parametrize(
+    ("file", "stated"),
+    [
+        ("tokenizer_config.json", {"added_tokens_decoder": NUMBERED}),
+        ("tokenizer_config.json", {"additional_special_tokens": ["<|tool|>", "<x>"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": ["<|tool|>", "<x>"]}),
+        ("tokenizer_config.json", {"pad_token": "<x>", "eos_token": "<|tool|>"}),
+        ("added_tokens.json", {"<x>": 259, "<|tool|>": 258}),
+    ],
+)
+def test_markers_that_only_other_files_declare_are_tokens(folder, file, stated):
+    if not (folder / file).exists():
+        (folder / file).write_text("{}")
+    edit_json(folder / file, **stated)
     text, tokenizer = "a<|tool|>b<x>", ModelTokenizer(folder)
-    ids = tokenizer.encode(text, add_special_tokens=True)
-    assert ids == AutoTokenizer.from_pretrained(folder).encode(text) and ids[2::2] == [258, 259]
-    assert tokenizer.special_texts.keys() == {256, 257, 258}
+    ids, reference = (
+        tokenizer.encode(text, add_special_tokens=True),
+        AutoTokenizer.from_pretrained(folder),
+    )
+    assert ids == reference.encode(text) and ids[2::2] == [258, 259]
+    assert tokenizer.backend_tokenizer.decode(ids) == reference.decode(
+        ids, skip_special_tokens=True
+    )
+
+
+@pytest.mark.parametrize(("settings", "expected"), [({}, "<s></s>"), ({"bos_token": None}, "</s>")])
+def test_a_template_gets_the_config_s_ends_where_the_settings_are_silent(
+    folder, settings, expected
+):
+    (folder / "chat_template.jinja").unlink()
+    templates = {"chat_template": {"tool_use": "", "default": "{{ bos_token }}{{ eos_token }}"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | templates))
+    assert ModelTokenizer(folder).render(CHAT) == expected
 
 
 def test_a_saved_truncation_cuts_no_prompt(folder):

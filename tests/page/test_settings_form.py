@@ -44,7 +44,7 @@ def test_the_untouched_form_has_every_setting_at_its_default():
     app = form()
     config = config_in(app)
     # The page starts no server.
-    offered = set(RunConfig.model_fields) - {*ServingSettings.model_fields, "repeat_of"}
+    offered = set(RunConfig.model_fields) - {*ServingSettings.model_fields, "repeat_of", "reread"}
     assert set(app.session_state["entered"]) == offered | set(SOURCES)
     assert "served" not in [box.label for box in app.checkbox]
     assert config == RunConfig(prompts=config.prompts, prefix_cache=True)

@@ -250,6 +250,9 @@ class RepeatSettings(Settings):
         pattern=f"^{ID_PATTERN}$",
         description="Until it begins: the run whose recorded input and starting state it takes.",
     )
+    reread: tuple[Literal["workload", "image"], ...] = Field(
+        (), description="The settings whose files are read all the same."
+    )
 
 
 class MirrorSettings(Settings):

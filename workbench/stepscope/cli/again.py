@@ -17,8 +17,8 @@ def execute(args: argparse.Namespace) -> int:
     before, changes = repeatable_config(store, store.run(args.run)), settings_from(args)
     if changes:  # it is then no repeat, and must not join the groups that the old run's tags name
         before = before.changed(name=None, tag=())
-    if changes.keys() & {"image", "workload"}:  # a file that is named anew is read anew
-        before = before.changed(repeat_of=None)
+    if named := changes.keys() & {"image", "workload"}:  # a file that is named anew is read anew
+        before = before.changed(reread=sorted(named))
     config = RunConfig.parse(overridden(dict(before), changes))
     if args.command:
         print(printable(command_line(config)))

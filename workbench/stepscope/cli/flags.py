@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.setting_groups import SETTING_GROUPS, NameOrPath
+from stepscope.setting_groups import SETTING_GROUPS, NameOrPath, RepeatSettings
 from stepscope.settings import Settings
 from stepscope.workloads.builtin import with_builtin_settings
 
@@ -102,7 +102,7 @@ def command_line(config: RunConfig) -> str:
 
 def _departures(config: RunConfig) -> dict[str, Any]:
     """The fewest settings that give `config`. What a built-in workload implies depends on them."""
-    values = config.model_dump(mode="json", exclude={"prompts", "repeat_of"})
+    values = config.model_dump(mode="json", exclude={"prompts", *RepeatSettings.model_fields})
     values["requests"] = [each.model_dump(exclude_defaults=True) for each in config.requests]
     defaults = RunConfig(prompts=("any",)).model_dump(mode="json")
     given: dict[str, Any] = {"workload": config.workload} if config.workload else {}

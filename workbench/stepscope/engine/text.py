@@ -8,6 +8,7 @@ from tokenizers.decoders import DecodeStream
 from stepscope.models.tokenizer import ModelTokenizer
 
 HALF_CHARACTER = "\ufffd"
+MAX_CONTEXT_TOKENS = 64
 Reading = tuple[str, Sequence[int]]
 """The held text or its shown part, and the index of each character in the former."""
 
@@ -20,7 +21,8 @@ def decoding_context(tokenizer: ModelTokenizer, prompt: Sequence[int]) -> list[i
             context.append(token)
             if not name.startswith("<0x") and HALF_CHARACTER not in backend.decode([token]):
                 break
-    return context[::-1]
+    # Feeding thousands of invalid bytes to a decoder takes seconds, for at most half a character.
+    return context[::-1] if len(context) <= MAX_CONTEXT_TOKENS else context[-1:]
 
 
 class Detokenizer:

@@ -11,17 +11,14 @@ from pydantic import Field, model_validator
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.setting_groups import LabelSettings
+from stepscope.setting_groups import LabelSettings, RepeatSettings
 from stepscope.settings import Settings
 
 MOST_RUNS = 2000
 DEFAULT = "default"
 """The value that leaves a varied setting unset."""
-VARIABLE_SETTINGS = tuple(
-    name
-    for name in RunConfig.model_fields
-    if name not in (*LabelSettings.model_fields, "requests", "repeat_of")
-)
+_FIXED = {*LabelSettings.model_fields, *RepeatSettings.model_fields, "requests"}
+VARIABLE_SETTINGS = tuple(name for name in RunConfig.model_fields if name not in _FIXED)
 # Settings that say the same thing in another way: to give one replaces the others.
 _EITHER_OR = ({"kv_tokens", "kv_memory"}, {"prompts", "requests", "workload"})
 

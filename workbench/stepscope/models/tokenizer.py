@@ -15,6 +15,8 @@ from stepscope.errors import InputError, one_line
 from stepscope.models.chat_template import render_chat
 
 DEFINITION = "tokenizer.json"
+_ENDS = ("bos_token", "eos_token")
+_USUAL_NAMES = (*_ENDS, "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -29,7 +31,8 @@ class ModelTokenizer:
             settings = tokenizer_settings(folder)
             self.chat_template = _chat_template(folder, settings)
             self._special_tokens = _special_tokens(settings)
-            self._add_missing_tokens(settings)
+            self._add_missing_tokens(folder, settings)
+            self._special_tokens |= self._unnamed_ends(folder, settings)
         except Exception as error:  # tokenizers has no narrower type
             raise InputError(
                 f"The tokenizer in {folder} cannot be loaded ({one_line(error)}). "
@@ -37,7 +40,7 @@ class ModelTokenizer:
             ) from None
         self.backend_tokenizer.no_truncation()
         self.backend_tokenizer.no_padding()
-        self.bos_token_id, self.eos_token_id = map(self._id_of, ("bos_token", "eos_token"))
+        self.bos_token_id, self.eos_token_id = map(self._id_of, _ENDS)
         added = self.backend_tokenizer.get_added_tokens_decoder()
         self.special_texts = {id_: token.content for id_, token in added.items() if token.special}
         """By id, the tokens that an answer's text leaves out."""
@@ -63,37 +66,63 @@ class ModelTokenizer:
         token = self._special_tokens.get(name)
         return self.backend_tokenizer.token_to_id(token) if token else None
 
-    def _add_missing_tokens(self, settings: dict[str, Any]) -> None:
-        """Fine-tunes often declare their markers in tokenizer_config.json alone."""
+    def _add_missing_tokens(self, folder: Path, settings: dict[str, Any]) -> None:
+        """Fine-tunes often declare their markers in other files alone. Their order gives ids."""
+        numbered = {
+            int(number): token
+            for number, token in (settings.get("added_tokens_decoder") or {}).items()
+        }
+        extra = settings.get("additional_special_tokens") or settings.get("extra_special_tokens")
+        special = [
+            *self._special_tokens.values(),
+            *map(_text, extra if isinstance(extra, list) else ()),
+        ]
+        for text, number in _stated(folder / "added_tokens.json").items():
+            numbered.setdefault(number, {"content": text, "special": text in special})
+        declared = [numbered[number] for number in sorted(numbered)]
         backend = self.backend_tokenizer
         known = {token.content for token in backend.get_added_tokens_decoder().values()}
-        declared = settings.get("added_tokens_decoder") or {}
-        for token in (declared[number] for number in sorted(declared, key=int)):
+        for token in (*declared, *({"content": text, "special": True} for text in special)):
             if token["content"] not in known:
                 options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
                 backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
                 known.add(token["content"])
-        named = set(self._special_tokens.values()) - known
-        backend.add_special_tokens([t for t in named if backend.token_to_id(t) is not None])
+
+    def _unnamed_ends(self, folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+        """GPT-2's settings leave its BOS and EOS to transformers, but its config has them."""
+        config = _stated(folder / "config.json")
+        added = self.backend_tokenizer.get_added_tokens_decoder()
+        ids = {name: config.get(f"{name}_id") for name in _ENDS if name not in settings}
+        return {
+            name: added[id_].content
+            for name, id_ in ids.items()
+            if isinstance(id_, int) and id_ in added
+        }
 
 
 def tokenizer_settings(folder: Path) -> dict[str, Any]:
-    """Of the two files the newer, tokenizer_config.json, has the last word."""
-    files = (folder / name for name in ("special_tokens_map.json", "tokenizer_config.json"))
-    return {
-        name: value
-        for file in filter(Path.exists, files)
-        for name, value in json.loads(file.read_bytes()).items()
-        if value is not None
-    }
+    """The newer file has the last word, unless that is null."""
+    older, newer = (
+        _stated(folder / f"{name}.json") for name in ("special_tokens_map", "tokenizer_config")
+    )
+    return newer | {name: token for name, token in older.items() if newer.get(name) is None}
+
+
+def _stated(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+
+def _text(token: str | dict[str, str]) -> str:
+    return token["content"] if isinstance(token, dict) else token
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     """By the names under which chat templates know them."""
     extra = settings.get("extra_special_tokens")
+    named = dict.fromkeys(_USUAL_NAMES) | settings | (extra if isinstance(extra, dict) else {})
     return {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in (settings | (extra if isinstance(extra, dict) else {})).items()
+        name: _text(token)
+        for name, token in named.items()
         if name.endswith("_token") and token and isinstance(token, str | dict)
     }
 
@@ -103,5 +132,7 @@ def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
         return file.read_text(encoding="utf-8")
     template = settings.get("chat_template")
     if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}.get("default")
+        template = {each["name"]: each["template"] for each in template}
+    if isinstance(template, dict):
+        template = template.get("default")
     return str(template) if template else None

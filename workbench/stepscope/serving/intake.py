@@ -7,7 +7,7 @@ from stepscope.models.checkpoint import Checkpoint
 from stepscope.request import SEEDS, OutputSettings
 from stepscope.serving.link import Accepted, Call, Refused
 from stepscope.sizing import CachePlan, RequestSize
-from stepscope.workloads.encoding import Prompt, PromptEncoder
+from stepscope.workloads.encoding import MARGIN_TOKENS, Prompt, PromptEncoder
 from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
 from stepscope.workloads.prepared import PreparedRequest
 from stepscope.workloads.workload import stand_in_tokenizer
@@ -76,11 +76,12 @@ class Intake:
     ) -> PreparedRequest:
         lengths = fit(size, self._plan.max_length, self._config.clip)
         error = None if lengths else rejection(size, self._plan, prompt.abridged, to_a_client=True)
-        token_ids = [] if prompt.abridged else list(prompt.token_ids)
+        is_vast = size.prompt_tokens >= self._plan.max_length + MARGIN_TOKENS
+        token_ids = [] if is_vast else list(prompt.token_ids)
         if lengths and lengths.prompt_tokens < size.prompt_tokens:
             token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
         max_tokens = lengths.max_tokens if lengths else wanted_output(size)
-        if prompt.abridged:  # or a client could fill the disk with requests that cost it nothing
+        if is_vast:  # or a client could fill the disk with requests that cost it nothing
             excerpt = prompt.text and f"{prompt.text[:EXCERPT_CHARACTERS]}…"
             prompt = prompt._replace(text=excerpt, chat=None)
         self._count += 1

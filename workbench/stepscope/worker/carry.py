@@ -51,7 +51,7 @@ def carry_out(
             with _job(store, run, make_job) as job, job.watched(on_stuck), _interrupt_cancels(job):
                 config, logits = executor.resolve(config_of(run)), {}
                 store.queue.resolve(run.id, stored_config(config), worker_name(config))
-                config = restore_start(executor, config, job)
+                config = restore_start(store, run, executor, config, job)
                 if isinstance(job, TrainingJob):
                     train(executor, config, job)
                 else:

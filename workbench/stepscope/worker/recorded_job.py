@@ -11,6 +11,7 @@ from stepscope.background import repeating
 from stepscope.config import RunConfig
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.tokenizer import ModelTokenizer
+from stepscope.setting_groups import RepeatSettings
 from stepscope.worker.executor import read_workload
 from stepscope.workloads.recorded import record_input
 from stepscope.workloads.traffic import Demand
@@ -80,26 +81,13 @@ class RecordedJob(WatchedJob):
         super().__init__(store, run)
         self.sink: Sink = recorder
         self._recorder = recorder
-        self._experiment_id = run.experiment_id
         self._tokenizer: ModelTokenizer | None = None
 
     def read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> Demand:
         self._tokenizer = checkpoint.tokenizer
-        if self._experiment_id and not config.repeat_of:
-            config = config.changed(repeat_of=self._first_with_same_input(config))
         workload = read_workload(config, checkpoint)
         record_input(self._store, self._run_id, config, workload.source)
         return workload
-
-    def _first_with_same_input(self, config: RunConfig) -> str | None:
-        """An experiment reads a file once, however long it takes and whenever it is resumed."""
-        finished = self._store.runs(status="finished", experiment_id=self._experiment_id)
-        same = (
-            run.id
-            for run in reversed(finished)
-            if (run.config["workload"], run.config["limit"]) == (config.workload, config.limit)
-        )
-        return next(same, None)
 
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
         self.begun = True
@@ -107,6 +95,6 @@ class RecordedJob(WatchedJob):
         run = self._store.run(self._run_id)
         if original := run.config.get("repeat_of"):  # from here on its own record is enough
             environment |= {"repeat_of": original}
-            self._store.queue.resolve(run.id, run.config | {"repeat_of": None}, run.device)
+            self._store.queue.resolve(run.id, run.config | dict(RepeatSettings()), run.device)
         self._store.queue.begin(self._run_id, setup, environment)
         self._recorder.describe(self._store.run(self._run_id))

@@ -1,9 +1,11 @@
 """A repeat starts as its original did: on the same commit, and with the same prefixes cached."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stepscope.config import RunConfig
+from stepscope.errors import InputError
 from stepscope.models import hub
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.worker.executor import Executor, read_workload
@@ -11,25 +13,50 @@ from stepscope.worker.job import Job, Unrecorded
 from stepscope.workloads.recorded import original_of
 from stepscope.workloads.traffic import Demand
 from stepscope_storage.inputs import warm_prefixes
+from stepscope_storage.records import RunInfo
 from stepscope_storage.rows import RunSetup
+from stepscope_storage.store import Store
 
 
-def restore_start(executor: Executor, config: RunConfig, job: Job) -> RunConfig:
-    """Returns the settings to execute: with the model's commit, if the original recorded one."""
+def restore_start(
+    store: Store, run: RunInfo, executor: Executor, config: RunConfig, job: Job
+) -> RunConfig:
+    """Returns the settings to execute: with the original, and the commit that it recorded."""
+    asked_for = config.repeat_of is not None
+    if run.experiment_id and not asked_for:
+        config = config.changed(repeat_of=_first_with_same_input(store, run))
     original = original_of(config)
     if not (original and (setup := original.run.setup) and config.model == original.config.model):
         return config
-    pinned = config.changed(model=hub.pinned(config.model, setup.revision))
-    if config.warm_prefix and original.config.warm_prefix:
+    config = config.changed(model=hub.pinned(config.model, setup.revision))
+    if asked_for and config.warm_prefix and original.config.warm_prefix:
         executor.drop_cached_blocks()
         if prefixes := warm_prefixes(original.reader, setup.block_size):
+            _compute(prefixes, executor, config, job)
+    return config
 
-            def read_demand(config: RunConfig, checkpoint: Checkpoint) -> Demand:
-                return read_workload(config, checkpoint).only_prefixes(prefixes)
 
-            plain = pinned.changed(speculate=None, profile=None)
-            executor.execute(plain, _Preparation(job), read_demand=read_demand)
-    return pinned
+def _first_with_same_input(store: Store, run: RunInfo) -> str | None:
+    """An experiment reads a file once, however long it takes and whenever it is resumed."""
+    alike = [
+        each
+        for each in reversed(store.runs(status="finished", experiment_id=run.experiment_id))
+        if all(each.config[name] == run.config[name] for name in ("workload", "limit"))
+    ]
+    alike.sort(key=lambda each: each.combination != run.combination)
+    return alike[0].id if alike else None
+
+
+def _compute(
+    prefixes: dict[int, list[int]], executor: Executor, config: RunConfig, job: Job
+) -> None:
+    def read_demand(config: RunConfig, checkpoint: Checkpoint) -> Demand:
+        return read_workload(config, checkpoint).only_prefixes(prefixes)
+
+    plain = config.changed(speculate=None, profile=None)
+    # The prefixes may not fit changed settings. Any fault of the input, the run itself will meet.
+    with suppress(InputError):
+        executor.execute(plain, _Preparation(job), read_demand=read_demand)
 
 
 class _Preparation:

@@ -23,12 +23,17 @@ def fits(size: RequestSize, max_length: int) -> bool:
     return size.fewest_tokens <= max_length
 
 
+def least_answer(max_length: int) -> int:
+    """Clipping cuts no prompt while its answer is longer than this."""
+    return max(int(max_length * ANSWER_SHARE), 1)
+
+
 def fit(size: RequestSize, max_length: int, clip: bool) -> Fit | None:
     """The lengths with which the request runs, or None if it cannot."""
     prompt, output = size.prompt_tokens, wanted_output(size)
     if fits(size, max_length):
         return Fit(prompt, min(output, max_length - prompt))
-    output = min(output, max(max_length - prompt, int(max_length * ANSWER_SHARE), 1))
+    output = min(output, max(max_length - prompt, least_answer(max_length)))
     return Fit(max_length - output, output) if clip and output < max_length else None
 
 

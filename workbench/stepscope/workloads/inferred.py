@@ -1,5 +1,7 @@
 """The workload behind a finished run, for records before run_file_4, which did not keep it."""
 
+import re
+from math import inf
 from typing import Any
 
 from stepscope.config import RunConfig
@@ -8,25 +10,36 @@ from stepscope.workloads.source import Entry
 from stepscope_storage.reader import RunReader
 from stepscope_storage.rows import RequestEnd, RequestRow
 
+# They decided the recorded requests, which do not show what another value would have made.
+SHAPING_SETTINGS = ("model", "raw", "system", "turns", "clip", "ignore_eos", "prefill_only")
+ROOM_SETTINGS = ("max_length", "kv_tokens", "kv_memory")
+
 
 def inferred_entries(reader: RunReader, config: RunConfig, repeat: RunConfig) -> list[Entry]:
-    """Empty if the repeat needs what the requests do not show: more turns, the file's own
-    times, or made-up prompts for another vocabulary. Rejected lengths left nothing to repeat."""
-    if repeat.turns > config.turns or (_keeps_times(repeat) and not _keeps_times(config)):
+    """Empty if the repeat changes something that only the file can answer."""
+    rows, ends = reader.requests(), reader.request_ends()
+    clipped = any(row.settings.get("clipped") for row in rows)
+    fixed = SHAPING_SETTINGS + (ROOM_SETTINGS if clipped else ())
+    if (
+        any(getattr(repeat, name) != getattr(config, name) for name in fixed)
+        or (repeat.max_tokens or inf) > (config.max_tokens or inf)
+        or (_keeps_times(repeat) and not _keeps_times(config))
+    ):
         return []
     conversations: list[list[RequestRow]] = []
-    for row in reader.requests():
+    for row in rows:
         if config.turns > 1 and conversations and _follows(row, conversations[-1][-1]):
             conversations[-1].append(row)
-        elif row.prompt_token_ids:
+        else:
             conversations.append([row])
-    del conversations[repeat.limit or len(conversations) :]
-    if repeat.model != config.model and any(rows[0].prompt is None for rows in conversations):
-        return []
-    due = _due_times(reader.request_ends(), config) if _keeps_times(config) else {}
+    due = _due_times(ends, config) if _keeps_times(config) else {}
     return [
-        Entry(f"request {first.request}", _spec(first, later, config), due.get(first.request))
-        for first, *later in conversations
+        Entry(
+            f"request {first.request}",
+            _spec(first, later, ends[first.request], config),
+            due.get(first.request),
+        )
+        for first, *later in conversations[: repeat.limit]
     ]
 
 
@@ -40,7 +53,9 @@ def _follows(row: RequestRow, before: RequestRow) -> bool:
     return row.messages[:-2] == before.messages
 
 
-def _spec(row: RequestRow, later: list[RequestRow], config: RunConfig) -> RequestSpec:
+def _spec(
+    row: RequestRow, later: list[RequestRow], end: RequestEnd, config: RunConfig
+) -> RequestSpec:
     """A setting in which the request differs from its run was its own."""
     usual = config.model_dump(mode="json") | {"max_tokens": config.max_tokens or DEFAULT_MAX_TOKENS}
     names = OutputSettings.model_fields.keys() & row.settings.keys()
@@ -50,12 +65,13 @@ def _spec(row: RequestRow, later: list[RequestRow], config: RunConfig) -> Reques
         spec["output_length"] = row.settings["max_tokens"]
         output.pop("max_tokens", None)
     if row.messages:
-        run_s_own = row.messages[0] == {"role": "system", "content": config.system}
-        spec["messages"] = row.messages[run_s_own:]
+        spec["messages"] = row.messages
     elif row.prompt is not None:
         spec |= {"prompt": row.prompt, "raw": True}
-    else:
+    elif row.prompt_token_ids:
         spec["prompt_token_ids"] = row.prompt_token_ids
+    elif length := re.search(r"([\d,]+) tokens", end.error or ""):  # rejected, so never made up
+        spec["prompt_length"] = int(length[1].replace(",", ""))
     return RequestSpec.parse(spec)
 
 

@@ -25,7 +25,7 @@ def load_source(config: RunConfig) -> Source:
             "or replay one with `stepscope again RUN`."
         )
     original = original_of(config)
-    recorded = original.images() if original else {}
+    recorded = original.images() if original and "image" not in config.reread else {}
     images = [recorded.get(path) or read_image_file(path) for path in config.image]
     return replace(_requests(config, original), images=images)
 

@@ -10,6 +10,7 @@ from stepscope.request import RequestSpec
 from stepscope.store import known_config, open_store
 from stepscope.workloads.builtin import BUILTINS
 from stepscope.workloads.encoding import KnownPrompts, prompt_key
+from stepscope.workloads.fitting import least_answer
 from stepscope.workloads.image_files import ImageFile
 from stepscope.workloads.inferred import inferred_entries
 from stepscope.workloads.source import Entry, Source
@@ -42,7 +43,7 @@ class Original:
 
     def source(self, repeat: RunConfig) -> Source | None:
         """None if the repeat asks for another file, or for more of this one than was kept."""
-        if repeat.workload != self.config.workload:
+        if repeat.workload != self.config.workload or "workload" in repeat.reread:
             return None
         entries = self._entries(repeat)
         if not entries or len(entries) == self.config.limit != repeat.limit:
@@ -59,13 +60,16 @@ class Original:
         """Its prompts' tokens, if they suit the repeat. A template may write today's date."""
         recorded = self.run.environment.get("tokenizer_digest")
         same = recorded == tokenizer_digest if recorded else repeat.model == self.config.model
-        if not same or self.config.image or repeat.image:
+        if not (same and (setup := self.run.setup)) or self.config.image or repeat.image:
             return {}
-        return {
-            (prompt_key(row.messages or str(row.prompt)), length): row.prompt_token_ids
-            for row in inputs.requests_with_text(self.reader)
-            for length in [len(row.prompt_token_ids) if row.settings.get("clipped") else None]
-        }
+        known = {}
+        for row in inputs.requests_with_text(self.reader):
+            ids, settings = row.prompt_token_ids, row.settings
+            cut = settings.get("clipped") and settings["max_tokens"] <= least_answer(
+                setup.max_length
+            )
+            known[prompt_key(row.messages or str(row.prompt)), len(ids) if cut else None] = ids
+        return known
 
     def _entries(self, repeat: RunConfig) -> list[Entry]:
         if not (recorded := self.reader.input_requests(repeat.limit)):
