@@ -114,6 +114,16 @@ def test_ctrl_c_cancels_a_run_whose_hub_is_silent(hub):
     eventually(lambda: not downloaders())
 
 
+def test_cancel_reaches_a_run_in_the_users_process_whose_hub_is_silent(hub):
+    def cancel_and_fall_silent(_):
+        store.queue.cancel(store.runs()[0].id)
+        hub.closing.wait()
+
+    store, hub.intercept = open_store(), cancel_and_fall_silent
+    assert run(CONFIG).status == "cancelled"
+    assert not downloaders()
+
+
 def test_a_download_ends_with_the_process_that_wanted_it(hub):
     hub.xet, under_way = True, hub.trickle(FOR_EVER_S)
     with fetching() as process:

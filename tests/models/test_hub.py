@@ -8,6 +8,7 @@ from safetensors.torch import load, save
 
 from mock_hub import COMMIT, MODEL, WEIGHTS, fetch, files_of
 from stepscope import RunConfig, run
+from stepscope.analysis.naming import short_model_name
 from stepscope.engine.devices import open_device
 from stepscope.errors import InputError
 from stepscope.models.hub import fetch_description, local_folder, pinned
@@ -45,6 +46,20 @@ def test_a_run_loads_the_revision_named_and_records_its_commit(hub, tmp_path):
     assert files_of(hub.snapshot(OTHER)) == hub.commits[OTHER]
     copy = shutil.copytree(hub.snapshot(OTHER), tmp_path / "copy")
     assert torch.equal(report.logits[0], run(CONFIG.changed(model=copy), logits=True).logits[0])
+
+
+def test_every_rank_loads_the_commit_of_rank_0(hub, tiny_model):
+    fetch(f"{MODEL}@{BRANCH}")
+    # The branch moves on after rank 0 has chosen, and before the others do.
+    hub.intercept = lambda request: WEIGHTS in request and point(hub, "main", OTHER)
+    sharded = run(CONFIG.changed(pp=2), logits=True)
+    alone = run(CONFIG.changed(model=tiny_model), logits=True)
+    torch.testing.assert_close(sharded.logits[0], alone.logits[0])
+
+
+def test_a_short_name_keeps_the_revision():
+    names = (MODEL, f"{MODEL}@{BRANCH}", pinned(MODEL, COMMIT), "/home/me@work/tiny")
+    assert list(map(short_model_name, names)) == ["tiny", f"tiny@{BRANCH}", "tiny@c0ffee0", "tiny"]
 
 
 def test_a_commit_is_fetched_by_itself(hub):
@@ -89,7 +104,7 @@ def test_a_loaded_model_serves_its_commit_under_any_name_and_no_other(hub):
         return [model.serves(CONFIG.changed(model=name)) for name in names]
 
     fetch(f"{MODEL}@{BRANCH}")
-    model = LoadedModel(CONFIG, open_device("cpu"))
+    model = LoadedModel(CONFIG, open_device("cpu"), lambda *_: None)
     point(hub, "main", OTHER)
     model.load(lambda *_: None)
     assert served() == [False, True, False, False]

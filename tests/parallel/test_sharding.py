@@ -21,7 +21,6 @@ from engine_runs import (
 )
 from medusa_heads import save_trainer_heads
 from stepscope.errors import InputError, RunError
-from stepscope.models.checkpoint import Checkpoint
 from stepscope.parallel.launch import local_devices
 from stepscope.setting_groups import FIRST_RUN_MODEL
 from tiny_models import save_tiny_model
@@ -113,13 +112,6 @@ def test_drafters_that_guess(models, split, drafter):
     is_draft, accepted = nodes[:, 1] >= 0, nodes[:, 3].bool()
     assert drafter == "ngram" or (is_draft[1:] & accepted[1:] & ~accepted[:-1]).any()
     assert_follows_transformers(model, facts)
-
-
-@pytest.mark.hub
-def test_ranks_with_different_revisions_of_a_model_do_not_mix_them(monkeypatch):
-    monkeypatch.setattr(Checkpoint, "revision", "0123abc")  # of rank 0: the others are not patched
-    with pytest.raises(InputError, match=r"Rank 1.* revision \w{40} .* rank 0 has 0123abc"):
-        run_engine(FIRST_RUN_MODEL, ["Hi"], pp=2, dtype="bfloat16")
 
 
 def test_each_rank_holds_its_share_and_accounts_for_each_step(models):

@@ -1,5 +1,6 @@
 """A run in a few words, for headings and lists. All of it is plain text, and may be users'."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -40,8 +41,15 @@ def _subject(run: RunInfo) -> str:
 def model_label(config: Mapping[str, Any], *, in_full: bool = False) -> str:
     """The last part of the model's hub id or folder, unless it is wanted in full."""
     model: str = config["model"]
-    name = model if in_full else _last_part(model) or model
+    name = model if in_full else short_model_name(model)
     return f"{name} (random weights)" if config["random_weights"] else name
+
+
+def short_model_name(model: str) -> str:
+    """Without its owner or its parent folders. A branch may hold slashes, and a commit is cut."""
+    name, at, revision = (model, "", "") if model.startswith("/") else model.partition("@")
+    revision = revision[:7] if re.fullmatch(r"[0-9a-f]{40}", revision) else revision
+    return (_last_part(name) or name) + at + revision
 
 
 def split_label(config: Mapping[str, Any]) -> str:

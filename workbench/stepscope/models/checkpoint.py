@@ -39,12 +39,12 @@ class Checkpoint:
         return None if self.folder is None or hub.is_folder(self.model) else self.folder.name
 
 
-def open_checkpoint(settings: ModelSettings) -> Checkpoint:
+def open_checkpoint(settings: ModelSettings, progress: hub.Progress = lambda _: None) -> Checkpoint:
     model = settings.model
     if built_in := built_in_config(settings):
         config = AutoConfig.for_model(**copy.deepcopy(built_in))
         return Checkpoint(model, None, config, describe(config.to_dict()))
-    return open_folder(model, hub.fetch_description(model))
+    return open_folder(model, hub.fetch_description(model, progress))
 
 
 def open_folder(model: str, folder: Path) -> Checkpoint:

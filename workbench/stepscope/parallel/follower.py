@@ -16,6 +16,7 @@ from stepscope.errors import InputError
 from stepscope.models.batch import Batch
 from stepscope.models.checkpoint import open_checkpoint
 from stepscope.models.decoder import BlockDecoder
+from stepscope.models.hub import pinned
 from stepscope.models.memory import Room
 from stepscope.models.share import Share
 from stepscope.models.weights import load_blocks, weight_files
@@ -56,12 +57,7 @@ class Follower:
             if abandoned.is_set():
                 raise InputError("Rank 0 gave the load up.")
 
-        checkpoint = open_checkpoint(config)
-        if revision and checkpoint.revision not in (None, revision):
-            raise InputError(
-                f"It has revision {checkpoint.revision} of {config.model}, and rank 0 has "
-                f"{revision}. Run `hf download {config.model}` on every machine."
-            )
+        checkpoint = open_checkpoint(config.changed(model=pinned(config.model, revision)), progress)
         files = weight_files(checkpoint, config.random_weights, progress)
         share = Share.of(config, self._world.rank)
         dtype = getattr(torch, str(config.dtype))

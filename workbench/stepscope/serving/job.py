@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 from stepscope.access import Access
+from stepscope.analysis.naming import short_model_name
 from stepscope.config import RunConfig
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.request import DEFAULT_MAX_TOKENS
@@ -82,7 +82,7 @@ class ServedJob(RecordedJob):
         endpoint, config = self._endpoint, self._demand.config
         ready = Ready(
             access=endpoint.access,
-            model_names=[endpoint.model_name, config.model, PurePath(config.model).name],
+            model_names=[endpoint.model_name, config.model, short_model_name(config.model)],
             max_length=setup.max_length,
             places=min(setup.max_batch, setup.blocks or setup.max_batch) + config.max_queue,
             prefix_cache=config.prefix_cache,

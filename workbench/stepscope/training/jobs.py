@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stepscope.analysis.naming import short_model_name
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.store import new_run, open_store
@@ -16,5 +17,5 @@ def submit_training(config: RunConfig, settings: TrainingSettings, owner: str | 
     for other in trainings.all():
         if not other.job.ended and other.settings["output"] == settings.output:
             raise InputError(f"Another training will save to {settings.output}. Choose another.")
-    job = new_run(config.changed(name=f"Medusa heads for {Path(config.model).name}"))
+    job = new_run(config.changed(name=f"Medusa heads for {short_model_name(config.model)}"))
     return trainings.submit(job, settings.model_dump(), owner)

@@ -38,7 +38,8 @@ def open_drafter(
         case "medusa":
             return open_medusa(config, target, device, partial(report, "Downloading the heads"))
         case "draft":
-            draft = LoadedModel(config.changed(model=config.draft_model, **ONE_RANK), device)
+            settings = config.changed(model=config.draft_model, **ONE_RANK)
+            draft = LoadedModel(settings, device, report)
             both = (draft.checkpoint, target)
             refuse_draft_model(*(Described(c.model, c.shape, c.tokenizer) for c in both))
             return ModelDrafter(config, draft.load(report), device, path)

@@ -128,7 +128,7 @@ class Executor:
         if fallback := why_cpu or path.fallback:
             _warn_once(fallback)
         report("Reading the model")
-        model = self._open(config, device)
+        model = self._open(config, device, report)
         refuse_combinations(config, model.shape)
         warm_prefix = model.cached_blocks if config.warm_prefix else None
         warm_prefix, model.cached_blocks = warm_prefix and warm_prefix.on_host(), None
@@ -187,10 +187,10 @@ class Executor:
             self._world.close()
             self._world = None
 
-    def _open(self, config: RunConfig, device: Device) -> LoadedModel:
+    def _open(self, config: RunConfig, device: Device, report: Report) -> LoadedModel:
         if not (self._model and self._model.serves(config)):
             # Opened first, so that a mistyped name does not cost the loaded model.
-            self._model, replaced = LoadedModel(config, device), self._model is not None
+            self._model, replaced = LoadedModel(config, device, report), self._model is not None
             if replaced:
                 gc.collect()
         return self._model

@@ -26,8 +26,8 @@ class LoadedModel:
     Of a sharded model, this is rank 0's share.
     """
 
-    def __init__(self, config: RunConfig, device: Device) -> None:
-        self.checkpoint: Checkpoint = open_checkpoint(config)
+    def __init__(self, config: RunConfig, device: Device, report: Report) -> None:
+        self.checkpoint: Checkpoint = open_checkpoint(config, partial(report, "Reading the model"))
         self.decoder: Decoder | None = None
         self.cached_blocks: CachedBlocks | None = None
         """What its last run left in the prefix cache."""
