@@ -4,6 +4,8 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
+from sentencepiece import SentencePieceProcessor
+from tokenizers import Tokenizer, decoders, normalizers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from stepscope.errors import InputError
@@ -80,7 +82,18 @@ def _tokenizer(folder: Path) -> ModelTokenizer | None:
         converted = load_part(AutoTokenizer, folder, "tokenizer", add_bos_token=bos)
     if not hasattr(converted, "backend_tokenizer"):
         raise InputError(f"The tokenizer in {folder} cannot stream. Add a {DEFINITION} for it.")
-    return ModelTokenizer(folder, converted.backend_tokenizer.to_str())
+    backend = converted.backend_tokenizer
+    if backend.pre_tokenizer is None and tokenizer_settings(folder).get("add_prefix_space", True):
+        _restore_prefix_space(backend, folder / "tokenizer.model")
+    return ModelTokenizer(folder, backend.to_str())
+
+
+def _restore_prefix_space(backend: Tokenizer, file: Path) -> None:
+    """transformers 5.17 leaves out the space that SentencePiece puts before a text."""
+    wanted = file.exists() and SentencePieceProcessor(str(file)).encode("a", out_type=str)
+    if wanted and "".join(wanted) == "▁a" and backend.normalizer.normalize_str("a") == "a":
+        backend.normalizer = normalizers.Sequence([backend.normalizer, normalizers.Prepend("▁")])
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Strip(" ", left=1)])
 
 
 def _eos_tokens(
