@@ -19,9 +19,10 @@ def make_private_folder(folder: Path) -> None:
 
 def make_home_private(home: Path) -> None:
     """A folder that has other uses, such as /tmp, keeps its mode. Our part of it is closed."""
-    ours = [*(home / name for name in _FOLDERS), *home.glob("catalog.*")]
-    for path in filter(is_exposed, ours):
-        make_private(path)
+    ours = [*(home / name for name in _FOLDERS), *home.glob("catalog.db*")]
+    for path in filter(is_exposed, [*ours, *home.glob("catalog.damaged-*")]):
+        if not path.is_symlink():  # what it leads to is not the data folder's
+            make_private(path)
     with suppress(OSError):
         subfolders = {path.name for path in home.glob("*/") if is_exposed(path)}
         if subfolders <= _FOLDERS and not home.stat().st_mode & stat.S_ISVTX:

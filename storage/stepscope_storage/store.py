@@ -236,8 +236,9 @@ class Store:
                 for run_id in run_ids:
                     self.remove_files(run_id)
                 emptied = _delete_rows(connection, chosen, experiment_id)
-            if chosen or emptied:
+            if emptied or not all(map(_was_withdrawn, chosen)):
                 remove_stray_copies(self.catalog, run_ids)
+            if chosen or emptied:
                 self._on_delete(self, [*chosen, *trained, *emptied])
         except OSError as error:
             raise StoreError(f"Cannot delete {error.filename}: {error.strerror}.") from error
@@ -289,11 +290,15 @@ def _delete_rows(
     """Returns the experiments that went too: the one named, and those that lost their last run."""
     for table in (runs, trainings):
         connection.execute(delete(table).where(table.c.id.in_([run.id for run in chosen])))
-    # Stopping or resuming an experiment withdraws the runs that are waiting, and it lives on.
-    touched = {run.experiment_id for run in chosen if run.started_at or run.status != "cancelled"}
+    touched = {run.experiment_id for run in filterfalse(_was_withdrawn, chosen)}
     has_runs = exists().where(runs.c.experiment_id == experiments.c.id)
     emptied = delete(experiments).where(experiments.c.id.in_({experiment_id, *touched}), ~has_runs)
     return list(map(Experiment._make, connection.execute(emptied.returning(experiments))))
+
+
+def _was_withdrawn(run: RunInfo) -> bool:
+    """Stopping or resuming an experiment withdraws the runs that are waiting, and it lives on."""
+    return bool(run.experiment_id) and run.status == "cancelled" and not run.started_at
 
 
 def _is_training(connection: Connection, job_id: str) -> bool:

@@ -36,22 +36,29 @@ def copy_run_file(store: Store, run_id: str, target: Path) -> None:
 
 
 def adopt(store: Store, run_file: Path, trace_folder: Path | None = None) -> str:
-    """Move a run's file and traces into the store, unless it has that run. Returns the run's id.
+    """Move a run's file and traces into the store, where it lacks them. Returns the run's id.
 
     The run stays in its experiment only if the store has that.
     """
     run = _ended_run_in(run_file)
     with ExitStack() as undo:
         with store.catalog.write() as connection:
-            if connection.scalar(select(runs.c.id).where(runs.c.id == run.id)) is None:
-                experiment = find_experiment(connection, run.experiment_id)
-                run = run if experiment else run.without_experiment()
-                redescribe(run_file, run, experiment)
+            row = connection.execute(select(runs).where(runs.c.id == run.id)).first()
+            run = RunInfo._make(row) if row else run
+            experiment = find_experiment(connection, run.experiment_id)
+            run = run if experiment else run.without_experiment()
+            if row is None:
                 undo.callback(store.remove_files, run.id)
-                _move(run_file, store.run_path(run.id))
-                for trace in trace_folder.iterdir() if trace_folder else ():
-                    _move(trace, store.trace_folder(run.id) / trace.name)
                 connection.execute(insert(runs), run._asdict())
+            if row is None or (
+                run.ended and run.started_at and not store.run_path(run.id).exists()
+            ):
+                redescribe(run_file, run, experiment)
+                Database(store.run_path(run.id), RUN_FILE).remove()
+                _move(run_file, store.run_path(run.id))
+            for trace in trace_folder.iterdir() if trace_folder else ():
+                if not (target := store.trace_folder(run.id) / trace.name).exists():
+                    _move(trace, target)
         undo.pop_all()
     return run.id
 

@@ -98,7 +98,7 @@ def test_a_request_whose_logits_are_not_numbers_fails_alone(
     monkeypatch.setattr(Arrivals, "outlives_failures", True)
     facts = run_engine(folder, prompts, **settings)
     assert facts.ends[0].finish_reason == "failed" and "not numbers" in facts.ends[0].error
-    assert facts.outputs == [[], *run_engine(folder, prompts[1:], **settings).outputs]
+    assert facts.outputs == [[], *run_engine(folder, [other, *prompts[1:]], **settings).outputs[1:]]
 
 
 @pytest.mark.parametrize(

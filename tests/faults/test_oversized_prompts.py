@@ -24,7 +24,9 @@ def in_little_memory(tmp_path, model, *flags):
     words = ("run", "--workload", tmp_path / "vast.txt", "--model", model, "--device", "cpu")
     with other_process(cap_memory, 400 * 2**20) as other:
         status, out, errors = other.submit(command, *words, *flags, "--json").result()
-    return status, json.loads(out)["requests"][0], errors
+    requests = json.loads(out)["requests"]
+    assert requests, errors
+    return status, requests[0], errors
 
 
 def test_eight_million_characters_are_clipped_as_a_few_hundred_are(tiny_model, tmp_path):

@@ -100,6 +100,9 @@ def test_longrope_is_served_up_to_the_length_at_which_it_switches(tmp_path):
 
 
 def test_random_weights_repeat(tmp_path):
+    noise = (torch.randn(32, generator=torch.manual_seed(0), dtype=t) for t in (torch.half, None))
+    if not torch.allclose(next(noise).float(), next(noise), atol=0.01):
+        pytest.skip("this torch samples other numbers in float16 than in float32")
     AutoConfig.for_model("olmo2", **TINY).save_pretrained(tmp_path)
     first, second = (
         run_engine(tmp_path, [[1, 2]], random_weights=True, dtype=dtype, **GENERATING).tokens(0)[0]

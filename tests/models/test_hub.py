@@ -14,6 +14,7 @@ from stepscope.errors import InputError
 from stepscope.models.hub import fetch_description, local_folder, pinned
 from stepscope.store import open_store
 from stepscope.worker.loaded_model import LoadedModel
+from stepscope.workloads.preview import preview
 
 BRANCH, OTHER = "release/v2", "b" * 40
 CONFIG = RunConfig(model=MODEL, device="cpu", dtype="float32", prompts="Hi", prefill_only=True)
@@ -123,17 +124,28 @@ def test_a_partial_copy_is_completed_and_never_used_as_it_is(hub, lost):
     assert files_of(fetch()) == hub.files
 
 
-def test_a_copy_without_a_listing_is_checked_once_and_serves_until_then(hub, tiny_model):
-    """transformers leaves such a copy, of only the files that it read."""
-    shutil.copytree(tiny_model, hub.snapshot(), ignore=shutil.ignore_patterns("generation_*"))
+def test_a_copy_that_transformers_made_needs_no_hub(hub, tiny_model):
+    """It has no listing."""
+    shutil.copytree(tiny_model, hub.snapshot())
     point(hub, "main", COMMIT)
-    hub.refs["main"] = OTHER
-    unplug(hub)
-    assert fetch() == hub.snapshot()
-    hub.recover()
-    assert files_of(fetch()) == hub.files
+    assert (fetch(), hub.requests) == (hub.snapshot(), [])
+
+
+def test_beside_tokenizer_json_the_older_files_are_not_missed(hub):
+    hub.files["tokenizer.model"] = b"never read"
+    (fetch() / "tokenizer.model").resolve().unlink()
     unplug(hub)
     assert (fetch(), hub.requests) == (hub.snapshot(), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("pytorch_model.bin", f"{MODEL} has no {WEIGHTS}"), ("quant_config.json", "quantised")],
+)
+def test_a_preview_knows_what_the_hub_lacks_or_has_beside_the_weights(hub, name, reason):
+    hub.files[name] = hub.files.pop(WEIGHTS) if name.endswith(".bin") else b"{}"
+    fit = preview(CONFIG, None, on_gpu=False, download=True).fit
+    assert fit.backend is None and reason in fit.problem
 
 
 def test_a_copy_without_weights_follows_its_branch_if_the_hub_answers(hub):

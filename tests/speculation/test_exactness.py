@@ -10,7 +10,7 @@ from tiny_models import save_tiny_model
 
 SHARED = random_prompts(16, seed=1)[0]
 PROMPTS = [SHARED + rest for rest in random_prompts(3, 12, vocab_size=6)] + [[7], [1, 2, 3] * 6]
-SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.4, "top_k": 4, "seed": 3}}
+SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.4, "top_k": 4, "seed": 8}}
 TIGHT = {"kv_tokens": 96, "block_size": 4}
 SCHEDULES = {
     "alone": {"max_batch": 1},

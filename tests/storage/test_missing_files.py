@@ -1,12 +1,14 @@
 """A run that has lost its file is refused by name. One that never had a file is empty."""
 
 import json
+import shutil
 
 import pytest
 
 from made_traces import engine_trace
 from recorded_runs import record, record_run, step_row
 from scripted_pages import scripted
+from stepscope import run
 from stepscope.analysis import archive
 from stepscope.analysis.comparison import comparison
 from stepscope.analysis.traces import library
@@ -140,3 +142,16 @@ def test_a_trace_that_vanishes_while_all_are_listed_is_left_out(monkeypatch):
     gone = kept.with_name("gone.pt.trace.json")
     monkeypatch.setattr(library, "traces_in", lambda folder: [*traces_in(folder), gone])
     assert list(library.all_traces().values()) == [kept]
+
+
+def test_lost_traces_fail_a_save_and_a_saved_copy_brings_lost_files_back(tiny_model, tmp_path):
+    store, saved = open_store(), tmp_path / "saved"
+    run_id = run(RunConfig(model=tiny_model, prompts="Hi", max_tokens=2, profile="0:1")).id
+    assert command("save", run_id, "--output", saved)[0] == 0
+    store.rename(run_id, "Renamed since")
+    shutil.rmtree(store.trace_folder(run_id))
+    status, _, errors = command("save", run_id, "--output", saved)
+    assert status == 2 and str(store.trace_folder(run_id)) in errors
+    store.run_path(run_id).unlink()
+    assert command("open", saved)[0] == command("trace", run_id)[0] == 0
+    assert store.reader(run_id).description().name == store.run(run_id).name == "Renamed since"

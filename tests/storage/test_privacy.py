@@ -141,3 +141,19 @@ def test_the_hook_hears_of_each_record_that_went(tmp_path):
     store.experiments.delete(experiment.id)
     store.delete(training.job.id)
     assert heard == [run, experiment, training.job, training]
+
+
+def test_a_link_s_target_and_a_stranger_s_file_keep_their_modes(stepscope_home, tmp_path):
+    (tmp_path / "public").mkdir()
+    stepscope_home.mkdir()
+    (stepscope_home / "images").symlink_to(tmp_path / "public")
+    (stepscope_home / "catalog.pdf").touch()
+    record_run()
+    assert sorted(path.name for path in exposed(stepscope_home)) == ["catalog.pdf", "images"]
+
+
+def test_cancelling_an_experiment_keeps_a_damaged_catalog(stepscope_home):
+    store, damaged = open_store(), stepscope_home / "catalog.damaged-1"
+    damaged.touch()
+    control.cancel(store, control.start(store, Plan(base={"prompts": "Hi"}, vary={})))
+    assert damaged.exists()

@@ -53,7 +53,7 @@ _REQUESTS = TypeAdapter(tuple[list[RequestRow], list[RequestEnd], list[RequestEv
 class Opened(NamedTuple):
     run_id: str
     is_new: bool
-    """False if the run was here already. It is then left as it is, with its name and notes."""
+    """False if the run was here already. It keeps its name and notes, and regains lost files."""
 
 
 def save_run(
@@ -61,7 +61,14 @@ def save_run(
 ) -> None:
     """`spare_folder` is for scratch, if neither the data folder nor the system's has room."""
     # Listed first: a deletion takes the run's file before its traces, so none is lost unnoticed.
-    traces = traces_in(store.trace_folder(run_id))
+    run, folder = store.run(run_id), store.trace_folder(run_id)
+    traces = traces_in(folder)
+    was_profiled = run.status == "finished" and (run.summary or {}).get("profiled_steps")
+    if was_profiled and store.reader(run_id).check_file() and not folder.exists():
+        raise InputError(
+            f"Run {run_id} was profiled, but {folder} is missing. Put it back, or make an empty "
+            "folder of that name to save the run without its traces."
+        )
     with (
         _copied(store, run_id, [store.home, None, spare_folder]) as database,
         zipfile.ZipFile(target, "w", strict_timestamps=False) as archive,

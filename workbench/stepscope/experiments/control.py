@@ -64,7 +64,6 @@ def delete(store: Store, experiment_id: str) -> None:
     progress = progress_of(store, experiment_id)
     if progress.pending:
         raise InputError(f"Experiment {experiment_id} is still running. Cancel it first.")
-    store.delete(*(run.id for run in progress.runs))
     store.experiments.delete(experiment_id)
 
 

@@ -40,21 +40,22 @@ REFRESH_TIMEOUT_S = 5.0
 # As in git, no part begins with a dot. A revision is also a path in the cache.
 REVISION = re.compile(r"(?=.{,200}$)\w[\w.+=,@#-]*(/\w[\w.+=,@#-]*)*")
 
+# ModelOpt, AutoGPTQ and AutoAWQ may say so in a file of their own, and not in config.json.
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+OLDER_TOKENIZER_FILES = ["tokenizer.model*", "vocab.json", "merges.txt"]
 DESCRIPTION_FILES = [
     "config.json",
     "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
-    "hf_quant_config.json",
-    "quantize_config.json",
+    *QUANTIZATION_FILES,
     "adapter_config.json",
     "model.safetensors.index.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
-    "vocab.json",
-    "merges.txt",
+    *OLDER_TOKENIZER_FILES,
 ]
 
 
@@ -101,6 +102,17 @@ def fetch_weights(model: str, folder: Path, progress: Progress) -> list[Path]:
     return files
 
 
+def may_have_weights(model: str, folder: Path) -> bool:
+    """Whether a download could bring the weights that `folder` lacks, as far as the cache knows."""
+    if is_folder(model):
+        return False
+    repo, _ = _split(model)
+    if not _is_listed(repo, folder.name):
+        return True
+    listed = {file.path for file in get_cached_repo_tree(repo, revision=folder.name)}
+    return all(file.name in listed for file in _weight_files(folder))
+
+
 def has_tokenizer(folder: Path) -> bool:
     names = ("tokenizer.json", "tokenizer.model", "vocab.json")
     return any((folder / name).exists() for name in names)
@@ -126,7 +138,7 @@ def download(model: str, files: list[str], revision: str | None, progress: Progr
     repo, named = _split(model)
     revision = revision or named
     cached = _cached_snapshot(repo, revision, files)
-    if cached and cached.name == revision and _is_listed(repo, revision):
+    if cached and cached.name == revision:
         return cached
     timeout_s = REFRESH_TIMEOUT_S if cached else max(TIMEOUT_S, constants.HF_HUB_DOWNLOAD_TIMEOUT)
     job = {"model": model, "repo": repo, "revision": revision, "files": files}
@@ -172,9 +184,15 @@ def _is_listed(repo: str, revision: str | None) -> bool:
 
 def _cached_snapshot(repo: str, revision: str | None, files: list[str]) -> Path | None:
     """None if it lacks one of `files`. With no list to tell by, a tokenizer must do as proof."""
+    folder = _config_folder(repo, revision)
+    needless = OLDER_TOKENIZER_FILES if folder and (folder / "tokenizer.json").exists() else []
     try:
         found = snapshot_download(
-            repo, revision=revision, allow_patterns=files, local_files_only=True
+            repo,
+            revision=revision,
+            allow_patterns=files,
+            ignore_patterns=needless,
+            local_files_only=True,
         )
     except OSError:
         return None

@@ -24,8 +24,11 @@ def inspect_folder(model: str, folder: Path, random_weights: bool) -> Verdict:
             return Verdict(checkpoint.shape)
         try:
             files = hub.fetch_weights(str(folder), folder, lambda _: None)
-        except InputError as error:  # a run would download those of a model on the hub
-            return Verdict(checkpoint.shape, str(error) if hub.is_folder(model) else None)
+        except InputError as error:
+            problem = str(error).replace(str(folder), model, 1)
+            return Verdict(
+                checkpoint.shape, None if hub.may_have_weights(model, folder) else problem
+            )
         return Verdict(_checked_shape(checkpoint, folder, files))
     except InputError as error:
         return Verdict(None, str(error))

@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from stepscope.errors import InputError
 from stepscope.models.families import FAMILIES
+from stepscope.models.hub import QUANTIZATION_FILES
 from stepscope.models.rotary import QWEN_SECTIONS, ROTARY_TYPES
 
 # Configs carry all sorts of notes. A key that the family does not define matters if it names
@@ -29,8 +30,6 @@ RESTATED = {
     "recurrent_gemma": {"embeddings_scale_by_sqrt_dim"},
     "qwen3_moe": {"num_experts", "num_local_experts", "max_window_layers", "use_qk_norm"},
 }
-# ModelOpt, AutoGPTQ and AutoAWQ may say so in a file of their own, and not in config.json.
-QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 PARTLY_ROTARY = ("bamba", "recurrent_gemma")
 HEAD_SIZES = range(2, 257, 2)

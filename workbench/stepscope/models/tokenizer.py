@@ -79,10 +79,11 @@ class ModelTokenizer:
         ]
         for text, number in _stated(folder / "added_tokens.json").items():
             numbered.setdefault(number, {"content": text, "special": text in special})
-        declared = [numbered[number] for number in sorted(numbered)]
+        declared: list[dict[str, Any]] = [numbered[number] for number in sorted(numbered)]
+        declared += [{"content": text, "special": True} for text in special]
         backend = self.backend_tokenizer
         known = {token.content for token in backend.get_added_tokens_decoder().values()}
-        for token in (*declared, *({"content": text, "special": True} for text in special)):
+        for token in declared:
             if token["content"] not in known:
                 options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
                 backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
