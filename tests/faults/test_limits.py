@@ -43,7 +43,7 @@ def run_of_many_traces(path):
 
 LONG = b"a" * 70_000
 MANY = ("seed", "top_k", "max_tokens", "max_batch", "kv_tokens", "block_size", "limit", "turns")
-PREVIEW = ["preview", "--model", "llama-3.2-1b", "--random-weights", "--workload"]
+PREVIEW = ["preview", "--device=cpu", "--model=llama-3.2-1b", "--random-weights", "--workload"]
 PAST_A_LIMIT = {
     "vast.txt": (PREVIEW, padded(b"", 3 * 2**30), "over 2 GiB"),
     "line.txt": (PREVIEW, padded(LONG, 2**29), "16,000,000 characters"),

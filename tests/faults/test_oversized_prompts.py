@@ -19,6 +19,11 @@ pytestmark = OLD_ENDPOINT
 SENTENCE = "Four and 20 words go by. "
 
 
+@pytest.fixture(autouse=True)
+def many_cores(monkeypatch):
+    monkeypatch.setenv("RAYON_NUM_THREADS", "32")
+
+
 def in_little_memory(tmp_path, model, *flags):
     (tmp_path / "vast.txt").write_text(SENTENCE * 320_000)
     words = ("run", "--workload", tmp_path / "vast.txt", "--model", model, "--device", "cpu")

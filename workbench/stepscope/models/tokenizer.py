@@ -5,6 +5,7 @@ for some models then splits text otherwise than in training, or drops its spaces
 """
 
 import json
+import os
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ import tokenizers
 from stepscope.errors import InputError, one_line
 from stepscope.models.chat_template import render_chat
 
+# One text is encoded at a time. A pool would only reserve 64 MiB of address space for each core.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 DEFINITION = "tokenizer.json"
 _ENDS = ("bos_token", "eos_token")
 _USUAL_NAMES = (*_ENDS, "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
