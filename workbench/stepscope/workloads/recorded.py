@@ -62,13 +62,11 @@ class Original:
         same = recorded == tokenizer_digest if recorded else repeat.model == self.config.model
         if not (same and (setup := self.run.setup)) or self.config.image or repeat.image:
             return {}
-        known = {}
+        known, shortest_answer = {}, least_answer(setup.max_length)
         for row in inputs.requests_with_text(self.reader):
             ids, settings = row.prompt_token_ids, row.settings
-            cut = settings.get("clipped") and settings["max_tokens"] <= least_answer(
-                setup.max_length
-            )
-            known[prompt_key(row.messages or str(row.prompt)), len(ids) if cut else None] = ids
+            was_cut = settings.get("clipped") and settings["max_tokens"] <= shortest_answer
+            known[prompt_key(row.messages or str(row.prompt)), len(ids) if was_cut else None] = ids
         return known
 
     def _entries(self, repeat: RunConfig) -> list[Entry]:
