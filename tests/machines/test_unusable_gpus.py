@@ -93,6 +93,7 @@ def test_a_server_gives_the_reason(tiny_model, tmp_path):
 
 def test_torch_without_cuda_on_a_machine_with_a_gpu(tiny_model, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.cuda, "_raw_device_count_nvml", lambda: 0)
     assert stepscope.run(asking(tiny_model)).setup.fallback is None
     monkeypatch.setattr(torch.cuda, "_raw_device_count_nvml", lambda: 1)
