@@ -4,13 +4,12 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-from sqlalchemy import func, insert, select
+from sqlalchemy import insert, select
 
 from stepscope_storage import schema
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.reader import RunReader
-from stepscope_storage.rows import NO_REQUEST, BlockChange, RequestRow
+from stepscope_storage.rows import NO_REQUEST, BlockChange
 from stepscope_storage.store import Store
 
 ROWS_AT_ONCE = 10_000
@@ -32,19 +31,6 @@ def write_input(
 def has_run(store: Store, run_id: str) -> bool:
     with store.catalog.read() as connection:
         return bool(connection.scalar(select(schema.runs.c.id).where(schema.runs.c.id == run_id)))
-
-
-def requests_with_text(reader: RunReader) -> list[RequestRow]:
-    """Those that have tokens too. A trace's prompts, which are tokens alone, can be vast."""
-    table = schema.requests.c
-    query = select(*(table[name] for name in RequestRow._fields))
-    rows = reader.frame(
-        query.where(table.prompt.is_not(None), func.length(table.prompt_token_ids) > 0)
-    )
-    return [
-        RequestRow(request, messages, prompt, np.frombuffer(ids, "<i4").tolist(), settings)
-        for request, messages, prompt, ids, settings in rows.itertuples(index=False)
-    ]
 
 
 def warm_prefixes(reader: RunReader, block_size: int) -> dict[int, list[int]]:

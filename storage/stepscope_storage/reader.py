@@ -251,9 +251,16 @@ class RunReader:
 
     def requests(self, first: int = 0, end: int | None = None) -> list[RequestRow]:
         """Requests first <= request < end, with their whole prompts."""
-        table = schema.requests
-        query = select(*(table.c[name] for name in RequestRow._fields))
-        rows = self._rows(query.where(_within(table.c.request, first, end)).order_by("request"))
+        return self._requests(_within(schema.requests.c.request, first, end))
+
+    def requests_with_text(self) -> list[RequestRow]:
+        """Those that have tokens too. A trace's prompts, which are tokens alone, can be vast."""
+        request = schema.requests.c
+        return self._requests(request.prompt.is_not(None), request.prompt_tokens > 0)
+
+    def _requests(self, *chosen: ColumnElement[bool]) -> list[RequestRow]:
+        query = select(*(schema.requests.c[name] for name in RequestRow._fields))
+        rows = self._rows(query.where(*chosen).order_by("request"))
         return [
             RequestRow(request, messages, prompt, _int32s([ids]).tolist(), settings)
             for request, messages, prompt, ids, settings in rows

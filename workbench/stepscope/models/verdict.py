@@ -9,14 +9,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, cast
+from typing import cast
 
 from stepscope.models import hub
 from stepscope.models.architecture import ModelShape
 from stepscope.models.shape import known_shape
 from stepscope.setting_groups import ModelSettings
+from stepscope_storage.rows import Backend
 
-Backend = Literal["native", "transformers"]
 INSPECTION = "stepscope.models.inspection"
 MAX_INSPECTION_S = 300
 # Each click on the page asks anew, and must wait for the inspection that is under way.

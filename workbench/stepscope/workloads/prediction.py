@@ -10,11 +10,12 @@ from stepscope.errors import InputError
 from stepscope.models.architecture import ModelShape
 from stepscope.models.combinations import refuse_missing_cards, splits, why_unsplittable
 from stepscope.models.share import Share
-from stepscope.models.verdict import Backend, Verdict
+from stepscope.models.verdict import Verdict
 from stepscope.setting_groups import TORCHRUN, DType
 from stepscope.sizing import CachePlan, RequestSize, default_dtype, plan_cache
 from stepscope.workloads.fitting import fits
 from stepscope.workloads.workload import Workload
+from stepscope_storage.rows import Backend
 
 # The free memory that is assumed where there is no card to ask.
 USUAL_CARDS = tuple(gib * 2**30 for gib in (24, 48, 80))

@@ -63,7 +63,7 @@ class Original:
         if not (same and (setup := self.run.setup)) or self.config.image or repeat.image:
             return {}
         known, shortest_answer = {}, least_answer(setup.max_length)
-        for row in inputs.requests_with_text(self.reader):
+        for row in self.reader.requests_with_text():
             ids, settings = row.prompt_token_ids, row.settings
             was_cut = settings.get("clipped") and settings["max_tokens"] <= shortest_answer
             known[prompt_key(row.messages or str(row.prompt)), len(ids) if was_cut else None] = ids
