@@ -1,5 +1,6 @@
 import gzip
 import json
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ from waiting import eventually
 
 GOOD = eager_trace().json()
 PACKED = gzip.compress(GOOD)
+BARE = json.dumps(json.loads(GOOD)["traceEvents"]).encode()
 
 
 def read(folder, data, name="trace.json"):
@@ -47,7 +49,32 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, data, name):
     assert read(tmp_path, data, name) == read(tmp_path, GOOD, "clean.json")
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        BARE,
+        gzip.compress(BARE),
+        b"\xef\xbb\xbf\r\n" + BARE + b"\r\n",
+        BARE[:-1],
+        BARE[:-1] + b",\n",
+    ],
+    ids=["closed", "gzipped", "saved on Windows", "left open", "left open after a comma"],
+)
+def test_a_bare_array_of_events_is_read(tmp_path, data):
+    assert read(tmp_path, data) == replace(read(tmp_path, GOOD, "clean.json"), gpus={"0": "GPU"})
+
+
+@pytest.mark.parametrize("early_us", [0, 5], ids=["as it is", "in lanes"])
+def test_a_bare_array_has_a_timeline(tmp_path, early_us):
+    trace = read(tmp_path, json.dumps(engine_trace(early_us=early_us).events).encode())
+    timeline = json.loads(b"".join(timeline_chunks(tmp_path / "trace.json", trace, None)))
+    events = timeline["traceEvents"] if early_us else timeline
+    assert sum(event.get("cat") == "kernel" for event in events) == 9
+    assert sum(event["name"] == "GPU 0 memory" for event in events) == 3
+
+
 REFUSED = {
+    "array cut inside an event": (BARE[: BARE.index(b"}},") + 1], "truncated"),
     "cut": (GOOD[:-40], "truncated"),
     "cut after an event": (GOOD[: GOOD.index(b"}},") + 2], "truncated"),
     "cut gzip": (PACKED[:-40], "truncated"),

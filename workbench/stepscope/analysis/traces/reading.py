@@ -1,6 +1,7 @@
 """A trace file's bytes, plain or gzipped, within the size limit."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +14,9 @@ LIMIT_TEXT = "1 GiB"
 CHUNK_BYTES = 2**22
 # A small file can unpack to any size, so no more than this is kept before that size is known.
 UNMEASURED_BYTES = 2**27
-EVENTS_KEY = b'"traceEvents"'
+# The Chrome format is an object with a list of events, or the bare list.
+BARE_LIST = re.compile(rb"(\xef\xbb\xbf)?\s*\[(?=\s*\{)")
+NAMED_LIST = re.compile(rb'"traceEvents"\s*:\s*\[')
 GZIP_MAGIC = b"\x1f\x8b"
 
 Progress = Callable[[float], None]
@@ -46,11 +49,12 @@ def unpacked_chunks(path: Path, progress: Progress = no_progress) -> Iterator[by
 
 
 def read_text(path: Path, progress: Progress = no_progress) -> str:
-    """The trace's JSON. What its first and last bytes rule out is refused before any parsing."""
+    """The trace as a JSON object. What its first and last bytes rule out is refused unparsed."""
     try:
         chunks = unpacked_chunks(path, progress)
         data = bytearray(next(chunks, b""))
-        if EVENTS_KEY not in data:
+        bare = BARE_LIST.match(bytes(data))
+        if not (b'"ph"' in data if bare else NAMED_LIST.search(data)):
             raise not_a_trace(path)
         measured = False
         for chunk in chunks:
@@ -61,6 +65,9 @@ def read_text(path: Path, progress: Progress = no_progress) -> str:
         raise damaged(path) from None
     except OSError as error:
         raise unreadable(path, error) from None
+    if bare:  # which may end without its bracket
+        data[: bare.end()] = b'{"traceEvents": ['
+        data[-CHUNK_BYTES:] = data[-CHUNK_BYTES:].rstrip(b" \t\r\n,]") + b"]}"
     if not data[-CHUNK_BYTES:].rstrip().endswith(b"}"):
         raise damaged(path)
     # The profiler copies names into the file whatever their bytes.
@@ -73,8 +80,8 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 def not_a_trace(path: Path) -> InputError:
     return InputError(
-        f"{path.name} is not a torch.profiler trace: it lists no operators or kernels under "
-        '"traceEvents". Give the file that export_chrome_trace wrote, plain or gzipped.'
+        f"{path.name} is not a torch.profiler trace: it lists no operators or kernels. "
+        "Give the file that export_chrome_trace wrote, plain or gzipped."
     )
 
 

@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stepscope.analysis.traces import lanes
-from stepscope.analysis.traces.reading import CHUNK_BYTES, EVENTS_KEY, unpacked_chunks
+from stepscope.analysis.traces.reading import BARE_LIST, CHUNK_BYTES, NAMED_LIST, unpacked_chunks
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope_storage.reader import RunReader
 
@@ -32,8 +33,10 @@ def timeline_chunks(path: Path, trace: TraceSummary, reader: RunReader | None) -
     if not (head := next(chunks, b"")):  # there was no memory for lanes
         chunks = unpacked_chunks(path)
         head = next(chunks)
-    inside = head.index(b"[", head.index(EVENTS_KEY)) + 1
-    yield head[head.index(b"{") : inside]
+    opening = BARE_LIST.match(head) or NAMED_LIST.search(head)
+    assert opening, "the trace has been read"
+    inside = opening.end()
+    yield head[:inside].removeprefix(BOM_UTF8).lstrip()
     yield "".join(f"{json.dumps(event)}," for event in added).encode()
     yield head[inside:]
     yield from chunks
