@@ -21,11 +21,6 @@ from stepscope.analysis.traces.names import kernel_label
 from stepscope.analysis.traces.summarise import summarise
 
 
-@pytest.fixture
-def summary(tmp_path):
-    return lambda trace: summarise(trace.save(tmp_path / "trace.json"))
-
-
 def kernel_times(tables):
     return {row.name: row.device_time_us for row in tables.kernels}
 
@@ -212,11 +207,41 @@ def test_the_memory_curve_is_short_and_keeps_its_peak(summary):
             Kind.MATRIX,
         ),
         ("void cublasLt::splitKreduce_kernel<32, 16>(P)", "splitKreduce_kernel", Kind.MATRIX),
+        (
+            "Cijk_Alik_Bljk_BBS_BH_MT256x32x64_MI16x16x1",
+            "Tensile matmul, 256x32 tiles",
+            Kind.MATRIX,
+        ),
+        ("Cijk_SB_PostGSU4", "Cijk_SB_PostGSU4", Kind.MATRIX),
+        ("_ZN5aiter14rmsnorm_kernelIDF16bLi64EEEvPT_", "rmsnorm_kernel", Kind.OTHER),
+        ("_Z13wvSplitK_hf_xI14__hip_bfloat16EvPT_", "wvSplitK_hf_x", Kind.MATRIX),
+        ("_ZN7ck_tile6kentryILi1ENS_13FmhaFwdKernelINS_4GemmEEE", "FmhaFwdKernel", Kind.ATTENTION),
+        ("void ck_tile::kentry<2, ck_tile::FmhaFwdKernel<P> >(A)", "FmhaFwdKernel", Kind.ATTENTION),
         ("rotate_and_cache", "rotate_and_cache", Kind.CACHE),
     ],
 )
 def test_kernels_get_short_labels_and_kinds(name, label, kind):
     assert (kernel_label(name), kernel_kind(label)) == (label, kind)
+
+
+OTHER_ENGINES_KERNELS = {
+    Kind.ATTENTION: "BatchDecodeWithPagedKVCacheKernel SinglePrefillWithKVCacheKernel "
+    "paged_attention_ll4mi_reduce_kernel kernel_unified_attention_3d reduce_segments "
+    "_fwd_grouped_kernel_stage1",
+    Kind.CACHE: "AppendPagedKVCacheKernel reshape_and_cache_kernel_flash store_kvcache",
+    Kind.EXPERTS: "_matmul_ogs_NNT_bf16 _finalize_matmul_scatter_bf16 _topk_forward "
+    "_sum_bitmatrix_rows _combined_routing_compute fused_moe_kernel",
+    Kind.OTHER: "create_flashinfer_kv_indices_triton rotary_embedding_kernel",
+}
+
+
+@pytest.mark.parametrize(("kind", "names"), OTHER_ENGINES_KERNELS.items())
+def test_other_engines_kernels_have_their_kinds(kind, names):
+    assert {name: kernel_kind(name) for name in names.split()} == dict.fromkeys(names.split(), kind)
+
+
+def test_an_attention_operator_named_for_its_cache_is_attention():
+    assert operator_kind(("flash_attn::_flash_attn_with_kvcache",)) is Kind.ATTENTION
 
 
 @pytest.mark.parametrize("name", ["mm", "addmm", "addmm_", "baddbmm_", "addmv_"])

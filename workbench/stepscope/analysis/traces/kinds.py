@@ -22,21 +22,25 @@ class Kind(StrEnum):
 BETWEEN_RANKS = (Kind.COMMUNICATION, Kind.PIPELINE_WAIT)
 """A sharded run labels these in its traces, by these names."""
 
-# The first match wins: attention and collective kernels often have "gemm" in their names too.
+# The first match wins: attention and collective kernels often have "gemm" in their names too,
+# and attention kernels "cache".
 KERNEL_PATTERNS = {
     Kind.COMMUNICATION: r"nccl|rccl|cross_device_reduce|all_?(reduce|gather)|reduce_?scatter",
+    Kind.ATTENTION: r"attention|attn|fmha|sdpa|with_?(paged_?|ragged_?)?kv"
+    r"|^(?!.*cache).*flash(?!infer)|^reduce_segments$|^_fwd_(grouped_)?kernel_stage\d",
     Kind.CACHE: r"cache|store_kv|write_kv",
-    Kind.ATTENTION: r"attention|attn|flash(?!infer)|fmha|sdpa|with_?paged_?kv",
     Kind.RECURRENT: r"^(scan_(chunks|tokens)|convolve_(batch|starts)|recur_tokens)$"
     r"|selective_(scan|state)|causal_conv1d|chunk_(scan|state|cumsum)|state_passing",
-    Kind.EXPERTS: r"^(expert_matvec|grouped_matmul|sort_pairs|add_shares)$|(\b|_)moe(\b|_)",
+    Kind.EXPERTS: r"^(expert_matvec|grouped_matmul|sort_pairs|add_shares)$|(\b|_)moe(\b|_)"
+    r"|^_(p_)?(matmul_ogs|finalize_matmul|topk_forward|sum_bitmatrix|combined_routing)",
     Kind.SAMPLING: r"(?<!up)(?<!grid_)sampl|multinomial|gumbel",
-    Kind.MATRIX: r"gemm|gemv|nvjet|matmul|matvec|cublas|splitkreduce|marlin|triton_tem_fused.*mm",
+    Kind.MATRIX: r"gemm|gemv|nvjet|matmul|matvec|cublas|splitkreduce|marlin|triton_tem_fused.*mm"
+    r"|cijk_|wvsplitk",
 }
 OPERATOR_PATTERNS = {
     Kind.COMMUNICATION: r"c10d|^nccl:|^gloo:|record_param_comms",
-    Kind.CACHE: r"cache",
     Kind.ATTENTION: r"attention|attn",
+    Kind.CACHE: r"cache",
     Kind.SAMPLING: r"^aten::(argmax|multinomial)$",
     Kind.MATRIX: r"^aten::(linear|matmul|einsum|_\w+_mm|(b?add)?b?mm|(add)?mv)_?$",
 }
