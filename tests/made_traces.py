@@ -23,8 +23,9 @@ def clock_us(time):
 class MadeTrace:
     """Times are microseconds from the trace's start."""
 
-    def __init__(self):
+    def __init__(self, gpu_name=GPU_NAME):
         self.events = []
+        self._gpu_name = gpu_name
         self._ids = count(1)
 
     def add(self, category, name, start, duration, where=HOST, **args):
@@ -36,20 +37,24 @@ class MadeTrace:
     def range(self, name, start, duration):
         self.add("user_annotation", name, start, duration, **{"External id": next(self._ids)})
 
-    def operator(self, name, start, duration, shapes=()):
+    def operator(self, name, start, duration, shapes=(), where=HOST):
         """Returns what links a launch to it."""
         link = {"External id": next(self._ids)}
-        self.add("cpu_op", name, start, duration, **link, **{"Input Dims": [*shapes, []]})
+        self.add("cpu_op", name, start, duration, where, **link, **{"Input Dims": [*shapes, []]})
         return link
 
-    def launch(self, call, start, kernels, operator=None, category="kernel", gpu=0):
+    def launch(self, call, start, kernels, operator=None, category="kernel", gpu=0, stream=7):
         """`kernels` are (name, start, duration)."""
         link = {"correlation": next(self._ids), **(operator or {})}
         self.add(
-            "cuda_runtime" if call.startswith("cuda") else "cuda_driver", call, start, 2, **link
+            "cuda_runtime" if call.startswith(("cuda", "hip")) else "cuda_driver",
+            call,
+            start,
+            2,
+            **link,
         )
         for kernel in kernels:
-            self.add(category, *kernel, where={"pid": gpu, "tid": 7}, **link)
+            self.add(category, *kernel, where={"pid": gpu, "tid": stream}, **link)
 
     def memory(self, time, allocated):
         args = {"Total Allocated": allocated, "Total Reserved": 2**30}
@@ -64,7 +69,7 @@ class MadeTrace:
             for pid in (0, HOST["pid"])
         ]
         names.append({**names[0], "name": "thread_name", "tid": 7, "args": {"name": "stream 7"}})
-        gpus = [{"id": 0, "name": GPU_NAME}]
+        gpus = [{"id": 0, "name": self._gpu_name}]
         return json.dumps({"deviceProperties": gpus, "traceEvents": self.events + names}).encode()
 
     def save(self, path):
@@ -118,6 +123,18 @@ def eager_trace(step_label="ProfilerStep#{}", generates=False):
         mul = trace.operator("aten::mul", at + 500, 100)
         trace.launch("cudaLaunchKernel", at + 510, [(MULTIPLY, at + 520, 18.999)], mul)
         trace.operator("aten::argmax" if generates else "aten::view", at + 900, 100)
+    return trace
+
+
+def server_trace(*labels):
+    """As vLLM's or SGLang's: steps 1,000 µs apart, each sampling after its labelled range."""
+    trace = MadeTrace()
+    for step, label in enumerate(labels):
+        at = 1000 * step
+        trace.range(label, at, 200)
+        trace.launch("cudaGraphLaunch", at + 90, [("gemm", at + 100, 800)])
+        trace.operator("aten::argmax", at + 300, 50)
+        trace.launch("cudaLaunchKernel", at + 310, [(f"pick_{step}", at + 900, 100)])
     return trace
 
 

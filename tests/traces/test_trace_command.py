@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from made_traces import eager_trace, engine_trace
+from made_traces import eager_trace, engine_trace, server_trace
 from recorded_runs import record_run
 from stepscope.cli import main
 from stepscope.store import open_store
@@ -42,6 +42,13 @@ def test_the_text_leads_with_the_sentence_and_keeps_names_harmless(trace, tmp_pa
     assert out.startswith("GPU busy 100%, 2 launches a step")
     assert "decode_attention" in out and "\x1b" not in out
     assert "exclusive time does not" in out
+
+
+def test_a_steps_batch_is_in_the_text_and_the_json(trace, tmp_path):
+    path = server_trace("step[EXTEND bs=1 toks=900]", "step[DECODE bs=3]").save(tmp_path / "a.json")
+    assert "prefill, 1 request, 900 tokens" in trace(path)[1]
+    (step,) = json.loads(trace(path, "--step", 1, "--json")[1])["steps"]
+    assert step["batch"] == {"phase": "decode", "requests": 3, "tokens": None}
 
 
 def test_two_traces_are_compared(trace, tmp_path):

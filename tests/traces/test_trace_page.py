@@ -1,12 +1,13 @@
 """The trace page and the Profile tab, in a real browser."""
 
+import json
 import re
 
 import pytest
 from playwright.sync_api import expect
 
 from browser import settled
-from made_traces import GPU_NAME, clock_us, eager_trace, engine_trace
+from made_traces import GPU_NAME, clock_us, eager_trace, engine_trace, server_trace
 from recorded_runs import record_run
 from stepscope.analysis.traces.library import all_traces, traces_in, window_of
 from stepscope.config import RunConfig
@@ -79,6 +80,21 @@ def test_an_upload_is_refused_or_summarised_and_comes_back_unchanged(page):
     with page.expect_download() as download:
         page.get_by_role("button", name="Download", exact=False).first.click()
     assert download.value.path().read_bytes() == data
+
+
+def test_a_bare_array_from_sglang_shows_its_batches_and_its_timeline(page):
+    made = server_trace("step[EXTEND bs=1 toks=900]", "step[DECODE bs=3]")
+    page.goto("/trace")
+    upload(page, "sglang.json", json.dumps(made.events).encode()[:-1])
+    expect(page.get_by_text("Steps are SGLang's")).to_be_visible()
+    settled(page)
+    page.get_by_role("combobox", name="Step").click()
+    page.get_by_role("option", name="Step 1: decode, 3 requests").click()
+    expect(page.get_by_text("Batch: decode, 3 requests.")).to_be_visible()
+    page.get_by_role("tab", name="Timeline").click()
+    perfetto = page.get_by_title("Perfetto timeline").element_handle().content_frame()
+    expect(perfetto.get_by_text("GPU: GPU").first).to_be_visible()
+    assert perfetto.evaluate(KERNEL_COUNT) == 4
 
 
 def test_two_runs_traces_stand_side_by_side(page):

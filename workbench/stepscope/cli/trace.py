@@ -11,6 +11,7 @@ from stepscope.analysis.traces.document import trace_document
 from stepscope.analysis.traces.headline import (
     OVERLAP_NOTE,
     STEP_NOTES,
+    batch_label,
     device_label,
     headline,
     kind_label,
@@ -79,10 +80,21 @@ def _print_summary(trace: TraceSummary) -> None:
     facts += [f"{c.device} tensors peak at {format_bytes(c.peak_bytes)}" for c in trace.memory]
     print(printable("; ".join(facts)) + f".\n{STEP_NOTES[trace.step_source]}")
     kinds = trace.kinds_us
+    has_batches = any(step.batch for step in trace.steps)
     _section(
-        ["step", "time", *(kind_label(kind, trace.on_gpu) for kind in kinds)],
         [
-            [step.number, _time(step.wall_us), *(_time(step.kinds_us[kind]) for kind in kinds)]
+            "step",
+            *["batch"] * has_batches,
+            "time",
+            *(kind_label(kind, trace.on_gpu) for kind in kinds),
+        ],
+        [
+            [
+                step.number,
+                *([batch_label(step.batch)] if step.batch else []),
+                _time(step.wall_us),
+                *(_time(step.kinds_us[kind]) for kind in kinds),
+            ]
             for step in trace.steps
         ],
     )

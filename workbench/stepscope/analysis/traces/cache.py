@@ -14,7 +14,7 @@ from stepscope.errors import InputError
 from stepscope.whole_files import write_whole
 from stepscope_storage.home import default_home
 
-SUMMARY_VERSION = 6
+SUMMARY_VERSION = 7
 """Raise it whenever the same trace would be summarised differently."""
 MAX_IN_MEMORY = 8
 

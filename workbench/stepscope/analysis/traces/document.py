@@ -26,6 +26,7 @@ def trace_document(trace: TraceSummary) -> dict[str, Any]:
 def _step(step: Step) -> dict[str, Any]:
     return {
         "step": step.number,
+        "batch": step.batch,
         "step_us": step.wall_us,
         "launches": step.launches,
         "kernel_count": step.kernel_count,

@@ -31,10 +31,8 @@ class Event(NamedTuple):
     process: int | str
     """For work on a GPU, the GPU's index."""
     thread: int | str
-    operator_id: int | None
-    """Shared by an operator, its launches and their kernels."""
     launch_id: int | None
-    """Shared by a launch and its kernels: one, or all those of a CUDA graph."""
+    """The trace's `correlation`. Shared by a launch and its kernels: one, or a whole graph's."""
     shapes: str
 
 
@@ -53,10 +51,15 @@ class Events:
     operators: list[Event] = field(default_factory=list)
     ranges: list[Event] = field(default_factory=list)
     launches: list[Event] = field(default_factory=list)
-    """Calls into the CUDA runtime and driver. Triton and cuBLAS launch through the driver."""
+    """Calls into the CUDA or HIP runtime, or the driver. Triton and cuBLAS use the latter."""
     kernels: list[Event] = field(default_factory=list)
     copies: list[Event] = field(default_factory=list)
     memory: list[MemoryEvent] = field(default_factory=list)
+
+    def gpu_name(self, index: int | str) -> str:
+        """ROCm may give no name, and numbers a kernel's GPU otherwise than its list of GPUs."""
+        names = set(self.gpu_names.values())
+        return (names.pop() if len(names) == 1 else self.gpu_names.get(index)) or "GPU"
 
     def clock_us(self, time: int) -> float:
         return (self.origin_us or 0) + time / 1000
@@ -123,10 +126,9 @@ class _Collector:
         return Event(
             sys.intern(item["name"]),
             start,
-            start + max(0, _whole(item["dur"], 1000)),
+            start + max(0, _whole(item.get("dur", 0), 1000)),
             item["pid"],
             item["tid"],
-            args.get("External id") or args.get("external id"),
             args.get("correlation"),
             _tensor_shapes(str(args.get("Input Dims", ""))),
         )

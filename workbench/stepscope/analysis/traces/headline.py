@@ -3,13 +3,16 @@
 from statistics import fmean
 
 from stepscope.analysis.traces.kinds import BETWEEN_RANKS, Kind
-from stepscope.analysis.traces.records import StepSource, TraceSummary
+from stepscope.analysis.traces.records import Batch, StepSource, TraceSummary
+from stepscope.analysis.units import format_count
 
 HOST_BOUND_BELOW = 0.5
 GPU_BOUND_FROM = 0.8
 
 STEP_NOTES: dict[StepSource, str] = {
     "stepscope": "Steps are numbered as the trace labels them.",
+    "vllm": "Steps are vLLM's execute ranges, each with the sampling after it.",
+    "sglang": "Steps are SGLang's step ranges, each with the sampling after it.",
     "profiler": "Steps are the trace's ProfilerStep ranges.",
     "inferred": "The trace labels no steps, so each is taken to begin where a token just picked "
     "is embedded.",
@@ -51,6 +54,11 @@ def kind_label(kind: Kind, on_gpu: bool) -> str:
     return "between operators" if kind is Kind.IDLE and not on_gpu else kind.value
 
 
+def batch_label(batch: Batch) -> str:
+    tokens = None if batch.tokens is None else format_count(batch.tokens, "token")
+    return ", ".join(filter(None, [batch.phase, format_count(batch.requests, "request"), tokens]))
+
+
 def device_label(trace: TraceSummary) -> str:
     return ", ".join(trace.gpus.values()) or "CPU"
 
@@ -58,7 +66,7 @@ def device_label(trace: TraceSummary) -> str:
 def _largest_kind(trace: TraceSummary) -> str:
     work = {kind: time for kind, time in trace.kinds_us.items() if kind is not Kind.IDLE}
     if not work:
-        return "none of its work was launched inside a step"
+        return "none of its work ran inside a step"
     kind = max(work, key=lambda kind: work[kind])
     name = "elementwise or other" if kind is Kind.OTHER else kind.value
     return f"{work[kind] / sum(work.values()):.0%} of its work is {name}"

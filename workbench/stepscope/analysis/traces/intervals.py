@@ -1,12 +1,37 @@
 """Questions about stretches of time."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
-from typing import Generic, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, Protocol, TypeVar
 
-from stepscope.analysis.traces.events import Event
+
+class Interval(Protocol):
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+
 
 T = TypeVar("T")
+Key = TypeVar("Key")
+AnyInterval = TypeVar("AnyInterval", bound=Interval)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def without_overlap(intervals: Iterable[AnyInterval]) -> Iterator[tuple[AnyInterval, int]]:
+    """Each, with the start of the part that no earlier one covers."""
+    ordered = sorted(intervals, key=lambda interval: interval.start)
+    free_at = ordered[0].start if ordered else 0
+    for interval in ordered:
+        yield interval, min(max(interval.start, free_at), interval.end)
+        free_at = max(free_at, interval.end)
 
 
 class Labelled(Generic[T]):
@@ -27,7 +52,7 @@ class Labelled(Generic[T]):
 class Coverage:
     """The time that events cover, counting once where they overlap."""
 
-    def __init__(self, events: Iterable[Event]) -> None:
+    def __init__(self, events: Iterable[Interval]) -> None:
         self._starts: list[int] = []
         self._ends: list[int] = []
         self._covered_before: list[int] = []

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from stepscope.analysis.traces.kinds import Kind
 
-StepSource = Literal["stepscope", "profiler", "inferred", "none"]
+StepSource = Literal["stepscope", "vllm", "sglang", "profiler", "inferred", "none"]
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,19 @@ class Tables:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """What a step's label leaves unsaid is None."""
+
+    phase: str | None
+    """prefill, decode, mixed, or another of SGLang's modes."""
+    requests: int
+    tokens: int | None
+
+
+@dataclass(frozen=True)
 class Step(Tables):
     number: int
+    batch: Batch | None
     start_us: float
     """When the host began it, on the trace's own clock."""
     end_us: float
@@ -70,6 +81,7 @@ class Step(Tables):
     launches: int
     """Calls that started kernels. A CUDA graph's replay is one."""
     kinds_us: dict[Kind, float]
+    """What ran during `wall_us`, whenever it was launched. They add up to it."""
     host_parts_us: dict[str, float]
     """The host's time in schedule, forward, sample and collect, where the trace labels them."""
 

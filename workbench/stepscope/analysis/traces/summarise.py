@@ -1,25 +1,27 @@
 """From a trace file to its summary."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean, mode
+from statistics import mode
 
-from stepscope.analysis.traces.events import Event, Events, MemoryEvent, read_events
-from stepscope.analysis.traces.intervals import Coverage
+from stepscope.analysis.traces.breakdown import Breakdown
+from stepscope.analysis.traces.events import Events, MemoryEvent, read_events
+from stepscope.analysis.traces.intervals import grouped
 from stepscope.analysis.traces.kinds import Kind
 from stepscope.analysis.traces.names import kernel_label
 from stepscope.analysis.traces.operators import operator_tables
 from stepscope.analysis.traces.reading import Progress, no_progress
 from stepscope.analysis.traces.records import KernelRow, MemoryCurve, Step, TraceSummary
 from stepscope.analysis.traces.steps import COLLECT_LABEL, StepRange, find_steps, labelled_ranges
-from stepscope.analysis.traces.work import KernelRun, Work, exchanges_in, work_by_step
+from stepscope.analysis.traces.work import KernelRun, Work, work_by_step
 from stepscope_storage.collector import collector_paused
 
 READING_SHARE = 0.5
 ASSIGNED_SHARE = 0.85
 WAIT_LABEL = "wait for requests"
 MEMORY_BUCKETS = 500
+MAX_LAUNCH_LATENCY_NS = 1_000_000
+"""An idle GPU starts a kernel within tens of microseconds."""
 
 
 @collector_paused()
@@ -27,9 +29,10 @@ def summarise(path: Path, progress: Progress = no_progress) -> TraceSummary:
     events = read_events(path, lambda done: progress(done * READING_SHARE))
     source, ranges = find_steps(events)
     collects = labelled_ranges(events, COLLECT_LABEL)
-    work = work_by_step(events, ranges + collects, has_steps=source != "none")
+    work, activities = work_by_step(events, ranges + collects, has_steps=source != "none")
     if collects:  # before the engine's first step there is only the profiler's warm-up
         work[None].calls.clear()
+    breakdown = Breakdown(activities, [each for each in events.ranges if each.name == WAIT_LABEL])
     progress(ASSIGNED_SHARE)
     operators, by_shape = operator_tables([call for part in work.values() for call in part.calls])
     gpus = sorted({kernel.process for kernel in events.kernels}, key=str)
@@ -37,43 +40,43 @@ def summarise(path: Path, progress: Progress = no_progress) -> TraceSummary:
         kernels=_kernel_table([run for part in work.values() for run in part.kernels]),
         operators=operators,
         operators_by_shape=by_shape,
-        gpus={str(gpu): events.gpu_names.get(gpu, "GPU") for gpu in gpus},
+        gpus={str(gpu): events.gpu_name(gpu) for gpu in gpus},
         step_source=source,
-        steps=list(_steps(events, ranges, collects, work)),
+        steps=list(_steps(events, ranges, collects, work, breakdown)),
         memory=_memory_curves(events),
     )
 
 
 def _steps(
-    events: Events, ranges: list[StepRange], collects: list[StepRange], work: dict[int | None, Work]
+    events: Events,
+    ranges: list[StepRange],
+    collects: list[StepRange],
+    work: dict[int | None, Work],
+    breakdown: Breakdown,
 ) -> Iterator[Step]:
     # torch.profiler opens one more step after the last, and closes it empty.
     ranges = [r for r in ranges if work[r.number].calls or work[r.number].kernels] or ranges
-    busy = _busy_time(events)
-    waits = Coverage(event for event in events.ranges if event.name == WAIT_LABEL)
     collect_time = {collect.number: collect.end - collect.start for collect in collects}
-    for (start, _, number), (begin, end) in zip(
+    for (start, _, number, batch), (begin, end) in zip(
         ranges, _step_times(ranges, collects, work), strict=True
     ):
         own = work[number]
         if number in collect_time:
             own.part_time["collect"] = collect_time[number]
-        wall = end - begin - waits.between(begin, end)
-        busy_time = min(wall, fmean(device.between(begin, end) for device in busy))
-        kinds = own.device_time if events.kernels else own.host_time
+        wall, kinds = breakdown.wall_time(begin, end), breakdown.kinds(begin, end)
         operators, by_shape = operator_tables(own.calls)
         yield Step(
             kernels=_kernel_table(own.kernels),
             operators=operators,
             operators_by_shape=by_shape,
             number=number,
+            batch=batch,
             start_us=events.clock_us(start),
             end_us=events.clock_us(end),
             wall_us=wall / 1000,
-            busy_us=busy_time / 1000,
+            busy_us=(wall - kinds[Kind.IDLE]) / 1000,
             launches=len({run.event.launch_id for run in own.kernels}),
-            kinds_us={kind: kinds[kind] / len(busy) / 1000 for kind in Kind}
-            | {Kind.IDLE: (wall - busy_time) / 1000},
+            kinds_us={kind: time / 1000 for kind, time in kinds.items()},
             host_parts_us={part: time / 1000 for part, time in own.part_time.items()},
         )
 
@@ -84,9 +87,10 @@ def _step_times(
     """Each step runs from the end of the one before until its own work is done."""
     collect_of = {collect.number: collect for collect in collects}
     start_of = {step.number: step.start for step in ranges}
-    end_of: dict[int, int] = {}
-    for start, end, number in ranges:
-        on_device = [run.event for run in work[number].kernels] + work[number].copies
+    last_number, last_end = None, None
+    for start, end, number, batch in ranges:
+        runs = work[number].kernels + work[number].copies
+        on_device = [run.event for run in runs]
         collect = collect_of.get(number)
         if collect and collect.start > start_of.get(number + 1, collect.end):
             # The host is a step ahead. Only a window's first step finds the GPU drained, and
@@ -94,24 +98,25 @@ def _step_times(
             start = min((event.start for event in on_device), default=start)
         elif collect:
             end = max(end, collect.end)
-        begin = end_of.get(number - 1, start)
-        end_of[number] = max(begin, end, *(event.end for event in on_device))
-        yield begin, end_of[number]
+        elif batch and runs and last_end is None:
+            start = _after_backlog(runs, start)
+        if last_end is not None:
+            start = last_end if last_number == number - 1 else max(start, last_end)
+        last_number, last_end = number, max(start, end, *(event.end for event in on_device))
+        yield start, last_end
 
 
-def _busy_time(events: Events) -> list[Coverage]:
-    """For each GPU that ran a kernel, or else for the CPU."""
-    by_gpu: dict[int | str, list[Event]] = {kernel.process: [] for kernel in events.kernels}
-    for event in events.kernels + events.copies:
-        by_gpu.get(event.process, []).append(event)
-    on_cpu = events.operators + exchanges_in(events)
-    return [Coverage(device) for device in by_gpu.values() or [on_cpu]]
+def _after_backlog(runs: list[KernelRun], start: int) -> int:
+    """A trace of a running server may not hold the step that the GPU was still working on. Its
+    sign is that the first work on the main stream had to queue."""
+    streams = grouped(runs, lambda run: (run.event.process, run.event.thread)).values()
+    main_stream = max(streams, key=len)
+    first = min(main_stream, key=lambda run: run.event.start)
+    return first.event.start if first.queued_time > MAX_LAUNCH_LATENCY_NS else start
 
 
 def _kernel_table(runs: Sequence[KernelRun]) -> list[KernelRow]:
-    by_name = defaultdict(list)
-    for run in runs:
-        by_name[run.event.name].append(run)
+    by_name = grouped(runs, lambda run: run.event.name)
     rows = [_kernel_row(name, group) for name, group in by_name.items()]
     return sorted(rows, key=lambda row: -row.exclusive_us)
 
@@ -131,9 +136,8 @@ def _kernel_row(name: str, runs: list[KernelRun]) -> KernelRow:
 
 
 def _memory_curves(events: Events) -> list[MemoryCurve]:
-    by_device = defaultdict(list)
-    for event in sorted(events.memory, key=lambda event: event.time):
-        by_device[event.device].append(event)
+    in_order = sorted(events.memory, key=lambda event: event.time)
+    by_device = grouped(in_order, lambda event: event.device)
     return [
         MemoryCurve(
             device,

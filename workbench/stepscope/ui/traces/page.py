@@ -1,5 +1,6 @@
 """The trace page: one trace from its summary down to its timeline, or two side by side."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +11,7 @@ from stepscope.analysis.traces.difference import SAME_WITHIN, difference
 from stepscope.analysis.traces.headline import (
     OVERLAP_NOTE,
     STEP_NOTES,
+    batch_label,
     busy_label,
     device_label,
     headline,
@@ -71,12 +73,13 @@ def _one_trace(path: Path, trace: TraceSummary) -> None:
             st.rerun()
     with table_column:
         kinds_table(shown.kinds_us, trace.on_gpu)
+        _batches(shown.steps)
         _host_parts(shown.steps)
     _details(path, trace, step)
 
 
 def _step_choice(path: Path, trace: TraceSummary, step: Step | None) -> None:
-    numbers = {"All steps": None} | {f"Step {step.number}": step.number for step in trace.steps}
+    numbers = {"All steps": None} | {_step_label(step): step.number for step in trace.steps}
 
     def choose(label: str) -> None:
         number = numbers[label]
@@ -86,10 +89,15 @@ def _step_choice(path: Path, trace: TraceSummary, step: Step | None) -> None:
         else:
             select_step(number)
 
-    shown = f"Step {step.number}" if step else "All steps"
+    shown = _step_label(step) if step else "All steps"
     key, labels = f"trace-step-{shown}", list(numbers)
     edited = when_edited(key, shown, choose)
-    st.selectbox("Step", labels, labels.index(shown), key=key, on_change=edited, width=220)
+    width = 380 if trace.steps[0].batch else 220
+    st.selectbox("Step", labels, labels.index(shown), key=key, on_change=edited, width=width)
+
+
+def _step_label(step: Step) -> str:
+    return f"Step {step.number}" + (f": {batch_label(step.batch)}" if step.batch else "")
 
 
 def _actions(path: Path, step: Step | None) -> None:
@@ -136,6 +144,14 @@ def _figures(shown: TraceSummary) -> None:
     readout_row([*figures, Readout(f"Operator calls{scope}", *calls)], key="trace-figures")
 
 
+def _batches(steps: list[Step]) -> None:
+    counts = Counter(batch_label(step.batch) for step in steps if step.batch)
+    if counts:
+        ((label, count),) = counts.most_common(1)
+        scope = f" in {count:,} of {len(steps):,} steps" if len(steps) > 1 else ""
+        st.caption(literal(f"Batch{scope}: {label}."))
+
+
 def _host_parts(steps: list[Step]) -> None:
     parts = dict.fromkeys(part for step in steps for part in step.host_parts_us)
     times = {part: fmean(step.host_parts_us.get(part, 0) for step in steps) for part in parts}
@@ -171,7 +187,7 @@ def _operators(tables: Tables, on_gpu: bool) -> None:
     operators_table(tables.operators_by_shape if by_shape else tables.operators, on_gpu)
     note = "A time leaves out the operators that this one calls; a total includes them."
     if on_gpu:
-        note += " Kernels of CUDA graphs and direct Triton launches belong to no operator."
+        note += " Kernels of CUDA or HIP graphs and direct Triton launches belong to no operator."
     st.caption(note)
 
 
