@@ -1,56 +1,103 @@
-"""How long large workload files take to preview, in CPU seconds, at two sizes ten times apart."""
+"""How reading a workload file scales: time against its size, and the memory that a limit leaves.
 
+Each figure comes from a new process. It needs 1 GB of room in the temporary folder.
+"""
+
+import csv
 import json
+import random
+import resource
 import tempfile
 import time
-from datetime import datetime, timedelta
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from stepscope.config import RunConfig
-from stepscope.workloads.preview import preview
+from stepscope.workloads.loading import load_source
 
-SIZES = (10_000, 100_000)
-START = datetime(2024, 5, 10)
+Records = Iterable[dict[str, Any]]
 
-
-def azure(count: int) -> str:
-    rows = (
-        f"{START + timedelta(seconds=n / 7)},{n % 3000 + 1},{n % 300 + 1}" for n in range(count)
-    )
-    return "\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows])
+SIZES = (20_000, 200_000)
+TRIES = 3
+LARGE_BYTES, LARGE_PROMPT = 10**9, 2_000
 
 
-def mooncake(count: int) -> str:
-    def line(n: int) -> str:
-        ids = [0, *range(n * 12 + 1, n * 12 + 12)]
-        return json.dumps(
-            {"timestamp": n * 300, "input_length": 6000, "output_length": 200, "hash_ids": ids}
-        )
-
-    return "\n".join(map(line, range(count)))
+def records(count: int, characters: int) -> Iterator[dict[str, Any]]:
+    """The prompts are random, or Parquet would shrink them to nothing."""
+    draws = random.Random(0)
+    for number in range(count):
+        prompt = f'Say, "{draws.randbytes(characters // 2).hex()}"'
+        yield {"id": number, "prompt": prompt, "max_tokens": number % 300 + 1}
 
 
-def sharegpt(count: int) -> str:
-    turns = [{"from": "human", "value": "Why? " * 60}, {"from": "gpt", "value": "Because. " * 120}]
-    return json.dumps([{"id": n, "conversations": turns * 2} for n in range(count)])
+def jsonl(path: Path, rows: Records) -> None:
+    with path.open("w") as file:
+        file.writelines(f"{json.dumps(row)}\n" for row in rows)
+
+
+def json_array(path: Path, rows: Records) -> None:
+    with path.open("w") as file:
+        file.writelines(f"{',' if n else '['}{json.dumps(row)}" for n, row in enumerate(rows))
+        file.write("]")
+
+
+def table(path: Path, rows: Records) -> None:
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, ["id", "prompt", "max_tokens"])
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def parquet(path: Path, rows: Records) -> None:
+    """In one row group, the worst case for a limit."""
+    pq.write_table(pa.Table.from_pylist(list(rows)), path, compression="none")
+
+
+WRITERS = {"jsonl": jsonl, "json": json_array, "csv": table, "parquet": parquet}
 
 
 def main() -> None:
-    print(f"{'layout':<10}{'requests':>10}{'whole, s':>10}{'limit 100, s':>14}")
+    print(f"{'':<8}{SIZES[0]:>10,}{SIZES[1]:>10,}{'ratio':>7}{'file, MB':>10}{'limit 100':>20}")
     with tempfile.TemporaryDirectory() as folder:
-        for write in (azure, mooncake, sharegpt):
+        for suffix in WRITERS:
+            path, times = Path(folder) / f"requests.{suffix}", []
             for count in SIZES:
-                path = Path(folder) / write.__name__
-                path.write_text(write(count))
-                whole, first = (seconds(path, limit) for limit in (None, 100))
-                print(f"{write.__name__:<10}{count:>10,}{whole:>10.2f}{first:>14.2f}")
+                apart(write, path, count, 200)
+                times.append(min(apart(read, path, None)[0] for _ in range(TRIES)))
+            apart(write, path, LARGE_BYTES // LARGE_PROMPT, LARGE_PROMPT)
+            seconds, extra_bytes = apart(read, path, 100)
+            print(
+                f"{suffix:<8}{times[0]:>8.2f} s{times[1]:>8.2f} s{times[1] / times[0]:>7.1f}"
+                f"{path.stat().st_size / 1e6:>10,.0f}{seconds:>9.2f} s{extra_bytes / 1e6:>6.0f} MB"
+            )
+            path.unlink()
 
 
-def seconds(path: Path, limit: int | None) -> float:
-    config = RunConfig(workload=str(path), limit=limit)
+def write(path: Path, count: int, characters: int) -> None:
+    WRITERS[path.suffix[1:]](path, records(count, characters))
+
+
+def read(path: Path, limit: int | None) -> tuple[float, int]:
+    """CPU seconds, and the bytes by which the process's peak grew."""
+    config, before = RunConfig(workload=str(path), limit=limit), peak_bytes()
     began = time.process_time()
-    preview(config, free_bytes=None, on_gpu=False)
-    return time.process_time() - began
+    load_source(config)
+    return time.process_time() - began, peak_bytes() - before
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def apart(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *args).result()
 
 
 if __name__ == "__main__":

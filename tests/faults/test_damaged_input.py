@@ -7,7 +7,7 @@ import sqlite3
 import zipfile
 from contextlib import closing, suppress
 from hashlib import sha1
-from io import BytesIO, StringIO
+from io import BytesIO
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -22,10 +22,10 @@ from stepscope.analysis.traces.timeline import timeline_chunks
 from stepscope.cli import main
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.workloads.readers import pieces
 from stepscope.workloads.readers.files import read_file
 from stepscope_storage import schema
 from stepscope_storage.reader import RunReader
+from workload_files import WRITERS
 
 
 def seeded(examples):
@@ -123,24 +123,13 @@ def test_a_workload_with_a_spoiled_value(tmp_path, records):
     assert_read_or_refused(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)).encode())
 
 
-ARRAYS = st.builds(
-    json.dumps,
-    st.lists(st.dictionaries(st.text(max_size=20), VALUES, max_size=3), max_size=4),
-    indent=st.sampled_from([None, 1]),
-    ensure_ascii=st.booleans(),
-)
-
-
-@seeded(100)
-@given(ARRAYS, st.integers(1, 40))
-def test_an_array_read_in_pieces_is_what_json_makes_of_it_whole(monkeypatch, text, chunk):
-    monkeypatch.setattr(pieces, "CHUNK_CHARACTERS", chunk)
-    assert [value for _, value in pieces.spread_values(StringIO(text))] == json.loads(text)
-    broken = text[:-1] + (', {"a":\n [1, tru]}]' if json.loads(text) else '{"a" 1}]')
-    with pytest.raises(json.JSONDecodeError) as whole:
-        json.loads(broken)
-    with pytest.raises(InputError, match=rf"^line {whole.value.lineno}: .* {whole.value.colno}\)"):
-        list(pieces.spread_values(StringIO(broken)))
+@seeded(150)
+@given(st.data())
+def test_a_spoiled_workload_in_each_container(tmp_path, data):
+    name = data.draw(st.sampled_from(["a.yaml", "a.parquet", "a.jsonl.gz", "a.tsv"]))
+    content = WRITERS[name]([data.draw(st.sampled_from(RECORDS))] * 2)
+    spoiled = spoiled_bytes(content.encode() if isinstance(content, str) else content)
+    assert_read_or_refused(tmp_path / name, data.draw(spoiled))
 
 
 TRACES = [engine_trace(range(2)).json(), eager_trace().json()]

@@ -8,7 +8,7 @@ from itertools import product
 
 import pytest
 
-from api_servers import OLD_ENDPOINT, api_server
+from api_servers import MODEL, OLD_ENDPOINT, api_server
 from stepscope import RunConfig, run
 from stepscope.analysis.comparison.sides import find_sides
 from stepscope.analysis.report import run_report
@@ -130,6 +130,14 @@ def test_a_file_is_read_again_only_if_it_is_named_or_more_of_it_is_asked_for(tin
     assert prompts(workload=workload) == prompts(limit=3) == ["Edited"]
 
 
+def test_a_repeat_keeps_its_prompt_column_until_another_is_chosen(tiny_model, tmp_path):
+    (path := tmp_path / "pairs.csv").write_text("en,fr\nTea,Thé\n", "utf-8")
+    settings = flags(model=tiny_model, workload=path, prompt_column="en", max_tokens=1)
+    run_id = printed("run", *settings)["id"]
+    assert printed("again", run_id)["requests"][0]["prompt"] == "Tea"
+    assert printed("again", run_id, "--prompt-column=fr")["requests"][0]["prompt"] == "Thé"
+
+
 def test_a_released_record_gives_way_to_the_file_for_what_it_never_held(tiny_model, workload):
     run_id = printed(
         "run", *flags(model=tiny_model, workload=workload, limit=2, rate=999, max_tokens=4)
@@ -192,6 +200,10 @@ def test_a_server_s_replay_has_its_dates_and_seeds_and_goes_with_its_runs(
     with api_server(tmp_path, dated_model) as api:
         for prompt in ("Hi", secret):
             api.recorded_end(api.chat(prompt, max_tokens=4, temperature=1, seed=0))
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+        api.recorded_end(
+            api.client.chat.completions.create(model=MODEL, messages=chat, max_tokens=2)
+        )
     monkeypatch.setenv("STEPSCOPE_HOME", str(api.store.home))
     replay = printed("again", api.run_id)
     tokens = [(each["prompt_token_ids"], each["token_ids"]) for each in replay["requests"]]

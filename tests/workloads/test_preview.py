@@ -44,6 +44,18 @@ def test_counts_equal_a_run_s_for_the_first_run_model():
     assert_counts_as_a_run(hub.fetch_description(FIRST_RUN_MODEL))
 
 
+def test_it_says_how_a_file_was_taken(tmp_path):
+    table = "arrived_at;num_prefill_tokens;num_decode_tokens;région\n0;9;2;été\n1,5;9;2;été\n"
+    (tmp_path / "a.csv").write_text(table, "utf-16")
+    seen = previewed(workload=tmp_path / "a.csv", **LLAMA)
+    taken = (seen.format, seen.encoding, seen.layout, seen.time_unit, seen.duration_s)
+    assert taken == ("CSV", "UTF-16", "Vidur trace", "seconds", 1.5)
+    assert seen.notes[:2] == [
+        "Read as CSV in UTF-16, with seconds for times.",
+        "These columns are not used: 'région'.",
+    ]
+
+
 def test_a_model_that_is_not_downloaded_gets_an_estimate():
     seen = previewed(model="nobody/not-here", prompts="x" * 400, raw=True)
     assert (seen.prompt_tokens, seen.exact, seen.fit) == ([100], False, None)

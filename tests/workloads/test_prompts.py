@@ -4,6 +4,7 @@ from engine_runs import run_engine
 from stepscope.errors import InputError
 from stepscope.models.tokenizer import ModelTokenizer
 from tiny_models import BOS, byte_tokenizer
+from workload_files import lines
 from workload_helpers import arrivals_of, requests_of, shared_length
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -71,9 +72,9 @@ def test_what_the_model_cannot_read_is_named_by_line(tmp_path, line, message):
 
 
 def test_a_run_warns_of_what_it_leaves_out(tiny_model, tmp_path, caplog):
-    (tmp_path / "a.csv").write_text("prompt,system\nHi,Be brief")
+    (tmp_path / "a.csv").write_text("prompt,act\nHi,Poet")
     run_engine(tiny_model, workload=tmp_path / "a.csv", max_tokens=1)
-    assert caplog.messages == ["a.csv: These columns are not used: 'system'."]
+    assert caplog.messages == ["a.csv: These columns are not used: 'act'."]
 
 
 def test_whose_output_settings_win():
@@ -138,6 +139,17 @@ def test_lengths_share_exactly_the_prefixes_in_the_trace(room):
     specs = [{"prompt_length": n, "prefix_ids": ids, "output_length": 1} for n, ids in traced]
     first, *others = requests_of(room=room, requests=specs, clip=True)
     assert [shared_length(first, other) for other in others] == [min(1024, room - 1), 512, 0, 90]
+
+
+def test_a_bailian_trace_shares_prefixes_in_blocks_of_16(tmp_path):
+    long = list(range(40))
+    hashes = [long, [*long[:35], 90, 91], [0, 1, 77], [*long[:35], 90, 92], [5, 1], long]
+    line = {"chat_id": 1, "timestamp": 0, "output_length": 1}
+    records = (line | {"input_length": 16 * len(ids) - 3, "hash_ids": ids} for ids in hashes)
+    (tmp_path / "a.jsonl").write_text(lines(*records))
+    first, *others = requests_of(workload=tmp_path / "a.jsonl")
+    assert [shared_length(first, other) for other in others] == [560, 32, 560, 0, 637]
+    assert shared_length(others[0], others[2]) == 576
 
 
 def test_unrelated_lengths_share_not_even_a_first_token():

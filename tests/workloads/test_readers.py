@@ -4,8 +4,9 @@ import json
 import pytest
 
 from stepscope.errors import InputError
-from stepscope.workloads.readers import files
+from stepscope.workloads.readers import formats
 from stepscope.workloads.readers.files import read_file
+from workload_files import batch, lines, specs, traced
 
 AZURE = (
     "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -22,33 +23,8 @@ TRACED = [(0, 1200, 7), (1.75, 30, 9)]
 PROMPTS = 'prompt,max_tokens,temperature\n"Why, ""żółw""?",1200,0.5\n"Two\nlines",,\n'
 
 
-def lines(*objects):
-    return "".join(json.dumps(fields) + "\n" for fields in objects)
-
-
 def said(*turns):
     return {"id": "x", "conversations": [{"from": who, "value": text} for who, text in turns]}
-
-
-def batch(url="/v1/chat/completions", **body):
-    return {"custom_id": "a", "method": "POST", "url": url, "body": {"model": "m", **body}}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content, limit=None):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_file(tmp_path / name, limit)
-
-    return read
-
-
-def specs(source):
-    return [entry.spec.model_dump(mode="json", exclude_defaults=True) for entry in source.entries]
-
-
-def traced(source):
-    return [(time, spec.prompt_length, spec.output_length) for _, spec, time in source.entries]
 
 
 def test_plain_text_is_a_prompt_a_line(read):
@@ -244,12 +220,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
     [
         ("a.txt", " \n", "empty"),
         ("a.txt", "Hello".encode("utf-16-le"), "UTF-8"),
-        ("a.txt", "tea\r\ncafé".encode("cp1252"), "line 2: .*UTF-8"),
+        ("a.txt", "Почему небо голубое?".encode("cp1251"), "not text in UTF-8"),
         ("a.txt", f"```json\n{GOOD}```", "Markdown fence"),
-        ("a.gz", gzip.compress(b"Hello", mtime=0), "Unpack"),
-        ("a.csv", "question\nWhy?\n", "Add a header with prompt"),
+        ("a.gz", gzip.compress(b"Hello" * 99, mtime=0)[:-9], "gzip stream is damaged"),
+        ("a.csv", "query\nWhy?\n", "among 'query'. Choose the column with prompt_column"),
         ("a.csv", "prompt\n", "no requests"),
-        ("a.csv", "prompt,Prompt\na,b\n", "line 1: Two columns"),
+        ("a.csv", "prompt,Prompt\na,b\n", "row 1: Two columns"),
         ("a.csv", "prompt,max_token\na,5\n", "'max_token' looks like max_tokens"),
         ("a.csv", "id,prompt\n1,Yes, or no\n", "line 2: There are 3 cells"),
         ("a.csv", PROMPTS + '"open\nmore\n', "line 5: A quoted cell"),
@@ -264,20 +240,25 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url"}]}]
         ("a.jsonl", lines({"prompt": "a", "stop": "\ud800"}), "line 1: .* half a character"),
         ("a.jsonl", '{"prompt": "Hi"\n' + GOOD, "line 1: This is not valid JSON"),
         ("a.jsonl", GOOD + "\n" + '{"a":' * 10**5, "line 3: .* too deep"),
-        ("a.jsonl", GOOD + '"Hi"', "line 2: .* JSON object"),
+        ("a.jsonl", GOOD + "7", "line 2: .* text or an object"),
         ("a.jsonl", GOOD + lines({"prompt": "a", "max_token": 1}), "line 2: .*'max_token'"),
         ("a.jsonl", GOOD + lines({"prompt": "a", "top_p": 2}), "line 2: top_p cannot be 2"),
-        ("a.jsonl", GOOD + lines({"prompt_token_ids": []}), "line 2: prompt_token_ids is empty"),
+        ("a.jsonl", GOOD + lines({"prompt_token_ids": []}), "line 2: prompt is empty"),
         ("a.jsonl", lines({"prompt": "a", "prompt_token_ids": [1]}), "Both prompt and"),
         ("a.jsonl", lines({"messages": [{"role": "me", "content": "a"}]}), "no role 'me'"),
         ("a.jsonl", lines({"prompt": "a", "arrival_s": 1.7e9}), "over a year"),
-        ("a.jsonl", lines({"text": "a"}), "no prompt among the keys 'text'"),
+        ("a.jsonl", lines({"query": "a"}), "No prompt is found among 'query'"),
         ("a.jsonl", lines({"custom_id": "a", "response": {}}), "results of an OpenAI batch"),
         ("a.jsonl", lines(batch(messages=IMAGE)), "'image_url'"),
         ("a.jsonl", lines(batch(prompt="a", n=3)), "cannot apply n"),
         ("a.jsonl", lines({"input_length": 40, "output_length": 1, "hash_ids": [1, 2]}), "512"),
         ("a.json", f"[\n{GOOD},\n{GOOD}", "never closed"),
-        ("a.json", f'[\n{GOOD},\n{{"prompt": }}]', "line 4: This is not valid JSON"),
+        ("a.json", f'[\n{GOOD},\n{{"prompt": }}]', "item 2: This is not valid JSON"),
+        ("a.json", "[" * 10**5, "item 1: .* too deep"),
+        ("a.json", f"[{'9' * 5000}]", "item 1: This is not valid JSON"),
+        ("a.yaml", "- prompt: Hi\n- prompt: a: b\n", "line 2: This is not valid YAML"),
+        ("a.yaml", "- prompt: no\n", "item 1: prompt is False. Give text: quote it"),
+        ("a.yaml", "Why?\nHow?\n", "no list"),
         ("a.json", "[]", "no requests"),
     ],
     ids=lambda value: str(value)[:24],
@@ -294,10 +275,10 @@ def test_a_missing_file_is_told_of_the_built_ins(tmp_path):
 
 def test_size_limits(read, tmp_path, monkeypatch):
     with (tmp_path / "huge.txt").open("wb") as sparse:
-        sparse.truncate(files.LARGEST_FILE_BYTES + 1)
+        sparse.truncate(formats.MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="over 2 GiB"):
         read_file(tmp_path / "huge.txt")
-    monkeypatch.setattr(files, "MOST_REQUESTS", 2)
+    monkeypatch.setattr(formats, "MOST_REQUESTS", 2)
     for name, content in (("a.txt", "a\nb\nc\n"), ("a.json", json.dumps([{"prompt": "a"}] * 3))):
         with pytest.raises(InputError, match=r"over 2 .* Set limit"):
             read(name, content)

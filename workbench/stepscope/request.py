@@ -139,7 +139,8 @@ class RequestSpec(Settings):
     prompt_length: int | None = Field(None, gt=0, le=LONGEST_REQUEST)
     """For traces without text: a prompt of this many arbitrary tokens."""
     prefix_ids: tuple[int, ...] = ()
-    """With `prompt_length`, an id for each 512 tokens. Equal leading ids mean a shared prefix."""
+    """With `prompt_length`, an id for each block of it. Equal leading ids mean a shared prefix."""
+    prefix_id_tokens: PositiveInt = PREFIX_ID_TOKENS
     raw: bool = False
     """Use `prompt` with no chat template, whatever the run's setting."""
     later_turns: tuple[str, ...] = ()
@@ -184,9 +185,9 @@ class RequestSpec(Settings):
     @model_validator(mode="after")
     def _check_prefix_ids(self) -> Self:
         length = self.prompt_length or 0
-        if (len(self.prefix_ids) - 1) * PREFIX_ID_TOKENS >= length:
+        if (len(self.prefix_ids) - 1) * self.prefix_id_tokens >= length:
             raise ValueError(
                 f"{len(self.prefix_ids)} prefix ids are too many for a length of {length} tokens. "
-                f"Give one id for each {PREFIX_ID_TOKENS} tokens."
+                f"Give one id for each {self.prefix_id_tokens} tokens."
             )
         return self

@@ -109,6 +109,11 @@ class InputSettings(Settings):
         description="A workload file, a built-in's name, or lengths such as "
         "synthetic:requests=256,input=100-1024,output=100-1024.",
     )
+    prompt_column: str | None = Field(
+        None,
+        description="The column or key of a workload file that holds the prompt; in a table "
+        "with no header, its number.",
+    )
     limit: PositiveInt | None = Field(None, description="Use only the first N requests.")
     turns: PositiveInt = Field(
         1, description="Turns of each conversation to send, each after the model's own answer."

@@ -80,7 +80,9 @@ def _prompt(request: RequestRow, config: RunConfig) -> dict[str, Any]:
     """Text where there is any: it gives the same tokens, and another model can read it too."""
     if config.private:
         return {"prompt_length": len(request.prompt_token_ids)}
-    if request.prompt is None or request.settings["clipped"]:
+    # In a file, a chat's last answer would be taken for a reference, and left out.
+    ends_in_answer = request.messages and request.messages[-1]["role"] == "assistant"
+    if request.prompt is None or request.settings["clipped"] or ends_in_answer:
         return {"prompt_token_ids": request.prompt_token_ids}
     if request.messages:
         return {"messages": request.messages}

@@ -25,6 +25,7 @@ from stepscope.ui.workload_picker import choose_workload
 from stepscope.workloads.builtin import with_builtin_settings
 
 FIRST_PROMPT = "Explain in a few sentences why the sky is blue."
+INPUT_SETTINGS = (*SOURCES, "prompt_column")
 ARRIVAL_SETTINGS = ("limit", "turns", "rate", "concurrency", "time_scale")
 DYNAMIC_ONLY = ("block_size", "prefix_cache", "warm_prefix", "pressure", "reserve_fraction")
 PREFIX_SETTINGS = ("prefix_cache", "warm_prefix")
@@ -102,7 +103,7 @@ def _cache(initial: str, key: str) -> Any:
 
 def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings that were entered here, and initial values that suit them for the others."""
-    nothing = {name: default_of(name) for name in SOURCES}
+    nothing = {name: default_of(name) for name in INPUT_SETTINGS}
     typed = initial is None or len(initial.prompts) == 1
     kinds = ["Prompt", "Workload"] if typed else ["Same requests", "Prompt", "Workload"]
     kind = st.segmented_control(
@@ -118,7 +119,7 @@ def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[st
         entered, suggested = _workload(initial, key)
         return nothing | entered, suggested
     if kind == "Same requests":
-        return {name: getattr(initial, name) for name in SOURCES}, {}
+        return {name: getattr(initial, name) for name in INPUT_SETTINGS}, {}
     first = initial.prompts[0] if initial and initial.prompts else FIRST_PROMPT
     prompt = st.text_area(
         "Prompt",
@@ -132,9 +133,8 @@ def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[st
 
 
 def _workload(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    before = initial.workload if initial else None
-    entered: dict[str, Any] = {"workload": choose_workload(f"{key}.workload", before)}
-    as_before = initial and entered["workload"] == before
+    entered = choose_workload(f"{key}.workload", initial)
+    as_before = initial and entered["workload"] == initial.workload
     suggested = dict(initial or {}) if as_before else with_builtin_settings(entered)
     names = (*ARRIVAL_SETTINGS, "clip")
     for name, column in zip(

@@ -1,12 +1,18 @@
 """Choosing a workload: a built-in, a file or synthetic lengths."""
 
 from pathlib import Path
+from typing import Any
 
 import streamlit as st
 
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
 from stepscope.store import open_store
+from stepscope.ui.setting_fields import widget_options
 from stepscope.ui.text import input_errors_shown, literal
 from stepscope.workloads.builtin import BUILTINS
+from stepscope.workloads.readers.files import column_choices
+from stepscope.workloads.readers.tables import is_column_number
 from stepscope.workloads.synthetic import NAME, SyntheticLengths, is_synthetic
 from stepscope.workloads.uploads import store_upload
 
@@ -14,13 +20,14 @@ BUILT_IN, FILE, SYNTHETIC = KINDS = ("Built-in", "File", "Synthetic")
 # Small enough to finish within a minute on a CPU.
 FIRST_LENGTHS = SyntheticLengths(requests=16, input=(32, 256), output=(16, 64))
 LAYOUTS = (
-    "Text with a prompt on each line, CSV with a prompt column, JSON Lines, ShareGPT, "
-    "OpenAI batch, MT-Bench, or an Azure, BurstGPT or Mooncake trace."
+    "Prompts, chats, an evaluation set, an OpenAI batch or a trace of requests, as text, CSV, "
+    "JSON, JSON Lines, YAML, Parquet or xlsx."
 )
 
 
-def choose_workload(key: str, before: str | None) -> str | None:
-    """The value of the `workload` setting; None until a file is uploaded."""
+def choose_workload(key: str, initial: RunConfig | None) -> dict[str, Any]:
+    """The values of `prompt_column` and `workload`, which is None until a file is uploaded."""
+    before, column = (initial.workload, initial.prompt_column) if initial else (None, None)
     first_kind = _kind(before)
     kind = st.radio(
         "Kind of workload",
@@ -32,7 +39,11 @@ def choose_workload(key: str, before: str | None) -> str | None:
         persist_state="session",
     )
     choose = {BUILT_IN: _built_in, FILE: _file, SYNTHETIC: _synthetic}[kind]
-    return choose(before if kind == first_kind else None, key)
+    workload = choose(before if kind == first_kind else None, key)
+    if kind != FILE or workload is None:
+        return {"workload": workload, "prompt_column": None}
+    column = _prompt_column(workload, column if workload == before else None, key)
+    return {"workload": workload, "prompt_column": column}
 
 
 def _kind(workload: str | None) -> str:
@@ -69,6 +80,33 @@ def _file(before: str | None, key: str) -> str | None:
     if path and not upload:
         st.caption(literal(f"Using {Path(path).name}, until you upload another file."))
     return str(path) if path else None
+
+
+def _prompt_column(path: str, before: str | None, key: str) -> str | None:
+    choices = [None, *dict.fromkeys(filter(None, [*_columns(path), before]))]
+    if len(choices) == 1:
+        return None
+    return st.selectbox(
+        "Prompt column",
+        choices,
+        choices.index(before),
+        _column_label,
+        **widget_options("prompt_column", (path, before), key),
+    )
+
+
+@st.cache_data(ttl=60, max_entries=8, show_spinner=False)
+def _columns(path: str) -> list[str]:
+    try:
+        return column_choices(Path(path))
+    except InputError:  # the preview tells of it
+        return []
+
+
+def _column_label(column: str | None) -> str:
+    if column is None:
+        return "Found by the file's layout"
+    return f"Column {column}, with no header" if is_column_number(column) else column
 
 
 def _synthetic(before: str | None, key: str) -> str:

@@ -10,7 +10,7 @@ from stepscope.models import hub
 from stepscope.models.checkpoint import Checkpoint
 from stepscope.worker.executor import Executor, read_workload
 from stepscope.worker.job import Job, Unrecorded
-from stepscope.workloads.recorded import original_of
+from stepscope.workloads.recorded import FILE_SETTINGS, original_of
 from stepscope.workloads.traffic import Demand
 from stepscope_storage.inputs import warm_prefixes
 from stepscope_storage.records import RunInfo
@@ -41,7 +41,7 @@ def _first_with_same_input(store: Store, run: RunInfo) -> str | None:
     alike = [
         each
         for each in reversed(store.runs(status="finished", experiment_id=run.experiment_id))
-        if all(each.config[name] == run.config[name] for name in ("workload", "limit"))
+        if all(each.config.get(name) == run.config.get(name) for name in (*FILE_SETTINGS, "limit"))
     ]
     alike.sort(key=lambda each: each.combination != run.combination)
     return alike[0].id if alike else None

@@ -42,15 +42,20 @@ class Filler:
             parent = pieces[-1].number
         return (*pieces, self._new_piece(parent))
 
-    def tokens(self, outline: tuple[Piece, ...], length: int) -> list[int]:
+    def tokens(self, outline: tuple[Piece, ...], length: int, piece_tokens: int) -> list[int]:
         token_ids: list[int] = []
+        following = None
         for piece in outline:
             missing = length - len(token_ids)
             if not missing:
                 break
-            count = missing if piece is outline[-1] else min(missing, PREFIX_ID_TOKENS)
+            count = missing if piece is outline[-1] else min(missing, piece_tokens)
+            # Seeding is slow, so short pieces that were made together draw from one stream.
+            if piece.number != following or len(token_ids) % PREFIX_ID_TOKENS == 0:
+                random = np.random.default_rng([self._seed, piece.number])
+            following = piece.number + 1
             # Floats are drawn one by one, so a short draw is the start of a longer one.
-            draws = np.random.default_rng([self._seed, piece.number]).random(count - 1)
+            draws = random.random(count - 1)
             token_ids.append((self._first_token + piece.sibling_rank) % self._vocab_size)
             token_ids += (draws * self._vocab_size).astype(int).tolist()
         return token_ids

@@ -36,7 +36,8 @@ def _requests(config: RunConfig, original: Original | None) -> Source:
         specs = config.requests or [RequestSpec.parse({"prompt": text}) for text in config.prompts]
         return _numbered("", "prompts", list(specs[: config.limit]))
     if reads_file(config):
-        return (original and original.source(config)) or read_file(Path(name), config.limit)
+        recorded = original.source(config) if original else None
+        return recorded or read_file(Path(name), config.limit, config.prompt_column)
     if name in BUILTINS:
         return _numbered(name, "built-in", BUILTINS[name].requests()[: config.limit])
     specs = SyntheticLengths.from_spelling(name).draw(config.seed, config.limit)

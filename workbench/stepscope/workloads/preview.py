@@ -40,6 +40,10 @@ class Glimpse(NamedTuple):
 @dataclass(frozen=True)
 class Preview:
     layout: str
+    format: str | None
+    """Of a file; as are `encoding` and `time_unit`, where it has them."""
+    encoding: str | None
+    time_unit: str | None
     prompt_tokens: list[int]
     """Of each request, before any clipping; so is `output_tokens`, the most it may generate."""
     output_tokens: list[int]
@@ -90,8 +94,12 @@ def preview(
     may_be_gpu = on_gpu or free_bytes is None
     if fit and fit.backend and (problem := _settings_problem(config, may_be_gpu, download)):
         fit = replace(fit, problem=problem)
+    reading = source.reading
     return Preview(
         layout=source.layout,
+        format=reading.format if reading else None,
+        encoding=reading.encoding if reading else None,
+        time_unit=reading.time_unit if reading else None,
         prompt_tokens=[size.prompt_tokens for size in workload.sizes],
         output_tokens=[wanted_output(size) for size in workload.sizes],
         duration_s=max(workload.times.values()),
@@ -161,6 +169,8 @@ def _glimpse(workload: Workload, index: int) -> Glimpse:
 
 def _notes(config: RunConfig, source: Source, counted: bool, abridged: int) -> Iterator[str]:
     specs = [entry.spec for entry in source.entries]
+    if source.reading:
+        yield source.reading.sentence
     yield from source.omissions()
     if longer := sum(len(spec.later_turns) >= config.turns for spec in specs):
         yield f"Later turns are left out of {longer:,} of these chats. Raise turns to send them."

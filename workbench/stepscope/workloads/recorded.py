@@ -20,6 +20,8 @@ from stepscope_storage.reader import RunReader
 from stepscope_storage.records import RunInfo
 from stepscope_storage.store import Store
 
+FILE_SETTINGS = ("workload", "prompt_column")
+
 
 def reads_file(config: RunConfig) -> bool:
     name = config.workload
@@ -42,8 +44,9 @@ class Original:
     reader: RunReader
 
     def source(self, repeat: RunConfig) -> Source | None:
-        """None if the repeat asks for another file, or for more of this one than was kept."""
-        if repeat.workload != self.config.workload or "workload" in repeat.reread:
+        """None if the repeat asks for another file or column, or for more than was kept."""
+        changed = any(getattr(repeat, name) != getattr(self.config, name) for name in FILE_SETTINGS)
+        if changed or "workload" in repeat.reread:
             return None
         entries = self._entries(repeat)
         if not entries or len(entries) == self.config.limit != repeat.limit:

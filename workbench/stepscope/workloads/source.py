@@ -25,6 +25,22 @@ class Skip(NamedTuple):
     reason: str
 
 
+class Reading(NamedTuple):
+    """How a file was taken."""
+
+    format: str
+    encoding: str | None
+    time_unit: str | None
+    choices: Sequence[str] = ()
+    """Whatever else the reader decided, in sentences."""
+
+    @property
+    def sentence(self) -> str:
+        encoding = f" in {self.encoding}" if self.encoding else ""
+        times = f", with {self.time_unit} for times" if self.time_unit else ""
+        return f"Read as {self.format}{encoding}{times}."
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -34,9 +50,11 @@ class Source:
     """How many records were left out for each reason."""
     unused_columns: Sequence[str] = ()
     images: Sequence[ImageFile] = ()
+    reading: Reading | None = None
 
     def omissions(self) -> Iterator[str]:
         """What the file holds and the run will not use, in sentences."""
+        yield from self.reading.choices if self.reading else ()
         for reason, count in self.skipped.items():
             yield f"Skipped {count:,} with {reason}."
         if self.unused_columns:

@@ -189,7 +189,8 @@ class Workload:
             error = rejection(size, plan, prompt.abridged)
             return self._not_running(index, prompt, arrival_s, error)
         if outline := self._outlines.get(index):
-            token_ids = self._filler.tokens(outline, lengths.prompt_tokens)
+            piece_tokens = self.turns[index].spec.prefix_id_tokens
+            token_ids = self._filler.tokens(outline, lengths.prompt_tokens, piece_tokens)
         elif lengths.prompt_tokens < size.prompt_tokens:
             token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
         else:

@@ -19,11 +19,12 @@ from starlette.types import Receive, Scope, Send
 
 from stepscope.access import Guard
 from stepscope.models.token_text import Speller
-from stepscope.serving.api.bodies import Body, Order, read_chat, read_completion
+from stepscope.serving.api.bodies import Order, read_chat, read_completion
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.api.replies import ChatReply, CompletionReply, Reply
 from stepscope.serving.api.switchboard import Switchboard
 from stepscope.serving.link import Ready
+from stepscope.workloads.openai_bodies import Body
 
 LARGEST_BODY_BYTES = 4 * 2**20
 

@@ -1,13 +1,9 @@
 """Errors in OpenAI's shape."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
 from starlette.responses import JSONResponse
-
-from stepscope.errors import InputError
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -36,14 +32,6 @@ class ApiError(Exception):
     def response(self) -> JSONResponse:
         full = self.status == HTTPStatus.TOO_MANY_REQUESTS
         return JSONResponse(self.document, self.status, {"Retry-After": "1"} if full else None)
-
-
-@contextmanager
-def blaming(param: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise ApiError(str(error), param=param) from None
 
 
 def stopping() -> ApiError:

@@ -11,11 +11,11 @@ from typing import Any
 
 from stepscope.engine.text import Detokenizer
 from stepscope.models.token_text import Speller
-from stepscope.serving.api.bodies import Options
 from stepscope.serving.api.errors import ApiError
 from stepscope.serving.api.exchange import Exchange, Piece
 from stepscope.serving.api.offsets import Offsets
 from stepscope.serving.link import Ready
+from stepscope.workloads.openai_bodies import Options
 from stepscope_storage.rows import TokenRow
 
 Document = dict[str, Any]

@@ -61,7 +61,7 @@ def _run_fields() -> dict[str, Any]:
         label_visibility="collapsed",
     )
     if source == WORKLOAD:
-        values["workload"] = choose_workload(f"{FORM}.workload", None)
+        values |= choose_workload(f"{FORM}.workload", None)
     else:
         st.caption(
             f"{len(default_prompts())} varied prompts. Heads guess best on text like that which "

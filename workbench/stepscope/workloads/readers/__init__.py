@@ -1,1 +1,1 @@
-"""Workload files: one reader for each family of layouts."""
+"""Workload files. A container (CSV, Parquet…) gives records, and a layout makes them requests."""

@@ -1,10 +1,12 @@
-"""Numbers and times as people and spreadsheets write them in a table's cells."""
+"""Numbers, times and lists, as they are stored or as people write them in a table's cells."""
 
+import json
 import math
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
 
 from dateutil import parser as date_parser
 
@@ -16,6 +18,7 @@ _FRACTION = re.compile(r"\d+([.,])\d+")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
 _HAS_SECONDS = re.compile(r"\d:\d\d:\d\d|\dT\d{6}")
 _TIME_ALONE = re.compile(r"\d+:\d\d:[\d.,]+( ?[AP]M)?", re.IGNORECASE)
+_DIGITS = re.compile(r"-?[0-9]{1,30}")
 
 
 def find_decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
@@ -27,77 +30,107 @@ def find_decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     return "." if delimiter == "," else None
 
 
-@dataclass(frozen=True)
-class Row:
-    cells: Mapping[str, str]
-    decimal_mark: str | None
-    """What tells 1.250 from 1,250 in this file, if anything does."""
+def is_date(cell: Any) -> bool:
+    return isinstance(cell, datetime) or (isinstance(cell, str) and ":" in cell)
 
-    def decimal(self, column: str) -> float:
-        cell = self.cells[column]
-        either_way = _EITHER_WAY.fullmatch(cell)
-        if either_way and self.decimal_mark is None:
+
+class Cells:
+    """Each method reads one kind of value, or raises an InputError that names the column."""
+
+    def __init__(self, decimal_mark: str | None) -> None:
+        self._decimal_mark = decimal_mark
+
+    def text(self, column: str, cell: Any) -> str:
+        if not isinstance(cell, str):
+            raise _unreadable(column, cell, "text: quote it, or format its cell as text")
+        return cell
+
+    def decimal(self, column: str, cell: Any) -> float:
+        either_way = isinstance(cell, str) and _EITHER_WAY.fullmatch(cell.strip())
+        if either_way and self._decimal_mark is None:
             raise InputError(
                 f"{column} is {cell!r}, which could be {cell.replace(either_way[1], '')} or "
                 f"{cell.replace(',', '.')}0. Write it one of those ways."
             )
-        value = self._value(cell)
-        if not math.isfinite(value):
-            raise self._unreadable(column, "a number, such as 12.5")
+        if not math.isfinite(value := self._number(cell)):
+            raise _unreadable(column, cell, "a number, such as 12.5")
         return value
 
-    def count(self, column: str) -> int:
-        """Tokens come whole, so where no decimal mark is known, three digits are thousands."""
-        value = self._value(self.cells[column])
-        if value < 0 or not value.is_integer():
-            raise self._unreadable(column, "a whole number")
+    def integer(self, column: str, cell: Any) -> int:
+        """Where no decimal mark is known, three digits after a mark are thousands."""
+        if type(cell) is int or (isinstance(cell, str) and _DIGITS.fullmatch(cell)):
+            return int(cell)
+        if not (value := self._number(cell)).is_integer():
+            raise _unreadable(column, cell, "a whole number")
         return int(value)
 
-    def moment(self, column: str) -> float:
+    def count(self, column: str, cell: Any) -> int:
+        if (count := self.integer(column, cell)) < 0:
+            raise _unreadable(column, cell, "a whole number, 0 or more")
+        return count
+
+    def moment(self, column: str, cell: Any) -> float:
         """A date and time, in seconds since 1970. Without an offset it is taken as UTC."""
-        cell = self.cells[column]
-        if not _HAS_SECONDS.search(cell) or _TIME_ALONE.fullmatch(cell):
-            raise self._unreadable(column, "a date and a time with seconds: 2023-11-16 18:15:46")
-        try:
-            time = datetime.fromisoformat(cell)
-        except ValueError:
-            time = self._spelled_time(column)
+        time = cell if isinstance(cell, datetime) else _written_time(column, cell)
         return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
-    def _value(self, cell: str) -> float:
-        either_way = _EITHER_WAY.fullmatch(cell)
-        is_fraction = either_way and either_way[1] == self.decimal_mark
-        return _number(cell if is_fraction else _ungrouped(cell))
+    def structure(self, column: str, cell: Any) -> Any:
+        """A list or an object, which a table holds as JSON."""
+        value = self.literal(column, cell)
+        if not isinstance(value, list | dict):
+            raise _unreadable(column, cell, "a list or an object, in JSON, or set prompt_column")
+        return value
 
-    def _spelled_time(self, column: str) -> datetime:
-        cell = self.cells[column]
-        date = _DAY_AND_MONTH.match(cell)
-        has_dots = bool(date and date[2] == ".")  # with dots, the day always comes first
-        numbers = {int(date[1]), int(date[3])} if date else set()
-        if len(numbers) == 2 and max(numbers) <= 12 and not has_dots:
-            raise InputError(
-                f"{column} is {cell!r}, where the day and the month could be either way round. "
-                "Write dates like 2023-11-16."
-            )
+    def literal(self, column: str, cell: Any) -> Any:
+        """What the cell says as JSON, if anything."""
+        if not isinstance(cell, str):
+            return cell
         try:
-            time: datetime = date_parser.parse(cell, dayfirst=has_dots)
-            time.utcoffset()  # raises for an offset of a day or more
+            return json.loads(cell.lower() if cell.isalpha() else cell)
+        except (ValueError, RecursionError):
+            return cell
+
+    def _number(self, cell: Any) -> float:
+        if isinstance(cell, str):
+            cell = cell.strip()
+            either_way = _EITHER_WAY.fullmatch(cell)
+            is_fraction = either_way and either_way[1] == self._decimal_mark
+            grouped = None if is_fraction else _GROUPED.fullmatch(cell)
+            cell = (cell.replace(grouped[1], "") if grouped else cell).replace(",", ".")
+        elif type(cell) not in (int, float, Decimal):
+            return math.nan
+        try:
+            return float(cell)
         except (ValueError, OverflowError):
-            raise self._unreadable(column, "a date and a time: 2023-11-16 18:15:46") from None
-        return time
-
-    def _unreadable(self, column: str, expected: str) -> InputError:
-        cell = self.cells[column]
-        return InputError(f"{column} is {repr(cell[:40]) if cell else 'empty'}. Give {expected}.")
+            return math.nan
 
 
-def _ungrouped(cell: str) -> str:
-    grouped = _GROUPED.fullmatch(cell)
-    return cell.replace(grouped[1], "") if grouped else cell
-
-
-def _number(cell: str) -> float:
+def _written_time(column: str, cell: Any) -> datetime:
+    if not (isinstance(cell, str) and _HAS_SECONDS.search(cell)) or _TIME_ALONE.fullmatch(cell):
+        raise _unreadable(column, cell, "a date and a time with seconds: 2023-11-16 18:15:46")
     try:
-        return float(cell.replace(",", "."))
+        return datetime.fromisoformat(cell)
     except ValueError:
-        return math.nan
+        return _spelled_time(column, cell)
+
+
+def _spelled_time(column: str, cell: str) -> datetime:
+    date = _DAY_AND_MONTH.match(cell.strip())
+    has_dots = bool(date and date[2] == ".")  # with dots, the day always comes first
+    numbers = {int(date[1]), int(date[3])} if date else set()
+    if len(numbers) == 2 and max(numbers) <= 12 and not has_dots:
+        raise InputError(
+            f"{column} is {cell!r}, where the day and the month could be either way round. "
+            "Write dates like 2023-11-16."
+        )
+    try:
+        time: datetime = date_parser.parse(cell, dayfirst=has_dots)
+        time.utcoffset()  # raises for an offset of a day or more
+    except (ValueError, OverflowError):
+        raise _unreadable(column, cell, "a date and a time: 2023-11-16 18:15:46") from None
+    return time
+
+
+def _unreadable(column: str, cell: Any, expected: str) -> InputError:
+    shown = "empty" if cell in ("", None) else repr(cell)[:40]
+    return InputError(f"{column} is {shown}. Give {expected}.")

@@ -1,120 +1,129 @@
-"""Open a workload file, recognise its layout by its content, and read it."""
+"""A workload file's requests: its container's records, read in the layout of the first."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
 
 from stepscope.errors import InputError
-from stepscope.request import RequestSpec
 from stepscope.workloads.builtin import BUILTINS
-from stepscope.workloads.readers.json_files import looks_like_json, read_json
-from stepscope.workloads.readers.pieces import lines_of
-from stepscope.workloads.readers.records import Reading, Record
-from stepscope.workloads.readers.tables import find_header, read_table
-from stepscope.workloads.source import MOST_REQUESTS, Entry, Skip, Source, faults_at
+from stepscope.workloads.readers.fields import FieldReader
+from stepscope.workloads.readers.formats import open_container, too_many
+from stepscope.workloads.readers.layouts import OWN, Layout, find_layout
+from stepscope.workloads.readers.records import Container, Record
+from stepscope.workloads.readers.requests import RequestReader
+from stepscope.workloads.readers.text import WITHOUT_COLUMNS
+from stepscope.workloads.source import MOST_REQUESTS, Entry, Reading, Skip, Source, faults_at
+from stepscope_storage.collector import collector_paused
 
-LARGEST_FILE_BYTES = 2 * 2**30
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv")
-HEAD_CHARACTERS = 2**16
-NOT_TEXT = "It is not UTF-8 text. Unpack it, or save it again as UTF-8 text, CSV or JSON."
-_OBJECT = re.compile(rb'\{\s*"')
+MAX_NAMES_SHOWN = 12
+_NOT_LITERAL = re.compile(r'\\[nt]|^\[".*"\]$')
 
 
-def read_file(path: Path, limit: int | None = None) -> Source:
-    """The file's first `limit` requests, or an InputError that names the line and the cause."""
+def read_file(path: Path, limit: int | None = None, prompt_column: str | None = None) -> Source:
+    """The file's first `limit` requests, or an InputError that names the place and the cause."""
     if not os.access(path, os.F_OK):
         raise InputError(
             f"There is no workload file {str(path)!r}. Give a file, synthetic, or a built-in: "
             f"{', '.join(BUILTINS)}."
         )
-    with faults_at(path.name):
-        if not path.is_file():
-            raise InputError("It is a folder or a stream. Give a file, which can be read again.")
-        if path.stat().st_size > LARGEST_FILE_BYTES:
-            raise InputError(f"It is over {LARGEST_FILE_BYTES >> 30} GiB. Use a part of it.")
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                reading = _recognise(file, path.suffix.lower())
-                if limit is None or limit > MOST_REQUESTS:
-                    _refuse_too_many(path, reading.by_line)
-                return _collect(path.name, reading, limit)
-        except UnicodeDecodeError:
-            raise InputError(f"line {_first_undecodable_line(path)}: {NOT_TEXT}") from None
-        except OSError as error:
-            raise InputError(f"It cannot be read: {error.strerror or error}.") from None
+    whole = limit is None or limit > MOST_REQUESTS
+    with faults_at(path.name), open_container(path, prompt_column, whole) as container:
+        layout = _layout(container, prompt_column)
+        return _collect(path.name, container, layout, MOST_REQUESTS + 1 if whole else limit)
 
 
-def _recognise(file: TextIO, suffix: str) -> Reading:
-    head = file.read(HEAD_CHARACTERS)
-    file.seek(0)
-    if "\0" in head:
-        raise InputError(NOT_TEXT)
-    if not head.strip():
-        raise InputError("It is empty. Write a prompt on each line.")
-    if suffix in JSON_SUFFIXES or looks_like_json(head):
-        return read_json(file, head)
-    if header := find_header(head, is_surely_table=suffix in TABLE_SUFFIXES):
-        return read_table(file, head, header)
-    if head.lstrip().startswith("```"):
-        raise InputError("It opens with a Markdown fence. Remove the lines that hold ```.")
-    return Reading("plain text", _lines(file))
+def column_choices(path: Path) -> list[str]:
+    """What `prompt_column` could be: names, and in a table numbers too. Plain text has none."""
+    with open_container(path, None, whole=False) as container:
+        if container.format in WITHOUT_COLUMNS:
+            return []
+        names = _names(container)
+    numbers = map(str, range(1, len(names) + 1)) if container.header else ()
+    return list(dict.fromkeys(filter(None, chain(names, numbers))))
 
 
-def _lines(file: TextIO) -> Iterator[Record]:
-    for number, line in enumerate(lines_of(file), 1):
-        if prompt := line.strip():
-            yield Record(f"line {number}", RequestSpec(prompt=prompt))
+def _names(container: Container) -> list[str]:
+    """Of the columns. The records are left as they were."""
+    if container.header is not None:
+        return container.header
+    first = next(container.records, None)
+    if not isinstance(first, Record):
+        raise InputError("It holds no requests.")
+    container.records = chain([first], container.records)
+    return list(first.values)
 
 
-def _first_undecodable_line(path: Path) -> int:
-    with path.open(encoding="utf-8", errors="replace") as file:
-        lines = enumerate(lines_of(file), 1)
-        return next((number for number, line in lines if "\ufffd" in line), 1)
+def _layout(container: Container, prompt_column: str | None) -> Layout:
+    names = _names(container)
+    if layout := find_layout(names, prompt_column):
+        return layout
+    if {"custom_id", "response"} <= set(names):
+        raise InputError("These are the results of an OpenAI batch. Give its input file.")
+    shown = ", ".join(repr(name[:40]) for name in names[:MAX_NAMES_SHOWN] if name)
+    fault = f"There is no column {prompt_column!r}" if prompt_column else "No prompt is found"
+    advice = "" if container.header is None else ", or by its number if there is no header"
+    raise InputError(
+        f"{fault} among {shown or 'no names'}. Choose the column with prompt_column "
+        f"(--prompt-column){advice}."
+    )
 
 
-def _refuse_too_many(path: Path, by_line: bool) -> None:
-    """By a count that takes a second, where reading the requests would take minutes."""
-    count = 0
-    with path.open("rb") as file:
-        while chunk := file.read(2**20):
-            count += max(map(chunk.count, b"\n\r")) if by_line else len(_OBJECT.findall(chunk))
-            if count > MOST_REQUESTS:
-                raise _too_many("lines" if by_line else "JSON objects")
-
-
-def _too_many(things: str) -> InputError:
-    return InputError(f"It has over {MOST_REQUESTS:,} {things}. Set limit to that many or fewer.")
-
-
-def _collect(name: str, reading: Reading, limit: int | None) -> Source:
+def _collect(name: str, container: Container, layout: Layout, limit: int | None) -> Source:
+    fields, requests = FieldReader(layout, container.decimal_mark), RequestReader(layout)
     skipped: Counter[str] = Counter()
 
-    def usable() -> Iterator[Record]:
-        for record in reading.records:
-            if isinstance(record.request, Skip):
-                skipped[record.request.reason] += 1
+    def usable() -> Iterator[Entry]:
+        for record in container.records:
+            if isinstance(record, Skip):
+                skipped[record.reason] += 1
+                continue
+            with faults_at(record.place):
+                given = fields.read(record.values)
+                time = given.pop("time", None)
+                spec = requests.read(given)
+            if isinstance(spec, Skip):
+                skipped[spec.reason] += 1
             else:
-                yield record
+                yield Entry(record.place, spec, spec.arrival_s if time is None else time)
 
-    records = list(islice(usable(), min(limit or MOST_REQUESTS + 1, MOST_REQUESTS + 1)))
-    if len(records) > MOST_REQUESTS:
-        raise _too_many("requests")
-    start = min((r.clock_s for r in records if r.clock_s is not None), default=0.0)
-    entries = [_entry(record, start) for record in records]
-    source = Source(name, reading.layout, entries, skipped, reading.unused)
+    with collector_paused():
+        entries = list(islice(usable(), limit))
+    if len(entries) > MOST_REQUESTS:
+        raise too_many("requests")
+    if layout.time_unit:
+        entries = _from_the_earliest(entries)
+    notes = [*container.notes, *_notes(container, entries, requests.reference_answers)]
+    reading = Reading(container.format, container.encoding, fields.time_unit, notes)
+    source = Source(
+        name, _title(layout, container), entries, skipped, list(fields.unused), reading=reading
+    )
     if not entries:
         raise InputError(" ".join(["It holds no requests.", *source.omissions()]))
     return source
 
 
-def _entry(record: Record, start_s: float) -> Entry:
-    spec = record.request
-    assert isinstance(spec, RequestSpec)
-    if record.clock_s is None:
-        return Entry(record.place, spec, spec.arrival_s)
-    return Entry(record.place, spec, round(record.clock_s - start_s, 6))
+def _from_the_earliest(entries: list[Entry]) -> list[Entry]:
+    start = min((time for *_, time in entries if time is not None), default=0.0)
+    return [
+        Entry(place, spec, None if time is None else round(time - start, 6))
+        for place, spec, time in entries
+    ]
+
+
+def _title(layout: Layout, container: Container) -> str:
+    if layout.name != OWN:
+        return layout.name
+    if container.format.startswith("JSON"):
+        return "Stepscope JSON Lines"
+    return container.format + ("" if container.format in WITHOUT_COLUMNS else " of prompts")
+
+
+def _notes(container: Container, entries: list[Entry], reference_answers: int) -> Iterator[str]:
+    if reference_answers:
+        yield f"A final reference answer is left out of {reference_answers:,} of these chats."
+    stops = (stop for entry in entries for stop in entry.spec.output.get("stop", ()))
+    if container.header and (stop := next(filter(_NOT_LITERAL.search, stops), None)):
+        yield f"A cell holds one stop string, with no escapes, so {stop[:40]} is sought as written."

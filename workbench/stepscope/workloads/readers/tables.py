@@ -1,143 +1,94 @@
-"""CSV files: finding the header, and reading the rows below it."""
+"""Rows of cells as records: finding the header, and leaving out what is not data."""
 
-import csv
-import difflib
 import re
-from collections.abc import Iterator
-from itertools import islice
-from typing import NamedTuple, TextIO
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from stepscope.errors import InputError
-from stepscope.request import LONGEST_REQUEST
-from stepscope.workloads.readers.cells import Row, find_decimal_mark
-from stepscope.workloads.readers.pieces import lines_of
-from stepscope.workloads.readers.records import Reading, Record
-from stepscope.workloads.readers.table_layouts import LAYOUTS, PROMPTS, Layout
+from stepscope.workloads.readers.layouts import find_layout, match_columns
+from stepscope.workloads.readers.records import Record
 from stepscope.workloads.source import Skip, faults_at
 
-DELIMITERS = ",;\t|"
-# A table of one column has no delimiter, so its text may hold any of them unquoted.
-NO_DELIMITER = "\x1f"
-MOST_TITLE_LINES = 50
-MISSPELLING_LIKENESS = 0.85
-# What Markdown leaves in a table that was copied from a chat: a closing fence, the header's rule.
-_NO_DATA = re.compile(r"(`{3,}|~{3,}|:?-{3,}:?)?")
+MAX_TITLE_ROWS = 50
 _TOTALS = re.compile(r"(grand )?totals?:?(\n[\d\W]*)?", re.IGNORECASE)
+
+Rows = Iterator[tuple[str, Sequence[Any]]]
+"""Each with its place. An empty cell is ""."""
 
 
 class Header(NamedTuple):
-    layout: Layout
-    line: int
-    delimiter: str
+    row: int
+    """From 0. If the columns are numbered, it is the first row of data."""
     names: list[str]
+    known: Sequence[str] = ()
+    """The names that a layout reads."""
+    is_numbered: bool = False
+
+    @property
+    def first_row(self) -> int:
+        return self.row + (not self.is_numbered)
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"What stands above row {self.row + 1} is taken as a title."] * bool(self.row)
 
 
-def find_header(head: str, is_surely_table: bool) -> Header | None:
-    """The first line that names a layout's columns. Titles may stand above it."""
-    lines = head.split("\n")[:MOST_TITLE_LINES]
-    for number, line in enumerate(lines, 1):
-        delimiter = max(NO_DELIMITER + DELIMITERS, key=line.count)
-        names = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
-        keys, is_bare = set(map(_key, names)), _is_bare(names, above=lines[: number - 1])
-        for layout in LAYOUTS:
-            is_plausible = is_surely_table or layout is not PROMPTS or is_bare
-            if is_plausible and keys.issuperset(map(_key, layout.required)):
-                return Header(layout, number, delimiter, names)
-    if is_surely_table:
-        expected = "; or ".join(", ".join(layout.required) for layout in LAYOUTS)
-        raise InputError(f"No line names the columns. Add a header with {expected}.")
-    return None
+def is_column_number(prompt_column: str) -> bool:
+    return re.fullmatch(r"[1-9][0-9]{0,3}", prompt_column) is not None
 
 
-def read_table(file: TextIO, head: str, header: Header) -> Reading:
-    with faults_at(f"line {header.line}"):
-        columns = _columns(header)
-    sample = csv.reader(head.split("\n")[header.line :], delimiter=header.delimiter)
-    cells = [cell for row in sample for at, cell in enumerate(row) if at in columns.values()]
-    records = _records(file, header, columns, find_decimal_mark(cells, header.delimiter))
-    unused = [name for at, name in enumerate(header.names) if name and at not in columns.values()]
-    return Reading(header.layout.name, records, unused=unused if header.layout is PROMPTS else ())
+def find_header(top: Sequence[Sequence[Any]], prompt_column: str | None) -> Header:
+    """The first row that names a layout's columns; or else, with none known, the first widest."""
+    rows = [[str(cell).strip() for cell in row] for row in top] or [[]]
+    widths = [sum(map(bool, row)) for row in rows]
+    if prompt_column and is_column_number(prompt_column):
+        first = next((index for index, width in enumerate(widths) if width), 0)
+        numbers = [str(number) for number, _ in enumerate(rows[first], 1)]
+        return Header(first, numbers, [prompt_column], is_numbered=True)
+    for index, names in enumerate(rows):
+        if layout := find_layout(names, prompt_column):
+            known = [name for name in names if layout.field(name)]
+            # Below a row as wide, a lone "text" or "question" is a value in some other table.
+            is_data = index and widths[index - 1] >= widths[index] > 1 and len(known) == 1
+            if not is_data:
+                with faults_at(f"row {index + 1}"):
+                    match_columns(layout, names)
+                return Header(index, names, known)
+    widest = widths.index(max(widths))
+    return Header(widest, rows[widest])
 
 
-def _is_bare(names: list[str], above: list[str]) -> bool:
-    """In a text file, a sentence that mentions a prompt is no header."""
-    return not "".join(above).strip() and all(re.fullmatch(r"\w*", name) for name in names)
-
-
-def _key(name: str) -> str:
-    """Case, spaces and punctuation make no difference."""
-    return re.sub(r"[\W_]", "", name).casefold()
-
-
-def _columns(header: Header) -> dict[str, int]:
-    known = {_key(name): name for name in header.layout.required + header.layout.optional}
-    columns: dict[str, int] = {}
-    for at, key in enumerate(map(_key, header.names)):
-        if key not in known:
-            continue
-        if known[key] in columns:
-            raise InputError(f"Two columns are called {known[key]}. Keep one of them.")
-        columns[known[key]] = at
-    absent = [key for key, name in known.items() if name not in columns]
-    for name in header.names:
-        alike = difflib.get_close_matches(_key(name), absent, 1, MISSPELLING_LIKENESS)
-        if alike and _key(name) not in known:
-            raise InputError(f"The column {name!r} looks like {known[alike[0]]}. Rename it.")
-    return columns
-
-
-def _records(
-    file: TextIO, header: Header, columns: dict[str, int], decimal_mark: str | None
-) -> Iterator[Record]:
-    width = max(number for number, name in enumerate(header.names, 1) if name)
-    for line, cells, is_totals in _marking_totals(_rows(file, header)):
-        place = f"line {line}"
+def table_records(rows: Rows, header: Header) -> Iterator[Record | Skip]:
+    """`rows` are those below the header."""
+    width = max((number for number, name in enumerate(header.names, 1) if name), default=0)
+    names = [name or f"column {number}" for number, name in enumerate(header.names[:width], 1)]
+    blanks = {name: "" for name in header.names if name}
+    filled = ((place, cells) for place, cells in rows if any(cell != "" for cell in cells))
+    for place, cells, is_totals in _marking_totals(filled):
         if width > 1 and is_totals:
-            yield Record(place, Skip(f"the table's totals, on {place}"))
-            return
-        with faults_at(place):
-            if any(cells[width:]):
-                raise InputError(
-                    f"There are {len(cells)} cells, but the header has {width}. "
-                    f"Put text that holds {header.delimiter!r} in double quotes."
-                )
-            cells += [""] * (width - len(cells))
-            row = Row({name: cells[at] for name, at in columns.items()}, decimal_mark)
-            record = Record(place, *header.layout.read(row))
-        yield record
+            yield Skip(f"the table's totals, on {place}")
+        elif cells == header.names and not header.is_numbered:
+            yield Skip("the header again")
+        elif any(cell != "" for cell in cells[width:]) or (
+            header.is_numbered and len(cells) < width
+        ):
+            raise InputError(
+                f"{place}: There are {len(cells)} cells, but the table has {width} columns. "
+                "Name each column, and put text that holds the delimiter in double quotes."
+            )
+        else:
+            given = zip(names, cells, strict=False)
+            yield Record(place, blanks | {name: cell for name, cell in given if cell != ""})
 
 
-def _marking_totals(rows: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str], bool]]:
+def _marking_totals(rows: Rows) -> Iterator[tuple[str, Sequence[Any], bool]]:
     """Only a last row can be the totals. No other is read past, since a limit may end there."""
     row = next(rows, None)
     while row:
-        if _TOTALS.fullmatch("\n".join(filter(None, row[1]))):
+        if _TOTALS.fullmatch("\n".join(str(cell) for cell in row[1] if cell != "")):
             following = next(rows, None)
             yield *row, following is None
             row = following
         else:
             yield *row, False
             row = next(rows, None)
-
-
-def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold data, and not the header again, each with the line on which it starts."""
-    csv.field_size_limit(LONGEST_REQUEST)
-    reader = csv.reader(
-        islice(lines_of(file), header.line, None),
-        delimiter=header.delimiter,
-        skipinitialspace=True,
-        strict=True,
-    )
-    line = header.line + 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if not all(map(_NO_DATA.fullmatch, cells)) and cells != header.names:
-                yield line, cells
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"line {line}: A quoted cell is broken ({error}). "
-            "Close its quotes, and double any inside it."
-        ) from None

@@ -1,0 +1,101 @@
+"""A record's values as a layout's fields: under our names, and of the right types."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stepscope.errors import InputError
+from stepscope.workloads.readers.cells import Cells, is_date
+from stepscope.workloads.readers.layouts import (
+    DATES,
+    MILLISECONDS,
+    OWN,
+    SECONDS,
+    Layout,
+    match_columns,
+)
+
+Fields = dict[str, Any]
+
+# From 2001 to 2096. A time of this size counts from 1970, and so tells its own unit.
+UNIX_TIMES = (1e9, 4e9)
+PER_SECOND = {SECONDS: 1, MILLISECONDS: 1e3, "microseconds": 1e6, "nanoseconds": 1e9}
+
+
+def _as_stored(cells: Cells, column: str, cell: Any) -> Any:
+    return cell
+
+
+def _prompt(cells: Cells, column: str, cell: Any) -> Any:
+    return cell if isinstance(cell, list) else cells.text(column, cell)
+
+
+def _of(reader: Callable[[Cells, str, Any], Any], *fields: str) -> dict[str, Any]:
+    return dict.fromkeys(fields, reader)
+
+
+# Any other field is read as a literal.
+READERS = (
+    _of(_prompt, "prompt")
+    | _of(Cells.text, "context", "system", "recorded_answer", "url")
+    | _of(_as_stored, "stop", "lookahead", "time", "raw", "ignore_eos", "prefill_only")
+    | _of(Cells.decimal, "arrival_s", "temperature", "top_p", "min_p")
+    | _of(Cells.integer, "seed", "top_k")
+    | _of(Cells.count, "prompt_length", "output_length", "max_tokens", "max_completion_tokens")
+    | _of(Cells.structure, "messages", "conversations", "body", "turns", "later_turns")
+    | _of(Cells.structure, "prompt_token_ids", "prefix_ids")
+)
+
+
+class FieldReader:
+    """Reads one file, and learns which columns it passes by and in what unit its times are."""
+
+    def __init__(self, layout: Layout, decimal_mark: str | None) -> None:
+        self._layout, self._cells = layout, Cells(decimal_mark)
+        self._columns: dict[tuple[str, ...], dict[str, str]] = {}
+        self.unused: dict[str, None] = {}
+        self.time_unit: str | None = None
+
+    def read(self, values: Mapping[str, Any]) -> Fields:
+        """An empty value is left out. `time` is in seconds, on the trace's own clock."""
+        columns = self._columns.get(names := tuple(values)) or self._match(names)
+        fields = {
+            field: READERS.get(field, Cells.literal)(self._cells, column, values[column])
+            for field, column in columns.items()
+            if not _is_empty(values[column])
+        }
+        if self._layout.time_unit:
+            for field in ("prompt_length", "output_length"):
+                fields[field] = self._cells.count(columns[field], values[columns[field]])
+            if "time" in columns:
+                fields["time"] = self._seconds(columns["time"], values[columns["time"]])
+        elif "arrival_s" in fields:
+            self.time_unit = SECONDS
+        return fields
+
+    def _match(self, names: tuple[str, ...]) -> dict[str, str]:
+        layout = self._layout
+        columns = self._columns[names] = match_columns(layout, names)
+        self.unused |= dict.fromkeys(name for name in names if name not in columns.values())
+        for name, field in layout.required.items():
+            if field and field not in columns and layout.name != OWN:  # which has several forms
+                raise InputError(f"{name} is missing, and the records before this one have it.")
+        return columns
+
+    def _seconds(self, column: str, cell: Any) -> float:
+        self.time_unit = self.time_unit or self._unit_of(column, cell)
+        if self.time_unit == DATES:
+            return self._cells.moment(column, cell)
+        return self._cells.decimal(column, cell) / PER_SECOND[self.time_unit]
+
+    def _unit_of(self, column: str, first: Any) -> str:
+        if is_date(first):
+            return DATES
+        time, (earliest, latest) = self._cells.decimal(column, first), UNIX_TIMES
+        unix = (unit for unit, scale in PER_SECOND.items() if earliest <= time / scale < latest)
+        return next(unix, str(self._layout.time_unit))
+
+
+def _is_empty(cell: Any) -> bool:
+    """pandas writes a missing number as NaN."""
+    return cell is None or cell == "" or cell == [] or (type(cell) is float and math.isnan(cell))
