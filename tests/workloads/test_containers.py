@@ -58,7 +58,7 @@ def test_another_encoding_past_the_sample_is_refused_by_line(read, monkeypatch, 
         ("a.txt", "Prompt\tMax tokens\nWhy | not?\t8\n"),
         ("a.txt", "My list\nPrompt, Max tokens\nWhy | not?, 8\n"),
         ("a.md", "# Mine\n\n| prompt | max_tokens |\n|-|--:|\n| Why \\| not? | 8 |\n"),
-        ("a.txt", "- prompt: Why | not?\n  max_tokens: 8\n"),
+        ("a.txt", "# Mine\n- question: Why | not?\n  max_tokens: 8\n"),
         ("a.yml", "prompts:\n- prompt: Why | not?\n  max_tokens: 8\n"),
         ("a.yaml", "---\nprompt: Why | not?\nmax_tokens: 8\n---\n"),
         ("a.json", '{\n "prompt": "Why | not?",\n "max_tokens": 8\n}\n'),
@@ -79,6 +79,8 @@ def test_a_markdown_document_is_one_prompt(read):
     source = read("a.md", DOCUMENT.replace("\n", "\r\n") + "\r\n")
     assert prompts(source) == [DOCUMENT]
     assert "name it .txt" in next(source.omissions())
+    tabled = "# Task\nExplain this.\n\n| Question | Score |\n|---|---|\n| Q1 | 5 |"
+    assert prompts(read("a.md", tabled)) == [tabled]
     assert prompts(read("a.md", "Why?\nHow?\n")) == ["Why?", "How?"]
 
 
@@ -90,6 +92,9 @@ def test_a_markdown_document_is_one_prompt(read):
         "[1] Why?\n[2] How?",
         "Why?\tNow.\nHow?",
         "Answer this, question, now\nHow?",
+        "Name a lake.\nSay this: | text | more\nName a hill | or | two",
+        "Translate | hello\nTranslate | bye",
+        "Name a river.\nList these fields: id, text, system\nName a hill",
     ],
 )
 def test_plain_text_may_look_a_little_like_something_else(read, content):
@@ -126,6 +131,10 @@ def archive(kind):
         ("a.txt", "Mine:\n" + lines({"prompt": "A"}, {"prompt": "B"}), "JSON Lines, with other"),
         ("a.txt", "{'prompt': 'Why?'}\n", "not valid JSON"),
         ("a.txt", "query\tsize\nWhy?\t8\n", "among 'query', 'size'"),
+        ("a.txt", "id,query\n1,Why is it?\n", "among 'id', 'query'"),
+        ("a.md", "| prompt |\n|-|\n| Why? |\n\nEnjoy!", "line 5: This is not a row"),
+        ("a.yaml", "&a {data: [*a]}", "No prompt is found"),
+        ("a.xlsx", workbook(A=[["prompt"], ['="a"&"b"']]), "row 2: .* no saved result"),
         ("a.parquet", parquet([{"prompt": "Why?"}])[:-9], "Parquet file is damaged"),
         ("a.xlsx", workbook(A=[["prompt"], ["Why?"]])[:-40], "zip archive is damaged"),
         ("a.xlsx", workbook(A=[["prompt"], ["#N/A"]]), "row 2: prompt is the error #N/A"),
@@ -156,6 +165,12 @@ def test_a_cell_may_open_with_a_quotation_where_commas_do_not_part_cells(read, h
     assert prompts(read("a.tsv", content)) == ['"To be" is from where?', 'Say "hi" now']
 
 
+def test_a_quoted_cell_of_a_tsv_may_hold_tabs_and_quotations(read):
+    record = {"prompt": 'Fix:\t"b" c\nsecond line', "id": 2**64 - 1}
+    for name in ("a.tsv", "a.json"):
+        assert prompts(read(name, WRITERS[name]([record]))) == [record["prompt"]]
+
+
 def test_a_workbooks_sheet_and_header_are_found(read):
     rows = [["Exported"], [], [None, "TIMESTAMP", "ContextTokens", "GeneratedTokens"]]
     rows += [[None, datetime(2024, 1, 2, 3, 4, second), 40, "3"] for second in (5, 7)]
@@ -174,6 +189,7 @@ def test_an_array_read_in_pieces_is_what_json_makes_of_it_whole(read, monkeypatc
         monkeypatch.setattr(documents, "CHUNK_CHARACTERS", size)
         for escaped in (True, False):
             assert prompts(read("a.json", json.dumps(texts, ensure_ascii=escaped))) == texts
+    assert prompts(read("a.json", json.dumps(["\ud800 x"]))) == ["\ud800 x"]
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,12 @@ TEXT_LAYOUTS = [
     ),
     ({"instruction": CODE, "input": "", "output": "x"}, "Alpaca", {"prompt": CODE}, ["output"]),
     ({"instruction": "Mend.", "input": CODE}, "Alpaca", {"prompt": f"Mend.\n\n{CODE}"}, []),
-    ({"text": CODE}, "texts", {"prompt": CODE}, []),
+    (
+        {"text": CODE, "input_length": 9, "output_length": 5},
+        "texts",
+        {"prompt": CODE, "output_length": 5},
+        ["input_length"],
+    ),
     ({"turns": [CODE, "Why?"]}, "MT-Bench", {"prompt": CODE, "later_turns": ["Why?"]}, []),
     (
         {"system": "Be brief.", "conversations": SHAREGPT},
@@ -146,7 +151,7 @@ def test_a_table_with_no_header_is_read_by_number(read):
 
 def test_a_value_that_spells_a_column_is_no_header(read):
     with pytest.raises(InputError, match="among 'query', 'type'"):
-        read("a.csv", "query,type\nWhy?,text\nHow?,image\n")
+        read("a.csv", "query,type,lang\nWho?,,en\nWhy?,text,en\nHow?,code,en\n")
 
 
 def test_a_data_sets_empty_rows_are_counted_and_a_missing_column_is_refused(read):
@@ -173,7 +178,7 @@ def test_a_misspelled_setting_is_refused(read, name, column, setting):
 
 
 def test_labels_that_resemble_a_setting_are_passed_by(read):
-    labels = ["prompt_id", "system_id", "topic", "step", "num_tokens", "post", "store"]
+    labels = ["prompt_id", "system_id", "topic", "step", "num_tokens", "post", "completion_tokens"]
     record = {"prompt": "Why?"} | dict.fromkeys(labels, 1)
     assert read("a.jsonl", lines(record)).unused_columns == labels
 
@@ -185,6 +190,8 @@ CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": "c"}]}
     ("name", "fields"),
     [
         ("functions", {"functions": [{"name": "f"}]}),
+        ("do_sample", {"do_sample": False, "temperature": 1}),
+        ("enable_thinking", {"enable_thinking": False}),
         ("min_tokens", {"min_tokens": 4}),
         ("stop_token_ids", {"stop_token_ids": [4]}),
         ("chat_template_kwargs", {"chat_template_kwargs": {"enable_thinking": False}}),

@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from stepscope.errors import InputError, one_line
 from stepscope.workloads.readers.records import Container, Record
@@ -14,7 +14,14 @@ from stepscope.workloads.readers.tables import MAX_TITLE_ROWS, Rows, find_header
 BATCH_ROWS = 128
 BUFFER_BYTES = 2**20
 # A workbook's text is held in memory whole, however few rows are read.
-MAX_WORKBOOK_BYTES = 2**27
+MAX_WORKBOOK_BYTES = 2**26
+
+
+class _Sheet(NamedTuple):
+    """openpyxl shows either a formula or its saved result."""
+
+    values: Any
+    formulas: Any
 
 
 def read_parquet(file: IO[bytes]) -> tuple[Container, int]:
@@ -44,13 +51,13 @@ def read_workbook(file: IO[bytes], prompt_column: str | None) -> Container:
     header, sheet = max(
         zip(headers, sheets, strict=True), key=lambda it: (bool(it[0].known), any(it[0].names))
     )
-    others = ", ".join(repr(other.title) for other in sheets if other is not sheet)
-    notes = [f"The sheet {sheet.title!r} is read, and not {others}."] if others else []
+    others = ", ".join(repr(other.values.title) for other in sheets if other is not sheet)
+    notes = [f"The sheet {sheet.values.title!r} is read, and not {others}."] if others else []
     records = table_records(islice(_rows(sheet), header.first_row, None), header)
     return Container("Excel", records, None, header.names, notes + header.notes)
 
 
-def _visible_sheets(file: IO[bytes]) -> list[Any]:
+def _visible_sheets(file: IO[bytes]) -> list[_Sheet]:
     from openpyxl import load_workbook
 
     with _damage_named("zip archive"), zipfile.ZipFile(file) as archive:
@@ -63,33 +70,37 @@ def _visible_sheets(file: IO[bytes]) -> list[Any]:
             raise InputError(f"It is over {MAX_WORKBOOK_BYTES >> 20} MiB unpacked. Save it as CSV.")
     # It warns of styles and extensions that it would lose in writing.
     with _damage_named("workbook"), warnings.catch_warnings(action="ignore"):
-        sheets = load_workbook(file, read_only=True, data_only=True).worksheets
-    if visible := [sheet for sheet in sheets if sheet.sheet_state == "visible"]:
+        books = (load_workbook(file, read_only=True, data_only=only) for only in (True, False))
+        sheets = list(map(_Sheet, *(book.worksheets for book in books)))
+    if visible := [sheet for sheet in sheets if sheet.values.sheet_state == "visible"]:
         return visible
     raise InputError("It has no visible sheet of cells.")
 
 
-def _rows(sheet: Any) -> Rows:
+def _rows(sheet: _Sheet) -> Rows:
     from openpyxl.utils.escape import unescape
 
-    def value(cell: Any) -> Any:
+    def value(cell: Any, formula: Any) -> Any:
+        if cell.value is None and cell.data_type == "n" and formula.data_type == "f":
+            return SheetError("a formula with no saved result")
         if cell.value is None:
             return ""
         if cell.data_type == "e":
-            return SheetError(cell.value)
+            return SheetError(f"the error {cell.value}")
         return unescape(cell.value) if isinstance(cell.value, str) else cell.value
 
-    sheet.reset_dimensions()  # some writers state too few rows
+    for view in sheet:
+        view.reset_dimensions()  # some writers state too few rows
     with _damage_named("workbook"):
-        for number, row in enumerate(sheet.iter_rows(), 1):
-            yield f"row {number}", [value(cell) for cell in row]
+        for number, row in enumerate(zip(*(view.rows for view in sheet), strict=True), 1):
+            yield f"row {number}", list(map(value, *row))
 
 
 class SheetError(Exception):
     """A cell such as #N/A, which must not pass for text."""
 
     def __repr__(self) -> str:
-        return f"the error {self}"
+        return str(self)
 
 
 @contextmanager

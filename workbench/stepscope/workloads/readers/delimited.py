@@ -11,6 +11,7 @@ from typing import NamedTuple, TextIO
 from stepscope.errors import InputError
 from stepscope.request import LONGEST_REQUEST
 from stepscope.workloads.readers.cells import find_decimal_mark
+from stepscope.workloads.readers.layouts import key_of
 from stepscope.workloads.readers.records import Container
 from stepscope.workloads.readers.tables import (
     MAX_TITLE_ROWS,
@@ -26,6 +27,8 @@ DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
 # What Markdown leaves in a table that was copied from a chat: a fence, the header's rule.
 _NO_DATA = re.compile(r"\s*(```+\w*|~~~+|(\|?\s*:?-{3,}:?\s*\|?)+|(\|\s*:?-+:?\s*)+\|)\s*")
+_NAME = re.compile(r"[\w ()%/-]{0,40}")
+_GOES_ON = re.compile(r'"[^"]+" *[^\s"|]')
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -49,15 +52,21 @@ class Table(NamedTuple):
 
     def stands_out(self) -> bool:
         """Whether it is a table in a file of any name. A sentence may mention a prompt."""
-        header, delimiter = self.header, self.dialect.delimiter
-        if len(header.known) > 1 or (header.known and delimiter in "\t|"):
+        header, dialect, top = self
+        is_ruled = dialect.delimiter == "\t" or dialect.is_markdown
+        if is_ruled and "prompt" in map(key_of, header.known):
             return True
-        if "".join(self.top[: header.row]).strip():
+        if not all(map(_NAME.fullmatch, header.names)):
             return False
+        if len(header.known) > 1:
+            return True
+        if any(line.strip() and not line.startswith("#") for line in top[: header.row]):
+            return False
+        rows = [line for line in top[header.row :] if line.strip()]
         if header.known:
-            return all(re.fullmatch(r"\w*", name) for name in header.names)
-        rows = [line for line in self.top if line.strip()]
-        return delimiter in "\t|" and len(rows) > 1 and all(delimiter in row for row in rows)
+            return is_ruled or " " not in "".join(header.names)
+        is_bare = is_ruled or " " not in rows[0].strip()
+        return is_bare and len(rows) > 1 and all(dialect.delimiter in row for row in rows)
 
 
 def find_table(head: str, prompt_column: str | None) -> Table:
@@ -98,15 +107,15 @@ def _known_cells(head: str, table: Table) -> Iterator[str]:
 
 def _rows(lines: Iterator[tuple[int, str]], dialect: Dialect) -> Rows:
     csv.field_size_limit(LONGEST_REQUEST)
-    # Programs write TSV with no quoting, so a cell may open with a quotation and go on after it.
-    quotation = re.compile(rf'(^|[{dialect.delimiter}]) *"(?:[^"]|"")*+" *[^\s{dialect.delimiter}]')
     for number, line in lines:
         if _NO_DATA.fullmatch(line):
             continue
         if dialect.is_markdown:
+            if line.strip() and not line.lstrip().startswith("|"):
+                raise InputError(f"line {number}: This is not a row of the table. Remove it.")
             cells = _markdown_cells(line)
-        elif '"' not in line or (dialect.delimiter not in ",;" and quotation.search(line)):
-            cells = [cell.strip() for cell in line.split(dialect.delimiter)]
+        elif '"' not in line:
+            cells = _bare_cells(line, dialect)
         else:
             cells = _quoted_cells(number, line, lines, dialect)
         yield f"line {number}", cells
@@ -115,6 +124,10 @@ def _rows(lines: Iterator[tuple[int, str]], dialect: Dialect) -> Rows:
 def _markdown_cells(line: str) -> list[str]:
     cells = re.split(r"(?<!\\)\|", line.strip().removeprefix("|"))
     return [cell.strip().replace(r"\|", "|") for cell in cells[: None if cells[-1] else -1]]
+
+
+def _bare_cells(line: str, dialect: Dialect) -> list[str]:
+    return [cell.strip() for cell in line.split(dialect.delimiter)]
 
 
 def _quoted_cells(
@@ -133,6 +146,9 @@ def _quoted_cells(
     try:
         cells = next(reader)
     except csv.Error as error:
+        # Programs write TSV with no quoting, so a cell may open with a quotation and go on.
+        if dialect.delimiter not in ",;" and len(taken) == 1 and _GOES_ON.search(first):
+            return _bare_cells(first, dialect)
         raise InputError(
             f"line {number}: A quoted cell is broken ({error}). "
             "Close its quotes, and double any inside it."

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import starmap
 from typing import Any, TextIO
 
 import ijson
@@ -18,7 +19,8 @@ MAX_DEPTH = 100
 DEPTH_CHANGES = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 # It is parsed whole, and slowly.
 MAX_YAML_CHARACTERS = 4_000_000
-OUTLANDISH = "a number is too long, or the nesting too deep"
+# Its C backend is faster, but alters a lone surrogate and refuses a 64-bit hash.
+_IJSON = ijson.get_backend("python")
 
 Items = Iterator[tuple[str, Any]]
 """Each with its place."""
@@ -52,18 +54,19 @@ def read_yaml(text: TextIO) -> Container:
 
 def _records(items: Items) -> Iterator[Record]:
     for place, item in items:
-        match item:
-            case str():
-                yield Record(place, {"prompt": item})
-            case dict() if len(item) == 1 and _is_wrapper(*item.keys(), *item.values()):
-                [wrapped] = item.values()
-                yield from _records(_numbered(wrapped, f"{place}, entry"))
-            case dict() if all(isinstance(key, str) for key in item):
-                yield Record(place, item)
-            case _:
-                raise InputError(
-                    f'{place}: A request must be text or an object, such as {{"prompt": "Hello"}}.'
-                )
+        if isinstance(item, dict) and len(item) == 1 and _is_wrapper(*item.keys(), *item.values()):
+            [wrapped] = item.values()
+            yield from starmap(_record, _numbered(wrapped, f"{place}, entry"))
+        else:
+            yield _record(place, item)
+
+
+def _record(place: str, item: Any) -> Record:
+    if isinstance(item, str):
+        return Record(place, {"prompt": item})
+    if isinstance(item, dict) and all(isinstance(key, str) for key in item):
+        return Record(place, item)
+    raise InputError(f'{place}: A request must be text or an object, such as {{"prompt": "Hi"}}.')
 
 
 def _is_wrapper(key: Any, value: Any) -> bool:
@@ -89,25 +92,25 @@ def _line_items(text: TextIO) -> Items:
                 fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
                 raise _invalid(place, "JSON", fault) from None
             except (ValueError, RecursionError):
-                raise _invalid(place, "JSON", OUTLANDISH) from None
+                raise _invalid(
+                    place, "JSON", "a number is too long, or the nesting too deep"
+                ) from None
             yield place, item
 
 
 def _streamed_items(text: TextIO, is_array: bool) -> Items:
     feed = _Feed(text)
-    events = ijson.basic_parse(feed, CHUNK_CHARACTERS, use_float=True, multiple_values=not is_array)
+    events = _IJSON.basic_parse(
+        feed, CHUNK_CHARACTERS, use_float=True, multiple_values=not is_array
+    )
     try:
-        for item in ijson.items(ijson.parse(feed.shallow(events)), "item" if is_array else ""):
+        for item in _IJSON.items(_IJSON.parse(feed.shallow(events)), "item" if is_array else ""):
             yield feed.place, item
             feed.next_item()
-    except ijson.JSONError as error:
-        raise _invalid(feed.place, "JSON", _ijson_fault(error)) from None
-
-
-def _ijson_fault(error: Exception) -> str:
-    """Its message goes on to draw an arrow under the text."""
-    fault = one_line(error).partition(" (right here)")[0]
-    return "it is never closed, so the file may be cut short" if "premature EOF" in fault else fault
+    except ijson.IncompleteJSONError:
+        raise _invalid(feed.place, "JSON", "it is never closed, and may be cut short") from None
+    except (ijson.JSONError, json.JSONDecodeError) as error:
+        raise _invalid(feed.place, "JSON", one_line(error)[:80]) from None
 
 
 class _Feed:

@@ -13,6 +13,7 @@ from stepscope.workloads.readers.layouts import (
     SECONDS,
     Layout,
     match_columns,
+    refuse_nested_settings,
 )
 
 Fields = dict[str, Any]
@@ -59,6 +60,7 @@ class FieldReader:
     def read(self, values: Mapping[str, Any]) -> Fields:
         """An empty value is left out. `time` is in seconds, on the trace's own clock."""
         columns = self._columns.get(names := tuple(values)) or self._match(names)
+        refuse_nested_settings(self._layout, values)
         fields = {
             field: READERS.get(field, Cells.literal)(self._cells, column, values[column])
             for field, column in columns.items()

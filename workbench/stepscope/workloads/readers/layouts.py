@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepscope.errors import InputError
 from stepscope.request import PREFIX_ID_TOKENS, OutputSettings
@@ -24,13 +24,16 @@ SETTINGS = _same(
     *("system", "raw", "later_turns", "recorded_answer", "prefix_ids", "prefix_id_tokens"),
 ) | {"output_tokens": "output_length", "system_prompt": "system"}
 # These change the answer, so they are never passed by. Only a neutral value is accepted.
-UNSUPPORTED = _same("n", "history", *(NEUTRAL_VALUES.keys() - {"store"}))
+UNSUPPORTED = _same("n", "history", "image", "images", *(NEUTRAL_VALUES.keys() - {"store"}))
 OTHER_SPELLINGS = {
     "max_tokens": ("max_new_tokens", "max_output_tokens", "num_predict", "max_gen_toks"),
     "temperature": ("temp",),
     "stop": ("stop_sequences", "stop_strings", "stop_words", "until"),
     "arrival_s": ("arrival", "arrival_time"),
 }
+NOT_SETTINGS = ("completiontokens", "systemid", "contextid", "inputid", "inputids")
+# Where other tools keep a request's settings.
+SETTINGS_OBJECTS = ("output", "options", "parameters", "settings", "generation_config")
 
 
 @lru_cache(maxsize=1024)
@@ -72,6 +75,10 @@ LAYOUTS = (
     *(Layout(OWN, _same(form), _FORMS) for form in _FORMS),
     Layout("OpenAI batch", _same("body"), _same("url")),
     Layout("MT-Bench", _same("turns")),
+    Layout("chats", {"conversation": "messages"}),
+    Layout("Alpaca", {"instruction": "prompt"}, _CONTEXT),
+    Layout("question and answer", {"question": "prompt"}, {"context": "context"}),
+    Layout("texts", {"text": "prompt"}),
     Layout(
         "Qwen-Bailian trace",
         {"chat_id": "", **_trace("timestamp", "input_length", "output_length")},
@@ -93,10 +100,6 @@ LAYOUTS = (
         {"arrived_at": "time"},
         SECONDS,
     ),
-    Layout("chats", {"conversation": "messages"}),
-    Layout("Alpaca", {"instruction": "prompt"}, _CONTEXT),
-    Layout("question and answer", {"question": "prompt"}, {"context": "context"}),
-    Layout("texts", {"text": "prompt"}),
 )
 # In a table these cells hold JSON, so a chosen column of such a name is not taken as text.
 _STRUCTURED = _same("messages", "conversations", "turns", "prompt_token_ids") | {
@@ -129,8 +132,16 @@ def match_columns(layout: Layout, names: Iterable[str]) -> dict[str, str]:
     return columns
 
 
+def refuse_nested_settings(layout: Layout, values: Mapping[str, Any]) -> None:
+    for name in SETTINGS_OBJECTS:
+        for key in nested if isinstance(nested := values.get(name), dict) else ():
+            if key_of(str(key)) in _COMMON or _misspelled(str(key), layout):
+                raise InputError(f"{name} holds {key}. Put each setting beside the prompt.")
+
+
 def _misspelled(name: str, layout: Layout) -> str | None:
-    key = key_of(name)
+    if (key := key_of(name)) in NOT_SETTINGS:
+        return None
     for setting, spellings in OTHER_SPELLINGS.items():
         if key in map(key_of, spellings):
             return setting
@@ -138,6 +149,6 @@ def _misspelled(name: str, layout: Layout) -> str | None:
     for other, setting in settings.items():
         is_shuffled = key[0] == other[0] and sorted(key) == sorted(other)
         is_alike = difflib.SequenceMatcher(None, key, other).ratio() >= MISSPELLING_LIKENESS
-        if is_shuffled or (is_alike and key != f"{other}id" and len(other) > 3):
+        if is_shuffled or (is_alike and len(other) > 3):
             return setting
     return None

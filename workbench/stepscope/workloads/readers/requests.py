@@ -22,6 +22,7 @@ from stepscope.workloads.source import Skip
 
 SHAREGPT_USERS = ("human", "user")
 SHAREGPT_MODELS = ("gpt", "assistant", "chatgpt", "bing", "bard", "model")
+SEVERAL_PROMPTS = "prompt holds several prompts. Give each a record of its own."
 SPEC_FIELDS = frozenset(RequestSpec.model_fields)
 OUR_SETTINGS = ("prefill_only", "lookahead")
 """The output settings that OpenAI's API lacks."""
@@ -71,8 +72,9 @@ class RequestReader:
     def _prompt(self, fields: Fields) -> Fields | Skip:
         if isinstance(fields.get("prompt"), list):
             items = fields.pop("prompt")
-            form = {dict: "messages", int: "prompt_token_ids"}.get(type(items[0]), "turns")
-            fields[form] = items
+            if isinstance(items[0], str):
+                raise InputError(SEVERAL_PROMPTS)
+            fields["messages" if isinstance(items[0], dict) else "prompt_token_ids"] = items
         if turns := fields.pop("turns", None):
             if not isinstance(turns, list):
                 raise InputError("turns must be a list of the user's messages.")
@@ -128,7 +130,7 @@ def _batch_line(fields: Fields) -> Fields | Skip:
     body = {name: value for name, value in body.items() if value is not None}
     prompts, output, options = (read_completion if "prompt" in body else read_chat)(body)
     if len(prompts) > 1:
-        raise InputError("prompt holds several prompts. Give each a line of its own.")
+        raise InputError(SEVERAL_PROMPTS)
     _refuse_choices(options)
     return prompts[0].model_dump(exclude_defaults=True) | {"output": output}
 

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from stepscope.errors import InputError
-from stepscope.workloads.readers.layouts import find_layout, match_columns
+from stepscope.workloads.readers.layouts import find_layout, key_of, match_columns
 from stepscope.workloads.readers.records import Record
 from stepscope.workloads.source import Skip, faults_at
 
@@ -48,9 +49,9 @@ def find_header(top: Sequence[Sequence[Any]], prompt_column: str | None) -> Head
     for index, names in enumerate(rows):
         if layout := find_layout(names, prompt_column):
             known = [name for name in names if layout.field(name)]
-            # Below a row as wide, a lone "text" or "question" is a value in some other table.
-            is_data = index and widths[index - 1] >= widths[index] > 1 and len(known) == 1
-            if not is_data:
+            # Below other rows of cells, a lone "text" or "question" is a value in their table.
+            is_weak = len(known) == 1 and not prompt_column and key_of(known[0]) != "prompt"
+            if not (is_weak and max(takewhile(bool, reversed(widths[:index])), default=0) > 1):
                 with faults_at(f"row {index + 1}"):
                     match_columns(layout, names)
                 return Header(index, names, known)

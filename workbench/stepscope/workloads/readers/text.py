@@ -43,7 +43,7 @@ def _encoding(file: IO[bytes]) -> str:
     for encodings in ENCODINGS:
         if match := from_bytes(sample, cp_isolation=encodings).best():
             return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
-    raise InputError("It is not text in UTF-8, UTF-16 or CP1252. Save it again as UTF-8.")
+    raise InputError("It does not read as text in UTF-8, UTF-16 or CP1252. Save it again as UTF-8.")
 
 
 def encoding_name(text: TextIO) -> str:

@@ -22,8 +22,11 @@ _TAG = re.compile(r"<(?!s>)(!--|[a-z][\w:.-]*[\s/>])", re.IGNORECASE)
 _JSON_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")
 _JSON_TEXTS = re.compile(r'\s*\[\s*"(\\.|[^"\\\n])*"\s*(,\s*"|\]\s*$)')
 _JSON_LINE = re.compile(r'\{\s*".*\},?')
-_YAML_OPENING = re.compile(r"\s*(---\s+)?(- (prompt|messages):\s|prompts: *\r?\n *- )")
-_FENCE = re.compile(r"```\w*")
+_YAML_OPENING = re.compile(
+    r"\s*(#.*\n\s*|---\s+)*+"
+    r"(- (prompt|messages|question|instruction|text):\s|- \w+: .*\n +\w+:\s|prompts:\s+- )"
+)
+_FENCE_OR_RULE = re.compile(r"```\w*|(\|[ :]*-+[ :]*)+\|")
 _MARKDOWN = re.compile(r"^(#+ |```|[-*>] |\d+\. |[|<])|\S[ \r]*\n\s*\n *\S", re.MULTILINE)
 
 
@@ -59,10 +62,10 @@ def _refuse_all_but_plain_text(lines: list[str], suffix: str) -> None:
         raise InputError("It is HTML or XML. If its tags belong to prompts, put those in a CSV.")
     if 2 * sum(1 for line in lines if _JSON_LINE.fullmatch(line)) >= len(lines):
         raise InputError("It is JSON Lines, with other lines around. Remove those.")
-    if any(map(_FENCE.fullmatch, lines)):
+    if any(map(_FENCE_OR_RULE.fullmatch, lines)):
         raise InputError(
-            "It has a Markdown fence, so it can be read two ways. For one prompt, name it .md. "
-            "For a request on each line, remove the lines that hold ```."
+            "It has a Markdown fence or table, so it can be read two ways. For one prompt, name "
+            "it .md. For a request on each line, remove the markup."
         )
     kind = KINDS.get(suffix, "text/plain")
     if kind != "text/plain" and suffix not in MARKDOWN_SUFFIXES:
