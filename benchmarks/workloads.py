@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pyarrow as pa
@@ -24,7 +25,7 @@ from stepscope.workloads.loading import load_source
 Records = Iterable[dict[str, Any]]
 
 SIZES = (20_000, 200_000)
-TRIES = 3
+ROUNDS = 3
 LARGE_BYTES, LARGE_PROMPT = 10**9, 2_000
 
 
@@ -66,10 +67,8 @@ def main() -> None:
     print(f"{'':<8}{SIZES[0]:>10,}{SIZES[1]:>10,}{'ratio':>7}{'file, MB':>10}{'limit 100':>20}")
     with tempfile.TemporaryDirectory() as folder:
         for suffix in WRITERS:
-            path, times = Path(folder) / f"requests.{suffix}", []
-            for count in SIZES:
-                apart(write, path, count, 200)
-                times.append(min(apart(read, path, None)[0] for _ in range(TRIES)))
+            times = mean_times(Path(folder), suffix)
+            path = Path(folder) / f"large.{suffix}"
             apart(write, path, LARGE_BYTES // LARGE_PROMPT, LARGE_PROMPT)
             seconds, extra_bytes = apart(read, path, 100)
             print(
@@ -77,6 +76,18 @@ def main() -> None:
                 f"{path.stat().st_size / 1e6:>10,.0f}{seconds:>9.2f} s{extra_bytes / 1e6:>6.0f} MB"
             )
             path.unlink()
+
+
+def mean_times(folder: Path, suffix: str) -> list[float]:
+    """The sizes take turns and get equal time, since a machine's speed drifts."""
+    paths = {count: folder / f"{count}.{suffix}" for count in SIZES}
+    times: dict[int, list[float]] = {count: [] for count in SIZES}
+    for count, path in paths.items():
+        apart(write, path, count, 200)
+    for _ in range(ROUNDS):
+        for count, path in paths.items():
+            times[count] += [apart(read, path, None)[0] for _ in range(max(SIZES) // count)]
+    return [fmean(each) for each in times.values()]
 
 
 def write(path: Path, count: int, characters: int) -> None:

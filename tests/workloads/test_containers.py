@@ -1,6 +1,7 @@
 """Telling what a file is, and reading its text exactly."""
 
 import bz2
+import gc
 import io
 import json
 import tarfile
@@ -181,6 +182,13 @@ def test_a_workbooks_sheet_and_header_are_found(read):
 
 def test_a_workbooks_carriage_return(read):
     assert prompts(read("a.xlsx", workbook(A=[["prompt"], ["a_x000D_\nb"]]))) == ["a\r\nb"]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_array_is_left_quietly_at_the_limit(read, monkeypatch):
+    monkeypatch.setattr(documents, "CHUNK_CHARACTERS", 9)
+    assert prompts(read("a.json", '["Why?", "How so?", broken', limit=1)) == ["Why?"]
+    gc.collect()
 
 
 def test_an_array_read_in_pieces_is_what_json_makes_of_it_whole(read, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import starmap
 from typing import Any, TextIO
 
@@ -22,6 +23,7 @@ MAX_YAML_CHARACTERS = 4_000_000
 # Its C backend is faster, but alters a lone surrogate and refuses a 64-bit hash.
 _IJSON = ijson.get_backend("python")
 
+Event = tuple[str, Any]
 Items = Iterator[tuple[str, Any]]
 """Each with its place."""
 
@@ -99,47 +101,51 @@ def _line_items(text: TextIO) -> Items:
 
 
 def _streamed_items(text: TextIO, is_array: bool) -> Items:
-    feed = _Feed(text)
-    events = _IJSON.basic_parse(
-        feed, CHUNK_CHARACTERS, use_float=True, multiple_values=not is_array
-    )
+    number, characters = 1, 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal characters
+        while chunk := text.read(CHUNK_CHARACTERS):
+            if characters > LONGEST_REQUEST:
+                raise too_long(f"item {number}")
+            characters += len(chunk)
+            yield chunk.encode()
+
+    events = _shallow(_events(chunks(), multiple_values=not is_array))
     try:
-        for item in _IJSON.items(_IJSON.parse(feed.shallow(events)), "item" if is_array else ""):
-            yield feed.place, item
-            feed.next_item()
-    except ijson.IncompleteJSONError:
-        raise _invalid(feed.place, "JSON", "it is never closed, and may be cut short") from None
+        for item in _IJSON.items(_IJSON.parse(events), "item" if is_array else ""):
+            yield f"item {number}", item
+            number, characters = number + 1, 0
     except (ijson.JSONError, json.JSONDecodeError) as error:
-        raise _invalid(feed.place, "JSON", one_line(error)[:80]) from None
+        is_cut = isinstance(error, ijson.IncompleteJSONError)
+        cause = "it is never closed, and may be cut short" if is_cut else one_line(error)[:80]
+        raise _invalid(f"item {number}", "JSON", cause) from None
 
 
-class _Feed:
-    """Gives ijson its bytes, and bounds the size and depth of an item, which it does not."""
+def _events(chunks: Iterator[bytes], multiple_values: bool) -> Iterator[Event]:
+    events = ijson.sendable_list()
+    parser = _IJSON.basic_parse_coro(events, use_float=True, multiple_values=multiple_values)
+    try:
+        for chunk in chunks:
+            try:
+                parser.send(chunk)
+            finally:  # what precedes a fault is read first
+                yield from events
+                events.clear()
+        parser.close()
+        yield from events
+    finally:  # left in the middle, as by a limit, it would complain when it is collected
+        with suppress(ijson.JSONError):
+            parser.close()
 
-    def __init__(self, text: TextIO) -> None:
-        self._text, self._number, self._characters = text, 1, 0
 
-    @property
-    def place(self) -> str:
-        return f"item {self._number}"
-
-    def next_item(self) -> None:
-        self._number, self._characters = self._number + 1, 0
-
-    def read(self, size: int) -> bytes:
-        if self._characters > LONGEST_REQUEST:
-            raise too_long(self.place)
-        chunk = self._text.read(size)
-        self._characters += len(chunk)
-        return chunk.encode()
-
-    def shallow(self, events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-        depth = 0
-        for event in events:
-            depth += DEPTH_CHANGES.get(event[0], 0)
-            if depth > MAX_DEPTH:
-                raise _invalid(self.place, "JSON", "the nesting is too deep")
-            yield event
+def _shallow(events: Iterator[Event]) -> Iterator[Event]:
+    """ijson's time grows with the square of the depth."""
+    depth = 0
+    for event in events:
+        if (depth := depth + DEPTH_CHANGES.get(event[0], 0)) > MAX_DEPTH:
+            raise ijson.JSONError("the nesting is too deep")
+        yield event
 
 
 def _invalid(place: str, language: str, cause: str) -> InputError:
