@@ -90,6 +90,7 @@ def test_a_markdown_document_is_one_prompt(read):
     [
         "<s>[INST] Hi [/INST] Yes</s>\n<|user|>Hi<|end|>",
         "<b> is which tag?\nWhy?",
+        f"{'-' * 200} Why?\n{'--- ' * 200}How?",
         "[1] Why?\n[2] How?",
         "Why?\tNow.\nHow?",
         "Answer this, question, now\nHow?",

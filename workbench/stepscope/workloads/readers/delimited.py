@@ -26,7 +26,7 @@ DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, so its text may hold any of them unquoted.
 NO_DELIMITER = "\x1f"
 # What Markdown leaves in a table that was copied from a chat: a fence, the header's rule.
-_NO_DATA = re.compile(r"\s*(```+\w*|~~~+|(\|?\s*:?-{3,}:?\s*\|?)+|(\|\s*:?-+:?\s*)+\|)\s*")
+_NO_DATA = re.compile(r"\s*+(```+\w*|~~~+|(\|?\s*:?-{3,}:?\s*\|?)++|(\|\s*:?-+:?\s*)+\|)\s*")
 _NAME = re.compile(r"[\w ()%/-]{0,40}")
 _GOES_ON = re.compile(r'"[^"]+" *[^\s"|]')
 _QUOTED = re.compile(r'"[^"]*"')
