@@ -11,11 +11,11 @@ import sys
 from pathlib import Path
 
 import product
-
 from serving import serving
-from stepscope.analysis.latency import request_latencies
-from stepscope.models import hub
-from stepscope.setting_groups import FIRST_RUN_MODEL
+
+from stepscope.analysis.latency.metrics import request_latencies
+from stepscope.config.groups import FIRST_RUN_MODEL
+from stepscope.models.loading import hub
 from stepscope.store import open_store
 
 REQUESTS, STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 24, 4, 64, 32

@@ -20,10 +20,11 @@ from stepscope.analysis.history_table import history_table
 from stepscope.analysis.results import Summary
 from stepscope.cli import main as command
 from stepscope.config import RunConfig
-from stepscope.store import new_run, open_store
-from stepscope.ui.history.page import USUAL_COLUMNS
+from stepscope.config.stored import new_run
+from stepscope.store import open_store
+from stepscope.ui.pages.history.page import USUAL_COLUMNS
 from stepscope_storage.collector import collector_paused
-from stepscope_storage.rows import RunSetup
+from stepscope_storage.run_file.rows import RunSetup
 from stepscope_storage.schema import runs
 
 REPEATS = 5

@@ -21,14 +21,20 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from stepscope.config import RunConfig
-from stepscope.engine.scheduler import Scheduler
-from stepscope.engine.sequence import Sequence
-from stepscope.request import OutputSettings
-from stepscope.sizing import CachePlan
+from stepscope.config.request import OutputSettings
+from stepscope.scheduler.scheduler import Scheduler
+from stepscope.scheduler.sequence import Sequence
+from stepscope.scheduler.sizing import CachePlan
 from stepscope.store import open_store
-from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, StepRecord, TokenRow
+from stepscope_storage.run_file.rows import (
+    RequestEnd,
+    RequestEvent,
+    RequestRow,
+    StepRecord,
+    TokenRow,
+)
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from browser import serving, visiting
 from recorded_runs import SETUP, record, step_row
 
@@ -46,7 +52,7 @@ def spikes(steps):
     return {(2 * i + 1) * steps // (2 * SPIKES) + 7: SPIKE_MS + i for i in range(SPIKES)}
 
 
-class Traffic:
+class RequestSource:
     """Chats that share a system prompt, a few more at a time than the batch holds."""
 
     def __init__(self, sink):
@@ -112,7 +118,7 @@ ROW = step_row(host_cpu_ms=0.3, memory_bytes=MEMORY_BYTES, memory_free_bytes=2**
 
 def long_run(steps):
     def write(sink):
-        traffic, planted = Traffic(sink), spikes(steps)
+        traffic, planted = RequestSource(sink), spikes(steps)
         for step in range(steps):
             traffic.step(planted.get(step))
 

@@ -16,9 +16,9 @@ import psutil
 from playwright.sync_api import sync_playwright
 
 from stepscope.store import open_store
-from stepscope_storage.rows import RequestRow, StepRecord
+from stepscope_storage.run_file.rows import RequestRow, StepRecord
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from browser import serving, visiting
 from recorded_runs import record, step_row
 

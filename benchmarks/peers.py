@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from stepscope import RunConfig
 from stepscope.analysis.report import RequestReport
-from stepscope.models.checkpoint import open_checkpoint
-from stepscope.models.share import Piece
-from stepscope.models.tensors import RandomTensors
+from stepscope.models.loading.checkpoint import open_checkpoint
+from stepscope.models.loading.tensors import RandomTensors
+from stepscope.models.sharding import Piece
 
 LARGEST_FLIPPED_GAP = 0.5
 

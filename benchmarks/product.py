@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import stepscope
 from stepscope import RunConfig
 from stepscope.analysis.report import RunReport
-from stepscope.api import _executor
 from stepscope.store import open_store
+from stepscope.worker.in_process import _executor
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 128, 256
 REPEATS = 5

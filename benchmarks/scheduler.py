@@ -8,10 +8,10 @@ import statistics
 import time
 
 from stepscope.config import RunConfig
-from stepscope.engine.scheduler import Scheduler
-from stepscope.engine.sequence import Sequence
-from stepscope.request import OutputSettings
-from stepscope.sizing import CachePlan
+from stepscope.config.request import OutputSettings
+from stepscope.scheduler.scheduler import Scheduler
+from stepscope.scheduler.sequence import Sequence
+from stepscope.scheduler.sizing import CachePlan
 
 BATCH = 256
 REPEATS = 3
@@ -42,7 +42,7 @@ def simulate(requests: int, settings: dict, blocks: int) -> tuple[float, list[fl
         total += took
         if plan.occupancy.running == BATCH:
             full_steps.append(took)
-        for place in plan.drawing:
+        for place in plan.sampling:
             plan.sequences[place].tokens.append(0)
 
 

@@ -22,10 +22,10 @@ from pandas import DataFrame
 import stepscope
 from stepscope import RunConfig
 from stepscope.analysis.report import RunReport
-from stepscope.setting_groups import FIRST_RUN_MODEL
+from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.store import open_store
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from medusa_heads import head_tensors, save_heads
 
 TIMED_TOKENS = 128

@@ -16,9 +16,9 @@ import product
 import torch
 import transformers
 
+from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.engine.devices import full_device_name, open_device
-from stepscope.models.shape import SHAPES, describe
-from stepscope.setting_groups import FIRST_RUN_MODEL
+from stepscope.models.loading.configs import SHAPES, describe
 from stepscope.worker.environment import describe_environment
 
 SMALL, LARGE, BATCHED = "llama-3.2-1b", "llama-3.1-8b", "qwen3-0.6b"

@@ -15,11 +15,12 @@ from sqlalchemy import update
 
 from stepscope.analysis.summary import summarize
 from stepscope.config import RunConfig
-from stepscope.store import new_run, open_store
-from stepscope_storage.rows import RequestRow, StepRecord, TokenRow
+from stepscope.config.stored import new_run
+from stepscope.store import open_store
+from stepscope_storage.run_file.rows import RequestRow, StepRecord, TokenRow
 from stepscope_storage.schema import runs
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from recorded_runs import ENVIRONMENT, SETUP, record, record_run, step_row
 
 SECONDS = 3

@@ -7,13 +7,13 @@ import peers
 import product
 import torch
 
-from stepscope.sizing import GPU_STEP_TOKENS
+from stepscope.scheduler.sizing import GPU_STEP_TOKENS
 from stepscope.store import open_store
 
 MODEL = "llama-3.2-1b"
 BATCHES = (1, 2, 8, 32, 128, 256)
 CONTEXTS = (128, 1024, 8192, 32_768)
-MOST_TOKENS = 2**18  # 8 GiB of cache
+MAX_TOKENS = 2**18  # 8 GiB of cache
 TIMED_STEPS = 24
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     for batch in BATCHES:
         cells = [
             " / ".join(measure(batch, context, c, bytes_per_s) for c in ("dynamic", "static"))
-            if batch * context <= MOST_TOKENS
+            if batch * context <= MAX_TOKENS
             else ""
             for context in CONTEXTS
         ]

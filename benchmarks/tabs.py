@@ -29,11 +29,12 @@ from playwright.sync_api import sync_playwright
 from scipy.stats import ttest_rel
 
 from stepscope import RunConfig
-from stepscope.store import open_store, submit
-from stepscope.ui.feed import Watch
-from stepscope.ui.run_page import OVERVIEW_REFRESH_S
+from stepscope.store import open_store
+from stepscope.ui.pages.run import OVERVIEW_REFRESH_S
+from stepscope.ui.run.feed import Watch
+from stepscope.worker.submit import submit
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from browser import serving
 from waiting import eventually
 

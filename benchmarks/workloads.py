@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stepscope.config import RunConfig
-from stepscope.workloads.loading import load_source
+from stepscope.workloads.sources.loading import load_source
 
 Records = Iterable[dict[str, Any]]
 

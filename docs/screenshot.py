@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from stepscope.store import open_store
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from browser import serving, visiting
 
 PICTURE = Path(__file__).parent / "images" / "run.png"

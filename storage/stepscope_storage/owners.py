@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from stepscope_storage.catalog.records import new_id
 from stepscope_storage.database import cannot_write
 from stepscope_storage.privacy import PRIVATE_FILE
-from stepscope_storage.records import new_id
 
 
 class Owners:

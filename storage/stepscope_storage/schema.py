@@ -18,7 +18,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-from stepscope_storage.rows import RunSetup, StepRow
+from stepscope_storage.run_file.rows import RunSetup, StepRow
 
 ROLLUP_STEPS = 128
 Json = JSON(none_as_null=True)

@@ -12,10 +12,13 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, exists, null, select, update
 
-from stepscope_storage.catalog import open_catalog
+from stepscope_storage.catalog.opening import open_catalog
+from stepscope_storage.catalog.queue import INSERTION_ORDER, Queue
+from stepscope_storage.catalog.records import Deleted, Experiment, RunInfo, Status
+from stepscope_storage.catalog.registers import Experiments, Workers, find_experiment
+from stepscope_storage.catalog.trainings import Trainings
 from stepscope_storage.collector import collector_paused
 from stepscope_storage.database import RUN_FILE, Database, cannot_write
-from stepscope_storage.description import redescribe, write_description
 from stepscope_storage.errors import StoreError
 from stepscope_storage.owners import Owners
 from stepscope_storage.privacy import (
@@ -25,14 +28,11 @@ from stepscope_storage.privacy import (
     make_private,
     make_private_folder,
 )
-from stepscope_storage.queue import INSERTION_ORDER, Queue
-from stepscope_storage.reader import RunReader
-from stepscope_storage.recorder import FLUSH_INTERVAL_S, Recorder
-from stepscope_storage.records import Deleted, Experiment, RunInfo, Status
-from stepscope_storage.registers import Experiments, Workers, find_experiment
+from stepscope_storage.run_file.description import redescribe, write_description
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.recorder import FLUSH_INTERVAL_S, Recorder
 from stepscope_storage.schema import experiments, runs, trainings
 from stepscope_storage.stray_copies import remove_stray_copies
-from stepscope_storage.trainings import Trainings
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
 OnDelete = Callable[["Store", Sequence[Deleted]], None]

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from sqlalchemy import insert, select
 
+from stepscope_storage.catalog.records import ID_PATTERN, RunInfo
+from stepscope_storage.catalog.registers import find_experiment
 from stepscope_storage.database import RUN_FILE, Database
-from stepscope_storage.description import redescribe, write_description
 from stepscope_storage.errors import StoreError
 from stepscope_storage.privacy import make_private, make_private_folder
-from stepscope_storage.reader import RunReader
-from stepscope_storage.records import ID_PATTERN, RunInfo
-from stepscope_storage.registers import find_experiment
+from stepscope_storage.run_file.description import redescribe, write_description
+from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.schema import runs
 from stepscope_storage.store import Store
 

@@ -13,7 +13,7 @@ from stepscope.cli import main
 from stepscope.cli.output import printable
 from stepscope.store import open_store
 from stepscope.worker.executor import Executor
-from stepscope_storage.rows import RequestRow, StepRecord, TokenRow
+from stepscope_storage.run_file.rows import RequestRow, StepRecord, TokenRow
 
 
 @pytest.fixture

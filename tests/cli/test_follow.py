@@ -4,8 +4,8 @@ import sys
 from recorded_runs import step_row
 from stepscope.cli.follow import following
 from stepscope.store import open_store
-from stepscope_storage.records import NewRun
-from stepscope_storage.rows import RequestEnd, StepRecord, TokenRow
+from stepscope_storage.catalog.records import NewRun
+from stepscope_storage.run_file.rows import RequestEnd, StepRecord, TokenRow
 from waiting import eventually
 
 ERASE_LINE = "\r\x1b[K"

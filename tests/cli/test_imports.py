@@ -24,7 +24,7 @@ check("runs", "torch", "pandas", "streamlit")
 
 assert main(["open", saved]) == main(["compare", far, near]) == 0
 from stepscope.config import RunConfig
-from stepscope.workloads.preview import preview
+from stepscope.workloads.preview.preview import preview
 assert preview(RunConfig(model=model, prompts="Hi"), None, False).exact
 check("open, compare or a preview", "torch", "transformers")
 """

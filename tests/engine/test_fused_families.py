@@ -20,8 +20,8 @@ from engine_runs import (
     run_engine,
 )
 from kernel_interpreter import quick_interpreter
-from stepscope.engine.forward import Forward
-from stepscope.engine.path import ExecutionPath
+from stepscope.engine.runner.execution_path import ExecutionPath
+from stepscope.engine.runner.forward import Forward
 from stepscope_kernels.operations import triton_operations
 from tiny_models import save_tiny_model
 from tiny_vision import FAMILIES, save_picture, save_vision_model, seen_logits
@@ -76,7 +76,7 @@ def test_padded_steps_in_the_interpreter(tmp_path, family):
     with (
         quick_interpreter(),
         mock.patch("engine_runs.choose_path", return_value=path),
-        mock.patch("stepscope.engine.graphs.GraphedForward", PaddedForward),
+        mock.patch("stepscope.engine.runner.graphs.GraphedForward", PaddedForward),
     ):
         prompts, lengths = random_prompts(3, 1, 2), {"max_tokens": 2, "max_length": 16}
         facts = run_engine(model, prompts, max_batch=4, **GENERATING | lengths | settings)

@@ -5,7 +5,7 @@ import torch
 
 from engine_runs import assert_follows_transformers, expected_logits, random_prompts, run_engine
 from stepscope.engine.devices import open_device
-from stepscope.engine.forward import Forward
+from stepscope.engine.runner.forward import Forward
 from tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.gpu

@@ -5,22 +5,18 @@ import pytest
 
 from recorded_runs import record_run
 from scripted_pages import scripted
-from stepscope.api import run_here
+from stepscope.charts.experiments import context_figure
 from stepscope.cli.arguments import ADD_ARGUMENTS
-from stepscope.cli.flags import settings_from
+from stepscope.config.flags import settings_from
 from stepscope.experiments import context_length
-from stepscope.experiments.context_length import (
-    MEASURES,
-    context_against_models,
-    context_curves,
-    context_figure,
-)
+from stepscope.experiments.context_length import MEASURES, context_against_models, context_curves
 from stepscope.experiments.control import start
 from stepscope.experiments.plan import Plan, parse_vary
 from stepscope.experiments.progress import progress_of
 from stepscope.store import open_store
-from stepscope.ui.experiments.context_length import sweep_command
-from stepscope.ui.text import literal
+from stepscope.ui.pages.experiments.context_length import sweep_command
+from stepscope.ui.widgets.text import literal
+from stepscope.worker.in_process import run_here
 
 
 def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
@@ -41,8 +37,10 @@ def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
     layer = 2 * 256 * 4  # keys and values of width 256, in float32
     assert growth == {"attention-mini": 6 * layer, "recurrent-mini": 0, "hybrid-mini": layer}
 
-    script = "from stepscope.ui.experiments.page import experiments_page; experiments_page()"
-    monkeypatch.setattr("stepscope.ui.experiments.page.MOST_SIDES", 5)  # as with all four lengths
+    script = "from stepscope.ui.pages.experiments.page import experiments_page; experiments_page()"
+    monkeypatch.setattr(
+        "stepscope.ui.pages.experiments.page.MAX_SIDES", 5
+    )  # as with all four lengths
     app = scripted(script, id=experiment_id)
     assert not app.run().exception
     assert [each.value for each in app.subheader] == [each.title for each in MEASURES]

@@ -4,16 +4,18 @@ import signal
 import pytest
 
 from recorded_runs import record_run
-from stepscope.analysis.comparison.sides import find_sides
 from stepscope.analysis.results import FIRST_TOKEN, SPEED
+from stepscope.charts.experiments import setting_figure, trade_off_figure
 from stepscope.cli import main
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.experiments import control
 from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import progress_of
-from stepscope.experiments.results import best_trade_offs, setting_figure, trade_off_figure
-from stepscope.store import open_store, submit
+from stepscope.experiments.results import best_trade_offs
+from stepscope.experiments.sides import find_sides
+from stepscope.store import open_store
+from stepscope.worker.submit import submit
 
 CACHES = {"cache": ("static", "dynamic")}
 

@@ -13,7 +13,8 @@ import pytest
 
 from browser import serving, visiting
 from stepscope import RunConfig
-from stepscope.store import open_store, submit
+from stepscope.store import open_store
+from stepscope.worker.submit import submit
 from waiting import eventually
 
 CHECKOUT = Path(__file__).parents[2]

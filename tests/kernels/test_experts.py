@@ -14,7 +14,7 @@ from kernel_inputs import (
     normal,
 )
 from stepscope_kernels import fused
-from stepscope_kernels.fused.grouped import group_pairs
+from stepscope_kernels.fused.moe.grouped_matmul import group_pairs
 from stepscope_kernels.inputs import Experts
 
 

@@ -18,10 +18,10 @@ from engine_runs import (
 from stepscope.config import RunConfig
 from stepscope.engine.devices import Device
 from stepscope.errors import InputError
-from stepscope.models.checkpoint import open_checkpoint
-from stepscope.sizing import FIXED_WORKSPACE_BYTES
-from stepscope.workloads import image_files
-from stepscope.workloads.image_files import open_image, read_image_file
+from stepscope.models.loading.checkpoint import open_checkpoint
+from stepscope.models.vision import image_files
+from stepscope.models.vision.image_files import open_image, read_image_file
+from stepscope.scheduler.sizing import FIXED_WORKSPACE_BYTES
 from tiny_vision import FAMILIES, IMAGE, save_picture, save_vision_model, seen_logits
 
 PROMPTS = ["What is this?", "Hm", "Tell them apart."]
@@ -83,7 +83,7 @@ def test_a_flat_config_as_qwen_publishes_it(tmp_path, pictures):
 def test_a_config_that_leaves_its_sizes_to_the_defaults_as_llava_1_5_does(tmp_path):
     save_vision_model(tmp_path, "llava")
     edit_config(tmp_path, text_config={"model_type": "llama", "vocab_size": 32064})
-    shape = open_checkpoint(RunConfig(prompts="x", model=tmp_path)).shape
+    shape = open_checkpoint(RunConfig(prompts="x", model=tmp_path)).model_config
     assert shape.kv_bytes_per_token("float16") == 2 * 32 * 32 * 128 * 2
 
 
@@ -173,7 +173,7 @@ def test_what_is_no_image_or_too_large_is_refused(tmp_path, monkeypatch):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             opened(tmp_path / name)
-    monkeypatch.setattr(image_files, "MOST_BYTES", 4)
+    monkeypatch.setattr(image_files, "MAX_IMAGE_BYTES", 4)
     with pytest.raises(InputError, match="too large"):
         opened(tmp_path / "text.png")
 

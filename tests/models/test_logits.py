@@ -3,7 +3,7 @@
 import pytest
 
 from engine_runs import assert_follows_transformers, expected_logits, random_prompts, run_engine
-from stepscope.setting_groups import FIRST_RUN_MODEL
+from stepscope.config.groups import FIRST_RUN_MODEL
 from tiny_models import save_tiny_model
 
 CACHES = ["dynamic", "static", "none"]

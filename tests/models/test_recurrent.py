@@ -16,9 +16,9 @@ from engine_runs import (
 )
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.models.memory import Room
-from stepscope.models.shape import SHAPES, describe
-from stepscope.sizing import RequestSize, plan_cache
+from stepscope.models.loading.configs import SHAPES, describe
+from stepscope.models.memory import MemorySizes
+from stepscope.scheduler.sizing import RequestSize, plan_cache
 from tiny_models import save_tiny_model
 
 GIB = 2**30
@@ -60,7 +60,7 @@ def test_a_model_without_attention_reports_no_kv(mamba):
 
 def test_the_recorded_bytes_are_those_allocated(hybrid):
     setup = run_engine(hybrid, ["hello"], max_tokens=1, dtype="bfloat16").setup
-    memory = EXECUTOR._model.decoder.allocate(Room(tokens=10, requests=3, max_length=10))
+    memory = EXECUTOR._model.decoder.allocate(MemorySizes(tokens=10, requests=3, max_length=10))
     assert memory.kv.nbytes == 10 * setup.kv_bytes_per_token
     assert sum(x.nbytes for state in memory.states for x in state) == 3 * setup.state_bytes_per_slot
 

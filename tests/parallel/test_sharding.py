@@ -20,9 +20,9 @@ from engine_runs import (
     run_engine,
 )
 from medusa_heads import save_trainer_heads
+from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.errors import InputError, RunError
 from stepscope.parallel.launch import local_devices
-from stepscope.setting_groups import FIRST_RUN_MODEL
 from tiny_models import save_tiny_model
 from warm_processes import forked_children, new_forks
 

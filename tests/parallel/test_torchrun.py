@@ -12,7 +12,8 @@ import stepscope
 from stepscope import RunConfig
 from stepscope.analysis.report import run_report
 from stepscope.errors import InputError
-from stepscope.store import open_store, submit
+from stepscope.store import open_store
+from stepscope.worker.submit import submit
 from waiting import eventually
 from warm_processes import command, gone, new_forks, start_torchrun
 

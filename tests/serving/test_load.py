@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from api_servers import MODEL, OLD_ENDPOINT, api_server
-from stepscope.analysis.latency import request_latencies
+from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.summary import summarize
-from stepscope_storage.rows import BlockChange
+from stepscope_storage.run_file.rows import BlockChange
 from tiny_models import save_tiny_model
 from waiting import eventually
 

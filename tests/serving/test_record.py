@@ -18,9 +18,9 @@ from edited_models import edit_tensors
 from stepscope import InputError, RunConfig, run
 from stepscope.analysis.report import run_report
 from stepscope.repeats import repeatable_config
-from stepscope.serving import replay
 from stepscope.store import open_store
-from stepscope_storage.rows import WITHHELD_TOKEN
+from stepscope.workloads.sources import replay
+from stepscope_storage.run_file.rows import WITHHELD_TOKEN
 from tiny_models import save_tiny_model
 from waiting import PATIENCE_S, eventually
 from warm_processes import command, gone

@@ -11,12 +11,13 @@ from sqlalchemy import create_engine
 from recorded_runs import record, record_run
 from stepscope.analysis.report import run_report
 from stepscope.cli import main
+from stepscope.config.stored import config_of
 from stepscope.errors import InputError
-from stepscope.store import config_of, open_store
+from stepscope.store import open_store
 from stepscope_storage import migrations
+from stepscope_storage.catalog.records import NewRun
 from stepscope_storage.database import CATALOG, RUN_FILE, Database
 from stepscope_storage.errors import StoreError
-from stepscope_storage.records import NewRun
 from stepscope_storage.store import Store
 from stepscope_storage.transfer import adopt, copy_run_file
 

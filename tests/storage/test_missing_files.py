@@ -9,13 +9,14 @@ from made_traces import engine_trace
 from recorded_runs import record, record_run, step_row
 from scripted_pages import scripted
 from stepscope import run
-from stepscope.analysis import archive
 from stepscope.analysis.comparison import comparison
 from stepscope.analysis.traces import library
 from stepscope.config import RunConfig
-from stepscope.store import open_store, submit
+from stepscope.export import saved_runs
+from stepscope.store import open_store
+from stepscope.worker.submit import submit
 from stepscope_storage.errors import StoreError
-from stepscope_storage.rows import StepRecord
+from stepscope_storage.run_file.rows import StepRecord
 from warm_processes import command
 
 TRACE = "steps-10-13.1.pt.trace.json"
@@ -110,8 +111,8 @@ def test_a_live_run_that_loses_its_file_is_listed_fails_and_can_be_deleted():
 
 def test_the_page_says_so_and_offers_to_delete_the_run():
     script = """
-from stepscope.ui.run_page import run_page
-from stepscope.ui.text import input_errors_shown
+from stepscope.ui.pages.run import run_page
+from stepscope.ui.widgets.text import input_errors_shown
 with input_errors_shown():
     run_page()
 """
@@ -121,13 +122,13 @@ with input_errors_shown():
 
 
 def test_a_trace_that_vanishes_during_a_save_is_named(monkeypatch, outputs):
-    trace, copy_run_file = with_trace(run_id := record_run()), archive.copy_run_file
+    trace, copy_run_file = with_trace(run_id := record_run()), saved_runs.copy_run_file
 
     def late(*arguments):
         copy_run_file(*arguments)
         trace.unlink()
 
-    monkeypatch.setattr(archive, "copy_run_file", late)
+    monkeypatch.setattr(saved_runs, "copy_run_file", late)
     assert f"{TRACE}: it is missing" in refusal("save", run_id)
     assert not list(outputs.iterdir())
 

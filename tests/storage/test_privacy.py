@@ -12,12 +12,12 @@ from keep_data_folder import KEPT
 from made_traces import engine_trace
 from recorded_runs import carry_out_queued, record, record_run
 from stepscope.analysis.traces.library import keep_upload
+from stepscope.drafters.medusa.training.output import save_folder
 from stepscope.experiments import control
 from stepscope.experiments.plan import Plan
 from stepscope.store import open_store
-from stepscope.training.output import save_folder
-from stepscope.workloads.uploads import store_upload
-from stepscope_storage.records import NewRun
+from stepscope.workloads.sources.uploads import store_upload
+from stepscope_storage.catalog.records import NewRun
 from stepscope_storage.store import Store
 from warm_processes import command
 

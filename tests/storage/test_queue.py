@@ -9,7 +9,7 @@ import pytest
 
 from recorded_runs import SETUP
 from stepscope.store import open_store
-from stepscope_storage.records import NewRun, Priority, new_id
+from stepscope_storage.catalog.records import NewRun, Priority, new_id
 from stepscope_storage.store import DIED
 from waiting import eventually
 from warm_processes import ForkedPython
@@ -26,7 +26,7 @@ print(json.dumps([run.id for run in iter(lambda: store.queue.claim("claimer"), N
 RECORD_FOR_EVER = """
 import itertools, time
 from recorded_runs import record, step_row
-from stepscope_storage.rows import StepRecord
+from stepscope_storage.run_file.rows import StepRecord
 
 def write(sink):
     for step in itertools.count():

@@ -10,11 +10,17 @@ import pytest
 
 from recorded_runs import record, step_row
 from stepscope.store import open_store
-from stepscope_storage import recorder
+from stepscope_storage.catalog.records import NewRun
 from stepscope_storage.database import Database
 from stepscope_storage.errors import StoreError
-from stepscope_storage.records import NewRun
-from stepscope_storage.rows import RequestEnd, RequestEvent, RequestRow, StepRecord, TokenRow
+from stepscope_storage.run_file import recorder
+from stepscope_storage.run_file.rows import (
+    RequestEnd,
+    RequestEvent,
+    RequestRow,
+    StepRecord,
+    TokenRow,
+)
 from waiting import eventually
 
 AWKWARD = "ż🦊語 '; DROP TABLE steps; --\x00\r\n"
@@ -78,7 +84,7 @@ def test_a_live_run_can_be_read_as_it_grows(live):
 
 
 def test_rollups_and_ranges_agree_with_the_steps_across_flushes(monkeypatch):
-    monkeypatch.setattr(recorder, "MOST_BUFFERED_STEPS", 50)
+    monkeypatch.setattr(recorder, "MAX_BUFFERED_STEPS", 50)
     draw = random.Random(0)
     times = [500.0 if step == 777 else draw.random() for step in range(1000)]
 
@@ -110,7 +116,7 @@ def test_a_batch_may_exceed_what_one_statement_takes():
 
 
 def test_the_loop_waits_for_a_stalled_writer_and_nothing_is_dropped(live, monkeypatch):
-    monkeypatch.setattr(recorder, "MOST_BUFFERED_STEPS", 10)
+    monkeypatch.setattr(recorder, "MAX_BUFFERED_STEPS", 10)
     sink, reader, path = live
     with ThreadPoolExecutor() as loop, closing(sqlite3.connect(path)) as blocker:
         blocker.execute("BEGIN IMMEDIATE")
@@ -138,7 +144,7 @@ def test_a_full_disk_stops_the_loop_and_keeps_the_steps_so_far(monkeypatch):
             sink.add_step(bare(step))
 
     monkeypatch.setattr(Database, "_connect", connect_to_small_disk)
-    monkeypatch.setattr(recorder, "MOST_BUFFERED_STEPS", 100)
+    monkeypatch.setattr(recorder, "MAX_BUFFERED_STEPS", 100)
     with pytest.raises(StoreError, match=r"could not be recorded.*disk is full.*Free some"):
         record(write_for_ever)
     (run,) = open_store().runs()

@@ -11,9 +11,9 @@ import torch
 from stepscope.engine.devices import open_device
 from stepscope.store import open_store
 from stepscope.worker import service
-from stepscope.worker.carry import Outcome
+from stepscope.worker.lifecycle import Outcome
 from stepscope.worker.routing import claim_for, devices_of, fail_stranded, gpu_names, unusable_name
-from stepscope_storage.records import NewRun, Priority, WorkerInfo
+from stepscope_storage.catalog.records import NewRun, Priority, WorkerInfo
 from waiting import eventually
 
 
@@ -137,7 +137,7 @@ class Holder:
 def test_weights_leave_a_card_before_another_worker_uses_it(monkeypatch):
     holders, seen = [Holder(), Holder()], []
 
-    def carry_out(store, run, holder, **_):
+    def execute_job(store, run, holder, **_):
         if run.config["model"] == "last":
             return Outcome(EOFError())
         holder.loads += not holder.cards
@@ -146,7 +146,7 @@ def test_weights_leave_a_card_before_another_worker_uses_it(monkeypatch):
         store.finish(run.id, "finished")
         return Outcome()
 
-    monkeypatch.setattr(service, "carry_out", carry_out)
+    monkeypatch.setattr(service, "execute_job", execute_job)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     store, threads = open_store(), []
     for name, owner, holder in zip(gpu_names(2), "ab", holders, strict=True):

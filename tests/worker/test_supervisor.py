@@ -11,14 +11,14 @@ import pytest
 from stepscope.store import open_store
 from stepscope.worker import supervisor
 from stepscope.worker.supervisor import STOPPED, supervised_workers
-from stepscope_storage.records import NewRun
+from stepscope_storage.catalog.records import NewRun
 from waiting import eventually
 from warm_processes import ForkedPython, gone, new_forks
 
 IDLER = """
 import os, sys, time
 from stepscope.store import open_store
-from stepscope_storage.records import WorkerInfo
+from stepscope_storage.catalog.records import WorkerInfo
 
 device, owner = sys.argv[1:]
 store, gpus = open_store(), int(os.environ.get("IDLER_GPUS", 0))

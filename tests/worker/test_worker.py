@@ -8,7 +8,8 @@ import pytest
 
 from stepscope import RunConfig
 from stepscope.analysis.report import run_report
-from stepscope.store import new_run, open_store
+from stepscope.config.stored import new_run
+from stepscope.store import open_store
 from stepscope.worker.supervisor import supervised_workers
 from waiting import eventually
 from warm_processes import forked_children

@@ -2,7 +2,7 @@ import pytest
 
 from engine_runs import run_engine
 from stepscope.errors import InputError
-from stepscope.models.tokenizer import ModelTokenizer
+from stepscope.models.text.tokenizer import ModelTokenizer
 from tiny_models import BOS, byte_tokenizer
 from workload_files import lines
 from workload_helpers import arrivals_of, requests_of, shared_length

@@ -7,7 +7,7 @@ import pytest
 from stepscope import RunConfig, run
 from stepscope.cli import main
 from stepscope.store import open_store
-from stepscope.workloads.builtin import QUICK_MIXED_LENGTHS
+from stepscope.workloads.sources.builtin import QUICK_MIXED_LENGTHS
 
 
 @pytest.fixture

@@ -5,7 +5,12 @@ from recorded_runs import record
 from stepscope.experiments import control
 from stepscope.experiments.plan import Plan
 from stepscope.store import open_store
-from stepscope.workloads.uploads import IMAGES, KEPT_UNUSED_S, remove_unused_uploads, store_upload
+from stepscope.workloads.sources.uploads import (
+    IMAGES,
+    KEPT_UNUSED_S,
+    remove_unused_uploads,
+    store_upload,
+)
 
 
 def test_an_upload_goes_once_it_is_a_day_old_and_nothing_names_it():

@@ -6,11 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from stepscope.config import RunConfig
-from stepscope.errors import InputError
+from stepscope_storage.catalog.records import Deleted, RunInfo
 from stepscope_storage.home import default_home
-from stepscope_storage.reader import RunReader
-from stepscope_storage.records import Deleted, NewRun, RunInfo
+from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.store import Store
 
 
@@ -31,40 +29,8 @@ def _summarize(run: RunInfo, reader: RunReader) -> dict[str, Any]:
 
 
 def _on_delete(store: Store, deleted: Sequence[Deleted]) -> None:
-    from stepscope.workloads.uploads import remove_unused_uploads  # brings the image readers
+    from stepscope.workloads.sources.uploads import (
+        remove_unused_uploads,  # brings the image readers
+    )
 
     remove_unused_uploads(store, deleted)
-
-
-def new_run(config: RunConfig) -> NewRun:
-    """What `store.queue.submit` takes."""
-    return NewRun(stored_config(config), config.device, config.name, [*dict.fromkeys(config.tag)])
-
-
-def submit(config: RunConfig) -> str:
-    """Queue a run for the workers, ahead of any experiment. Returns its id."""
-    return open_store().queue.submit([new_run(config)])[0]
-
-
-def stored_config(config: RunConfig) -> dict[str, Any]:
-    try:
-        config.model_dump_json()
-    except ValueError:  # a terminal in another encoding leaves lone surrogates in the arguments
-        raise InputError("A prompt or a setting is not valid text. Give it in UTF-8.") from None
-    return config.model_dump(mode="json")
-
-
-def config_of(run: RunInfo) -> RunConfig:
-    """The run's settings, with its name and tags as they are now. For running it, or again."""
-    if unknown := sorted(run.config.keys() - RunConfig.model_fields.keys()):
-        raise InputError(
-            f"Run {run.id} has the setting {unknown[0]!r}, which this version does not know. "
-            "Upgrade Stepscope to run it."
-        )
-    return RunConfig.parse(run.config | {"name": run.name, "tag": run.tags})
-
-
-def known_config(run: RunInfo) -> RunConfig:
-    """For reading a run: without any setting that only a newer version knows."""
-    known = {name: value for name, value in run.config.items() if name in RunConfig.model_fields}
-    return config_of(run._replace(config=known))

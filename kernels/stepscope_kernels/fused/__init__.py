@@ -7,17 +7,17 @@ runs one operation at a time.
 """
 
 from stepscope_kernels.fused.attention import attention
-from stepscope_kernels.fused.convolution import convolve
+from stepscope_kernels.fused.attention.qkv import project_qkv
 from stepscope_kernels.fused.embed import embed
-from stepscope_kernels.fused.experts import add_experts
-from stepscope_kernels.fused.gate import gated_linear
-from stepscope_kernels.fused.gated_norm import gated_norm
-from stepscope_kernels.fused.norm import normalise, normed_linear
-from stepscope_kernels.fused.qkv import project_qkv
-from stepscope_kernels.fused.recurrence import recur
-from stepscope_kernels.fused.residual import add_linear
-from stepscope_kernels.fused.sample import sample
-from stepscope_kernels.fused.scan import scan
+from stepscope_kernels.fused.linear.gate import gated_linear
+from stepscope_kernels.fused.linear.norm import normalise, normed_linear
+from stepscope_kernels.fused.linear.residual import add_linear
+from stepscope_kernels.fused.moe.experts import add_experts
+from stepscope_kernels.fused.sampling.sample import sample
+from stepscope_kernels.fused.ssm.convolution import convolve
+from stepscope_kernels.fused.ssm.gated_norm import gated_norm
+from stepscope_kernels.fused.ssm.recurrence import recur
+from stepscope_kernels.fused.ssm.scan import scan
 
 __all__ = [
     "add_experts",

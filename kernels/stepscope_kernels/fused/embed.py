@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.card import padded
+from stepscope_kernels.fused.gpu import padded
 from stepscope_kernels.fused.spans import (
     DEPTH,
     LAYOUT_SIZES,

@@ -13,7 +13,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
 from stepscope.analysis.results import Summary
 from stepscope.errors import InputError
-from stepscope_storage.records import RunInfo
+from stepscope_storage.catalog.records import RunInfo
 
 Reader = Callable[[RunInfo], Any]
 

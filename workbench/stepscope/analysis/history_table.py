@@ -9,7 +9,7 @@ from stepscope.analysis.history import field_reader
 from stepscope.analysis.naming import run_title
 from stepscope.analysis.results import MEANINGS, RESULTS
 from stepscope.config import RunConfig
-from stepscope_storage.records import RunInfo
+from stepscope_storage.catalog.records import RunInfo
 
 
 def history_table(runs: Sequence[RunInfo], names: Sequence[str]) -> pd.DataFrame:

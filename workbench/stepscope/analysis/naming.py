@@ -7,16 +7,16 @@ from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
-from stepscope.analysis.units import format_count
 from stepscope.errors import InputError
-from stepscope.workloads.synthetic import SyntheticLengths, is_synthetic
-from stepscope_storage.records import RunInfo
-from stepscope_storage.rows import RunSetup
+from stepscope.formatting import format_count
+from stepscope.workloads.sources.synthetic import SyntheticLengths, is_synthetic
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.rows import RunSetup
 
-LONGEST_TITLE = 70
+MAX_TITLE_LENGTH = 70
 
 
-def run_title(run: RunInfo, width: int = LONGEST_TITLE) -> str:
+def run_title(run: RunInfo, width: int = MAX_TITLE_LENGTH) -> str:
     """Its name, or else what it was asked."""
     title = " ".join((run.name or _subject(run)).split()) or run.id
     if len(title) <= width:
@@ -68,7 +68,7 @@ def technique_labels(config: Mapping[str, Any]) -> list[str]:
 def _workload_label(workload: str) -> str:
     if is_synthetic(workload):
         with suppress(InputError):  # a failed run's may be the very cause
-            return SyntheticLengths.from_spelling(workload).label
+            return SyntheticLengths.from_text(workload).label
     return _last_part(workload)
 
 

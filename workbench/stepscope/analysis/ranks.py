@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from stepscope.analysis.downsampling import evenly
 from stepscope.analysis.results import Result
-from stepscope.analysis.thinning import evenly
-from stepscope.analysis.units import format_bytes, format_ms
 from stepscope.config import RunConfig
-from stepscope.models.share import Share
-from stepscope_storage.reader import RunReader
-from stepscope_storage.rows import RunSetup, StepRow
+from stepscope.formatting import format_bytes, format_ms
+from stepscope.models.sharding import Shard
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import RunSetup, StepRow
 
 TIMES = (
     Result("compute_ms", "Compute", "ms", "A rank's time in its own layers."),
@@ -30,11 +30,11 @@ TIMES = (
     ),
 )
 TIME_COLUMNS = [time.key for time in TIMES]
-MOST_SAMPLED_STEPS = 1000
-MOST_SAMPLED_ROWS = 16_000
+MAX_SAMPLED_STEPS = 1000
+MAX_SAMPLED_ROWS = 16_000
 
 
-class TimeShares(NamedTuple):
+class TimeFractions(NamedTuple):
     """Of all ranks' time together, in the order of TIMES."""
 
     compute: float
@@ -51,7 +51,7 @@ def rank_steps(reader: RunReader, steps: Iterable[int] | None = None) -> pd.Data
 
 def sampled_rank_steps(reader: RunReader, ranks: int) -> pd.DataFrame:
     """Of every step in a short run, and of evenly spaced ones in a long one."""
-    count, most = reader.step_count(), min(MOST_SAMPLED_STEPS, MOST_SAMPLED_ROWS // ranks)
+    count, most = reader.step_count(), min(MAX_SAMPLED_STEPS, MAX_SAMPLED_ROWS // ranks)
     return rank_steps(reader, evenly(0, count, count / most))
 
 
@@ -61,17 +61,17 @@ def mean_times(rows: pd.DataFrame) -> pd.DataFrame:
     return calm.groupby("rank")[TIME_COLUMNS].mean()
 
 
-def time_shares(rows: pd.DataFrame) -> TimeShares | None:
+def time_fractions(rows: pd.DataFrame) -> TimeFractions | None:
     totals = mean_times(rows).sum()
-    return TimeShares(*(totals / totals.sum()).tolist()) if totals.sum() > 0 else None
+    return TimeFractions(*(totals / totals.sum()).tolist()) if totals.sum() > 0 else None
 
 
 def rank_role(config: RunConfig, rank: int) -> str:
-    share = Share.of(config, rank)
+    shard = Shard.of(config, rank)
     places = {
-        "stage": (share.stage, share.pp),
-        "expert group": (rank // share.tp % share.ep, share.ep),
-        "slice": (share.tp_rank, share.tp),
+        "stage": (shard.stage, shard.pp),
+        "expert group": (rank // shard.tp % shard.ep, shard.ep),
+        "slice": (shard.tp_rank, shard.tp),
     }
     return ", ".join(f"{name} {place}" for name, (place, size) in places.items() if size > 1)
 

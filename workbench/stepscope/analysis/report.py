@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from stepscope.analysis.latency import request_latencies
+from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.results import Summary
 from stepscope.analysis.summary import summary_of
 from stepscope.config import RunConfig
-from stepscope.store import known_config
-from stepscope_storage.reader import RunReader
-from stepscope_storage.records import RunInfo, Status
-from stepscope_storage.rows import FinishReason, RequestEnd, RequestRow, RunSetup, TokenRow
+from stepscope.config.stored import known_config
+from stepscope_storage.catalog.records import RunInfo, Status
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import FinishReason, RequestEnd, RequestRow, RunSetup, TokenRow
 from stepscope_storage.store import Store
 
 
 @dataclass(frozen=True)
-class Alternative:
+class TopLogprob:
     token_id: int
     logprob: float
 
@@ -35,7 +35,7 @@ class RequestReport:
     text: str
     logprobs: list[float] | None
     """With the logprobs setting: one for each generated token, from the raw logits."""
-    top_logprobs: list[list[Alternative]] | None
+    top_logprobs: list[list[TopLogprob]] | None
     prompt_logprobs: list[float] | None
     """With prefill_only: one for each prompt token but the first."""
     finish_reason: FinishReason | None
@@ -109,7 +109,7 @@ def _report(
     row: RequestRow, tokens: list[TokenRow], end: RequestEnd | None, latencies: dict[Any, float]
 ) -> RequestReport:
     scored = row.settings.get("logprobs") is not None
-    top = [[Alternative(*pair) for pair in token.top_logprobs or ()] for token in tokens if scored]
+    top = [[TopLogprob(*pair) for pair in token.top_logprobs or ()] for token in tokens if scored]
     return RequestReport(
         request=row.request,
         prompt=row.prompt,

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
-from stepscope.analysis.units import byte_unit, format_bytes, format_ms, format_number, format_share
-from stepscope_storage.records import RunInfo
+from stepscope.formatting import byte_unit, format_bytes, format_ms, format_number, format_percent
+from stepscope_storage.catalog.records import RunInfo
 
 _FORMATS: dict[str, Callable[[float | None], str]] = {
     "ms": format_ms,
     "bytes": format_bytes,
-    "%": format_share,
+    "%": format_percent,
     "": format_number,
 }
 
@@ -142,7 +142,7 @@ KV_ALLOCATED = Result("peak_kv_allocated_bytes", "Peak KV allocated", "bytes")
 KV_FILLED = Result("peak_kv_filled_bytes", "Peak KV filled", "bytes")
 STATE = Result("peak_state_bytes", "Peak recurrent state", "bytes")
 PER_TOKEN = Result("tpot_p50_ms", "Median time per token", "ms")
-LONGEST_GAP = Result("longest_gap_ms", "Longest gap between tokens", "ms")
+MAX_ITL = Result("longest_gap_ms", "Longest gap between tokens", "ms")
 OUTPUT_TOKENS = Result("output_tokens", "Output tokens")
 TOKENS_PER_STEP = Result("tokens_per_step", "Tokens per decode step")
 
@@ -151,7 +151,7 @@ LATENCIES = (
     Result("ttft_p99_ms", "p99 time to first token", "ms"),
     PER_TOKEN,
     Result("tpot_p99_ms", "p99 time per token", "ms"),
-    LONGEST_GAP,
+    MAX_ITL,
     Result("e2e_p50_ms", "Median total latency", "ms"),
     Result("e2e_p99_ms", "p99 total latency", "ms"),
 )

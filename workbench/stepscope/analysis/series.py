@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from stepscope.analysis.thinning import bucket_width
-from stepscope.analysis.usual import bulk_tokens
-from stepscope_storage.reader import RunReader
+from stepscope.analysis.causes.baseline import bulk_tokens
+from stepscope.analysis.downsampling import bucket_width
+from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.schema import ROLLUP_STEPS
 
-MOST_POINTS = 1000
+MAX_POINTS = 1000
 # Past this, the rollups make enough buckets by themselves, and no step need be read.
-MOST_STEPS_READ = 150 * ROLLUP_STEPS
+MAX_STEPS_READ = 150 * ROLLUP_STEPS
 _BY_KIND = ("prefill_step_ms", "decode_step_ms")
 # The band between these is read as waste, so it must never run from a low to a high.
 _IN_TIME_WITH = {"kv_allocated_tokens": "kv_filled_tokens"}
@@ -24,14 +24,14 @@ def step_series(
     """The columns step, time_s, bucket_steps and `measures`, for the steps first <= step < end.
 
     A measure is a number in a step's row, or prefill_step_ms or decode_step_ms, which are NaN
-    in steps of the other kind. Up to MOST_POINTS steps, each row is a step. Past that, each
+    in steps of the other kind. Up to MAX_POINTS steps, each row is a step. Past that, each
     bucket of steps has two rows, with every measure's lowest and highest value in the bucket.
     Both carry the number of its slowest step.
     """
     count = reader.step_count()
     first, end = max(first, 0), count if end is None else min(end, count)
     needed = list(dict.fromkeys(["time_s", "step_ms", *measures]))
-    if end - first > MOST_POINTS:
+    if end - first > MAX_POINTS:
         buckets = reader.extremes(first, end, needed, _bucket_steps(first, end))
         series = _envelope(buckets, needed)
     else:
@@ -50,9 +50,9 @@ def _steps(reader: RunReader, measures: list[str], first: int, end: int) -> pd.D
 
 
 def _bucket_steps(first: int, end: int) -> int:
-    unit = ROLLUP_STEPS if end - first > MOST_STEPS_READ else 1
+    unit = ROLLUP_STEPS if end - first > MAX_STEPS_READ else 1
     units = (end - 1) // unit - first // unit + 1
-    return unit * bucket_width(units, MOST_POINTS // 2)
+    return unit * bucket_width(units, MAX_POINTS // 2)
 
 
 def _envelope(buckets: pd.DataFrame, measures: list[str]) -> pd.DataFrame:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from stepscope.analysis.thinning import bucket_width, evenly
-from stepscope_storage.reader import Int32s, RunReader
-from stepscope_storage.records import RunInfo
-from stepscope_storage.rows import WITHHELD_TOKEN
+from stepscope.analysis.downsampling import bucket_width, evenly
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.reader import Int32s, RunReader
+from stepscope_storage.run_file.rows import WITHHELD_TOKEN
 
 ROOT = -1
 """The parent of a tree's first node."""
@@ -126,9 +126,9 @@ def decode_steps(reader: RunReader, steps: range) -> pd.DataFrame:
     return rows[(bulk == 0) & (rows["decode_tokens"] > 0) & ~rows["profiled"]]
 
 
-def averaged(steps: pd.DataFrame, most_points: int) -> pd.DataFrame:
+def averaged(steps: pd.DataFrame, max_points: int) -> pd.DataFrame:
     """Means over runs of neighbouring `decode_steps`, with `tokens_per_step` for each."""
-    groups = steps.groupby(np.arange(len(steps)) // bucket_width(len(steps), most_points))
+    groups = steps.groupby(np.arange(len(steps)) // bucket_width(len(steps), max_points))
     means = groups.mean().assign(step=groups["step"].first())
     return means.assign(tokens_per_step=1 + means["accepted_tokens"] / means["decode_tokens"])
 

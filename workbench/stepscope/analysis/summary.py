@@ -6,23 +6,23 @@ from typing import Any
 import pandas as pd
 from sqlalchemy import select
 
-from stepscope.analysis.latency import (
+from stepscope.analysis.latency.metrics import (
     longest_gap_ms,
     percentiles,
     profiled_steps,
     request_latencies,
     without_profiling,
 )
-from stepscope.analysis.ranks import sampled_rank_steps, time_shares
+from stepscope.analysis.ranks import sampled_rank_steps, time_fractions
 from stepscope.analysis.results import Summary
 from stepscope.analysis.speculation import withholds_acceptance
 from stepscope_storage import schema
-from stepscope_storage.reader import RunReader
-from stepscope_storage.records import RunInfo
-from stepscope_storage.rows import RequestEvent, RunSetup
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import RequestEvent, RunSetup
 
 # A million take about a second, and a run that dies must read as failed within ten.
-MOST_TOKENS_FOR_GAP = 3_000_000
+MAX_TOKENS_FOR_GAP = 3_000_000
 _MEASURES = (
     "time_s",
     "step_ms",
@@ -50,7 +50,7 @@ def summarize(run: RunInfo, reader: RunReader) -> Summary:
     """With the longest gap, which is too slow to find at each refresh of a live run."""
     with reader.connected() as connected:
         summary = _summarize(run, connected)
-        if summary.output_tokens > MOST_TOKENS_FOR_GAP:
+        if summary.output_tokens > MAX_TOKENS_FOR_GAP:
             return summary
         return replace(summary, longest_gap_ms=longest_gap_ms(connected))
 
@@ -147,7 +147,7 @@ def _state_figures(setup: RunSetup, rollups: pd.DataFrame) -> dict[str, Any]:
 
 def _rank_figures(setup: RunSetup, reader: RunReader) -> dict[str, Any]:
     ranks = len(setup.rank_devices)
-    if ranks and (shares := time_shares(sampled_rank_steps(reader, ranks))):
+    if ranks and (shares := time_fractions(sampled_rank_steps(reader, ranks))):
         return {"communication_share": shares.communication, "rank_idle_share": shares.idle}
     return {}
 

@@ -79,7 +79,7 @@ def _dispatch(argv: list[str]) -> int:
         raise InputError(f"There is no command {name!r}. Use one of: {', '.join(COMMANDS)}.")
     from stepscope.cli.arguments import ADD_ARGUMENTS
 
-    module = f"stepscope.cli.{name.replace('-', '_')}"
+    module = f"stepscope.cli.commands.{name.replace('-', '_')}"
     parser = Parser(f"stepscope {name}", description=COMMANDS[name], allow_abbrev=False)
     add_arguments = ADD_ARGUMENTS.get(name) or import_module(module).add_arguments
     add_arguments(parser)
@@ -104,7 +104,7 @@ def _serve_page(argv: list[str]) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('stepscope')}")
     args = parser.parse_args(argv)
 
-    from stepscope.ui.server import serve
+    from stepscope.ui.server.app import serve
 
     serve(**vars(args))
     return DONE

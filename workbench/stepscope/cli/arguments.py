@@ -4,10 +4,10 @@ from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 from typing import get_args
 
-from stepscope.cli.flags import add_settings
 from stepscope.cli.output import add_json_flag
+from stepscope.config.flags import add_settings
 from stepscope.experiments.plan import DEFAULT
-from stepscope_storage.records import Status
+from stepscope_storage.catalog.records import Status
 
 TABLE_NAMES = ("steps", "requests", "megatron", "ranks", "experts", "images")
 FORMAT_NAMES = ("csv", "jsonl", "parquet")

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from stepscope.atomic_files import atomic_file
 from stepscope.cli.output import printable
 from stepscope.errors import InputError
-from stepscope.whole_files import whole_file
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[IO[bytes]]:
     """A file is written whole or not at all. A pipe or a device is written as it comes."""
     try:
-        with _stream(path) if _is_stream(path) else whole_file(path) as file:
+        with _stream(path) if _is_stream(path) else atomic_file(path) as file:
             yield file
     except OSError as error:
         raise InputError(

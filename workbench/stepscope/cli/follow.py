@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from stepscope.analysis.units import format_count, format_ms
 from stepscope.background import repeating
 from stepscope.cli.output import StatusLine, printable
+from stepscope.formatting import format_count, format_ms
 from stepscope_storage.store import Store
 
 # Reading takes the interpreter from the loop that is being measured, so it is done sparingly.

@@ -11,6 +11,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from stepscope.formatting import one_line
+
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 # Control characters but tab and newline: they can move the cursor, or command the terminal.
@@ -41,11 +43,6 @@ def _escaped(text: str, spelling: str) -> str:
     if text.isprintable():  # as nearly all is, and this is far quicker than the search
         return text
     return _CONTROL.sub(lambda match: spelling.format(ord(match[0])), text)
-
-
-def one_line(text: str, width: int) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= width else f"{line[: width - 1]}…"
 
 
 def complain(message: str) -> None:

@@ -5,16 +5,16 @@ from torch import Tensor
 
 from stepscope.config import RunConfig
 from stepscope.engine.devices import Device
-from stepscope.engine.drafter import Drafter, Verified
-from stepscope.engine.graphs import build_forward
-from stepscope.engine.path import ExecutionPath
-from stepscope.engine.plan import Plan
-from stepscope.engine.sequence import Sequence
-from stepscope.engine.state import NO_TOKEN, DeviceState
-from stepscope.engine.tree import Tree
+from stepscope.engine.runner.device_state import NO_TOKEN, DeviceState
+from stepscope.engine.runner.execution_path import ExecutionPath
+from stepscope.engine.runner.graphs import build_forward
+from stepscope.engine.speculation.drafter import Drafter, Verified
 from stepscope.models.decoder import Decoder
-from stepscope.models.hub import Progress
-from stepscope.sizing import CachePlan
+from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.draft_tree import Tree
+from stepscope.scheduler.plan import START, Plan
+from stepscope.scheduler.sequence import Sequence
+from stepscope.scheduler.sizing import CachePlan
 
 DEFAULT_DRAFT_TOKENS = 4
 
@@ -29,22 +29,26 @@ class ModelDrafter(Drafter):
         device: Device,
         path: ExecutionPath,
     ) -> None:
-        self.most_nodes = 1 + (config.draft_tokens or DEFAULT_DRAFT_TOKENS)
+        self.max_nodes = 1 + (config.draft_tokens or DEFAULT_DRAFT_TOKENS)
         # Blocks from another run, or filled while speculation was off, hold nothing of ours.
         self._sees_every_block = not (config.warm_prefix or config.auto_speculate)
-        self.weight_bytes = decoder.shape.weight_bytes(config.dtype or "float32")
-        self.kv_bytes_per_token = decoder.shape.kv_bytes_per_token(config.dtype or "float32")
-        self._decoder, self._device, self._path = decoder, device, path.for_model(decoder.shape)
+        self.weight_bytes = decoder.model_config.weight_bytes(config.dtype or "float32")
+        self.kv_bytes_per_token = decoder.model_config.kv_bytes_per_token(config.dtype or "float32")
+        self._decoder, self._device, self._path = (
+            decoder,
+            device,
+            path.for_model(decoder.model_config),
+        )
 
     def warm_up(
         self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress
     ) -> None:
         device, decoder, path = self._device, self._decoder, self._path
         self._step_tokens = cache.step_tokens
-        self._last_token = min(decoder.shape.vocab_size, target.shape.vocab_size) - 1
+        self._last_token = min(decoder.model_config.vocab_size, target.model_config.vocab_size) - 1
         self._state = state.for_drafter(decoder)
         self._forward = build_forward(device, decoder, path, self._state, cache)
-        self._draws = torch.zeros(self.most_nodes, cache.max_batch, 3, pin_memory=device.is_gpu)
+        self._draws = torch.zeros(self.max_nodes, cache.max_batch, 3, pin_memory=device.is_gpu)
         self._forward.warm_up(progress)
 
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
@@ -64,7 +68,7 @@ class ModelDrafter(Drafter):
             growing = [sequence for sequence in order if drafts[sequence] > depth]
             if depth:
                 self._run([(each.row, each.computed + depth - 1, 1) for each in growing])
-            filtered = any(each.settings.filters_draws for each in growing)
+            filtered = any(each.settings.filters_logits for each in growing)
             self._forward.sample(self._draws[depth, : len(growing)], filtered)
         self._device.synchronize()
 
@@ -89,7 +93,7 @@ class ModelDrafter(Drafter):
         admitted = set(plan.admitted if self._sees_every_block else ())
         entries: list[int] = []
         behind = []
-        for sequence, start in zip(plan.sequences, plan.spans[1::4], strict=True):
+        for sequence, start in zip(plan.sequences, plan.spans[START], strict=True):
             if sequence in admitted:
                 sequence.drafter_computed = start  # a shared prefix is in our cache too
             first = sequence.drafter_computed

@@ -6,15 +6,15 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from stepscope.engine.drafter import Drafter, Verified
-from stepscope.engine.sequence import Sequence
-from stepscope.engine.tree import ROOT, Tree
-from stepscope.request import Lookahead
+from stepscope.config.request import Lookahead
+from stepscope.engine.speculation.drafter import Drafter, Verified
+from stepscope.scheduler.draft_tree import ROOT, Tree
+from stepscope.scheduler.sequence import Sequence
 
 
 class LookaheadDrafter(Drafter):
-    def __init__(self, most_nodes: int) -> None:
-        self.most_nodes = most_nodes
+    def __init__(self, max_nodes: int) -> None:
+        self.max_nodes = max_nodes
         self._searches: WeakKeyDictionary[Sequence, Search] = WeakKeyDictionary()
 
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:

@@ -2,9 +2,9 @@
 
 from weakref import WeakKeyDictionary
 
-from stepscope.engine.drafter import Drafter
-from stepscope.engine.sequence import Sequence
-from stepscope.engine.tree import Tree
+from stepscope.engine.speculation.drafter import Drafter
+from stepscope.scheduler.draft_tree import Tree
+from stepscope.scheduler.sequence import Sequence
 
 LONGEST_MATCH = 4
 DEFAULT_DRAFT_TOKENS = 8
@@ -12,7 +12,7 @@ DEFAULT_DRAFT_TOKENS = 8
 
 class NgramDrafter(Drafter):
     def __init__(self, draft_tokens: int | None) -> None:
-        self.most_nodes = 1 + (draft_tokens or DEFAULT_DRAFT_TOKENS)
+        self.max_nodes = 1 + (draft_tokens or DEFAULT_DRAFT_TOKENS)
         self._indexes: WeakKeyDictionary[Sequence, _Index] = WeakKeyDictionary()
 
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:

@@ -10,9 +10,9 @@ import psutil
 import torch
 from torch import Tensor
 
+from stepscope.config.groups import DType
 from stepscope.engine.gpus import choose_device
-from stepscope.setting_groups import DType
-from stepscope.sizing import default_dtype
+from stepscope.scheduler.sizing import default_dtype
 from stepscope_kernels.requirements import is_before_ampere
 
 

@@ -8,27 +8,27 @@ import torch
 from torch import Tensor
 
 from stepscope.config import RunConfig
-from stepscope.engine.answers import Answers
+from stepscope.engine.active_requests import ActiveRequests
+from stepscope.engine.clock import StepClock
 from stepscope.engine.devices import Device
-from stepscope.engine.drafter import Drafter
-from stepscope.engine.graphs import build_forward
-from stepscope.engine.images import ImageFeed
 from stepscope.engine.loop import Loop
-from stepscope.engine.meter import Meter
-from stepscope.engine.path import ExecutionPath
-from stepscope.engine.peers import Peers
+from stepscope.engine.other_ranks import OtherRanks
 from stepscope.engine.profiling import StepProfiler
-from stepscope.engine.runner import Runner
-from stepscope.engine.scheduler import Scheduler
-from stepscope.engine.speculation import Speculation
-from stepscope.engine.state import DeviceState
+from stepscope.engine.runner.device_state import DeviceState
+from stepscope.engine.runner.execution_path import ExecutionPath
+from stepscope.engine.runner.graphs import build_forward
+from stepscope.engine.runner.images import ImageFeed
+from stepscope.engine.runner.runner import Runner
+from stepscope.engine.speculation.drafter import Drafter
+from stepscope.engine.speculation.verifier import Speculation
 from stepscope.engine.warm_prefix import CachedBlocks
-from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.decoder import Decoder
-from stepscope.models.hub import Progress
-from stepscope.sizing import CachePlan
-from stepscope.workloads.traffic import Traffic
-from stepscope_storage.rows import Sink
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.scheduler import Scheduler
+from stepscope.scheduler.sizing import CachePlan
+from stepscope.workloads.request_source import RequestSource
+from stepscope_storage.run_file.rows import Sink
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Engine:
     path: ExecutionPath
     checkpoint: Checkpoint
     decoder: Decoder
-    peers: Peers
+    other_ranks: OtherRanks
     cache: CachePlan
     drafter: Drafter | None
     keep_logits: bool
@@ -49,8 +49,8 @@ class Engine:
         self._state = DeviceState(device, decoder, cache)
         images = None
         if self.config.image and self.checkpoint.vision:
-            images = ImageFeed(device, self.checkpoint.vision, decoder, cache.most_step_tokens)
-        nodes = self.drafter.most_nodes if self.drafter else 0
+            images = ImageFeed(device, self.checkpoint.vision, decoder, cache.max_step_tokens)
+        nodes = self.drafter.max_nodes if self.drafter else 0
         forward = build_forward(device, decoder, self.path, self._state, cache, nodes, images)
         self._runner = Runner(device, decoder, self._state, forward, self.keep_logits)
 
@@ -62,33 +62,33 @@ class Engine:
         if warm_prefix:
             warm_prefix.restore(self.scheduler.pool, self._state)
         self.device.synchronize()
-        self.peers.report(None)
+        self.other_ranks.report(None)
 
     def run(
         self,
-        traffic: Traffic,
+        request_source: RequestSource,
         sink: Sink,
         trace_folder: Path,
         cancelled: Callable[[], bool],
         steps_to_profile: Callable[[], int],
     ) -> dict[int, Tensor]:
         """Serve the traffic to its end. Returns the prompt logits, if they were to be kept."""
-        answers = Answers(self.checkpoint, traffic, self.scheduler, sink)
+        requests = ActiveRequests(self.checkpoint, request_source, self.scheduler, sink)
         loop = Loop(
             device=self.device,
-            peers=self.peers,
-            traffic=traffic,
-            answers=answers,
+            other_ranks=self.other_ranks,
+            request_source=request_source,
+            requests=requests,
             scheduler=self.scheduler,
             runner=self._runner,
-            profiler=StepProfiler(self.device, self.peers, trace_folder, self.config.profile),
+            profiler=StepProfiler(self.device, self.other_ranks, trace_folder, self.config.profile),
             sink=sink,
             overlap=self.path.overlap,
             speculation=self._speculation(),
-            meter=Meter(may_stop=not self.config.served),
+            clock=StepClock(may_stop=not self.config.served),
         )
         loop.run(cancelled, steps_to_profile)
-        return answers.prompt_logits
+        return requests.prompt_logits
 
     def cached_blocks(self) -> CachedBlocks | None:
         """For a later run's `warm_prefix`, which a sharded model does not take."""

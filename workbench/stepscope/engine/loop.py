@@ -8,42 +8,42 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stepscope.engine.answers import Answers
+from stepscope.engine.active_requests import ActiveRequests
+from stepscope.engine.clock import StepClock
 from stepscope.engine.devices import Device
-from stepscope.engine.meter import Meter
-from stepscope.engine.peers import Peers
-from stepscope.engine.plan import Plan
+from stepscope.engine.other_ranks import OtherRanks
 from stepscope.engine.profiling import StepProfiler, label
-from stepscope.engine.runner import Runner
-from stepscope.engine.scheduler import Scheduler
-from stepscope.engine.speculation import Speculation
+from stepscope.engine.runner.runner import Runner
+from stepscope.engine.speculation.verifier import Speculation
 from stepscope.engine.step import LaunchedStep
-from stepscope.workloads.traffic import Traffic
-from stepscope_storage.rows import RankRow, Sink, StepRecord, StepRow
+from stepscope.scheduler.plan import Plan
+from stepscope.scheduler.scheduler import Scheduler
+from stepscope.workloads.request_source import RequestSource
+from stepscope_storage.run_file.rows import RankRow, Sink, StepRecord, StepRow
 
 
 @dataclass
 class Loop:
     device: Device
-    peers: Peers
-    traffic: Traffic
-    answers: Answers
+    other_ranks: OtherRanks
+    request_source: RequestSource
+    requests: ActiveRequests
     scheduler: Scheduler
     runner: Runner
     profiler: StepProfiler
     sink: Sink
     overlap: bool
     speculation: Speculation | None
-    meter: Meter
+    clock: StepClock
     _expert_tokens: NDArray[np.int64] | None = None
 
     @torch.inference_mode()
     def run(self, cancelled: Callable[[], bool], steps_to_profile: Callable[[], int]) -> None:
-        with self.meter.watching_garbage():
+        with self.clock.watching_garbage():
             try:
                 self._run_steps(cancelled, steps_to_profile)
             finally:
-                self.answers.cancel(self.meter.now())
+                self.requests.cancel(self.clock.now())
                 self.profiler.close(self.scheduler.step)
 
     def _run_steps(
@@ -56,7 +56,7 @@ class Loop:
                 self._collect(in_flight)
                 in_flight = None
                 continue
-            self.answers.receive(self.meter.now())
+            self.requests.receive(self.clock.now())
             launched = self._launch() if self.scheduler.has_work() else None
             if in_flight:
                 self._collect(in_flight)
@@ -76,23 +76,23 @@ class Loop:
     def _launch(self) -> LaunchedStep:
         speculation = self.speculation if self.speculation and self.speculation.on else None
         if self.profiler.starts_at(self.scheduler.step):
-            with self.meter.between_steps():
+            with self.clock.between_steps():
                 self.profiler.start()
         with label(f"step {self.scheduler.step}"):
             with label("schedule"):
                 add_drafts = speculation.add_drafts if speculation else None
-                plan = self.scheduler.schedule(self.meter.now(), add_drafts)
+                plan = self.scheduler.schedule(self.clock.now(), add_drafts)
                 self.runner.prepare(plan)
             return (speculation or self.runner).launch(plan)
 
     def _collect(self, step: LaunchedStep) -> None:
-        plan, meter = step.plan, self.meter
+        plan, clock = step.plan, self.clock
         row_so_far, spans = self._planned_row(plan), plan.recorded_spans  # the device is still busy
         with label(f"collect {plan.step}"):
-            device_ms = meter.wait_for(step.stopwatch)
-        ranks = self.peers.report(step)
-        lap = meter.lap()
-        tokens = self.answers.deliver(step, lap.time_s)
+            device_ms = clock.wait_for(step.stopwatch)
+        ranks = self.other_ranks.report(step)
+        lap = clock.lap()
+        tokens = self.requests.deliver(step, lap.time_s)
         row = row_so_far(
             device_ms=device_ms,
             output_tokens=len(tokens),
@@ -105,10 +105,10 @@ class Loop:
             self.sink.add_event(event)
         of_the_model = plan.state_slots, step.images, ranks, self._count_expert_tokens(step)
         record = StepRecord(row, spans, plan.block_events, tokens, drafts, *of_the_model)
-        meter.recorder_wait_s += self.sink.add_step(record)
-        self.answers.end_finished(plan.step, lap.time_s)
+        clock.recorder_wait_s += self.sink.add_step(record)
+        self.requests.end_finished(plan.step, lap.time_s)
         if self.profiler.ends_with(plan.step):
-            with meter.between_steps():
+            with clock.between_steps():
                 self.profiler.stop(plan.step + 1)
 
     def _count_expert_tokens(self, step: LaunchedStep) -> NDArray[np.int64] | None:
@@ -138,8 +138,8 @@ class Loop:
     def _wait_for_requests(self) -> bool:
         """False if none will come."""
         with label("wait for requests"):
-            more = self.traffic.wait(self.meter.now())
-        self.meter.restart()
+            more = self.request_source.wait(self.clock.now())
+        self.clock.restart()
         return more
 
 

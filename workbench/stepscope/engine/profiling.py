@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 import torch
 from torch.autograd import profiler as autograd_profiler
 
+from stepscope.atomic_files import write_atomically
+from stepscope.config.groups import MAX_PROFILED_STEPS
 from stepscope.engine.devices import Device
-from stepscope.engine.peers import Peers
+from stepscope.engine.other_ranks import OtherRanks
 from stepscope.errors import RunError
-from stepscope.setting_groups import MOST_PROFILED_STEPS
-from stepscope.whole_files import write_whole
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print a line at each start and stop
 _UNLABELLED = nullcontext()
@@ -50,9 +50,9 @@ class StepProfiler:
     """No step may be in flight at a window's edge, or its kernels would stray across it."""
 
     def __init__(
-        self, device: Device, peers: Peers, folder: Path, window: tuple[int, int] | None
+        self, device: Device, other_ranks: OtherRanks, folder: Path, window: tuple[int, int] | None
     ) -> None:
-        self._device, self._peers, self._folder = device, peers, folder
+        self._device, self._other_ranks, self._folder = device, other_ranks, folder
         self._windows = [range(*window)] if window else []
         self._profile: torch.profiler.profile | None = None
         self._writer = ThreadPoolExecutor(1, "trace writer")
@@ -65,7 +65,7 @@ class StepProfiler:
     def request(self, next_step: int, count: int) -> None:
         """Trace the next steps too. A window that they would run into gives way to them."""
         if count and not self.active:
-            window = range(next_step, next_step + min(count, MOST_PROFILED_STEPS))
+            window = range(next_step, next_step + min(count, MAX_PROFILED_STEPS))
             self._windows = [window, *(w for w in self._windows if w.start >= window.stop)]
 
     def has_edge_before(self, step: int) -> bool:
@@ -78,9 +78,9 @@ class StepProfiler:
         return bool(self._windows) and step + 1 == self._windows[0].stop
 
     def start(self) -> None:
-        self._peers.start_traces(self._windows[0].start)
+        self._other_ranks.start_traces(self._windows[0].start)
         self._profile = start_profile(self._device)
-        self._peers.synchronize()
+        self._other_ranks.synchronize()
 
     def stop(self, next_step: int) -> None:
         """End the window. Its traces are compressed and written while the loop goes on."""
@@ -89,10 +89,10 @@ class StepProfiler:
         window = f"steps-{self._windows.pop(0).start}-{next_step}"
         stamp = time.time_ns() // 10**6
         try:
-            self._peers.stop_traces()
+            self._other_ranks.stop_traces()
         finally:  # rank 0's trace is kept even if another rank is lost
             self._write(f"{window}.{stamp}", stop_profile(profile))
-        for rank, trace in enumerate(self._peers.traces(), 1):
+        for rank, trace in enumerate(self._other_ranks.traces(), 1):
             self._write(f"{window}.rank-{rank}.{stamp}", trace)
 
     def close(self, next_step: int) -> None:
@@ -115,4 +115,4 @@ def _write_trace(path: Path, trace: bytes) -> None:
             "The profiler could not write its trace in the temporary folder. Make room there, or "
             "set TMPDIR to another folder."
         )
-    write_whole(path, gzip.compress(trace, compresslevel=6))
+    write_atomically(path, gzip.compress(trace, compresslevel=6))

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stepscope.engine.devices import Stopwatch
-from stepscope.engine.plan import Plan
-from stepscope.engine.sequence import Sequence
-from stepscope_storage.rows import ImageRow
+from stepscope.scheduler.plan import Plan
+from stepscope.scheduler.sequence import Sequence
+from stepscope_storage.run_file.rows import ImageRow
 
 
 class PromptScores(NamedTuple):
@@ -27,7 +27,7 @@ class LaunchedStep:
     plan: Plan
     stopwatch: Stopwatch
     results: Tensor
-    first_draws: abc.Sequence[int]
+    first_samples: abc.Sequence[int]
     """Where each span's draws begin, then their number. A tree has one for each node."""
     alternatives: tuple[Tensor, Tensor] | None = None
     prompt_scores: list[PromptScores] = field(default_factory=list)
@@ -42,7 +42,7 @@ class LaunchedStep:
         return self.results.tolist()
 
     def drawn(self, place: int) -> list[int]:
-        draws = self.draws[self.first_draws[place] : self.first_draws[place + 1]]
+        draws = self.draws[self.first_samples[place] : self.first_samples[place + 1]]
         return [int(token) for token, _, _ in draws]
 
     def alternatives_of(self, draw: int, count: int) -> list[tuple[int, float]]:

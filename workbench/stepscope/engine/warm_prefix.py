@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stepscope.engine.pool import BlockPool
-from stepscope.engine.state import DeviceState
+from stepscope.engine.runner.device_state import DeviceState
+from stepscope.scheduler.block_pool import BlockPool
 
 
 @dataclass(frozen=True)

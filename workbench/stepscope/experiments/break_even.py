@@ -2,17 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from stepscope.analysis.comparison.comparison import typical
-from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_verdict
+from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, Verdict, ratio_of, speed_verdict
+from stepscope.analysis.comparison.wording import ratio_text
 from stepscope.analysis.results import SPEED, TOKENS_PER_STEP
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
+from stepscope.config.groups import ModelSettings, SpeculationSettings
 from stepscope.errors import InputError
 from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import Outcome, Progress
-from stepscope.setting_groups import ModelSettings, SpeculationSettings
+from stepscope.formatting import MISSING, format_number
+
+_PAYS: dict[Verdict, str] = {
+    "faster": "yes",
+    "slower": "no, slower",
+    "same": "no, the same",
+    "unknown": "cannot tell",
+}
 
 # A CPU is busy with a few requests, where a GPU takes dozens at no cost.
 CPU_LEVELS, GPU_LEVELS = (1, 2, 4, 8), (1, 8, 32, 128)
@@ -136,3 +145,27 @@ def _level(concurrency: int, pairs: Sequence[tuple[Outcome, Outcome]]) -> Level:
 def _listed(levels: Sequence[int]) -> str:
     *others, last = (f"{level:,}" for level in levels)
     return f"concurrency {', '.join(others)} and {last}" if others else f"concurrency {last}"
+
+
+def speed_up_table(curve: Curve) -> list[list[str]]:
+    """A header, then a row for each concurrency."""
+    header = ["Concurrency", "Plain tokens/s", "Speculating", "Tokens per step"]
+    rows = (
+        [
+            f"{level.concurrency:,}",
+            *map(format_number, (level.plain, level.speculating, level.tokens_per_step)),
+            ratio_text(level.speed_up) if level.speed_up else MISSING,
+            _PAYS[level.verdict],
+        ]
+        for level in curve.levels
+    )
+    return [[*header, f"Speed-up ({CONFIDENCE:.0%} interval)", "Pays"], *rows]
+
+
+def curve_document(curve: Curve) -> dict[str, Any]:
+    return {
+        "label": curve.label,
+        "sentence": curve.sentence,
+        "break_even": curve.break_even,
+        "levels": [asdict(level) | {"verdict": level.verdict} for level in curve.levels],
+    }

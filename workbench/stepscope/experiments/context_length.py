@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import plotly.graph_objects as go
-
 from stepscope.analysis.comparison.comparison import typical
-from stepscope.analysis.figures import PALETTE, base_figure, chart_text
 from stepscope.analysis.results import FIRST_TOKEN, KV_FILLED, PER_TOKEN, STATE, Result
 from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import Progress
-from stepscope.workloads.synthetic import SyntheticLengths, is_synthetic
-from stepscope_storage.records import RunInfo
+from stepscope.workloads.sources.synthetic import SyntheticLengths, is_synthetic
+from stepscope_storage.catalog.records import RunInfo
 
 CPU_MODELS = ("attention-mini", "recurrent-mini", "hybrid-mini")
 GPU_MODELS = ("llama-3.1-8b", "mamba2-2.7b", "bamba-9b")
@@ -106,34 +103,3 @@ def context_table(curves: list[ContextCurve]) -> list[list[str]]:
         for point in curve.points
     )
     return [["Curve", "Context, tokens", *(measure.title for measure in MEASURES)], *rows]
-
-
-def context_figure(curves: list[ContextCurve], measure: Result) -> go.Figure:
-    """Both axes are linear, so that what grows with the context is a slope."""
-    largest = max(getattr(point, measure.key) or 0 for curve in curves for point in curve.points)
-    title, size = measure.axis(largest)
-    figure = base_figure(
-        300,
-        showlegend=True,
-        xaxis={"title": "Context, tokens", "rangemode": "tozero", "tickformat": ",d"},
-        yaxis={"title": title, "rangemode": "tozero"},
-    )
-
-    def draw(points: list[Point], label: str, **style: object) -> None:
-        values = [getattr(point, measure.key) for point in points]
-        figure.add_scatter(
-            name=chart_text(label),
-            legendgroup=chart_text(label),
-            x=[point.context_tokens for point in points],
-            y=[value and value / size for value in values],
-            text=list(map(measure.format, values)),
-            hovertemplate="%{text} at %{x:,} tokens",
-            **style,
-        )
-
-    for number, curve in enumerate(curves):
-        colour = PALETTE[number % len(PALETTE)]
-        draw(curve.points, curve.label, mode="lines", line_color=colour)
-        dots = {"color": colour, "opacity": 0.6}
-        draw(curve.repeats, curve.label, mode="markers", marker=dots, showlegend=False)
-    return figure

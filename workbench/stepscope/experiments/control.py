@@ -5,15 +5,16 @@ from dataclasses import replace
 
 from pydantic_core import to_jsonable_python
 
-from stepscope.analysis.comparison.sides import EXPERIMENT, TAG, Side
+from stepscope.analysis.comparison.sides import Side
 from stepscope.config import RunConfig
+from stepscope.config.stored import new_run
 from stepscope.errors import InputError
 from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import Progress, progress_of
+from stepscope.experiments.sides import EXPERIMENT, TAG
 from stepscope.repeats import repeatable_config
-from stepscope.store import new_run
-from stepscope.workloads.builtin import QUICK_MIXED_LENGTHS
-from stepscope_storage.records import NewRun, Priority
+from stepscope.workloads.sources.builtin import QUICK_MIXED_LENGTHS
+from stepscope_storage.catalog.records import NewRun, Priority
 from stepscope_storage.store import Store
 
 MORE_REPEATS = 5

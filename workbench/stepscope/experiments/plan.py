@@ -10,11 +10,11 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from stepscope.config import RunConfig
+from stepscope.config.base import Settings
+from stepscope.config.groups import LabelSettings, RepeatSettings
 from stepscope.errors import InputError
-from stepscope.setting_groups import LabelSettings, RepeatSettings
-from stepscope.settings import Settings
 
-MOST_RUNS = 2000
+MAX_RUNS = 2000
 DEFAULT = "default"
 """The value that leaves a varied setting unset."""
 _FIXED = {*LabelSettings.model_fields, *RepeatSettings.model_fields, "requests"}
@@ -56,9 +56,9 @@ class Plan(Settings):
                 raise ValueError(f"{name} has no values. List them with commas between.")
             if len(set(values)) < len(values):
                 raise ValueError(f"A value of {name} is given twice. Quote one that has commas.")
-        if self.run_count > MOST_RUNS:
+        if self.run_count > MAX_RUNS:
             raise ValueError(
-                f"This experiment has {self.run_count:,} runs, and the limit is {MOST_RUNS:,}. "
+                f"This experiment has {self.run_count:,} runs, and the limit is {MAX_RUNS:,}. "
                 "Use fewer values or repeats."
             )
         return self

@@ -6,7 +6,7 @@ from typing import Literal
 
 from stepscope.analysis.naming import model_label
 from stepscope.experiments.plan import Combination, Plan
-from stepscope_storage.records import Experiment, RunInfo
+from stepscope_storage.catalog.records import Experiment, RunInfo
 from stepscope_storage.store import Store
 
 State = Literal["queued", "running", "stopped", "finished", "failed"]

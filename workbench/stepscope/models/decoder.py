@@ -6,23 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepscope.models.architecture import ModelShape
 from stepscope.models.batch import Batch
-from stepscope.models.blocks.block import Block, Loaded
-from stepscope.models.memory import Memory, Room, allocate
+from stepscope.models.layers.base import Layer, Loaded
+from stepscope.models.memory import Memory, MemorySizes, allocate
+from stepscope.models.model_config import ModelConfig
 from stepscope_kernels.operations import Operations
 from stepscope_kernels.reference import normalise
 
 
 class Decoder(ABC):
-    shape: ModelShape
+    model_config: ModelConfig
     device: torch.device
     dtype: torch.dtype
     copies_head = False
     """Whether `head` takes memory of its own."""
 
     @abstractmethod
-    def allocate(self, room: Room) -> Memory: ...
+    def allocate(self, sizes: MemorySizes) -> Memory: ...
 
     @abstractmethod
     def forward(self, batch: Batch, hidden: Tensor) -> None:
@@ -43,30 +43,30 @@ class Decoder(ABC):
         return torch.zeros(shape, device=self.device, dtype=self.dtype)
 
 
-class BlockDecoder(Decoder):
+class NativeDecoder(Decoder):
     """One rank's blocks; on a single rank, the whole model."""
 
     def __init__(
-        self, tables: Loaded, blocks: list[Block[Any]], device: torch.device, dtype: torch.dtype
+        self, tables: Loaded, blocks: list[Layer[Any]], device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.shape, self.share, self.blocks = tables.shape, tables.share, blocks
+        self.model_config, self.shard, self.blocks = tables.model_config, tables.shard, blocks
         self.device, self.dtype, self._rotary = device, dtype, tables.rotary
         if tables.tensors:
             self.embedding, self._norm = tables.tensors["embedding"], tables.norm()
             self._head = tables.tensors.get("head", self.embedding)
         # Gemma was trained with this rounded to bfloat16, and transformers keeps to that.
-        self._embedding_scale = torch.tensor(self.shape.hidden_size**0.5).bfloat16().item()
+        self._embedding_scale = torch.tensor(self.model_config.hidden_size**0.5).bfloat16().item()
 
-    def allocate(self, room: Room) -> Memory:
-        rotary = self._rotary.table(room.max_length) if self._rotary else torch.empty(0)
-        return allocate(self.shape, self.share, room, rotary.to(self.device), self.dtype)
+    def allocate(self, sizes: MemorySizes) -> Memory:
+        rotary = self._rotary.table(sizes.max_length) if self._rotary else torch.empty(0)
+        return allocate(self.model_config, self.shard, sizes, rotary.to(self.device), self.dtype)
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         batch.ops.embed(batch.tokens, self.embedding, batch.layout, hidden)  # [tokens, hidden_size]
-        if self.shape.scales_embeddings:
+        if self.model_config.scales_embeddings:
             hidden *= self._embedding_scale
         batch = batch.with_images(hidden)
-        stream = hidden.float() if self.shape.float32_residual else hidden
+        stream = hidden.float() if self.model_config.float32_residual else hidden
         for block in self.blocks:
             block.add(stream, stream, batch)
         if stream is not hidden:
@@ -74,7 +74,7 @@ class BlockDecoder(Decoder):
 
     def logits(self, ops: Operations, hidden: Tensor, out: Tensor) -> None:
         ops.normed_linear(hidden, self._norm, self._head, out)
-        if cap := self.shape.logit_cap:
+        if cap := self.model_config.logit_cap:
             out.div_(cap).tanh_().mul_(cap)
 
     def head(self) -> Tensor:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepscope.models.architecture import ModelShape
-from stepscope.models.share import Share
+from stepscope.models.model_config import ModelConfig
+from stepscope.models.sharding import Shard
 from stepscope_kernels.inputs import LayerCache
 
 
-class Room(NamedTuple):
+class MemorySizes(NamedTuple):
     tokens: int
     """In the KV cache."""
     requests: int
@@ -44,19 +44,19 @@ class Memory:
 
 
 def allocate(
-    shape: ModelShape, share: Share, room: Room, rotary: Tensor, dtype: torch.dtype
+    model_config: ModelConfig, shard: Shard, sizes: MemorySizes, rotary: Tensor, dtype: torch.dtype
 ) -> Memory:
     """On the device of `rotary`. Zeros, as a CPU's untouched pages would not be measured."""
-    layers, experts = shape.attention(share), shape.experts
-    heads, size = (layers[0].kv_heads // share.tp, layers[0].head_size) if layers else (0, 0)
+    layers, experts = model_config.attention(shard), model_config.experts
+    heads, size = (layers[0].kv_heads // shard.tp, layers[0].head_size) if layers else (0, 0)
     with rotary.device:
-        kv = torch.zeros(len(layers), 2, heads, room.tokens, size, dtype=dtype)
+        kv = torch.zeros(len(layers), 2, heads, sizes.tokens, size, dtype=dtype)
         states = [
             LayerState(
-                torch.zeros(room.requests, *history, dtype=dtype),
-                torch.zeros(room.requests, *hidden),
+                torch.zeros(sizes.requests, *history, dtype=dtype),
+                torch.zeros(sizes.requests, *hidden),
             )
-            for history, hidden in shape.states
+            for history, hidden in model_config.states
         ]
         counts = torch.zeros(len(experts), experts[0].experts if experts else 0, dtype=torch.int64)
     return Memory(kv, states, counts, rotary)

@@ -10,16 +10,16 @@ import torch
 import torch.distributed as dist
 
 from stepscope.config import RunConfig
-from stepscope.engine.path import choose_path
 from stepscope.engine.profiling import label, start_profile, stop_profile
+from stepscope.engine.runner.execution_path import choose_path
 from stepscope.errors import InputError
 from stepscope.models.batch import Batch
-from stepscope.models.checkpoint import open_checkpoint
-from stepscope.models.decoder import BlockDecoder
-from stepscope.models.hub import pinned
-from stepscope.models.memory import Room
-from stepscope.models.share import Share
-from stepscope.models.weights import load_blocks, weight_files
+from stepscope.models.decoder import NativeDecoder
+from stepscope.models.loading.checkpoint import open_checkpoint
+from stepscope.models.loading.hub import pinned
+from stepscope.models.loading.weights import load_layers, weight_files
+from stepscope.models.memory import MemorySizes
+from stepscope.models.sharding import Shard
 from stepscope.parallel.messages import Status, StepSizes, step_report, unpack
 from stepscope.parallel.stage import Stage
 from stepscope.parallel.world import Order, World
@@ -31,7 +31,7 @@ class Follower:
     def __init__(self, world: World) -> None:
         self._world, self._device = world, world.device
         self._loader = ThreadPoolExecutor(1, initializer=world.device.activate)
-        self._loading: Future[BlockDecoder] | None = None
+        self._loading: Future[NativeDecoder] | None = None
         self._abandoned = Event()
         self._step, self._step_label = 0, ExitStack()
         """For a trace. A step lasts from its forward pass to its report."""
@@ -52,16 +52,16 @@ class Follower:
 
     def _load_share(
         self, config: RunConfig, revision: str | None, abandoned: Event
-    ) -> BlockDecoder:
+    ) -> NativeDecoder:
         def progress(_: float) -> None:
             if abandoned.is_set():
                 raise InputError("Rank 0 gave the load up.")
 
         checkpoint = open_checkpoint(config.changed(model=pinned(config.model, revision)), progress)
         files = weight_files(checkpoint, config.random_weights, progress)
-        share = Share.of(config, self._world.rank)
+        shard = Shard.of(config, self._world.rank)
         dtype = getattr(torch, str(config.dtype))
-        return load_blocks(checkpoint, files, self._device.torch, dtype, progress, share)
+        return load_layers(checkpoint, files, self._device.torch, dtype, progress, shard)
 
     def _status(self) -> None:
         loading = bool(self._loading and not self._loading.done())
@@ -83,7 +83,7 @@ class Follower:
     def _allocate(self, *room: int) -> None:
         assert self._loading
         self._stage = Stage(self._world, self._loading.result(), self._config.sp)
-        self._memory = self._stage.decoder.allocate(Room(*room))
+        self._memory = self._stage.decoder.allocate(MemorySizes(*room))
         self._ops = choose_path(self._config, self._device).ops
 
     def _forward(self, *numbers: int) -> None:
@@ -94,15 +94,17 @@ class Follower:
         self._memory.expert_tokens.zero_()
         batch = Batch(self._ops, ids, layout, self._memory, self._memory.rotary)
         with label("forward"):
-            self._stage.forward(batch, ids, decoder.zeros(len(ids), decoder.shape.hidden_size))
+            self._stage.forward(
+                batch, ids, decoder.zeros(len(ids), decoder.model_config.hidden_size)
+            )
 
     def _logits(self, rows: int) -> None:
         decoder = self._stage.decoder
-        if not decoder.share.stage:
-            self._stage.logits(self._ops, decoder.zeros(rows, decoder.shape.hidden_size))
+        if not decoder.shard.stage:
+            self._stage.logits(self._ops, decoder.zeros(rows, decoder.model_config.hidden_size))
 
     def _head(self) -> None:
-        if not self._stage.decoder.share.stage:
+        if not self._stage.decoder.shard.stage:
             self._stage.join_vocabulary(self._stage.decoder.head())
 
     def _move(self, count: int) -> None:

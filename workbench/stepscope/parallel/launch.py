@@ -16,9 +16,9 @@ import torch
 from torch._C._distributed_c10d import FileStore, Store
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
+from stepscope.config.combinations import refuse_missing_gpus
 from stepscope.engine.devices import open_device
 from stepscope.errors import RunError
-from stepscope.models.combinations import refuse_missing_cards
 from stepscope.parallel.world import LONGEST_START_S, World, shares_one_card
 
 POLL_S = 0.05
@@ -28,7 +28,7 @@ def local_devices(first: str, ranks: int) -> list[str]:
     if first == "cpu" or shares_one_card():
         return [first] * ranks
     index = int(first.partition(":")[2])
-    refuse_missing_cards(ranks, torch.cuda.device_count() - index)
+    refuse_missing_gpus(ranks, torch.cuda.device_count() - index)
     return [f"cuda:{index + rank}" for rank in range(ranks)]
 
 

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from stepscope.config import RunConfig
 from stepscope.engine.devices import out_of_memory
-from stepscope.engine.peers import Peers
+from stepscope.engine.other_ranks import OtherRanks
 from stepscope.engine.step import LaunchedStep
 from stepscope.errors import InputError, RunError
 from stepscope.models.batch import Batch
-from stepscope.models.decoder import BlockDecoder, Decoder
-from stepscope.models.memory import Memory, Room
+from stepscope.models.decoder import Decoder, NativeDecoder
+from stepscope.models.memory import Memory, MemorySizes
 from stepscope.parallel.messages import Status, StepSizes, pack, step_report
 from stepscope.parallel.stage import Stage
 from stepscope.parallel.world import Order, World, patience
 from stepscope_kernels.operations import Operations
-from stepscope_storage.rows import RankRow
+from stepscope_storage.run_file.rows import RankRow
 
 LOADING_POLL_S = 0.05
 # A dying process closes its sockets some time before the system tells how it ended.
@@ -117,24 +117,24 @@ class ShardedMemory(Memory):
         super().move(sources, targets)
 
 
-class ShardedDecoder(Decoder, Peers):
+class ShardedDecoder(Decoder, OtherRanks):
     """For one run."""
 
-    def __init__(self, world: World, own: BlockDecoder, splits_tokens: bool) -> None:
-        self.shape, self.device, self.dtype = own.shape, own.device, own.dtype
+    def __init__(self, world: World, own: NativeDecoder, splits_tokens: bool) -> None:
+        self.model_config, self.device, self.dtype = own.model_config, own.device, own.dtype
         self._world, self._own, self._splits_tokens = world, own, splits_tokens
-        self.copies_head = own.share.stage_ranks > 1
+        self.copies_head = own.shard.stage_ranks > 1
         self._head: Tensor | None = None if self.copies_head else own.head()
 
-    def allocate(self, room: Room) -> Memory:
-        with ordered(self._world, Order.ALLOCATE, *room):
+    def allocate(self, sizes: MemorySizes) -> Memory:
+        with ordered(self._world, Order.ALLOCATE, *sizes):
             self._stage = Stage(self._world, self._own, self._splits_tokens)
-            own = self._own.allocate(room)
+            own = self._own.allocate(sizes)
         self._memory = ShardedMemory(own.kv, own.states, own.expert_tokens, own.rotary, self._world)
         return self._memory
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
-        ids = batch.token_ids(self.shape.vocab_size)
+        ids = batch.token_ids(self.model_config.vocab_size)
         with ordered(self._world, Order.FORWARD, *StepSizes.of(batch.layout)):
             dist.broadcast(pack(ids, batch.layout), 0)
             self._stage.forward(batch, ids, hidden)

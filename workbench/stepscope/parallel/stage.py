@@ -12,9 +12,9 @@ from torch import Tensor
 from stepscope.engine.devices import Stopwatch
 from stepscope.engine.profiling import label
 from stepscope.models.batch import Batch
-from stepscope.models.blocks.block import Block
-from stepscope.models.decoder import BlockDecoder
-from stepscope.models.parts import ExpertsPart
+from stepscope.models.decoder import NativeDecoder
+from stepscope.models.layers.base import Layer
+from stepscope.models.layers.specs import MoeSpec
 from stepscope.parallel.world import World
 from stepscope_kernels.operations import Operations
 
@@ -29,26 +29,26 @@ class Times(NamedTuple):
 class Stage:
     """Blocks know nothing of ranks: each adds its slice's work to zeros, and the sums meet here."""
 
-    def __init__(self, world: World, decoder: BlockDecoder, splits_tokens: bool) -> None:
-        self.decoder, self._world, self._share = decoder, world, decoder.share
-        self._slices = world.neighbours(self._share.tp)
-        self._stage = world.neighbours(self._share.stage_ranks)
+    def __init__(self, world: World, decoder: NativeDecoder, splits_tokens: bool) -> None:
+        self.decoder, self._world, self._shard = decoder, world, decoder.shard
+        self._slices = world.neighbours(self._shard.tp)
+        self._stage = world.neighbours(self._shard.stage_ranks)
         self._splits_tokens = splits_tokens
         self._stopwatches: list[tuple[Activity, Stopwatch]] = []
 
     def forward(self, batch: Batch, ids: Tensor, hidden: Tensor) -> None:
         """Leaves the last layer's output in rank 0's `hidden`."""
-        share, rank = self._share, self._share.rank
+        shard, rank = self._shard, self._shard.rank
         with self.timed("all"):
-            if share.stage:
-                self._receive(hidden, rank - share.stage_ranks)
+            if shard.stage:
+                self._receive(hidden, rank - shard.stage_ranks)
             else:
                 self._embed(ids, hidden)
             (self._run_split_tokens if self._splits_tokens else self._run)(batch, hidden)
-            last_stage = share.ranks - share.stage_ranks
+            last_stage = shard.ranks - shard.stage_ranks
             if rank < last_stage or rank == last_stage > 0:
                 with self.timed("communication"):
-                    dist.send(hidden, (rank + share.stage_ranks) % share.ranks)
+                    dist.send(hidden, (rank + shard.stage_ranks) % shard.ranks)
             if rank == 0 < last_stage:
                 self._receive(hidden, last_stage)
 
@@ -63,7 +63,7 @@ class Stage:
 
     def join_vocabulary(self, own: Tensor) -> Tensor:
         """The first stage's slices of a [vocabulary, n] tensor, put together."""
-        size, ranks = self.decoder.shape.vocab_size, self._share.stage_ranks
+        size, ranks = self.decoder.model_config.vocab_size, self._shard.stage_ranks
         return self._gather(_padded(own, -(-size // ranks)), ranks, self._stage)[:size]
 
     def take_times(self) -> Times:
@@ -86,7 +86,7 @@ class Stage:
 
     def _embed(self, ids: Tensor, hidden: Tensor) -> None:
         table = self.decoder.embedding
-        own = ids - self._share.vocabulary(self.decoder.shape.vocab_size).start
+        own = ids - self._shard.vocabulary(self.decoder.model_config.vocab_size).start
         rows = own.clamp(0, len(table) - 1)
         torch.mul(table[rows], (rows == own)[:, None], out=hidden)
         self._sum(hidden, self._stage)
@@ -97,34 +97,34 @@ class Stage:
             if group.size() == 1:
                 block.add(hidden, hidden, batch)
             else:
-                block.add(part := torch.zeros_like(hidden), hidden, batch)
-                hidden += self._sum(part, group)
+                block.add(spec := torch.zeros_like(hidden), hidden, batch)
+                hidden += self._sum(spec, group)
 
     def _run_split_tokens(self, batch: Batch, hidden: Tensor) -> None:
         """Between blocks, each rank keeps only its run of the residual stream's tokens."""
-        tp, place, tokens = self._share.tp, self._share.tp_rank, len(hidden)
+        tp, place, tokens = self._shard.tp, self._shard.tp_rank, len(hidden)
         own = _padded(hidden, -(-tokens // tp) * tp).chunk(tp)[place].clone()
         for block in self.decoder.blocks:
             x = self._gather(own, tp, self._slices)
-            part = torch.zeros_like(x)
-            block.add(part[:tokens], x[:tokens], batch)
+            spec = torch.zeros_like(x)
+            block.add(spec[:tokens], x[:tokens], batch)
             if (group := self._group_of(block)) is not self._slices:
-                own += self._sum(part, group).chunk(tp)[place]
+                own += self._sum(spec, group).chunk(tp)[place]
                 continue
             with self.timed("communication"):
-                dist.reduce_scatter(mine := torch.empty_like(own), [*part.chunk(tp)], group=group)
+                dist.reduce_scatter(mine := torch.empty_like(own), [*spec.chunk(tp)], group=group)
             own += mine
         hidden.copy_(self._gather(own, tp, self._slices)[:tokens])
 
-    def _group_of(self, block: Block[Any]) -> Any:
+    def _group_of(self, block: Layer[Any]) -> Any:
         """The ranks among which the block is divided. Expert groups each repeat all the others."""
-        return self._stage if isinstance(block.part, ExpertsPart) else self._slices
+        return self._stage if isinstance(block.spec, MoeSpec) else self._slices
 
-    def _sum(self, part: Tensor, group: Any) -> Tensor:
+    def _sum(self, spec: Tensor, group: Any) -> Tensor:
         if group.size() > 1:
             with self.timed("communication"):
-                dist.all_reduce(part, group=group)
-        return part
+                dist.all_reduce(spec, group=group)
+        return spec
 
     def _gather(self, own: Tensor, ranks: int, group: Any) -> Tensor:
         whole = own.new_empty(ranks * len(own), own.shape[1])

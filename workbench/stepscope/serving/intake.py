@@ -1,12 +1,12 @@
 """From a client's call to the engine's requests."""
 
 from stepscope.config import RunConfig
-from stepscope.engine.text import decoding_context
+from stepscope.config.request import SEEDS, OutputSettings
+from stepscope.engine.detokenizer import decoding_context
 from stepscope.errors import InputError
-from stepscope.models.checkpoint import Checkpoint
-from stepscope.request import SEEDS, OutputSettings
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.scheduler.sizing import CachePlan, RequestSize
 from stepscope.serving.link import Accepted, Call, Refused
-from stepscope.sizing import CachePlan, RequestSize
 from stepscope.workloads.encoding import MARGIN_TOKENS, Prompt, PromptEncoder
 from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
 from stepscope.workloads.prepared import PreparedRequest
@@ -25,7 +25,7 @@ class Intake:
             config.model_dump(include=set(OutputSettings.model_fields))
         )
         tokenizer = checkpoint.tokenizer or stand_in_tokenizer(config)
-        vocab_size = checkpoint.shape.vocab_size
+        vocab_size = checkpoint.model_config.vocab_size
         self._encoder = PromptEncoder(
             config, tokenizer, vocab_size, plan.max_length, checkpoint.vision
         )

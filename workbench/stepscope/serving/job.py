@@ -7,17 +7,17 @@ from typing import Any
 from stepscope.access import Access
 from stepscope.analysis.naming import short_model_name
 from stepscope.config import RunConfig
-from stepscope.models.checkpoint import Checkpoint
-from stepscope.request import DEFAULT_MAX_TOKENS
+from stepscope.config.request import DEFAULT_MAX_TOKENS
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.scheduler.sizing import CachePlan, RequestSize
 from stepscope.serving.clients import Clients
 from stepscope.serving.intake import Intake
 from stepscope.serving.link import LinkToApi, Ready
 from stepscope.serving.sinks import Private, Relay
-from stepscope.sizing import CachePlan, RequestSize
 from stepscope.worker.recorded_job import RecordedJob
-from stepscope_storage.recorder import Recorder
-from stepscope_storage.records import RunInfo
-from stepscope_storage.rows import RunSetup
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.recorder import Recorder
+from stepscope_storage.run_file.rows import RunSetup
 from stepscope_storage.store import Store
 
 # A recurrent model has no limit, and every place in the batch has a table of the greatest length.
@@ -50,7 +50,9 @@ class UnknownDemand:
     @property
     def sizes(self) -> list[RequestSize]:
         """A full batch of the longest requests. A CPU shares its memory, so there only one is."""
-        length = self.config.max_length or min(self.checkpoint.shape.max_positions, LONGEST_UNASKED)
+        length = self.config.max_length or min(
+            self.checkpoint.model_config.max_positions, LONGEST_UNASKED
+        )
         longest = AsLongAsFits(1, length - 1)
         other = RequestSize(1, DEFAULT_MAX_TOKENS - 1) if self.config.device == "cpu" else longest
         return [longest, *[other] * (self.config.max_batch - 1)]

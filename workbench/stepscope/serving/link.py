@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from stepscope.access import Access
-from stepscope.models.tokenizer import ModelTokenizer
-from stepscope.request import RequestSpec
-from stepscope_storage.rows import RequestEnd, RequestEvent, StepRow
+from stepscope.config.request import RequestSpec
+from stepscope.models.text.tokenizer import ModelTokenizer
+from stepscope_storage.run_file.rows import RequestEnd, RequestEvent, StepRow
 
 SIZE_BYTES = 4
 

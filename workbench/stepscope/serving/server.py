@@ -9,13 +9,13 @@ from functools import partial
 from subprocess import DEVNULL, Popen, TimeoutExpired
 
 from stepscope.access import Access
-from stepscope.api import reserved_run
 from stepscope.config import RunConfig
 from stepscope.serving.job import Endpoint, ServedJob
 from stepscope.serving.link import LinkToApi
 from stepscope.store import open_store
-from stepscope.worker.carry import Outcome, carry_out
 from stepscope.worker.executor import Executor
+from stepscope.worker.in_process import reserved_run
+from stepscope.worker.lifecycle import Outcome, execute_job
 
 API_COMMAND = (sys.executable, "-P", "-m", "stepscope.serving.api")
 PATIENCE_S = 10
@@ -39,7 +39,7 @@ def serve(
     ):
         if run := store.queue.claim(owner, run_id=run_id):
             endpoint = Endpoint(link, access, model_name, partial(on_ready, run_id), url)
-            outcome = carry_out(store, run, Executor(), make_job=partial(ServedJob, endpoint))
+            outcome = execute_job(store, run, Executor(), make_job=partial(ServedJob, endpoint))
     return run_id, outcome
 
 

@@ -3,7 +3,7 @@
 import math
 
 from stepscope.serving.link import LinkToApi, Stepped
-from stepscope_storage.rows import (
+from stepscope_storage.run_file.rows import (
     WITHHELD_TOKEN,
     Drafts,
     RequestEnd,

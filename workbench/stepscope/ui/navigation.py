@@ -2,17 +2,17 @@
 
 import streamlit as st
 
-from stepscope.ui.comparison.page import compare_page
-from stepscope.ui.experiments.page import experiments_page
-from stepscope.ui.history.actions import again_page
-from stepscope.ui.history.page import history_page
-from stepscope.ui.links import register_pages
-from stepscope.ui.medusa.page import medusa_page
-from stepscope.ui.new_run import new_run_page
-from stepscope.ui.run_page import run_page
-from stepscope.ui.static_files import STATIC
-from stepscope.ui.text import input_errors_shown
-from stepscope.ui.traces.page import trace_page
+from stepscope.ui.pages.comparison.page import compare_page
+from stepscope.ui.pages.experiments.page import experiments_page
+from stepscope.ui.pages.history.actions import again_page
+from stepscope.ui.pages.history.page import history_page
+from stepscope.ui.pages.medusa.page import medusa_page
+from stepscope.ui.pages.new_run.page import new_run_page
+from stepscope.ui.pages.run import run_page
+from stepscope.ui.pages.traces.page import trace_page
+from stepscope.ui.widgets.links import register_pages
+from stepscope.ui.widgets.static_files import STATIC
+from stepscope.ui.widgets.text import input_errors_shown
 
 
 def show_current_page() -> None:

@@ -10,32 +10,32 @@ from functools import lru_cache, partial
 from torch import Tensor
 
 from stepscope.config import RunConfig
-from stepscope.engine.answers import record_rejections
+from stepscope.config.combinations import refuse_combinations
+from stepscope.config.groups import TORCHRUN
+from stepscope.drafters.factory import open_drafter
+from stepscope.engine.active_requests import record_rejections
 from stepscope.engine.devices import Device, open_device, out_of_memory
-from stepscope.engine.drafter import Drafter
 from stepscope.engine.engine import Engine
 from stepscope.engine.gpus import DeviceChoice, choose_device
-from stepscope.engine.path import choose_path
+from stepscope.engine.loaded_model import LoadedModel, Report
+from stepscope.engine.runner.execution_path import choose_path
+from stepscope.engine.speculation.drafter import Drafter
 from stepscope.errors import InputError
-from stepscope.models.checkpoint import Checkpoint
-from stepscope.models.combinations import refuse_combinations
+from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.parallel.world import World
-from stepscope.setting_groups import TORCHRUN
-from stepscope.sizing import CachePlan, plan_cache
-from stepscope.worker.drafting import open_drafter
+from stepscope.repeats import original_of
+from stepscope.scheduler.sizing import CachePlan, plan_cache
 from stepscope.worker.environment import describe_environment
 from stepscope.worker.job import Job
-from stepscope.worker.loaded_model import LoadedModel, Report
 from stepscope.worker.placement import Placement, ShardedPlacement
 from stepscope.worker.setup import describe_setup
-from stepscope.workloads.loading import load_source
-from stepscope.workloads.recorded import original_of
-from stepscope.workloads.traffic import Demand, Traffic
+from stepscope.workloads.request_source import RequestDemand, RequestSource
+from stepscope.workloads.sources.loading import load_source
 from stepscope.workloads.workload import Workload, stand_in_tokenizer
 
 MakeDrafter = Callable[..., Drafter | None]
 """Takes what `open_drafter` takes."""
-ReadDemand = Callable[[RunConfig, Checkpoint], Demand]
+ReadDemand = Callable[[RunConfig, Checkpoint], RequestDemand]
 
 
 class CancelledEarly(BaseException):
@@ -43,17 +43,21 @@ class CancelledEarly(BaseException):
 
 
 def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Workload:
-    source, shape, tokenizer = load_source(config), checkpoint.shape, checkpoint.tokenizer
+    original = original_of(config)
+    source, model_config, tokenizer = (
+        load_source(config, original),
+        checkpoint.model_config,
+        checkpoint.tokenizer,
+    )
     for omission in source.omissions():
         logging.getLogger(__name__).warning("%s: %s", source.name, omission)
-    original = original_of(config)
     return Workload(
         config,
         source,
         tokenizer or stand_in_tokenizer(config),
-        shape.vocab_size,
+        model_config.vocab_size,
         checkpoint.vision,
-        shape.max_positions,
+        model_config.max_positions,
         original.prompts(config, tokenizer.digest) if original and tokenizer else None,
     )
 
@@ -129,7 +133,7 @@ class Executor:
             _warn_once(fallback)
         report("Reading the model")
         model = self._open(config, device, report)
-        refuse_combinations(config, model.shape)
+        refuse_combinations(config, model.model_config)
         warm_prefix = model.cached_blocks if config.warm_prefix else None
         warm_prefix, model.cached_blocks = warm_prefix and warm_prefix.on_host(), None
         _ = device.bandwidth
@@ -138,13 +142,13 @@ class Executor:
         demand = read_demand(config, model.checkpoint)
         drafter = make_drafter(config, model.checkpoint, demand, device, path, report)
         with closing(self._place(config, model, device, report)) as placement:
-            cache, traffic = _plan(config, model, placement, demand, drafter, job)
-            decoder, peers = placement.load(report)
+            cache, request_source = _plan(config, model, placement, demand, drafter, job)
+            decoder, other_ranks = placement.load(report)
             loaded = time.perf_counter()
             report("Warming up", 0.0)
-            path, checkpoint = path.for_model(model.shape), model.checkpoint
+            path, checkpoint = path.for_model(model.model_config), model.checkpoint
             engine = Engine(
-                config, device, path, checkpoint, decoder, peers, cache, drafter, keep_logits
+                config, device, path, checkpoint, decoder, other_ranks, cache, drafter, keep_logits
             )
             engine.warm_up(partial(report, "Warming up"), warm_prefix)
             del warm_prefix
@@ -152,7 +156,7 @@ class Executor:
             setup = describe_setup(config, model, engine, placement.devices, *times, fallback)
             job.begin(setup, describe_environment(device))
             logits = engine.run(
-                traffic, job.sink, job.trace_folder, job.cancelled, job.take_profile_request
+                request_source, job.sink, job.trace_folder, job.cancelled, job.take_profile_request
             )
         model.cached_blocks = engine.cached_blocks()
         return logits
@@ -200,19 +204,19 @@ def _plan(
     config: RunConfig,
     model: LoadedModel,
     placement: Placement,
-    demand: Demand,
+    demand: RequestDemand,
     drafter: Drafter | None,
     job: Job,
-) -> tuple[CachePlan, Traffic]:
+) -> tuple[CachePlan, RequestSource]:
     """The last that can refuse a run, before its weights are downloaded."""
-    drafting = (drafter.most_nodes - 1, drafter.kv_bytes_per_token) if drafter else (0, 0)
+    drafting = (drafter.max_nodes - 1, drafter.kv_bytes_per_token) if drafter else (0, 0)
     free_bytes, on_gpu = placement.free_bytes(), config.device != "cpu"
-    cache = plan_cache(config, model.shape, demand.sizes, free_bytes, on_gpu, *drafting)
-    traffic = demand.arrivals(cache)
-    if traffic.all_rejected:
-        record_rejections(traffic, job.sink)
-        raise InputError(traffic.all_rejected)
-    return cache, traffic
+    cache = plan_cache(config, model.model_config, demand.sizes, free_bytes, on_gpu, *drafting)
+    request_source = demand.arrivals(cache)
+    if request_source.all_rejected:
+        record_rejections(request_source, job.sink)
+        raise InputError(request_source.all_rejected)
+    return cache, request_source
 
 
 @lru_cache

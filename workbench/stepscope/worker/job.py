@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Protocol
 
-from stepscope_storage.rows import RunSetup, Sink
+from stepscope_storage.run_file.rows import RunSetup, Sink
 
 
 class Job(Protocol):

@@ -6,13 +6,13 @@ from functools import partial
 
 from stepscope.config import RunConfig
 from stepscope.engine.devices import Device
-from stepscope.engine.peers import Peers
+from stepscope.engine.loaded_model import LoadedModel, Report
+from stepscope.engine.other_ranks import OtherRanks
 from stepscope.errors import RunError
-from stepscope.models.decoder import BlockDecoder, Decoder
+from stepscope.models.decoder import Decoder, NativeDecoder
 from stepscope.parallel import leader
 from stepscope.parallel.messages import Status
 from stepscope.parallel.world import World
-from stepscope.worker.loaded_model import LoadedModel, Report
 
 
 def fullest_free_bytes(ranks: list[Status]) -> int:
@@ -33,8 +33,8 @@ class Placement:
         """What the fullest rank will have left once the weights are on it."""
         return self._device.memory()[1] - self._bytes_to_load
 
-    def load(self, report: Report) -> tuple[Decoder, Peers]:
-        return self._model.load(report), Peers()
+    def load(self, report: Report) -> tuple[Decoder, OtherRanks]:
+        return self._model.load(report), OtherRanks()
 
     def close(self) -> None:
         pass
@@ -61,7 +61,7 @@ class ShardedPlacement(Placement):
     def free_bytes(self) -> int:
         return fullest_free_bytes(self._ranks) - self._bytes_to_load
 
-    def load(self, report: Report) -> tuple[Decoder, Peers]:
+    def load(self, report: Report) -> tuple[Decoder, OtherRanks]:
         world, model = self._world, self._model
         announce = partial(leader.announce, world, self._config, model.checkpoint.revision)
         if model.decoder:
@@ -72,7 +72,7 @@ class ShardedPlacement(Placement):
         except BaseException:
             model.decoder = None
             raise
-        assert isinstance(own, BlockDecoder)
+        assert isinstance(own, NativeDecoder)
         decoder = leader.ShardedDecoder(world, own, self._config.sp)
         return decoder, decoder
 

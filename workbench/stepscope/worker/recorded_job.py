@@ -9,15 +9,15 @@ from typing import Any
 
 from stepscope.background import repeating
 from stepscope.config import RunConfig
-from stepscope.models.checkpoint import Checkpoint
-from stepscope.models.tokenizer import ModelTokenizer
-from stepscope.setting_groups import RepeatSettings
+from stepscope.config.groups import RepeatSettings
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.models.text.tokenizer import ModelTokenizer
 from stepscope.worker.executor import read_workload
-from stepscope.workloads.recorded import record_input
-from stepscope.workloads.traffic import Demand
-from stepscope_storage.recorder import Recorder
-from stepscope_storage.records import RunInfo
-from stepscope_storage.rows import RunSetup, Sink
+from stepscope.workloads.request_source import RequestDemand
+from stepscope.workloads.sources.recorded import record_input
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.recorder import Recorder
+from stepscope_storage.run_file.rows import RunSetup, Sink
 from stepscope_storage.store import Store
 
 # How long a cancelled run may go on. A download or a load can block for minutes; a step should not.
@@ -83,7 +83,7 @@ class RecordedJob(WatchedJob):
         self._recorder = recorder
         self._tokenizer: ModelTokenizer | None = None
 
-    def read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> Demand:
+    def read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> RequestDemand:
         self._tokenizer = checkpoint.tokenizer
         workload = read_workload(config, checkpoint)
         record_input(self._store, self._run_id, config, workload.source)

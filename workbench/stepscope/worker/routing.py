@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from stepscope.config import RunConfig
+from stepscope.config.groups import TORCHRUN
 from stepscope.errors import InputError
-from stepscope.setting_groups import TORCHRUN
-from stepscope_storage.records import Priority, RunInfo, WorkerInfo
+from stepscope_storage.catalog.records import Priority, RunInfo, WorkerInfo
 from stepscope_storage.store import Store
 
 ANY_GPU = ("auto", "cuda")

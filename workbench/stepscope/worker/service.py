@@ -11,11 +11,11 @@ from stepscope.engine.devices import Device, open_device
 from stepscope.engine.gpus import why_unusable
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.worker.cards import Cards
-from stepscope.worker.carry import carry_out
 from stepscope.worker.executor import Executor
+from stepscope.worker.gpu_locks import GpuLocks
+from stepscope.worker.lifecycle import execute_job
 from stepscope.worker.routing import claim_for, devices_of, gpu_names, unusable_name, usable_gpus
-from stepscope_storage.records import RunInfo, WorkerInfo
+from stepscope_storage.catalog.records import RunInfo, WorkerInfo
 
 IDLE_POLL_S = 0.1
 HEARTBEAT_S = 2.0
@@ -73,7 +73,7 @@ class Worker:
 
     def _carry_out(self, run: RunInfo) -> Exception | None:
         # Leaving is the one way out of a blocked download; the supervisor then ends the run.
-        return carry_out(self._store, run, self._executor, on_stuck=lambda: os._exit(0)).error
+        return execute_job(self._store, run, self._executor, on_stuck=lambda: os._exit(0)).error
 
     def _idle(self) -> None:
         time.sleep(IDLE_POLL_S)
@@ -111,7 +111,7 @@ class GpuWorker(Worker):
 
     def __init__(self, name: str, owner: str, device: Device, executor: Executor) -> None:
         super().__init__(name, owner, device, executor)
-        self._cards = Cards(self._store.home / "locks")
+        self._cards = GpuLocks(self._store.home / "locks")
 
     def _carry_out(self, run: RunInfo) -> Exception | None:
         cards = devices_of(run)

@@ -6,15 +6,16 @@ from typing import Any
 
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.models import hub
-from stepscope.models.checkpoint import Checkpoint
+from stepscope.models.loading import hub
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.repeats import original_of
 from stepscope.worker.executor import Executor, read_workload
 from stepscope.worker.job import Job, Unrecorded
-from stepscope.workloads.recorded import FILE_SETTINGS, original_of
-from stepscope.workloads.traffic import Demand
-from stepscope_storage.inputs import warm_prefixes
-from stepscope_storage.records import RunInfo
-from stepscope_storage.rows import RunSetup
+from stepscope.workloads.request_source import RequestDemand
+from stepscope.workloads.sources.recorded import FILE_SETTINGS
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.inputs import warm_prefixes
+from stepscope_storage.run_file.rows import RunSetup
 from stepscope_storage.store import Store
 
 
@@ -50,7 +51,7 @@ def _first_with_same_input(store: Store, run: RunInfo) -> str | None:
 def _compute(
     prefixes: dict[int, list[int]], executor: Executor, config: RunConfig, job: Job
 ) -> None:
-    def read_demand(config: RunConfig, checkpoint: Checkpoint) -> Demand:
+    def read_demand(config: RunConfig, checkpoint: Checkpoint) -> RequestDemand:
         return read_workload(config, checkpoint).only_prefixes(prefixes)
 
     plain = config.changed(speculate=None, profile=None)

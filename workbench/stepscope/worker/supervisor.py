@@ -13,8 +13,8 @@ from filelock import FileLock
 
 from stepscope.store import open_store
 from stepscope.worker.routing import claim_for, fail_stranded, gpu_names
+from stepscope_storage.catalog.records import WorkerInfo, new_id
 from stepscope_storage.errors import StoreError
-from stepscope_storage.records import WorkerInfo, new_id
 from stepscope_storage.store import Store
 
 # -P: a torch.py or a stepscope folder in the user's directory must not shadow the real one.

@@ -7,18 +7,18 @@ from pathlib import Path
 import psutil
 
 from stepscope.config import RunConfig
+from stepscope.drafters.medusa.training import measuring
+from stepscope.drafters.medusa.training.examples import Examples, split_examples
+from stepscope.drafters.medusa.training.fitting import fit_heads
+from stepscope.drafters.medusa.training.output import check_output
+from stepscope.drafters.medusa.training.results import TrainingResult
+from stepscope.drafters.medusa.training.saving import save_heads
+from stepscope.drafters.medusa.training.settings import TrainingSettings
+from stepscope.drafters.medusa.training.transcripts import TranscriptRecorder
 from stepscope.errors import InputError
-from stepscope.models.architecture import ELEMENT_BYTES
-from stepscope.models.checkpoint import Checkpoint
 from stepscope.models.decoder import Decoder
-from stepscope.training import measuring
-from stepscope.training.examples import Examples, split_examples
-from stepscope.training.fitting import fit_heads
-from stepscope.training.output import check_output
-from stepscope.training.results import TrainingResult
-from stepscope.training.saving import save_heads
-from stepscope.training.settings import TrainingSettings
-from stepscope.training.transcripts import Listener
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.models.model_config import ELEMENT_BYTES
 from stepscope.worker.executor import CancelledEarly, Executor, advising_on_memory, report_or_stop
 from stepscope.worker.training_job import TrainingJob
 from stepscope.workloads.workload import Workload
@@ -58,18 +58,20 @@ def _train(
         held_out_tokens=len(held_out.states),
     )
     report_or_stop(job, "Saving")
-    save_heads(Path(settings.output), heads, config.model, decoder.shape, result)
+    save_heads(Path(settings.output), heads, config.model, decoder.model_config, result)
     job.conclude(result)
 
 
 def _answer(
     executor: Executor, config: RunConfig, heads: int, job: TrainingJob
 ) -> tuple[Decoder, Examples, Examples]:
-    listener = Listener(partial(job.report, "Answering the prompts"))
+    listener = TranscriptRecorder(partial(job.report, "Answering the prompts"))
 
-    def listen(config: RunConfig, target: Checkpoint, workload: Workload, *_: object) -> Listener:
+    def listen(
+        config: RunConfig, target: Checkpoint, workload: Workload, *_: object
+    ) -> TranscriptRecorder:
         listener.expect(workload)
-        _check_memory(listener.most_tokens, target.shape.hidden_size, config)
+        _check_memory(listener.most_tokens, target.model_config.hidden_size, config)
         return listener
 
     executor.execute(config, job, make_drafter=listen)

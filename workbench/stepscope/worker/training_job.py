@@ -3,11 +3,11 @@
 from statistics import fmean
 from typing import Any
 
-from stepscope.training.results import TrainingResult
+from stepscope.drafters.medusa.training.results import TrainingResult
 from stepscope.worker.job import Unrecorded
 from stepscope.worker.recorded_job import WatchedJob
-from stepscope_storage.records import Training
-from stepscope_storage.rows import RunSetup
+from stepscope_storage.catalog.records import Training
+from stepscope_storage.run_file.rows import RunSetup
 from stepscope_storage.store import Store
 
 CURVE_POINTS = 100

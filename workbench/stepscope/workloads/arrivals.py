@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING
 
-from stepscope.sizing import CachePlan
+from stepscope.scheduler.sizing import CachePlan
 from stepscope.workloads.prepared import PreparedRequest
 
 if TYPE_CHECKING:

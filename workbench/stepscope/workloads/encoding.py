@@ -6,10 +6,10 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from stepscope.config import RunConfig
+from stepscope.config.request import MAX_REQUEST_TOKENS, RequestSpec
 from stepscope.errors import InputError
-from stepscope.request import LONGEST_REQUEST, RequestSpec
-from stepscope.workloads.image_files import ImageFile
-from stepscope.workloads.images import Eyes, PlacedImage, place_images, with_image_marks
+from stepscope.models.vision.image_files import ImageFile
+from stepscope.models.vision.images import ImageReader, PlacedImage, place_images, with_image_marks
 from stepscope.workloads.prepared import Chat
 
 # A text that seems too long is first measured in chunks, which take little memory.
@@ -75,7 +75,7 @@ class PromptEncoder:
         tokenizer: Tokenizer | None,
         vocab_size: int,
         max_length: int,
-        eyes: Eyes | None = None,
+        image_reader: ImageReader | None = None,
         images: Sequence[ImageFile] = (),
         known: KnownPrompts | None = None,
     ) -> None:
@@ -84,8 +84,8 @@ class PromptEncoder:
         self._given_tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._max_tokens_read = max_length + MARGIN_TOKENS
-        self._eyes = eyes
-        self._images = list(map(eyes.read, images)) if eyes else []
+        self._image_reader = image_reader
+        self._images = list(map(image_reader.read, images)) if image_reader else []
         self._known = known or {}
 
     def encode(self, spec: RequestSpec) -> Prompt:
@@ -130,7 +130,7 @@ class PromptEncoder:
         text = self._render(prompt.chat) if prompt.chat else str(prompt.text)
         kept = self._abridged(text)
         # A template writes its own special tokens, but LLaVA's leave the BOS to the tokenizer.
-        adds_bos = bool(self._eyes or not prompt.chat)
+        adds_bos = bool(self._image_reader or not prompt.chat)
         token_ids = self._tokenize(kept, special_tokens=adds_bos)
         if adds_bos and list(token_ids[:2]) == [self._tokenizer.bos_token_id] * 2:
             token_ids = token_ids[1:]  # the text has its own
@@ -141,9 +141,9 @@ class PromptEncoder:
 
     def _abridged(self, text: str) -> str:
         """Tokenizing takes a hundred times a text's memory, so what can never run is left out."""
-        if len(text) > LONGEST_REQUEST:
+        if len(text) > MAX_REQUEST_TOKENS:
             raise InputError(
-                f"The prompt is over the limit of {LONGEST_REQUEST:,} characters. Shorten it."
+                f"The prompt is over the limit of {MAX_REQUEST_TOKENS:,} characters. Shorten it."
             )
         if len(text) > min(CHARACTERS_PER_TOKEN * self._max_tokens_read, MAX_UNMEASURED_CHARACTERS):
             ends = range(CHUNK_CHARACTERS, len(text) - CHUNK_CHARACTERS, CHUNK_CHARACTERS)
@@ -181,18 +181,20 @@ class PromptEncoder:
         return self._tokenizer.render(self._as_the_template_reads(chat))
 
     def _as_the_template_reads(self, chat: Chat) -> Any:
-        if self._eyes is None:
+        if self._image_reader is None:
             return chat
-        return with_image_marks(chat, len(self._images), self._eyes, self._tokenizer.chat_template)
+        return with_image_marks(
+            chat, len(self._images), self._image_reader, self._tokenizer.chat_template
+        )
 
     def _illustrated(self, prompt: Prompt) -> Prompt:
         """Images whose places the prompt does not mark come first, after any BOS."""
-        if not (self._eyes and self._images):
+        if not (self._image_reader and self._images):
             return prompt
-        token, token_ids = self._eyes.token, list(prompt.token_ids)
+        token, token_ids = self._image_reader.token, list(prompt.token_ids)
         if token not in token_ids:
             first = int(token_ids[0] == getattr(self._given_tokenizer, "bos_token_id", None))
-            token_ids[first:first] = self._eyes.mark * len(self._images)
+            token_ids[first:first] = self._image_reader.mark * len(self._images)
         token_ids, images = place_images(token_ids, self._images, token)
         return prompt._replace(token_ids=token_ids, images=images)
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from stepscope.request import DEFAULT_MAX_TOKENS
-from stepscope.sizing import CachePlan, RequestSize
+from stepscope.config.request import DEFAULT_MAX_TOKENS
+from stepscope.scheduler.sizing import CachePlan, RequestSize
 
 # Clipping shortens the answer first, but leaves it this share of the room.
 ANSWER_SHARE = 0.25
@@ -23,7 +23,7 @@ def fits(size: RequestSize, max_length: int) -> bool:
     return size.fewest_tokens <= max_length
 
 
-def least_answer(max_length: int) -> int:
+def min_output_tokens(max_length: int) -> int:
     """Clipping cuts no prompt while its answer is longer than this."""
     return max(int(max_length * ANSWER_SHARE), 1)
 
@@ -33,7 +33,7 @@ def fit(size: RequestSize, max_length: int, clip: bool) -> Fit | None:
     prompt, output = size.prompt_tokens, wanted_output(size)
     if fits(size, max_length):
         return Fit(prompt, min(output, max_length - prompt))
-    output = min(output, max(max_length - prompt, least_answer(max_length)))
+    output = min(output, max(max_length - prompt, min_output_tokens(max_length)))
     return Fit(max_length - output, output) if clip and output < max_length else None
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from stepscope.request import OutputSettings
-from stepscope.workloads.images import PlacedImage
+from stepscope.config.request import OutputSettings
+from stepscope.models.vision.images import PlacedImage
 
 Chat = list[dict[str, str]]
 

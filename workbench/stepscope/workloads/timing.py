@@ -3,9 +3,9 @@
 import numpy as np
 
 from stepscope.config import RunConfig
+from stepscope.config.request import MAX_ARRIVAL_S
 from stepscope.errors import InputError
-from stepscope.request import LATEST_ARRIVAL_S
-from stepscope.workloads.source import Source, faults_at
+from stepscope.workloads.sources.source import Source, faults_at
 
 # Keeps these draws apart from the others that the run's seed feeds.
 _ARRIVAL_STREAM = 1
@@ -21,7 +21,7 @@ def opening_times(config: RunConfig, source: Source) -> list[float]:
         times = [0.0, *gaps.cumsum().tolist()]
     times = [time * config.time_scale for time in times]
     for entry, time in zip(source.entries, times, strict=True):
-        if not time <= LATEST_ARRIVAL_S:  # NaN too
+        if not time <= MAX_ARRIVAL_S:  # NaN too
             with faults_at(source.name, entry.place):
                 raise InputError(
                     "It would arrive over a year after the run's start. "

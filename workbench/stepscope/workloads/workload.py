@@ -8,11 +8,11 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from stepscope.config import RunConfig
+from stepscope.config.request import SEEDS, OutputSettings, RequestSpec
 from stepscope.errors import InputError
-from stepscope.request import SEEDS, OutputSettings, RequestSpec
-from stepscope.sizing import CachePlan, RequestSize
+from stepscope.models.vision.images import ImageReader
+from stepscope.scheduler.sizing import CachePlan, RequestSize
 from stepscope.workloads.arrivals import Arrivals
-from stepscope.workloads.builtin import BUILTINS
 from stepscope.workloads.encoding import (
     NO_PROMPT,
     ByteTokenizer,
@@ -23,9 +23,9 @@ from stepscope.workloads.encoding import (
 )
 from stepscope.workloads.filler import Filler, Piece
 from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
-from stepscope.workloads.images import Eyes
 from stepscope.workloads.prepared import PreparedRequest, continued
-from stepscope.workloads.source import Source, faults_at
+from stepscope.workloads.sources.builtin import BUILTINS
+from stepscope.workloads.sources.source import Source, faults_at
 from stepscope.workloads.timing import opening_times
 
 # 2**63 over the golden ratio. Runs whose seeds are near each other then share no request's seed.
@@ -46,7 +46,7 @@ class Workload:
         source: Source,
         tokenizer: Tokenizer | None,
         vocab_size: int,
-        eyes: Eyes | None = None,
+        image_reader: ImageReader | None = None,
         max_positions: int = sys.maxsize,
         known: KnownPrompts | None = None,
     ) -> None:
@@ -57,7 +57,7 @@ class Workload:
         )
         longest = min(filter(None, (max_positions, config.max_length, config.kv_tokens)))
         self._encoder = PromptEncoder(
-            config, tokenizer, vocab_size, longest, eyes, source.images, known
+            config, tokenizer, vocab_size, longest, image_reader, source.images, known
         )
         self._filler = Filler(config.seed, vocab_size)
         self._outlines: dict[int, tuple[Piece, ...]] = {}

@@ -9,8 +9,8 @@ from stepscope.analysis.comparison.sides import Side, hardware, has_outputs
 from stepscope.analysis.naming import on_cpu
 from stepscope.analysis.results import OUTPUT_TOKENS
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
-from stepscope_storage.device_sharing import SHARED_WITH
-from stepscope_storage.records import RunInfo
+from stepscope_storage.catalog.device_sharing import SHARED_WITH
+from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
 
 

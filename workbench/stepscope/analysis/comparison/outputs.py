@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from stepscope.analysis.comparison.sides import Side
-from stepscope_storage.reader import RunReader
-from stepscope_storage.records import RunInfo
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.store import Store
 
 # The widest leads, in logits, that another order of the same arithmetic can overturn.

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from stepscope.analysis.units import format_bytes
 from stepscope.config import RunConfig
-from stepscope.setting_groups import LabelSettings, RepeatSettings
-from stepscope_storage.records import RunInfo
+from stepscope.config.groups import LabelSettings, RepeatSettings
+from stepscope.formatting import format_bytes
+from stepscope_storage.catalog.records import RunInfo
 
 LONGEST_TEXT = 200
 SETTING_DEFAULTS = RunConfig.model_construct().model_dump(

@@ -11,14 +11,14 @@ from stepscope.analysis.comparison.sides import has_outputs
 from stepscope.analysis.results import (
     FIRST_TOKEN,
     KV_ALLOCATED,
-    LONGEST_GAP,
+    MAX_ITL,
     SPEED,
     STATE,
     TOKENS_PER_STEP,
     Result,
 )
 from stepscope.analysis.speculation import speculates, withholds_acceptance
-from stepscope.analysis.units import format_count, format_number
+from stepscope.formatting import format_count, format_number
 
 # Two noisy repeats a side can give bounds such as 1e-05 and 28,921, which tell nothing.
 _WIDEST_SPELLED = 100
@@ -117,7 +117,7 @@ def _notable_changes(comparison: Comparison) -> Iterator[str]:
         texts = [STATE.format(side.typical) if side.typical else "none" for side in states]
         if len(set(texts)) > 1:
             yield f"Recurrent state: {' → '.join(texts)}."
-    for latency in (FIRST_TOKEN, LONGEST_GAP):
+    for latency in (FIRST_TOKEN, MAX_ITL):
         waits = comparison.measurements.get(latency, [])
         if any(speed_verdict(side.ratio) in ("faster", "slower") for side in waits):
             yield f"{latency.title}: {_chain(latency, waits)}."

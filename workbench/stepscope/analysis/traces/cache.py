@@ -10,8 +10,8 @@ from pydantic_core import PydanticSerializationError
 from stepscope.analysis.traces.library import traces_folder
 from stepscope.analysis.traces.reading import Progress, damaged, no_progress, unreadable
 from stepscope.analysis.traces.records import TraceSummary
+from stepscope.atomic_files import write_atomically
 from stepscope.errors import InputError
-from stepscope.whole_files import write_whole
 from stepscope_storage.home import default_home
 
 SUMMARY_VERSION = 7
@@ -34,7 +34,7 @@ def trace_summary(path: Path, progress: Progress = no_progress) -> TraceSummary:
 
 def summary_json(path: Path, progress: Progress) -> bytes:
     # Only now: torch-tb-profiler takes a second to load.
-    from stepscope.analysis.traces.summarise import summarise
+    from stepscope.analysis.traces.parsing.summarise import summarise
 
     try:
         written = _SUMMARY.dump_json(summarise(path, progress), warnings=False)
@@ -48,7 +48,7 @@ def keep_summary(path: Path, kept_at: Path, written: bytes) -> None:
     """Not of a trace that was deleted meanwhile, whose folder would come back."""
     try:
         if path.exists():
-            write_whole(kept_at, written)
+            write_atomically(kept_at, written)
     except InputError:
         _in_memory.append((kept_at, written))
 

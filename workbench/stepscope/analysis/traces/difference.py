@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from stepscope.analysis.traces.headline import device_label, kind_label
 from stepscope.analysis.traces.records import Step, TraceSummary
-from stepscope.analysis.units import format_ms
+from stepscope.formatting import format_ms
 
 SAME_WITHIN = 0.05
 

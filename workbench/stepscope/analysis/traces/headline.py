@@ -4,7 +4,7 @@ from statistics import fmean
 
 from stepscope.analysis.traces.kinds import BETWEEN_RANKS, Kind
 from stepscope.analysis.traces.records import Batch, StepSource, TraceSummary
-from stepscope.analysis.units import format_count
+from stepscope.formatting import format_count
 
 HOST_BOUND_BELOW = 0.5
 GPU_BOUND_FROM = 0.8

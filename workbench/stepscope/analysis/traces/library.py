@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepscope.analysis.traces.reading import GZIP_MAGIC
+from stepscope.atomic_files import write_atomically
 from stepscope.errors import InputError
-from stepscope.whole_files import write_whole
 from stepscope_storage.home import default_home
 
 if TYPE_CHECKING:  # reading a file needs no database, whose libraries take a second to load
@@ -111,7 +111,7 @@ def keep_upload(name: str, data: bytes | memoryview) -> Path:
     stem = re.sub(r"[^\w.-]+", "_", stem_of(name))[:LONGEST_STEM].lstrip(".") or "upload"
     packed = data[: len(GZIP_MAGIC)] == GZIP_MAGIC
     path = folder / f"{stem}.pt.trace.json{'.gz' if packed else ''}"
-    write_whole(path, data)
+    write_atomically(path, data)
     return path
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stepscope.errors import InputError
 
-LARGEST_TRACE_BYTES = 2**30
+MAX_TRACE_BYTES = 2**30
 """Unpacked."""
 LIMIT_TEXT = "1 GiB"
 CHUNK_BYTES = 2**22
@@ -35,14 +35,14 @@ def is_gzipped(path: Path) -> bool:
 
 def unpacked_chunks(path: Path, progress: Progress = no_progress) -> Iterator[bytes]:
     packed, size = is_gzipped(path), path.stat().st_size
-    if size > LARGEST_TRACE_BYTES:
+    if size > MAX_TRACE_BYTES:
         raise _too_big(path)
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if packed else file
         unpacked = 0
         while chunk := stream.read(CHUNK_BYTES):
             unpacked += len(chunk)
-            if unpacked > LARGEST_TRACE_BYTES:
+            if unpacked > MAX_TRACE_BYTES:
                 raise _too_big(path)
             yield chunk
             progress(file.tell() / size)

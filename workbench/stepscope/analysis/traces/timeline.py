@@ -12,7 +12,7 @@ from typing import Any
 from stepscope.analysis.traces import lanes
 from stepscope.analysis.traces.reading import BARE_LIST, CHUNK_BYTES, NAMED_LIST, unpacked_chunks
 from stepscope.analysis.traces.records import TraceSummary
-from stepscope_storage.reader import RunReader
+from stepscope_storage.run_file.reader import RunReader
 
 # Just past Linux's largest process id.
 COUNTERS_PROCESS = 2**22 + 1

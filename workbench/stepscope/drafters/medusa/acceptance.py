@@ -8,10 +8,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stepscope.engine.devices import Device
-from stepscope.engine.staging import upload_table
-from stepscope.engine.state import NO_TOKEN
+from stepscope.engine.runner.device_state import NO_TOKEN
+from stepscope.engine.runner.staging import upload_table
 from stepscope.engine.step import LaunchedStep
-from stepscope.engine.tree import Tree
+from stepscope.scheduler.draft_tree import Tree
 
 
 class Node(NamedTuple):
@@ -27,10 +27,10 @@ class Node(NamedTuple):
 def nodes_of(step: LaunchedStep) -> list[Node]:
     """A span without a tree counts as one with only a root."""
     plan, nodes = step.plan, list[Node]()
-    for request, place in enumerate(plan.drawing):
-        _, _, count, offset = plan.spans[4 * place : 4 * place + 4]
+    for request, place in enumerate(plan.sampling):
+        _, _, count, offset = plan.span(place)
         tokens, parents = plan.trees.get(place) or Tree.chain([NO_TOKEN])
-        row, root, draw = offset + count - len(tokens), len(nodes), step.first_draws[place]
+        row, root, draw = offset + count - len(tokens), len(nodes), step.first_samples[place]
         nodes.append(Node(request, row, root, draw))
         for node, parent in enumerate(parents[1:], 1):
             nodes.append(Node(request, row + node, root + parent, draw + parent, tokens[node]))

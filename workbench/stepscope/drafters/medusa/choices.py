@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from stepscope.engine.tree import ROOT
-from stepscope.medusa_choices import Choice, in_tree_order
-from stepscope.request import MOST_TREE_NODES
+from stepscope.config.medusa_choices import Choice, in_tree_order
+from stepscope.config.request import MAX_TREE_NODES
+from stepscope.scheduler.draft_tree import ROOT
 
 Accuracies = Sequence[Sequence[float]]
 """[head][rank]: how often the head's token of exactly that rank is the right one."""
@@ -16,7 +16,7 @@ Accuracies = Sequence[Sequence[float]]
 
 def typical_accuracies(heads: int) -> list[list[float]]:
     """For heads that were never measured: accuracy falls with distance, and faster with rank."""
-    ranks = range(1, MOST_TREE_NODES + 1)
+    ranks = range(1, MAX_TREE_NODES + 1)
     return [[0.5 / (head + 1) ** 0.8 / rank**1.7 for rank in ranks] for head in range(heads)]
 
 

@@ -9,21 +9,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stepscope.config.medusa_choices import Choice
 from stepscope.drafters.medusa.acceptance import Node, nodes_of, path_ends
 from stepscope.drafters.medusa.choices import Layout, candidates_per_head
 from stepscope.drafters.medusa.heads import Heads
 from stepscope.engine.devices import Device
-from stepscope.engine.drafter import Drafter, Verified
-from stepscope.engine.plan import Plan
-from stepscope.engine.scoring import to_host
-from stepscope.engine.sequence import Sequence
-from stepscope.engine.state import DeviceState
+from stepscope.engine.runner.device_state import DeviceState
+from stepscope.engine.runner.logprobs import to_host
+from stepscope.engine.speculation.drafter import Drafter, Verified
 from stepscope.engine.step import LaunchedStep
-from stepscope.engine.tree import Tree
-from stepscope.medusa_choices import Choice
 from stepscope.models.decoder import Decoder
-from stepscope.models.hub import Progress
-from stepscope.sizing import CachePlan
+from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.draft_tree import Tree
+from stepscope.scheduler.plan import Plan
+from stepscope.scheduler.sequence import Sequence
+from stepscope.scheduler.sizing import CachePlan
 
 
 class _Candidates(NamedTuple):
@@ -38,7 +38,7 @@ class MedusaDrafter(Drafter):
 
     def __init__(self, heads: Heads, choices: list[Choice], device: Device) -> None:
         """`choices` come best first: a tree that is short of room keeps the leading ones."""
-        self.most_nodes = 1 + len(choices)
+        self.max_nodes = 1 + len(choices)
         self.weight_bytes = heads.nbytes
         self._heads, self._choices, self._device = heads, choices, device
         self._width = max(candidates_per_head(choices))
@@ -56,10 +56,13 @@ class MedusaDrafter(Drafter):
         else:
             self._projection = target.head()
             self.weight_bytes += self._projection.nbytes if target.copies_head else 0
-        self._vocab_size, self._each = target.shape.vocab_size, len(self._heads) * self._width
+        self._vocab_size, self._each = (
+            target.model_config.vocab_size,
+            len(self._heads) * self._width,
+        )
         places = self._vocab_size + cache.max_batch * self._each
         self.token_table = torch.arange(places, dtype=torch.int32, device=target.device)
-        hidden, results = target.zeros(1, target.shape.hidden_size), torch.zeros(1, 3)
+        hidden, results = target.zeros(1, target.model_config.hidden_size), torch.zeros(1, 3)
         for batch in _rehearsed_batches(cache.max_batch) if self._device.is_gpu else [1]:
             self._draft([Node(request, 0, request, 0) for request in range(batch)], results, hidden)
 

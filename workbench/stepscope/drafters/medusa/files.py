@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from stepscope.errors import InputError
-from stepscope.models import hub
+from stepscope.models.loading import hub
 
 CONFIG_FILE, HEADS_FILE = "config.json", "medusa_lm_head.safetensors"
 # The first kind that is there is the only one fetched and read.

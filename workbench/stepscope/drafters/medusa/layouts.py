@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepscope.drafters.medusa.heads import Heads
 from stepscope.errors import InputError
-from stepscope.models.checkpoint import Checkpoint
+from stepscope.models.loading.checkpoint import Checkpoint
 
 ORIGINAL_LAYER, VLLM_LAYER = "{head}.{layer}.linear", "blocks.{head}.layers.{layer}"
 _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -41,7 +41,10 @@ class SavedHeads:
         self._check_config()
         heads, layers = self._counts()
         self._check_tensors()
-        size, spelled = self.target.shape.hidden_size, VLLM_LAYER if self._vllm else ORIGINAL_LAYER
+        size, spelled = (
+            self.target.model_config.hidden_size,
+            VLLM_LAYER if self._vllm else ORIGINAL_LAYER,
+        )
         names = [spelled.format(head=h, layer=n) for n in range(layers) for h in range(heads)]
         weights = torch.stack([self._tensor(f"{name}.weight", size, size) for name in names])
         biases = weights.new_zeros(len(names), size)
@@ -62,7 +65,7 @@ class SavedHeads:
 
     def _check_config(self) -> None:
         for size in ("hidden_size", "vocab_size"):
-            stated, wanted = self.config.get(size), getattr(self.target.shape, size)
+            stated, wanted = self.config.get(size), getattr(self.target.model_config, size)
             if stated not in (None, wanted):
                 self._refuse(f"their {size} is {stated!r}, not {wanted}")
 
@@ -99,7 +102,7 @@ class SavedHeads:
         return names if any(name in self.tensors for name in names) else []
 
     def _token_map(self) -> Tensor | None:
-        tokens, vocab_size = self.tensors.get("token_map"), self.target.shape.vocab_size
+        tokens, vocab_size = self.tensors.get("token_map"), self.target.model_config.vocab_size
         if tokens is None:
             return None
         tokens = tokens.flatten().long()
@@ -109,11 +112,11 @@ class SavedHeads:
         return tokens if len(tokens) < vocab_size else None
 
     def _projection(self, name: str, token_map: Tensor | None) -> Tensor:
-        shape = self.target.shape
+        model_config = self.target.model_config
         if token_map is None:
-            return self._tensor(name, shape.vocab_size, shape.hidden_size)
+            return self._tensor(name, model_config.vocab_size, model_config.hidden_size)
         if name in self.tensors and self.tensors[name].shape[:1] == token_map.shape:
-            return self._tensor(name, len(token_map), shape.hidden_size)
+            return self._tensor(name, len(token_map), model_config.hidden_size)
         return self._projection(name, None)[token_map]
 
     def _tensor(self, name: str, *shape: int) -> Tensor:

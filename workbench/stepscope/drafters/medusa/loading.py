@@ -6,6 +6,8 @@ import torch
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from stepscope.config import RunConfig
+from stepscope.config.base import Settings
+from stepscope.config.medusa_choices import Choice, parse_choices, spelling
 from stepscope.drafters.medusa.choices import best_tree, by_worth, typical_accuracies
 from stepscope.drafters.medusa.drafter import MedusaDrafter
 from stepscope.drafters.medusa.files import CONFIG_FILE, find_files, read_tensors
@@ -13,11 +15,9 @@ from stepscope.drafters.medusa.heads import Heads
 from stepscope.drafters.medusa.layouts import SavedHeads
 from stepscope.engine.devices import Device
 from stepscope.errors import InputError
-from stepscope.medusa_choices import Choice, parse_choices, spelling
-from stepscope.models.checkpoint import Checkpoint
-from stepscope.models.hub import Progress
-from stepscope.models.shape import read_config
-from stepscope.settings import Settings
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.models.loading.configs import read_config
+from stepscope.models.loading.hub import Progress
 
 GENERIC_DRAFTS = 63
 
@@ -55,7 +55,7 @@ def _choices(
     config: RunConfig, advice: TreeAdvice, heads: Heads, target: Checkpoint
 ) -> list[Choice]:
     """Best first."""
-    tokens = target.shape.vocab_size if heads.token_map is None else len(heads.token_map)
+    tokens = target.model_config.vocab_size if heads.token_map is None else len(heads.token_map)
     typical = [by_rank[:tokens] for by_rank in typical_accuracies(len(heads))]
     given = parse_choices(config.medusa_choices) if config.medusa_choices else advice.medusa_choices
     for choice in given:

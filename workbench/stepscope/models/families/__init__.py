@@ -1,16 +1,16 @@
-"""One file for each family: from a config to its ModelShape. None of them needs torch."""
+"""One file for each family: from a config to its ModelConfig. None of them needs torch."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stepscope.models.architecture import ModelShape
-from stepscope.models.families import bamba, experts, llama, mamba, recurrent_gemma, vision
-from stepscope.models.families.stated import Stated
+from stepscope.models.families import bamba, llama, mamba, moe, recurrent_gemma, vision
+from stepscope.models.families.hf_config import HfConfig
+from stepscope.models.model_config import ModelConfig
 
-FAMILIES: dict[str, Callable[[Stated], ModelShape]] = {
+FAMILIES: dict[str, Callable[[HfConfig], ModelConfig]] = {
     **dict.fromkeys(llama.TYPES, llama.describe),
-    "mixtral": experts.describe_mixtral,
-    "qwen3_moe": experts.describe_qwen3_moe,
+    "mixtral": moe.describe_mixtral,
+    "qwen3_moe": moe.describe_qwen3_moe,
     "mamba": mamba.describe,
     "mamba2": mamba.describe,
     "bamba": bamba.describe,
@@ -19,7 +19,7 @@ FAMILIES: dict[str, Callable[[Stated], ModelShape]] = {
 }
 
 
-def describe(config: Mapping[str, Any]) -> ModelShape:
+def describe(config: Mapping[str, Any]) -> ModelConfig:
     """`config` is a native family's config.json, as written or as transformers completes it."""
-    stated = Stated(config)
+    stated = HfConfig(config)
     return FAMILIES[stated.family](stated)

@@ -2,22 +2,22 @@
 
 from dataclasses import replace
 
-from stepscope.models.architecture import ModelShape
 from stepscope.models.families import llama, mamba
-from stepscope.models.families.stated import Stated
-from stepscope.models.parts import Mamba2Part, Part
+from stepscope.models.families.hf_config import HfConfig
+from stepscope.models.layers.specs import LayerSpec, Mamba2Spec
+from stepscope.models.model_config import ModelConfig
 
 
-def describe(config: Stated) -> ModelShape:
-    shape = llama.describe(config, _mixer, _mlp)
-    return replace(shape, final_norm="model.final_layernorm")
+def describe(config: HfConfig) -> ModelConfig:
+    model_config = llama.describe(config, _mixer, _mlp)
+    return replace(model_config, final_norm="model.final_layernorm")
 
 
-def _mixer(config: Stated, layer: int) -> Part:
+def _mixer(config: HfConfig, layer: int) -> LayerSpec:
     if layer in config.items_of("attn_layer_indices"):
         return llama.attention(config, layer)
     heads = config.size("mamba_n_heads")
-    return Mamba2Part(
+    return Mamba2Spec(
         module=f"model.layers.{layer}.mamba",
         norm=f"model.layers.{layer}.input_layernorm",
         inner=config.size("mamba_expand", 2) * config.size("hidden_size"),
@@ -31,7 +31,7 @@ def _mixer(config: Stated, layer: int) -> Part:
     )
 
 
-def _mlp(config: Stated, layer: int) -> Part:
+def _mlp(config: HfConfig, layer: int) -> LayerSpec:
     name = f"model.layers.{layer}"
     mlp = llama.mlp(config, layer)
     return replace(mlp, module=f"{name}.feed_forward", norm=f"{name}.pre_ff_layernorm")

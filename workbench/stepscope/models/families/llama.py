@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from stepscope.models.architecture import ModelShape
-from stepscope.models.families.stated import Stated
-from stepscope.models.parts import AttentionPart, MlpPart, Part
+from stepscope.models.families.hf_config import HfConfig
+from stepscope.models.layers.specs import AttentionSpec, LayerSpec, MlpSpec
+from stepscope.models.model_config import ModelConfig
 
 TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def attention(config: Stated, layer: int) -> AttentionPart:
+def attention(config: HfConfig, layer: int) -> AttentionSpec:
     family, heads = config.family, config.size("num_attention_heads")
     usual_head_size = 128 if family == "qwen3" else config.size("hidden_size") // heads
     bias = config.flag("attention_bias")
-    return AttentionPart(
+    return AttentionSpec(
         module=f"model.layers.{layer}.self_attn",
         norm=f"model.layers.{layer}.input_layernorm",
         heads=heads,
@@ -26,8 +26,8 @@ def attention(config: Stated, layer: int) -> AttentionPart:
     )
 
 
-def mlp(config: Stated, layer: int) -> MlpPart:
-    return MlpPart(
+def mlp(config: HfConfig, layer: int) -> MlpSpec:
+    return MlpSpec(
         module=f"model.layers.{layer}.mlp",
         norm=f"model.layers.{layer}.post_attention_layernorm",
         width=config.size("intermediate_size"),
@@ -36,11 +36,11 @@ def mlp(config: Stated, layer: int) -> MlpPart:
 
 
 def describe(
-    config: Stated,
-    mixer: Callable[[Stated, int], Part] = attention,
-    feed_forward: Callable[[Stated, int], Part] = mlp,
-) -> ModelShape:
-    return ModelShape(
+    config: HfConfig,
+    mixer: Callable[[HfConfig, int], LayerSpec] = attention,
+    feed_forward: Callable[[HfConfig, int], LayerSpec] = mlp,
+) -> ModelConfig:
+    return ModelConfig(
         family=config.family,
         vocab_size=config.size("vocab_size"),
         max_positions=config.max_positions,

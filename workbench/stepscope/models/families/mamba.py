@@ -2,13 +2,13 @@
 
 from math import ceil, inf
 
-from stepscope.models.architecture import ModelShape
-from stepscope.models.families.stated import UNBOUNDED_POSITIONS, Stated
-from stepscope.models.parts import Mamba2Part, MambaPart, Part
+from stepscope.models.families.hf_config import UNBOUNDED_POSITIONS, HfConfig
+from stepscope.models.layers.specs import LayerSpec, Mamba2Spec, MambaSpec
+from stepscope.models.model_config import ModelConfig
 
 
-def describe(config: Stated) -> ModelShape:
-    return ModelShape(
+def describe(config: HfConfig) -> ModelConfig:
+    return ModelConfig(
         family=config.family,
         vocab_size=config.size("vocab_size"),
         max_positions=UNBOUNDED_POSITIONS,
@@ -22,12 +22,12 @@ def describe(config: Stated) -> ModelShape:
     )
 
 
-def step_limits(config: Stated) -> tuple[float, float]:
+def step_limits(config: HfConfig) -> tuple[float, float]:
     limits = config.items_of("time_step_limit") or [0.0, inf]
     return limits[0], limits[-1]
 
 
-def _mixer(config: Stated, layer: int) -> Part:
+def _mixer(config: HfConfig, layer: int) -> LayerSpec:
     hidden = config.size("hidden_size")
     shared = (
         f"backbone.layers.{layer}.mixer",
@@ -40,6 +40,6 @@ def _mixer(config: Stated, layer: int) -> Part:
     )
     if config.family == "mamba2":
         heads = config.size("num_heads")
-        return Mamba2Part(*shared, heads, config.divisor("n_groups", heads, 8), step_limits(config))
+        return Mamba2Spec(*shared, heads, config.divisor("n_groups", heads, 8), step_limits(config))
     automatic = config.get("time_step_rank", "auto") == "auto"
-    return MambaPart(*shared, ceil(hidden / 16) if automatic else config.size("time_step_rank"))
+    return MambaSpec(*shared, ceil(hidden / 16) if automatic else config.size("time_step_rank"))

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from stepscope.models.architecture import ModelShape
 from stepscope.models.families import llama
-from stepscope.models.families.stated import UNBOUNDED_POSITIONS, Stated
-from stepscope.models.parts import LruPart, MlpPart, Part
+from stepscope.models.families.hf_config import UNBOUNDED_POSITIONS, HfConfig
+from stepscope.models.layers.specs import LayerSpec, LruSpec, MlpSpec
+from stepscope.models.model_config import ModelConfig
 
 USUAL_BLOCKS = ["recurrent", "recurrent", "attention"]
 
 
-def describe(config: Stated) -> ModelShape:
-    return ModelShape(
+def describe(config: HfConfig) -> ModelConfig:
+    return ModelConfig(
         family=config.family,
         vocab_size=config.size("vocab_size"),
         max_positions=UNBOUNDED_POSITIONS,
@@ -26,18 +26,18 @@ def describe(config: Stated) -> ModelShape:
     )
 
 
-def _mixer(config: Stated, layer: int) -> Part:
+def _mixer(config: HfConfig, layer: int) -> LayerSpec:
     module, norm = (f"model.layers.{layer}.temporal_{name}" for name in ("block", "pre_norm"))
     blocks = config.items_of("block_types") or USUAL_BLOCKS
     if blocks[layer % len(blocks)] == "recurrent":
         width = config.size("lru_width", config.size("hidden_size"))
         heads = config.divisor("num_attention_heads", width)
-        return LruPart(module, norm, width, heads, config.size("conv1d_width", 4))
+        return LruSpec(module, norm, width, heads, config.size("conv1d_width", 4))
     window = config.size("attention_window_size", 2048)
     attention = llama.attention(config, layer)
     return replace(attention, module=module, norm=norm, window=window, output_bias=True)
 
 
-def _mlp(config: Stated, layer: int) -> Part:
+def _mlp(config: HfConfig, layer: int) -> LayerSpec:
     name, width = f"model.layers.{layer}", config.size("intermediate_size") // 2
-    return MlpPart(f"{name}.mlp_block", f"{name}.channel_pre_norm", width, bias=True, gelu=True)
+    return MlpSpec(f"{name}.mlp_block", f"{name}.channel_pre_norm", width, bias=True, gelu=True)

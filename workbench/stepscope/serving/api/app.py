@@ -18,20 +18,20 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from stepscope.access import Guard
-from stepscope.models.token_text import Speller
+from stepscope.config.openai_bodies import Body
+from stepscope.models.text.token_text import TokenTexts
 from stepscope.serving.api.bodies import Order, read_chat, read_completion
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.api.replies import ChatReply, CompletionReply, Reply
 from stepscope.serving.api.switchboard import Switchboard
 from stepscope.serving.link import Ready
-from stepscope.workloads.openai_bodies import Body
 
-LARGEST_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES = 4 * 2**20
 
 
 def make_app(board: Switchboard) -> Starlette:
     ready = board.ready
-    speller = Speller(ready.tokenizer.backend_tokenizer if ready.tokenizer else None)
+    token_texts = TokenTexts(ready.tokenizer.backend_tokenizer if ready.tokenizer else None)
     card = {
         "id": ready.model_names[0],
         "object": "model",
@@ -54,8 +54,8 @@ def make_app(board: Switchboard) -> Starlette:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(board.metrics.registry), media_type=media_type)
 
-    completions = Completions(board, speller, read_completion, CompletionReply)
-    chats = Completions(board, speller, read_chat, ChatReply)
+    completions = Completions(board, token_texts, read_completion, CompletionReply)
+    chats = Completions(board, token_texts, read_chat, ChatReply)
     return Starlette(
         routes=[
             Route("/v1/completions", completions, methods=["POST"]),
@@ -75,7 +75,7 @@ class Completions:
     """An ASGI app, not a function, so that it sees its response through to the end."""
 
     board: Switchboard
-    speller: Speller
+    token_texts: TokenTexts
     read: Callable[[Body], Order]
     reply: type[Reply]
 
@@ -93,7 +93,7 @@ class Completions:
             call, options = self.read(await _read_body(Request(scope, receive)))
             _check_model(options.model, self.board.ready)
             async with self.board.exchange(call, options.stream) as exchange:
-                reply = self.reply(exchange, options, self.board.ready, self.speller)
+                reply = self.reply(exchange, options, self.board.ready, self.token_texts)
                 await _unless_gone(asyncio.create_task(answer(reply, options.stream)), receive)
 
 
@@ -125,8 +125,8 @@ async def _read_body(request: Request) -> Body:
 
 
 def _check_size(size: int) -> None:
-    if size > LARGEST_BODY_BYTES:
-        raise ApiError(f"The body is over {LARGEST_BODY_BYTES >> 20} MiB. Send less.", 413)
+    if size > MAX_BODY_BYTES:
+        raise ApiError(f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.", 413)
 
 
 def _check_model(name: str | None, ready: Ready) -> None:

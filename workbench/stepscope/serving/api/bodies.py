@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from stepscope.config import openai_bodies
+from stepscope.config.openai_bodies import Body, Completion, FieldError, Options
 from stepscope.serving.api.errors import ApiError
 from stepscope.serving.link import Call
-from stepscope.workloads import openai_bodies
-from stepscope.workloads.openai_bodies import Body, Completion, FieldError, Options
 
 # Stop strings are searched for in the loop, where one client's would slow everybody.
-MOST_STOPS, LONGEST_STOP = 16, 256
+MAX_STOPS, LONGEST_STOP = 16, 256
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat has none
 
 
@@ -33,7 +33,7 @@ def _order(read: Callable[[Body], Completion], body: Body, default_tokens: int |
         code = "unsupported_parameter" if error.is_unsupported else None
         raise ApiError(str(error), param=error.field, code=code) from None
     stops = output.get("stop", ())
-    if len(stops) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in stops):
-        message = f"stop takes up to {MOST_STOPS} strings of {LONGEST_STOP} characters. Shorten it."
+    if len(stops) > MAX_STOPS or any(len(stop) > LONGEST_STOP for stop in stops):
+        message = f"stop takes up to {MAX_STOPS} strings of {LONGEST_STOP} characters. Shorten it."
         raise ApiError(message, param="stop")
     return Order(Call(prompts, options.n, output, default_tokens), options)

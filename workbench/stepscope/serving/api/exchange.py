@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.link import Call
-from stepscope_storage.rows import FinishReason, RequestEnd, TokenRow
+from stepscope_storage.run_file.rows import FinishReason, RequestEnd, TokenRow
 
 FINISH_REASONS: dict[FinishReason, str] = {"eos": "stop", "stop": "stop", "length": "length"}
 

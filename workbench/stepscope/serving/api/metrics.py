@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from stepscope.serving.api.exchange import FINISH_REASONS
 from stepscope.serving.link import Ready, Stepped
-from stepscope_storage.rows import RequestEnd, RequestEvent, StepRow, TokenRow
+from stepscope_storage.run_file.rows import RequestEnd, RequestEvent, StepRow, TokenRow
 
 Metric = TypeVar("Metric", Counter, Gauge, Histogram)
 SECONDS = [

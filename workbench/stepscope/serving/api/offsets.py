@@ -2,16 +2,16 @@
 
 from collections import deque
 
-from stepscope.engine.text import HALF_CHARACTER, Detokenizer
-from stepscope.models.token_text import Speller
-from stepscope_storage.rows import TokenRow
+from stepscope.engine.detokenizer import HALF_CHARACTER, Detokenizer
+from stepscope.models.text.token_text import TokenTexts
+from stepscope_storage.run_file.rows import TokenRow
 
 
 class Offsets:
     """A token's own `text` cannot tell: part of it may be held back as a possible stop string."""
 
-    def __init__(self, speller: Speller, detokenizer: Detokenizer | None) -> None:
-        self._speller, self._detokenizer = speller, detokenizer
+    def __init__(self, token_texts: TokenTexts, detokenizer: Detokenizer | None) -> None:
+        self._token_texts, self._detokenizer = token_texts, detokenizer
         self._length = 0
         self._waiting: deque[tuple[TokenRow, int]] = deque()
 
@@ -28,7 +28,7 @@ class Offsets:
         return placed
 
     def _start_of(self, token: int) -> int:
-        detokenizer, own = self._detokenizer, self._speller.text_of(token)
+        detokenizer, own = self._detokenizer, self._token_texts.text_of(token)
         begun, text = (detokenizer.pending, detokenizer.push(token)) if detokenizer else ("", own)
         start = self._length + len(begun.rstrip(HALF_CHARACTER))
         self._length += len(text)

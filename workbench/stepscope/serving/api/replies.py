@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator
 from functools import cached_property
 from typing import Any
 
-from stepscope.engine.text import Detokenizer
-from stepscope.models.token_text import Speller
+from stepscope.config.openai_bodies import Options
+from stepscope.engine.detokenizer import Detokenizer
+from stepscope.models.text.token_text import TokenTexts
 from stepscope.serving.api.errors import ApiError
 from stepscope.serving.api.exchange import Exchange, Piece
 from stepscope.serving.api.offsets import Offsets
 from stepscope.serving.link import Ready
-from stepscope.workloads.openai_bodies import Options
-from stepscope_storage.rows import TokenRow
+from stepscope_storage.run_file.rows import TokenRow
 
 Document = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -30,9 +30,9 @@ class Reply(ABC):
     chunk_kind: str
 
     def __init__(
-        self, exchange: Exchange, options: Options, ready: Ready, speller: Speller
+        self, exchange: Exchange, options: Options, ready: Ready, token_texts: TokenTexts
     ) -> None:
-        self._exchange, self._options, self._speller = exchange, options, speller
+        self._exchange, self._options, self._token_texts = exchange, options, token_texts
         self._tokenizer = ready.tokenizer
         self._head = {
             # Its end is the request's number in the record.
@@ -78,7 +78,7 @@ class Reply(ABC):
 
     def _text(self, token: TokenRow) -> str:
         """Without a tokenizer it is the id: load generators time only chunks that have text."""
-        return token.text if self._tokenizer else self._speller.text_of(token.token_id)
+        return token.text if self._tokenizer else self._token_texts.text_of(token.token_id)
 
     def _usage(self) -> Document:
         prompt = self._exchange.prompt_tokens
@@ -107,7 +107,7 @@ class CompletionReply(Reply):
             return None
         tokens, offsets = zip(*placed, strict=True)
         return {
-            "tokens": [self._speller.text_of(token.token_id) for token in tokens],
+            "tokens": [self._token_texts.text_of(token.token_id) for token in tokens],
             "token_logprobs": [max(token.logprob, LEAST_LOGPROB) for token in tokens],
             "top_logprobs": list(map(self._likeliest, tokens)),
             "text_offset": offsets,
@@ -117,14 +117,14 @@ class CompletionReply(Reply):
     def _offsets(self) -> list[Offsets]:
         tokenizer = self._tokenizer
         return [
-            Offsets(self._speller, Detokenizer(tokenizer, context) if tokenizer else None)
+            Offsets(self._token_texts, Detokenizer(tokenizer, context) if tokenizer else None)
             for context in self._exchange.contexts
         ]
 
     def _likeliest(self, token: TokenRow) -> dict[str, float]:
         """In this format, the token that was drawn is always among them."""
         pairs = [*(token.top_logprobs or ()), (token.token_id, token.logprob)]
-        return {self._speller.text_of(each): max(score, LEAST_LOGPROB) for each, score in pairs}
+        return {self._token_texts.text_of(each): max(score, LEAST_LOGPROB) for each, score in pairs}
 
 
 class ChatReply(Reply):
@@ -146,9 +146,9 @@ class ChatReply(Reply):
 
     def _scored(self, token: int, logprob: float) -> Document:
         return {
-            "token": self._speller.text_of(token),
+            "token": self._token_texts.text_of(token),
             "logprob": max(logprob, LEAST_LOGPROB),
-            "bytes": list(self._speller.bytes_of(token)),
+            "bytes": list(self._token_texts.bytes_of(token)),
         }
 
 

@@ -20,7 +20,7 @@ from stepscope.serving.link import (
     Withdrawal,
     framed,
 )
-from stepscope_storage.rows import RequestEnd, TokenRow
+from stepscope_storage.run_file.rows import RequestEnd, TokenRow
 
 
 class Switchboard:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
-from stepscope.errors import InputError, one_line
+from stepscope.errors import InputError
+from stepscope.formatting import one_line
 from stepscope.workloads.readers.records import Container, Record
 from stepscope.workloads.readers.tables import MAX_TITLE_ROWS, Rows, find_header, table_records
 

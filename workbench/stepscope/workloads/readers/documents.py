@@ -9,8 +9,9 @@ from typing import Any, TextIO
 import ijson
 import yaml
 
-from stepscope.errors import InputError, one_line
-from stepscope.request import LONGEST_REQUEST
+from stepscope.config.request import MAX_REQUEST_TOKENS
+from stepscope.errors import InputError
+from stepscope.formatting import one_line
 from stepscope.workloads.readers.layouts import find_layout
 from stepscope.workloads.readers.records import Container, Record
 from stepscope.workloads.readers.text import numbered_lines, too_long
@@ -106,7 +107,7 @@ def _streamed_items(text: TextIO, is_array: bool) -> Items:
     def chunks() -> Iterator[bytes]:
         nonlocal characters
         while chunk := text.read(CHUNK_CHARACTERS):
-            if characters > LONGEST_REQUEST:
+            if characters > MAX_REQUEST_TOKENS:
                 raise too_long(f"item {number}")
             characters += len(chunk)
             yield chunk.encode()
@@ -118,7 +119,7 @@ def _streamed_items(text: TextIO, is_array: bool) -> Items:
             number, characters = number + 1, 0
     except (ijson.JSONError, json.JSONDecodeError) as error:
         is_cut = isinstance(error, ijson.IncompleteJSONError)
-        cause = "it is never closed, and may be cut short" if is_cut else one_line(error)[:80]
+        cause = "it is never closed, and may be cut short" if is_cut else one_line(error, 80)
         raise _invalid(f"item {number}", "JSON", cause) from None
 
 

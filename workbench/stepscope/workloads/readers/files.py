@@ -8,14 +8,21 @@ from itertools import chain, islice
 from pathlib import Path
 
 from stepscope.errors import InputError
-from stepscope.workloads.builtin import BUILTINS
 from stepscope.workloads.readers.fields import FieldReader
 from stepscope.workloads.readers.formats import open_container, too_many
 from stepscope.workloads.readers.layouts import OWN, Layout, find_layout
 from stepscope.workloads.readers.records import Container, Record
 from stepscope.workloads.readers.requests import RequestReader
 from stepscope.workloads.readers.text import WITHOUT_COLUMNS
-from stepscope.workloads.source import MOST_REQUESTS, Entry, Reading, Skip, Source, faults_at
+from stepscope.workloads.sources.builtin import BUILTINS
+from stepscope.workloads.sources.source import (
+    MAX_REQUESTS,
+    Entry,
+    Reading,
+    Skip,
+    Source,
+    faults_at,
+)
 from stepscope_storage.collector import collector_paused
 
 MAX_NAMES_SHOWN = 12
@@ -29,10 +36,10 @@ def read_file(path: Path, limit: int | None = None, prompt_column: str | None = 
             f"There is no workload file {str(path)!r}. Give a file, synthetic, or a built-in: "
             f"{', '.join(BUILTINS)}."
         )
-    whole = limit is None or limit > MOST_REQUESTS
+    whole = limit is None or limit > MAX_REQUESTS
     with faults_at(path.name), open_container(path, prompt_column, whole) as container:
         layout = _layout(container, prompt_column)
-        return _collect(path.name, container, layout, MOST_REQUESTS + 1 if whole else limit)
+        return _collect(path.name, container, layout, MAX_REQUESTS + 1 if whole else limit)
 
 
 def column_choices(path: Path) -> list[str]:
@@ -91,7 +98,7 @@ def _collect(name: str, container: Container, layout: Layout, limit: int | None)
 
     with collector_paused():
         entries = list(islice(usable(), limit))
-    if len(entries) > MOST_REQUESTS:
+    if len(entries) > MAX_REQUESTS:
         raise too_many("requests")
     if layout.time_unit:
         entries = _from_the_earliest(entries)

@@ -13,7 +13,7 @@ from stepscope.errors import InputError
 from stepscope.workloads.readers import binary, text
 from stepscope.workloads.readers.records import Container
 from stepscope.workloads.readers.text_formats import HEAD_CHARACTERS, is_spread_json, read_text
-from stepscope.workloads.source import MOST_REQUESTS
+from stepscope.workloads.sources.source import MAX_REQUESTS
 
 MAX_FILE_BYTES = 2 * 2**30
 # Files that people take for workloads, by how they begin.
@@ -40,7 +40,7 @@ def open_container(path: Path, prompt_column: str | None, whole: bool) -> Iterat
                 raise InputError(f"It is {what}.")
         if start.startswith(b"PAR1\x15"):
             container, rows = binary.read_parquet(file)
-            if whole and rows > MOST_REQUESTS:
+            if whole and rows > MAX_REQUESTS:
                 raise too_many("rows")
             yield container
         elif start.startswith(b"PK\x03\x04"):
@@ -78,14 +78,14 @@ def _refuse_too_many(lines: TextIO, by_line: bool) -> None:
     lines.seek(0)
     while chunk := lines.read(2**20):
         count += max(map(chunk.count, "\n\r")) if by_line else len(_JSON_OBJECT.findall(chunk))
-        if count > MOST_REQUESTS:
+        if count > MAX_REQUESTS:
             raise too_many("lines" if by_line else "JSON objects")
         if lines.buffer.tell() > MAX_FILE_BYTES:
             raise _too_large()
 
 
 def too_many(things: str) -> InputError:
-    return InputError(f"It has over {MOST_REQUESTS:,} {things}. Set limit to that many or fewer.")
+    return InputError(f"It has over {MAX_REQUESTS:,} {things}. Set limit to that many or fewer.")
 
 
 def _too_large() -> InputError:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from stepscope.config.openai_bodies import NEUTRAL_VALUES
+from stepscope.config.request import PREFIX_ID_TOKENS, OutputSettings
 from stepscope.errors import InputError
-from stepscope.request import PREFIX_ID_TOKENS, OutputSettings
-from stepscope.workloads.openai_bodies import NEUTRAL_VALUES
 
 MISSPELLING_LIKENESS = 0.85
 SECONDS, MILLISECONDS, DATES = "seconds", "milliseconds", "dates"

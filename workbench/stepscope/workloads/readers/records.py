@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stepscope.workloads.source import Skip
+from stepscope.workloads.sources.source import Skip
 
 
 class Record(NamedTuple):

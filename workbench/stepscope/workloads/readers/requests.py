@@ -4,9 +4,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from stepscope.errors import InputError
-from stepscope.request import PROMPT_FORMS, RequestSpec
-from stepscope.workloads.openai_bodies import (
+from stepscope.config.openai_bodies import (
     ChatOptions,
     CompletionOptions,
     Foreign,
@@ -16,9 +14,11 @@ from stepscope.workloads.openai_bodies import (
     read_completion,
     read_settings,
 )
+from stepscope.config.request import PROMPT_FORMS, RequestSpec
+from stepscope.errors import InputError
 from stepscope.workloads.readers.fields import Fields
 from stepscope.workloads.readers.layouts import OWN, Layout
-from stepscope.workloads.source import Skip
+from stepscope.workloads.sources.source import Skip
 
 SHAREGPT_USERS = ("human", "user")
 SHAREGPT_MODELS = ("gpt", "assistant", "chatgpt", "bing", "bard", "model")

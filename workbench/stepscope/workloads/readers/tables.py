@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from stepscope.errors import InputError
 from stepscope.workloads.readers.layouts import find_layout, key_of, match_columns
 from stepscope.workloads.readers.records import Record
-from stepscope.workloads.source import Skip, faults_at
+from stepscope.workloads.sources.source import Skip, faults_at
 
 MAX_TITLE_ROWS = 50
 _TOTALS = re.compile(r"(grand )?totals?:?(\n[\d\W]*)?", re.IGNORECASE)

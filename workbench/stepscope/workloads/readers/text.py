@@ -9,8 +9,8 @@ from typing import IO, TextIO
 
 from charset_normalizer import from_bytes
 
+from stepscope.config.request import MAX_REQUEST_TOKENS
 from stepscope.errors import InputError
-from stepscope.request import LONGEST_REQUEST
 from stepscope.workloads.readers.records import Container, Record
 
 PLAIN_TEXT, MARKDOWN = WITHOUT_COLUMNS = ("plain text", "Markdown")
@@ -51,15 +51,15 @@ def encoding_name(text: TextIO) -> str:
 
 
 def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(partial(text.readline, LONGEST_REQUEST + 2), ""), 1):
-        if len(line) > LONGEST_REQUEST and len(line.rstrip("\r\n")) > LONGEST_REQUEST:
+    for number, line in enumerate(iter(partial(text.readline, MAX_REQUEST_TOKENS + 2), ""), 1):
+        if len(line) > MAX_REQUEST_TOKENS and len(line.rstrip("\r\n")) > MAX_REQUEST_TOKENS:
             raise too_long(f"line {number}")
         yield number, line
 
 
 def too_long(place: str) -> InputError:
     return InputError(
-        f"{place}: A request is over the limit of {LONGEST_REQUEST:,} characters. "
+        f"{place}: A request is over the limit of {MAX_REQUEST_TOKENS:,} characters. "
         "Shorten it, or give each request a line of its own."
     )
 
@@ -70,8 +70,8 @@ def read_lines(text: TextIO) -> Container:
 
 
 def read_markdown(text: TextIO) -> Container:
-    prompt = text.read(LONGEST_REQUEST + 1)
-    if len(prompt) > LONGEST_REQUEST:
+    prompt = text.read(MAX_REQUEST_TOKENS + 1)
+    if len(prompt) > MAX_REQUEST_TOKENS:
         raise too_long("line 1")
     record = Record("line 1", {"prompt": re.sub(r"\r\n?", "\n", prompt).strip("\n")})
     note = "The whole file is one prompt. For a prompt on each line, name it .txt."

@@ -1,0 +1,188 @@
+"""The loop that prefill and decode attention share: a running softmax over cached tokens."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.fused.gpu import Gpu, padded
+from stepscope_kernels.fused.spans import DEPTH, LAYOUT_SIZES, MASK, layout_arguments
+from stepscope_kernels.inputs import LayerCache, StepLayout
+
+RUN_TIME_SIZES = ["slot_count", "window", *LAYOUT_SIZES]
+NO_WINDOW = 2**30
+LEAST_SCORE = tl.constexpr(-1e30)
+"""Finite, so that a row which sees nothing in a tile gets weights of 0 and not NaN."""
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    """Fewer than the threads, or the block numbers get a layout that spills registers."""
+    warps: int
+    stages: int
+    registers: int | None = None
+    """A limit for each thread."""
+
+    def fitted(self, row_bytes: int, gpu: Gpu) -> "Tiles":
+        """Shrink until the queries and each stage's keys and values fit in shared memory."""
+        tiles = self
+        while (tiles.queries + 2 * tiles.stages * tiles.keys) * row_bytes > gpu.shared_memory:
+            if tiles.stages > 2:
+                tiles = tiles._replace(stages=tiles.stages - 1)
+            elif tiles.keys > 16:
+                tiles = tiles._replace(keys=tiles.keys // 2)
+            else:
+                return tiles._replace(stages=1)
+        return tiles
+
+
+def attention_arguments(
+    queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None, tiles: Tiles
+) -> dict[str, Tensor | float | None]:
+    """The arguments and launch options that both attention kernels take."""
+    kv_heads, slot_count, head_size = cache.keys.shape
+    return {
+        "queries": queries,
+        "keys": cache.keys,
+        "values": cache.values,
+        **layout_arguments(layout),
+        "slot_count": slot_count,
+        "window": min(window or NO_WINDOW, NO_WINDOW),
+        "SCALE": math.log2(math.e) / math.sqrt(head_size),
+        "KV_HEADS": kv_heads,
+        "GROUP": queries.shape[1] // kv_heads,
+        "HEAD_SIZE": head_size,
+        "BLOCK_SIZE": 0 if layout.contiguous else layout.block_size,
+        "QUERIES": tiles.queries,
+        "KEYS": tiles.keys,
+        "COLUMNS": max(padded(head_size), 16),
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+        "maxnreg": tiles.registers,
+    }
+
+
+@triton.jit
+def locate_head(
+    kv_head: tl.tensor,
+    blocks: tl.tensor,
+    slot_count: tl.tensor,
+    block_size: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """The cache offset of a head. A BLOCK_SIZE of 0 means a single block, which is counted in."""
+    slot = kv_head.to(tl.int64) * slot_count
+    if BLOCK_SIZE == 0:
+        slot += tl.load(blocks).to(tl.int64) * block_size
+    return slot * HEAD_SIZE
+
+
+@triton.jit
+def locate_queries(
+    tile: tl.tensor,
+    count: tl.tensor,
+    offset: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's token in the span, its head in the batch, and whether it exists.
+
+    A tile's rows are (token, head) pairs that share a KV head, so no group size wastes rows.
+    """
+    pairs = tile * QUERIES + tl.arange(0, QUERIES)
+    token = tl.minimum(pairs // GROUP, count - 1)
+    heads = ((offset + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP
+    return token, heads, pairs < count * GROUP
+
+
+@triton.jit
+def attend(
+    query: tl.tensor,
+    newest: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    tiles: tl.tuple,
+    end: tl.tensor,
+    window: tl.tensor,
+    tree: tl.tuple,
+    SCALE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row attends to the `window` tokens up to its `newest`. None is read from `end` on.
+
+    `tiles` bounds one or two runs of tiles of KEYS tokens. Only the last run is masked: every row
+    must see all of the one before. Returns the rows' outputs, and the log2 of their weights.
+    """
+    columns = tl.arange(0, query.shape[1])[None, :]
+    top = tl.full((query.shape[0],), LEAST_SCORE, tl.float32)
+    total = tl.zeros((query.shape[0],), tl.float32)
+    out = tl.zeros(query.shape, tl.float32)
+    for run in tl.static_range(len(tiles) - 1):
+        upcoming = _load_blocks(blocks, tiles[run], end, BLOCK_SIZE, KEYS)
+        for tile in range(tiles[run], tiles[run + 1]):
+            positions = tile * KEYS + tl.arange(0, KEYS)
+            slots = positions[:, None].to(tl.uint32)
+            if BLOCK_SIZE > 0:
+                slots = upcoming * BLOCK_SIZE + slots % BLOCK_SIZE
+            # Looked up a turn ahead, the blocks cost none of the pipeline's stages.
+            upcoming = _load_blocks(blocks, tile + 1, end, BLOCK_SIZE, KEYS)
+            places, readable = slots.to(tl.int64) * HEAD_SIZE + columns, columns < HEAD_SIZE
+            if run == len(tiles) - 2:
+                readable = readable & (positions[:, None] < end)
+
+            scores = tl.dot(query, tl.load(keys + places, readable, 0.0).T, input_precision="ieee")
+            if run == len(tiles) - 2:
+                visible = _visible(newest, positions, end, window, tree)
+                scores = tl.where(visible, scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+            weights, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
+            top, total = new_top, total * fade + tl.sum(weights, 1)
+            value = tl.load(values + places, readable, 0.0)
+            out = tl.dot(
+                weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee"
+            )
+    total = tl.maximum(total, 1e-30)  # a tree's row may see nothing of a part
+    return out * (1 / total)[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def _visible(
+    newest: tl.tensor, positions: tl.tensor, end: tl.tensor, window: tl.tensor, tree: tl.tuple
+) -> tl.tensor:
+    """Which rows see which tokens.
+
+    `tree` is None, or the tree's place in the context, its nodes, their width, and each row's node.
+    """
+    positions = positions[None, :]
+    related = True
+    if tree is not None:
+        start, nodes, node_width, own = tree
+        node = positions - start
+        in_tree = (node >= 0) & (positions < end)
+        word = tl.load(nodes + own[:, None] * node_width + MASK + (node >> 5), in_tree, -1)
+        related = (word >> (node & 31)) & 1 != 0
+        depth = tl.load(nodes + node * node_width + DEPTH, in_tree, 0)
+        positions = tl.where(in_tree, start + depth, positions)
+    age = (newest[:, None] - positions).to(tl.uint32)  # unsigned, so later tokens are too old
+    return (age < window.to(tl.uint32)) & related
+
+
+@triton.jit
+def _load_blocks(
+    blocks: tl.tensor, tile: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """The block of each token of a tile. Tokens from `end` on repeat the last block."""
+    found = tl.zeros((KEYS, 1), tl.uint32)
+    if BLOCK_SIZE > 0:
+        positions = tl.minimum(tile * KEYS + tl.arange(0, KEYS)[:, None], end - 1)
+        found = tl.load(blocks + positions.to(tl.uint32) // BLOCK_SIZE).to(tl.uint32)
+    return found

@@ -1,0 +1,131 @@
+"""Attention for prefill chunks, which have queries enough to keep the tensor cores busy."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.fused.attention.online_softmax import (
+    RUN_TIME_SIZES,
+    Tiles,
+    attend,
+    attention_arguments,
+    locate_head,
+    locate_queries,
+)
+from stepscope_kernels.fused.gpu import Gpu, await_inputs_if, gpu_of, padded
+from stepscope_kernels.fused.spans import SPANS_AT_ONCE, is_chunk, load_span
+from stepscope_kernels.inputs import LayerCache, StepLayout
+
+
+def choose_tiles(head_size: int, item_bytes: int, gpu: Gpu) -> Tiles:
+    if item_bytes == 4:  # exact products use no tensor cores, and large tiles would spill
+        tiles = Tiles(queries=32, keys=32 if head_size <= 64 else 16, warps=4, stages=2)
+    elif head_size > 128:
+        tiles = Tiles(queries=64, keys=32, warps=4, stages=2)
+    elif gpu.capability >= 90:
+        # Two programs fit a multiprocessor, so one multiplies while the other takes its softmax.
+        tiles = Tiles(queries=128, keys=64, warps=8, stages=2, registers=128)
+    else:
+        tiles = Tiles(queries=64, keys=64, warps=4, stages=2)
+    return tiles.fitted(padded(head_size) * item_bytes, gpu)
+
+
+def attend_chunks(
+    queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None, out: Tensor
+) -> None:
+    tokens, heads, head_size = queries.shape
+    kv_heads, gpu = len(cache.keys), gpu_of(queries.device)
+    tiles = choose_tiles(head_size, queries.itemsize, gpu)
+    most_tiles = tokens * (heads // kv_heads) // tiles.queries + min(len(layout.spans), tokens // 2)
+    arguments = attention_arguments(queries, cache, layout, window, tiles)
+    prefill_attention[(most_tiles * kv_heads,)](out, **arguments, **gpu.pdl)
+
+
+@triton.jit(do_not_specialize=RUN_TIME_SIZES)
+def prefill_attention(
+    out: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    spans: tl.tensor,
+    block_table: tl.tensor,
+    nodes: tl.tensor,
+    span_count: tl.tensor,
+    table_width: tl.tensor,
+    block_size: tl.tensor,
+    node_width: tl.tensor,
+    slot_count: tl.tensor,
+    window: tl.tensor,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    span, tile = _find_tile(index, spans, span_count, nodes, node_width, GROUP, QUERIES)
+    row, start, count, offset = load_span(spans, span, span_count)
+    await_inputs_if(count > 0, EARLY)
+    if count == 0:
+        return
+
+    token, heads, exists = locate_queries(tile, count, offset, kv_head, KV_HEADS, GROUP, QUERIES)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    places = heads[:, None] * HEAD_SIZE + columns
+    query = tl.load(queries + places, columns < HEAD_SIZE, 0.0)
+
+    blocks = block_table + row.to(tl.int64) * table_width
+    head = locate_head(kv_head, blocks, slot_count, block_size, HEAD_SIZE, BLOCK_SIZE)
+    earliest = start + tile * QUERIES // GROUP
+    end = start + tl.minimum(tl.cdiv((tile + 1) * QUERIES, GROUP), count)
+    first = tl.maximum(earliest + 1 - window, 0) // KEYS
+    first_masked = tl.where(end > window, first, (earliest + 1) // KEYS)
+    attended, _ = attend(
+        query,
+        start + token,
+        keys + head,
+        values + head,
+        blocks,
+        (first, first_masked, tl.cdiv(end, KEYS)),
+        end,
+        window,
+        None,
+        SCALE,
+        HEAD_SIZE,
+        BLOCK_SIZE,
+        KEYS,
+    )
+    tl.store(out + places, attended, exists[:, None] & (columns < HEAD_SIZE))
+
+
+@triton.jit
+def _find_tile(
+    index: tl.tensor,
+    spans: tl.tensor,
+    span_count: tl.tensor,
+    nodes: tl.tensor,
+    node_width: tl.tensor,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The step's tile number `index`, as a span and a tile of it.
+
+    A span's last tile has the most to read, so it comes first.
+    """
+    span, tile, seen = span_count, 0, 0
+    for first in range(0, span_count, SPANS_AT_ONCE):
+        candidates = first + tl.arange(0, SPANS_AT_ONCE)
+        _, _, counts, offsets = load_span(spans, candidates, span_count)
+        tiles = tl.where(
+            is_chunk(counts, offsets, nodes, node_width), tl.cdiv(counts * GROUP, QUERIES), 0
+        )
+        from_last = seen + tl.cumsum(tiles) - 1 - index
+        found = (from_last >= 0) & (from_last < tiles)
+        span = tl.minimum(span, tl.min(tl.where(found, candidates, span_count)))
+        tile += tl.sum(tl.where(found, from_last, 0))
+        seen += tl.sum(tiles)
+    return span, tile

@@ -1,0 +1,85 @@
+"""What a launcher knows of its card, and how programs and launches wait for each other."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+COUNTERS = 4096
+
+
+class Gpu(NamedTuple):
+    capability: int
+    """80 for sm_80."""
+    multiprocessors: int
+    shared_memory: int
+    """The bytes that one program may use."""
+
+    @property
+    def pdl(self) -> dict[str, bool]:
+        """Launch options of a kernel that calls `await_inputs`.
+
+        From sm_90 on, such a kernel starts while its predecessors still run.
+        """
+        early = self.capability >= 90
+        return {"EARLY": early, "launch_pdl": early}
+
+
+INTERPRETER = Gpu(capability=0, multiprocessors=4, shared_memory=99 * 1024)
+"""Stands in for a card when Triton's interpreter runs the kernels on a CPU."""
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return INTERPRETER
+    card = torch.cuda.get_device_properties(device)
+    capability = 10 * card.major + card.minor
+    shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Gpu(capability, card.multi_processor_count, shared_memory)
+
+
+@cache
+def arrival_counters(device: torch.device) -> Tensor:
+    """Counters for `arrives_last`. They are all 0 between launches."""
+    return torch.zeros(COUNTERS, dtype=torch.int32, device=device)
+
+
+def padded(size: int) -> int:
+    """The least power of two that holds `size`: Triton has no other tile sizes."""
+    return 1 << (size - 1).bit_length()
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Wait for the earlier kernels, and let the next one start.
+
+    Until then a kernel may write nothing, and read only what no kernel of the step writes.
+    """
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def await_inputs_if(has_work: tl.tensor, EARLY: tl.constexpr) -> None:
+    """Let idle programs leave at once. The first stays, or the next kernel could overtake."""
+    if has_work | (tl.program_id(0) == 0):
+        await_inputs(EARLY)
+
+
+@triton.jit
+def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Whether all the other programs have been here. If so, what they stored can be read."""
+    tl.debug_barrier()  # one thread does the counting, so the others' stores must come first
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, mask=last)
+    return last

@@ -1,0 +1,1 @@
+"""Matmuls, fused with the norm, activation or residual beside them."""

@@ -1,0 +1,167 @@
+"""The grouped product: each pair of a token and a choice, times the chosen expert's matrix.
+
+Pairs are numbered as `choices` holds them. They are sorted by expert on the device, and a tile's
+rows are pairs of one expert.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.fused.gpu import await_inputs, ceil_div, gpu_of, padded
+
+SORTED_AT_ONCE = tl.constexpr(2048)
+
+
+class Groups(NamedTuple):
+    pairs: Tensor
+    """int32: the first expert's pairs, then the second's, and so on. The rest is junk."""
+    counts: Tensor
+    """int32 [experts]"""
+
+
+class Tiles(NamedTuple):
+    pairs: int
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def choose_tiles(pairs_each: float, item_bytes: int) -> Tiles:
+    if item_bytes == 4:  # exact products use no tensor cores, and large tiles would spill
+        return Tiles(pairs=16, rows=64, columns=32, warps=4, stages=2)
+    if pairs_each <= 16:  # the time goes on reading weights
+        return Tiles(pairs=16, rows=64, columns=128, warps=4, stages=4)
+    return Tiles(pairs=128, rows=128, columns=64, warps=8, stages=3)
+
+
+def group_pairs(choices: Tensor, experts: int) -> Groups:
+    groups = Groups(*(choices.new_empty(n, dtype=torch.int32) for n in (choices.numel(), experts)))
+    pdl = gpu_of(choices.device).pdl
+    sort_pairs[(experts,)](choices, *groups, choices.numel(), num_warps=8, **pdl)
+    return groups
+
+
+def multiply_groups(x: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> None:
+    """Fill each grouped pair's row of `out`, which is half as wide as the product if gated.
+
+    A gated product takes a row of `x` for each token, and a plain one a row for each pair.
+    """
+    (experts, outputs, inputs), (pairs, width) = weights.shape, out.shape
+    tiles = choose_tiles(pairs / experts, x.itemsize)
+    most_tiles = pairs // tiles.pairs + min(experts, pairs)
+    grouped_matmul[(most_tiles * ceil_div(outputs, tiles.rows),)](
+        x,
+        weights,
+        *groups,
+        out,
+        PAIRS_PER_INPUT=pairs // len(x),
+        EXPERTS=experts,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        GATED=width < outputs,
+        LANES=padded(experts),
+        PAIRS=tiles.pairs,
+        ROWS=tiles.rows,
+        COLUMNS=tiles.columns,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **gpu_of(x.device).pdl,
+    )
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def sort_pairs(
+    choices: tl.tensor,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    pair_count: tl.tensor,
+    EARLY: tl.constexpr,
+) -> None:
+    """Each program counts the earlier experts' pairs, and lists its own after them."""
+    expert, lanes = tl.program_id(0), tl.arange(0, SORTED_AT_ONCE)
+    await_inputs(EARLY)
+    earlier = tl.zeros(lanes.shape, tl.int32)
+    for first in range(0, pair_count, SORTED_AT_ONCE):
+        chosen = tl.load(choices + first + lanes, first + lanes < pair_count, -1)
+        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    start, count = tl.sum(earlier), 0
+    for first in range(0, pair_count, SORTED_AT_ONCE):
+        own = tl.load(choices + first + lanes, first + lanes < pair_count, -1) == expert
+        tl.store(pairs + start + count + tl.cumsum(own.to(tl.int32)) - 1, first + lanes, own)
+        count += tl.sum(own.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def grouped_matmul(
+    x: tl.tensor,
+    weights: tl.tensor,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    PAIRS_PER_INPUT: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    LANES: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (OUTPUTS + ROWS - 1) // ROWS
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    await_inputs(EARLY)
+    expert, start, count, index = _find_expert(counts, EXPERTS, LANES, PAIRS, BLOCKS)
+    if count == 0:
+        return
+
+    # Neighbouring programs take the same weights, so that these leave memory only once.
+    tile, block = index % tl.cdiv(count, PAIRS), index // tl.cdiv(count, PAIRS)
+    members = tile * PAIRS + tl.arange(0, PAIRS)
+    pair = tl.load(pairs + start + tl.minimum(members, count - 1)).to(tl.int64)
+    rows = tl.minimum(block * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
+    if GATED:
+        rows = rows // 2 + rows % 2 * WIDTH
+    columns = tl.arange(0, COLUMNS)
+    sources = x + (pair // PAIRS_PER_INPUT * INPUTS)[:, None] + columns[None, :]
+    matrix = weights + ((expert.to(tl.int64) * OUTPUTS + rows) * INPUTS)[None, :] + columns[:, None]
+    products = tl.zeros((PAIRS, ROWS), tl.float32)
+    for first in range(0, INPUTS, COLUMNS):
+        inputs = tl.load(sources + first, first + columns[None, :] < INPUTS, 0.0)
+        factors = tl.load(matrix + first, first + columns[:, None] < INPUTS, 0.0)
+        products = tl.dot(inputs, factors, products, input_precision="ieee")
+
+    if GATED:
+        gate, up = tl.split(tl.reshape(products, (PAIRS, ROWS // 2, 2)))
+        products = gate * tl.sigmoid(gate) * up
+    outputs = block * products.shape[1] + tl.arange(0, products.shape[1])[None, :]
+    wanted = (members[:, None] < count) & (outputs < WIDTH)
+    tl.store(out + pair[:, None] * WIDTH + outputs, products, wanted)
+
+
+@triton.jit
+def _find_expert(
+    counts: tl.tensor,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert, the start and count of its pairs, and which of its programs this is.
+
+    An expert has BLOCKS programs for each tile of pairs. Spare programs get a count of 0.
+    """
+    experts = tl.arange(0, LANES)
+    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+    programs = tl.cdiv(sizes, PAIRS) * BLOCKS
+    earlier = tl.cumsum(programs) <= tl.program_id(0)
+    expert, start = tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, sizes, 0))
+    count = tl.load(counts + expert, expert < EXPERTS, 0)
+    return expert, start, count, tl.program_id(0) - tl.sum(tl.where(earlier, programs, 0))

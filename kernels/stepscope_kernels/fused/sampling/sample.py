@@ -1,0 +1,165 @@
+"""Drawing tokens in one pass over the logits, with the reference's noise.
+
+A row is split over several programs. Each keeps its best two scores and its share of the softmax's
+denominator, and the one that finishes last combines them.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.fused.gpu import arrival_counters, arrives_last, ceil_div, gpu_of
+from stepscope_kernels.fused.sampling.cutoff import find_cutoffs, rank_of
+from stepscope_kernels.inputs import SamplingTable
+
+COLUMNS = tl.constexpr(1024)
+MAX_PARTS = tl.constexpr(256)
+LEADER_FIELDS = tl.constexpr(5)
+LEAST_LOGIT = tl.constexpr(-3e38)
+
+
+def sample(
+    logits: Tensor,
+    spans: Tensor,
+    table: SamplingTable,
+    tokens: Tensor | None,
+    out: Tensor,
+    filtered: bool,
+) -> None:
+    rows, vocab_size = logits.shape
+    programs = 16 * gpu_of(logits.device).multiprocessors
+    parts = max(min(programs // rows, ceil_div(vocab_size, COLUMNS.value), MAX_PARTS.value), 1)
+    sample_token[(parts, rows)](
+        logits,
+        spans,
+        table.temperature,
+        table.seed,
+        find_cutoffs(logits, spans, table) if filtered else None,
+        tokens,
+        out,
+        logits.new_empty(rows * parts * LEADER_FIELDS.value, dtype=torch.float32),
+        arrival_counters(logits.device),
+        0 if tokens is None else tokens.stride(0),
+        vocab_size,
+    )
+
+
+@triton.jit(
+    do_not_specialize=["max_length"],
+    do_not_specialize_on_alignment=["temperatures", "seeds", "out"],
+)
+def sample_token(
+    logits: tl.tensor,
+    spans: tl.tensor,
+    temperatures: tl.tensor,
+    seeds: tl.tensor,
+    cutoffs: tl.tensor,
+    tokens: tl.tensor,
+    out: tl.tensor,
+    leaders: tl.tensor,
+    counters: tl.tensor,
+    max_length: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+) -> None:
+    part, parts, index = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    row = tl.load(spans + 4 * index)
+    position = tl.load(spans + 4 * index + 1) + tl.load(spans + 4 * index + 2)
+    logits += index.to(tl.int64) * VOCAB_SIZE
+    cutoff = None if cutoffs is None else tl.load(cutoffs + index)
+    key = _noise_key(tl.load(seeds + row), position)
+    leader = _scan(logits, tl.load(temperatures + row), key, cutoff, VOCAB_SIZE)
+
+    if parts > 1:
+        leaders += index * parts * LEADER_FIELDS
+        for field in tl.static_range(LEADER_FIELDS):
+            tl.store(leaders + field * parts + part, leader[field])
+        if not arrives_last(counters + index, parts):
+            return
+        leader = _combine_parts(leaders, parts)
+
+    best, runner_up, winner, top, total = leader
+    token = tl.minimum(winner, VOCAB_SIZE - 1).to(tl.int32)  # NaN logits have no winner
+    log_probability = tl.load(logits + token).to(tl.float32) - top - tl.log(total)
+    tl.store(out + 3 * index, token.to(tl.float32))
+    tl.store(out + 3 * index + 1, log_probability)
+    tl.store(out + 3 * index + 2, best - runner_up)
+    if tokens is not None:
+        place = tokens + row.to(tl.int64) * max_length + position
+        tl.store(place, token, tl.load(place, position < max_length, 0) < 0)
+
+
+@triton.jit
+def _scan(
+    logits: tl.tensor,
+    temperature: tl.tensor,
+    key: tl.tensor,
+    cutoff: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The leader of this program's part of the row."""
+    best = tl.full((COLUMNS,), -float("inf"), tl.float32)
+    runner_up, winner = best, tl.arange(0, COLUMNS)
+    top, total = tl.full((COLUMNS,), LEAST_LOGIT, tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    for tile in range(tl.program_id(0), tl.cdiv(VOCAB_SIZE, COLUMNS), tl.num_programs(0)):
+        tokens = tile * COLUMNS + tl.arange(0, COLUMNS)
+        raw = tl.load(logits + tokens, tokens < VOCAB_SIZE, -float("inf")).to(tl.float32)
+        scores = raw
+        if temperature > 0:
+            scores = raw + temperature * _gumbel_noise(key, tokens)
+            if cutoff is not None:
+                scores = tl.where(rank_of(raw) >= cutoff, scores, -float("inf"))
+        winner = tl.where(scores > best, tokens, winner)
+        best, runner_up = tl.maximum(best, scores), tl.maximum(runner_up, tl.minimum(best, scores))
+        smaller = tl.exp(-tl.abs(raw - top))  # of the old top and the new logit, against the other
+        total = tl.where(raw > top, total * smaller + 1, total + smaller)
+        top = tl.maximum(top, raw)
+    return _combine(best, runner_up, winner.to(tl.float32), top, total)
+
+
+@triton.jit
+def _combine_parts(leaders: tl.tensor, parts: tl.tensor) -> tuple[tl.tensor, ...]:
+    lanes = tl.arange(0, MAX_PARTS)
+    fields, exists = leaders + lanes, lanes < parts
+    return _combine(
+        tl.load(fields, exists, -float("inf"), cache_modifier=".cg"),
+        tl.load(fields + parts, exists, -float("inf"), cache_modifier=".cg"),
+        tl.load(fields + 2 * parts, exists, float("inf"), cache_modifier=".cg"),
+        tl.load(fields + 3 * parts, exists, LEAST_LOGIT, cache_modifier=".cg"),
+        tl.load(fields + 4 * parts, exists, 0.0, cache_modifier=".cg"),
+    )
+
+
+@triton.jit
+def _combine(
+    best: tl.tensor, runner_up: tl.tensor, winner: tl.tensor, top: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Reduce many leaders to one. A tie goes to the lowest token.
+
+    A leader is the best two scores, the best one's token, the top logit, and the sum of
+    exp(logit - top).
+    """
+    all_best, all_top = tl.max(best), tl.max(top)
+    all_winner = tl.min(tl.where(best == all_best, winner, float("inf")))
+    all_runner_up = tl.max(tl.where(winner == all_winner, runner_up, best))
+    return all_best, all_runner_up, all_winner, all_top, tl.sum(total * tl.exp(top - all_top))
+
+
+@triton.jit
+def _noise_key(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
+    low, high = (seed + 0x9E3779B9).to(tl.uint32), (seed >> 32).to(tl.uint32)
+    return _mix(_mix(_mix(low) ^ high) + position.to(tl.uint32))
+
+
+@triton.jit
+def _gumbel_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    bits = _mix(_mix(tokens.to(tl.uint32) + key) ^ key)
+    uniform = ((bits >> 9).to(tl.float32) + 0.5) * (1 / 2**23)
+    return -tl.log(-tl.log(uniform))
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)

@@ -1,0 +1,1 @@
+"""State-space and other recurrent layers."""

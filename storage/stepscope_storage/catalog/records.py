@@ -1,0 +1,114 @@
+"""What the catalog knows of runs, experiments and workers. Times are Unix seconds."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple
+
+from stepscope_storage.run_file.rows import RunSetup
+
+Status = Literal["queued", "running", "finished", "cancelled", "failed"]
+ID_PATTERN = r"[a-z][a-z0-9]{9}"
+_ID_LETTERS = "bcdfghjkmnpqrstvwxz"
+
+
+def new_id() -> str:
+    """47 random bits. A letter leads, so that no spreadsheet or shell takes it for a number."""
+    rest = (secrets.choice(_ID_LETTERS + "23456789") for _ in range(9))
+    return secrets.choice(_ID_LETTERS) + "".join(rest)
+
+
+class Priority(IntEnum):
+    SWEEP = 0
+    INTERACTIVE = 1
+
+
+@dataclass(frozen=True)
+class NewRun:
+    config: dict[str, Any]
+    device: str = "auto"
+    name: str | None = None
+    tags: Sequence[str] = ()
+    priority: Priority = Priority.INTERACTIVE
+    experiment_id: str | None = None
+    combination: int | None = None
+    repeat: int | None = None
+    warmup: bool = False
+
+
+class RunInfo(NamedTuple):
+    id: str
+    status: Status
+    error: str | None
+    name: str | None
+    notes: str
+    tags: list[str]
+    device: str
+    """As asked for while the run is queued; then the one that it got."""
+    config: dict[str, Any]
+    environment: dict[str, Any]
+    setup: RunSetup | None
+    """Known once the model is loaded and warm."""
+    summary: dict[str, Any] | None
+    """Known once the run has ended."""
+    created_at: float
+    started_at: float | None
+    ended_at: float | None
+    experiment_id: str | None
+    combination: int | None
+    """Its place in the experiment's grid, from 0."""
+    repeat: int | None
+    warmup: bool
+    priority: int
+    owner: str | None
+    """The process that reserved or claimed the run."""
+    stage: str | None
+    fraction: float | None
+    cancel_requested: bool
+    profile_steps: int
+    """Steps that the user asked to profile and the run has not yet taken up."""
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("queued", "running")
+
+    def without_experiment(self) -> "RunInfo":
+        return self._replace(experiment_id=None, combination=None, repeat=None)
+
+
+class Training(NamedTuple):
+    job: RunInfo
+    """Its standing in the queue. The config is that of the run which gives it answers."""
+    settings: dict[str, Any]
+    losses: list[list[float]]
+    """Each is the epochs done, then a loss for each head."""
+    result: dict[str, Any] | None
+
+
+class Experiment(NamedTuple):
+    id: str
+    name: str | None
+    config: dict[str, Any]
+    varied: dict[str, list[Any]]
+    repeats: int
+    created_at: float
+
+
+Deleted = RunInfo | Training | Experiment
+"""A record of the catalog whose settings may name files."""
+
+
+class WorkerInfo(NamedTuple):
+    device: str
+    description: str
+    memory_total_bytes: int
+    memory_free_bytes: int
+    """What a new run could use, counting what the worker would give up for it."""
+    model: str | None
+    """The model that is loaded."""
+    owner: str
+    pid: int
+    heartbeat_at: float
+    gpus: int = 0
+    """How many the machine has, whose workers start a little after the CPU's; or torchrun's has."""

@@ -1,0 +1,62 @@
+"""The catalog's small tables: experiments and workers."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import Connection, insert, select
+
+from stepscope_storage.catalog.records import Experiment, WorkerInfo, new_id
+from stepscope_storage.database import Database
+from stepscope_storage.errors import StoreError
+from stepscope_storage.owners import Owners
+from stepscope_storage.schema import experiments, workers
+
+
+class Experiments:
+    def __init__(self, catalog: Database, delete: Callable[[str], None]) -> None:
+        self._catalog, self._delete = catalog, delete
+
+    def create(
+        self, name: str | None, config: dict[str, Any], varied: dict[str, list[Any]], repeats: int
+    ) -> Experiment:
+        experiment = Experiment(new_id(), name, config, varied, repeats, time.time())
+        with self._catalog.write() as connection:
+            connection.execute(insert(experiments), experiment._asdict())
+        return experiment
+
+    def get(self, experiment_id: str) -> Experiment:
+        with self._catalog.read() as connection:
+            if experiment := find_experiment(connection, experiment_id):
+                return experiment
+        raise StoreError(f"There is no experiment {experiment_id!r}.")
+
+    def all(self) -> list[Experiment]:
+        """Newest first."""
+        query = select(experiments).order_by(experiments.c.created_at.desc())
+        with self._catalog.read() as connection:
+            return [Experiment(*row) for row in connection.execute(query)]
+
+    def delete(self, experiment_id: str) -> None:
+        """With its runs, from whose files it could otherwise come back."""
+        self._delete(experiment_id)
+
+
+def find_experiment(connection: Connection, experiment_id: str | None) -> Experiment | None:
+    row = connection.execute(select(experiments).where(experiments.c.id == experiment_id)).first()
+    return Experiment(*row) if row else None
+
+
+class Workers:
+    def __init__(self, catalog: Database, owners: Owners) -> None:
+        self._catalog = catalog
+        self._owners = owners
+
+    def beat(self, worker: WorkerInfo) -> None:
+        with self._catalog.write() as connection:
+            connection.execute(insert(workers).prefix_with("OR REPLACE"), worker._asdict())
+
+    def alive(self) -> list[WorkerInfo]:
+        with self._catalog.read() as connection:
+            rows = connection.execute(select(workers).order_by(workers.c.device)).all()
+        return [WorkerInfo(*row) for row in rows if self._owners.alive(row.owner)]

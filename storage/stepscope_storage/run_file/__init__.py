@@ -1,0 +1,1 @@
+"""A run's own SQLite file: writing it and reading it."""

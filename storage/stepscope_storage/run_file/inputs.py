@@ -1,0 +1,51 @@
+"""What a repeat needs of a run's file: the input that it read, and the cache that it found."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+
+from sqlalchemy import insert, select
+
+from stepscope_storage import schema
+from stepscope_storage.database import RUN_FILE, Database
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import NO_REQUEST, BlockChange
+from stepscope_storage.store import Store
+
+ROWS_AT_ONCE = 10_000
+
+
+def write_input(
+    run_file: Path, requests: Iterable[tuple[float | None, str]], images: Sequence[bytes]
+) -> None:
+    """Before the recorder is given anything, so that the file still has one writer at a time."""
+    rows = ({"arrival_s": arrival_s, "spec": spec} for arrival_s, spec in requests)
+    numbered = ({"entry": entry, **row} for entry, row in enumerate(rows))
+    with Database(run_file, RUN_FILE).write() as connection:
+        while batch := list(islice(numbered, ROWS_AT_ONCE)):
+            connection.execute(insert(schema.input_requests), batch)
+        for image, data in enumerate(images):
+            connection.execute(insert(schema.input_images).values(image=image, data=data))
+
+
+def has_run(store: Store, run_id: str) -> bool:
+    with store.catalog.read() as connection:
+        return bool(connection.scalar(select(schema.runs.c.id).where(schema.runs.c.id == run_id)))
+
+
+def warm_prefixes(reader: RunReader, block_size: int) -> dict[int, list[int]]:
+    """By request, the start of its prompt that the run before had left in the prefix cache."""
+    warm: set[int] = set()
+    lengths: dict[int, int] = {}
+    for _, change, request, index, block in reader.block_events().tolist():
+        if request == NO_REQUEST:
+            warm.add(block)
+        elif change == BlockChange.TAKE:
+            warm.discard(block)
+        elif change == BlockChange.SHARE and block in warm:
+            lengths[request] = max(lengths.get(request, 0), (index + 1) * block_size)
+    return {
+        request: row.prompt_token_ids[:length]
+        for request, length in lengths.items()
+        for row in reader.requests(request, request + 1)
+    }

@@ -1,0 +1,44 @@
+"""Checks on a run's file that came from elsewhere. A fault is a ValueError or a StoreError."""
+
+from sqlalchemy import Column, ColumnElement, Connection, Table, func, or_, select
+
+from stepscope_storage import schema
+from stepscope_storage.database import Database
+from stepscope_storage.run_file.rows import StepRow
+
+_STORED_AS = {int: "integer", bool: "integer", float: "real", str: "text", bytes: "blob"}
+# These hold JSON or optional values, so they are checked as records by whoever reads them.
+_READ_WHOLE = ("run", "experiment", "requests", "request_ends", "request_events", "alternatives")
+
+
+def check_run_file(file: Database) -> None:
+    """Upgrades it too. SQLite lets any column hold anything, so the types are checked as well."""
+    with file.read() as connection:
+        # Triggers, views and virtual tables are programs that would run whenever the file is used.
+        programs = connection.exec_driver_sql(
+            "SELECT count(*) FROM sqlite_master WHERE coalesce(rootpage, 0) = 0"
+        ).scalar()
+        if programs or connection.exec_driver_sql("PRAGMA quick_check").scalar() != "ok":
+            raise ValueError("not a sound database of plain tables")
+    file.upgrade()
+    with file.read() as connection:
+        for table in schema.run_file.tables.values():
+            connection.execute(select(table).limit(1)).all()
+            if table.name not in _READ_WHOLE:
+                _check_types(connection, table)
+
+
+def _check_types(connection: Connection, table: Table) -> None:
+    misfits = select(func.count()).select_from(table).where(or_(*map(_misfit, table.columns)))
+    if connection.scalar(misfits):
+        raise ValueError(f"{table.name} holds a value of the wrong type")
+
+
+def _misfit(column: Column[object]) -> ColumnElement[bool]:
+    """A float that is not a number is stored as NULL. A step's floats always are numbers."""
+    kind = column.type.python_type
+    if column.table is schema.steps:
+        may_be_null = StepRow.__annotations__[column.name] is not kind
+    else:
+        may_be_null = kind is float
+    return func.typeof(column).not_in([_STORED_AS[kind], *["null"] * may_be_null])

@@ -1,0 +1,80 @@
+import argparse
+import re
+import shlex
+
+import pytest
+
+from stepscope import RunConfig
+from stepscope.cli import COMMANDS, main
+from stepscope.config.flags import add_settings, command_line, config_from, flag
+from stepscope.config.groups import ServingSettings
+from stepscope.errors import InputError
+from stepscope.export.tables import FORMATS, TABLES
+
+
+def parse(words):
+    parser = argparse.ArgumentParser()
+    add_settings(parser)
+    return config_from(parser.parse_args(words))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"prompts": ['it\'s $(true) `x` "y"\nż', "two"], "system": "", "name": "default"},
+        {"prompts": ["-h", "--json"], "stop": ["-x", "\n", "--", "a b"], "tag": ["a", "b"]},
+        {"prompts": "x", "kv_memory": "2GiB", "profile": "10:14", "graphs": False, "logprobs": 0},
+        {"prompts": "x", "temperature": 1e-7, "raw": True, "cache": "static", "dtype": "float16"},
+        {"requests": [{"messages": [{"role": "user", "content": "'"}], "output": {"seed": 3}}]},
+        {"workload": "shared-prefix", "prefix_cache": False},
+        {"workload": "mixed-lengths", "kv_tokens": None},
+        {"workload": "mixed-lengths", "kv_tokens": 4096, "max_length": 1024},
+    ],
+)
+def test_the_command_line_of_a_config_gives_that_config(settings):
+    config = RunConfig.parse(settings)
+    program, command, *words = shlex.split(command_line(config))
+    assert (program, command) == ("stepscope", "run")
+    assert parse(words) == config
+
+
+def test_the_command_line_names_only_what_differs():
+    config = RunConfig(prompts="Why?", max_tokens=5, cache="dynamic")
+    assert command_line(config) == "stepscope run 'Why?' --max-tokens 5"
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("1.5GiB", 3 * 2**29), (" .5 kib ", 512), ("2MB", 2 * 10**6), ("4096", 4096)]
+)
+def test_a_size_is_read_with_its_unit(text, size):
+    assert parse(["x", "--kv-memory", text]).kv_memory == size
+
+
+@pytest.mark.parametrize("text", ["1,5GiB", "1,000,000", "1.GiB", "1.000.000", "1GiB 512MiB"])
+def test_a_size_is_never_read_in_part(text):
+    with pytest.raises(InputError, match=r"kv_memory cannot be .* like 512MiB or 1\.5GiB"):
+        parse(["x", "--kv-memory", text])
+
+
+def help_text(capsys, *command):
+    with pytest.raises(SystemExit) as stopped:
+        main([*command, "--help"])
+    assert stopped.value.code == 0
+    return capsys.readouterr().out
+
+
+def test_every_setting_has_a_flag(capsys):
+    text = help_text(capsys, "run")
+    unflagged = [name for name in RunConfig.model_fields if flag(name) not in text]
+    assert unflagged == ["prompts", *ServingSettings.model_fields, "repeat_of", "reread"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_is_listed_and_has_help(capsys, command):
+    assert COMMANDS[command] in help_text(capsys)
+    assert re.match(f"usage: (torchrun .* -m )?stepscope {command}", help_text(capsys, command))
+
+
+def test_export_offers_every_table_and_format(capsys):
+    for names in (TABLES, FORMATS):
+        assert f"{{{','.join(names)}}}" in help_text(capsys, "export")

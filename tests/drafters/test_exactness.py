@@ -1,0 +1,98 @@
+"""In float32, no drafter may change a token."""
+
+import pytest
+
+from engine_runs import random_prompts, run_engine
+from medusa_heads import save_trainer_heads
+from stepscope.analysis.memory.block_map import BlockMap
+from stepscope.engine.speculation.switch import Switch
+from tiny_models import save_tiny_model
+
+SHARED = random_prompts(16, seed=1)[0]
+PROMPTS = [SHARED + rest for rest in random_prompts(3, 12, vocab_size=6)] + [[7], [1, 2, 3] * 6]
+SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.4, "top_k": 4, "seed": 8}}
+TIGHT = {"kv_tokens": 96, "block_size": 4}
+SCHEDULES = {
+    "alone": {"max_batch": 1},
+    "static": {"cache": "static"},
+    "evict in chunks": {"prefix_cache": True, "step_tokens": 19, **TIGHT},
+    "reserve": {"pressure": "reserve", "max_length": 64, **TIGHT},
+    "automatic": {"auto_speculate": True, "run_ahead": True, "step_tokens": 24},
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its window is shorter than a tree is deep, and makes its text repeat."""
+    folder = tmp_path_factory.mktemp("model")
+    return save_tiny_model(folder, "mistral", tokenizer=False, sliding_window=3, std=0.05)
+
+
+@pytest.fixture(scope="module", params=SAMPLING)
+def plain(request, model):
+    settings = {"max_tokens": 24, "ignore_eos": True, **SAMPLING[request.param]}
+    return settings, run_engine(model, PROMPTS, **settings)
+
+
+@pytest.fixture(params=["ngram", "lookahead", "draft", "medusa"])
+def drafter(request, model, tmp_path):
+    sources = {"draft_model": model, "medusa_heads": save_trainer_heads(tmp_path / "heads")}
+    return {"speculate": request.param, "lookahead": "6,4,6", **sources}
+
+
+@pytest.fixture(autouse=True)
+def restless_switch(monkeypatch):
+    """The automatic mode changes every third step, whatever the clock says."""
+
+    def observe(switch, row, speculated):
+        switch.on = row.step // 3 % 2 == 0
+
+    monkeypatch.setattr(Switch, "observe", observe)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_drafters_give_the_tokens_of_plain_decoding(model, plain, drafter, schedule):
+    settings, expected = plain
+    facts = run_engine(model, PROMPTS, **settings, **drafter, **SCHEDULES[schedule])
+    assert facts.outputs == expected.outputs
+    for index in facts.ends:
+        scores = [token.logprob for token in expected.tokens(index)]
+        assert [token.logprob for token in facts.tokens(index)] == pytest.approx(scores, abs=1e-4)
+    if schedule == "automatic":
+        assert {record.drafts is None for record in facts.records} == {True, False}
+    else:
+        assert sum(step.accepted_tokens for step in facts.steps) > 0
+    assert schedule != "evict in chunks" or facts.count("evicted")
+    assert_record_adds_up(facts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", ["alone", "static", "evict in chunks", "automatic"])
+def test_so_they_do_in_graphs_on_a_gpu(model, plain, drafter, schedule):
+    settings, expected = plain
+    on_gpu = {"device": "cuda", "dtype": "float32"}
+    facts = run_engine(model, PROMPTS, **on_gpu, **settings, **drafter, **SCHEDULES[schedule])
+    assert facts.setup.graphs and sum(step.drafted_tokens for step in facts.steps)
+    assert facts.outputs == expected.outputs
+    assert not any(step.compiled for step in facts.steps)
+
+
+def assert_record_adds_up(facts):
+    events, setup = [], facts.setup
+    for row, spans, changes, tokens, drafts, *_ in facts.records:
+        events += [(row.step, *changes[at : at + 4]) for at in range(0, len(changes), 4)]
+        rebuilt = BlockMap.replay(
+            events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
+        )
+        assert (rebuilt.allocated_tokens, rebuilt.filled_tokens) == (
+            row.kv_allocated_tokens,
+            row.kv_filled_tokens,
+        )
+        holders = row.running + row.paused
+        assert row.kv_allocated_tokens - row.kv_filled_tokens < holders * setup.block_size
+        assert sum(spans[2::3]) <= setup.step_tokens
+        assert row.accepted_tokens == len(tokens) - len({token.request for token in tokens})
+        nodes = drafts.nodes if drafts else []
+        trees = nodes[1::4].count(-1)
+        assert len(nodes) // 4 - trees == row.drafted_tokens
+        assert sum(nodes[3::4]) - trees == row.accepted_tokens

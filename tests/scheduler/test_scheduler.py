@@ -1,0 +1,242 @@
+"""The scheduler alone, against a simulated device that remembers what each slot holds."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from stepscope.analysis.memory.block_map import BlockMap
+from stepscope.config import RunConfig
+from stepscope.config.request import OutputSettings
+from stepscope.scheduler.scheduler import Scheduler
+from stepscope.scheduler.sequence import Sequence
+from stepscope.scheduler.sizing import CachePlan
+
+EOS = 0
+
+
+def next_token(context):
+    return hash(tuple(context)) % 13
+
+
+class Simulation:
+    """A slot holds the tokens that its key depends on, so any wrong reuse shows."""
+
+    def __init__(self, blocks, block_size, max_length, max_batch=8, step_tokens=64, **config):
+        self.cache = CachePlan(block_size, blocks, max_length, max_batch, step_tokens, 1, "")
+        self.scheduler = Scheduler(RunConfig(prompts="unused", **config), self.cache)
+        self.sequences, self.ended, self.plans = [], set(), []
+        self._slots, self._rows, self._table, self._events = {}, {}, {}, []
+
+    def run(self, requests, overlap=False, stop_at_eos=False):
+        """Each request is (arrival step, prompt, max_tokens)."""
+        arriving, in_flight = sorted(requests, key=lambda request: request[0]), None
+        for tick in range(100_000):
+            while arriving and arriving[0][0] <= tick:
+                _, prompt, max_tokens = arriving.pop(0)
+                output = OutputSettings(max_tokens=max_tokens)
+                self.sequences.append(Sequence(len(self.sequences), list(prompt), output))
+                self.scheduler.add(self.sequences[-1])
+            launched = self._launch() if self.scheduler.has_work() else None
+            if launched is None and in_flight is None and not arriving:
+                return self
+            if not overlap:
+                in_flight, launched = launched, None
+            for sequence, token in in_flight or ():
+                self._deliver(sequence, token, stop_at_eos)
+            in_flight = launched
+        raise AssertionError("the workload never ended")
+
+    def events(self, kind):
+        return [e for plan in self.plans for e in plan.request_events if e.kind == kind]
+
+    def _deliver(self, sequence, token, stop_at_eos):
+        if sequence.index not in self.ended:
+            sequence.tokens.append(token)
+            if len(sequence.tokens) == sequence.final_length or (stop_at_eos and token == EOS):
+                self.ended.add(sequence.index)
+                self.scheduler.remove(sequence)
+
+    def _launch(self):
+        plan = self.scheduler.schedule(0.0)
+        self.plans.append(plan)
+        assert 0 < plan.tokens <= self.cache.step_tokens
+        assert plan.occupancy.running + plan.occupancy.paused <= self.cache.max_batch
+        assert bool(plan.wait_reason) == bool(plan.occupancy.waiting)
+        self._check_blocks(plan)
+
+        self._rows |= {sequence.row: list(sequence.tokens) for sequence in plan.admitted}
+        self._table |= {(row, index): block for row, index, block in groups(plan.grants, 3)}
+        spans = groups(plan.spans, 4)
+        for row, start, count, _ in spans:
+            for position in range(start, start + count):
+                self._slots[self._slot(row, position)] = self._rows[row][: position + 1]
+        for row, start, count, _ in spans:
+            for position in range(start + count):
+                assert self._slots[self._slot(row, position)] == self._rows[row][: position + 1]
+        for place in plan.sampling:
+            tokens = self._rows[spans[place][0]]
+            tokens.append(next_token(tokens))
+        return [(plan.sequences[place], self._rows[spans[place][0]][-1]) for place in plan.sampling]
+
+    def _slot(self, row, position):
+        index, offset = divmod(position, self.cache.block_size)
+        return self._table[row, index], offset
+
+    def _check_blocks(self, plan):
+        pool, running, size = self.scheduler.pool, self.scheduler.running, self.cache.block_size
+        holders = Counter(block for sequence in running for block in sequence.blocks)
+        cached = set(pool.cached_blocks().values())
+        assert sorted([*holders, *cached, *pool._free]) == list(range(self.cache.blocks))
+
+        filled = {(s.blocks[i // size], i % size) for s in running for i in range(s.computed)}
+        unpaused = set(running) - self.scheduler._paused
+        active = {block for each in unpaused for block in each.blocks}
+        assert plan.occupancy.kv_filled_tokens == len(filled)
+        assert plan.occupancy.kv_allocated_tokens == len(holders) * size
+        assert plan.occupancy.kv_active_tokens == len(active) * size
+
+        self._events += [(plan.step, *event) for event in groups(plan.block_events, 4)]
+        self._check_replay(plan, holders, cached)
+
+    def _check_replay(self, plan, holders, cached):
+        running, blocks, size = self.scheduler.running, self.cache.blocks, self.cache.block_size
+        rebuilt = BlockMap.replay(
+            self._events, plan.recorded_spans, plan.step, blocks=blocks, block_size=size
+        )
+        assert [rebuilt.table(each.index) for each in running] == [each.blocks for each in running]
+        assert rebuilt.holders.tolist() == [holders[block] for block in range(blocks)]
+        assert set(rebuilt.cached.nonzero()[0]) == cached
+        assert rebuilt.filled_tokens == plan.occupancy.kv_filled_tokens
+        assert rebuilt.allocated_tokens == plan.occupancy.kv_allocated_tokens
+
+
+def groups(flat, size):
+    return [flat[start : start + size] for start in range(0, len(flat), size)]
+
+
+@st.composite
+def simulations(draw):
+    max_length, cache = (
+        draw(st.integers(2, 40)),
+        draw(st.sampled_from(["dynamic"] * 4 + ["static", "none"])),
+    )
+    block_size = max_length if cache == "static" else draw(st.integers(1, 8))
+    dynamic = {
+        "prefix_cache": draw(st.booleans()),
+        "pressure": draw(st.sampled_from(["evict", "reserve"])),
+        "reserve_fraction": draw(st.sampled_from([0.1, 0.7])),
+    }
+    longest = -(-max_length // block_size)
+    simulation = Simulation(
+        blocks=draw(st.integers(longest, 3 * longest)),
+        block_size=block_size,
+        max_length=max_length,
+        max_batch=draw(st.integers(1, 8)),
+        step_tokens=draw(st.integers(1, 48)),
+        cache=cache,
+        batching=draw(st.sampled_from(["continuous", "continuous", "static"])),
+        **(dynamic if cache == "dynamic" else {}),
+    )
+    requests = []
+    for _ in range(draw(st.integers(1, 10))):
+        length = draw(st.integers(1, max_length - 1))
+        shared = draw(st.integers(0, length))
+        prompt = [1] * shared + [draw(st.integers(2, 4))] * (length - shared)
+        arrival, max_tokens = draw(st.integers(0, 12)), draw(st.integers(1, max_length - length))
+        requests.append((arrival, prompt, max_tokens))
+    return simulation, requests
+
+
+@settings(
+    max_examples=300,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+@given(simulations(), st.booleans(), st.booleans())
+def test_blocks_are_conserved_and_every_request_ends_with_its_own_answer(case, overlap, at_eos):
+    simulation, requests = case
+    simulation.run(requests, overlap, at_eos)
+
+    assert len(simulation.ended) == len(requests)
+    assert simulation.scheduler.pool.held == 0
+    for sequence in simulation.sequences:
+        tokens = sequence.tokens
+        for position in range(sequence.prompt_length, len(tokens)):
+            assert tokens[position] == next_token(tokens[:position])
+    first_admissions = list(dict.fromkeys(e.request for e in simulation.events("admitted")))
+    assert first_admissions == sorted(first_admissions)
+    hits = sum(event.tokens for event in simulation.events("admitted"))
+    prefilled = sum(plan.prefill_tokens for plan in simulation.plans)
+    assert prefilled <= sum(len(prompt) for _, prompt, _ in requests) <= prefilled + hits
+
+
+def crowd(count=4):
+    return [(0, [index + 1] * 4, 12) for index in range(count)]
+
+
+def test_a_full_cache_evicts_the_newest_request_for_an_older_one():
+    simulation = Simulation(blocks=6, block_size=4, max_length=16).run(crowd())
+    first = simulation.events("evicted")[0]
+    assert (first.request, first.because_of, first.tokens, first.step) == (3, 2, 4, 1)
+    thrown_away = sum(event.tokens for event in simulation.events("evicted"))
+    assert sum(plan.recomputed_tokens for plan in simulation.plans) == thrown_away
+    assert not simulation.events("paused")
+
+
+def test_the_reserve_pauses_and_never_recomputes():
+    simulation = Simulation(blocks=8, block_size=4, max_length=16, pressure="reserve").run(crowd())
+    assert simulation.scheduler.reserve_blocks == 4
+    assert len(simulation.events("paused")) == len(simulation.events("resumed")) > 0
+    assert not any(event.request == 0 for event in simulation.events("paused"))
+    assert not simulation.events("evicted")
+
+
+def test_a_long_prompt_is_chunked_and_decoding_comes_first():
+    simulation = Simulation(blocks=20, block_size=16, max_length=200, step_tokens=32)
+    plans = simulation.run([(0, [1] * 4, 8), (1, [2] * 70, 1)]).plans
+    assert [(plan.decode_tokens, plan.prefill_tokens) for plan in plans[:5]] == [
+        (0, 4),
+        (1, 31),
+        (1, 31),
+        (1, 8),
+        (1, 0),
+    ]
+
+
+@pytest.mark.parametrize(("batching", "third_starts"), [("continuous", 2), ("static", 9)])
+def test_a_static_batch_admits_nobody_until_it_has_ended(batching, third_starts):
+    simulation = Simulation(blocks=9, block_size=4, max_length=12, max_batch=2, batching=batching)
+    simulation.run([(0, [1], 2), (0, [2], 9), (0, [3], 2)])
+    assert simulation.events("admitted")[2].step == third_starts
+
+
+def test_the_least_recently_used_prefix_is_overwritten_first():
+    first, second, third = [1] * 5, [2] * 5, [3] * 5
+    simulation = Simulation(blocks=3, block_size=4, max_length=8, max_batch=1, prefix_cache=True)
+    simulation.run([(0, prompt, 1) for prompt in (first, second, first, third, first, second)])
+    assert [event.tokens for event in simulation.events("admitted")] == [0, 0, 4, 0, 4, 0]
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason"),
+    [
+        ({"max_batch": 1}, "no_slot"),
+        ({"blocks": 2}, "no_blocks"),
+        ({"step_tokens": 5}, "step_budget"),
+        ({"cache": "static", "blocks": 1, "block_size": 8}, "no_slot"),
+    ],
+)
+def test_a_wait_has_its_reason(limits, reason):
+    simulation = Simulation(**{"blocks": 9, "block_size": 4, "max_length": 8, **limits})
+    assert simulation.run([(0, [1] * 5, 2), (0, [2] * 5, 2)]).plans[0].wait_reason == reason
+
+
+def test_the_scheduler_needs_no_torch():
+    code = "import sys, stepscope.scheduler.scheduler; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

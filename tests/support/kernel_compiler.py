@@ -1,0 +1,187 @@
+"""Compiles the kernels of a forward pass for a card that is not there, and prints what it got.
+
+Run as a script, without TRITON_INTERPRET. The real launchers run, on tensors without storage.
+"""
+
+import json
+import math
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from stepscope_kernels import fused
+from stepscope_kernels.fused import gpu
+from stepscope_kernels.inputs import (
+    Convolution,
+    Dynamics,
+    Experts,
+    LayerCache,
+    Linear,
+    Norm,
+    SamplingTable,
+    StepLayout,
+)
+
+CARDS = {
+    80: gpu.Gpu(80, 108, 163 * 1024),
+    86: gpu.Gpu(86, 84, 99 * 1024),
+    90: gpu.Gpu(90, 132, 227 * 1024),
+}
+
+
+def pretend_card(capability):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_device=lambda: capability,  # Triton keeps its kernels by device
+            get_current_stream=lambda device: 0,
+        )
+    )
+    gpu.INTERPRETER = CARDS[capability]
+    gpu.gpu_of.cache_clear()
+
+
+def compile_instead_of_launching():
+    """Returns the list to which each launch will add its compiled kernel."""
+    kernels, run = [], triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, warmup, **options: kernels.append(
+        run(*args, warmup=True, **options)
+    )
+    return kernels
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def layout_of(tokens, spans, width=3, block_size=16, words=0):
+    per_token = empty(tokens), empty(tokens, dtype=torch.int64), empty(spans, dtype=torch.int64)
+    tables = empty(spans, 4), empty(spans, width)
+    nodes = empty(tokens, 2 + words) if words else None
+    return StepLayout(*tables, block_size, *per_token, tokens == spans and not words, nodes)
+
+
+def attend(layout, dtype, head_size, window=None):
+    """Attention alone, with 28 heads over 4."""
+    slots = layout.block_table.numel() * layout.block_size
+    cache = LayerCache(*empty(2, 4, slots, head_size, dtype=dtype))
+    queries = empty(len(layout.slots), 28, head_size, dtype=dtype)
+    return cache, fused.attention(queries, cache, layout, window)
+
+
+def scan(layout, dtype, heads=80, head_size=64, state_size=128):
+    widths = (heads * head_size, state_size, state_size, heads)
+    x, b, c, steps = empty(len(layout.slots), sum(widths), dtype=dtype).split(widths, dim=1)
+    rates = empty(heads, state_size if head_size == 1 else 1, dtype=torch.float32)
+    dynamics = Dynamics(rates, *empty(2, heads, dtype=torch.float32), (0.0, math.inf))
+    states = empty(len(layout.spans), heads, head_size, state_size, dtype=torch.float32)
+    return fused.scan(x, steps, b, c, dynamics, states, layout)
+
+
+def recurrent_layers(layout, dtype):
+    x, rows = scan(layout, dtype), len(layout.spans)
+    tokens, size = x.shape
+    scan(layout, dtype, size, head_size=1, state_size=16)
+    convolution = Convolution(empty(size, 4, dtype=dtype), empty(size, dtype=dtype), silu=True)
+    fused.convolve(x, convolution, empty(rows, 3, size, dtype=dtype), layout)
+    fused.recur(x, *(empty(n, size, dtype=torch.float32) for n in (tokens, rows)), layout)
+    fused.gated_norm(x, x, Norm(empty(size, dtype=dtype), 1e-5), groups=1)
+
+
+def mix_experts(tokens, dtype, chosen=8, count=128, width=768, size=2048):
+    x = empty(tokens, size, dtype=dtype)
+    choices, shares = (empty(tokens, chosen, dtype=each) for each in (torch.int64, torch.float32))
+    gate_up, down = (
+        empty(count, 2 * width, size, dtype=dtype),
+        empty(count, size, width, dtype=dtype),
+    )
+    fused.add_experts(x, x, choices, shares, Experts(gate_up, down))
+
+
+def step(layout, dtype=torch.bfloat16, window=None):
+    """Every operation, with and without its options."""
+    size, head_size, vocab_size, rows = 3584, 128, 151_936, len(layout.spans)
+    hidden, embeddings = (empty(n, size, dtype=dtype) for n in (len(layout.slots), vocab_size))
+    logits = empty(rows, vocab_size, dtype=dtype)
+    tokens = empty(rows, layout.block_table.shape[1] * layout.block_size)
+    norm, head_norm = (Norm(empty(n, dtype=dtype), 1e-6) for n in (size, head_size))
+    linear = Linear(empty(36 * head_size, size, dtype=dtype), empty(36 * head_size, dtype=dtype))
+    rotary = empty(4096, head_size, dtype=torch.float32)
+
+    fused.embed(tokens, embeddings, layout, hidden)
+    cache, attended = attend(layout, dtype, head_size, window)
+    for head_norms in (None, (head_norm, head_norm)):
+        fused.project_qkv(hidden, norm, linear, head_norms, rotary, cache, layout)
+    fused.add_linear(hidden, attended, Linear(empty(size, size, dtype=dtype)))
+    fused.gated_linear(hidden, norm, linear)
+    fused.normed_linear(hidden[:rows], norm, embeddings, logits)
+    recurrent_layers(layout, dtype)
+    mix_experts(len(hidden), dtype)
+    floats, seeds = empty(rows, dtype=torch.float32), empty(rows, dtype=torch.int64)
+    table = SamplingTable(floats, empty(rows), floats, floats, seeds)
+    for filtered in (False, True):
+        out = empty(rows, 3, dtype=torch.float32)
+        fused.sample(logits, layout.spans, table, tokens, out, filtered)
+
+
+def every_kernel():
+    step(layout_of(1, 1))
+    step(layout_of(9, 2, words=1))
+    step(layout_of(17, 2))
+    mix_experts(300, torch.bfloat16)
+
+
+def every_variant():
+    every_kernel()
+    for layout in (layout_of(20, 20), layout_of(256, 256), layout_of(99, 2, words=1)):
+        step(layout)
+
+
+def other_sizes():
+    for tokens, spans, width in ((1, 1, 2048), (16, 16, 2), (33, 1, 32), (4096, 300, 7)):
+        step(layout_of(tokens, spans, width), window=tokens)
+        step(layout_of(tokens, spans, width, words=spans))
+
+
+def largest_tiles(slot_size=100):
+    """Over the static cache, the kernels that need the most shared memory."""
+    for dtype, head_size in ((torch.float16, 128), (torch.float32, 256)):
+        attend(layout_of(300, 256, 1, slot_size), dtype, head_size)
+    x, weight = empty(2, 2048, dtype=torch.float16), empty(2048, 2048, dtype=torch.float16)
+    fused.add_linear(x, x, Linear(weight))
+
+
+def other_slot_sizes():
+    for slot_size in (1, 77, 4096):
+        largest_tiles(slot_size)
+
+
+SCENARIOS = {
+    80: [every_kernel],
+    90: [every_variant, other_sizes],
+    86: [largest_tiles, other_slot_sizes],
+}
+
+
+def described(kernel):
+    """Its name, its shared memory, and whether it has warp-group products."""
+    return kernel.name, kernel.metadata.shared, "wgmma" in kernel.asm["ptx"]
+
+
+def main():
+    """Prints the kernels that each card's scenarios add in turn."""
+    launched, seen, report = compile_instead_of_launching(), set(), {}
+    for capability, scenarios in SCENARIOS.items():
+        pretend_card(capability)
+        for scenario in scenarios:
+            scenario()
+            added = [described(kernel) for kernel in set(launched) - seen]
+            report.setdefault(capability, []).append(added)
+            seen.update(launched)
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main()

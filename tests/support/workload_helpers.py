@@ -1,0 +1,26 @@
+"""Workloads as the engine would get them, with no model."""
+
+from stepscope.config import RunConfig
+from stepscope.scheduler.sizing import CachePlan
+from stepscope.workloads.encoding import ByteTokenizer
+from stepscope.workloads.sources.loading import load_source
+from stepscope.workloads.workload import Workload, stand_in_tokenizer
+
+BYTES = ByteTokenizer()
+
+
+def arrivals_of(room=4096, tokenizer=BYTES, vocab_size=258, **settings):
+    """`room` is the cache's capacity in tokens, and the longest request that it takes."""
+    plan = CachePlan(1, room, room, 256, 512, 4, f"the cache holds {room} tokens")
+    config = RunConfig.parse(settings)
+    tokenizer = tokenizer or stand_in_tokenizer(config)
+    return Workload(config, load_source(config), tokenizer, vocab_size, None, room).arrivals(plan)
+
+
+def requests_of(**settings):
+    return arrivals_of(**settings).due(1e9)
+
+
+def shared_length(one, other):
+    pairs = list(zip(one.prompt_token_ids, other.prompt_token_ids, strict=False))
+    return next((n for n, (a, b) in enumerate(pairs) if a != b), len(pairs))

@@ -1,0 +1,70 @@
+"""Who took part in one step, and what changed for requests in it."""
+
+from typing import NamedTuple
+
+from stepscope.analysis.causes.explanations import keeps_cache
+from stepscope.analysis.causes.spans import span_work
+from stepscope.analysis.latency.timeline import describe_eviction
+from stepscope.analysis.speculation import accepted_drafts, trees_at
+from stepscope.formatting import format_count
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import RequestEvent
+
+_ENDINGS = {
+    "eos": "finished with an end-of-sequence token",
+    "stop": "finished at a stop string",
+    "length": "finished at its token limit",
+    "rejected": "rejected",
+    "cancelled": "cancelled",
+    "failed": "failed",
+}
+
+
+class Participant(NamedTuple):
+    request: int
+    activity: str
+    computed_tokens: int
+    cache_tokens: int
+    drafts: int = 0
+    """They are among the tokens computed and in the cache, until the step has verified them."""
+    accepted: int = 0
+
+
+def participants(reader: RunReader, step: int) -> list[Participant]:
+    """The requests that the step computed tokens for, those with the most first."""
+    cached, trees = keeps_cache(reader), trees_at(reader, step)
+    found = []
+    spans = span_work(reader, [step]).drop(columns="step").to_numpy().tolist()
+    for request, start, count, prompt, prefill, recomputed in spans:
+        if not count:
+            continue
+        if not cached:
+            activity = "computing all its tokens, as there is no cache"
+        elif recomputed:
+            activity = "recomputing what it lost when it was evicted"
+        elif prefill:
+            activity = (
+                f"prefill of prompt tokens {start + 1:,} to {start + prefill:,} of {prompt:,}"
+            )
+        else:
+            activity = f"decoding output token {start - prompt + 2:,}"
+        tree = trees.get(request, [])
+        drafts = len(tree[1:]), accepted_drafts(tree)
+        found.append(Participant(request, activity, count, start + count, *drafts))
+    return sorted(found, key=lambda each: (-each.computed_tokens, each.request))
+
+
+def changes(reader: RunReader, step: int) -> list[tuple[int, str]]:
+    """Requests, each with what became of it, in the order in which it happened."""
+    return [(e.request, _describe(reader, e)) for e in reader.request_events(step, step + 1)]
+
+
+def _describe(reader: RunReader, event: RequestEvent) -> str:
+    if event.kind == "admitted" and event.tokens:
+        return f"admitted, with {format_count(event.tokens, 'token')} from the prefix cache"
+    if event.kind == "evicted":
+        return f"evicted: {describe_eviction(event.request, event.tokens, event.because_of)}"
+    if event.kind == "finished":
+        end = reader.request_ends(event.request, event.request + 1).get(event.request)
+        return _ENDINGS[end.finish_reason] if end else "finished"
+    return event.kind

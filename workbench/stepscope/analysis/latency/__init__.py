@@ -1,0 +1,1 @@
+"""How long requests took, and what they waited for."""

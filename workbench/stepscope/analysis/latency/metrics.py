@@ -1,0 +1,181 @@
+"""Latency by vLLM's definitions. For a request with n output tokens:
+
+TTFT is from its arrival to its first token, queueing included; E2E from its arrival to its last;
+TPOT is (E2E - TTFT) / (n - 1).
+"""
+
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+from sqlalchemy import ColumnElement, Float, Select, Subquery, exists, func, select
+
+from stepscope_storage import schema
+from stepscope_storage.run_file.reader import RunReader
+
+COMPLETED = ("eos", "stop", "length")
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class LatencyLimits:
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    e2e_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Goodput:
+    requests: int
+    """Those that completed within every limit."""
+    requests_per_s: float
+
+
+def request_latencies(reader: RunReader) -> pd.DataFrame:
+    """A row for each request, indexed by it. What has not happened is NaN.
+
+    A request that is in flight or was cut short has its TTFT and its TPOT so far, but no E2E.
+    """
+    frame = reader.frame(_request_times()).set_index("request")
+    arrival, admitted, first, last, tokens = (
+        frame[name].to_numpy()
+        for name in ("arrival_s", "admitted_s", "first_token_s", "last_token_s", "output_tokens")
+    )
+    ended = np.where(frame["finish_reason"].isin(COMPLETED), np.fmax(first, last), np.nan)
+    return frame.assign(
+        queue_ms=1000 * (admitted - arrival),
+        ttft_ms=1000 * (first - arrival),
+        tpot_ms=1000 * (last - first) / np.where(tokens > 1, tokens - 1, np.nan),
+        e2e_ms=1000 * (ended - arrival),
+    )
+
+
+@cache
+def _request_times() -> Select[Any]:
+    requests, ends, events = schema.requests, schema.request_ends, schema.request_events
+    tokens, steps = schema.tokens, schema.steps
+
+    def of_token(column: ColumnElement[Any], order: ColumnElement[Any]) -> ColumnElement[Any]:
+        query = select(column).join_from(tokens, steps, tokens.c.step == steps.c.step)
+        query = query.where(tokens.c.request == requests.c.request)
+        return query.order_by(order).limit(1).scalar_subquery()
+
+    def first_event(kind: str) -> ColumnElement[float]:
+        return func.min(events.c.time_s).filter(events.c.kind == kind)
+
+    times = select(events.c.request, first_event("arrived"), first_event("admitted"))
+    request, arrived, admitted = (joined := times.group_by(events.c.request).subquery()).c
+    earliest, latest = tokens.c.position.asc(), tokens.c.position.desc()
+    so_far = {
+        "output_tokens": func.coalesce(of_token(tokens.c.position + 1, latest), 0),
+        "arrival_s": arrived,
+        "first_token_s": of_token(steps.c.time_s, earliest),
+        "last_token_s": of_token(steps.c.time_s, latest),
+    }
+    return (
+        select(requests.c.request, requests.c.prompt_tokens, ends.c.finish_reason)
+        .add_columns(*(func.coalesce(ends.c[name], so_far[name]).label(name) for name in so_far))
+        .add_columns(admitted.label("admitted_s"))
+        .outerjoin(ends, ends.c.request == requests.c.request)
+        .outerjoin(joined, request == requests.c.request)
+        .order_by(requests.c.request)
+    )
+
+
+def profiled_steps(reader: RunReader) -> pd.DataFrame:
+    """The time_s, step_ms and output_tokens of the steps that ran under the profiler."""
+    return reader.frame(_profiled_steps())
+
+
+@cache
+def _profiled_steps() -> Select[Any]:
+    """The rollups tell where to look, so that a long run's steps are not all read."""
+    steps, rollups = schema.steps.c, schema.rollups.c
+    starts = select(rollups.first_step).where(rollups.profiled_max > 0).subquery().c.first_step
+    query = select(steps.time_s, steps.step_ms, steps.output_tokens)
+    # Ordered by the rollups first, or SQLite would scan the steps to spare itself a sort.
+    query = query.where(
+        steps.step.between(starts, starts + schema.ROLLUP_STEPS - 1), steps.profiled
+    )
+    return query.order_by(starts, steps.step)
+
+
+def without_profiling(latencies: pd.DataFrame, reader: RunReader) -> pd.DataFrame:
+    """The latencies that say something of speed, for percentiles: the profiler slows its steps.
+
+    A TTFT or E2E that spans a profiled step becomes NaN, and TPOT counts the other gaps only.
+    """
+    profiled = profiled_steps(reader)
+    if profiled.empty:
+        return latencies
+    ends = profiled["time_s"].to_numpy()
+
+    def spans_profiling(until: str) -> NDArray[np.bool_]:
+        before = np.searchsorted(ends, latencies["arrival_s"], side="right")
+        return np.asarray(np.searchsorted(ends, latencies[until], side="right") > before)
+
+    return latencies.assign(
+        ttft_ms=latencies["ttft_ms"].mask(spans_profiling("first_token_s")),
+        e2e_ms=latencies["e2e_ms"].mask(spans_profiling("last_token_s")),
+        tpot_ms=_mean_gaps_ms(reader),
+    )
+
+
+def longest_gap_ms(reader: RunReader) -> float | None:
+    """The longest that an answer stood still between two tokens. It reads every token."""
+    longest = select(func.max(_token_gaps().c.ms).label("ms"))
+    return next(iter(reader.frame(longest)["ms"].dropna()), None)
+
+
+def _mean_gaps_ms(reader: RunReader) -> "pd.Series[float]":
+    gaps = _token_gaps().c
+    means = select(gaps.request, func.avg(gaps.ms, type_=Float).label("ms")).group_by(gaps.request)
+    return reader.frame(means).set_index("request")["ms"]
+
+
+@cache
+def _token_gaps() -> Subquery:
+    """The time before each token but a request's first, profiled gaps left out."""
+    token, before = schema.tokens, schema.tokens.alias()
+    end, start, within = (schema.steps.alias() for _ in range(3))
+    follows = (token.c.request == before.c.request) & (token.c.position == before.c.position + 1)
+    # Accepted drafts come in the same step as the token before them.
+    spanned = within.c.step.between(func.min(before.c.step + 1, token.c.step), token.c.step)
+    return (
+        select(token.c.request, ((end.c.time_s - start.c.time_s) * 1000.0).label("ms"))
+        .join_from(before, token, follows)
+        .join(start, start.c.step == before.c.step)
+        .join(end, end.c.step == token.c.step)
+        .where(~exists().where(spanned, within.c.profiled))
+        .subquery()
+    )
+
+
+def percentiles(values: ArrayLike) -> Percentiles | None:
+    """Of the values that are not NaN; None if there are none."""
+    samples = np.asarray(values, np.float64)
+    known = samples[~np.isnan(samples)]
+    if not known.size:
+        return None
+    return Percentiles(float(known.mean()), *np.percentile(known, [50, 90, 99]).tolist())
+
+
+def goodput(latencies: pd.DataFrame, duration_s: float, limits: LatencyLimits) -> Goodput:
+    """A one-token answer has no TPOT, and so meets any limit on it."""
+    good = latencies["finish_reason"].isin(COMPLETED)
+    for metric, limit in asdict(limits).items():
+        if limit is not None:
+            # To the nanosecond, so that rounding in a subtraction cannot tip a value over.
+            good &= ~(latencies[metric].round(6) > limit)
+    count = int(good.sum())
+    return Goodput(count, count / duration_s if duration_s else 0.0)

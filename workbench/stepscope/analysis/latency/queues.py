@@ -1,0 +1,39 @@
+"""How many requests ran and waited, over the clock of a run."""
+
+import numpy as np
+import pandas as pd
+
+from stepscope.analysis.latency.metrics import request_latencies
+from stepscope.analysis.series import MAX_POINTS, step_series
+from stepscope_storage.run_file.reader import RunReader
+
+COUNTS = ["running", "paused", "waiting"]
+
+
+def queue_lengths(reader: RunReader) -> pd.DataFrame:
+    """time_s, and each of COUNTS as it was from the row before until then.
+
+    An idle engine records no step, so its zeros are put in from the requests' times.
+    """
+    steps = step_series(reader, COUNTS).set_index("time_s")[COUNTS]
+    steps = steps[~steps.index.duplicated()].sort_index()
+    spells = _idle_spells(reader)
+    spells = spells[spells["end_s"] < steps.index[-1]]
+    before = steps.reindex(np.union1d(spells["start_s"], [0.0]), method="bfill")
+    idle = pd.DataFrame(0, spells["end_s"], COUNTS)
+    counts = pd.concat([before, steps, idle]).sort_index(kind="stable")
+    if len(spells) and spells["start_s"].min() == 0:
+        counts.iloc[0] = 0
+    return counts.rename_axis("time_s").reset_index()
+
+
+def _idle_spells(reader: RunReader) -> pd.DataFrame:
+    """The longest stretches with no request under way: start_s and end_s."""
+    requests = request_latencies(reader).dropna(subset="arrival_s").sort_values("arrival_s")
+    ends = requests[["arrival_s", "first_token_s", "last_token_s"]].max(axis="columns")
+    busy_until = ends.where(requests["finish_reason"].notna(), np.inf).cummax()
+    spells = pd.DataFrame(
+        {"start_s": busy_until.shift(fill_value=0), "end_s": requests["arrival_s"]}
+    )
+    lengths = spells["end_s"] - spells["start_s"]
+    return spells.loc[lengths[lengths > 0].nlargest(MAX_POINTS).index]

@@ -1,0 +1,119 @@
+"""Who was waiting, and what for. Requests are admitted strictly from the head of the queue."""
+
+from collections.abc import Iterable
+from itertools import chain, repeat
+from typing import NamedTuple
+
+import pandas as pd
+from sqlalchemy import func, select
+
+from stepscope_storage import schema
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import RequestEvent, RequestEventKind, StepRow
+
+REASONS = {
+    "no_blocks": "no blocks: too few could be spared for its tokens",
+    "no_slot": "no slot: as many requests were running as the batch or the static cache holds",
+    "step_budget": "step budget: the requests ahead used all the tokens that a step may compute",
+    "static_batch": "static batch: nobody joins until the running batch has ended",
+}
+NO_STATE_SLOT = "no state slot: other requests held every slot of recurrent state"
+BEHIND = "behind others in the queue"
+PAUSED = "paused: it needed another block, and those left were kept for older requests"
+
+
+class Waiter(NamedTuple):
+    request: int
+    cause: str
+    state: str
+    """queued, evicted, paused or skipped."""
+    waited_ms: float
+
+
+def waiters(reader: RunReader, row: StepRow) -> list[Waiter]:
+    """Those who sat the step out, then the queue that it left unserved, from its head."""
+
+    def listed(events: pd.DataFrame, causes: Iterable[str]) -> list[Waiter]:
+        waited_ms = 1000 * (row.time_s - events["time_s"])
+        return list(
+            map(
+                Waiter,
+                events["request"],
+                causes,
+                events["kind"].replace("arrived", "queued"),
+                waited_ms,
+            )
+        )
+
+    found = listed(_latest_events(reader, row.step, "paused"), repeat(PAUSED)) if row.paused else []
+    _, requests, _, counts = reader.spans_at([row.step]).T
+    skipped = set(requests[counts == 0].tolist()) - {paused.request for paused in found}
+    found += [
+        Waiter(each, REASONS["step_budget"], "skipped", row.step_ms) for each in sorted(skipped)
+    ]
+    if row.wait_reason:
+        (cause,) = _causes(reader, row.step, row.step + 1)["cause"]
+        found += listed(_queue(reader, row.step), chain([cause], repeat(BEHIND)))
+    return found
+
+
+def wait_causes(reader: RunReader, request: int, first: int, end: int) -> dict[str, float]:
+    """Milliseconds by cause, longest first, for a request queued in steps first <= step < end."""
+    queue = _queue(reader, first)["request"].tolist()
+    if first >= end or request not in queue:
+        return {}
+    steps = _causes(reader, first, end)
+    ahead = _count_ahead(reader, set(queue[: queue.index(request)]), first, first + len(steps))
+    causes = steps["cause"].where(ahead == 0, BEHIND)
+    totals = steps["step_ms"].groupby(causes).sum().sort_values(ascending=False)
+    return dict(zip(totals.index, totals, strict=True))
+
+
+def _count_ahead(reader: RunReader, ahead: set[int], first: int, end: int) -> "pd.Series[int]":
+    """By step, of which the first has these `ahead`. An evicted request goes to the head."""
+
+    def takes_effect(event: RequestEvent) -> int:
+        return event.step + (event.kind == "finished")
+
+    counts = {first: len(ahead)}
+    for event in sorted(reader.request_events(first, end), key=takes_effect):
+        if (step := takes_effect(event)) > first:
+            if event.kind == "evicted":
+                ahead.add(event.request)
+            elif event.kind in ("admitted", "finished"):
+                ahead.discard(event.request)
+            counts[step] = len(ahead)
+    return pd.Series(counts).reindex(range(first, end), method="ffill")
+
+
+def _causes(reader: RunReader, first: int, end: int) -> pd.DataFrame:
+    """By step: its step_ms, and the cause for which the head of the queue waited."""
+    steps = reader.steps(first, end, ["step", "step_ms", "wait_reason", "state_slots_used"])
+    setup, reasons = reader.setup(), steps["wait_reason"]
+    all_held = steps["state_slots_used"] == (setup.max_batch if setup else -1)
+    causes = reasons.map(REASONS).astype(object)
+    return steps.assign(
+        cause=causes.mask(all_held & (reasons == "no_slot"), NO_STATE_SLOT)
+    ).set_index("step")
+
+
+def _queue(reader: RunReader, step: int) -> pd.DataFrame:
+    """In the order of arrival, but behind the evicted, of whom the last leads."""
+    queue = _latest_events(reader, step, "arrived", "evicted")
+    return queue.iloc[queue["event"].where(queue["kind"] == "arrived", -queue["event"]).argsort()]
+
+
+def _latest_events(reader: RunReader, step: int, *kinds: RequestEventKind) -> pd.DataFrame:
+    """The latest event of each request under way at the step, if it is of one of these kinds."""
+    events, ends = schema.request_events.c, schema.request_ends.c
+    finished = select(events.request).where(events.kind == "finished", events.step < step)
+    rejected = select(ends.request).where(ends.finish_reason == "rejected")
+    # Beside max(), SQLite takes the other columns from the row that holds the maximum.
+    latest = (
+        select(events.request, events.kind, events.time_s, func.max(events.event).label("event"))
+        .where(events.step <= step, events.kind != "finished")
+        .where(events.request.not_in(finished.union_all(rejected)))
+        .group_by(events.request)
+        .having(events.kind.in_(kinds))
+    )
+    return reader.frame(latest)

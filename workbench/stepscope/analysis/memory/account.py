@@ -1,0 +1,93 @@
+"""Where the memory went at one step, and how near the step came to the memory's speed."""
+
+from typing import NamedTuple
+
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import RunSetup, StepRow
+from stepscope_storage.schema import ROLLUP_STEPS
+
+
+class MemoryAccount(NamedTuple):
+    """Bytes. They add up to exactly the step's measured `memory_bytes`."""
+
+    weights: int
+    filled: int
+    allocated_empty: int
+    cached: int
+    free_in_pool: int
+    state_used: int
+    state_free: int
+    drafter: int
+    everything_else: int
+    """Negative on a CPU when the system has yet to give the process pages that it never touched."""
+
+    @property
+    def pool(self) -> int:
+        return self.filled + self.allocated_empty + self.cached + self.free_in_pool
+
+
+def memory_account(setup: RunSetup, row: StepRow) -> MemoryAccount:
+    per_token, per_slot = setup.kv_bytes_per_token, setup.state_bytes_per_slot
+    free = row.kv_capacity_tokens - row.kv_allocated_tokens - row.kv_cached_tokens
+    known = setup.weight_bytes + setup.drafter_bytes + row.kv_capacity_tokens * per_token
+    known += setup.max_batch * per_slot
+    return MemoryAccount(
+        weights=setup.weight_bytes,
+        filled=row.kv_filled_tokens * per_token,
+        allocated_empty=(row.kv_allocated_tokens - row.kv_filled_tokens) * per_token,
+        cached=row.kv_cached_tokens * per_token,
+        free_in_pool=free * per_token,
+        state_used=row.state_slots_used * per_slot,
+        state_free=(setup.max_batch - row.state_slots_used) * per_slot,
+        drafter=setup.drafter_bytes,
+        everything_else=row.memory_bytes - known,
+    )
+
+
+class CacheUsage(NamedTuple):
+    allocated_fraction: float
+    """Of the capacity: what other engines call KV usage."""
+    filled_fraction: float
+    cached_fraction: float
+    wasted_tokens: int
+    """Slots that requests hold and have not written."""
+
+
+def cache_usage(row: StepRow) -> CacheUsage:
+    capacity = max(row.kv_capacity_tokens, 1)
+    return CacheUsage(
+        row.kv_allocated_tokens / capacity,
+        row.kv_filled_tokens / capacity,
+        row.kv_cached_tokens / capacity,
+        row.kv_allocated_tokens - row.kv_filled_tokens,
+    )
+
+
+def state_fraction(setup: RunSetup, row: StepRow) -> float:
+    """Of the slots of recurrent state, those that requests hold."""
+    return row.state_slots_used / setup.max_batch
+
+
+def fullest_step(reader: RunReader) -> int:
+    """The first step at which requests held the most of the KV cache, or failing one, of slots."""
+    setup = reader.setup()
+    held = "state_slots_used" if setup and not setup.kv_bytes_per_token else "kv_allocated_tokens"
+    rollups = reader.rollups(measures=[held])
+    first = int(rollups["first_step"].iloc[rollups[f"{held}_max"].argmax()])
+    return first + int(reader.steps(first, first + ROLLUP_STEPS, [held])[held].argmax())
+
+
+def bytes_moved(setup: RunSetup, row: StepRow, requests: int) -> int:
+    """The least for a step that extended so many `requests`.
+
+    It reads the weights once, and their cache entries. It reads their state, and writes it back.
+    """
+    state = 2 * requests * setup.state_bytes_per_slot
+    return setup.step_weight_bytes + row.kv_read_tokens * setup.kv_bytes_per_token + state
+
+
+def ceiling_fraction(setup: RunSetup, row: StepRow, requests: int) -> float:
+    """The time that moving those bytes takes at the measured bandwidth, over the step's time."""
+    # Where steps overlap, the device may have begun this one within the step before.
+    taken_s = max(row.step_ms, row.device_ms) / 1000
+    return bytes_moved(setup, row, requests) / setup.bandwidth_bytes_per_s / taken_s

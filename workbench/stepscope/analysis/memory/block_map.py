@@ -1,0 +1,121 @@
+"""The pool of KV blocks as one step's forward pass saw it, rebuilt from the block events."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import NO_REQUEST, BlockChange, RunSetup, StepRow
+
+Ints = NDArray[np.int32]
+Flags = NDArray[np.bool_]
+
+STEP, CHANGE, REQUEST, INDEX, BLOCK = range(5)
+FIRST_WINDOW_STEPS = 4096
+
+
+@dataclass(frozen=True)
+class BlockMap:
+    block_size: int
+    holdings: Ints
+    """Rows of (request, index in its block table, block), sorted."""
+    owner: Ints
+    """By block: the first of its holders in input order, or NO_REQUEST."""
+    holders: Ints
+    """By block: how many requests hold it. More than one is sharing."""
+    fill: Ints
+    """By block: the tokens written in it. A cached block is full."""
+    cached: Flags
+    """By block: held by nobody, and kept for a later prompt that begins alike."""
+
+    @classmethod
+    def replay(
+        cls, events: ArrayLike, spans: ArrayLike, step: int, *, blocks: int, block_size: int
+    ) -> Self:
+        """The map at `step`, from the run's events and that step's spans.
+
+        Events are rows of (step, change, request, index, block) in order; later steps are ignored.
+        """
+        history = np.asarray(events, np.int32).reshape(-1, 5)
+        history = history[: np.searchsorted(history[:, STEP], np.int32(step), side="right")]
+        requests, starts, counts = np.asarray(spans, np.int32).reshape(-1, 3).T
+        holdings = _holdings(history[np.isin(history[:, REQUEST], requests)], blocks)
+        request, index, block = holdings.T
+
+        by_request = np.argsort(requests)
+        span = by_request[np.searchsorted(requests, request, sorter=by_request)]
+        written = np.clip(starts[span] + counts[span] - index * block_size, 0, block_size)
+
+        holders = np.bincount(block, minlength=blocks).astype(np.int32)
+        cached = _last_kept(history, blocks) & (holders == 0)
+        fill = np.where(cached, block_size, 0).astype(np.int32)
+        np.maximum.at(fill, block, written)
+        owner = np.full(blocks, NO_REQUEST, np.int32)
+        held, first = np.unique(block, return_index=True)
+        owner[held] = request[first]
+        return cls(block_size, holdings, owner, holders, fill, cached)
+
+    @property
+    def blocks(self) -> int:
+        return len(self.owner)
+
+    @property
+    def free(self) -> Flags:
+        return ~(self.holders.astype(np.bool_) | self.cached)
+
+    @property
+    def allocated_tokens(self) -> int:
+        return int(np.count_nonzero(self.holders)) * self.block_size
+
+    @property
+    def filled_tokens(self) -> int:
+        return int(self.fill[self.holders > 0].sum())
+
+    @property
+    def cached_tokens(self) -> int:
+        return int(np.count_nonzero(self.cached)) * self.block_size
+
+    def table(self, request: int) -> list[int]:
+        """A request's blocks, in the order of its tokens."""
+        return [int(block) for block in self.holdings[self.holdings[:, 0] == request, 2]]
+
+    def owners(self, block: int) -> list[int]:
+        return [int(request) for request in self.holdings[self.holdings[:, 2] == block, 0]]
+
+
+def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
+    """The map at a recorded step. It reads back only until every block in use is accounted for."""
+    spans = reader.spans(row.step, row.step + 1)[:, 1:]
+    tables = np.count_nonzero(spans[:, 1] + spans[:, 2])
+    events, first, window = np.empty((0, 5), np.int32), row.step + 1, FIRST_WINDOW_STEPS
+    while True:
+        first, end = max(first - window, 0), first
+        events = np.concatenate([reader.block_events(first, end), events])
+        found = BlockMap.replay(
+            events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
+        )
+        # A request gets the first block of its table first, so the rest are in the window too.
+        whole_tables = np.count_nonzero(found.holdings[:, 1] == 0) == tables
+        if first == 0 or (whole_tables and found.cached_tokens == row.kv_cached_tokens):
+            return found
+        window *= 2
+
+
+def _holdings(history: Ints, blocks: int) -> Ints:
+    """A request holds a block if the last thing that it did with it was to take or share it."""
+    newest_first = history[::-1]
+    pairs = newest_first[:, REQUEST].astype(np.int64) * blocks + newest_first[:, BLOCK]
+    latest = newest_first[np.unique(pairs, return_index=True)[1]]
+    held = latest[np.isin(latest[:, CHANGE], (BlockChange.TAKE, BlockChange.SHARE))]
+    return held[np.lexsort((held[:, INDEX], held[:, REQUEST])), REQUEST:]
+
+
+def _last_kept(history: Ints, blocks: int) -> Flags:
+    """By block: whether its latest event left its contents in the prefix cache."""
+    latest = np.full(blocks, -1, np.int32)
+    np.maximum.at(latest, history[:, BLOCK], np.arange(len(history), dtype=np.int32))
+    kept = latest >= 0
+    kept[kept] = history[latest[kept], CHANGE] == BlockChange.KEEP
+    return kept

@@ -1,0 +1,1 @@
+"""From a trace's events to its summary."""

@@ -1,0 +1,1 @@
+"""Every Plotly figure, for the pages and the HTML reports."""

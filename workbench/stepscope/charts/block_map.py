@@ -1,0 +1,205 @@
+"""The block map as a picture: a cell for each block, in the pool's order, like lines of text."""
+
+import math
+from base64 import b64encode
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from numpy.typing import NDArray
+
+from stepscope.analysis.memory.block_map import BlockMap, Ints, block_map_at
+from stepscope.charts import style
+from stepscope.charts.style import Spec, base_layout, translucent
+from stepscope.formatting import format_count
+from stepscope_storage.run_file.reader import RunReader
+
+OWNER_COLOURS = (
+    style.BLUE,
+    style.ORANGE,
+    style.GREEN,
+    style.PINK,
+    style.YELLOW,
+    "#38bdf8",
+    style.RED,
+    "#b5794a",
+)
+"""No teal, violet or grey: those mean cached, shared and free."""
+SHARED, CACHED, FREE = range(len(OWNER_COLOURS), len(OWNER_COLOURS) + 3)
+_COLOURS = (*OWNER_COLOURS, "#7c3aed", style.CACHED, style.GREY)
+_SOLID = [translucent(colour, 1) for colour in _COLOURS[:CACHED]]
+_SOLID += [translucent(style.CACHED, 0.55), translucent(style.GREY, 0.13)]
+_PALE = [translucent(colour, 0.28) for colour in _COLOURS[:CACHED]] + _SOLID[CACHED:]
+
+MAX_GAUGES = 1024
+"""Up to here a cell is a gauge that shows its fill; beyond, cells are too small for that."""
+MAX_LABELLED = 256
+_WIDTH_TO_HEIGHT = 3.5
+_HOVER = "Block %{customdata:,}: %{text}<extra></extra>"
+
+
+def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
+    """Each point's customdata is its block. `grouped` brings each request's blocks together."""
+    return go.Figure(_draw(blocks, grouped))
+
+
+def block_map_of_step(reader: RunReader, step: int, grouped: bool) -> Spec:
+    """The same for the page's chart, to which a grid sends bytes, and each phrase once."""
+    with reader.connected() as connected:
+        setup, row = connected.setup(), connected.step(step)
+        assert setup and row, "steps are recorded without gaps"
+        figure = _draw(block_map_at(connected, setup, row), grouped)
+    if (cells := figure["data"][0])["type"] == "heatmap":
+        cells |= {name: _as_bytes(cells[name]) for name in ("z", "customdata")}
+        cells["text"] = _as_phrases(cells["text"])
+    return figure
+
+
+def _as_bytes(grid: NDArray[np.unsignedinteger]) -> Spec:
+    """Plotly's form of a typed array."""
+    data = b64encode(grid.tobytes()).decode()
+    return {"dtype": grid.dtype.name, "shape": ",".join(map(str, grid.shape)), "bdata": data}
+
+
+def _as_phrases(grid: NDArray[np.object_]) -> Spec:
+    picks, phrases = pd.factorize(grid.ravel())
+    return {"phrases": phrases.tolist(), "picks": picks.reshape(grid.shape).tolist()}
+
+
+def _draw(blocks: BlockMap, grouped: bool) -> Spec:
+    columns = _columns(blocks)
+    rows = math.ceil(blocks.blocks / columns)
+    layout = base_layout(
+        height=min(max(rows * 30, 72), 400) + 36,
+        margin={"l": 0, "r": 0, "t": 28, "autoexpand": False},
+        barmode="overlay",
+        hovermode="closest",
+        showlegend=False,
+        xaxis={"visible": False, "autorangeoptions": {"minallowed": 0, "maxallowed": columns}},
+        yaxis={"visible": False, "autorange": "reversed"},
+    )
+    order = _by_owner(blocks) if grouped else np.arange(blocks.blocks, dtype=np.int32)
+    cells = _gauges if blocks.blocks <= MAX_GAUGES else _tiles
+    return {"data": cells(blocks, order, columns), "layout": layout}
+
+
+def _by_owner(blocks: BlockMap) -> Ints:
+    """The shared blocks, each request's own, the cached, and the free."""
+    keys = (-blocks.fill, blocks.owner, blocks.holders == 1, blocks.cached, blocks.free)
+    return np.lexsort(keys).astype(np.int32)
+
+
+def _columns(blocks: BlockMap) -> int:
+    """A power of two. A cell is as wide as its block is long, so a static slot is a long bar."""
+    cell_width = max(blocks.block_size / 16, 1) if blocks.blocks <= MAX_GAUGES else 1
+    ideal = math.sqrt(blocks.blocks * _WIDTH_TO_HEIGHT / cell_width)
+    return min(1 << max(round(math.log2(ideal)), 0), blocks.blocks)
+
+
+def _kinds(blocks: BlockMap) -> Ints:
+    """By block, its place in the list of colours."""
+    states = [blocks.holders > 1, blocks.cached, blocks.free]
+    return np.select(states, [SHARED, CACHED, FREE], blocks.owner % len(OWNER_COLOURS))
+
+
+def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
+    """A pale bar for each block, and over it a solid one as long as its fill."""
+    row, column = np.divmod(np.arange(blocks.blocks), columns)
+    kinds, held = _kinds(blocks)[order], blocks.holders[order] > 0
+    fill = held * blocks.fill[order] / blocks.block_size
+    length = 1 - 0.003 * max(columns, 3)
+
+    def bars(lengths: Any, colours: list[str], **hover: Any) -> Spec:
+        marker = {"color": kinds, "line": {"width": 0}, **_scale(colours, "cmin", "cmax")}
+        place = {"orientation": "h", "y": row, "base": column, "width": 0.86}
+        return {"type": "bar", "x": lengths, "marker": marker, **place, **hover}
+
+    def labels(chosen: Any, colour: str | None) -> Spec:
+        return {
+            "x": column[chosen] + length / 2,
+            "y": row[chosen],
+            "text": [_label(blocks, block, roomy=columns <= 8) for block in order[chosen]],
+            "mode": "text",
+            "textfont": {"size": 12, "color": colour},
+            "hoverinfo": "skip",
+        }
+
+    hover = {"customdata": order, "text": _descriptions(blocks)[order], "hovertemplate": _HOVER}
+    traces = [
+        bars(np.full(blocks.blocks, length), _PALE, textposition="none", **hover),
+        bars(length * fill, _SOLID, hoverinfo="skip"),
+    ]
+    if blocks.blocks <= MAX_LABELLED:
+        # On a pale cell the label takes the theme's colour; on a solid one it cannot.
+        solid, shared = fill > 0.5, kinds == SHARED
+        traces += [labels(held & ~solid, None), labels(solid & ~shared, "#10151f")]
+        traces.append(labels(solid & shared, "white"))
+    return traces
+
+
+def _label(blocks: BlockMap, block: int, *, roomy: bool) -> str:
+    if blocks.holders[block] > 1:
+        return f"shared by {blocks.holders[block]}" if roomy else f"×{blocks.holders[block]}"
+    if roomy:
+        return f"request {blocks.owner[block]}: {blocks.fill[block]:,}/{blocks.block_size:,}"
+    return str(blocks.owner[block])
+
+
+def _descriptions(blocks: BlockMap) -> NDArray[np.object_]:
+    """By block."""
+    words: NDArray[np.object_] = np.array(["free", "cached"], object)[blocks.cached.astype(int)]
+    held = np.flatnonzero(blocks.holders)
+    facts = np.column_stack([blocks.owner, blocks.holders, blocks.fill])[held].tolist()
+    words[held] = [
+        f"shared by request {owner} and {format_count(holders - 1, 'other')}"
+        if holders > 1
+        else f"request {owner}, {fill}/{blocks.block_size} filled"
+        for owner, holders, fill in facts
+    ]
+    return words
+
+
+def _tiles(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
+    """One flat colour for each block, pale if it is less than half full."""
+    colours = [translucent(style.GREY, 0), *_SOLID, *_PALE]
+    shades = 1 + _kinds(blocks) + len(_SOLID) * (2 * blocks.fill < blocks.block_size)
+    gap = int(columns <= 128)
+    numbers = order.astype(np.min_scalar_type(blocks.blocks))
+    tiles = {
+        "type": "heatmap",
+        "z": _grid(shades[order].astype(np.uint8), columns, 0),
+        "x0": 0.5,
+        "dx": 1,
+        "customdata": _grid(numbers, columns, blocks.blocks),
+        "text": _grid(_descriptions(blocks)[order], columns, "beyond the end of the pool"),
+        "hovertemplate": _HOVER,
+        "showscale": False,
+        "xgap": gap,
+        "ygap": gap,
+    }
+    return [tiles | _scale(colours, "zmin", "zmax")]
+
+
+def _grid(values: NDArray[Any], columns: int, beyond_the_end: object) -> NDArray[Any]:
+    padding = np.full(-len(values) % columns, beyond_the_end, values.dtype)
+    return np.append(values, padding).reshape(-1, columns)
+
+
+def _scale(colours: list[str], least: str, most: str) -> Spec:
+    """A colour scale on which the value i is exactly colours[i]."""
+    last = len(colours) - 1
+    stops = [[place / last, colour] for place, colour in enumerate(colours)]
+    return {"colorscale": stops, least: 0, most: last}
+
+
+def block_legend(blocks: int) -> dict[str, str]:
+    """What the colours mean, in a map of so many blocks."""
+    empty = "Allocated, empty" if blocks <= MAX_GAUGES else "Under half full"
+    return {
+        "Filled (a colour for each request)": _SOLID[0],
+        empty: _PALE[0],
+        "Shared": _SOLID[SHARED],
+        "Cached": _SOLID[CACHED],
+        "Free": _SOLID[FREE],
+    }

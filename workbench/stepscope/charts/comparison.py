@@ -1,0 +1,162 @@
+"""A comparison's pictures. A side has the same colour in all of them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import plotly.graph_objects as go
+
+from stepscope.analysis.comparison.comparison import Comparison
+from stepscope.analysis.comparison.ratio import CONFIDENCE, SAME_WITHIN
+from stepscope.analysis.comparison.sides import Side
+from stepscope.analysis.comparison.wording import ratio_text
+from stepscope.analysis.memory.account import fullest_step
+from stepscope.analysis.memory.block_map import block_map_at
+from stepscope.analysis.memory.state_slots import slot_owners
+from stepscope.analysis.results import SPEED, Result
+from stepscope.analysis.series import step_series
+from stepscope.charts.block_map import block_map_figure
+from stepscope.charts.state_slots import slots_figure
+from stepscope.charts.style import (
+    GREY,
+    PALETTE,
+    base_figure,
+    chart_text,
+    step_axis,
+    translucent,
+)
+from stepscope.formatting import format_bytes, format_count
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.store import Store
+
+DOTS_KEY = (
+    f"A dot is a repeat. The bar is the {CONFIDENCE:.0%} interval of a side's ratio to the first, "
+    f"whose mean is the dotted line. The grey band is ±{SAME_WITHIN:.0%}."
+)
+BLOCKS_KEY = (
+    "A cell is a block, or a static slot. Each request has a colour: solid where filled, pale "
+    "where allocated but empty. Violet is shared, teal is cached and grey is free. A model "
+    "without attention shows its slots of recurrent state."
+)
+_KV = Result("kv_allocated_tokens", "KV allocated, tokens", "", "Held by requests, filled or not.")
+_STATE = Result(
+    "state_slots_used", "State slots held", "", "A request's recurrent state takes one."
+)
+_CURVES = (
+    Result("step_ms", "Step time", "ms", "The wall time from one step's tokens to the next's."),
+    _KV,
+    _STATE,
+    Result("running", "Requests running", "", "Those in the batch, and not paused."),
+    Result("memory_bytes", "Memory", "bytes", "Measured on the GPU; on a CPU, the process's."),
+)
+CurveAxis = Literal["step", "time_s"]
+_LONGEST_TICK = 32
+
+
+def dots_figure(comparison: Comparison, result: Result) -> go.Figure:
+    measured = comparison.measurements[result]
+    largest = max(max(each.values, default=0) for each in measured)
+    title, size = result.axis(largest)
+    labels = [_tick(side.label) for side in comparison.sides]
+    rows = {"tickvals": [*range(len(labels))], "ticktext": labels, "showgrid": False}
+    figure = base_figure(
+        height=70 + 52 * len(labels),
+        showlegend=False,
+        margin={"t": 4},
+        xaxis={"title": title},
+        yaxis={**rows, "range": [len(labels) - 0.5, -0.7], "fixedrange": True},
+    )
+    baseline = (measured[0].typical or 0) / size
+    farthest = 3 * largest / size  # a longer bar would squeeze the dots into one
+    for row, (each, colour) in enumerate(zip(measured, PALETTE, strict=False)):
+        if ratio := each.ratio:
+            figure.add_scatter(
+                x=[min(baseline * bound, farthest) for bound in ratio.interval or ()],
+                y=[row, row],
+                mode="lines",
+                line={"color": translucent(colour, 0.3), "width": 14},
+                hoverinfo="skip",
+            )
+            words = {"text": ratio_text(ratio), "showarrow": False, "yshift": 18}
+            figure.add_annotation(x=baseline * ratio.value, y=row, **words)
+        figure.add_scatter(
+            x=[value / size for value in each.values],
+            y=[row] * len(each.values),
+            mode="markers",
+            marker={"color": colour, "size": 9, "opacity": 0.8},
+            hovertext=list(map(result.format, each.values)),
+            hoverinfo="text",
+        )
+    figure.add_vline(baseline, line={"color": GREY, "dash": "dot", "width": 1})
+    if result is SPEED:
+        band = baseline * (1 - SAME_WITHIN), baseline * (1 + SAME_WITHIN)
+        figure.add_vrect(*band, fillcolor=translucent(GREY, 0.15), line_width=0, layer="below")
+    return figure
+
+
+def curves_of(sides: Sequence[Side]) -> list[Result]:
+    return [curve for curve in _CURVES if any(_has(side.first, curve) for side in sides)]
+
+
+def _has(run: RunInfo, curve: Result) -> bool:
+    if run.setup is None:
+        return False
+    sizes = {_KV: run.setup.kv_bytes_per_token, _STATE: run.setup.state_bytes_per_slot}
+    return bool(sizes.get(curve, True))
+
+
+def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[go.Figure]:
+    """One for each of `curves_of`, with a line for the first run of each side that has it."""
+    measures = [curve.key for curve in _CURVES]
+    series = [step_series(store.reader(side.first.id), measures) for side in sides]
+    steps = [step for each in series for step in each["step"]]
+    figures = []
+    for curve in curves_of(sides):
+        title, size = curve.axis(max(max(each[curve.key], default=0) for each in series))
+        figure = base_figure(
+            height=260,
+            showlegend=len(sides) > 1,
+            hovermode="x unified",
+            xaxis=step_axis(steps) if axis == "step" else {"title": "Time (s)"},
+            yaxis={"title": title, "rangemode": "tozero"},
+        )
+        for side, each, colour in zip(sides, series, PALETTE, strict=False):
+            if not _has(side.first, curve):
+                continue
+            figure.add_scatter(
+                x=each[axis],
+                y=each[curve.key] / size,
+                name=_tick(side.label),
+                mode="lines" if len(each) > 1 else "markers",
+                line={"color": colour, "width": 1.5},
+            )
+        figures.append(figure)
+    return figures
+
+
+def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.Figure] | None:
+    """A caption and the map at `step`, by default the first at which most was allocated."""
+    reader = store.reader(run.id)
+    if run.setup is None or not (count := reader.step_count()):
+        return None
+    row = reader.step(fullest_step(reader) if step is None else min(step, count - 1))
+    if row is None:
+        return None
+    state = f"{row.state_slots_used:,} of {format_count(run.setup.max_batch, 'state slot')} held"
+    if not run.setup.kv_bytes_per_token:
+        figure = go.Figure(slots_figure(slot_owners(reader, run.setup, row.step)))
+        return f"Step {row.step:,}: no KV cache; {state}.", figure.update_layout(margin_t=4)
+    allocated, filled, capacity = (
+        format_bytes(tokens * run.setup.kv_bytes_per_token)
+        for tokens in (row.kv_allocated_tokens, row.kv_filled_tokens, row.kv_capacity_tokens)
+    )
+    caption = f"Step {row.step:,}: {filled} filled, {allocated} allocated, of {capacity}"
+    caption += f"; {state}." if run.setup.state_bytes_per_slot else "."
+    figure = block_map_figure(block_map_at(reader, run.setup, row))
+    # Half a page has no room for the legend or the cells' labels.
+    figure.update_traces(visible=False, selector={"mode": "text"})
+    return caption, figure.update_layout(showlegend=False, margin_t=4)
+
+
+def _tick(label: str) -> str:
+    """Labels tend to differ at their ends, so a long one loses its start."""
+    return chart_text(label if len(label) <= _LONGEST_TICK else f"…{label[-_LONGEST_TICK:]}")

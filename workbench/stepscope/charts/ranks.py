@@ -1,0 +1,67 @@
+"""Pictures of a sharded run's ranks."""
+
+import pandas as pd
+
+from stepscope.analysis.ranks import TIMES
+from stepscope.analysis.results import Result
+from stepscope.charts import style
+from stepscope.charts.style import PALETTE, Spec, base_layout
+
+MEASURES = (
+    Result("busy_ms", "Not idle", "ms", "A rank's compute and communication together."),
+    *TIMES,
+    Result("memory_bytes", "Memory", "bytes", "Measured on its GPU; on a CPU, its process's."),
+)
+_COLOURS = (style.BLUE, style.GREEN, style.translucent(style.GREY, 0.35))
+_MAX_NAMED_RANKS = 16
+
+
+def times_figure(times: pd.DataFrame) -> Spec:
+    """A bar for each rank. `times` has each of TIMES, by rank."""
+    bars = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": time.title,
+            "y": times.index.tolist(),
+            "x": times[time.key].tolist(),
+            "marker": {"color": colour},
+            "hovertemplate": f"Rank %{{y}}, {time.title.lower()}: %{{x:.3~r}} ms<extra></extra>",
+        }
+        for time, colour in zip(TIMES, _COLOURS, strict=True)
+    ]
+    ticks = {"dtick": 1} if len(times) <= _MAX_NAMED_RANKS else {}
+    layout = base_layout(
+        min(28 * len(times), 450) + 100,
+        barmode="stack",
+        legend={"traceorder": "normal"},
+        xaxis={"title": {"text": "ms"}},
+        yaxis={"title": {"text": "Rank"}, "autorange": "reversed", "showgrid": False, **ticks},
+    )
+    return {"data": bars, "layout": layout}
+
+
+def by_step_figure(rows: pd.DataFrame, measure: Result) -> Spec:
+    """A line for each rank."""
+    rows = rows.assign(busy_ms=rows["compute_ms"] + rows["communication_ms"])
+    title, size = measure.axis(max(rows[measure.key], default=0))
+    lines = [
+        {
+            "name": f"rank {rank}",
+            "x": own["step"].tolist(),
+            "y": (own[measure.key] / size).round(4).tolist(),
+            "mode": "lines" if len(own) > 1 else "markers",
+            "line": {"color": PALETTE[place % len(PALETTE)], "width": 1.5},
+            "hovertemplate": "%{y:.4~r}",
+        }
+        for place, (rank, own) in enumerate(rows.groupby("rank"))
+    ]
+    few = len(lines) <= _MAX_NAMED_RANKS
+    layout = base_layout(
+        280,
+        showlegend=few,
+        hovermode="x unified" if few else "closest",
+        xaxis=style.step_axis(rows["step"]),
+        yaxis={"title": {"text": title}, "rangemode": "tozero", "fixedrange": True},
+    )
+    return {"data": lines, "layout": layout}

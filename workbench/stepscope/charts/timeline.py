@@ -1,0 +1,112 @@
+"""Charts over the clock of a run: the timeline of its requests, its queues and its throughput."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from stepscope.analysis.latency.timeline import Phase, PhaseName
+from stepscope.charts import style
+from stepscope.charts.style import base_figure, translucent
+
+PHASE_COLOURS: dict[PhaseName, str] = {
+    "queued": translucent(style.GREY, 0.45),
+    "prefill": style.PREFILL,
+    "decode": style.DECODE,
+    "paused": style.YELLOW,
+    "evicted": style.RED,
+    "recompute": style.VIOLET,
+}
+QUEUES = {"running": style.DECODE, "paused": style.YELLOW, "waiting": style.GREY}
+RATES = {
+    "output_tokens": ("output", style.DECODE),
+    "prefill_tokens": ("prefill", style.PREFILL),
+    "recomputed_tokens": ("recomputed", style.VIOLET),
+}
+_CLOCK = {"title": {"text": "Seconds into the run"}, "rangemode": "nonnegative"}
+_MAX_GAPPED_ROWS = 120
+
+
+def timeline_figure(phases: Sequence[Phase]) -> go.Figure:
+    """A row for each request; a point's y is its request."""
+    frame = pd.DataFrame(phases, columns=Phase._fields)
+    rows = frame["request"].nunique()
+    figure = base_figure(
+        min(max(24 * rows, 60), 480) + 90,
+        barmode="overlay",
+        hovermode="closest",
+        showlegend=True,
+        legend={"traceorder": "normal"},
+        xaxis=_CLOCK,
+        yaxis={
+            "title": {"text": "Request"},
+            "autorange": "reversed",
+            "showgrid": False,
+            "tickformat": ",d",
+            "dtick": 1 if rows <= 24 else None,
+        },
+    )
+    for name, colour in PHASE_COLOURS.items():
+        if not (bars := frame[frame["name"] == name]).empty:
+            seconds = (bars["end_s"] - bars["start_s"]).to_numpy()
+            # Among many rows a bar is thinner than a pixel, and only its outline keeps it in sight.
+            crowded = rows > _MAX_GAPPED_ROWS
+            figure.add_bar(
+                name=name,
+                orientation="h",
+                y=bars["request"].to_numpy(),
+                base=bars["start_s"].to_numpy(),
+                x=seconds,
+                width=1 if crowded else 0.72,
+                marker={"color": colour, "line": {"color": colour, "width": 0.3 * crowded}},
+                customdata=1000 * seconds,
+                hovertemplate=f"Request %{{y}}: {name}, %{{customdata:,.3~r}} ms<extra></extra>",
+            )
+    return figure
+
+
+def queues_figure(series: pd.DataFrame) -> go.Figure:
+    """`series` is as `queue_lengths` gives it."""
+    figure = _over_time("Requests")
+    if series[list(QUEUES)].to_numpy().max() < 6:
+        figure.update_yaxes(dtick=1)
+    for name, colour in QUEUES.items():
+        if name != "paused" or series[name].any():
+            figure.add_scatter(
+                name=name,
+                x=series["time_s"].to_numpy(),
+                y=series[name].to_numpy(),
+                mode="lines",
+                line={"color": colour, "shape": "vh"},
+            )
+    return figure
+
+
+def throughput_figure(rates: pd.DataFrame) -> go.Figure:
+    figure = _over_time("Tokens a second")
+    edges = np.append(rates["start_s"], rates["end_s"].iloc[-1])
+    for column, (name, colour) in RATES.items():
+        if rates[column].any():
+            figure.add_scatter(
+                name=name,
+                x=edges,
+                y=np.append(rates[column], rates[column].iloc[-1]),
+                mode="lines",
+                line={"color": colour, "shape": "hv"},
+                fill="tozeroy" if name == "output" else None,
+                fillcolor=translucent(colour, 0.2),
+                hovertemplate="%{y:,.3~r}",
+            )
+    return figure
+
+
+def _over_time(quantity: str) -> go.Figure:
+    return base_figure(
+        260,
+        hovermode="x unified",
+        showlegend=True,
+        legend={"traceorder": "normal"},
+        xaxis=_CLOCK,
+        yaxis={"title": {"text": quantity}, "rangemode": "tozero", "fixedrange": True},
+    )

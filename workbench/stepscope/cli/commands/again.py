@@ -1,0 +1,28 @@
+"""`stepscope again`"""
+
+import argparse
+
+from stepscope.cli.commands.run import run_and_report
+from stepscope.cli.output import DONE, printable
+from stepscope.config import RunConfig
+from stepscope.config.flags import command_line, settings_from
+from stepscope.experiments.plan import overridden
+from stepscope.repeats import original_of, repeatable_config
+from stepscope.store import open_store
+from stepscope.workloads.sources.loading import load_source
+
+
+def execute(args: argparse.Namespace) -> int:
+    store = open_store()
+    before, changes = repeatable_config(store, store.run(args.run)), settings_from(args)
+    if changes:  # it is then no repeat, and must not join the groups that the old run's tags name
+        before = before.changed(name=None, tag=())
+    if named := changes.keys() & {"image", "workload"}:  # a file that is named anew is read anew
+        before = before.changed(reread=sorted(named))
+    config = RunConfig.parse(overridden(dict(before), changes))
+    if args.command:
+        print(printable(command_line(config)))
+        return DONE
+    # A file that is needed and gone starts no run.
+    load_source(config.changed(limit=1), original_of(config))
+    return run_and_report(config, args.json)

@@ -1,0 +1,16 @@
+"""`stepscope open`"""
+
+import argparse
+
+from stepscope.cli.output import DONE, complain
+from stepscope.export.saved_runs import open_run
+from stepscope.store import open_store
+
+
+def execute(args: argparse.Namespace) -> int:
+    for path in args.files:
+        run_id, is_new = open_run(open_store(), path, str(path))
+        print(run_id)
+        if not is_new:
+            complain(f"Run {run_id} was here already, and stays as it is.")
+    return DONE

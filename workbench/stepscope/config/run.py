@@ -1,0 +1,139 @@
+"""RunConfig: the one description of a run behind the flags, the form, the store and Python."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from stepscope.config.groups import (
+    FIRST_RUN_MODEL,
+    MAX_PROFILED_STEPS,
+    MAX_RANKS,
+    TORCHRUN,
+    CacheSettings,
+    ExecutionSettings,
+    InputSettings,
+    LabelSettings,
+    MirrorSettings,
+    ModelSettings,
+    RepeatSettings,
+    SchedulingSettings,
+    ServingSettings,
+    ShardingSettings,
+    SpeculationSettings,
+)
+from stepscope.config.presets import with_builtin_settings
+from stepscope.config.request import OutputSettings
+
+SOURCES = ("prompts", "requests", "workload", "served")
+
+
+class RunConfig(
+    LabelSettings,
+    MirrorSettings,
+    RepeatSettings,
+    ServingSettings,
+    ShardingSettings,
+    ExecutionSettings,
+    SpeculationSettings,
+    SchedulingSettings,
+    CacheSettings,
+    OutputSettings,
+    InputSettings,
+    ModelSettings,
+):
+    """Every setting of a run. Combinations that cannot work are refused here."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_builtin_settings(cls, given: Any) -> Any:
+        return with_builtin_settings(given) if isinstance(given, Mapping) else given
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        if not self.model.strip():
+            raise ValueError(f"The model is empty. Give a folder or a hub id: {FIRST_RUN_MODEL}.")
+        if not re.fullmatch(rf"auto|cpu|cuda(:\d+)?|{TORCHRUN}", self.device):
+            raise ValueError(
+                f"There is no device {self.device!r}. Use auto, cpu, cuda, cuda:N or {TORCHRUN}."
+            )
+        if self.device == TORCHRUN and (self.served or self.ranks == 1):
+            raise ValueError(
+                "A server runs on one machine, so its device cannot be torchrun. Use another."
+                if self.served
+                else "The device torchrun is for sharded runs. Set tp, pp or ep to fit its ranks."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_input(self) -> Self:
+        sources = [name for name in SOURCES if getattr(self, name)]
+        if not sources:
+            raise ValueError("There is nothing to run. Give a prompt or a workload.")
+        if len(sources) > 1:
+            raise ValueError(f"Both {sources[0]} and {sources[1]} are given. Keep one of them.")
+        if not all(self.prompts):
+            raise ValueError("The prompt is empty. Write something for the model to answer.")
+        if self.raw and self.system is not None:
+            raise ValueError("A system message needs the chat template. Drop raw or system.")
+        if self.image and self.clip:
+            raise ValueError("clip could cut an image in two. Drop clip, or image.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_cache(self) -> Self:
+        if self.kv_tokens and self.kv_memory:
+            raise ValueError("kv_tokens and kv_memory both set the capacity. Keep one of them.")
+        if self.cache != "dynamic" and (self.prefix_cache or self.pressure != "evict"):
+            setting = "prefix_cache" if self.prefix_cache else "pressure"
+            raise ValueError(
+                f"{setting} is for the dynamic cache only, and cache is {self.cache}. "
+                f"Drop {setting}, or use the dynamic cache."
+            )
+        if self.warm_prefix and not self.prefix_cache:
+            raise ValueError("warm_prefix needs prefix_cache. Turn that on too.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_speculation(self) -> Self:
+        if self.speculate and self.cache == "none":
+            raise ValueError("speculate needs a cache, and cache is none. Use dynamic or static.")
+        for kind, setting in (("draft", "draft_model"), ("medusa", "medusa_heads")):
+            if self.speculate == kind and not getattr(self, setting):
+                raise ValueError(f"speculate {kind} needs {setting}. Give a folder or a hub id.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sharding(self) -> Self:
+        if self.sp and self.tp == 1:
+            raise ValueError("sp splits the tokens between tp's ranks, and tp is 1. Raise tp.")
+        if self.ranks > MAX_RANKS:
+            raise ValueError(f"tp, pp and ep make {self.ranks:,} ranks. The limit is {MAX_RANKS}.")
+        if self.ranks > 1 and self.warm_prefix:
+            raise ValueError("warm_prefix works on one rank only. Drop it, or tp, pp and ep.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_serving(self) -> Self:
+        if self.private and not self.served:
+            raise ValueError("private is for `stepscope serve` only. Drop it.")
+        for name in ("system", "stop"):
+            if self.private and getattr(self, name):
+                raise ValueError(
+                    f"{name} would be recorded, and private is on. Let clients send it."
+                )
+        if self.served and self.image:
+            raise ValueError("A server takes no images. Drop image.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_profile(self) -> Self:
+        if self.profile:
+            first, end = self.profile
+            if first < 0 or not 0 < end - first <= MAX_PROFILED_STEPS:
+                raise ValueError(
+                    f"profile {first}:{end} must cover 1 to {MAX_PROFILED_STEPS} steps. "
+                    "10:14 is steps 10 to 13."
+                )
+        return self

@@ -1,0 +1,36 @@
+"""A RunConfig as the catalog stores it, and back."""
+
+from typing import Any
+
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope_storage.catalog.records import NewRun, RunInfo
+
+
+def new_run(config: RunConfig) -> NewRun:
+    """What `store.queue.submit` takes."""
+    return NewRun(stored_config(config), config.device, config.name, [*dict.fromkeys(config.tag)])
+
+
+def stored_config(config: RunConfig) -> dict[str, Any]:
+    try:
+        config.model_dump_json()
+    except ValueError:  # a terminal in another encoding leaves lone surrogates in the arguments
+        raise InputError("A prompt or a setting is not valid text. Give it in UTF-8.") from None
+    return config.model_dump(mode="json")
+
+
+def config_of(run: RunInfo) -> RunConfig:
+    """The run's settings, with its name and tags as they are now. For running it, or again."""
+    if unknown := sorted(run.config.keys() - RunConfig.model_fields.keys()):
+        raise InputError(
+            f"Run {run.id} has the setting {unknown[0]!r}, which this version does not know. "
+            "Upgrade Stepscope to run it."
+        )
+    return RunConfig.parse(run.config | {"name": run.name, "tag": run.tags})
+
+
+def known_config(run: RunInfo) -> RunConfig:
+    """For reading a run: without any setting that only a newer version knows."""
+    known = {name: value for name, value in run.config.items() if name in RunConfig.model_fields}
+    return config_of(run._replace(config=known))

@@ -1,0 +1,48 @@
+"""Making the drafter that a run asks for."""
+
+from functools import partial
+
+from stepscope.config import RunConfig
+from stepscope.config.combinations import NamedModel, refuse_draft_model
+from stepscope.config.groups import ShardingSettings
+from stepscope.config.request import Lookahead
+from stepscope.drafters.draft_model import ModelDrafter
+from stepscope.drafters.lookahead import LookaheadDrafter
+from stepscope.drafters.medusa.loading import open_medusa
+from stepscope.drafters.ngram import NgramDrafter
+from stepscope.engine.devices import Device
+from stepscope.engine.loaded_model import LoadedModel, Report
+from stepscope.engine.runner.execution_path import ExecutionPath
+from stepscope.engine.speculation.drafter import Drafter
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.models.text.tokenizer import vocabulary_of
+from stepscope.workloads.request_source import RequestDemand
+
+ONE_RANK = ShardingSettings().model_dump()
+
+
+def open_drafter(
+    config: RunConfig,
+    target: Checkpoint,
+    workload: RequestDemand,
+    device: Device,
+    path: ExecutionPath,
+    report: Report,
+) -> Drafter | None:
+    """Refuses one that does not fit the model, before the model's weights are loaded."""
+    match config.speculate:
+        case "ngram":
+            return NgramDrafter(config.draft_tokens)
+        case "lookahead":
+            sizes = set(workload.values_of("lookahead"))
+            return LookaheadDrafter(max(Lookahead.parse(size).nodes for size in sizes))
+        case "medusa":
+            return open_medusa(config, target, device, partial(report, "Downloading the heads"))
+        case "draft":
+            settings = config.changed(model=config.draft_model, **ONE_RANK)
+            draft = LoadedModel(settings, device, report)
+            both = (draft.checkpoint, target)
+            named = (NamedModel(c.model, c.model_config, vocabulary_of(c.tokenizer)) for c in both)
+            refuse_draft_model(*named)
+            return ModelDrafter(config, draft.load(report), device, path)
+    return None

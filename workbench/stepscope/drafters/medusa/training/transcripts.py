@@ -1,0 +1,65 @@
+"""The model's own answers, each token with the hidden state from which it was drawn."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepscope.engine.runner.device_state import DeviceState
+from stepscope.engine.speculation.drafter import Drafter, Verified
+from stepscope.models.decoder import Decoder
+from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.draft_tree import Tree
+from stepscope.scheduler.sequence import Sequence
+from stepscope.scheduler.sizing import CachePlan
+from stepscope.workloads.workload import Workload
+
+
+class Transcript(NamedTuple):
+    opening: tuple[int, ...]
+    """The prompt; for a later turn, that of its conversation's first."""
+    tokens: list[int]
+    states: Tensor
+    """[tokens, hidden_size], after the final norm, on the host."""
+
+
+class TranscriptRecorder(Drafter):
+    """Drafts nothing. In a drafter's place it sees every state, so no second pass is needed."""
+
+    max_nodes = 1
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._heard = progress, 0
+        self._states: dict[Sequence, list[Tensor]] = defaultdict(list)
+
+    def expect(self, workload: Workload) -> None:
+        self._turns = workload.turns
+        self.most_tokens = sum(size.tokens - size.prompt_tokens for size in workload.sizes)
+
+    def warm_up(
+        self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress
+    ) -> None:
+        self.decoder = target
+
+    def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
+        return Tree.chain(sequence.tokens[-1:])
+
+    def observe(self, verified: list[Verified], hidden: Tensor) -> None:
+        states = self.decoder.head_inputs(hidden[[each.hidden_row for each in verified]]).cpu()
+        for each, state in zip(verified, states, strict=True):
+            self._states[each.sequence].append(state)
+        self._heard += len(verified)
+        self._progress(self._heard / max(self.most_tokens, self._heard, 1))
+
+    def take_transcripts(self) -> list[Transcript]:
+        """In the workload's order."""
+        transcripts = []
+        for sequence in sorted(self._states, key=lambda sequence: sequence.index):
+            if not self._turns[sequence.index].is_later:
+                opening = tuple(sequence.tokens[: sequence.prompt_length])
+            states = torch.stack(self._states.pop(sequence))
+            transcripts.append(
+                Transcript(opening, sequence.tokens[sequence.prompt_length :], states)
+            )
+        return transcripts

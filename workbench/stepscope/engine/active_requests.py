@@ -1,0 +1,140 @@
+"""The requests under way: taking them in, giving each its share of a step, seeing them out."""
+
+import math
+import sys
+
+import torch
+from torch import Tensor
+
+from stepscope.engine.request_state import RequestState
+from stepscope.engine.step import LaunchedStep
+from stepscope.errors import InputError
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.scheduler.scheduler import Scheduler
+from stepscope.workloads.prepared import PreparedRequest
+from stepscope.workloads.request_source import RequestSource
+from stepscope_storage.run_file.rows import RequestEvent, RequestRow, Sink, TokenRow
+
+
+class ActiveRequests:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        request_source: RequestSource,
+        scheduler: Scheduler,
+        sink: Sink,
+    ) -> None:
+        self.prompt_logits: dict[int, Tensor] = {}
+        self._tokenizer = checkpoint.tokenizer
+        self._eos_tokens = checkpoint.eos_tokens
+        self._request_source, self._scheduler, self._sink = request_source, scheduler, sink
+        self._open: dict[int, RequestState] = {}
+        self._finished: list[RequestState] = []
+
+    def receive(self, now_s: float) -> None:
+        """Queue what is due, and drop what is withdrawn. A rejection can make more due at once."""
+        while requests := self._request_source.due(now_s):
+            for request in requests:
+                state, step = self._register(request), self._scheduler.step
+                self._sink.add_event(
+                    RequestEvent(request.index, "arrived", step, request.arrival_s)
+                )
+                if request.error:
+                    self._end(state, step, now_s)
+                else:
+                    self._open[request.index] = state
+                    self._scheduler.add(state.sequence)
+        for index in self._request_source.withdrawn():
+            if withdrawn := self._open.pop(index, None):
+                self._scheduler.remove(withdrawn.sequence)
+                self._end(withdrawn, max(self._scheduler.step - 1, 0), now_s)
+
+    def deliver(self, step: LaunchedStep, time_s: float) -> list[TokenRow]:
+        """Hand out the step's draws; return those that are output. Fills in `step.paths`."""
+        self._keep_scores(step)
+        plan, rows = step.plan, []
+        for place in plan.sampling:
+            if (state := self._open.get(plan.sequences[place].index)) is None:
+                continue  # it ended while this step was in flight
+            tree, taken = plan.trees.get(place), []
+            for node in tree.accepted_path(step.drawn(place)) if tree else (0,):
+                if row := _give(state, step, step.first_samples[place] + node, time_s):
+                    rows.append(row)
+                    taken.append(node)
+                if state.finish_reason:
+                    self._finished.append(state)
+                    break
+            if tree and taken:
+                step.paths[place] = taken
+        return rows
+
+    def end_finished(self, step: int, time_s: float) -> None:
+        """Call it once the step is recorded, so that no request ends before its last token."""
+        finished, self._finished = self._finished, []
+        for state in finished:
+            self._scheduler.remove(state.sequence)
+            self._end(self._open.pop(state.request.index), step, time_s)
+            if state.error:
+                # NaN spreads to a chunk's earlier tokens too, and a later prompt could share them.
+                self._scheduler.pool.forget(state.sequence.keys)
+                if not self._request_source.outlives_failures:
+                    raise InputError(state.error)
+
+    def cancel(self, now_s: float) -> None:
+        """End every request that has not, sent or unsent."""
+        for request in self._request_source.drain():
+            self._sink.end_request(self._register(request).end()._replace(arrival_s=None))
+        for state in self._open.values():
+            self._end(state, max(self._scheduler.step - 1, 0), now_s)
+        self._open.clear()
+
+    def _register(self, request: PreparedRequest) -> RequestState:
+        self._sink.add_request(_row_of(request))
+        return RequestState(request, self._tokenizer, self._eos_tokens)
+
+    def _end(self, state: RequestState, step: int, time_s: float) -> None:
+        end = state.end()
+        self._sink.add_event(RequestEvent(end.request, "finished", step, time_s))
+        self._sink.end_request(end)
+        self._request_source.ended(end.request, end.text, time_s)
+
+    def _keep_scores(self, step: LaunchedStep) -> None:
+        # By position, because an evicted prompt is scored again from its start.
+        for sequence, start, logprobs, logits in step.prompt_scores:
+            if state := self._open.get(sequence.index):
+                state.prompt_logprobs[start:] = logprobs.tolist()
+            if logits is not None:
+                earlier = self.prompt_logits.get(sequence.index, logits)[:start]
+                self.prompt_logits[sequence.index] = torch.cat([earlier, logits])
+
+
+def _give(state: RequestState, step: LaunchedStep, draw: int, time_s: float) -> TokenRow | None:
+    drawn, logprob, gap = step.draws[draw]
+    if math.isnan(logprob):
+        state.fail(
+            f"The model's logits are not numbers in step {step.plan.step}. Its weights are "
+            "damaged, or they overflow this dtype: try bfloat16 or float32."
+        )
+        return None
+    token, position, request = int(drawn), state.output_tokens, state.request
+    if (text := state.accept(token, time_s)) is None:
+        return None
+    count = request.settings.logprobs
+    others = step.alternatives_of(draw, count) if count else None
+    return TokenRow(request.index, position, step.plan.step, token, logprob, gap, text, others)
+
+
+def record_rejections(request_source: RequestSource, sink: Sink) -> None:
+    """For a workload of which nothing fits: every request is recorded without waiting its turn."""
+    while requests := request_source.due(sys.float_info.max):
+        for request in requests:
+            sink.add_request(_row_of(request))
+            sink.end_request(RequestState(request, None, frozenset()).end())
+            request_source.ended(request.index, "", request.arrival_s)
+
+
+def _row_of(request: PreparedRequest) -> RequestRow:
+    settings = dict(request.settings, clipped=request.clipped)
+    return RequestRow(
+        request.index, request.messages, request.prompt, request.prompt_token_ids, settings
+    )

@@ -1,0 +1,72 @@
+"""What a request has produced so far, and whether it is done."""
+
+from stepscope.engine.detokenizer import TextStream
+from stepscope.models.text.tokenizer import ModelTokenizer
+from stepscope.scheduler.sequence import Sequence
+from stepscope.workloads.prepared import PreparedRequest
+from stepscope_storage.run_file.rows import FinishReason, RequestEnd
+
+
+class RequestState:
+    def __init__(
+        self, request: PreparedRequest, tokenizer: ModelTokenizer | None, eos_tokens: frozenset[int]
+    ) -> None:
+        settings = request.settings
+        self.request = request
+        tokens = list(request.prompt_token_ids)
+        self.sequence = Sequence(request.index, tokens, settings, request.images)
+        self.finish_reason: FinishReason | None = "rejected" if request.error else None
+        self.error = request.error
+        self.output_tokens = 0
+        self.prompt_logprobs: list[float] = []
+        self._eos_tokens = frozenset() if settings.ignore_eos else eos_tokens
+        self._stream = TextStream(tokenizer, tokens, settings.stop) if tokenizer else None
+        self._pieces: list[str] = []
+        self._first_token_s: float | None = None
+        self._last_token_s: float | None = None
+
+    def accept(self, token: int, time_s: float) -> str | None:
+        """Take the next token; return the text that it releases, or None if it is not output."""
+        if self._first_token_s is None:
+            self._first_token_s = time_s
+        self._last_token_s = time_s
+        if self.request.settings.prefill_only:
+            self.finish_reason = "length"
+            return None
+
+        self.sequence.tokens.append(token)
+        self.output_tokens += 1
+        if token in self._eos_tokens:
+            self.finish_reason = "eos"
+        elif len(self.sequence.tokens) == self.sequence.final_length:
+            self.finish_reason = "length"
+        return self._read(token, self._stream) if self._stream else ""
+
+    def fail(self, error: str) -> None:
+        self.finish_reason, self.error = "failed", error
+
+    def end(self) -> RequestEnd:
+        """Its outcome. A request that has not finished counts as cancelled."""
+        whole = self.finish_reason and not self.error
+        unshown = self._stream.flush() if self._stream and not whole else ""
+        scored = whole and self.request.settings.prefill_only
+        return RequestEnd(
+            request=self.request.index,
+            finish_reason=self.finish_reason or "cancelled",
+            error=self.error,
+            text="".join(self._pieces) + unshown,
+            output_tokens=self.output_tokens,
+            arrival_s=self.request.arrival_s,
+            first_token_s=self._first_token_s,
+            last_token_s=self._last_token_s,
+            prompt_logprobs=self.prompt_logprobs if scored else None,
+        )
+
+    def _read(self, token: int, stream: TextStream) -> str:
+        piece = "" if self.finish_reason == "eos" else stream.push(token)
+        if stream.stopped:
+            self.finish_reason = "stop"
+        if self.finish_reason:
+            piece += stream.flush()
+        self._pieces.append(piece)
+        return piece

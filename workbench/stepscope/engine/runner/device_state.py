@@ -1,0 +1,78 @@
+"""What a run keeps on the device: the cache, and a row of tables for each admitted request."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepscope.engine.devices import Device
+from stepscope.engine.runner.staging import host_ints, upload_columns
+from stepscope.models.decoder import Decoder
+from stepscope.models.memory import MemorySizes
+from stepscope.scheduler.sequence import Sequence
+from stepscope.scheduler.sizing import CachePlan
+from stepscope_kernels.inputs import SamplingTable
+
+NO_TOKEN = -1
+SAMPLING_TYPES = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
+
+
+class DeviceState:
+    """The newest token of each request is drawn here and read here, so no step waits for it."""
+
+    def __init__(self, device: Device, decoder: Decoder, cache: CachePlan) -> None:
+        rows = cache.max_batch
+        self._device = device
+        self.block_size = cache.block_size
+        self._room = MemorySizes(cache.capacity_tokens, rows, cache.max_length)
+        self.memory = decoder.allocate(self._room)
+        with device.torch:
+            self.tokens = torch.zeros(rows, cache.max_length + 1, dtype=torch.int32)
+            width = cache.blocks_for(cache.max_length) or 1
+            self.block_table = torch.zeros(rows, width, dtype=torch.int32)
+            self.sampling = SamplingTable._make(torch.zeros(rows, dtype=t) for t in SAMPLING_TYPES)
+        self._host_table = np.full((rows, width), -1, np.int32)
+        self._host_sampling = [column.cpu().clone() for column in self.sampling]
+
+    def admit(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            row = self.tokens[sequence.row]
+            row.fill_(NO_TOKEN)
+            self._device.upload(host_ints(sequence.tokens), row[: len(sequence.tokens)])
+        rows = [sequence.row for sequence in sequences]
+        columns = zip(SamplingTable._fields, self._host_sampling, self.sampling, strict=True)
+        for name, host, column in columns:
+            host.numpy()[rows] = [getattr(sequence.settings, name) for sequence in sequences]
+            self._device.upload(host, column)
+
+    def grant(self, grants: list[int]) -> None:
+        """Enter flat (row, index, block) triples in the block table."""
+        # A block that held rejected drafts usually comes straight back to the same place.
+        entries = zip(grants[::3], grants[1::3], grants[2::3], strict=True)
+        if all(self._host_table[row, index] == block for row, index, block in entries):
+            return
+        self._host_table[grants[::3], grants[1::3]] = grants[2::3]
+        rows, indices, blocks = upload_columns(self._device, grants, 3)
+        self.block_table[rows, indices] = blocks
+
+    def write_tokens(self, entries: list[int]) -> None:
+        """Enter flat (row, position, token) triples in the token table."""
+        rows, positions, tokens = upload_columns(self._device, entries, 3)
+        self.tokens[rows, positions] = tokens
+
+    def move(self, slots: list[int]) -> None:
+        """Copy cache entries by flat (from, to) pairs."""
+        self.memory.move(*upload_columns(self._device, slots, 2))
+
+    def for_drafter(self, decoder: Decoder) -> "DeviceState":
+        """A cache and tokens for another model, under the same blocks and sampling settings."""
+        state = copy.copy(self)
+        state.tokens = self.tokens.clone()
+        state.memory = decoder.allocate(self._room)
+        return state
+
+    @property
+    def blocks(self) -> Tensor:
+        """The cache as [layers, 2, kv_heads, blocks, block_size, head_size]."""
+        return torch.unflatten(self.memory.kv, 3, (-1, self.block_size))

@@ -1,0 +1,46 @@
+"""Which kernels a run uses, and whether it replays graphs and overlaps steps."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from stepscope.config import RunConfig
+from stepscope.config.combinations import refuse_missing_triton
+from stepscope.engine.devices import Device
+from stepscope.models.model_config import ModelConfig
+from stepscope_kernels.operations import Operations, torch_operations, triton_operations
+from stepscope_kernels.requirements import why_no_triton
+
+
+@dataclass(frozen=True)
+class ExecutionPath:
+    ops: Operations
+    attention: Literal["triton", "sdpa"]
+    graphs: bool
+    overlap: bool
+    fallback: str | None = None
+    """Why a GPU runs torch operations, and the remedy."""
+
+    def for_model(self, model_config: ModelConfig) -> "ExecutionPath":
+        """transformers' classes read values back from the device, which no graph can hold."""
+        return replace(self, graphs=False) if model_config.transformers_backend else self
+
+
+def choose_path(config: RunConfig, device: Device) -> ExecutionPath:
+    if not device.is_gpu:
+        return _torch_path(config, "It needs an NVIDIA GPU, and the device is the CPU.")
+    if why := why_no_triton(device.torch):
+        fallback = f"torch operations are used instead of the faster Triton kernels. {why}"
+        return replace(_torch_path(config, why), fallback=fallback)
+    if config.attention == "sdpa":
+        # SDPA is told each length by the host, which rules out graphs and running ahead.
+        ops = triton_operations()._replace(attention=torch_operations().attention)
+        return ExecutionPath(ops, "sdpa", graphs=False, overlap=False)
+    if config.ranks > 1:
+        # Each step is an order to the other ranks, and ends with their reports.
+        return ExecutionPath(triton_operations(), "triton", graphs=False, overlap=False)
+    return ExecutionPath(triton_operations(), "triton", config.graphs, config.overlap)
+
+
+def _torch_path(config: RunConfig, why: str) -> ExecutionPath:
+    refuse_missing_triton(config, why)
+    return ExecutionPath(torch_operations(), "sdpa", graphs=False, overlap=False)

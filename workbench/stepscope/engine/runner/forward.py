@@ -1,0 +1,172 @@
+"""A step's forward pass and its draws, over buffers that last for the whole run."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stepscope.engine.devices import Device
+from stepscope.engine.runner.device_state import DeviceState
+from stepscope.engine.runner.images import ImageFeed
+from stepscope.engine.runner.staging import Staged
+from stepscope.models.batch import Batch
+from stepscope.models.decoder import Decoder
+from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.draft_tree import mask_words
+from stepscope.scheduler.sizing import CachePlan
+from stepscope_kernels.inputs import StepLayout
+from stepscope_kernels.operations import Operations
+
+# Each draw takes a row of logits: a quarter of a gigabyte for these, at Llama 3's vocabulary.
+MAX_TREE_SAMPLES = 1024
+
+
+class StepSize(NamedTuple):
+    tokens: int
+    spans: int
+    single_tokens: bool = False
+    tree_samples: int = 0
+    """0 for a step without trees, which draws once for each span."""
+
+
+class TreeInputs(NamedTuple):
+    nodes: NDArray[np.int32]
+    """As StepLayout.nodes."""
+    draws: list[int]
+    """Flat (row, position, 1, offset in the batch) for each token after which one is drawn."""
+    token_table: Tensor | None = None
+    """If given, the nodes name their tokens by place in this table, which is on the device."""
+
+
+class Forward:
+    """Leaves each token's last hidden state in `hidden`, and each draw's logits in `logits`."""
+
+    def __init__(
+        self,
+        device: Device,
+        decoder: Decoder,
+        ops: Operations,
+        state: DeviceState,
+        cache: CachePlan,
+        max_nodes: int,
+        images: ImageFeed | None,
+    ) -> None:
+        self._device, self._decoder, self._ops = device, decoder, ops
+        self._state, self.images = state, images
+        tokens = cache.max_step_tokens
+        spans = min(cache.max_batch, tokens)
+        tree_samples = min(spans * max_nodes, max(MAX_TREE_SAMPLES, spans), tokens)
+        self.largest = StepSize(tokens, spans, tree_samples=tree_samples)
+        self.mask_words = mask_words(max_nodes)
+        widths = (4, 4, 2 + self.mask_words)
+        self._inputs = Staged(device, zip((spans, tree_samples, tokens), widths, strict=True))
+        self._spans, self._tree_draws, self._nodes = self._inputs.on_device
+        with device.torch:
+            self._positions = torch.zeros(tokens, dtype=torch.int32)
+            self._slots = torch.zeros(tokens, dtype=torch.int64)
+            self._last_tokens = torch.zeros(spans, dtype=torch.int64)
+        self.hidden = decoder.zeros(tokens, decoder.model_config.hidden_size)
+        self.logits = decoder.zeros(max(spans, tree_samples), decoder.model_config.vocab_size)
+
+    def run(self, spans: list[int], tokens: int, trees: TreeInputs | None = None) -> None:
+        """`spans` is flat (row, start, count, offset)."""
+        count = len(spans) // 4
+        real = StepSize(tokens, count, tokens == count, len(trees.draws) // 4 if trees else 0)
+        size = self._padded(real)
+        self._stage(size, spans, tokens, trees)
+        self._execute(size)
+
+    def sample(self, out: Tensor, filtered: bool, trees: bool = False) -> None:
+        """Make the last run's first `len(out)` draws. A tree's stay out of the token table."""
+        state, count = self._state, len(out)
+        draws, tokens = (self._tree_draws, None) if trees else (self._spans, state.tokens)
+        self._ops.sample(self.logits[:count], draws[:count], state.sampling, tokens, out, filtered)
+
+    def warm_up(self, progress: Progress) -> None:
+        """Meet every size that could make a kernel compile, so that no real step does.
+
+        Each rehearsal has one real token, in the first slot: whoever gets that overwrites it.
+        """
+        sizes = self._sizes() if self._device.is_gpu else [StepSize(1, 1, single_tokens=True)]
+        plain_token = np.full((1, 2 + self.mask_words), -1, np.int32)
+        self._stage(self.largest, [0, 0, 1, 0], 1, TreeInputs(plain_token, []))
+        for done, size in enumerate(sizes):
+            progress(done / len(sizes))
+            self._warm_up(size)
+        out = torch.zeros(1, 3, device=self._device.torch)
+        for filtered in (False, True):
+            self.sample(out, filtered)
+            if self.largest.tree_samples:
+                self.sample(out, filtered, trees=True)
+
+    def _sizes(self) -> list[StepSize]:
+        """Largest first, so that graphs find room in the memory of those before."""
+        tokens, spans, _, tree_samples = self.largest
+        sizes = [StepSize(n, n, single_tokens=True) for n in _buckets(spans, 1)]
+        sizes += [StepSize(n, min(n, spans)) for n in _buckets(tokens, 16)]
+        if tree_samples:
+            sizes += [
+                StepSize(n, min(n, spans), False, min(n, tree_samples)) for n in _buckets(tokens, 4)
+            ]
+        return sorted(sizes, reverse=True)
+
+    def _padded(self, size: StepSize) -> StepSize:
+        return size
+
+    def _warm_up(self, size: StepSize) -> None:
+        self._compute(size)
+
+    def _execute(self, size: StepSize) -> None:
+        self._compute(size)
+
+    def _stage(
+        self, size: StepSize, spans: list[int], tokens: int, trees: TreeInputs | None
+    ) -> None:
+        host_spans, host_draws, host_nodes = self._inputs.on_host
+        host_spans[len(spans) // 4 : size.spans] = 0, 0, 0, tokens
+        host_spans.reshape(-1)[: len(spans)] = spans
+        if not trees:
+            self._inputs.upload(through=0, rows=size.spans)
+            return
+        host_draws[: size.tree_samples] = 0
+        host_draws.reshape(-1)[: len(trees.draws)] = trees.draws
+        host_nodes[:tokens], host_nodes[tokens : size.tokens] = trees.nodes, -1
+        self._inputs.upload(through=2, rows=size.tokens)
+        if trees.token_table is not None:
+            # Drafts that the host has not seen yet: their nodes hold places, which become tokens.
+            places = self._nodes[:tokens, 0]
+            places.copy_(trees.token_table[places])
+
+    def _compute(self, size: StepSize) -> None:
+        state, hidden = self._state, self.hidden[: size.tokens]
+        layout = StepLayout(
+            spans=self._spans[: size.spans],
+            block_table=state.block_table,
+            block_size=state.block_size,
+            positions=self._positions[: size.tokens],
+            slots=self._slots[: size.tokens],
+            last_tokens=self._last_tokens[: size.spans],
+            single_tokens=size.single_tokens,
+            nodes=self._nodes[: size.tokens] if size.tree_samples else None,
+        )
+        memory, images = state.memory, self.images.rows(size.tokens) if self.images else None
+        if memory.expert_tokens.numel():
+            memory.expert_tokens.zero_()
+        batch = Batch(self._ops, state.tokens, layout, memory, memory.rotary, images)
+        self._decoder.forward(batch, hidden)
+        if size.tree_samples:
+            hidden = hidden[self._tree_draws[: size.tree_samples, 3]]
+        elif not size.single_tokens:
+            hidden = hidden[layout.last_tokens]
+        self._decoder.logits(self._ops, hidden, self.logits[: len(hidden)])
+
+
+def _buckets(largest: int, smallest: int) -> list[int]:
+    """Sizes that double at first, then grow by 16, or by at most a quarter."""
+    sizes, size = [], smallest
+    while size < largest:
+        sizes.append(size)
+        size += size if size < 16 * smallest else max(16, 2 ** (size.bit_length() - 3))
+    return [*sizes, largest]

@@ -1,0 +1,73 @@
+"""The forward pass as CUDA graphs: one launch a step in place of hundreds."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from functools import cache
+
+import torch
+
+from stepscope.engine.devices import Device
+from stepscope.engine.runner.device_state import DeviceState
+from stepscope.engine.runner.execution_path import ExecutionPath
+from stepscope.engine.runner.forward import Forward, StepSize
+from stepscope.engine.runner.images import ImageFeed
+from stepscope.models.decoder import Decoder
+from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.sizing import CachePlan
+
+
+def build_forward(
+    device: Device,
+    decoder: Decoder,
+    path: ExecutionPath,
+    state: DeviceState,
+    cache: CachePlan,
+    max_nodes: int = 0,
+    images: ImageFeed | None = None,
+) -> Forward:
+    kind = GraphedForward if path.graphs else Forward
+    return kind(device, decoder, path.ops, state, cache, max_nodes, images)
+
+
+class GraphedForward(Forward):
+    """Pads each step to the nearest size captured in `warm_up`. Every step has one."""
+
+    def warm_up(self, progress: Progress) -> None:
+        self._graphs: dict[StepSize, torch.cuda.CUDAGraph] = {}
+        self._ascending: dict[tuple[bool, bool], list[StepSize]] = defaultdict(list)
+        self._pool = torch.cuda.graph_pool_handle()
+        stream = _capture_stream(self._device)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            super().warm_up(progress)
+        self._device.synchronize()
+        torch.cuda.empty_cache()  # the rehearsals ran outside the graphs and their pool
+
+    def _warm_up(self, size: StepSize) -> None:
+        self._compute(size)
+        self._graphs[size] = graph = torch.cuda.CUDAGraph()
+        self._ascending[_kind(size)].insert(0, size)
+        # torch.cuda.graph would also empty the allocator's cache, once for every size.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            self._compute(size)
+        finally:
+            graph.capture_end()
+        graph.replay()  # the first replay uploads the graph
+
+    def _padded(self, size: StepSize) -> StepSize:
+        sizes = self._ascending[_kind(size)]
+        return sizes[bisect_left(sizes, (size.tokens,))]
+
+    def _execute(self, size: StepSize) -> None:
+        self._graphs[size].replay()
+
+
+def _kind(size: StepSize) -> tuple[bool, bool]:
+    return size.single_tokens, size.tree_samples > 0
+
+
+@cache
+def _capture_stream(device: Device) -> torch.cuda.Stream:
+    """One for all runs: cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device.torch)

@@ -1,0 +1,74 @@
+"""Brings a step the embeddings of its image tokens, and the positions that images shift."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stepscope.engine.devices import Device
+from stepscope.engine.profiling import label
+from stepscope.engine.runner.staging import Staged
+from stepscope.models.batch import ImageRows
+from stepscope.models.decoder import Decoder
+from stepscope.models.vision.images import Image, PlacedImage
+from stepscope.models.vision.tower import Vision
+from stepscope.scheduler.plan import Plan
+from stepscope_storage.run_file.rows import ImageRow
+
+
+class ImageFeed:
+    """An image is encoded once. Its embeddings stay, for other requests and for recomputation."""
+
+    def __init__(self, device: Device, vision: Vision, decoder: Decoder, tokens: int) -> None:
+        self._device, self._vision = device, vision
+        self._encoded: dict[bytes, Tensor] = {}
+        self._embeddings = decoder.zeros(tokens, decoder.model_config.hidden_size)
+        self._marks = Staged(device, [(tokens, 4)])
+        """For each token: whether it is an image's, and its three shifts."""
+        axes = vision.rotary_axes
+        self._axes = None if axes is None else axes.to(device.torch)
+
+    def rows(self, tokens: int) -> ImageRows:
+        marks = self._marks.on_device[0][:tokens]
+        return ImageRows(self._embeddings[:tokens], marks[:, :1], marks[:, 1:], self._axes)
+
+    def stage(self, plan: Plan) -> list[ImageRow]:
+        """Returns the images that had to be encoded."""
+        encoded = [
+            self._encode(image, plan.step)
+            for sequence in plan.admitted
+            for _, image in sequence.images
+            if image.digest not in self._encoded
+        ]
+        marks = self._marks.on_host[0]
+        marks[:] = 0
+        for place, sequence in enumerate(plan.sequences):
+            _, start, count, offset = plan.span(place)
+            span = slice(offset, offset + count)
+            for placed in sequence.images:
+                self._place(placed, start, marks[span], self._embeddings[span])
+        self._marks.upload(through=0, rows=len(marks))
+        return encoded
+
+    def _encode(self, image: Image, step: int) -> ImageRow:
+        stopwatch = self._device.stopwatch()
+        stopwatch.start()
+        with label("encode image"):
+            self._encoded[image.digest] = self._vision.encode(image)
+        stopwatch.stop()
+        return ImageRow(len(self._encoded) - 1, step, image.name, image.tokens, stopwatch.wait_ms())
+
+    def _place(
+        self, placed: PlacedImage, start: int, marks: NDArray[np.int32], embeddings: Tensor
+    ) -> None:
+        """For a span that begins at `start`."""
+        image, skipped = placed.image, start - placed.start
+        first, end = (min(max(edge - skipped, 0), len(marks)) for edge in (0, image.tokens))
+        if first < end:
+            marks[first:end, 0] = 1
+            embeddings[first:end] = self._encoded[image.digest][first + skipped : end + skipped]
+        if image.grid:
+            # An image's tokens share one time, and what follows it goes on from its longer side.
+            within = np.arange(first, end) + skipped
+            places = np.stack([0 * within, *np.divmod(within, image.grid[1])], axis=1)
+            marks[first:end, 1:] += places - within[:, None]
+            marks[end:, 1:] += max(image.grid) - image.tokens

@@ -1,0 +1,40 @@
+"""The extra readings that some requests ask of a step: alternatives, and a prompt's scores."""
+
+import torch
+from torch import Tensor
+
+from stepscope.models.decoder import Decoder
+from stepscope_kernels.operations import torch_operations
+
+# Logits for a whole chunk of a prompt at once could take gigabytes.
+SCORED_AT_ONCE = 256
+
+
+def alternatives(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's likeliest tokens and their log-probabilities, on their way to the host."""
+    logprobs, tokens = logits.float().log_softmax(-1).topk(min(count, logits.shape[1]))
+    return to_host(tokens), to_host(logprobs)
+
+
+def score_prompt(
+    decoder: Decoder, hidden: Tensor, following: Tensor, keep_logits: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The log-probability of the token `following` each hidden state, and perhaps all logits.
+
+    A prompt's last position has no following token, so `following` may be one short.
+    """
+    scores, kept = [], []
+    for start in range(0, len(hidden), SCORED_AT_ONCE):
+        part = hidden[start : start + SCORED_AT_ONCE]
+        logits = part.new_empty(len(part), decoder.model_config.vocab_size)
+        decoder.logits(torch_operations(), part, logits)
+        targets = following[start : start + SCORED_AT_ONCE, None].long()
+        scores.append(logits.float().log_softmax(-1).gather(1, targets).flatten())
+        if keep_logits:
+            kept.append(logits.float().cpu())
+    return to_host(torch.cat(scores)), torch.cat(kept) if keep_logits else None
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """Valid once the device has been waited for."""
+    return tensor.to("cpu", non_blocking=True)

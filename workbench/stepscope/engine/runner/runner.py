@@ -1,0 +1,160 @@
+"""Carries a plan out on the device. Nothing here waits for it."""
+
+from collections import Counter
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepscope.config.request import MAX_LOGPROBS, OutputSettings
+from stepscope.engine.devices import Device
+from stepscope.engine.profiling import label
+from stepscope.engine.runner import logprobs
+from stepscope.engine.runner.device_state import DeviceState
+from stepscope.engine.runner.forward import Forward, TreeInputs
+from stepscope.engine.step import LaunchedStep, PromptScores
+from stepscope.models.decoder import Decoder
+from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.draft_tree import depths_and_masks
+from stepscope.scheduler.plan import LENGTH, ROW, START, Plan
+from stepscope.scheduler.sequence import Sequence
+
+STEPS_IN_FLIGHT = 2
+
+
+class Runner:
+    def __init__(
+        self,
+        device: Device,
+        decoder: Decoder,
+        state: DeviceState,
+        forward: Forward,
+        keep_logits: bool,
+    ) -> None:
+        self.forward = forward
+        self._decoder, self._state, self._keep_logits = decoder, state, keep_logits
+        self._layers_by_window = Counter(spec.window for spec in decoder.model_config.attention())
+        self._has_experts = bool(decoder.model_config.experts)
+        self._stopwatches = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
+        # Pinned, so that the sampler writes straight to the host.
+        draws = len(forward.logits)
+        self._results = torch.zeros(STEPS_IN_FLIGHT, draws, 3, pin_memory=device.is_gpu)
+        # What the rows ask for beyond a plain draw; kept apart so that a plain step checks nothing.
+        self._filtered: set[int] = set()
+        self._wanting_alternatives: set[int] = set()
+        self._scored: set[int] = set()
+        self._unwritten: dict[int, tuple[int, int, int]] = {}
+        """Each row's newest token, if a step with trees drew it: only a plain step needs it."""
+
+    def warm_up(self, progress: Progress) -> None:
+        self.forward.warm_up(progress)
+        self._state.admit([Sequence(0, [0], OutputSettings(), row=0)])
+        self._state.grant([0, 0, 0])
+        if self._layers_by_window:
+            self._state.move([0, 0])
+        logprobs.alternatives(self.forward.logits[:1], MAX_LOGPROBS)
+
+    def prepare(self, plan: Plan) -> None:
+        """Bring the device's tables up to the plan."""
+        if plan.admitted:
+            self._admit(plan.admitted)
+        if plan.grants:
+            self._state.grant(plan.grants)
+        if self._unwritten and not plan.trees:
+            self._state.write_tokens([n for entry in self._unwritten.values() for n in entry])
+            self._unwritten.clear()
+
+    def launch(self, plan: Plan, token_table: Tensor | None = None) -> LaunchedStep:
+        turn, first_samples = plan.step % STEPS_IN_FLIGHT, _first_samples(plan)
+        results = self._results[turn, : first_samples[-1]]
+        step = LaunchedStep(plan, self._stopwatches[turn], results, first_samples)
+        trees = _tree_inputs(plan, self.forward.mask_words, token_table) if plan.trees else None
+        step.stopwatch.start()
+        if self.forward.images:
+            step.images = self.forward.images.stage(plan)
+        with label("forward"):
+            self.forward.run(plan.spans, plan.tokens, trees)
+        if self._has_experts:
+            step.expert_tokens = logprobs.to_host(self._state.memory.expert_tokens.clone())
+        with label("sample"):
+            rows = plan.spans[ROW]
+            self.forward.sample(results, not self._filtered.isdisjoint(rows), bool(trees))
+            if not self._wanting_alternatives.isdisjoint(rows):
+                logits = self.forward.logits[: len(results)]
+                step.alternatives = logprobs.alternatives(logits, MAX_LOGPROBS)
+            if not self._scored.isdisjoint(rows):
+                step.prompt_scores = self._score_prompts(plan)
+        step.stopwatch.stop()
+        return step
+
+    def room_for_drafts(self, plan: Plan) -> int:
+        largest = self.forward.largest
+        return min(largest.tokens - plan.tokens, largest.tree_samples - len(plan.sequences))
+
+    def keep_paths(self, step: LaunchedStep) -> None:
+        """Move each accepted path's cache entries up behind its root. Their positions are right."""
+        plan, size, moves = step.plan, self._state.block_size, []
+        for place in plan.sampling if plan.trees else ():
+            sequence, start = plan.sequences[place], plan.span(place).start
+            for depth, node in enumerate(step.paths.get(place, ())):
+                for index in (start + node, start + depth) if node != depth else ():
+                    moves.append(sequence.blocks[index // size] * size + index % size)
+            row, tokens = sequence.row, sequence.tokens
+            self._unwritten[row] = row, len(tokens) - 1, tokens[-1]
+        if moves:
+            self._state.move(moves)
+
+    def kv_read_tokens(self, plan: Plan) -> int:
+        """The cache entries that the step's attention reads, as a mean over its layers."""
+        starts = plan.spans[START]
+        before = sum(
+            layers * sum(starts if window is None else (min(s, window - 1) for s in starts))
+            for window, layers in self._layers_by_window.items()
+        )
+        layers = self._layers_by_window.total()
+        return plan.tokens + before // layers if layers else 0
+
+    def _admit(self, sequences: list[Sequence]) -> None:
+        self._state.admit(sequences)
+        for sequence in sequences:
+            settings = sequence.settings
+            self._unwritten.pop(sequence.row, None)
+            for rows, wanted in (
+                (self._filtered, settings.filters_logits),
+                (self._wanting_alternatives, settings.logprobs),
+                (self._scored, settings.prefill_only),
+            ):
+                (rows.add if wanted else rows.discard)(sequence.row)
+
+    def _score_prompts(self, plan: Plan) -> list[PromptScores]:
+        scores = []
+        for place, sequence in enumerate(plan.sequences):
+            row, start, count, offset = plan.span(place)
+            if row in self._scored:
+                hidden = self.forward.hidden[offset : offset + count]
+                following = self._state.tokens[row, : sequence.prompt_length][start + 1 :][:count]
+                scored = logprobs.score_prompt(self._decoder, hidden, following, self._keep_logits)
+                scores.append(PromptScores(sequence, start, *scored))
+        return scores
+
+
+def _first_samples(plan: Plan) -> range | list[int]:
+    if not plan.trees:
+        return range(len(plan.sequences) + 1)
+    counts = (n if index in plan.trees else 1 for index, n in enumerate(plan.spans[LENGTH]))
+    return list(accumulate(counts, initial=0))
+
+
+def _tree_inputs(plan: Plan, words: int, token_table: Tensor | None) -> TreeInputs:
+    nodes, draws = np.full((plan.tokens, 2 + words), -1, np.int32), []
+    for place in range(len(plan.sequences)):
+        row, start, count, offset = plan.span(place)
+        if tree := plan.trees.get(place):
+            span = nodes[offset : offset + count]
+            span[:, 0], span[:, 1:] = tree.tokens, depths_and_masks(tree.parents, words)
+            for node, depth in enumerate(span[:, 1].tolist()):
+                draws += [row, start + depth, 1, offset + node]
+        else:
+            draws += [row, start + count - 1, 1, offset + count - 1]
+    return TreeInputs(nodes, draws, token_table)

@@ -1,0 +1,120 @@
+"""The host's side of speculation: drafts go into a plan, and the accepted path comes out."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tokenizers import Tokenizer
+
+from stepscope.engine.profiling import label
+from stepscope.engine.runner.runner import Runner
+from stepscope.engine.speculation.drafter import Drafter, Verified
+from stepscope.engine.speculation.switch import Switch
+from stepscope.engine.step import LaunchedStep
+from stepscope.models.text.token_text import TokenTexts
+from stepscope.scheduler.draft_tree import Tree
+from stepscope.scheduler.plan import LENGTH, Plan
+from stepscope.scheduler.scheduler import Scheduler
+from stepscope_storage.run_file.rows import Drafts, StepRow
+
+
+class Speculation:
+    def __init__(
+        self,
+        drafter: Drafter,
+        scheduler: Scheduler,
+        runner: Runner,
+        tokenizer: Tokenizer | None,
+        automatic: bool,
+    ) -> None:
+        self._drafter, self._scheduler, self._runner = drafter, scheduler, runner
+        self._token_texts = TokenTexts(tokenizer) if tokenizer else None
+        self._switch = Switch() if automatic else None
+        self._spelled: set[int] = set()
+        self._drafting_s = 0.0
+
+    @property
+    def on(self) -> bool:
+        return self._switch is None or self._switch.on
+
+    def add_drafts(self, plan: Plan) -> None:
+        """Drafts get what the known tokens leave of the budget and the cache, in equal shares."""
+        plan.speculating = True
+        lengths = plan.spans[LENGTH]
+        places = [place for place in plan.sampling if lengths[place] == 1]
+        spare = self._runner.room_for_drafts(plan)
+        trees = {}
+        with self._drafting():
+            for served, place in enumerate(places):
+                sequence = plan.sequences[place]
+                share = min(-(-spare // (len(places) - served)), self._drafter.max_nodes - 1)
+                depth = sequence.final_length - sequence.known
+                drafts = self._scheduler.draft_room(sequence, share) if depth > 0 else 0
+                tree = Tree.chain(sequence.tokens[-1:])
+                if drafts:
+                    tree = self._drafter.propose(sequence, 1 + drafts, depth)
+                    self._scheduler.hold_drafts(plan, sequence, len(tree.tokens) - 1)
+                trees[place] = tree
+                spare -= len(tree.tokens) - 1
+        plan.attach(trees)
+
+    def launch(self, plan: Plan) -> LaunchedStep:
+        with self._drafting():
+            self._drafter.complete(plan)
+        step = self._runner.launch(plan, self._drafter.token_table)
+        with self._drafting():
+            self._drafter.settle(plan)
+        hidden = self._runner.forward.hidden
+        # While a GPU is busy with the step, the host's time is no part of the step's.
+        with label("draft") if hidden.is_cuda else self._drafting():
+            self._drafter.follow(step, hidden)
+        return step
+
+    def commit(self, step: LaunchedStep, row: StepRow) -> Drafts | None:
+        """Keep each accepted path in the cache, and let go of the rest."""
+        if self._switch:
+            self._switch.observe(row, step.plan.speculating)
+        if not step.plan.speculating:
+            return None
+        plan, draft_ms = step.plan, self._drafting_s * 1e3
+        self._drafting_s = 0.0
+        nodes: list[int] = []
+        verified = []
+        for place in plan.sampling:
+            sequence, tree = plan.sequences[place], plan.trees.get(place)
+            _, _, count, offset = plan.span(place)
+            last, drawn = count - 1, []
+            if tree and (path := step.paths.get(place)):
+                last, drawn = path[-1], step.drawn(place)
+                nodes += _recorded(sequence.index, tree, path)
+            verified.append(Verified(sequence, offset + last, drawn))
+        self._runner.keep_paths(step)  # before the blocks that it reads are let go
+        for place, path in step.paths.items():
+            self._scheduler.accept_drafts(plan.sequences[place], len(path) - 1)
+        with self._drafting():
+            self._drafter.observe(verified, self._runner.forward.hidden)
+        return Drafts(draft_ms, nodes, self._spell_new(nodes[2::4]))
+
+    def _spell_new(self, tokens: list[int]) -> dict[int, str]:
+        new = set(tokens) - self._spelled
+        self._spelled |= new
+        return (
+            {token: self._token_texts.text_of(token) for token in new} if self._token_texts else {}
+        )
+
+    @contextmanager
+    def _drafting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        with label("draft"):
+            yield
+        self._drafting_s += time.perf_counter() - began
+
+
+def _recorded(request: int, tree: Tree, path: list[int]) -> list[int]:
+    if len(tree.tokens) == 1:
+        return []
+    nodes = [request, 0, 0, 0] * len(tree.tokens)
+    nodes[1::4], nodes[2::4] = tree.parents, tree.tokens
+    for node in path:
+        nodes[4 * node + 3] = 1
+    return nodes

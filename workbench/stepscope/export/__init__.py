@@ -1,0 +1,1 @@
+"""Runs as they leave Stepscope: tables, saved runs, HTML reports, Weights & Biases."""

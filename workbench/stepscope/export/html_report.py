@@ -1,0 +1,133 @@
+"""Filling the templates. Jinja escapes every text, and the page may fetch nothing."""
+
+import json
+from typing import Any
+
+import plotly.graph_objects as go
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from stepscope.analysis.comparison import wording
+from stepscope.analysis.comparison.answers import marked_answers, requests_to_show
+from stepscope.analysis.comparison.comparison import Comparison
+from stepscope.analysis.comparison.settings import changed_settings, setting_text
+from stepscope.analysis.comparison.sides import Side, hardware
+from stepscope.analysis.memory.account import fullest_step
+from stepscope.analysis.naming import path_note
+from stepscope.analysis.ranks import mean_times, ranks_table, sampled_rank_steps
+from stepscope.analysis.results import HEADLINE_RESULTS, RESULTS
+from stepscope.charts.comparison import (
+    BLOCKS_KEY,
+    DOTS_KEY,
+    block_map_of,
+    curve_figures,
+    curves_of,
+    dots_figure,
+)
+from stepscope.charts.experts import per_expert_figure, per_layer_figure
+from stepscope.charts.ranks import times_figure
+from stepscope.config.flags import command_line
+from stepscope.config.stored import config_of
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.store import Store
+
+MAX_REQUESTS = 100
+
+
+def run_html(store: Store, run_id: str) -> str:
+    run, reader = store.run(run_id), store.reader(run_id)
+    figures = {each: each.format(value) for each in RESULTS for value in each.values([run])}
+    sides = [Side(run.id, run.id, (run,))]
+    return _render(
+        "run.html",
+        title=run.name or f"Run {run.id}",
+        run=run,
+        hardware=hardware(run),
+        path_note=run.setup and path_note(run.setup),
+        ranks=_ranks(run, reader),
+        experts=_experts(run, reader),
+        command=command_line(config_of(run)),
+        figures=figures,
+        results=[["Result", "Value"], *([each.title, text] for each, text in figures.items())],
+        settings=_facts("Setting", changed_settings(run)),
+        environment=_facts("Environment", run.environment),
+        measures=curves_of(sides),
+        curves=curve_figures(store, sides, "step"),
+        block_map=block_map_of(store, run, None),
+        request_count=reader.request_count(),
+        requests=[(row, reader.text(row.request)) for row in reader.requests(0, MAX_REQUESTS)],
+    )
+
+
+def comparison_html(store: Store, comparison: Comparison) -> str:
+    sides, differences = comparison.sides, comparison.differences
+    reader = store.reader(sides[0].first.id)
+    requests = requests_to_show(store, sides, differences)
+    return _render(
+        "comparison.html",
+        title=" against ".join(side.label for side in reversed(sides)),
+        comparison=comparison,
+        sentences=wording.sentences(comparison),
+        settings=wording.settings_table(comparison),
+        results=wording.results_table(comparison),
+        dots_key=DOTS_KEY,
+        dots=[
+            dots_figure(comparison, result)
+            for result in HEADLINE_RESULTS
+            if result in comparison.measurements
+        ],
+        measures=curves_of(sides),
+        curves={axis: curve_figures(store, sides, axis) for axis in ("step", "time_s")},
+        block_maps=[(side, block_map_of(store, side.first, None)) for side in sides],
+        request_count=len(requests),
+        requests=[
+            (
+                request,
+                reader.requests(request, request + 1),
+                marked_answers(store, sides, differences, request),
+            )
+            for request in requests[:MAX_REQUESTS]
+        ],
+    )
+
+
+def _ranks(run: RunInfo, reader: RunReader) -> tuple[go.Figure, int, list[list[str]]] | None:
+    """The mean step's picture, then the fullest step and its table."""
+    setup = run.setup
+    if setup and setup.rank_devices and reader.step_count():
+        times = mean_times(sampled_rank_steps(reader, len(setup.rank_devices)))
+        if row := reader.step(fullest_step(reader)):
+            table = ranks_table(reader, config_of(run), setup, row)
+            return go.Figure(times_figure(times)), row.step, table
+    return None
+
+
+def _experts(run: RunInfo, reader: RunReader) -> list[go.Figure]:
+    if not (totals := reader.expert_tokens()).size:
+        return []
+    figures = per_expert_figure(totals, config_of(run).ep), per_layer_figure(totals)
+    return list(map(go.Figure, figures))
+
+
+def _facts(title: str, facts: dict[str, Any]) -> list[list[str]]:
+    known = {name: value for name, value in facts.items() if value is not None}
+    return [[title, "Value"], *([name, setting_text(name, value)] for name, value in known.items())]
+
+
+def _plain_data(figure: go.Figure) -> Any:
+    return json.loads(figure.to_json())
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("stepscope.export"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["plain_data"] = _plain_data
+    return environment.get_template(template).render(
+        plotly_js=get_plotlyjs(), blocks_key=BLOCKS_KEY, **values
+    )

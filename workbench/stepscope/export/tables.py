@@ -1,0 +1,97 @@
+"""A run's tables, and the file formats in which they leave."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from typing import Any
+
+import pandas as pd
+from pydantic_core import to_json
+
+from stepscope.analysis.causes.explanations import step_causes
+from stepscope.analysis.experts import experts_table
+from stepscope.analysis.latency.metrics import request_latencies
+from stepscope.analysis.ranks import TIME_COLUMNS, rank_steps
+from stepscope.analysis.report import RequestReport, request_reports
+from stepscope.errors import InputError
+from stepscope.export.megatron import megatron_table
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.store import Store
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@]")
+
+
+def _steps(run: RunInfo, reader: RunReader) -> pd.DataFrame:
+    steps = reader.steps()
+    return steps.assign(cause=step_causes(reader, steps))
+
+
+def _requests(run: RunInfo, reader: RunReader) -> pd.DataFrame:
+    reports = request_reports(reader)
+    latencies = request_latencies(reader)
+    columns = [field.name for field in fields(RequestReport) if field.name not in latencies]
+    answers = pd.DataFrame(map(asdict, reports), columns=columns).set_index("request")
+    return latencies.join(answers, how="inner").reset_index()
+
+
+def _megatron(run: RunInfo, reader: RunReader) -> pd.DataFrame:
+    if run.setup is None:
+        raise InputError(f"Run {run.id} is {run.status} and has taken no step, so has no table.")
+    steps = reader.steps()
+    spans = reader.spans_at(steps["step"][steps["prefill_tokens"] > 0])
+    return megatron_table(steps, run.setup, spans, reader.prompt_lengths())
+
+
+def _ranks(run: RunInfo, reader: RunReader) -> pd.DataFrame:
+    return rank_steps(reader)[["step", "rank", *TIME_COLUMNS, "memory_bytes", "memory_free_bytes"]]
+
+
+def _json(value: Any) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def _csv_cell(value: Any) -> Any:
+    """Lists as JSON, and an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(value, list | tuple | dict):
+        return _json(value).decode()
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _csv(frame: pd.DataFrame) -> bytes:
+    texts = frame.select_dtypes(exclude=["number", "bool"])
+    safe = frame.assign(**{name: texts[name].map(_csv_cell) for name in texts.columns})
+    return safe.to_csv(index=False, lineterminator="\r\n").encode()
+
+
+def _json_lines(frame: pd.DataFrame) -> bytes:
+    return b"".join(_json(row) + b"\n" for row in frame.to_dict("records"))
+
+
+def _parquet(frame: pd.DataFrame) -> bytes:
+    return frame.to_parquet(index=False)
+
+
+TABLES: dict[str, Callable[[RunInfo, RunReader], pd.DataFrame]] = {
+    "steps": _steps,
+    "requests": _requests,
+    "megatron": _megatron,
+    "ranks": _ranks,
+    "experts": lambda run, reader: experts_table(reader.expert_tokens()),
+    "images": lambda run, reader: reader.images(),
+}
+FORMATS: dict[str, Callable[[pd.DataFrame], bytes]] = {
+    "csv": _csv,
+    "jsonl": _json_lines,
+    "parquet": _parquet,
+}
+
+
+def encode_table(frame: pd.DataFrame, file_format: str) -> bytes:
+    return FORMATS[file_format](frame)
+
+
+def export_table(store: Store, run_id: str, table: str, file_format: str) -> bytes:
+    run = store.run(run_id)
+    with store.reader(run.id).connected() as reader:
+        return encode_table(TABLES[table](run, reader), file_format)

@@ -1,0 +1,73 @@
+"""Reading a config's values, with an error that names a bad one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepscope.errors import InputError
+
+MAX_LAYERS = 1024
+# For a model with no limit of its own: each request in the batch has a row of this many tokens.
+UNBOUNDED_POSITIONS = 2**20
+
+
+class HfConfig(dict[str, Any]):
+    @property
+    def family(self) -> str:
+        return str(self.get("model_type"))
+
+    @property
+    def layers(self) -> range:
+        return range(self.size("num_hidden_layers", most=MAX_LAYERS))
+
+    def size(self, name: str, default: int | None = None, most: int = 2**31) -> int:
+        size = self.get(name) or default
+        if not isinstance(size, int) or not 0 < size <= most:
+            raise InputError(
+                f"The model's config.json needs a {name} from 1 to {most:,}; it has {size!r}."
+            )
+        return size
+
+    def divisor(self, name: str, of: int, default: int | None = None) -> int:
+        if of % (size := self.size(name, default)):
+            raise InputError(
+                f"The model's config.json needs a {name} that divides {of:,}: not {size}."
+            )
+        return size
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.get(name, default))
+
+    def items_of(self, name: str) -> list[Any]:
+        items = self.get(name) or []
+        if not isinstance(items, list | tuple):
+            raise InputError(f"The model's config.json needs a list for {name}; it has {items!r}.")
+        return list(items)
+
+    def section(self, name: str) -> "HfConfig":
+        section = self.get(name) or {}
+        if not isinstance(section, Mapping):
+            raise InputError(f"The model's config.json needs an object for {name}: {section!r}.")
+        return HfConfig(section)
+
+    def window(self, layer: int) -> int | None:
+        kinds = self.items_of("layer_types")
+        slides = not kinds or kinds[layer % len(kinds)] == "sliding_attention"
+        return self.size("sliding_window") if slides and self.get("sliding_window") else None
+
+    @property
+    def max_positions(self) -> int:
+        stated = self.size("max_position_embeddings")
+        rotary = self.section("rope_parameters") or self.section("rope_scaling")
+        original = rotary.size(
+            "original_max_position_embeddings",
+            self.size("original_max_position_embeddings", stated),
+        )
+        match rotary.get("rope_type", rotary.get("type")):
+            case "yarn":  # Qwen's long-context recipe leaves max_position_embeddings as it was
+                factor = rotary.get("factor") or 1
+                if not (isinstance(factor, int | float) and 0 < factor < 2**31):
+                    raise InputError(f"The model's config.json has {factor!r} for YaRN's factor.")
+                return max(stated, int(original * factor))
+            case "longrope":  # past this it changes every angle, cached ones too
+                return original
+        return stated

@@ -1,0 +1,1 @@
+"""Each kind of layer: its spec, which needs no torch, and its forward pass."""

@@ -1,0 +1,1 @@
+"""From a model name to weights: the hub, checkpoints and their tensors."""

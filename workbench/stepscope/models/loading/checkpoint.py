@@ -1,0 +1,112 @@
+"""Everything about a model but its weights: enough to refuse a run before the long download."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+from sentencepiece import SentencePieceProcessor
+from tokenizers import Tokenizer, decoders, normalizers
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+
+from stepscope.config.groups import ModelSettings
+from stepscope.errors import InputError
+from stepscope.models.families import FAMILIES
+from stepscope.models.families.checks import (
+    refuse_side_files,
+    refuse_unloadable,
+    refuse_unsupported,
+)
+from stepscope.models.loading import hub
+from stepscope.models.loading.configs import ModelConfig, built_in_config, describe, read_config
+from stepscope.models.loading.pretrained import load_part, loading, quiet
+from stepscope.models.text.tokenizer import DEFINITION, ModelTokenizer, tokenizer_settings
+from stepscope.models.transformers_backend.probe import probe_shape
+from stepscope.models.vision.tower import Vision
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: str
+    folder: Path | None
+    """None for a built-in shape."""
+    config: PreTrainedConfig
+    model_config: ModelConfig
+    tokenizer: ModelTokenizer | None = None
+    eos_tokens: frozenset[int] = frozenset()
+    vision: Vision | None = None
+
+    @property
+    def text_config(self) -> PreTrainedConfig:
+        return self.config.get_text_config()
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model from the hub, after which its folder is named."""
+        return None if self.folder is None or hub.is_folder(self.model) else self.folder.name
+
+
+def open_checkpoint(settings: ModelSettings, progress: hub.Progress = lambda _: None) -> Checkpoint:
+    model = settings.model
+    if built_in := built_in_config(settings):
+        config = AutoConfig.for_model(**copy.deepcopy(built_in))
+        return Checkpoint(model, None, config, describe(config.to_dict()))
+    return open_folder(model, hub.fetch_description(model, progress))
+
+
+def open_folder(model: str, folder: Path) -> Checkpoint:
+    """From the files that are here, without the network."""
+    refuse_side_files(model, folder)
+    stated = read_config(folder)
+    refuse_unloadable(model, stated)
+    is_ours = stated["model_type"] in FAMILIES
+    if is_ours:
+        describe(stated)  # names a bad size more plainly than transformers does
+    config = load_part(AutoConfig, folder, "config.json")
+    if is_ours:
+        refuse_unsupported(model, stated, config)
+    # transformers files a Mistral with layer_types under another family, which computes the same.
+    completed = config.to_dict() | {"model_type": stated["model_type"]}
+    model_config = describe(completed) if is_ours else probe_shape(model, config)
+    tokenizer, vision = _tokenizer(folder), None
+    if model_config.takes_images:
+        vision = Vision(folder, config, tokenizer)
+        model_config = vision.counted_in(model_config)
+    eos_tokens = _eos_tokens(folder, config, tokenizer)
+    return Checkpoint(model, folder, config, model_config, tokenizer, eos_tokens, vision)
+
+
+def _tokenizer(folder: Path) -> ModelTokenizer | None:
+    if (folder / DEFINITION).exists():
+        return ModelTokenizer(folder)
+    if not hub.has_tokenizer(folder):
+        return None
+    with quiet(), loading("tokenizer", folder):  # transformers converts the older formats
+        # SentencePiece's models were trained with a BOS, which transformers adds only if told to.
+        bos = tokenizer_settings(folder).get("add_bos_token", (folder / "tokenizer.model").exists())
+        converted = load_part(AutoTokenizer, folder, "tokenizer", add_bos_token=bos)
+    if not hasattr(converted, "backend_tokenizer"):
+        raise InputError(f"The tokenizer in {folder} cannot stream. Add a {DEFINITION} for it.")
+    backend = converted.backend_tokenizer
+    if backend.pre_tokenizer is None and tokenizer_settings(folder).get("add_prefix_space", True):
+        _restore_prefix_space(backend, folder / "tokenizer.model")
+    return ModelTokenizer(folder, backend.to_str())
+
+
+def _restore_prefix_space(backend: Tokenizer, file: Path) -> None:
+    """transformers 5.17 leaves out the space that SentencePiece puts before a text."""
+    wanted = file.exists() and SentencePieceProcessor(str(file)).encode("a", out_type=str)
+    if wanted and "".join(wanted) == "▁a" and backend.normalizer.normalize_str("a") == "a":
+        backend.normalizer = normalizers.Sequence([backend.normalizer, normalizers.Prepend("▁")])
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Strip(" ", left=1)])
+
+
+def _eos_tokens(
+    folder: Path, config: PreTrainedConfig, tokenizer: ModelTokenizer | None
+) -> frozenset[int]:
+    """When a base model is tuned for chat, often only its tokenizer names the new end."""
+    ids = getattr(config.get_text_config(), "eos_token_id", None)
+    if (folder / "generation_config.json").exists():
+        stated = load_part(GenerationConfig, folder, "generation_config.json").eos_token_id
+        ids = ids if stated is None else stated
+    ends = [*(ids if isinstance(ids, list) else [ids]), tokenizer and tokenizer.eos_token_id]
+    return frozenset(end for end in ends if isinstance(end, int))

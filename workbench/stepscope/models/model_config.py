@@ -1,0 +1,160 @@
+"""A model as a list of parts, and the memory that follows from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+from math import gcd, prod
+
+from stepscope.config.combinations import PARALLEL_SIZES, Divisible
+from stepscope.config.groups import MAX_RANKS, DType
+from stepscope.models.layers.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, StateShape
+from stepscope.models.sharding import UNSHARDED, Piece, Shard, Weight, Weights, whole
+
+ELEMENT_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: str
+    vocab_size: int
+    max_positions: int
+    hidden_size: int
+    layers: tuple[tuple[LayerSpec, ...], ...] = field(repr=False)
+    tied_embeddings: bool
+    embedding: str = "model.embed_tokens"
+    final_norm: str = "model.norm"
+
+    norm_eps: float = field(default=1e-6, compare=False)
+    norm_offset: float = 0.0
+    """Added to every norm's gains."""
+    scales_embeddings: bool = False
+    float32_residual: bool = False
+    logit_cap: float | None = None
+
+    transformers_backend: bool = False
+    """transformers' own class runs it, and `layers` only tell of its attention."""
+    takes_images: bool = False
+    tower_activations: int = 0
+    """Roughly the most numbers that its vision tower holds at once for each image token."""
+    transformers_parameters: int = 0
+    """Of transformers' modules: a borrowed model, or a vision tower. `open_checkpoint` counts
+    them; a plain config.json does not tell."""
+    idle_parameters: int = 0
+    """Those of a borrowed model's experts that one token is not routed to."""
+
+    def untied(self) -> "ModelConfig":
+        head = self.vocab_size * self.hidden_size if self.transformers_backend else 0
+        return replace(
+            self, tied_embeddings=False, transformers_parameters=self.transformers_parameters + head
+        )
+
+    def layer_specs(self, shard: Shard = UNSHARDED) -> Iterator[LayerSpec]:
+        for layer in shard.layers(len(self.layers)):
+            yield from self.layers[layer]
+
+    def attention(self, shard: Shard = UNSHARDED) -> list[AttentionSpec]:
+        return [spec for spec in self.layer_specs(shard) if isinstance(spec, AttentionSpec)]
+
+    @property
+    def experts(self) -> list[MoeSpec]:
+        return [spec for spec in self.layer_specs() if isinstance(spec, MoeSpec)]
+
+    @property
+    def states(self) -> list[StateShape]:
+        return [spec.state for spec in self.layer_specs() if spec.state]
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.states)
+
+    @property
+    def has_kv_cache(self) -> bool:
+        return bool(self.attention())
+
+    @property
+    def why_unshardable(self) -> str | None:
+        if self.is_recurrent:
+            return "it keeps a recurrent state"
+        if self.takes_images:
+            return "it takes images"
+        return "it runs on the Transformers backend" if self.transformers_backend else None
+
+    @property
+    def divisible(self) -> dict[str, Divisible]:
+        """What each of tp, pp and ep must divide."""
+        if not (attention := self.attention()):
+            return {}
+        heads, kv_heads, layers = attention[0].heads, attention[0].kv_heads, len(self.layers)
+        widths = {spec.width for spec in self.layer_specs() if isinstance(spec, MlpSpec | MoeSpec)}
+        widest = max(widths, default=0)
+        experts = self.experts[0].experts if self.experts else 0
+        return {
+            "tp": Divisible(
+                f"the model's {heads} heads, {kv_heads} KV heads and MLP of {widest:,}",
+                gcd(heads, kv_heads, *widths),
+            ),
+            "pp": Divisible(f"the model's {layers} layers", layers),
+            "ep": Divisible(
+                f"the model's {experts} experts" if experts else "a model without experts",
+                experts or 1,
+            ),
+        }
+
+    def shardings(self) -> list[Shard]:
+        """Every sharding that works, as its rank 0. Fewest ranks first, then shortest pipeline."""
+        if self.why_unshardable or not (divisible := self.divisible):
+            return [UNSHARDED]
+        every = (Shard(*sizes) for sizes in product(*(divisible[n].sizes for n in PARALLEL_SIZES)))
+        shards = [shard for shard in every if shard.ranks <= MAX_RANKS]
+        return sorted(shards, key=lambda shard: (shard.ranks, shard.pp, shard.ep))
+
+    def tables(self, shard: Shard = UNSHARDED) -> Weights:
+        """The weights outside the layers."""
+        if shard.stage:
+            return {}
+        names = {"embedding": f"{self.embedding}.weight"}
+        names |= {} if self.tied_embeddings else {"head": HEAD}
+        shape, cut = (self.vocab_size, self.hidden_size), (shard.vocabulary(self.vocab_size),)
+        tables = {role: Weight([Piece(name, shape, cut)]) for role, name in names.items()}
+        return tables | {"norm": whole(f"{self.final_norm}.weight", self.hidden_size)}
+
+    def weight_bytes(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
+        size = ELEMENT_BYTES[dtype]
+        groups = (
+            [] if self.transformers_backend else [self.tables(shard), *self._part_weights(shard)]
+        )
+        ours = sum(weight.nbytes(size) for group in groups for weight in group.values())
+        return ours + self.transformers_parameters * size
+
+    def step_weight_bytes(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
+        """What every step reads: no vision tower, no untied embedding, one token's experts."""
+        size = ELEMENT_BYTES[dtype]
+        unread = (
+            self.idle_parameters if self.transformers_backend else self.transformers_parameters
+        ) * size
+        if "head" in (tables := self.tables(shard)):
+            unread += tables["embedding"].nbytes(size)
+        for spec in self.layer_specs(shard):
+            if isinstance(spec, MoeSpec):
+                weights = spec.weights(self.hidden_size, shard).values()
+                held = sum(weight.nbytes(size) for weight in weights if weight.experts)
+                unread += held * (spec.experts - spec.chosen) // spec.experts
+        return self.weight_bytes(dtype, shard) - unread
+
+    def kv_bytes_per_token(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
+        numbers = sum(2 * spec.kv_heads * spec.head_size for spec in self.attention(shard))
+        return numbers // shard.tp * ELEMENT_BYTES[dtype]
+
+    def state_bytes_per_slot(self, dtype: DType) -> int:
+        size = ELEMENT_BYTES[dtype]
+        return sum(prod(history) * size + prod(hidden) * 4 for history, hidden in self.states)
+
+    @property
+    def activations(self) -> int:
+        """Roughly the most numbers that a step holds at once for each token."""
+        widest = max(sum(spec.activations for spec in layer) for layer in self.layers)
+        return max(widest, 12 * self.hidden_size * self.transformers_backend) + 3 * self.hidden_size
+
+    def _part_weights(self, shard: Shard) -> Iterator[Weights]:
+        return (spec.weights(self.hidden_size, shard) for spec in self.layer_specs(shard))

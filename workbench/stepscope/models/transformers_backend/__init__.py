@@ -1,0 +1,1 @@
+"""The Transformers backend: transformers' own model classes, with our attention and cache."""

@@ -1,0 +1,1 @@
+"""Image files, their tokens in a prompt, and the vision tower."""

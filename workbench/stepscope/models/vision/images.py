@@ -1,0 +1,76 @@
+"""Images as a model sees them, and their places in a prompt."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from stepscope.errors import InputError
+from stepscope.models.vision.image_files import ImageFile
+
+
+class Image(NamedTuple):
+    """An image as one model sees it."""
+
+    name: str
+    digest: bytes
+    """Of its pixels."""
+    tokens: int
+    grid: tuple[int, int] | None
+    """Rows and columns of tokens, if the model gives them positions in two dimensions."""
+    inputs: Any
+    """For the vision tower."""
+
+
+class PlacedImage(NamedTuple):
+    start: int
+    image: Image
+
+
+class ImageReader(Protocol):
+    token: int
+    """Stands for an image in a prompt, and is then repeated for each of its embeddings."""
+    placeholder: str
+    """That token as text."""
+    mark: list[int]
+    """That token, between any that open and close an image."""
+
+    def read(self, file: ImageFile) -> Image: ...
+
+
+def with_image_marks(
+    chat: list[dict[str, str]], images: int, image_reader: ImageReader, template: object
+) -> list[dict[str, Any]]:
+    """The chat with its images at the start of the user's first message, unless it marks them.
+
+    A template that knows of images reads each message as a list of parts, and drops plain text.
+    """
+    if any(image_reader.placeholder in message["content"] for message in chat):
+        images = 0
+    first = next((message for message in chat if message["role"] == "user"), chat[0])
+
+    def content(text: str, marks: int) -> Any:
+        if "image" in str(template):
+            return [*[{"type": "image"}] * marks, {"type": "text", "text": text}]
+        return image_reader.placeholder * marks + text
+
+    return [
+        {**message, "content": content(message["content"], images * (message is first))}
+        for message in chat
+    ]
+
+
+def place_images(
+    token_ids: Sequence[int], images: Sequence[Image], token: int
+) -> tuple[list[int], tuple[PlacedImage, ...]]:
+    """Widen each of the prompt's image tokens to as many as its image has."""
+    if (marks := token_ids.count(token)) != len(images):
+        raise InputError(
+            f"The prompt marks {marks} place(s) for an image (token {token}), and "
+            f"{len(images)} image(s) are given. Mark one for each, or leave it to Stepscope."
+        )
+    widened: list[int] = []
+    placed: list[PlacedImage] = []
+    for each in token_ids:
+        if each == token:
+            placed.append(PlacedImage(len(widened), images[len(placed)]))
+        widened += [each] * (placed[-1].image.tokens if each == token else 1)
+    return widened, tuple(placed)

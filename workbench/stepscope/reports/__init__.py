@@ -1,1 +1,0 @@
-"""A run or a comparison as one HTML file that opens offline."""

@@ -1,0 +1,143 @@
+"""One step, as the scheduler hands it to the runner and the recorder."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+from stepscope.scheduler.draft_tree import Tree
+from stepscope.scheduler.sequence import Sequence
+from stepscope_storage.run_file.rows import RequestEvent, RequestEventKind, WaitReason
+
+# The fields of a span. The kernels read them in this order too.
+SPAN_FIELDS = 4
+ROW, START, LENGTH, OFFSET = (slice(each, None, SPAN_FIELDS) for each in range(SPAN_FIELDS))
+
+
+class Span(NamedTuple):
+    """The tokens of one request that a step computes."""
+
+    row: int
+    """The request's row in the device's tables."""
+    start: int
+    """The position of the first token in the request."""
+    length: int
+    offset: int
+    """The position of the first token in the batch."""
+
+
+class Occupancy(NamedTuple):
+    """The queues and the cache as the step's forward pass leaves them."""
+
+    running: int
+    waiting: int
+    paused: int
+    kv_capacity_tokens: int
+    kv_allocated_tokens: int
+    kv_filled_tokens: int
+    kv_cached_tokens: int
+    state_slots_used: int
+    kv_active_tokens: int
+
+
+@dataclass(slots=True)
+class Plan:
+    """Spans are flat lists of integers: an object for each would double a large batch's cost."""
+
+    step: int
+    time_s: float
+    tokens: int = 0
+    prefill_tokens: int = 0
+    recomputed_tokens: int = 0
+    drafted_tokens: int = 0
+    speculating: bool = False
+
+    sequences: list[Sequence] = field(default_factory=list)
+    spans: list[int] = field(default_factory=list)
+    """A `Span` for each of `sequences`, flattened: `spans[START]` is every span's start."""
+    sampling: list[int] = field(default_factory=list)
+    """The places in `sequences` of those whose span reaches their last known token."""
+    trees: dict[int, Tree] = field(default_factory=dict)
+    """By place. If any has drafts, every span of one drawing token has a tree."""
+    admitted: list[Sequence] = field(default_factory=list)
+    grants: list[int] = field(default_factory=list)
+    """(row, index, block) for each new entry of the block table."""
+
+    idle: list[int] = field(default_factory=list)
+    """(request, tokens in the cache, 0) for each running or paused request that has no span."""
+    state_slots: list[tuple[int, int]] = field(default_factory=list)
+    block_events: list[int] = field(default_factory=list)
+    request_events: list[RequestEvent] = field(default_factory=list)
+    wait_reason: WaitReason | None = None
+    occupancy: Occupancy = field(init=False)
+
+    @property
+    def decode_tokens(self) -> int:
+        return self.tokens - self.prefill_tokens - self.recomputed_tokens - self.drafted_tokens
+
+    @property
+    def recorded_spans(self) -> list[int]:
+        """As StepRecord.spans."""
+        spans = self.spans.copy()
+        spans[ROW] = [sequence.index for sequence in self.sequences]
+        del spans[OFFSET]
+        return spans + self.idle
+
+    def span(self, index: int) -> Span:
+        return Span(*self.spans[SPAN_FIELDS * index : SPAN_FIELDS * (index + 1)])
+
+    def note(
+        self,
+        sequence: Sequence,
+        kind: RequestEventKind,
+        tokens: int = 0,
+        because_of: int | None = None,
+    ) -> None:
+        event = RequestEvent(sequence.index, kind, self.step, self.time_s, tokens, because_of)
+        self.request_events.append(event)
+
+    def extend(self, sequence: Sequence, count: int) -> None:
+        """Compute the sequence's next `count` tokens; with 0, it sits the step out."""
+        start = sequence.computed
+        if not count:
+            self.idle += (sequence.index, start, 0)
+            return
+        sequence.computed = end = start + count
+        if start < sequence.decodes_from:
+            fresh = min(max(start, sequence.discarded), end)
+            self.recomputed_tokens += fresh - start
+            self.prefill_tokens += max(0, min(end, sequence.prompt_length) - fresh)
+        if end == sequence.known:
+            sequence.known += 1
+            self.sampling.append(len(self.sequences))
+        self.sequences.append(sequence)
+        self.spans += (sequence.row, start, count, self.tokens)
+        self.tokens += count
+
+    def extend_steady(self, sequences: list[Sequence]) -> None:
+        """As `extend` by one token each, in bulk: most of most steps is this."""
+        count, first = len(sequences), len(self.sequences)
+        rows, starts = [], []
+        for sequence in sequences:
+            rows.append(sequence.row)
+            starts.append(sequence.computed)
+            sequence.computed = known = sequence.known
+            sequence.known = known + 1
+        spans = [1] * (SPAN_FIELDS * count)
+        spans[ROW], spans[START] = rows, starts
+        spans[OFFSET] = range(self.tokens, self.tokens + count)
+        self.spans += spans
+        self.sequences += sequences
+        self.sampling += range(first, first + count)
+        self.tokens += count
+
+    def attach(self, trees: dict[int, Tree]) -> None:
+        """Lengthen spans by their trees' drafts. With none at all, the step stays a plain one."""
+        self.drafted_tokens = sum(len(tree.tokens) - 1 for tree in trees.values())
+        if not self.drafted_tokens:
+            return
+        self.trees = trees
+        self.tokens += self.drafted_tokens
+        lengths = self.spans[LENGTH]
+        for index, tree in trees.items():
+            lengths[index] = len(tree.tokens)
+        self.spans[LENGTH], self.spans[OFFSET] = lengths, accumulate(lengths[:-1], initial=0)

@@ -1,0 +1,138 @@
+"""The evidence under a verdict: settings, results, curves, block maps and outputs."""
+
+from collections.abc import Iterator, Sequence
+from html import escape
+
+import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
+
+from stepscope.analysis.comparison.answers import MarkedAnswer, marked_answers, requests_to_show
+from stepscope.analysis.comparison.comparison import Comparison
+from stepscope.analysis.comparison.sides import Side, has_outputs
+from stepscope.analysis.comparison.wording import results_table, settings_table
+from stepscope.analysis.results import HEADLINE_RESULTS
+from stepscope.charts.comparison import (
+    BLOCKS_KEY,
+    DOTS_KEY,
+    CurveAxis,
+    block_map_of,
+    curve_figures,
+    curves_of,
+    dots_figure,
+)
+from stepscope.store import open_store
+from stepscope.ui.widgets.chart import chart
+from stepscope.ui.widgets.links import page_link
+from stepscope.ui.widgets.tables import explain, meanings, show_table
+from stepscope.ui.widgets.text import literal
+
+LONGEST_PROMPT = 600
+MAX_LISTED_REQUESTS = 2000
+
+
+def show_details(comparison: Comparison) -> None:
+    key = "-".join(side.first.id for side in comparison.sides)
+    st.subheader("Settings that differ", anchor=False)
+    if comparison.settings:
+        show_table(settings_table(comparison))
+    else:
+        st.caption("None.")
+    _results(comparison, key)
+    _curves(comparison.sides, key)
+    _block_maps(comparison.sides, key)
+    if has_outputs(comparison.sides):
+        _outputs(comparison, key)
+
+
+def _two_abreast() -> Iterator[DeltaGenerator]:
+    while True:
+        yield from st.columns(2, gap="medium")
+
+
+@st.fragment
+def _results(comparison: Comparison, key: str) -> None:
+    st.subheader("Results", anchor=False)
+    by_title = {result.title: result for result in comparison.measurements}
+    usual = [result.title for result in HEADLINE_RESULTS if result.title in by_title]
+    chosen = st.multiselect("Results to plot", by_title, usual, label_visibility="collapsed")
+    for title, cell in zip(chosen, _two_abreast(), strict=False):
+        with cell:
+            result = by_title[title]
+            chart(dots_figure(comparison, result), key=f"dots-{result.key}-{key}")
+    st.caption(DOTS_KEY, help=meanings(map(by_title.__getitem__, chosen)) or None)
+    with st.expander("All results, with ratios and their intervals"):
+        show_table(results_table(comparison))
+        explain(comparison.measurements)
+
+
+@st.fragment
+def _curves(sides: Sequence[Side], key: str) -> None:
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.subheader("Curves", anchor=False)
+        by = st.segmented_control(
+            "Axis",
+            ["By step", "By time"],
+            default="By step",
+            required=True,
+            label_visibility="collapsed",
+        )
+    axis: CurveAxis = "step" if by == "By step" else "time_s"
+    figures = curve_figures(open_store(), sides, axis)
+    for curve, figure, cell in zip(curves_of(sides), figures, _two_abreast(), strict=False):
+        with cell:
+            chart(figure, key=f"curve-{curve.key}-{axis}-{key}")
+    explain(curves_of(sides))
+    if any(len(side.runs) > 1 for side in sides):
+        st.caption("Curves and block maps show the first repeat of each side.")
+
+
+@st.fragment
+def _block_maps(sides: Sequence[Side], key: str) -> None:
+    last = max((side.first.summary or {}).get("steps", 0) for side in sides) - 1
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.subheader("Block maps", anchor=False)
+        fullest = st.toggle("Each at its fullest", True, disabled=last < 1)
+    step = None if fullest or last < 1 else st.slider("Step", 0, last, key=f"map-step-{key}")
+    for number, (side, cell) in enumerate(zip(sides, _two_abreast(), strict=False)):
+        with cell, st.container(gap="xsmall"):
+            page_link("run", f"**{literal(side.label)}**", id=side.first.id, step=step)
+            if found := block_map_of(open_store(), side.first, step):
+                st.caption(found[0])
+                chart(found[1], key=f"map-{number}-{key}")
+    st.caption(BLOCKS_KEY)
+
+
+@st.fragment
+def _outputs(comparison: Comparison, key: str) -> None:
+    store, sides, differences = open_store(), comparison.sides, comparison.differences
+    differing = {difference.request for difference in differences}
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.subheader("Outputs", anchor=False)
+        request = st.selectbox(
+            "Request",
+            requests_to_show(store, sides, differences)[:MAX_LISTED_REQUESTS],
+            format_func=lambda n: f"Request {n}: {'differs' if n in differing else 'identical'}",
+            key=f"request-{key}",
+            label_visibility="collapsed",
+            width=260,
+        )
+    if request is None:
+        return
+    for row in store.reader(sides[0].first.id).requests(request, request + 1):
+        if row.prompt:
+            st.text(row.prompt[:LONGEST_PROMPT] + "…" * (len(row.prompt) > LONGEST_PROMPT))
+    answers = marked_answers(store, sides, differences, request)
+    for answer, cell in zip(answers, _two_abreast(), strict=False):
+        with cell.container(border=True, gap="xsmall"):
+            st.markdown(f"**{literal(answer.label)}**")
+            st.html(_answer_html(answer))
+            if answer.note:
+                st.caption(literal(answer.note))
+
+
+def _answer_html(answer: MarkedAnswer) -> str:
+    mark = f"<mark>{escape(answer.marked)}</mark>" if answer.marked else ""
+    text = escape(answer.before) + mark + escape(answer.after)
+    return (
+        f'<div class="answer" style="white-space: pre-wrap; overflow-wrap: anywhere">{text}</div>'
+    )

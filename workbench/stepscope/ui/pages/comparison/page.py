@@ -1,0 +1,89 @@
+"""Choosing the sides of a comparison, which the page keeps in its address."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import streamlit as st
+
+from stepscope.analysis.comparison.sides import MAX_SIDES
+from stepscope.analysis.naming import run_title
+from stepscope.experiments.plan import split_values
+from stepscope.experiments.progress import title_of
+from stepscope.experiments.sides import EXPERIMENT, TAG, find_sides
+from stepscope.formatting import format_count
+from stepscope.store import open_store
+from stepscope.ui.pages.comparison.details import show_details
+from stepscope.ui.pages.comparison.verdict import address_of, compared, show_verdict
+from stepscope.ui.widgets.edits import when_edited
+from stepscope.ui.widgets.links import open_page
+
+MAX_LISTED_RUNS = 500
+PENDING_REFRESH_S = 2
+
+
+def open_comparison(references: Sequence[str]) -> NoReturn:
+    open_page("compare", sides=address_of(references))
+
+
+def compare_page() -> None:
+    st.title("Compare", anchor=False)
+    references = _choose(split_values(st.query_params.get("sides", "")))
+    if len(references) < 2 and not any(each.startswith(EXPERIMENT) for each in references):
+        st.caption(
+            f"Choose 2 to {MAX_SIDES} runs, tags or experiments. The first is the baseline. "
+            "A verdict on speed needs repeats: runs that share a tag count as one side."
+        )
+        return
+    sides = find_sides(open_store(), references)
+    if pending := [run.id for side in sides for run in side.pending]:
+        _await_repeats(pending)
+    comparison = compared(sides)
+    show_verdict(comparison, waiting=bool(pending))
+    show_details(comparison)
+
+
+def _choose(current: Sequence[str]) -> list[str]:
+    store = open_store()
+    runs = store.runs(status="finished", limit=MAX_LISTED_RUNS)
+    options = {
+        **{each: _group_label(each) for each in current},
+        **{TAG + tag: f"Tag: {tag}" for run in runs for tag in run.tags},
+        **{
+            EXPERIMENT + e.id: f"Experiment: {title_of(e)} ({e.id})"
+            for e in store.experiments.all()
+        },
+        **{run.id: f"{run_title(run)} ({run.id})" for run in runs if not run.warmup},
+    }
+    key, shown = f"sides-{address_of(current)}", list(dict.fromkeys(current))
+    return st.multiselect(
+        "Sides",
+        options,
+        shown,
+        lambda reference: options.get(reference, reference),
+        key=key,
+        on_change=when_edited(
+            key, shown, lambda new: st.query_params.update(sides=address_of(new))
+        ),
+        accept_new_options=True,
+        select_all=False,
+        placeholder="Choose runs, tags or experiments, or type a run's id",
+        label_visibility="collapsed",
+    )
+
+
+def _group_label(reference: str) -> str:
+    first, *others = reference.split("+")
+    return f"{first} and {format_count(len(others), 'repeat')}" if others else reference
+
+
+@st.fragment(run_every=PENDING_REFRESH_S)
+def _await_repeats(run_ids: list[str]) -> None:
+    """The comparison is redone only at the end: that work would disturb the runs being timed."""
+    store = open_store()
+    busy = {*store.queue.waiting(), *(run.id for run in store.runs(status="running"))}
+    left = busy.intersection(run_ids)
+    if not left:
+        st.rerun()
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.progress(1 - len(left) / len(run_ids), f"{format_count(len(left), 'run')} to go")
+        st.button("Cancel", on_click=store.queue.cancel, args=list(left))

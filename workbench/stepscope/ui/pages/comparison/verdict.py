@@ -1,0 +1,88 @@
+"""The head of a comparison: its sentences, its warnings and what to do next."""
+
+from collections.abc import Sequence
+
+import streamlit as st
+
+from stepscope.analysis.comparison.comparison import Comparison, check_files, compare
+from stepscope.analysis.comparison.sides import Side
+from stepscope.analysis.comparison.wording import sentences
+from stepscope.analysis.traces.library import traces_in
+from stepscope.experiments.control import MORE_REPEATS, repeat_sides
+from stepscope.export.html_report import comparison_html
+from stepscope.store import open_store
+from stepscope.ui.widgets.links import page_link
+from stepscope.ui.widgets.text import literal
+
+
+def address_of(references: Sequence[str]) -> str:
+    """The value of ?sides=, which `split_values` reads."""
+    quoted = ('"{}"'.format(each.replace('"', '""')) for each in references)
+    return ",".join(
+        safe if {",", '"'} & set(plain) else plain
+        for plain, safe in zip(references, quoted, strict=True)
+    )
+
+
+def compared(sides: Sequence[Side]) -> Comparison:
+    check_files(open_store(), sides)  # one may have gone since the comparison was cached
+    identity = [(side.reference, side.label, [run.id for run in side.runs]) for side in sides]
+    return _compared(identity, sides)
+
+
+@st.cache_resource(max_entries=8, show_spinner="Comparing…")
+def _compared(identity: object, _sides: Sequence[Side]) -> Comparison:
+    return compare(open_store(), _sides)
+
+
+def show_verdict(comparison: Comparison, waiting: bool) -> None:
+    with st.container(border=True, gap="xsmall", key="verdict"):
+        count = len(comparison.verdicts)
+        for number, sentence in enumerate(map(literal, sentences(comparison))):
+            st.markdown(f"**{sentence}**" if number < count else sentence)
+        st.space("xxsmall")
+        with st.container(horizontal=True, vertical_alignment="center"):
+            if comparison.wants_repeats and not waiting:
+                offer_repeats(comparison.sides)
+            st.download_button(
+                "HTML report",
+                lambda: comparison_html(open_store(), comparison),
+                "comparison.html",
+                "text/html",
+                on_click="ignore",
+                icon=":material/download:",
+            )
+            _link_traces(comparison.sides)
+    show_warnings(comparison)
+
+
+def show_warnings(comparison: Comparison) -> None:
+    for warning in comparison.warnings:
+        st.warning(literal(warning), icon=":material/warning:")
+
+
+def offer_repeats(sides: Sequence[Side]) -> None:
+    store = open_store()
+    absent = {side.runs[-1].device for side in sides} - {w.device for w in store.workers.alive()}
+    if st.button(
+        f"Run {MORE_REPEATS} more repeats of each",
+        type="primary",
+        icon=":material/replay:",
+        disabled=bool(absent),
+        help=literal(f"No worker here has {', '.join(absent)}.") if absent else None,
+    ):
+        references = repeat_sides(store, sides, MORE_REPEATS)
+        if "sides" in st.query_params:
+            st.query_params["sides"] = address_of(references)
+        st.rerun()
+
+
+def _link_traces(sides: Sequence[Side]) -> None:
+    folder = open_store().trace_folder
+    first, *others = (
+        next((run.id for run in side.runs if traces_in(folder(run.id))), None) for side in sides
+    )
+    for side, other in zip(sides[1:], others, strict=True):
+        if first and other:
+            label = literal(f"Traces side by side: {side.label}")
+            page_link("trace", label, icon=":material/compare:", run=first, other_run=other)

@@ -1,0 +1,102 @@
+"""The form that starts a training, and the list of past ones."""
+
+from pathlib import Path
+from typing import Any
+
+import streamlit as st
+
+from stepscope.analysis.naming import run_title
+from stepscope.config.groups import FIRST_RUN_MODEL
+from stepscope.drafters.medusa.training.settings import (
+    ANSWER_TOKENS,
+    Recipe,
+    TrainingSettings,
+    answering_config,
+    default_prompts,
+)
+from stepscope.store import open_store
+from stepscope.ui.pages.medusa.training import training_view
+from stepscope.ui.run.status import status_badge
+from stepscope.ui.widgets.form.fields import default_of, setting_field
+from stepscope.ui.widgets.form.settings import model_field
+from stepscope.ui.widgets.form.workload import choose_workload
+from stepscope.ui.widgets.links import open_page, page_link
+from stepscope.ui.widgets.text import input_errors_shown, literal
+from stepscope.worker.submit import submit_training
+from stepscope_storage.catalog.records import Training, new_id
+
+FORM = "medusa"
+OWN_PROMPTS, WORKLOAD = "Built-in prompts", "Workload"
+RUN_SETTINGS = ("limit", "temperature", "max_batch", "device", "dtype")
+
+
+def medusa_page() -> None:
+    if job_id := st.query_params.get("id"):
+        training_view(job_id)
+        return
+    st.title("Train Medusa heads", anchor=False)
+    st.caption(
+        "The model answers some prompts, and small heads learn from those answers to guess "
+        "several tokens ahead. The job waits in the queue like a run, and needs no open browser."
+    )
+    form_column, list_column = st.columns([2, 1], gap="medium")
+    with form_column, st.container(border=True):
+        run_values, values = _run_fields(), _training_fields()
+        no_file_yet = run_values.get("workload", "") is None
+        if st.button("Train", type="primary", icon=":material/play_arrow:", disabled=no_file_yet):
+            with input_errors_shown():
+                config = answering_config(run_values)
+                open_page("medusa", id=submit_training(config, _settings(values, config.model)))
+    with list_column, st.container(border=True):
+        _list(open_store().trainings.all())
+
+
+def _run_fields() -> dict[str, Any]:
+    values = model_field(FIRST_RUN_MODEL, FORM)
+    source = st.segmented_control(
+        "Input",
+        [OWN_PROMPTS, WORKLOAD],
+        default=OWN_PROMPTS,
+        required=True,
+        label_visibility="collapsed",
+    )
+    if source == WORKLOAD:
+        values |= choose_workload(f"{FORM}.workload", None)
+    else:
+        st.caption(
+            f"{len(default_prompts())} varied prompts. Heads guess best on text like that which "
+            "they learned from, so use a workload of your own if you have one."
+        )
+    initial = {"max_tokens": ANSWER_TOKENS} | {name: default_of(name) for name in RUN_SETTINGS}
+    for name, column in zip(initial, st.columns(len(initial)), strict=True):
+        with column:
+            values[name] = setting_field(name, initial[name], FORM)
+    return values | {"raw": setting_field("raw", False, FORM)}
+
+
+def _training_fields() -> dict[str, Any]:
+    fields, values = Recipe.model_fields, {}
+    for (name, field), column in zip(fields.items(), st.columns(len(fields)), strict=True):
+        text = column.text_input(name, placeholder=str(field.default), help=field.description)
+        values[name] = text or field.default
+    output = st.text_input(
+        "output",
+        placeholder="A new folder under heads/ in the data folder",
+        help="A new or empty folder on the machine that runs Stepscope.",
+    )
+    return values | {"output": output.strip()}
+
+
+def _settings(values: dict[str, Any], model: str) -> TrainingSettings:
+    fresh = open_store().home / "heads" / f"{Path(model).name}-{new_id()}"
+    return TrainingSettings.parse(values | {"output": values["output"] or fresh})
+
+
+def _list(trainings: list[Training]) -> None:
+    st.subheader("Trainings", anchor=False)
+    if not trainings:
+        st.caption("None yet.")
+    for job, *_ in trainings:
+        with st.container(horizontal=True, vertical_alignment="center"):
+            page_link("medusa", literal(run_title(job)), id=job.id)
+            status_badge(job)

@@ -1,0 +1,54 @@
+"""What a finished training found, and a first run with its heads."""
+
+import streamlit as st
+
+from stepscope.config import RunConfig
+from stepscope.config.groups import ModelSettings
+from stepscope.config.medusa_choices import Choice, in_tree_order, spelling
+from stepscope.drafters.medusa.choices import Layout, candidates_per_head, worth
+from stepscope.drafters.medusa.training.results import TrainingResult
+from stepscope.formatting import format_percent
+from stepscope.ui.widgets.draft_views import labelled_tree
+from stepscope.ui.widgets.form.settings import FIRST_PROMPT
+from stepscope.ui.widgets.links import open_page
+from stepscope.ui.widgets.tables import show_table
+from stepscope.ui.widgets.text import input_errors_shown
+from stepscope.worker.submit import submit
+from stepscope_storage.catalog.records import Training
+
+
+def try_card(training: Training) -> None:
+    kept = {name: training.job.config[name] for name in (*ModelSettings.model_fields, "raw")}
+    heads = {"speculate": "medusa", "medusa_heads": training.settings["output"]}
+    with st.container(border=True):
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            prompt = st.text_input("Prompt", FIRST_PROMPT)
+            start = st.button("Run with these heads", type="primary", icon=":material/play_arrow:")
+        if start:
+            with input_errors_shown():
+                open_page("run", id=submit(RunConfig.parse(kept | heads | {"prompts": [prompt]})))
+
+
+def accuracy_card(result: TrainingResult) -> None:
+    with st.container(border=True):
+        st.subheader("Held-out accuracy", anchor=False)
+        show_table(result.accuracy_table())
+        st.caption(f"How often the right token is among a head's likeliest. {result.basis()}")
+
+
+def tree_card(result: TrainingResult, job_id: str) -> None:
+    def described(choice: Choice) -> tuple[str, str]:
+        chance = format_percent(worth(choice, result.accuracies))
+        return (
+            f"{choice[-1]} · {chance}",
+            f"{spelling(choice)}: accepted in about {chance} of steps",
+        )
+
+    choices = in_tree_order(result.choices)
+    parents = Layout.of(choices, candidates_per_head(choices)).parents
+    labels = [("last token", "The model's own newest token"), *map(described, choices)]
+    with st.container(border=True):
+        st.subheader("Chosen tree", anchor=False)
+        st.markdown(result.estimate())
+        st.caption("Each draft shows its rank, from 0, and its chance of being accepted.")
+        labelled_tree(parents, labels, key=f"choices-{job_id}")

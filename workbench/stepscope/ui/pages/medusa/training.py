@@ -1,0 +1,97 @@
+"""One training, while it goes and afterwards."""
+
+import plotly.graph_objects as go
+import streamlit as st
+
+from stepscope.analysis.naming import run_title
+from stepscope.charts.style import base_figure
+from stepscope.drafters.medusa.training.results import TrainingResult
+from stepscope.store import open_store
+from stepscope.ui.pages.medusa.result import accuracy_card, tree_card, try_card
+from stepscope.ui.run.status import run_progress, status_badge
+from stepscope.ui.widgets.chart import chart
+from stepscope.ui.widgets.links import open_page
+from stepscope.ui.widgets.refresh import refresh_again
+from stepscope.ui.widgets.text import input_errors_shown, literal, show_error
+from stepscope_storage.catalog.records import RunInfo, Training
+
+REFRESH_S = 0.5
+
+
+def training_view(job_id: str) -> None:
+    training = open_store().trainings.get(job_id)
+    job = training.job
+    _header(training)
+    if not job.ended:
+        st.fragment(_follow, key="training")(job)
+    elif training.result:
+        _finished(training, TrainingResult.parse(training.result))
+    else:
+        if job.error:
+            show_error(job.error)
+        else:
+            st.info("This training was cancelled, and nothing was saved.")
+        _loss_card(training)
+
+
+def _header(training: Training) -> None:
+    job, store = training.job, open_store()
+    with st.container(horizontal=True, vertical_alignment="center"):
+        with st.container(gap="xsmall"):
+            st.title(literal(run_title(job)), anchor=False)
+            with st.container(horizontal=True, vertical_alignment="center"):
+                status_badge(job)
+                st.caption(literal(f"{job.device} · output: {training.settings['output']}"))
+        if not job.ended:
+            st.button(
+                "Cancel",
+                icon=":material/stop_circle:",
+                disabled=job.cancel_requested,
+                on_click=store.queue.cancel,
+                args=[job.id],
+            )
+        elif st.button("Remove from the list", help="Saved heads stay in their folder."):
+            store.delete(job.id)
+            open_page("medusa")
+
+
+def _follow(before: RunInfo) -> None:
+    with input_errors_shown():
+        training = open_store().trainings.get(before.id)
+        if training.job.status != before.status:
+            st.rerun()
+        run_progress(training.job)
+        if not training.losses:
+            st.caption("The loss curve begins when the model has answered the prompts.")
+        _loss_card(training)
+        refresh_again(REFRESH_S, key="training")
+
+
+def _finished(training: Training, result: TrainingResult) -> None:
+    left, right = st.columns([3, 2], gap="medium")
+    with left:
+        try_card(training)
+        accuracy_card(result)
+        _loss_card(training)
+    with right:
+        tree_card(result, training.job.id)
+
+
+def _loss_card(training: Training) -> None:
+    if not training.losses:
+        return
+    epochs, *heads = zip(*training.losses, strict=True)
+    figure = base_figure(
+        xaxis={"title": "Epoch", "range": [0, training.settings["epochs"]]},
+        yaxis={"title": "Cross-entropy (nats)"},
+        hovermode="x unified",
+        showlegend=True,
+    )
+    for head, losses in enumerate(heads):
+        figure.add_trace(
+            go.Scatter(x=epochs, y=losses, mode="lines", name=f"Head {head}", yhoverformat=".2f")
+        )
+    with st.container(border=True):
+        st.subheader("Training loss", anchor=False)
+        chart(figure, key=f"loss-{training.job.id}")
+        st.caption("How far each head is from guessing its token in the answers. Lower is better.")

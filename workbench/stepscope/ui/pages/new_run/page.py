@@ -1,0 +1,70 @@
+"""The first screen: a run that is filled in and ready to start."""
+
+from typing import Any
+
+import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
+
+from stepscope.config import RunConfig
+from stepscope.config.run import SOURCES
+from stepscope.store import open_store
+from stepscope.ui.pages.experiments.break_even import break_even_button
+from stepscope.ui.pages.experiments.form import quick_comparison
+from stepscope.ui.pages.new_run.activity import show_devices, show_recent_runs
+from stepscope.ui.pages.new_run.preview import predict, show_fit, show_preview
+from stepscope.ui.widgets.form.settings import fitted_to_model, run_form
+from stepscope.ui.widgets.links import open_page
+from stepscope.ui.widgets.text import input_errors_shown
+from stepscope.worker.submit import submit
+
+ACTIVITY_REFRESH_S = 2
+
+
+def new_run_page() -> None:
+    st.title("Stepscope", anchor=False)
+    st.caption("Watch a language model answer, and see where its memory and its time go.")
+    form_column, side_column = st.columns([2, 1], gap="medium")
+    with side_column:
+        card = fit_card()
+        with st.container(border=True, key="devices"):
+            _devices(known=_device_names())
+    with form_column, st.container(border=True):
+        values = run_form(None, key="new")
+        with st.container(horizontal=True):
+            generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
+            quick_comparison(values)
+            break_even_button(values)
+        start_or_predict(values, generate, card)
+    with st.container(gap="xsmall", key="recent"):
+        st.fragment(show_recent_runs, run_every=ACTIVITY_REFRESH_S)()
+
+
+def fit_card() -> DeltaGenerator:
+    card = st.container(border=True, key="fit")
+    card.subheader("Predicted memory", anchor=False)
+    return card
+
+
+def start_or_predict(values: dict[str, Any], start: bool, card: DeltaGenerator) -> None:
+    if not (start or any(values.get(source) for source in SOURCES)):
+        return  # until a file is uploaded there is nothing to predict, and nothing wrong yet
+    with input_errors_shown():
+        config = RunConfig.parse(values)
+        preview = predict(config)
+        if start:  # even against the prediction, which may rest on estimates: the worker decides
+            open_page("run", id=submit(fitted_to_model(config)))
+        if config.workload:
+            show_preview(preview)
+        with card:
+            show_fit(preview)
+
+
+@st.fragment(run_every=ACTIVITY_REFRESH_S)
+def _devices(known: list[str]) -> None:
+    if _device_names() != known:
+        st.rerun()  # the prediction was made without this device's memory
+    show_devices()
+
+
+def _device_names() -> list[str]:
+    return [worker.device for worker in open_store().workers.alive()]

@@ -1,0 +1,132 @@
+"""Before a run: what its workload holds, and whether it will fit."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import streamlit as st
+
+from stepscope.charts import style
+from stepscope.config import RunConfig
+from stepscope.config.groups import TORCHRUN
+from stepscope.models.loading.verdict import inspect_model
+from stepscope.repeats import original_of
+from stepscope.store import open_store
+from stepscope.ui.widgets.chart import chart
+from stepscope.ui.widgets.text import literal, show_error
+from stepscope.worker.routing import gpu_names, torchrun_worker
+from stepscope.workloads.preview.preview import Preview, preview
+from stepscope.workloads.preview.wording import (
+    NO_PREDICTION,
+    amounts,
+    cache_line,
+    headline,
+    smallest_split_line,
+    smallest_splits_title,
+    too_long_line,
+)
+from stepscope_storage.catalog.records import WorkerInfo
+
+HEIGHT = 170
+MAX_BARS = 40
+FEW_REQUESTS = 4  # below this, Plotly would put ticks at halves
+# Free memory changes all the time; reading a large file again for each change would be slow.
+FRESH_FOR_S = 60
+ABOUT_AMOUNTS = {
+    "KV cache": "The pool of keys and values that the run would set aside, used or not.",
+    "Recurrent state": "A slot of fixed size for each request that the batch can hold.",
+    "Weights": "The model's parameters, in the run's number format.",
+}
+
+
+def predict(config: RunConfig) -> Preview:
+    """For the device that the run would get. Until its worker reports, memory is not judged."""
+    with st.spinner("Checking the model"):
+        verdict = inspect_model(config)
+    asked = repr(config), repr(verdict)  # the model's files may change under the same settings
+    worker = _likely_worker(config)
+    if worker is None:
+        return _preview(asked, config.device.startswith("cuda"), None, None, config, None)
+    on_gpu, gpus = worker.device != "cpu" and worker.gpus > 0, None
+    if worker.device in (names := gpu_names(worker.gpus)):
+        gpus = len(names) - (names.index(config.device) if config.device in names else 0)
+    return _preview(asked, on_gpu, gpus, worker.device, config, worker.memory_free_bytes)
+
+
+def _likely_worker(config: RunConfig) -> WorkerInfo | None:
+    workers = open_store().workers.alive()
+    if config.device == TORCHRUN:
+        return torchrun_worker(workers, config.ranks)
+    wanted = ("cuda", "cpu") if config.device == "auto" else (config.device,)
+    return next((w for kind in wanted for w in workers if w.device.startswith(kind)), None)
+
+
+@st.cache_resource(ttl=FRESH_FOR_S, max_entries=8, show_spinner="Reading the workload")
+def _preview(
+    asked: tuple[str, str],
+    on_gpu: bool,
+    gpus: int | None,
+    worker: str | None,
+    _config: RunConfig,
+    _free_bytes: int | None,
+) -> Preview:
+    return preview(_config, _free_bytes, on_gpu, gpus=gpus, original=original_of(_config))
+
+
+def show_fit(preview: Preview) -> None:
+    fit = preview.fit
+    if fit is None:
+        st.caption(NO_PREDICTION)
+        return
+    if sizes := amounts(fit):
+        with st.container(horizontal=True, gap="medium"):
+            for name, amount in sizes.items():
+                st.metric(name, amount, help=ABOUT_AMOUNTS[name], width="content")
+        st.caption(literal(cache_line(fit)))
+    if fit.problem:
+        show_error(fit.problem)
+    elif fit.free_bytes is not None:
+        st.success("Fits in the device's free memory.", icon=":material/check_circle:")
+    if line := too_long_line(preview):
+        (st.info if preview.clip else st.warning)(literal(line), icon=":material/content_cut:")
+    if fit.smallest_splits:
+        items = (f"- {literal(smallest_split_line(each))}" for each in fit.smallest_splits)
+        st.caption("\n".join([smallest_splits_title(fit), *items]))
+
+
+def show_preview(preview: Preview) -> None:
+    with st.container(border=True):
+        st.markdown(f"**{literal(headline(preview))}**")
+        prompts, answers = st.columns(2)
+        with prompts:
+            figure = _lengths_figure("Prompt", preview.prompt_tokens, style.PREFILL)
+            chart(figure, key="preview_prompts")
+        with answers:
+            figure = _lengths_figure("Answer", preview.output_tokens, style.DECODE)
+            chart(figure, key="preview_answers")
+        st.dataframe(_first_requests(preview), hide_index=True, placeholder="")
+        if preview.notes:
+            st.caption(literal(" ".join(preview.notes)))
+
+
+def _lengths_figure(subject: str, lengths: list[int], colour: str) -> go.Figure:
+    """Each has a scale of its own: a trace's prompts can be a hundred times its answers."""
+    width = max(lengths) // MAX_BARS + 1
+    counts = np.bincount(np.array(lengths) // width)
+    starts = np.arange(len(counts)) * width
+    figure = style.base_figure(
+        HEIGHT, margin={"t": 8}, xaxis_title=f"{subject} tokens", yaxis_title="Requests"
+    )
+    figure.add_bar(
+        x=(starts + (width - 1) / 2).tolist(),
+        y=counts.tolist(),
+        customdata=np.stack([starts, starts + width - 1], axis=1).tolist(),
+        marker_color=colour,
+        hovertemplate="%{y:,} of %{customdata[0]:,} to %{customdata[1]:,} tokens<extra></extra>",
+    )
+    return figure.update_yaxes(dtick=1) if counts.max() < FEW_REQUESTS else figure
+
+
+def _first_requests(preview: Preview) -> pd.DataFrame:
+    table = pd.DataFrame(preview.first).round(2).dropna(axis="columns", how="all")
+    titles = ("Request", "Arrives, s", "Prompt tokens", "Answer tokens", "Text")
+    return table.rename(columns=dict(zip(preview.first[0]._fields, titles, strict=True)))

@@ -1,0 +1,153 @@
+"""Choosing traces, by the address, from a list or by upload, and waiting for their summaries."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import streamlit as st
+
+from stepscope.analysis.naming import run_title, window_text
+from stepscope.analysis.traces.background import Parse
+from stepscope.analysis.traces.cache import read_summary, summary_path
+from stepscope.analysis.traces.library import (
+    all_traces,
+    find_trace,
+    keep_upload,
+    key_of,
+    rank_of,
+    remove_upload,
+    run_of,
+    run_trace,
+    stem_of,
+    window_of,
+)
+from stepscope.analysis.traces.reading import LIMIT_TEXT, MAX_TRACE_BYTES
+from stepscope.analysis.traces.records import TraceSummary
+from stepscope.errors import InputError
+from stepscope.store import open_store
+from stepscope.ui.widgets.edits import when_edited
+from stepscope.ui.widgets.links import selected_step
+from stepscope.ui.widgets.text import literal, show_error
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.errors import StoreError
+
+# Prefixes of the address's parameters: `run` or `file`, and `other_run` or `other_file`.
+FIRST, SECOND = "", "other_"
+POLL_S = 0.4
+
+_parses: dict[Path, Parse] = {}
+"""Shared by all sessions, so that a reload or a second tab joins the parse under way."""
+
+
+def choose_traces() -> tuple[Path | None, Path | None]:
+    first_column, second_column, upload_column = st.columns(3)
+    with upload_column:
+        _upload()
+    traces = all_traces()
+    first = _addressed(FIRST, default=next(iter(traces.values()), None))
+    second = _addressed(SECOND, default=None)
+    labels = {key: trace_label(path) for key, path in traces.items()}
+    with first_column:
+        _select("Trace", FIRST, first, labels, placeholder="None yet")
+    with second_column:
+        _select("Compare with", SECOND, second, labels, placeholder="Another trace")
+    if refusal := st.session_state.pop("trace_refusal", None):
+        show_error(refusal)
+    return first, second
+
+
+def trace_label(path: Path) -> str:
+    if (run_id := run_of(path)) and window_of(path):
+        with suppress(StoreError):
+            run = open_store().run(run_id)
+            return f"{run_id} · {coverage_text(path, run)} · {run_title(run)}"
+    return f"{stem_of(path.name)} · {path.parent.name}"
+
+
+def coverage_text(path: Path, run: RunInfo) -> str:
+    """The steps in a run's trace, and the rank if the run has several."""
+    sharded = run.setup and run.setup.rank_devices
+    return window_text(window_of(path)) + (f", rank {rank_of(path)}" if sharded else "")
+
+
+def summary_when_ready(path: Path) -> TraceSummary | None:
+    """None, with a progress bar, while the trace is being parsed. The page reruns when it is."""
+    kept_at = summary_path(path)
+    if (parse := _parses.get(kept_at)) is None:
+        if trace := read_summary(kept_at):
+            return trace
+        parse = _parses[kept_at] = Parse(path)
+    if not parse.ended:
+        _progress(parse, path.name)
+        return None
+    _parses.pop(kept_at, None)
+    if parse.error and run_of(path) is None:
+        st.session_state["trace_refusal"] = parse.error
+        discard_upload(path)
+    if parse.error:
+        raise InputError(parse.error)
+    return read_summary(kept_at)
+
+
+def discard_upload(path: Path) -> None:
+    remove_upload(path)
+    for side in (FIRST, SECOND):
+        if st.query_params.get(f"{side}file") == key_of(path):
+            _address(side, None)
+    st.rerun()
+
+
+@st.fragment(run_every=POLL_S)
+def _progress(parse: Parse, name: str) -> None:
+    if parse.ended:
+        st.rerun()
+    st.progress(parse.done, text=literal(f"Reading {name}"))
+
+
+def _addressed(side: str, default: Path | None) -> Path | None:
+    try:
+        if key := st.query_params.get(f"{side}file"):
+            return find_trace(key)
+        if run_id := st.query_params.get(f"{side}run"):
+            return run_trace(open_store(), run_id, selected_step())
+    except (InputError, StoreError) as error:
+        st.session_state["trace_refusal"] = str(error)
+        return None
+    return default
+
+
+def _address(side: str, key: str | None) -> None:
+    for name in (f"{side}run", f"{side}file", "step"):
+        st.query_params.pop(name, None)
+    if key:
+        st.query_params[f"{side}file"] = key
+
+
+def _select(
+    label: str, side: str, chosen: Path | None, labels: dict[str, str], placeholder: str
+) -> None:
+    shown = key_of(chosen) if chosen else None
+    widget = f"{side}trace-{shown}"
+    st.selectbox(
+        label,
+        list(labels),
+        index=list(labels).index(shown) if shown in labels else None,
+        format_func=labels.__getitem__,
+        key=widget,
+        placeholder=placeholder,
+        on_change=when_edited(widget, shown, lambda key: _address(side, key)),
+    )
+
+
+def _upload() -> None:
+    # A new key empties the widget, and lets Streamlit drop the file from memory.
+    uploads = st.session_state.setdefault("trace_uploads", 0)
+    file = st.file_uploader(
+        "Upload a torch.profiler trace",
+        help=f"Plain or gzipped, up to {LIMIT_TEXT} unpacked.",
+        key=f"trace_upload_{uploads}",
+        max_upload_size=MAX_TRACE_BYTES // 2**20,
+    )
+    if file:
+        st.session_state["trace_uploads"] += 1
+        _address(FIRST, key_of(keep_upload(file.name, file.getbuffer())))
+        st.rerun()

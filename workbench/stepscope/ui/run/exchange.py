@@ -1,0 +1,78 @@
+"""One request's prompt and answer, as HTML."""
+
+from collections.abc import Iterator
+from html import escape
+
+from stepscope.formatting import format_count
+from stepscope.ui.run.live_html import Parts
+from stepscope.ui.run.view import RunView
+from stepscope.ui.widgets.readouts import note
+from stepscope_storage.run_file.rows import FinishReason, RequestRow
+
+LONGEST_SHOWN = 20_000
+MAX_IDS = 24
+ENDINGS: dict[FinishReason, str] = {
+    "eos": "The model ended its answer",
+    "stop": "Reached a stop string",
+    "length": "Reached max_tokens",
+    "cancelled": "Cancelled",
+}
+
+
+def choice_parts(last: int) -> Parts:
+    """Nothing while there is no request to choose from another."""
+    return {"choices": note(f"0 to {last:,}")} if last else {}
+
+
+def exchange_parts(view: RunView, last: int, chosen: int | None) -> Parts:
+    """In two parts, so that text selected in the prompt stays so while the answer grows."""
+    index = last if chosen is None else chosen
+    if not (requests := view.reader.requests(index, index + 1)):
+        missing = note(f"There is no request {index:,}{' yet' if view.live else ''}.")
+        return {"prompt": missing, "answer": ""}
+    return {"prompt": "".join(_prompt(view, requests[0])), "answer": "".join(_answer(view, index))}
+
+
+def _prompt(view: RunView, request: RequestRow) -> Iterator[str]:
+    length = format_count(len(request.prompt_token_ids), "token")
+    if view.run.config.get("private"):
+        yield note(f"This record is private, and keeps no text. The prompt had {length}.")
+    elif request.messages:
+        yield from (_turn(message["role"], message["content"]) for message in request.messages)
+    else:
+        yield _turn("prompt", request.prompt or _token_ids(request.prompt_token_ids))
+    if request.settings.get("clipped"):
+        most = request.settings["max_tokens"]
+        yield note(f"Clipped to fit: {length} of prompt, and up to {most:,} of answer.")
+
+
+def _answer(view: RunView, index: int) -> Iterator[str]:
+    end = view.reader.request_ends(index, index + 1).get(index)
+    if end and end.error:
+        yield note(end.error, alarming=True)
+        return
+    if end and end.prompt_logprobs is not None:
+        yield note("The prompt was scored; “stepscope show --json” has its log-probabilities.")
+        return
+    if not view.run.config.get("private"):
+        # A model without a tokenizer makes tokens but no text.
+        text = view.reader.text(index) or _token_ids(view.reader.token_ids(index))
+        role = "assistant (random weights)" if view.run.config["random_weights"] else "assistant"
+        yield _turn(role, text if end or not view.live else f"{text}▍")
+    if end and end.finish_reason in ENDINGS:
+        length = format_count(end.output_tokens, "token")
+        yield note(f"{ENDINGS[end.finish_reason]} after {length}.")
+
+
+def _turn(role: str, text: str) -> str:
+    if len(text) > LONGEST_SHOWN:
+        text = f"[{len(text) - LONGEST_SHOWN:,} characters before this] {text[-LONGEST_SHOWN:]}"
+    kind = "turn answering" if role.startswith("assistant") else "turn"
+    return f'<div class="{kind}"><span>{escape(role)}</span><p>{escape(text)}</p></div>'
+
+
+def _token_ids(ids: list[int]) -> str:
+    """Both ends, so that a live answer is seen to grow."""
+    half, more = MAX_IDS // 2, len(ids) - MAX_IDS
+    shown = [*ids[:half], f"[{more:,} more]", *ids[-half:]] if more > 0 else ids
+    return f"Token ids: {' '.join(map(str, shown))}" if ids else ""

@@ -1,0 +1,70 @@
+"""A run's settings, what they came to on its device, and the machine that ran it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import streamlit as st
+
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS, changed_settings
+from stepscope.formatting import format_bytes, format_ms
+from stepscope.ui.widgets.readouts import fact_table
+from stepscope_storage.catalog.records import RunInfo
+
+LONGEST_VALUE = 500
+# The rest of a RunSetup's fields are named as the settings that they resolve.
+SETUP_TITLES = {
+    "blocks": "Blocks in the cache",
+    "reserve_blocks": "Blocks kept in reserve",
+    "warm_blocks": "Blocks cached at the start",
+    "kv_bytes_per_token": "KV cache of one token",
+    "weight_bytes": "Weights",
+    "step_weight_bytes": "Weights read by every step",
+    "bandwidth_bytes_per_s": "Measured read bandwidth",
+    "load_s": "Loading",
+    "warmup_s": "Warm-up",
+    "drafter_bytes": "Drafter's weights and cache",
+    "state_bytes_per_slot": "Recurrent state of one request",
+    "family": "Model family",
+    "backend": "Backend",
+    "revision": "Model's commit",
+    "fallback": "Fell back because",
+    "rank_devices": "Each rank's device",
+    "rank_weight_bytes": "Each rank's weights",
+}
+
+
+def run_facts(run: RunInfo) -> None:
+    changed = changed_settings(run)
+    usual = {name: value for name, value in SETTING_DEFAULTS.items() if name not in changed}
+    left, middle, right = st.columns(3, gap="large")
+    with left:
+        _section("Settings", changed)
+        _section("Hardware and libraries", run.environment)
+    with middle:
+        _section("Left at their defaults", usual)
+    with right:
+        _section("Worked out for this device", asdict(run.setup) if run.setup else {})
+
+
+def _section(title: str, facts: Mapping[str, Any] | None) -> None:
+    rows = [
+        (SETUP_TITLES.get(name, name), _spelling(name, value)[:LONGEST_VALUE])
+        for name, value in (facts or {}).items()
+        if value not in (None, [])
+    ]
+    if rows:
+        fact_table(title, rows)
+
+
+def _spelling(name: str, value: Any) -> str:
+    if name == "rank_weight_bytes":
+        return ", ".join(map(format_bytes, value))
+    if name.endswith("bytes_per_s"):
+        return f"{format_bytes(value)}/s"
+    if "bytes" in name or name == "kv_memory":
+        return format_bytes(value)
+    if name.endswith("_s"):
+        return format_ms(1000 * value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,130 @@
+"""How long requests took, and how many kept within the user's limits."""
+
+from dataclasses import astuple
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import streamlit as st
+
+from stepscope.analysis.latency.metrics import (
+    LatencyLimits,
+    goodput,
+    percentiles,
+    request_latencies,
+    without_profiling,
+)
+from stepscope.analysis.results import MAX_ITL
+from stepscope.charts import style
+from stepscope.formatting import format_count, format_ms, format_number, format_percent
+from stepscope.ui.run.metrics import current_summary
+from stepscope.ui.run.view import RunView
+from stepscope.ui.widgets.chart import chart
+from stepscope.ui.widgets.readouts import Readout, readout_row
+
+METRICS = {
+    "ttft_ms": ("First token", "TTFT: from arrival to the first token.", style.PREFILL),
+    "tpot_ms": ("Per token", "TPOT: the mean gap between an answer's tokens.", style.DECODE),
+    "e2e_ms": ("Total", "E2E: from arrival to the last token.", style.VIOLET),
+}
+ABOUT_SPREAD = (
+    "Over the requests: 90% of them took at most p90, and 99% at most p99. The curve is the share "
+    "that took at most each time. Profiled steps are left out."
+)
+MAX_POINTS = 400
+
+
+def latency_panel(view: RunView) -> None:
+    latencies = request_latencies(view.reader)
+    timed = without_profiling(latencies, view.reader)
+    limits = {}
+    for column, metric in zip(st.columns(len(METRICS), gap="large"), METRICS, strict=True):
+        with column, st.container(key=metric):
+            limits[metric] = _metric(view, metric, timed[metric].dropna())
+    _goodput(view, latencies, LatencyLimits(**limits))
+
+
+def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | None:
+    """Returns the user's limit."""
+    title, meaning, colour = METRICS[metric]
+    st.subheader(title, anchor=False)
+    st.caption(meaning, help=ABOUT_SPREAD)
+    shown = st.container()
+    limit = st.number_input(
+        f"{title} limit, ms",
+        min_value=0.0,
+        value=None,
+        step=10.0,
+        format="%g",
+        placeholder="No limit",
+        key=f"limit-{metric}",
+        persist_state="session",
+    )
+    with shown:
+        if spread := percentiles(values):
+            figures_row = " | ".join(map(format_ms, astuple(spread)))
+            st.markdown(f"| Mean | Median | p90 | p99 |\n|-|-|-|-|\n| {figures_row} |")
+            chart(_distribution(values, colour, limit), key=f"{metric}-{view.run.id}")
+        else:
+            st.caption("No request has one yet." if view.live else "No request has one.")
+    return limit
+
+
+def _distribution(values: "pd.Series[float]", colour: str, limit: float | None) -> go.Figure:
+    """The share of requests that took at most each time."""
+    unit, unit_ms = ("s", 1000) if values.max() >= 2000 else ("ms", 1)
+    ordered = np.sort(values) / unit_ms
+    ranks = np.unique(np.linspace(0, len(ordered) - 1, MAX_POINTS).round().astype(int))
+    figure = style.base_figure(
+        220,
+        margin={"t": 8},
+        xaxis={"title": {"text": unit}, "rangemode": "tozero"},
+        yaxis={"title": {"text": "Requests within"}, "tickformat": ".0%", "range": [0, 1.04]},
+    )
+    figure.add_scatter(
+        x=[ordered[0], *ordered[ranks], 1.08 * ordered[-1]],
+        y=[0, *(ranks + 1) / len(ordered), 1],
+        mode="lines",
+        line={"color": colour, "shape": "hv"},
+        fill="tozeroy",
+        fillcolor=style.translucent(colour, 0.15),
+        hovertemplate=f"%{{y:.0%}} within %{{x:,.3~r}} {unit}<extra></extra>",
+    )
+    if limit is not None:
+        figure.add_vline(limit / unit_ms, line={"color": style.RED, "dash": "dash", "width": 1.5})
+    return figure
+
+
+def _goodput(view: RunView, latencies: pd.DataFrame, limits: LatencyLimits) -> None:
+    last = view.reader.last_step()
+    duration_s = last.time_s if last else 0.0
+    good = goodput(latencies, duration_s, limits)
+    completed = goodput(latencies, duration_s, LatencyLimits())
+    ended = int(latencies["finish_reason"].notna().sum())
+    readouts = [
+        Readout(
+            "Goodput",
+            f"{format_number(good.requests_per_s)} requests/s",
+            "Requests that completed within every limit, over the run's duration.",
+            detail="completed within every limit above",
+        ),
+        Readout(
+            "Within the limits",
+            format_percent(good.requests / ended if ended else None),
+            "Of the requests that have ended. A rejected or cancelled one meets no limit.",
+            detail=f"{good.requests:,} of {format_count(ended, 'ended request')}",
+        ),
+        Readout(
+            "Request throughput",
+            f"{format_number(completed.requests_per_s)} requests/s",
+            "All requests that completed, over the run's duration.",
+            detail="completed, however slowly",
+        ),
+        Readout(
+            MAX_ITL.title,
+            MAX_ITL.format(current_summary(view).longest_gap_ms),
+            f"{MAX_ITL.meaning} Profiled steps are left out.",
+            detail="known once the run has ended" if view.live else "the worst stall of any answer",
+        ),
+    ]
+    readout_row(readouts, key="goodput")

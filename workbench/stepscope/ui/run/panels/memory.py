@@ -1,0 +1,249 @@
+"""Where the memory is at one step: the blocks, the slots of state, and the account in bytes."""
+
+import streamlit as st
+
+from stepscope.analysis.memory.account import (
+    MemoryAccount,
+    cache_usage,
+    fullest_step,
+    memory_account,
+    state_fraction,
+)
+from stepscope.analysis.memory.state_slots import slot_owners
+from stepscope.analysis.naming import on_cpu
+from stepscope.charts import style
+from stepscope.charts.block_map import block_legend, block_map_of_step
+from stepscope.charts.state_slots import slots_figure
+from stepscope.formatting import format_bytes, format_count, format_ms, format_percent
+from stepscope.ui.run.scrubber import scrubber
+from stepscope.ui.run.view import RunView
+from stepscope.ui.widgets.chart import chart
+from stepscope.ui.widgets.readouts import Readout, legend, note, readout_row, readout_table
+from stepscope_storage.run_file.rows import RunSetup, StepRow
+
+# In the order of MemoryAccount's fields.
+PARTS = {
+    "Weights": (style.MEMORY, "the model's parameters"),
+    "Filled KV": (style.FILLED, "keys and values of the tokens so far"),
+    "Allocated, empty": (style.ALLOCATED, "held by requests, not yet written"),
+    "Cached": (style.CACHED, "kept for later prompts, held by nobody"),
+    "Free in the pool": (style.translucent(style.GREY, 0.25), "set aside for the cache"),
+    "State, held": (style.STATE, "the recurrent state of running and paused requests"),
+    "State, free": (style.translucent(style.STATE, 0.25), "slots that no request holds"),
+    "Drafter": (style.DRAFTED, "the draft model and its cache, or the Medusa heads"),
+    "Everything else": (style.GREY, "activations, libraries, the allocator's spare"),
+}
+POOL_PARTS = ("Filled KV", "Allocated, empty", "Cached", "Free in the pool")
+STATE_PARTS = ("State, held", "State, free")
+GROUPED_AT_FIRST = False
+
+
+def memory_panel(view: RunView) -> None:
+    row = scrubber(view, "memory", "Fullest step", lambda: _landmark(view))
+    setup = view.setup
+    gauges = _cache_gauges(setup, row) if setup.kv_bytes_per_token else []
+    gauges += _state_gauges(setup, row) if setup.state_bytes_per_slot else []
+    readout_row(gauges, key="cache-usage")
+    if not setup.state_bytes_per_slot:
+        _blocks(view, row)
+    elif not setup.kv_bytes_per_token:
+        _state_slots(view, row)
+    else:
+        blocks, slots = st.columns([3, 1], gap="large")
+        with blocks:
+            _blocks(view, row)
+        with slots:
+            _state_slots(view, row)
+    _account(view, row)
+
+
+def first_map(view: RunView) -> style.Spec:
+    """The map that an ended run opens with."""
+    return _map(view, _landmark(view))
+
+
+def _landmark(view: RunView) -> int:
+    return view.read(fullest_step)
+
+
+def _map(view: RunView, step: int, grouped: bool = GROUPED_AT_FIRST) -> style.Spec:
+    return view.read(block_map_of_step, step, grouped)
+
+
+def _blocks(view: RunView, row: StepRow) -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        st.subheader(f"Blocks at step {row.step:,}", anchor=False)
+        grouped = st.toggle(
+            "Group by request",
+            GROUPED_AT_FIRST,
+            key="group-blocks",
+            persist_state="session",
+            help="Off, the blocks are in the order in which they lie in memory.",
+        )
+    st.html(note(_about_the_map(view, row)) + legend(block_legend(view.setup.blocks)))
+    chart(_map(view, row.step, grouped), key=f"block-map-{view.run.id}", lazy=view.live)
+
+
+def _state_slots(view: RunView, row: StepRow) -> None:
+    st.subheader(f"State slots at step {row.step:,}", anchor=False)
+    st.caption(_about_the_slots(view.setup, row))
+    owners = slot_owners(view.reader, view.setup, row.step)
+    chart(slots_figure(owners), key=f"state-slots-{view.run.id}", lazy=view.live)
+
+
+def _account(view: RunView, row: StepRow) -> None:
+    account = memory_account(view.setup, row)
+    st.subheader(f"Where the {format_bytes(row.memory_bytes)} went", anchor=False)
+    table, picture = st.columns([3, 2], gap="medium")
+    with table:
+        _account_table(account)
+    with picture:
+        chart(_account_figure(account), key=f"memory-account-{view.run.id}", lazy=True)
+    measured = "the whole process's" if on_cpu(view.setup) else "measured on the device"
+    free = f"{format_bytes(row.memory_free_bytes)} more was free"
+    if view.setup.rank_devices:
+        measured, free = f"{measured}, summed over the ranks", f"{free} on the fullest"
+    st.html(note(f"Memory is {measured}; {free}."))
+    if account.everything_else < 0:
+        st.caption(
+            "The last part is negative because the system gives a process its pages only when "
+            "it first touches them, so some of the pool or the weights takes no memory yet."
+        )
+
+
+def _cache_gauges(setup: RunSetup, row: StepRow) -> list[Readout]:
+    usage = cache_usage(row)
+    shown = {
+        "Allocated": (
+            format_percent(usage.allocated_fraction),
+            row.kv_allocated_tokens,
+            "The share of the cache that requests hold. Other engines call this KV usage.",
+        ),
+        "Filled": (
+            format_percent(usage.filled_fraction),
+            row.kv_filled_tokens,
+            "The share of the cache that holds requests' tokens. A shared block counts once.",
+        ),
+        "Wasted": (
+            format_count(usage.wasted_tokens, "slot"),
+            usage.wasted_tokens,
+            "Allocated but empty: no other request can use these slots.",
+        ),
+        "Cached": (
+            format_percent(usage.cached_fraction),
+            row.kv_cached_tokens,
+            "Held by no request. Reused by a prompt that begins alike, or else overwritten.",
+        ),
+        "Capacity": (
+            format_count(setup.blocks, "block"),
+            row.kv_capacity_tokens,
+            f"A slot holds one token's keys and values: {format_bytes(setup.kv_bytes_per_token)}.",
+        ),
+    }
+    readouts = []
+    for label, (value, tokens, explanation) in shown.items():
+        size = format_bytes(tokens * setup.kv_bytes_per_token)
+        amount = f"{size} · {format_count(tokens, 'token')}"
+        title = f"KV {label.lower()}" if setup.state_bytes_per_slot else label
+        readouts.append(Readout(title, value, explanation, amount))
+    return readouts
+
+
+def _state_gauges(setup: RunSetup, row: StepRow) -> list[Readout]:
+    used, per_slot = row.state_slots_used, setup.state_bytes_per_slot
+    state = Readout(
+        "Recurrent state",
+        format_percent(state_fraction(setup, row)),
+        "The share of the state slots that requests hold. It is no part of the KV cache.",
+        f"{format_bytes(used * per_slot)} · {used:,} of {format_count(setup.max_batch, 'slot')}",
+    )
+    if setup.kv_bytes_per_token:
+        return [state]
+    return [
+        state,
+        Readout("Slot size", format_bytes(per_slot), "One request's state.", "at any length"),
+        Readout("KV cache", "none", "The model has no attention layer.", "no attention"),
+    ]
+
+
+def _moment(row: StepRow) -> str:
+    return (
+        f"{format_ms(1000 * row.time_s)} into the run: {row.running:,} running, "
+        f"{row.paused:,} paused, {row.waiting:,} waiting."
+    )
+
+
+def _about_the_slots(setup: RunSetup, row: StepRow) -> str:
+    cell = f"A request holds one of {format_bytes(setup.state_bytes_per_slot)} at any length."
+    if setup.kv_bytes_per_token:
+        return cell
+    budget = (
+        f" `kv_tokens` set a budget of {format_count(row.kv_capacity_tokens, 'token')}, which "
+        f"takes no memory; requests hold {row.kv_allocated_tokens:,} of them."
+    )
+    return f"{_moment(row)} Each cell is a slot. {cell}{budget if setup.blocks else ''}"
+
+
+def _about_the_map(view: RunView, row: StepRow) -> str:
+    size = format_count(view.setup.block_size, "token")
+    cell = {
+        "static": f"Each bar is room for {size}, which a request holds whole from start to end.",
+        "dynamic": f"Each cell is a block of {size}; a request takes one when its last is full.",
+        "none": f"Each cell is a block of {size}, used within a step and then let go.",
+    }[view.config.cache]
+    return f"{_moment(row)} {cell} Point at one to see who holds it."
+
+
+def _parts(account: MemoryAccount) -> dict[str, int]:
+    """Without the kinds of memory that the run does not have."""
+    sizes = dict(zip(PARTS, account, strict=True))
+    kinds = (POOL_PARTS, STATE_PARTS, ("Drafter",))
+    absent = {name for kind in kinds if not any(map(sizes.get, kind)) for name in kind}
+    return {name: size for name, size in sizes.items() if name not in absent}
+
+
+def _account_figure(account: MemoryAccount) -> style.Spec:
+    """The pool and the state have their own bars, since beside the weights they are slivers."""
+    layout = style.base_layout(
+        290,
+        margin={"t": 4, "r": 148, "b": 24},
+        barmode="stack",
+        barnorm="fraction",
+        legend={
+            "orientation": "v",
+            "x": 1,
+            "yanchor": "top",
+            "traceorder": "normal",
+            "itemclick": False,
+            "itemdoubleclick": False,
+        },
+        xaxis={"fixedrange": True},
+        yaxis={"visible": False, "fixedrange": True, "range": [1, 0]},
+    )
+    state = account.state_used + account.state_free
+    own_bars = dict.fromkeys(POOL_PARTS, (f"KV pool<br>{format_bytes(account.pool)}",))
+    own_bars |= dict.fromkeys(STATE_PARTS, (f"State<br>{format_bytes(state)}",))
+    traces = []
+    for name, size in _parts(account).items():
+        within = ["All memory", *own_bars.get(name, ())]
+        traces.append(
+            {
+                "type": "bar",
+                "name": name,
+                "x": within,
+                "y": [max(size, 0)] * len(within),
+                "marker": {"color": PARTS[name][0], "line": {"width": 0}},
+                "hovertemplate": f"{name}: {format_bytes(size)}<extra></extra>",
+            }
+        )
+    return {"data": traces, "layout": layout}
+
+
+def _account_table(account: MemoryAccount) -> None:
+    total = sum(account)
+    rows = [(name, PARTS[name][1], size) for name, size in _parts(account).items()]
+    cells = [
+        (name, what, format_bytes(size), format_percent(size / total), f"{size:,}")
+        for name, what, size in [*rows, ("Measured", "the sum of the above", total)]
+    ]
+    readout_table(("Part", "What it is", "Size", "Share", "Bytes"), cells, total=True)

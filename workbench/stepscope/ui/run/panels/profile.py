@@ -1,0 +1,57 @@
+"""The Profile tab of a run: capturing steps, and the way from a step to its kernels."""
+
+import streamlit as st
+
+from stepscope.analysis.naming import missed_profile, on_cpu, window_text
+from stepscope.analysis.traces.library import key_of, traces_in, window_of
+from stepscope.config.groups import MAX_PROFILED_STEPS
+from stepscope.repeats import repeatable_config
+from stepscope.store import open_store
+from stepscope.ui.pages.traces.choice import coverage_text
+from stepscope.ui.run.view import RunView
+from stepscope.ui.widgets.links import open_page, page_link
+from stepscope.worker.submit import submit
+
+DEFAULT_STEPS = 5
+
+
+def profile_panel(view: RunView) -> None:
+    paths = traces_in(open_store().trace_folder(view.run.id))
+    holder = next((path for path in paths if view.step in window_of(path)), None)
+    if holder:
+        subject = "operators" if on_cpu(view.setup) else "kernels"
+        if st.button(f"Show the {subject} of step {view.step}", type="primary"):
+            open_page("trace", run=view.run.id, step=view.step)
+    if not view.live and (missed := missed_profile(view.config.profile, view.steps)):
+        st.info(missed)
+    if view.live:
+        _profile_next_steps(view)
+    elif not holder:
+        _profile_again(view)
+    for path in paths:
+        label = f"Trace of {coverage_text(path, view.run)}" if window_of(path) else "Trace"
+        page_link("trace", label, icon=":material/timeline:", file=key_of(path))
+
+
+def _profile_next_steps(view: RunView) -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        steps = st.number_input("Steps", 1, MAX_PROFILED_STEPS, DEFAULT_STEPS, width=140)
+        if st.button("Profile the next steps", icon=":material/fiber_manual_record:"):
+            open_store().queue.request_profile(view.run.id, steps)
+            st.toast("Profiling. The trace will be listed here.")
+    st.caption("Profiled steps are slower. They are marked, and left out of speed figures.")
+
+
+def _profile_again(view: RunView) -> None:
+    # With its neighbours, the step runs neither first under the profiler nor without overlap.
+    window = (max(0, view.step - 1), min(view.steps, view.step + 2))
+    if st.button(f"Run again and profile step {view.step}", icon=":material/replay:"):
+        # Without tags, so that the slower run joins no group of repeats.
+        run_id = submit(repeatable_config(open_store(), view.run).changed(profile=window, tag=()))
+        st.query_params.update(id=run_id, step=str(view.step))
+        st.rerun()
+    st.caption(
+        f"Click a step on the charts to choose it. A new run with the same settings will trace "
+        f"{window_text(range(*window))}. Where requests arrive by the clock, a step may hold "
+        "other work the second time."
+    )

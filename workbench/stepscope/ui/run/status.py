@@ -1,0 +1,99 @@
+"""Where a run stands: what it is, what it waits for, and how it ended."""
+
+from typing import Literal
+
+import streamlit as st
+
+from stepscope.analysis.naming import (
+    model_label,
+    path_label,
+    path_note,
+    run_title,
+    technique_labels,
+)
+from stepscope.store import open_store
+from stepscope.ui.widgets.links import page_link
+from stepscope.ui.widgets.text import literal, show_error
+from stepscope.worker.routing import devices_of
+from stepscope_storage.catalog.records import RunInfo, Status
+
+Colour = Literal["gray", "blue", "green", "orange", "red"]
+STATUS_COLOURS: dict[Status, Colour] = {
+    "queued": "gray",
+    "running": "blue",
+    "finished": "green",
+    "cancelled": "orange",
+    "failed": "red",
+}
+
+
+def status_badge(run: RunInfo) -> None:
+    st.badge(run.status.capitalize(), color=STATUS_COLOURS[run.status])
+
+
+def run_heading(run: RunInfo) -> None:
+    st.title(literal(run_title(run)), anchor=False)
+    cache = run.config["cache"]
+    kept = "state only" if run.setup and not run.setup.kv_bytes_per_token else f"{cache} cache"
+    facts = [model_label(run.config), "no cache" if cache == "none" else kept]
+    facts += technique_labels(run.config)
+    if run.setup:
+        facts += [run.setup.dtype, path_label(run.setup)]
+    with st.container(horizontal=True, vertical_alignment="center", key="run-status"):
+        status_badge(run)
+        st.caption(literal(" · ".join([*facts, f"run {run.id}"])))
+
+
+def run_path_note(run: RunInfo) -> None:
+    if run.setup and (note := path_note(run.setup)):
+        st.caption(f":material/info: {literal(note)}")
+
+
+def run_progress(run: RunInfo) -> None:
+    """Before the first step."""
+    with st.container(border=True):
+        if run.status == "queued":
+            _queue_place(run)
+            return
+        ready = "waiting for a request" if run.config.get("served") else "computing the first step"
+        stage = ready if run.setup else run.stage or "starting"
+        stage = "cancelling" if run.cancel_requested else stage
+        label = literal(stage[0].upper() + stage[1:])
+        if run.fraction is None:
+            st.markdown(f":shimmer[{label}…]")
+        else:
+            st.progress(min(run.fraction, 1.0), f"{label}: {run.fraction:.0%}")
+        if url := run.environment.get("api_url"):
+            st.caption("Give an OpenAI client this base URL:")
+            st.code(url, language=None)
+
+
+def _queue_place(run: RunInfo) -> None:
+    store = open_store()
+    waiting = store.queue.waiting()
+    place = waiting.index(run.id) + 1 if run.id in waiting else 1
+    st.markdown(f":shimmer[{'Next' if place == 1 else f'Number {place:,}'} in the queue…]")
+    if not store.workers.alive():
+        st.caption("The worker is starting.")
+    for holder in store.device_holders():
+        holder_link(holder)
+
+
+def holder_link(run: RunInfo) -> None:
+    devices = devices_of(run)
+    busy = f"{', '.join(devices)} {'are' if devices[1:] else 'is'} busy"
+    label = literal(f"{busy} with: {run_title(run)}")
+    page_link(page_of(run), label, icon=":material/hourglass_top:", id=run.id)
+
+
+def page_of(holder: RunInfo) -> str:
+    return "medusa" if open_store().trainings.find(holder.id) else "run"
+
+
+def run_outcome(run: RunInfo) -> None:
+    if run.error:
+        show_error(run.error)
+    elif run.config.get("served") and run.setup and not (run.summary or {}).get("steps"):
+        st.info("This server answered no request.")
+    elif run.status == "cancelled" and not (run.summary or {}).get("steps"):
+        st.info("This run was cancelled before its first step.")

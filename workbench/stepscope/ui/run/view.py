@@ -1,0 +1,75 @@
+"""What each part of the run page is given."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, Self, TypeVar, TypeVarTuple, cast
+
+from stepscope.config import RunConfig
+from stepscope.config.stored import known_config
+from stepscope.store import open_store
+from stepscope.ui.widgets.links import selected_step
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import RunSetup
+from stepscope_storage.store import Store
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class RunView:
+    """A run that has made at least one step, as it is at this refresh."""
+
+    run: RunInfo
+    reader: RunReader
+    setup: RunSetup
+    steps: int
+
+    @property
+    def live(self) -> bool:
+        return not self.run.ended
+
+    @property
+    def step(self) -> int:
+        """The step that the user selected, or else the latest."""
+        selected = selected_step()
+        return self.steps - 1 if selected is None else min(selected, self.steps - 1)
+
+    @cached_property
+    def config(self) -> RunConfig:
+        return known_config(self.run)
+
+    @contextmanager
+    def connected(self) -> Iterator[Self]:
+        """For many small reads of a live run, as `RunReader.connected`."""
+        with self.reader.connected() as reader:
+            yield replace(self, reader=reader)
+
+    def read(
+        self, query: Callable[[RunReader, *Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """`query(reader, *arguments)`. Once the run has ended it is kept, so do not change it."""
+        if self.live:
+            return query(self.reader, *arguments)
+        return cast(Result, _kept(query, self.reader, *arguments))
+
+
+@lru_cache(maxsize=64)
+def _kept(query: Callable[..., Any], *arguments: Any) -> Any:
+    return query(*arguments)
+
+
+@lru_cache(maxsize=16)
+def _reader(store: Store, run_id: str) -> RunReader:
+    """The same between refreshes, since `_kept` finds its results by the reader."""
+    return store.reader(run_id)
+
+
+def view_of(run: RunInfo) -> RunView | None:
+    """None until the run's first step."""
+    reader = _reader(open_store(), run.id)
+    steps = reader.step_count()
+    return RunView(run, reader, run.setup, steps) if run.setup and steps else None

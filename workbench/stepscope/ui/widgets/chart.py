@@ -1,0 +1,75 @@
+"""A Plotly chart that redraws in place: it never blanks, keeps its zoom and follows the theme."""
+
+import math
+from typing import Any, NamedTuple
+
+import plotly.graph_objects as go
+import plotly.io as pio
+import streamlit as st
+
+from stepscope.ui.server.plotly_script import PLOTLY_URL
+from stepscope.ui.widgets.static_files import static_text
+
+_mount = st.components.v2.component(
+    "live_chart",
+    html='<div class="live-chart"></div>',
+    css=static_text("chart.css"),
+    js=static_text("chart.js"),
+    # Plotly puts its styles in the document's head, which a shadow root would not see.
+    isolate_styles=False,
+)
+
+
+class Click(NamedTuple):
+    x: Any
+    y: Any
+    trace: int
+    data: Any
+    """The point's `customdata`, if it has any."""
+
+
+def chart(
+    figure: go.Figure | dict[str, Any],
+    *,
+    key: str,
+    clicks: bool = False,
+    zooms: bool = False,
+    marks_step: bool = False,
+    lazy: bool = False,
+    fed: bool = False,
+) -> Click | None:
+    """Draw `figure`, which must have a height. A new `key` or `layout.uirevision` resets the zoom.
+
+    With `clicks`, a click on a point reruns the script and is returned, once.
+    With `zooms`, zooming reruns it too, so that it can draw what `zoomed_range` asks for.
+    With `marks_step`, its x axis counts steps, and shows the one given to `mark_step`.
+    With `lazy`, it is drawn only while it is in view.
+    With `fed`, it also draws what a feed sends for its `key`; see `refresh_again`.
+    A heatmap's `text` may be `{"phrases": [...], "picks": rows of places in that list}`.
+    """
+    events = _mount(
+        key=key,
+        data={
+            "figure": figure_json(figure),
+            "height": figure["layout"]["height"],
+            "clicks": clicks,
+            "zooms": zooms,
+            "marks_step": marks_step,
+            "lazy": lazy,
+            "fed_as": key if fed else None,
+            "plotly_url": PLOTLY_URL,
+        },
+        on_click_change=lambda: None,
+        on_zoom_change=lambda: None,
+    )
+    return Click(**events.click) if events.click else None
+
+
+def figure_json(figure: go.Figure | dict[str, Any]) -> str:
+    return str(pio.to_json(figure, validate=False))
+
+
+def zoomed_range(key: str) -> tuple[int, int] | None:
+    """The whole numbers around the part of the x axis that the user has zoomed in on, if any."""
+    zoom = st.session_state.get(key, {}).get("zoom")
+    return (math.floor(zoom[0]), math.ceil(zoom[1])) if zoom else None

@@ -1,0 +1,1 @@
+"""The form for a run's settings."""

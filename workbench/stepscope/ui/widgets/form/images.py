@@ -1,0 +1,122 @@
+"""Attaching images to a run, and showing them."""
+
+from collections.abc import Sequence
+from io import BytesIO
+from pathlib import Path
+
+import streamlit as st
+
+from stepscope.config.groups import MAX_IMAGES
+from stepscope.errors import InputError
+from stepscope.formatting import format_bytes
+from stepscope.models.model_config import ModelConfig
+from stepscope.models.vision.image_files import (
+    FORMATS,
+    MAX_IMAGE_BYTES,
+    open_image,
+    read_image_file,
+)
+from stepscope.repeats import find_original
+from stepscope.store import open_store
+from stepscope.ui.widgets.text import literal, show_error
+from stepscope.workloads.sources.uploads import store_image
+
+THUMBNAIL_PIXELS = 96
+
+
+def choose_images(
+    before: Sequence[str], run_id: str | None, key: str, model_config: ModelConfig | None
+) -> list[str]:
+    """The value of the `image` setting. A model with no `shape` yet may prove to take them."""
+    attached: list[str] = st.session_state.setdefault(f"{key}.attached", list(before))
+    expected = bool(model_config and model_config.takes_images)
+    if model_config and not expected and not attached:
+        return []
+    field = st.expander(
+        "Images",
+        expected or bool(attached),
+        key=f"{key}.open.{expected}",
+        icon=":material/image:",
+        on_change="rerun",
+    )
+    if field.open:
+        with field, st.container(key="image-picker"):
+            _uploader(key)
+            _removable(attached, run_id, key)
+    return list(attached)
+
+
+def _uploader(key: str) -> None:
+    # A new key empties the widget: what it brought is stored by then, or refused.
+    uploader = f"{key}.upload.{st.session_state.get(f'{key}.uploads', 0)}"
+    st.file_uploader(
+        f"For a LLaVA or Qwen2.5-VL model, with every prompt: up to {MAX_IMAGES} files of "
+        f"{format_bytes(MAX_IMAGE_BYTES)} in {', '.join(FORMATS)}.",
+        accept_multiple_files=True,
+        key=uploader,
+        on_change=_attach,
+        args=[uploader, key],
+    )
+    for refusal in st.session_state.get(f"{key}.refusals", ()):
+        show_error(refusal)
+
+
+def _removable(attached: Sequence[str], run_id: str | None, key: str) -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        for place, path in enumerate(attached):
+            with st.container(width="content", gap="xxsmall"):
+                _show_image(path, run_id)
+                st.button(
+                    "Remove",
+                    key=f"{key}.remove.{place}",
+                    type="tertiary",
+                    icon=":material/close:",
+                    on_click=_detach,
+                    args=[path, key],
+                )
+
+
+def _attach(uploader: str, key: str) -> None:
+    if not (files := st.session_state.get(uploader)):
+        return
+    attached, refusals = st.session_state[f"{key}.attached"], []
+    for file in files:
+        try:
+            path = str(store_image(open_store().home, file.name, file.getvalue()))
+        except InputError as error:
+            refusals.append(str(error))
+        else:
+            attached += [path] * (path not in attached)
+    st.session_state[f"{key}.refusals"] = refusals
+    st.session_state[f"{key}.uploads"] = st.session_state.get(f"{key}.uploads", 0) + 1
+
+
+def _detach(path: str, key: str) -> None:
+    state = st.session_state
+    state[f"{key}.attached"] = [each for each in state[f"{key}.attached"] if each != path]
+    state[f"{key}.refusals"] = []
+
+
+def show_images(paths: Sequence[str], run_id: str) -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        for path in paths:
+            _show_image(path, run_id)
+
+
+def _show_image(path: str, run_id: str | None) -> None:
+    name = literal(Path(path).name)
+    try:
+        st.image(_thumbnail(path, run_id), name)
+    except InputError:
+        st.caption(f"{name} cannot be read on this machine.")
+
+
+@st.cache_resource(max_entries=4 * MAX_IMAGES, ttl=600, show_spinner=False)
+def _thumbnail(path: str, run_id: str | None) -> bytes:
+    """As that run saw it, if it did."""
+    original = find_original(run_id)
+    recorded = original and original.images().get(path)
+    picture, file = open_image(recorded or read_image_file(path)), BytesIO()
+    picture.thumbnail((2 * THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
+    picture.save(file, "PNG")
+    return file.getvalue()

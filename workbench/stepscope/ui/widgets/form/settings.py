@@ -1,0 +1,198 @@
+"""The settings of a run: model, input and cache in view, and all the others folded away."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, get_args
+
+import streamlit as st
+
+from stepscope.config import RunConfig
+from stepscope.config.base import Settings
+from stepscope.config.combinations import PARALLEL_SIZES, PREFIX_SETTINGS, ruled_out
+from stepscope.config.groups import (
+    FIRST_RUN_MODEL,
+    SETTING_GROUPS,
+    CacheKind,
+    ModelSettings,
+    ShardingSettings,
+)
+from stepscope.config.presets import with_builtin_settings
+from stepscope.config.run import SOURCES
+from stepscope.errors import InputError
+from stepscope.models.loading.configs import SHAPES, ModelConfig, find_model_config
+from stepscope.store import open_store
+from stepscope.ui.widgets.form.fields import default_of, setting_field, widget_options
+from stepscope.ui.widgets.form.images import choose_images
+from stepscope.ui.widgets.form.workload import choose_workload
+
+FIRST_PROMPT = "Explain in a few sentences why the sky is blue."
+INPUT_SETTINGS = (*SOURCES, "prompt_column")
+ARRIVAL_SETTINGS = ("limit", "turns", "rate", "concurrency", "time_scale")
+FIELDS_IN_A_ROW = 3
+RECENT_RUNS_FOR_MODELS = 50
+
+
+def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
+    """Draw the form, and return values for `RunConfig.parse`."""
+    start = {name: default_of(name) for name in RunConfig.model_fields} | dict(initial or {})
+    start["random_weights"] &= start["model"] not in SHAPES  # it must not outlast the shape
+    model_column, cache_column = st.columns([3, 2])
+    with model_column:
+        values = model_field(start["model"], key)
+    with cache_column:
+        values["cache"] = _cache(start["cache"], key)
+    entered, suggested = _input(initial, key)
+    values |= entered
+    model_config = _known_shape(values)
+    with st.container():  # it holds the field's place, or what follows would be built anew
+        values["image"] = choose_images(
+            start["image"], start["repeat_of"], f"{key}.image", model_config
+        )
+    with st.expander("More settings", icon=":material/tune:"):
+        return _other_settings(start | suggested, values, model_config, key) | values
+
+
+def fitted_to_model(config: RunConfig) -> RunConfig:
+    """For submitting. The form rules a recurrent model's prefix cache out, but cannot tell that
+    of a hub model whose config is not here yet."""
+    if config.prefix_cache:
+        # If the hub fails, the run meets the same fault and records it.
+        with suppress(InputError), st.spinner("Reading the model's config"):
+            if (
+                model_config := find_model_config(config, download=True)
+            ) and model_config.is_recurrent:
+                return config.changed(**dict.fromkeys(PREFIX_SETTINGS, False))
+    return config
+
+
+def _known_shape(values: dict[str, Any]) -> ModelConfig | None:
+    """None for a model that is not here yet, or is faulty: the prediction tells of that."""
+    try:
+        model = {name: values[name] for name in ModelSettings.model_fields if name in values}
+        return find_model_config(ModelSettings.parse(model), download=False)
+    except InputError:
+        return None
+
+
+def model_field(initial: str, key: str) -> dict[str, Any]:
+    recent = [
+        run.config["model"] for run in open_store().runs(limit=RECENT_RUNS_FOR_MODELS) if run.setup
+    ]
+    models = list(dict.fromkeys([initial, FIRST_RUN_MODEL, *sorted(recent), *SHAPES]))
+    hint = "Choose one, or type a hub id or the path of a folder and press Enter."
+    options: dict[str, Any] = widget_options("model", initial, key) | {"help": hint}
+    chosen = st.selectbox(
+        "Model",
+        models,
+        format_func=lambda name: f"{name} (random weights)" if name in SHAPES else name,
+        accept_new_options=True,
+        **options,
+    )
+    model = (chosen or "").strip()
+    return {"model": model, "random_weights": True} if model in SHAPES else {"model": model}
+
+
+def _cache(initial: str, key: str) -> Any:
+    return st.segmented_control(
+        "Cache",
+        get_args(CacheKind),
+        default=initial,
+        required=True,
+        width="stretch",
+        **widget_options("cache", initial, key),
+    )
+
+
+def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that were entered here, and initial values that suit them for the others."""
+    nothing = {name: default_of(name) for name in INPUT_SETTINGS}
+    typed = initial is None or len(initial.prompts) == 1
+    kinds = ["Prompt", "Workload"] if typed else ["Same requests", "Prompt", "Workload"]
+    kind = st.segmented_control(
+        "Input",
+        kinds,
+        default=kinds[0],
+        required=True,
+        label_visibility="collapsed",
+        key=f"{key}.input",
+        persist_state="session",
+    )
+    if kind == "Workload":
+        entered, suggested = _workload(initial, key)
+        return nothing | entered, suggested
+    if kind == "Same requests":
+        return {name: getattr(initial, name) for name in INPUT_SETTINGS}, {}
+    first = initial.prompts[0] if initial and initial.prompts else FIRST_PROMPT
+    prompt = st.text_area(
+        "Prompt",
+        first,
+        height=130,
+        label_visibility="collapsed",
+        **widget_options("prompts", first, key),
+    )
+    # A follow-up can reuse the history only if this turn leaves it in the prefix cache.
+    return nothing | {"prompts": [prompt]}, {} if initial else {"prefix_cache": True}
+
+
+def _workload(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    entered = choose_workload(f"{key}.workload", initial)
+    as_before = initial and entered["workload"] == initial.workload
+    suggested = dict(initial or {}) if as_before else with_builtin_settings(entered)
+    names = (*ARRIVAL_SETTINGS, "clip")
+    for name, column in zip(
+        names, st.columns(len(names), vertical_alignment="bottom"), strict=True
+    ):
+        with column:
+            entered[name] = setting_field(name, suggested.get(name, default_of(name)), key)
+    return entered, suggested
+
+
+def _other_settings(
+    start: dict[str, Any], shown: dict[str, Any], model_config: ModelConfig | None, key: str
+) -> dict[str, Any]:
+    titles = [str(group.__doc__) for group in SETTING_GROUPS]
+    tabs = dict(zip(SETTING_GROUPS, st.tabs(titles), strict=True))
+    with tabs.pop(ShardingSettings):  # first, since the sizes rule other settings out
+        values = _group_fields(ShardingSettings, start, shown, (), key)
+        st.caption(_about_sharding(model_config))
+    unused = ruled_out(shown | values, model_config)
+    for group, tab in tabs.items():
+        with tab:
+            values |= _group_fields(group, start, shown, unused, key)
+    return values
+
+
+def _about_sharding(model_config: ModelConfig | None) -> str:
+    if model_config and (obstacle := model_config.why_unshardable):
+        return f"This model cannot be split: {obstacle}."
+    ranks = "The run takes tp × pp × ep ranks: a GPU for each, or on a CPU a process."
+    if model_config is None:
+        return ranks
+    shards = model_config.shardings()
+    sizes = (
+        f"{name} {', '.join(map(str, sorted({getattr(shard, name) for shard in shards})))}"
+        for name in PARALLEL_SIZES
+    )
+    return f"{ranks} Sizes that divide this model: {'; '.join(sizes)}."
+
+
+def _group_fields(
+    group: type[Settings],
+    start: dict[str, Any],
+    shown: Collection[str],
+    unused: Collection[str],
+    key: str,
+) -> dict[str, Any]:
+    values = {}
+    names = [name for name in group.model_fields if name not in shown]
+    names.sort(key=lambda name: name != "speculate")  # the rest of its group depend on it
+    switches = [name for name in names if group.model_fields[name].annotation is bool]
+    for index, name in enumerate(name for name in names if name not in switches):
+        if index % FIELDS_IN_A_ROW == 0:
+            row = st.columns(FIELDS_IN_A_ROW)
+        with row[index % FIELDS_IN_A_ROW]:
+            values[name] = setting_field(name, start[name], key, name in unused)
+    with st.container(horizontal=True, gap="medium"):
+        for name in switches:
+            values[name] = setting_field(name, start[name], key, name in unused)
+    return values

@@ -1,0 +1,29 @@
+"""Refreshing a fragment as often as the machine can afford.
+
+A fragment's own `run_every` keeps its pace whatever a refresh costs. On a machine that is busy
+running the model, the browser then falls behind and draws nothing.
+"""
+
+import time
+
+import streamlit as st
+
+from stepscope.ui.widgets.static_files import static_text
+
+_mount = st.components.v2.component(
+    "refresh",
+    html='<div class="refresh"></div>',
+    js=static_text("refresh.js"),
+    isolate_styles=False,
+)
+
+
+def refresh_again(period_s: float, key: str, feed_url: str | None = None) -> None:
+    """Call it last in a fragment, to have the fragment run once more.
+
+    With a feed, the browser asks that instead, and puts its parts and figures in place. The
+    fragment runs again only when the feed has no more, or has a part that the page lacks.
+    """
+    # The browser hears of a run only if the data has changed.
+    data = {"period_ms": 1000 * period_s, "feed_url": feed_url, "sent_at": time.monotonic()}
+    _mount(key=f"refresh-{key}", data=data, on_due_change=lambda: None)

@@ -1,0 +1,1 @@
+"""What a run would ask for, and whether it would fit. No torch, no weights."""

@@ -1,0 +1,176 @@
+"""Whether a run would fit, and on how many cards, without loading the model."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from stepscope.config import RunConfig
+from stepscope.config.combinations import refuse_missing_gpus
+from stepscope.config.groups import TORCHRUN, DType
+from stepscope.errors import InputError
+from stepscope.models.loading.verdict import Verdict
+from stepscope.models.model_config import ModelConfig
+from stepscope.models.sharding import Shard
+from stepscope.scheduler.sizing import CachePlan, RequestSize, default_dtype, plan_cache
+from stepscope.workloads.fitting import fits
+from stepscope.workloads.workload import Workload
+from stepscope_storage.run_file.rows import Backend
+
+# The free memory that is assumed where there is no card to ask.
+USUAL_CARDS = tuple(gib * 2**30 for gib in (24, 48, 80))
+UNBOUNDED = sys.maxsize
+
+
+@dataclass(frozen=True)
+class Split:
+    tp: int
+    pp: int
+    ep: int
+    rank_weight_bytes: int
+    """Of the fullest rank, like `rank_kv_bytes`."""
+    rank_kv_bytes: int | None
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp * self.ep
+
+
+@dataclass(frozen=True)
+class SmallestSplit:
+    card_bytes: int
+    """Free on each card."""
+    dtype: DType
+    split: Split | None
+    """None if none fits."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Bytes are sums over the ranks, but for those of a Split. What is not known is None."""
+
+    backend: Backend | None
+    """None for a model that a run would refuse."""
+    problem: str | None
+    """Why nothing would run, and the remedy."""
+    dtype: DType
+    free_bytes: int | None
+    """On the device, before the weights are loaded."""
+    weight_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
+    leaves_out_drafter: bool = False
+    image_tokens: int | None = None
+    """In each prompt; an estimate."""
+    split: Split | None = None
+    smallest_splits: list[SmallestSplit] = field(default_factory=list)
+    """For a run that is sharded, or that does not fit."""
+    plan: CachePlan | None = None
+    """None if the model and its cache do not fit."""
+    too_long: int = 0
+    """Requests that will be rejected or, with `clip`, shortened."""
+
+    @property
+    def fits(self) -> bool:
+        return self.problem is None
+
+    @property
+    def kv_bytes(self) -> int | None:
+        return self.plan.kv_bytes if self.plan else None
+
+    @property
+    def state_bytes(self) -> int | None:
+        return self.plan.state_bytes if self.plan else None
+
+
+def predict_fit(
+    config: RunConfig,
+    verdict: Verdict,
+    workload: Workload,
+    free_bytes: int | None,
+    on_gpu: bool,
+    gpus: int | None,
+) -> Prediction:
+    dtype, shard = config.dtype or default_dtype(on_gpu), Shard.of(config)
+    if (model_config := verdict.model_config) is None:
+        return Prediction(None, verdict.problem, dtype, free_bytes)
+    sharing = 1 if on_gpu or config.device == TORCHRUN else shard.ranks
+    rank_bytes = UNBOUNDED if free_bytes is None else free_bytes // sharing
+    plan, too_long = None, 0
+    try:
+        plan = _plan(config, model_config, workload.sizes, shard, rank_bytes, on_gpu)
+        too_long = sum(not fits(size, plan.max_length) for size in workload.sizes)
+        refuse_missing_gpus(shard.ranks, gpus or shard.ranks)
+        problem = workload.why_nothing_fits(plan)
+    except InputError as error:
+        problem = str(error)
+    card_sizes = [free_bytes] if on_gpu and free_bytes else USUAL_CARDS
+    advised = shard.ranks > 1 or not (plan or model_config.why_unshardable)
+    shards = [replace(shard, rank=rank) for rank in range(shard.ranks)]
+    return Prediction(
+        backend=verdict.backend,
+        problem=verdict.problem or problem,
+        dtype=dtype,
+        weight_bytes=sum(model_config.weight_bytes(dtype, each) for each in shards),
+        kv_bytes_per_token=model_config.kv_bytes_per_token(dtype),
+        free_bytes=free_bytes,
+        leaves_out_drafter=bool(config.speculate),
+        image_tokens=sum(workload.sizes[0].image_tokens),
+        split=_split(model_config, dtype, shard, plan),
+        smallest_splits=_smallest(config, model_config, workload.sizes, card_sizes)
+        if advised
+        else [],
+        plan=plan,
+        too_long=too_long,
+    )
+
+
+def _smallest(
+    config: RunConfig,
+    model_config: ModelConfig,
+    sizes: Sequence[RequestSize],
+    card_sizes: Sequence[int],
+) -> list[SmallestSplit]:
+    """A split fits if it serves requests as long as those that boundless memory would."""
+    dtype = config.dtype or default_dtype(on_gpu=True)
+    try:
+        longest = _plan(config, model_config, sizes, Shard(), UNBOUNDED, on_gpu=True).max_length
+    except InputError:
+        return []  # the settings are at fault, and no card would help
+    whole_bytes = model_config.weight_bytes(dtype)
+
+    def first_to_fit(card_bytes: int) -> Split | None:
+        for shard in (
+            each for each in model_config.shardings() if each.ranks * card_bytes > whole_bytes
+        ):
+            with suppress(InputError):
+                plan = _plan(config, model_config, sizes, shard, card_bytes, on_gpu=True)
+                if plan.max_length == longest:
+                    return _split(model_config, dtype, shard, plan)
+        return None
+
+    return [SmallestSplit(size, dtype, first_to_fit(size)) for size in card_sizes]
+
+
+def _plan(
+    config: RunConfig,
+    model_config: ModelConfig,
+    sizes: Sequence[RequestSize],
+    shard: Shard,
+    rank_bytes: int,
+    on_gpu: bool,
+) -> CachePlan:
+    sharded = config.model_copy(update={"tp": shard.tp, "pp": shard.pp, "ep": shard.ep})
+    weight_bytes = _fullest_weight_bytes(model_config, config.dtype or default_dtype(on_gpu), shard)
+    return plan_cache(sharded, model_config, sizes, rank_bytes - weight_bytes, on_gpu)
+
+
+def _split(model_config: ModelConfig, dtype: DType, shard: Shard, plan: CachePlan | None) -> Split:
+    kv_bytes = plan.kv_bytes // shard.ranks if plan else None
+    return Split(
+        shard.tp, shard.pp, shard.ep, _fullest_weight_bytes(model_config, dtype, shard), kv_bytes
+    )
+
+
+def _fullest_weight_bytes(model_config: ModelConfig, dtype: DType, shard: Shard) -> int:
+    firsts = range(0, shard.ranks, shard.stage_ranks)
+    return max(model_config.weight_bytes(dtype, replace(shard, rank=rank)) for rank in firsts)

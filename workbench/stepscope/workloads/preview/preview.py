@@ -1,0 +1,196 @@
+"""What a run would ask for and whether it would fit, worked out without torch or the weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from stepscope.config import RunConfig
+from stepscope.config.combinations import NamedModel, refuse_combinations, refuse_draft_model
+from stepscope.config.request import RequestSpec
+from stepscope.errors import InputError
+from stepscope.models.loading import hub
+from stepscope.models.loading.configs import built_in_config
+from stepscope.models.loading.verdict import inspect_model
+from stepscope.models.text.tokenizer import ModelTokenizer, vocabulary_of
+from stepscope.models.vision.image_files import open_image
+from stepscope.workloads.encoding import Tokenizer
+from stepscope.workloads.fitting import wanted_output
+from stepscope.workloads.preview.counting import (
+    BYTES_PER_TOKEN,
+    EstimatingTokenizer,
+    folder_tokenizer,
+)
+from stepscope.workloads.preview.image_tokens import EstimatingEyes
+from stepscope.workloads.preview.prediction import UNBOUNDED, Prediction, predict_fit
+from stepscope.workloads.sources.loading import load_source
+from stepscope.workloads.sources.recorded import Original
+from stepscope.workloads.sources.source import Source
+from stepscope.workloads.workload import Workload, stand_in_tokenizer
+
+FIRST_REQUESTS = 5
+LONGEST_EXCERPT = 200
+# More text than this would keep the user waiting for seconds.
+MAX_CHARACTERS_COUNTED = 2_000_000
+
+
+class Glimpse(NamedTuple):
+    request: int
+    arrival_s: float | None
+    """None for a later turn, which waits for an answer."""
+    prompt_tokens: int
+    max_tokens: int
+    text: str | None
+
+
+@dataclass(frozen=True)
+class Preview:
+    layout: str
+    format: str | None
+    """Of a file; as are `encoding` and `time_unit`, where it has them."""
+    encoding: str | None
+    time_unit: str | None
+    prompt_tokens: list[int]
+    """Of each request, before any clipping; so is `output_tokens`, the most it may generate."""
+    output_tokens: list[int]
+    duration_s: float
+    """From the start to the last timed arrival."""
+    first: list[Glimpse]
+    exact: bool
+    """Whether tokens were counted or only estimated."""
+    clip: bool
+    notes: list[str]
+    fit: Prediction | None
+    """None if the model's config has not been downloaded."""
+
+    @property
+    def requests(self) -> int:
+        return len(self.prompt_tokens)
+
+
+def preview(
+    config: RunConfig,
+    free_bytes: int | None,
+    on_gpu: bool,
+    download: bool = False,
+    gpus: int | None = None,
+    original: Original | None = None,
+) -> Preview:
+    """`free_bytes` is what the device has before the weights are loaded; None assumes enough.
+    `cards` is how many like it a sharded run could have. A repeat needs its `original`.
+
+    Faulty input raises an InputError. A model that would be refused, or a run that would not
+    fit, is told of in `fit`.
+    """
+    source = load_source(config, original)
+    verdict = inspect_model(config, download)
+    if model_config := verdict.model_config if verdict else None:
+        refuse_combinations(config, model_config)
+    characters = sum(len(text) for entry in source.entries for text in _texts(entry.spec))
+    # A vision model's template reads lists of parts, and would drop the plain text given here.
+    takes_images = model_config is not None and model_config.takes_images
+    # A run tells of a refused model first, whatever becomes of its tokenizer.
+    estimated = takes_images or (verdict and verdict.problem)
+    tokenizer = EstimatingTokenizer() if estimated else _tokenizer(config, characters)
+    vocab_size, positions = (
+        (model_config.vocab_size, model_config.max_positions) if model_config else [UNBOUNDED] * 2
+    )
+    image_reader = _image_reader(config, source, takes_images)
+    workload = Workload(config, source, tokenizer, vocab_size, image_reader, positions)
+    counted = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or config.image)
+    abridged = sum(turn.prompt.abridged for turn in workload.turns)
+    fit = predict_fit(config, verdict, workload, free_bytes, on_gpu, gpus) if verdict else None
+    may_be_gpu = on_gpu or free_bytes is None
+    if fit and fit.backend and (problem := _settings_problem(config, may_be_gpu, download)):
+        fit = replace(fit, problem=problem)
+    reading = source.reading
+    return Preview(
+        layout=source.layout,
+        format=reading.format if reading else None,
+        encoding=reading.encoding if reading else None,
+        time_unit=reading.time_unit if reading else None,
+        prompt_tokens=[size.prompt_tokens for size in workload.sizes],
+        output_tokens=[wanted_output(size) for size in workload.sizes],
+        duration_s=max(workload.times.values()),
+        first=[_glimpse(workload, index) for index in range(len(workload.sizes))[:FIRST_REQUESTS]],
+        exact=counted and not abridged,
+        clip=config.clip,
+        notes=list(_notes(config, source, counted, abridged)),
+        fit=fit,
+    )
+
+
+def _settings_problem(config: RunConfig, on_gpu: bool, download: bool) -> str | None:
+    """What a run of a sound model would still be refused for."""
+    if config.attention == "triton" and not on_gpu:
+        return "Triton attention needs an NVIDIA GPU. Set attention to auto."
+    if config.speculate != "draft":
+        return None
+    described = []
+    for settings in (config.changed(model=config.draft_model), config):
+        verdict = inspect_model(settings, download)
+        if verdict is None or verdict.model_config is None or verdict.problem:
+            return verdict.problem if verdict else None
+        tokenizer = _tokenizer(settings, characters=1)
+        if isinstance(tokenizer, EstimatingTokenizer):
+            return None  # the vocabulary is not here to compare
+        own = tokenizer if isinstance(tokenizer, ModelTokenizer) else None
+        described.append(NamedModel(settings.model, verdict.model_config, vocabulary_of(own)))
+    try:
+        refuse_draft_model(*described)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _texts(spec: RequestSpec) -> Iterator[str]:
+    yield from filter(None, (spec.prompt, spec.recorded_answer))
+    yield from (message.content for message in spec.messages or ())
+
+
+def _tokenizer(config: RunConfig, characters: int) -> Tokenizer | None:
+    if built_in_config(config):
+        return stand_in_tokenizer(config)
+    folder = hub.local_folder(config.model)
+    # The hub's cache may hold a model's config alone. A run would fetch the rest.
+    if folder and hub.is_folder(config.model) and not hub.has_tokenizer(folder):
+        return stand_in_tokenizer(config)
+    if folder and 0 < characters <= MAX_CHARACTERS_COUNTED:
+        return folder_tokenizer(folder)
+    return EstimatingTokenizer()
+
+
+def _image_reader(config: RunConfig, source: Source, takes_images: bool) -> EstimatingEyes | None:
+    if config.image and takes_images and (folder := hub.local_folder(config.model)):
+        return EstimatingEyes(folder)
+    for file in source.images:
+        open_image(file)  # a faulty one is refused even before the model is here
+    return None
+
+
+def _glimpse(workload: Workload, index: int) -> Glimpse:
+    size, text = workload.sizes[index], workload.turns[index].prompt.text
+    excerpt = text and text[:LONGEST_EXCERPT]
+    return Glimpse(
+        index, workload.times.get(index), size.prompt_tokens, wanted_output(size), excerpt
+    )
+
+
+def _notes(config: RunConfig, source: Source, counted: bool, abridged: int) -> Iterator[str]:
+    specs = [entry.spec for entry in source.entries]
+    if source.reading:
+        yield source.reading.sentence
+    yield from source.omissions()
+    if longer := sum(len(spec.later_turns) >= config.turns for spec in specs):
+        yield f"Later turns are left out of {longer:,} of these chats. Raise turns to send them."
+    if config.turns > 1 and any(spec.later_turns for spec in specs):
+        yield "Later turns are measured as if every answer ran to its full length."
+    if any(spec.prompt_length for spec in specs):
+        yield "Prompts that give only a length are random tokens, so the answers are noise."
+    if not config.prefix_cache and any(spec.prefix_ids for spec in specs):
+        yield "The trace records shared prefixes. Turn on prefix_cache to reuse them."
+    if config.rate and any(entry.arrival_s for entry in source.entries):
+        yield "rate replaces the workload's own arrival times."
+    if abridged:
+        yield f"{abridged:,} of the prompts are far too long, and were counted only in part."
+    if not counted:
+        yield f"Token counts are estimated, at {BYTES_PER_TOKEN} bytes of text to a token."

@@ -1,0 +1,96 @@
+"""A preview in words, the same on the page and in the terminal."""
+
+from collections.abc import Iterator
+
+from stepscope.formatting import format_bytes, format_count, format_ms
+from stepscope.workloads.preview.prediction import Prediction, SmallestSplit, Split
+from stepscope.workloads.preview.preview import Preview
+
+NO_PREDICTION = "Whether this model runs, and its memory, are known once its config is here."
+BACKENDS = {
+    "native": "The native backend runs this model.",
+    "transformers": "The Transformers backend runs this model: slower, with no CUDA graphs.",
+}
+
+
+def headline(preview: Preview) -> str:
+    span = f", arriving over {format_ms(preview.duration_s * 1000)}" if preview.duration_s else ""
+    return f"{format_count(preview.requests, 'request')} ({preview.layout}){span}."
+
+
+def amounts(fit: Prediction) -> dict[str, str]:
+    """What takes memory, over all ranks."""
+    if fit.weight_bytes is None:
+        return {}
+    sizes = {"KV cache": fit.kv_bytes} if fit.kv_bytes_per_token else {}
+    sizes |= {"Recurrent state": fit.state_bytes} if fit.state_bytes else {}
+    sizes["Weights"] = fit.weight_bytes
+    return {name: format_bytes(size) for name, size in sizes.items()}
+
+
+def cache_line(fit: Prediction) -> str:
+    return " ".join(_cache_sentences(fit))
+
+
+def _cache_sentences(fit: Prediction) -> Iterator[str]:
+    if fit.backend:
+        yield BACKENDS[fit.backend]
+    if fit.split is None:
+        return
+    plan = fit.plan
+    if plan and plan.blocks:
+        yield f"The cache holds {format_count(plan.capacity_tokens, 'token')}."
+    if fit.kv_bytes_per_token:
+        yield f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {_width(fit.dtype)}."
+    else:
+        yield "This model has no attention, so no KV cache."
+    if plan and plan.state_bytes:
+        yield (
+            f"A request's state takes {format_bytes(plan.state_bytes_per_slot)} at any length, "
+            f"and the batch holds {format_count(plan.max_batch, 'request')}."
+        )
+    if fit.split.ranks > 1:
+        yield f"Each of the {fit.split.ranks} ranks holds up to {_holdings(fit.split)}."
+    if fit.image_tokens:
+        yield f"Images add about {format_count(fit.image_tokens, 'token')} to each prompt."
+    if fit.leaves_out_drafter:
+        yield (
+            "Speculation takes more, which is left out here: room in the cache for drafts, and "
+            "any draft model or Medusa heads."
+        )
+
+
+def smallest_splits_title(fit: Prediction) -> str:
+    return f"The smallest split that fits, in {_width(fit.smallest_splits[0].dtype)}:"
+
+
+def smallest_split_line(smallest: SmallestSplit) -> str:
+    gpus, split = f"With {format_bytes(smallest.card_bytes)} free on a card", smallest.split
+    if split is None:
+        return f"{gpus}: none."
+    if split.ranks == 1:
+        return f"{gpus}: one card is enough."
+    sizes = {"tp": split.tp, "pp": split.pp, "ep": split.ep}
+    settings = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+    return f"{gpus}: {split.ranks} cards ({settings}), each with up to {_holdings(split)}."
+
+
+def _holdings(split: Split) -> str:
+    cache = f" and {format_bytes(split.rank_kv_bytes)} of cache" if split.rank_kv_bytes else ""
+    return f"{format_bytes(split.rank_weight_bytes)} of weights{cache}"
+
+
+def too_long_line(preview: Preview) -> str | None:
+    """What happens to the requests that do not fit, if there are some and the run goes ahead."""
+    fit = preview.fit
+    if not (fit and fit.plan and fit.too_long and fit.fits):
+        return None
+    which = f"{fit.too_long:,} of {format_count(preview.requests, 'request')}"
+    if preview.clip:
+        return f"{which} will be clipped, because {fit.plan.limit}."
+    return f"{which} will be rejected, because {fit.plan.limit}. Turn on clip to shorten them."
+
+
+def _width(dtype: str) -> str:
+    """Which 16-bit type a GPU takes by default, only its worker knows. The bytes are the same."""
+    return dtype if dtype == "float32" else "16 bits"

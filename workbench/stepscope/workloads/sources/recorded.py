@@ -1,0 +1,86 @@
+"""A run's input in its record, from which a repeat takes it: files move, and are edited."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepscope.config import RunConfig
+from stepscope.config.request import RequestSpec
+from stepscope.errors import InputError
+from stepscope.models.vision.image_files import ImageFile
+from stepscope.workloads.encoding import KnownPrompts, prompt_key
+from stepscope.workloads.fitting import min_output_tokens
+from stepscope.workloads.sources.builtin import BUILTINS
+from stepscope.workloads.sources.inferred import inferred_entries
+from stepscope.workloads.sources.source import Entry, Source
+from stepscope.workloads.sources.synthetic import is_synthetic
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file import inputs
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.store import Store
+
+FILE_SETTINGS = ("workload", "prompt_column")
+
+
+def reads_file(config: RunConfig) -> bool:
+    name = config.workload
+    return bool(name and name not in BUILTINS and not is_synthetic(name))
+
+
+def record_input(store: Store, run_id: str, config: RunConfig, source: Source) -> None:
+    """What the settings do not hold: the requests of a file, and the images."""
+    entries = source.entries if reads_file(config) else ()
+    specs = ((e.arrival_s, json.dumps(e.spec.model_dump(exclude_defaults=True))) for e in entries)
+    inputs.write_input(store.run_path(run_id), specs, [image.data for image in source.images])
+
+
+@dataclass(frozen=True)
+class Original:
+    """A run that another repeats."""
+
+    run: RunInfo
+    config: RunConfig
+    reader: RunReader
+
+    def source(self, repeat: RunConfig) -> Source | None:
+        """None if the repeat asks for another file or column, or for more than was kept."""
+        changed = any(getattr(repeat, name) != getattr(self.config, name) for name in FILE_SETTINGS)
+        if changed or "workload" in repeat.reread:
+            return None
+        entries = self._entries(repeat)
+        if not entries or len(entries) == self.config.limit != repeat.limit:
+            return None
+        name = f"{Path(str(repeat.workload)).name} as run {self.run.id} read it"
+        return Source(name, f"the record of run {self.run.id}", entries)
+
+    def images(self) -> dict[str, ImageFile]:
+        """By the paths that they had."""
+        files = map(ImageFile, self.config.image, self.reader.input_images())
+        return {file.path: file for file in files}
+
+    def prompts(self, repeat: RunConfig, tokenizer_digest: str) -> KnownPrompts:
+        """Its prompts' tokens, if they suit the repeat. A template may write today's date."""
+        recorded = self.run.environment.get("tokenizer_digest")
+        same = recorded == tokenizer_digest if recorded else repeat.model == self.config.model
+        if not (same and (setup := self.run.setup)) or self.config.image or repeat.image:
+            return {}
+        known, shortest_answer = {}, min_output_tokens(setup.max_length)
+        for row in self.reader.requests_with_text():
+            ids, settings = row.prompt_token_ids, row.settings
+            was_cut = settings.get("clipped") and settings["max_tokens"] <= shortest_answer
+            known[prompt_key(row.messages or str(row.prompt)), len(ids) if was_cut else None] = ids
+        return known
+
+    def _entries(self, repeat: RunConfig) -> list[Entry]:
+        if not (recorded := self.reader.input_requests(repeat.limit)):
+            finished = self.run.status == "finished"
+            return inferred_entries(self.reader, self.config, repeat) if finished else []
+        try:
+            return [
+                Entry(f"request {number}", RequestSpec.parse(json.loads(spec)), arrival_s)
+                for number, (arrival_s, spec) in enumerate(recorded)
+            ]
+        except ValueError:
+            raise InputError(
+                f"The requests that run {self.run.id} recorded are damaged. Give its workload anew."
+            ) from None

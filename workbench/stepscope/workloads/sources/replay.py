@@ -1,0 +1,89 @@
+"""A server's traffic as a workload, to run under the same settings or others."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from stepscope.config import RunConfig
+from stepscope.config.groups import ServingSettings
+from stepscope.errors import InputError
+from stepscope.workloads.sources.uploads import replay_name, store_upload
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import RequestRow, RunSetup
+from stepscope_storage.store import Store
+
+# A night's silence teaches nothing, but a replay that is slower needs some time to catch up.
+LONGEST_IDLE_S = 10.0
+SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+
+
+def replay_config(store: Store, run: RunInfo, config: RunConfig) -> RunConfig:
+    """The settings that send a served run's requests again."""
+    lines = "".join(f"{json.dumps(line)}\n" for line in _lines(store.reader(run.id), config))
+    if not (lines and run.setup):
+        raise InputError(f"Server {run.id} has answered no request, so there is nothing to replay.")
+    return config.changed(
+        **dict(ServingSettings()),
+        **_same_cache(config, run.setup),
+        workload=store_upload(store.home, replay_name(run.id), lines.encode()),
+        # These have had their effect on the recorded requests.
+        system=None,
+        max_tokens=None,
+        stop=(),
+        name=None,
+        tag=(),
+    )
+
+
+def _same_cache(config: RunConfig, setup: RunSetup) -> dict[str, int]:
+    """Left unset, the cache would be fitted to the workload, which the server could not know."""
+    capacity = setup.blocks * setup.block_size
+    sizes = {"kv_tokens": capacity} if capacity and not config.kv_memory else {}
+    follows_length = config.cache == "static" or config.pressure == "reserve"
+    return sizes | {"max_length": setup.max_length} if follows_length else sizes
+
+
+def _lines(reader: RunReader, config: RunConfig) -> Iterator[dict[str, Any]]:
+    """The requests that have ended, each with the length that its answer reached."""
+    ends = reader.request_ends()
+    skipped_s = busy_until_s = None
+    for request in reader.requests():
+        if (end := ends.get(request.request)) is None or end.arrival_s is None:
+            continue
+        if not request.prompt_token_ids:  # rejected as far too long, and so not kept
+            continue
+        if skipped_s is None or busy_until_s is None:
+            skipped_s = busy_until_s = end.arrival_s
+        skipped_s += max(end.arrival_s - busy_until_s - LONGEST_IDLE_S, 0)
+        busy_until_s = max(busy_until_s, end.last_token_s or end.arrival_s)
+        length = request.settings["max_tokens"] if end.error else max(end.output_tokens, 1)
+        yield {
+            "arrival_s": max(round(end.arrival_s - skipped_s, 6), 0),
+            "output_length": length,
+            **_sampling(request.settings, config),
+            **_prompt(request, config),
+        }
+
+
+def _sampling(settings: dict[str, Any], config: RunConfig) -> dict[str, Any]:
+    names = SAMPLING_SETTINGS if settings["temperature"] else ("temperature",)
+    own = {
+        name: settings[name]
+        for name in (*names, "logprobs")
+        if settings[name] not in (None, getattr(config, name))
+    }
+    return own | {"seed": settings["seed"]} if settings["temperature"] else own
+
+
+def _prompt(request: RequestRow, config: RunConfig) -> dict[str, Any]:
+    """Text where there is any: it gives the same tokens, and another model can read it too."""
+    if config.private:
+        return {"prompt_length": len(request.prompt_token_ids)}
+    # In a file, a chat's last answer would be taken for a reference, and left out.
+    ends_in_answer = request.messages and request.messages[-1]["role"] == "assistant"
+    if request.prompt is None or request.settings["clipped"] or ends_in_answer:
+        return {"prompt_token_ids": request.prompt_token_ids}
+    if request.messages:
+        return {"messages": request.messages}
+    return {"prompt": request.prompt, "raw": True}
