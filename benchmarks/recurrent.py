@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from stepscope import RunConfig
 from stepscope.analysis.report import RunReport
 from stepscope.engine.devices import full_device_name, open_device
-from stepscope.worker.environment import describe_environment
+from stepscope.worker.setup import describe_environment
 
 SHAPE = "mamba2-2.7b"
 PREFILL_TOKENS = 2048

@@ -19,7 +19,7 @@ import transformers
 from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.engine.devices import full_device_name, open_device
 from stepscope.models.loading.configs import SHAPES, describe
-from stepscope.worker.environment import describe_environment
+from stepscope.worker.setup import describe_environment
 
 SMALL, LARGE, BATCHED = "llama-3.2-1b", "llama-3.1-8b", "qwen3-0.6b"
 

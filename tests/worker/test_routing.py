@@ -11,7 +11,7 @@ import torch
 from stepscope.engine.devices import open_device
 from stepscope.store import open_store
 from stepscope.worker import service
-from stepscope.worker.lifecycle import Outcome
+from stepscope.worker.jobs.lifecycle import Outcome
 from stepscope.worker.routing import claim_for, devices_of, fail_stranded, gpu_names, unusable_name
 from stepscope_storage.catalog.records import NewRun, Priority, WorkerInfo
 from waiting import eventually
@@ -52,7 +52,7 @@ def stack():
         yield stack
 
 
-def test_independent_runs_spread_over_the_cards(stack):
+def test_independent_runs_spread_over_the_gpus(stack):
     machine = Machine(stack, gpus=2)
     first, second, third, on_cpu = machine.submit(asking(), asking("cuda"), asking(), asking("cpu"))
     assert machine.started() == {first: ["cuda:0"], second: ["cuda:1"], on_cpu: ["cpu"]}
@@ -77,7 +77,7 @@ def test_a_run_goes_where_its_model_is_loaded(stack):
     assert machine.started() == {run_id: ["cuda:2"]}
 
 
-def test_an_experiment_keeps_to_one_card_and_to_its_order(stack):
+def test_an_experiment_keeps_to_one_gpu_and_to_its_order(stack):
     machine = Machine(stack, gpus=2, loaded={"cuda:1": "m"})
     repeat = replace(asking(), priority=Priority.SWEEP, experiment_id="e")
     for run_id in machine.submit(repeat, repeat, repeat):
@@ -85,7 +85,7 @@ def test_an_experiment_keeps_to_one_card_and_to_its_order(stack):
         machine.finish(run_id)
 
 
-def test_a_sharded_run_reserves_its_cards_and_is_not_starved(stack):
+def test_a_sharded_run_reserves_its_gpus_and_is_not_starved(stack):
     machine = Machine(stack, gpus=3)
     early = machine.submit(asking(), asking())
     machine.started()
@@ -107,14 +107,14 @@ def test_two_sharded_runs_share_a_machine_and_one_too_large_holds_none_up(stack)
     assert list(machine.submit(asking(tp=8))) == list(machine.started())
 
 
-@pytest.mark.parametrize(("tp", "cards"), [(1, [["cuda:0"], ["cuda:1"]]), (2, [])])
-def test_a_command_reserves_cards_only_if_it_is_sharded(stack, tp, cards):
+@pytest.mark.parametrize(("tp", "gpus"), [(1, [["cuda:0"], ["cuda:1"]]), (2, [])])
+def test_a_command_reserves_gpus_only_if_it_is_sharded(stack, tp, gpus):
     machine = Machine(stack, gpus=2)
     machine.submit(asking("cuda:0", tp=tp))
     machine.store.queue.claim(stack.enter_context(machine.store.owners.hold()))
     first, _ = machine.submit(asking(), asking())
     started = machine.started()
-    assert sorted(started.values()) == cards and started.get(first) != ["cuda:0"]
+    assert sorted(started.values()) == gpus and started.get(first) != ["cuda:0"]
 
 
 def test_a_run_for_torchrun_needs_a_worker_of_its_size(stack):
@@ -126,23 +126,23 @@ def test_a_run_for_torchrun_needs_a_worker_of_its_size(stack):
 
 
 class Holder:
-    """An executor that knows only which cards its weights are on."""
+    """An executor that knows only which gpus its weights are on."""
 
-    held_bytes, loaded_model, cards, loads = 0, None, (), 0
+    held_bytes, loaded_model, gpus, loads = 0, None, (), 0
 
     def unload(self):
-        self.cards, self.loaded_model = (), None
+        self.gpus, self.loaded_model = (), None
 
 
-def test_weights_leave_a_card_before_another_worker_uses_it(monkeypatch):
+def test_weights_leave_a_gpu_before_another_worker_uses_it(monkeypatch):
     holders, seen = [Holder(), Holder()], []
 
-    def execute_job(store, run, holder, **_):
+    def execute_job(store, run, holder, device, **_):
         if run.config["model"] == "last":
             return Outcome(EOFError())
-        holder.loads += not holder.cards
-        holder.cards, holder.loaded_model = devices_of(run), "m"
-        seen.append((run.config["device"], [len(each.cards) for each in holders]))
+        holder.loads += not holder.gpus
+        holder.gpus, holder.loaded_model = devices_of(run), "m"
+        seen.append((device, [len(each.gpus) for each in holders]))
         store.finish(run.id, "finished")
         return Outcome()
 
@@ -159,7 +159,7 @@ def test_weights_leave_a_card_before_another_worker_uses_it(monkeypatch):
     store.queue.submit([asking(name, "last") for name in gpu_names(2)])
     eventually(lambda: not any(thread.is_alive() for thread in threads))
 
-    assert [cards for _, cards in seen] == [[0, 1], [2, 0], [2, 0], [0, 1], [1, 1]]
+    assert [gpus for _, gpus in seen] == [[0, 1], [2, 0], [2, 0], [0, 1], [1, 1]]
     assert [device for device, _ in seen] == ["cuda:1", "cuda:0", "cuda:0", "cuda:1", "cuda:0"]
     assert holders[0].loads == 2, "the sharded model stays loaded for its next run"
 

@@ -38,8 +38,8 @@ class Access:
     @classmethod
     def on(cls, host: str) -> Self:
         """Loopback needs no token, unless the user has set one. Any other address gets one."""
-        number = _as_number(host)
-        loopback = number.is_loopback if number else host.lower() == "localhost"
+        address = _ip_address(host)
+        loopback = address.is_loopback if address else host.lower() == "localhost"
         chosen = os.environ.get(TOKEN_VARIABLE)
         return cls(host, chosen or (None if loopback else secrets.token_hex(24)))
 
@@ -66,18 +66,18 @@ class Access:
 
     def url(self, port: int) -> str:
         """Without the token. "Every address" is no place to go, so the machine is named instead."""
-        number = _as_number(self.host)
-        everywhere = number.is_unspecified if number else not self.host
+        address = _ip_address(self.host)
+        everywhere = address.is_unspecified if address else not self.host
         name = socket.gethostname() if everywhere else self.host
         return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
 
     def answers_to(self, host_header: str) -> bool:
-        """Another site can point its own name at this machine, but cannot pose as a number."""
+        """Another site can point its own name at this machine, but cannot pose as an IP address."""
         name, _, port = host_header.rpartition(":")
         name = (name if port.isdecimal() else host_header).strip("[]").lower()
         given = os.environ.get(NAMES_VARIABLE, "").replace(",", " ").split()
         ours = ("localhost", self.host, socket.gethostname(), *given)
-        return _as_number(name) is not None or name in map(str.lower, ours)
+        return _ip_address(name) is not None or name in map(str.lower, ours)
 
     def admits(self, token: str) -> bool:
         return self.token is None or secrets.compare_digest(token.encode(), self.token.encode())
@@ -98,46 +98,48 @@ class Guard:
         self._app, self._access, self._refusal = app, access, refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = None if scope["type"] == "lifespan" else self._answer(HTTPConnection(scope))
-        if answer is None:
+        response = None if scope["type"] == "lifespan" else self._intercept(HTTPConnection(scope))
+        if response is None:
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
-            await answer(scope, receive, send)
+            await response(scope, receive, send)
 
-    def _answer(self, caller: HTTPConnection) -> Response | None:
-        """None lets the request through."""
-        host = caller.headers.get("host", "")
+    def _intercept(self, connection: HTTPConnection) -> Response | None:
+        """The response that ends the request here, or None to let it through."""
+        host = connection.headers.get("host", "")
         if not self._access.answers_to(host):
             return self._refusal(FOREIGN_HOST, HTTPStatus.FORBIDDEN)
-        if caller.headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
+        if connection.headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
             return self._refusal(FOREIGN_ORIGIN, HTTPStatus.FORBIDDEN)
-        if self._access.token and self._access.admits(caller.query_params.get("token", "")):
-            return _into_cookie(caller)
-        bearer = caller.headers.get("authorization", "").removeprefix("Bearer ")
-        if any(map(self._access.admits, (bearer, caller.cookies.get(_cookie_name(caller), "")))):
+        if self._access.token and self._access.admits(connection.query_params.get("token", "")):
+            return _into_cookie(connection)
+        bearer = connection.headers.get("authorization", "").removeprefix("Bearer ")
+        if any(
+            map(self._access.admits, (bearer, connection.cookies.get(_cookie_name(connection), "")))
+        ):
             return None
         return self._refusal(NO_TOKEN, HTTPStatus.UNAUTHORIZED)
 
 
-def _into_cookie(caller: HTTPConnection) -> Response:
+def _into_cookie(connection: HTTPConnection) -> Response:
     """Moves the token out of the address, which people copy to share a run."""
-    query = caller.url.remove_query_params("token").query
+    query = connection.url.remove_query_params("token").query
     # Relative, to survive a proxy; with one leading slash, so that it never names another site.
-    path = caller.url.path.lstrip("/")
+    path = connection.url.path.lstrip("/")
     response = RedirectResponse(f"/{path}?{query}".removesuffix("?"))
-    response.set_cookie(_cookie_name(caller), caller.query_params["token"], httponly=True)
+    response.set_cookie(_cookie_name(connection), connection.query_params["token"], httponly=True)
     return response
 
 
-def _cookie_name(caller: HTTPConnection) -> str:
+def _cookie_name(connection: HTTPConnection) -> str:
     """Browsers share a host's cookies between its ports, and each may be another Stepscope."""
-    _, port = caller.scope["server"]
+    _, port = connection.scope["server"]
     return f"stepscope-{port}"
 
 
-def _as_number(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(host)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Running a job in the caller's own process."""
+"""`stepscope.run`, the Python API."""
 
 from dataclasses import replace
 

@@ -23,26 +23,26 @@ def atomic_file(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     before = path.stat() if os.path.lexists(path) else None
     if before:
         os.close(os.open(path, os.O_WRONLY))  # a rename would pass over its write protection
-    draft = path.with_name(f".{uuid4()}.part")
+    temporary = path.with_name(f".{uuid4()}.part")
     try:
-        draft.touch(PRIVATE_FILE if before else mode, exist_ok=False)
-        with draft.open("wb") as file:
+        temporary.touch(PRIVATE_FILE if before else mode, exist_ok=False)
+        with temporary.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file)
         if before:
             with suppress(OSError):  # only root can give a file away
-                os.chown(draft, before.st_uid, before.st_gid)
+                os.chown(temporary, before.st_uid, before.st_gid)
             with suppress(OSError):  # some file systems keep no modes
-                draft.chmod(stat.S_IMODE(before.st_mode))
-        draft.replace(path)
+                temporary.chmod(stat.S_IMODE(before.st_mode))
+        temporary.replace(path)
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    """A private file of the data folder."""
+    """Write a private file in the data folder."""
     try:
         make_private_folder(path.parent)
         with atomic_file(path, PRIVATE_FILE) as file:

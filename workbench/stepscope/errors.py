@@ -1,3 +1,6 @@
+"""The errors whose messages are shown to users as they are."""
+
+
 class InputError(ValueError):
     """Something that the user can put right. The message names the cause and the remedy."""
 

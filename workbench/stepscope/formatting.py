@@ -1,4 +1,4 @@
-"""Quantities as people read them, the same on the page, in the terminal and in reports."""
+"""Quantities and excerpts as people read them: the same on the page, in terminals and reports."""
 
 import math
 
@@ -44,13 +44,13 @@ def format_ms(milliseconds: float | None) -> str:
     return f"{minutes // 60} h {minutes % 60} min"
 
 
-def format_percent(share: float | None) -> str:
-    """A share of 1 as a percentage: 26.6%, 0.85%, <0.01%."""
-    if share is None or not math.isfinite(share):
+def format_percent(fraction: float | None) -> str:
+    """A fraction as a percentage: 26.6%, 0.85%, <0.01%."""
+    if fraction is None or not math.isfinite(fraction):
         return MISSING
-    if 0 < share < 0.0001:
+    if 0 < fraction < 0.0001:
         return "<0.01%"
-    return f"{format_number(round(100 * share, 2))}%"
+    return f"{format_number(round(100 * fraction, 2))}%"
 
 
 def format_count(count: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""Doing a past run's work again: for `again`, more repeats and "run again and profile"."""
+"""Repeating a past run: the config that repeats it, and the original whose record has its input."""
 
 from stepscope.config import RunConfig
 from stepscope.config.stored import config_of, known_config

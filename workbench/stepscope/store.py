@@ -1,4 +1,4 @@
-"""The data folder as the rest of Stepscope uses it: runs go in and come out as RunConfigs."""
+"""Opens the data folder, with the hooks that summarise a finished run and tidy up after one."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -29,8 +29,6 @@ def _summarize(run: RunInfo, reader: RunReader) -> dict[str, Any]:
 
 
 def _on_delete(store: Store, deleted: Sequence[Deleted]) -> None:
-    from stepscope.workloads.sources.uploads import (
-        remove_unused_uploads,  # brings the image readers
-    )
+    from stepscope.workloads.sources import uploads  # brings the image readers
 
-    remove_unused_uploads(store, deleted)
+    uploads.remove_unused_uploads(store, deleted)

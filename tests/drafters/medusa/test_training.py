@@ -3,6 +3,7 @@ import signal
 
 import pytest
 import torch
+from stepscope.worker.training_job import TrainingJob
 
 from engine_runs import random_prompts, run_engine, transformers_model
 from medusa_heads import drafted_trees
@@ -19,10 +20,9 @@ from stepscope.drafters.medusa.training.settings import (
 from stepscope.drafters.medusa.training.transcripts import Transcript
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.worker import training as worker
 from stepscope.worker.in_process import run_here
+from stepscope.worker.jobs import training as worker
 from stepscope.worker.submit import submit_training
-from stepscope.worker.training_job import TrainingJob
 from stepscope_storage.errors import StoreError
 from tiny_models import save_tiny_model
 

@@ -1,4 +1,4 @@
-"""What all validated input has in common."""
+"""The base of all validated input: frozen, strict about names, with one-sentence errors."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from stepscope.errors import InputError
 
-LONGEST_QUOTED_VALUE = 60
+MAX_QUOTED_LENGTH = 60
 
 
 class Settings(BaseModel):
@@ -36,4 +36,4 @@ def _first_fault(error: ValidationError) -> str:
     if fault["type"] == "value_error":
         return str(fault["ctx"]["error"])
     rule = fault["msg"][0].lower() + fault["msg"][1:]
-    return f"{name} cannot be {repr(fault['input'])[:LONGEST_QUOTED_VALUE]}: {rule}."
+    return f"{name} cannot be {repr(fault['input'])[:MAX_QUOTED_LENGTH]}: {rule}."

@@ -92,7 +92,7 @@ def config_from(args: argparse.Namespace) -> RunConfig:
 
 def command_line(config: RunConfig) -> str:
     """The shell command that runs `config`, with no flag that changes nothing."""
-    settings = _departures(config)
+    settings = _non_defaults(config)
     command = ["stepscope", "serve" if settings.pop("served", False) else "run"]
     flags = [word for name, value in settings.items() for word in _words(name, value)]
     if any(prompt.startswith("-") for prompt in config.prompts):
@@ -100,7 +100,7 @@ def command_line(config: RunConfig) -> str:
     return shlex.join([*command, *config.prompts, *flags])
 
 
-def _departures(config: RunConfig) -> dict[str, Any]:
+def _non_defaults(config: RunConfig) -> dict[str, Any]:
     """The fewest settings that give `config`. What a built-in workload implies depends on them."""
     values = config.model_dump(mode="json", exclude={"prompts", *RepeatSettings.model_fields})
     values["requests"] = [each.model_dump(exclude_defaults=True) for each in config.requests]

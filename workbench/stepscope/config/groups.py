@@ -49,20 +49,20 @@ def _step_window(value: Any) -> Any:
     raise ValueError(f"profile cannot be {value!r}. Write FIRST:END; 10:14 is steps 10 to 13.")
 
 
-def _whole_size(value: Any) -> Any:
+def _check_size_text(value: Any) -> Any:
     """ByteSize ignores what follows the first odd character: it takes 1,5GiB for one byte."""
     if isinstance(value, str) and not re.fullmatch(r"(\d*\.)?\d[\d_]*\s*[A-Za-z]*", value.strip()):
         raise ValueError(f"kv_memory cannot be {value!r}. Write it like 512MiB or 1.5GiB.")
     return value
 
 
-def _anchored(name: str) -> str:
+def _absolute_if_path(name: str) -> str:
     """A file or folder gets its full path: a worker, or a repeat of a run, may start elsewhere."""
     path = os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
     return str(Path(path).absolute()) if name not in PRESETS and os.access(path, os.F_OK) else name
 
 
-NameOrPath = Annotated[PathText, AfterValidator(_anchored)]
+NameOrPath = Annotated[PathText, AfterValidator(_absolute_if_path)]
 
 
 def _choices_text(value: Any) -> str:
@@ -133,32 +133,36 @@ class CacheSettings(Settings):
 
     cache: CacheKind = Field(
         "dynamic",
-        description="dynamic: blocks on demand. static: a full-length slot for each request. "
-        "none: recompute everything for each token.",
+        description="dynamic: paged, with blocks on demand. static: a full-length slot for each "
+        "request. none: recompute everything for each token.",
     )
     kv_tokens: PositiveInt | None = Field(
         None, description="Capacity in tokens (default: fits the workload and the free memory)."
     )
-    kv_memory: Annotated[ByteSize | None, Field(gt=0), BeforeValidator(_whole_size)] = Field(
+    kv_memory: Annotated[ByteSize | None, Field(gt=0), BeforeValidator(_check_size_text)] = Field(
         None, description="Capacity in bytes, such as 2GiB."
     )
-    block_size: PositiveInt = Field(16, description="Tokens in a block of the dynamic cache.")
+    block_size: PositiveInt = Field(
+        16, description="Tokens in a block of the dynamic (paged) cache."
+    )
     max_length: PositiveInt | None = Field(
         None,
         description="Most tokens in a prompt and its answer together (default: the least of the "
         "model's limit, the capacity and what the workload needs).",
     )
-    prefix_cache: bool = Field(False, description="Share blocks between prompts that begin alike.")
+    prefix_cache: bool = Field(
+        False, description="Prefix caching: reuse the blocks of prompts that begin alike."
+    )
     warm_prefix: bool = Field(
         False, description="Start with the blocks that the worker's previous run left cached."
     )
     pressure: Literal["evict", "reserve"] = Field(
         "evict",
-        description="When the cache is full. evict: drop the newest request and recompute it "
-        "later. reserve: pause requests, and keep blocks back so that the oldest can finish.",
+        description="When the cache is full. evict: preempt the newest request and recompute "
+        "it later. reserve: pause requests, and keep blocks back so that the oldest can finish.",
     )
     reserve_fraction: float = Field(
-        0.1, ge=0, le=1, description="Share of the blocks that the reserve policy keeps back."
+        0.1, ge=0, le=1, description="Fraction of the blocks that the reserve policy keeps back."
     )
 
 
@@ -168,12 +172,12 @@ class SchedulingSettings(Settings):
     max_batch: PositiveInt = Field(256, description="Most requests running at once.")
     step_tokens: PositiveInt | None = Field(
         None,
-        description="Token budget of a step; longer prompts are chunked "
+        description="Token budget of a step; longer prompts get chunked prefill "
         "(default: 512 on a CPU, 4096 on a GPU).",
     )
     batching: Literal["continuous", "static"] = Field(
         "continuous",
-        description="continuous: requests join whenever there is room. "
+        description="continuous: requests join at any step that has room. "
         "static: the next batch waits for the whole of this one.",
     )
 
@@ -182,7 +186,9 @@ class SpeculationSettings(LookaheadSettings):
     """Speculation"""
 
     speculate: Annotated[DrafterKind | None, BeforeValidator(_unset_if_none)] = Field(
-        None, description="Guess several tokens a step and verify them. The output stays the same."
+        None,
+        description="Speculative decoding: draft several tokens a step and verify them. "
+        "The output stays the same.",
     )
     auto_speculate: bool = Field(
         False, description="Turn speculation off and on during the run, by whether it pays."
@@ -224,11 +230,17 @@ class ShardingSettings(Settings):
     """Sharding"""
 
     tp: PositiveInt = Field(
-        1, description="Split each layer's heads and width over this many ranks."
+        1, description="Tensor parallelism: split each layer over this many ranks."
     )
-    pp: PositiveInt = Field(1, description="Split the layers into this many pipeline stages.")
-    ep: PositiveInt = Field(1, description="Split each layer's experts over this many ranks.")
-    sp: bool = Field(False, description="With tp, also split the tokens between its products.")
+    pp: PositiveInt = Field(
+        1, description="Pipeline parallelism: split the layers into this many stages."
+    )
+    ep: PositiveInt = Field(
+        1, description="Expert parallelism: split the experts over this many ranks."
+    )
+    sp: bool = Field(
+        False, description="Sequence parallelism: with tp, split the tokens between matmuls."
+    )
 
     @property
     def ranks(self) -> int:

@@ -1,4 +1,4 @@
-"""What an OpenAI request asks for, from a client or in a file.
+"""Parses the body of an OpenAI request, from a client or from a workload file.
 
 Whatever would change the answer is applied, or refused by name.
 """
@@ -55,7 +55,7 @@ class FieldError(InputError):
 
 
 class Foreign(Settings):
-    """Another tool's object, which may have keys that we pass by."""
+    """Another tool's object, which may have keys that we ignore."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -117,14 +117,14 @@ class Completion(NamedTuple):
 
 def read_completion(body: Body) -> Completion:
     output, options = read_settings(_without(body, "prompt"), CompletionOptions)
-    with _blaming("prompt"):
+    with _naming_field("prompt"):
         prompts = [RequestSpec.parse(fields) for fields in _prompts(body.get("prompt"))]
     return Completion(prompts, output, options)
 
 
 def read_chat(body: Body) -> Completion:
     output, options = read_settings(_without(body, "messages"), ChatOptions)
-    with _blaming("messages"):
+    with _naming_field("messages"):
         if "messages" not in body:
             raise InputError("messages is missing.")
         chat = RequestSpec.parse({"messages": plain_messages(body["messages"])})
@@ -148,7 +148,7 @@ def read_settings(settings: Body, kind: type[Options]) -> tuple[Body, Options]:
         if name not in kind.model_fields and name not in SAMPLING_SETTINGS:
             message = f"Stepscope cannot apply {name}. Remove it from the request."
             raise FieldError(message, name, is_unsupported=True)
-        with _blaming(name):
+        with _naming_field(name):
             if name in SAMPLING_SETTINGS:
                 output[name] = _sampling_setting(name, value)
             else:
@@ -190,7 +190,7 @@ def _prompts(given: Any) -> list[Body]:
 
 
 @contextmanager
-def _blaming(field: str) -> Iterator[None]:
+def _naming_field(field: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -88,14 +88,14 @@ class AnswerSettings(Settings):
         description="Sample from the likeliest tokens that hold this probability.",
     )
     min_p: float = Field(
-        0.0, ge=0, le=1, description="Drop tokens less likely than this share of the likeliest."
+        0.0, ge=0, le=1, description="Drop tokens less likely than this fraction of the likeliest."
     )
     seed: int = Field(0, ge=0, lt=SEEDS, description="Seed of sampling and of generated workloads.")
     logprobs: int | None = Field(
         None,
         ge=0,
         le=MAX_LOGPROBS,
-        description="Report each token's log-probability, with this many alternatives.",
+        description="Report each token's log-probability, with this many top logprobs.",
     )
     prefill_only: bool = Field(False, description="Score the prompt and generate nothing.")
 
@@ -109,7 +109,7 @@ class AnswerSettings(Settings):
 
 
 class OutputSettings(LookaheadSettings, AnswerSettings):
-    """Those in which one request may depart from its run."""
+    """The settings that one request may set apart from its run."""
 
     @property
     def filters_logits(self) -> bool:

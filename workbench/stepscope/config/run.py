@@ -43,7 +43,7 @@ class RunConfig(
     InputSettings,
     ModelSettings,
 ):
-    """Every setting of a run. Combinations that cannot work are refused here."""
+    """Every setting of a run. Settings that rule each other out are refused here."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,10 +1,13 @@
 """A RunConfig as the catalog stores it, and back."""
 
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from stepscope.config import RunConfig
+from stepscope.config.base import Settings
+from stepscope.config.run import RunConfig
 from stepscope.errors import InputError
 from stepscope_storage.catalog.records import NewRun, RunInfo
+
+Group = TypeVar("Group", bound=Settings)
 
 
 def new_run(config: RunConfig) -> NewRun:
@@ -34,3 +37,9 @@ def known_config(run: RunInfo) -> RunConfig:
     """For reading a run: without any setting that only a newer version knows."""
     known = {name: value for name, value in run.config.items() if name in RunConfig.model_fields}
     return config_of(run._replace(config=known))
+
+
+def settings_of(run: RunInfo, group: type[Group]) -> Group:
+    """One group of a run's settings, not validated again: quick, and it never refuses."""
+    values = {name: run.config[name] for name in group.model_fields if name in run.config}
+    return cast(Group, group.model_construct(**values))

@@ -1,4 +1,4 @@
-"""The Job of a served run."""
+"""The job of a served run, whose requests come from clients."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,14 +14,13 @@ from stepscope.serving.clients import Clients
 from stepscope.serving.intake import Intake
 from stepscope.serving.link import LinkToApi, Ready
 from stepscope.serving.sinks import Private, Relay
-from stepscope.worker.recorded_job import RecordedJob
+from stepscope.worker.jobs.run import RunJob
 from stepscope_storage.catalog.records import RunInfo
-from stepscope_storage.run_file.recorder import Recorder
 from stepscope_storage.run_file.rows import RunSetup
 from stepscope_storage.store import Store
 
-# A recurrent model has no limit, and every place in the batch has a table of the greatest length.
-LONGEST_UNASKED = 2**17
+# A recurrent model has no limit, and every row of the batch has a table of the full length.
+MAX_DEFAULT_LENGTH = 2**17
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class UnknownDemand:
     def sizes(self) -> list[RequestSize]:
         """A full batch of the longest requests. A CPU shares its memory, so there only one is."""
         length = self.config.max_length or min(
-            self.checkpoint.model_config.max_positions, LONGEST_UNASKED
+            self.checkpoint.model_config.max_positions, MAX_DEFAULT_LENGTH
         )
         longest = AsLongAsFits(1, length - 1)
         other = RequestSize(1, DEFAULT_MAX_TOKENS - 1) if self.config.device == "cpu" else longest
@@ -65,16 +64,16 @@ class UnknownDemand:
         return self.clients
 
 
-class ServedJob(RecordedJob):
+class ServedJob(RunJob):
     poll_s = 1.0  # all that an idle server does
 
-    def __init__(self, endpoint: Endpoint, store: Store, run: RunInfo, recorder: Recorder) -> None:
-        super().__init__(store, run, recorder)
-        self.sink = Relay(endpoint.link, Private(recorder) if run.config["private"] else recorder)
+    def __init__(self, endpoint: Endpoint, store: Store, run: RunInfo, config: RunConfig) -> None:
+        super().__init__(store, run, config)
+        self.sink = Relay(endpoint.link, Private(self.sink) if config.private else self.sink)
         self._endpoint = endpoint
         self._clients = Clients(endpoint.link)
 
-    def read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> UnknownDemand:
+    def _read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> UnknownDemand:
         self._tokenizer = checkpoint.tokenizer
         self._demand = UnknownDemand(config, checkpoint, self._clients)
         return self._demand

@@ -1,4 +1,4 @@
-"""A server's life: the engine in this process, the API in a child, and one run for all of it."""
+"""Runs a server: the engine in this process, the HTTP API in a child, all recorded as one run."""
 
 import signal
 import socket
@@ -15,10 +15,10 @@ from stepscope.serving.link import LinkToApi
 from stepscope.store import open_store
 from stepscope.worker.executor import Executor
 from stepscope.worker.in_process import reserved_run
-from stepscope.worker.lifecycle import Outcome, execute_job
+from stepscope.worker.jobs.lifecycle import Outcome, execute_job
 
 API_COMMAND = (sys.executable, "-P", "-m", "stepscope.serving.api")
-PATIENCE_S = 10
+API_EXIT_TIMEOUT_S = 10
 
 
 def serve(
@@ -49,7 +49,7 @@ def api_url(access: Access, listener: socket.socket) -> str:
 
 @contextmanager
 def _stopped_by_signals() -> Iterator[None]:
-    """Service managers send SIGTERM, and a shell's background job is born deaf to Ctrl-C."""
+    """Service managers send SIGTERM, and a shell's background job starts with SIGINT ignored."""
     interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     terminate = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
@@ -76,6 +76,6 @@ def _api_process(listener: socket.socket) -> Iterator[LinkToApi]:
     finally:
         with ours, suppress(OSError, TimeoutExpired):
             ours.shutdown(socket.SHUT_RDWR)
-            process.wait(PATIENCE_S)
+            process.wait(API_EXIT_TIMEOUT_S)
         process.kill()
         process.wait()

@@ -1,1 +1,1 @@
-"""The processes that carry runs out."""
+"""From a queued run to a finished one: the worker processes, their jobs and their executor."""

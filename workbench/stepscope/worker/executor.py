@@ -1,4 +1,4 @@
-"""From a RunConfig to a finished run: check, size, load, warm up, loop. Keeps its last model."""
+"""Executes a RunConfig: check, size the cache, load, warm up, loop. The model stays loaded."""
 
 import gc
 import logging
@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -25,20 +27,57 @@ from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.parallel.world import World
 from stepscope.repeats import original_of
 from stepscope.scheduler.sizing import CachePlan, plan_cache
-from stepscope.worker.environment import describe_environment
-from stepscope.worker.job import Job
 from stepscope.worker.placement import Placement, ShardedPlacement
-from stepscope.worker.setup import describe_setup
+from stepscope.worker.setup import describe_environment, describe_setup
 from stepscope.workloads.request_source import RequestDemand, RequestSource
 from stepscope.workloads.sources.loading import load_source
 from stepscope.workloads.workload import Workload, stand_in_tokenizer
+from stepscope_storage.run_file.rows import RunSetup, Sink
 
 MakeDrafter = Callable[..., Drafter | None]
 """Takes what `open_drafter` takes."""
 ReadDemand = Callable[[RunConfig, Checkpoint], RequestDemand]
 
 
-class CancelledEarly(BaseException):
+class RunHooks(Protocol):
+    """What a run in progress asks of its caller."""
+
+    @property
+    def sink(self) -> Sink: ...
+
+    @property
+    def trace_folder(self) -> Path: ...
+
+    def cancelled(self) -> bool:
+        """Asked before every step, so it must answer from memory."""
+
+    def take_profile_request(self) -> int:
+        """How many steps the user just asked to profile, usually 0. Answers from memory too."""
+
+    def report(self, stage: str, fraction: float | None = None) -> None:
+        """Progress before the first step: downloading, loading, warming up."""
+
+    def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
+        """Called once, just before the run's clock starts."""
+
+
+class NullSink:
+    def _ignore(self, *facts: object, **named: object) -> None:
+        pass
+
+    add_request = add_event = end_request = _ignore
+
+    def add_step(self, record: object) -> float:
+        return 0.0
+
+
+class Resolved(NamedTuple):
+    config: RunConfig
+    why_cpu: str | None
+    """Why the device `auto` became the CPU on a machine with a GPU."""
+
+
+class Cancelled(BaseException):
     """Unwinds a download, a load or a warm-up, past the handlers of their own failures."""
 
 
@@ -67,8 +106,6 @@ class Executor:
         """Sharded runs use `world`; without one they start their ranks on this machine."""
         self._model: LoadedModel | None = None
         self._world, self._starts_ranks = world, world is None
-        self._why_cpu: str | None = None
-        """From `resolve`, for the run's record: its config no longer says that it was `auto`."""
 
     @property
     def loaded_model(self) -> str | None:
@@ -82,17 +119,19 @@ class Executor:
         cached = self._model.cached_blocks
         return self._model.weight_bytes + (cached.contents.nbytes if cached else 0)
 
-    def resolve(self, config: RunConfig) -> RunConfig:
-        """The config with its device and dtype spelled out."""
-        spelled, self._why_cpu = self._on_own_device(config)
-        return spelled.changed(device=TORCHRUN) if config.device == TORCHRUN else spelled
+    def resolve(self, config: RunConfig) -> Resolved:
+        """Choose the device and the dtype, where the config leaves them open."""
+        local, why_cpu = self._on_own_device(config)
+        return Resolved(
+            local.changed(device=TORCHRUN) if config.device == TORCHRUN else local, why_cpu
+        )
 
     def drop_cached_blocks(self) -> None:
         if self._model:
             self._model.cached_blocks = None
 
     def unload(self) -> None:
-        """Let go of the model, and end the ranks that were started for it."""
+        """Free the model, and end the ranks that were started for it."""
         self._model = None
         self._end_local_ranks()
         gc.collect()
@@ -100,33 +139,36 @@ class Executor:
     def execute(
         self,
         config: RunConfig,
-        job: Job,
+        hooks: RunHooks,
+        *,
         keep_logits: bool = False,
+        why_cpu: str | None = None,
         make_drafter: MakeDrafter = open_drafter,
         read_demand: ReadDemand = read_workload,
     ) -> dict[int, Tensor]:
         """Returns when the run has finished or was cancelled; bad input raises InputError.
 
-        With `keep_logits`, the result holds each prefill-only request's logits.
+        With `keep_logits`, the result holds each prefill-only request's logits. `why_cpu` comes
+        from `resolve`, and goes into the record.
         """
-        config, why_cpu = self._on_own_device(config)
-        why_cpu = why_cpu or self._why_cpu
+        config, fell_back = self._on_own_device(config)
+        why_cpu = fell_back or why_cpu
         remedy = "Lower kv_tokens, step_tokens or max_batch"
         remedy += ", scale the images down" if config.image else ""
-        with suppress(CancelledEarly), advising_on_memory(config.device, remedy):
-            return self._execute(config, job, keep_logits, make_drafter, read_demand, why_cpu)
+        with suppress(Cancelled), explaining_oom(config.device, remedy):
+            return self._execute(config, hooks, keep_logits, make_drafter, read_demand, why_cpu)
         return {}
 
     def _execute(
         self,
         config: RunConfig,
-        job: Job,
+        hooks: RunHooks,
         keep_logits: bool,
         make_drafter: MakeDrafter,
         read_demand: ReadDemand,
         why_cpu: str | None,
     ) -> dict[int, Tensor]:
-        device, report = open_device(config.device), partial(report_or_stop, job)
+        device, report = open_device(config.device), partial(report_or_stop, hooks)
         began = time.perf_counter()
         path = choose_path(config, device)
         if fallback := why_cpu or path.fallback:
@@ -142,7 +184,7 @@ class Executor:
         demand = read_demand(config, model.checkpoint)
         drafter = make_drafter(config, model.checkpoint, demand, device, path, report)
         with closing(self._place(config, model, device, report)) as placement:
-            cache, request_source = _plan(config, model, placement, demand, drafter, job)
+            cache, request_source = _plan_cache(config, model, placement, demand, drafter, hooks)
             decoder, other_ranks = placement.load(report)
             loaded = time.perf_counter()
             report("Warming up", 0.0)
@@ -154,9 +196,13 @@ class Executor:
             del warm_prefix
             times = loaded - began, time.perf_counter() - loaded
             setup = describe_setup(config, model, engine, placement.devices, *times, fallback)
-            job.begin(setup, describe_environment(device))
+            hooks.begin(setup, describe_environment(device))
             logits = engine.run(
-                request_source, job.sink, job.trace_folder, job.cancelled, job.take_profile_request
+                request_source,
+                hooks.sink,
+                hooks.trace_folder,
+                hooks.cancelled,
+                hooks.take_profile_request,
             )
         model.cached_blocks = engine.cached_blocks()
         return logits
@@ -179,12 +225,12 @@ class Executor:
         assert self._world and self._world.size == config.ranks
         return ShardedPlacement(config, model, self._world)
 
-    def _on_own_device(self, config: RunConfig) -> tuple[RunConfig, str | None]:
-        """Under torchrun, that is rank 0's. With it comes why `auto` came to the CPU, if it did."""
+    def _on_own_device(self, config: RunConfig) -> Resolved:
+        """Under torchrun, this process's own device is rank 0's."""
         given = None if self._starts_ranks else self._world
         name, why = DeviceChoice(str(given.device.torch)) if given else choose_device(config.device)
         dtype = config.dtype or open_device(name).default_dtype
-        return config.changed(device=name, dtype=dtype), why
+        return Resolved(config.changed(device=name, dtype=dtype), why)
 
     def _end_local_ranks(self) -> None:
         if self._starts_ranks and self._world:
@@ -200,21 +246,21 @@ class Executor:
         return self._model
 
 
-def _plan(
+def _plan_cache(
     config: RunConfig,
     model: LoadedModel,
     placement: Placement,
     demand: RequestDemand,
     drafter: Drafter | None,
-    job: Job,
+    hooks: RunHooks,
 ) -> tuple[CachePlan, RequestSource]:
-    """The last that can refuse a run, before its weights are downloaded."""
+    """The last check that can refuse a run, before its weights are downloaded."""
     drafting = (drafter.max_nodes - 1, drafter.kv_bytes_per_token) if drafter else (0, 0)
     free_bytes, on_gpu = placement.free_bytes(), config.device != "cpu"
     cache = plan_cache(config, model.model_config, demand.sizes, free_bytes, on_gpu, *drafting)
     request_source = demand.arrivals(cache)
     if request_source.all_rejected:
-        record_rejections(request_source, job.sink)
+        record_rejections(request_source, hooks.sink)
         raise InputError(request_source.all_rejected)
     return cache, request_source
 
@@ -226,7 +272,7 @@ def _warn_once(fallback: str) -> None:
 
 
 @contextmanager
-def advising_on_memory(device: str, remedy: str) -> Iterator[None]:
+def explaining_oom(device: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -237,7 +283,7 @@ def advising_on_memory(device: str, remedy: str) -> Iterator[None]:
         ) from None
 
 
-def report_or_stop(job: Job, stage: str, fraction: float | None = None) -> None:
-    if job.cancelled():
-        raise CancelledEarly
-    job.report(stage, fraction)
+def report_or_stop(hooks: RunHooks, stage: str, fraction: float | None = None) -> None:
+    if hooks.cancelled():
+        raise Cancelled
+    hooks.report(stage, fraction)

@@ -1,4 +1,4 @@
-"""Whose weights are on which GPU. A worker has a card's file lock while it keeps anything there."""
+"""File locks on GPUs. A worker holds a GPU's lock for as long as it keeps weights there."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,14 +16,14 @@ class GpuLocks:
     def held(self) -> list[str]:
         return list(self._locks)
 
-    def hold(self, cards: Sequence[str], wait: bool = True) -> None:
-        """These and no others. All take them in rising order, so no two wait for each other."""
+    def hold(self, gpus: Sequence[str], wait: bool = True) -> None:
+        """Hold exactly these. Every worker takes them in rising order, so none can deadlock."""
         self.release()
         with suppress(Timeout):
-            for card in cards:
-                lock = FileLock(self._folder / f"{card.replace(':', '-')}.card")
+            for gpu in gpus:
+                lock = FileLock(self._folder / f"{gpu.replace(':', '-')}.gpu")
                 lock.acquire(blocking=wait)
-                self._locks[card] = lock
+                self._locks[gpu] = lock
 
     def release(self) -> None:
         while self._locks:

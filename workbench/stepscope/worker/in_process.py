@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from functools import cache
 
 from stepscope.config import RunConfig
-from stepscope.config.groups import TORCHRUN
-from stepscope.config.stored import new_run
+from stepscope.config.groups import TORCHRUN, ModelSettings
+from stepscope.config.stored import new_run, settings_of
 from stepscope.errors import InputError, RunError
 from stepscope.store import open_store
 from stepscope.worker.executor import Executor
-from stepscope.worker.lifecycle import Outcome, execute_job
+from stepscope.worker.jobs.lifecycle import Outcome, execute_job
 from stepscope.worker.routing import fail_stranded
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
@@ -29,17 +29,17 @@ def reserved_run(config: RunConfig) -> Iterator[tuple[str, str]]:
 
 
 def run_here(run_id: str, owner: str, *, keep_logits: bool = False) -> Outcome:
-    """Carry out a queued run, unless it was cancelled or taken meanwhile.
+    """Execute a queued run, unless it was cancelled or claimed meanwhile.
 
-    One for torchrun's worker is carried out there.
+    A run for the torchrun worker is executed there, and waited for here.
     """
     store = open_store()
-    if not store.trainings.find(run_id) and store.run(run_id).config["device"] == TORCHRUN:
-        return hand_over(store, run_id, owner)
-    claimed = store.queue.claim(owner, run_id=run_id)
-    return (
-        execute_job(store, claimed, _executor(), keep_logits=keep_logits) if claimed else Outcome()
-    )
+    is_run = not store.trainings.find(run_id)
+    if is_run and settings_of(store.run(run_id), ModelSettings).device == TORCHRUN:
+        return _hand_over(store, run_id, owner)
+    if claimed := store.queue.claim(owner, run_id=run_id):
+        return execute_job(store, claimed, _executor(), keep_logits=keep_logits)
+    return Outcome()
 
 
 @cache
@@ -47,7 +47,7 @@ def _executor() -> Executor:
     return Executor()
 
 
-def hand_over(store: Store, run_id: str, owner: str) -> Outcome:
+def _hand_over(store: Store, run_id: str, owner: str) -> Outcome:
     """Returns once the run has ended. Ctrl-C cancels it, and is raised once that is recorded."""
     try:
         store.queue.release(run_id)

@@ -22,12 +22,12 @@ def fullest_free_bytes(ranks: list[Status]) -> int:
 
 
 class Placement:
-    """On one device, for one run."""
+    """A model on one device, for one run."""
 
     def __init__(self, config: RunConfig, model: LoadedModel, device: Device) -> None:
         self._config, self._model, self._device = config, model, device
         self.devices: list[str] = []
-        """Each rank's, if there are several."""
+        """Each rank's device, if there are several ranks."""
 
     def free_bytes(self) -> int:
         """What the fullest rank will have left once the weights are on it."""

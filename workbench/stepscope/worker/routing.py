@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from stepscope.config import RunConfig
-from stepscope.config.groups import TORCHRUN
+from stepscope.config.groups import TORCHRUN, ModelSettings, ShardingSettings
+from stepscope.config.stored import settings_of
 from stepscope.errors import InputError
 from stepscope_storage.catalog.records import Priority, RunInfo, WorkerInfo
 from stepscope_storage.store import Store
@@ -16,7 +17,7 @@ def gpu_names(gpus: int) -> list[str]:
 
 
 def unusable_name(gpu: str) -> str:
-    """What a GPU's worker registers as while torch cannot use the GPU. No run is for it."""
+    """The name that a GPU's worker registers under while torch cannot use the GPU."""
     return f"unusable {gpu}"
 
 
@@ -35,7 +36,7 @@ def worker_name(config: RunConfig) -> str:
 
 
 def torchrun_worker(workers: Sequence[WorkerInfo], ranks: int) -> WorkerInfo:
-    """The living one of that size."""
+    """The live torchrun worker with that many ranks."""
     sizes = {int(w.device.partition(":")[2]): w for w in workers if w.device.startswith(TORCHRUN)}
     if not sizes:
         raise InputError(
@@ -52,11 +53,11 @@ def torchrun_worker(workers: Sequence[WorkerInfo], ranks: int) -> WorkerInfo:
 
 
 def ranks_of(run: RunInfo) -> int:
-    return int(run.config.get("tp", 1) * run.config.get("pp", 1) * run.config.get("ep", 1))
+    return settings_of(run, ShardingSettings).ranks
 
 
 def devices_of(run: RunInfo) -> list[str]:
-    """What a running run holds: its ranks have a card each, from its device on."""
+    """The devices that a running run holds: a GPU for each rank, from its device on."""
     kind, _, first = run.device.partition(":")
     if kind != "cuda" or not first:
         return [run.device]
@@ -70,44 +71,44 @@ def dispatch(
     alive = {worker.device: worker for worker in workers}
     owners = {worker.owner for worker in workers}
     in_use = {device for run in running for device in devices_of(run)}
-    # A command or a server on one card shares it with the card's worker, as any program may.
+    # A command or a server on one GPU shares it with that GPU's worker, as any program may.
     reserving = [run for run in running if run.owner in owners or len(devices_of(run)) > 1]
     taken = {device for run in reserving for device in devices_of(run)}
 
-    def drawbacks(run: RunInfo, place: list[str]) -> tuple[bool, ...]:
-        worker = alive.get(place[0])
-        must_load = not worker or worker.model != run.config.get("model")
-        return not worker, not in_use.isdisjoint(place), must_load
+    def drawbacks(run: RunInfo, devices: list[str]) -> tuple[bool, ...]:
+        worker = alive.get(devices[0])
+        must_load = not worker or worker.model != settings_of(run, ModelSettings).model
+        return not worker, not in_use.isdisjoint(devices), must_load
 
     starts, usable = {}, usable_gpus(gpus, workers)
     for run in waiting:
-        places = _places(run, gpus, usable)
-        if free := [place for place in places if taken.isdisjoint(place)]:
-            place = min(free, key=lambda place: drawbacks(run, place))
-            starts[place[0]] = run
+        options = _device_options(run, gpus, usable)
+        if free := [devices for devices in options if taken.isdisjoint(devices)]:
+            devices = min(free, key=lambda devices: drawbacks(run, devices))
+            starts[devices[0]] = run
         else:
-            place = places[0]  # kept for it, or a stream of smaller runs would starve it
-        taken.update(place)
+            devices = options[0]  # kept for it, or a stream of smaller runs would starve it
+        taken.update(devices)
     return starts
 
 
-def _places(run: RunInfo, gpus: int, usable: list[str]) -> list[list[str]]:
-    """Where a run could go: the devices that it would hold, its worker's first.
+def _device_options(run: RunInfo, gpus: int, usable: list[str]) -> list[list[str]]:
+    """Each list of devices that a run could hold, with its worker's first.
 
     The CPU's worker takes a run whose GPU is missing or unusable, and so says why.
     """
-    cards, ranks = gpu_names(gpus), ranks_of(run)
+    names, ranks = gpu_names(gpus), ranks_of(run)
     if run.device == TORCHRUN:
         return [[torchrun_name(ranks)]]
     if run.device in usable:
-        firsts = [cards.index(run.device)]
+        firsts = [names.index(run.device)]
     elif run.device in ANY_GPU and usable:
-        # An experiment stays on one card, so that its runs differ only as it says.
-        firsts = [*map(cards.index, usable[:1] if run.priority == Priority.SWEEP else usable)]
+        # An experiment stays on one GPU, so that its runs differ only as it says.
+        firsts = [*map(names.index, usable[:1] if run.priority == Priority.SWEEP else usable)]
     else:
         return [["cpu"]]
-    places = [cards[first : first + ranks] for first in firsts if first + ranks <= gpus]
-    return places or [[cards[firsts[0]]]]  # which will refuse it
+    options = [names[first : first + ranks] for first in firsts if first + ranks <= gpus]
+    return options or [[names[firsts[0]]]]  # which will refuse it
 
 
 def fail_stranded(store: Store, owner: str) -> None:

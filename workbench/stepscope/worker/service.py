@@ -1,7 +1,8 @@
-"""A worker's life: claim a run for its device, carry it out, and keep saying that it is alive."""
+"""A worker's loop: claim a run for its device, execute it, and send heartbeats."""
 
 import os
 import time
+from functools import partial
 
 import psutil
 import torch
@@ -13,7 +14,7 @@ from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope.worker.executor import Executor
 from stepscope.worker.gpu_locks import GpuLocks
-from stepscope.worker.lifecycle import execute_job
+from stepscope.worker.jobs.lifecycle import execute_job
 from stepscope.worker.routing import claim_for, devices_of, gpu_names, unusable_name, usable_gpus
 from stepscope_storage.catalog.records import RunInfo, WorkerInfo
 
@@ -48,32 +49,33 @@ class Worker:
     def __init__(self, name: str, owner: str, device: Device, executor: Executor) -> None:
         self._name, self._owner, self._device, self._executor = name, owner, device, executor
         self._store = open_store()
-        self._gpus = torch.cuda.device_count()
+        self._gpu_count = torch.cuda.device_count()
         self._measure()
 
     def serve(self) -> Exception:
         """Returns an unforeseen failure: only a new process is sure of a sound device."""
         with self._store.owners.hold(self._owner), repeating(self._beat, HEARTBEAT_S):
             self._beat()
-            while not (failure := self._take_turn()):
+            while not (failure := self._serve_next()):
                 pass
         return failure
 
-    def _take_turn(self) -> Exception | None:
-        run = claim_for(self._store, self._owner, self._name, self._gpus)
+    def _serve_next(self) -> Exception | None:
+        run = claim_for(self._store, self._owner, self._name, self._gpu_count)
         if run is None:
             self._idle()
             return None
-        error = self._carry_out(run)
+        error = self._execute(run)
         if error is not None and not isinstance(error, InputError):
             return error
         self._measure()
         self._beat()
         return None
 
-    def _carry_out(self, run: RunInfo) -> Exception | None:
-        # Leaving is the one way out of a blocked download; the supervisor then ends the run.
-        return execute_job(self._store, run, self._executor, on_stuck=lambda: os._exit(0)).error
+    def _execute(self, run: RunInfo, device: str | None = None) -> Exception | None:
+        # Exiting is the one way out of a blocked download; the supervisor then ends the run.
+        leave = partial(os._exit, 0)
+        return execute_job(self._store, run, self._executor, device=device, on_stuck=leave).error
 
     def _idle(self) -> None:
         time.sleep(IDLE_POLL_S)
@@ -84,7 +86,7 @@ class Worker:
         """Only between runs: a CUDA call from another thread would spoil a graph's capture."""
         self._device.activate()
         used, free = self._device.memory()
-        any_usable = self._gpus and usable_gpus(self._gpus, self._store.workers.alive())
+        any_usable = self._gpu_count and usable_gpus(self._gpu_count, self._store.workers.alive())
         self._info = WorkerInfo(
             device=self._name,
             description=self._device.description,
@@ -96,7 +98,7 @@ class Worker:
             owner=self._owner,
             pid=os.getpid(),
             heartbeat_at=time.time(),
-            gpus=self._gpus if any_usable else 0,
+            gpus=self._gpu_count if any_usable else 0,
         )
 
     def _beat(self) -> None:
@@ -104,39 +106,39 @@ class Worker:
 
 
 class GpuWorker(Worker):
-    """Borrows its neighbours' cards for a sharded run, and lends them its own.
+    """Borrows other workers' GPUs for a sharded run, and lends them its own.
 
-    A sharded model stays loaded until another run needs one of its cards.
+    A sharded model stays loaded until another run needs one of its GPUs.
     """
 
     def __init__(self, name: str, owner: str, device: Device, executor: Executor) -> None:
         super().__init__(name, owner, device, executor)
-        self._cards = GpuLocks(self._store.home / "locks")
+        self._locks = GpuLocks(self._store.home / "locks")
 
-    def _carry_out(self, run: RunInfo) -> Exception | None:
-        cards = devices_of(run)
-        if not set(cards) <= set(gpu_names(self._gpus)):
-            cards = [self._name]  # the executor will refuse it
-        if cards != self._cards.held:
+    def _execute(self, run: RunInfo, device: str | None = None) -> Exception | None:
+        gpus = devices_of(run)
+        if not set(gpus) <= set(gpu_names(self._gpu_count)):
+            gpus = [self._name]  # the executor will refuse it
+        if gpus != self._locks.held:
             self._vacate()
-            self._cards.hold(cards)
-        return super()._carry_out(run._replace(config=run.config | {"device": self._name}))
+            self._locks.hold(gpus)
+        return super()._execute(run, self._name)
 
     def _idle(self) -> None:
-        mine = self._cards.held or [self._name]
+        mine = self._locks.held or [self._name]
         wanted = map(devices_of, self._store.device_holders())
-        if any(len({*cards, *mine}) > 1 and set(cards) & set(mine) for cards in wanted):
+        if any(len({*gpus, *mine}) > 1 and set(gpus) & set(mine) for gpus in wanted):
             self._vacate()
-        elif not self._cards.held:
-            self._cards.hold(mine, wait=False)
-        if self._cards.held:
+        elif not self._locks.held:
+            self._locks.hold(mine, wait=False)
+        if self._locks.held:
             super()._idle()
-        else:  # what a neighbour keeps here is there for the asking, so the last reading stands
+        else:  # another worker's weights would leave on request, so the last reading stands
             time.sleep(IDLE_POLL_S)
 
     def _vacate(self) -> None:
-        if self._cards.held:
+        if self._locks.held:
             self._executor.unload()
             self._device.activate()
             self._info = self._info._replace(model=None)
-            self._cards.release()
+            self._locks.release()

@@ -1,11 +1,21 @@
-"""What a run's settings came to, for its record."""
+"""What a run records before its first step: its resolved setup, and its environment."""
 
+import os
+import platform
 from dataclasses import replace
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
 
 from stepscope.config import RunConfig
+from stepscope.engine.devices import Device
 from stepscope.engine.engine import Engine
 from stepscope.engine.loaded_model import LoadedModel
 from stepscope_storage.run_file.rows import RunSetup
+
+LIBRARIES = ("stepscope", "torch", "triton", "transformers", "tokenizers")
 
 
 def describe_setup(
@@ -22,7 +32,7 @@ def describe_setup(
     dtype = config.dtype or device.default_dtype
     shards = [replace(model.shard, rank=rank) for rank in range(config.ranks)]
     weight_bytes = [model_config.weight_bytes(dtype, shard) for shard in shards]
-    # Stages take turns, and CPUs share their memory; a stage's cards read side by side.
+    # Pipeline stages take turns, and CPU ranks share one memory. A stage's GPUs read at once.
     readers = model.shard.stage_ranks if device.is_gpu else 1
     return RunSetup(
         device=config.device,
@@ -52,3 +62,21 @@ def describe_setup(
         revision=model.checkpoint.revision,
         fallback=fallback,
     )
+
+
+def describe_environment(device: Device) -> dict[str, Any]:
+    """The hardware and the library versions that the figures depend on."""
+    return {
+        "device_name": device.description,
+        "platform": platform.platform(),
+        "cpu_count": os.cpu_count(),
+        "torch_threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        "cuda": torch.version.cuda,
+        **{name: _version(name) for name in LIBRARIES},
+    }
+
+
+@cache
+def _version(name: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=name)), None)

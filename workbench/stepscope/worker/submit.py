@@ -11,6 +11,11 @@ from stepscope.errors import InputError
 from stepscope.store import open_store
 
 
+def submit(config: RunConfig) -> str:
+    """Queue a run for the workers, ahead of any experiment. Returns its id."""
+    return open_store().queue.submit([new_run(config)])[0]
+
+
 def submit_training(config: RunConfig, settings: TrainingSettings, owner: str | None = None) -> str:
     """Returns its id. While `owner` lives, no worker takes it."""
     trainings = open_store().trainings
@@ -20,8 +25,3 @@ def submit_training(config: RunConfig, settings: TrainingSettings, owner: str | 
             raise InputError(f"Another training will save to {settings.output}. Choose another.")
     job = new_run(config.changed(name=f"Medusa heads for {short_model_name(config.model)}"))
     return trainings.submit(job, settings.model_dump(), owner)
-
-
-def submit(config: RunConfig) -> str:
-    """Queue a run for the workers, ahead of any experiment. Returns its id."""
-    return open_store().queue.submit([new_run(config)])[0]

@@ -21,7 +21,7 @@ from stepscope_storage.store import Store
 WORKER_COMMAND = [sys.executable, "-P", "-m", "stepscope.worker"]
 POLL_S = 0.25
 HUNG_AFTER_S = 60.0
-LONGEST_START_S = 600.0
+MAX_START_S = 600.0
 RETRY_FAILED_START_S = 5.0
 # A worker that ended in one of these ways was told to, so another may well start.
 ORDERED_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM)
@@ -70,9 +70,9 @@ class WorkerProcess:
             env=os.environ | {"STEPSCOPE_HOME": str(store.home)},
             start_new_session=True,  # Ctrl-C in the terminal is for the supervisor to handle
         )
-        self._deadline = time.monotonic() + LONGEST_START_S
+        self._deadline = time.monotonic() + MAX_START_S
 
-    def hear(self, worker: WorkerInfo) -> None:
+    def note_heartbeat(self, worker: WorkerInfo) -> None:
         """Silence is timed on our monotonic clock, which a laptop's sleep does not advance."""
         if worker.owner == self.owner and worker.heartbeat_at != self.heartbeat_at:
             self.heartbeat_at = worker.heartbeat_at
@@ -124,7 +124,7 @@ class Supervisor:
             if info.device in self._workers:
                 self._gpus = max(self._gpus, info.gpus)  # one that is unusable keeps its worker
             for worker in self._workers.values():
-                worker.hear(info)
+                worker.note_heartbeat(info)
         for device in ["cpu", *gpu_names(self._gpus)]:
             if device in self._workers and (fault := self._workers[device].fault()):
                 self._retire(device, fault)

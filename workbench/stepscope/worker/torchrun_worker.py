@@ -16,7 +16,7 @@ from stepscope.parallel.torchrun import join_torchrun
 from stepscope.parallel.world import World
 from stepscope.store import open_store
 from stepscope.worker.executor import Executor
-from stepscope.worker.lifecycle import execute_job
+from stepscope.worker.jobs.lifecycle import execute_job
 from stepscope.worker.placement import fullest_free_bytes
 from stepscope.worker.routing import torchrun_name
 from stepscope.worker.service import Worker
@@ -24,7 +24,7 @@ from stepscope_storage.catalog.records import RunInfo, new_id
 
 
 def run_torchrun_rank(device: str) -> Exception:
-    """As this process's rank, until the worker ends. Only rank 0 returns, with the cause."""
+    """Serve as this process's rank, until the worker ends. Only rank 0 returns, with the cause."""
     # A rank whose GPU fails does not fall back: the others would wait for it in NCCL.
     on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.device_count())
     own = "cpu" if on_cpu else f"cuda:{os.environ['LOCAL_RANK']}"
@@ -62,7 +62,7 @@ class TorchrunWorker(Worker):
         self._world = world
         super().__init__(name, new_id(), world.device, Executor(world))
 
-    def _carry_out(self, run: RunInfo) -> Exception | None:
+    def _execute(self, run: RunInfo, device: str | None = None) -> Exception | None:
         """Nobody would start this worker again, so it does not leave to hasten a cancellation."""
         error = execute_job(self._store, run, self._executor).error
         if not (error or self._world.alive):

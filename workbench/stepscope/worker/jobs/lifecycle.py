@@ -1,4 +1,4 @@
-"""Carries out a claimed run or training and records its end, in a worker or the user's process."""
+"""Executes a claimed run or training and records its end, in a worker or the user's process."""
 
 import logging
 import signal
@@ -11,22 +11,21 @@ from typing import Any
 
 from torch import Tensor
 
-from stepscope.config.stored import config_of, stored_config
+from stepscope.config import RunConfig
+from stepscope.config.groups import ServingSettings
+from stepscope.config.stored import config_of, settings_of
 from stepscope.errors import InputError, RunError
 from stepscope.export.mirror.launch import mirrored
 from stepscope.worker.executor import Executor
-from stepscope.worker.recorded_job import RecordedJob, WatchedJob
-from stepscope.worker.routing import worker_name
-from stepscope.worker.starting_state import restore_start
-from stepscope.worker.training import train
-from stepscope.worker.training_job import TrainingJob
+from stepscope.worker.jobs.job import Job
+from stepscope.worker.jobs.run import RunJob
+from stepscope.worker.jobs.training import TrainingJob
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.errors import StoreError
-from stepscope_storage.run_file.recorder import Recorder
 from stepscope_storage.store import Store
 
 log = logging.getLogger(__name__)
-MakeJob = Callable[[Store, RunInfo, Recorder], RecordedJob]
+MakeJob = Callable[[Store, RunInfo, RunConfig], Job]
 
 
 @dataclass(frozen=True)
@@ -36,28 +35,33 @@ class Outcome:
     logits: dict[int, Tensor] = field(default_factory=dict)
 
 
+def open_job(store: Store, run: RunInfo, config: RunConfig) -> Job:
+    training = store.trainings.find(run.id)
+    return TrainingJob(store, training, config) if training else RunJob(store, run, config)
+
+
 def execute_job(
     store: Store,
     run: RunInfo,
     executor: Executor,
     *,
+    device: str | None = None,
     keep_logits: bool = False,
     on_stuck: Callable[[], None] | None = None,
-    make_job: MakeJob = RecordedJob,
+    make_job: MakeJob = open_job,
 ) -> Outcome:
-    """Ctrl-C cancels the run, or finishes a server's, and is raised once that is recorded."""
+    """`device` is the one that the run was routed to, in place of the one that it asked for.
+
+    Ctrl-C cancels the run, or finishes a server's, and is raised once that is recorded.
+    """
     with mirrored(store, run):
         try:
-            with _job(store, run, make_job) as job, job.watched(on_stuck), _interrupt_cancels(job):
-                config, logits = executor.resolve(config_of(run)), {}
-                store.queue.resolve(run.id, stored_config(config), worker_name(config))
-                config = restore_start(store, run, executor, config, job)
-                if isinstance(job, TrainingJob):
-                    train(executor, config, job)
-                else:
-                    logits = executor.execute(config, job, keep_logits, read_demand=job.read_demand)
+            config = config_of(run)
+            job = make_job(store, run, config.changed(device=device) if device else config)
+            with closing(job), job.polling(on_stuck), _interrupt_cancels(job):
+                logits = job.execute(executor, keep_logits)
         except KeyboardInterrupt:
-            has_served = run.config.get("served") and store.run(run.id).setup
+            has_served = settings_of(run, ServingSettings).served and store.run(run.id).setup
             store.finish(run.id, "finished" if has_served else "cancelled")
             raise
         except Exception as error:
@@ -68,17 +72,8 @@ def execute_job(
         return Outcome(logits=logits)
 
 
-@contextmanager
-def _job(store: Store, run: RunInfo, make_job: MakeJob) -> Iterator[RecordedJob | TrainingJob]:
-    if training := store.trainings.find(run.id):
-        yield TrainingJob(store, training)
-    else:
-        with closing(store.recorder(run)) as recorder:
-            yield make_job(store, run, recorder)
-
-
 def _free_locals(error: BaseException | None) -> None:
-    """Its frames would keep the run's cache on the device, where the next run needs the room."""
+    """The traceback's frames would keep the run's KV cache allocated, at the next run's cost."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
@@ -92,7 +87,7 @@ def _reason(error: Exception) -> str:
 
 
 @contextmanager
-def _interrupt_cancels(job: WatchedJob) -> Iterator[None]:
+def _interrupt_cancels(job: Job) -> Iterator[None]:
     """The first Ctrl-C lets the step in flight end, so that the record is whole."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.config import RunConfig
+from stepscope.config.groups import InputSettings
+from stepscope.config.stored import settings_of
 from stepscope.errors import InputError
 from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.repeats import original_of
-from stepscope.worker.executor import Executor, read_workload
-from stepscope.worker.job import Job, Unrecorded
+from stepscope.worker.executor import Executor, NullSink, RunHooks, read_workload
 from stepscope.workloads.request_source import RequestDemand
 from stepscope.workloads.sources.recorded import FILE_SETTINGS
 from stepscope_storage.catalog.records import RunInfo
@@ -19,10 +20,10 @@ from stepscope_storage.run_file.rows import RunSetup
 from stepscope_storage.store import Store
 
 
-def restore_start(
-    store: Store, run: RunInfo, executor: Executor, config: RunConfig, job: Job
+def restore_starting_state(
+    store: Store, run: RunInfo, config: RunConfig, executor: Executor, hooks: RunHooks
 ) -> RunConfig:
-    """Returns the settings to execute: with the original, and the commit that it recorded."""
+    """Returns the config to execute, which names the original run and pins its model's commit."""
     asked_for = config.repeat_of is not None
     if run.experiment_id and not asked_for:
         config = config.changed(repeat_of=_first_with_same_input(store, run))
@@ -33,23 +34,25 @@ def restore_start(
     if asked_for and config.warm_prefix and original.config.warm_prefix:
         executor.drop_cached_blocks()
         if prefixes := warm_prefixes(original.reader, setup.block_size):
-            _compute(prefixes, executor, config, job)
+            _prefill(prefixes, executor, config, hooks)
     return config
 
 
 def _first_with_same_input(store: Store, run: RunInfo) -> str | None:
     """An experiment reads a file once, however long it takes and whenever it is resumed."""
-    alike = [
-        each
-        for each in reversed(store.runs(status="finished", experiment_id=run.experiment_id))
-        if all(each.config.get(name) == run.config.get(name) for name in (*FILE_SETTINGS, "limit"))
-    ]
+
+    def input_of(each: RunInfo) -> list[Any]:
+        settings = settings_of(each, InputSettings)
+        return [getattr(settings, name) for name in (*FILE_SETTINGS, "limit")]
+
+    finished = reversed(store.runs(status="finished", experiment_id=run.experiment_id))
+    alike = [each for each in finished if input_of(each) == input_of(run)]
     alike.sort(key=lambda each: each.combination != run.combination)
     return alike[0].id if alike else None
 
 
-def _compute(
-    prefixes: dict[int, list[int]], executor: Executor, config: RunConfig, job: Job
+def _prefill(
+    prefixes: dict[int, list[int]], executor: Executor, config: RunConfig, hooks: RunHooks
 ) -> None:
     def read_demand(config: RunConfig, checkpoint: Checkpoint) -> RequestDemand:
         return read_workload(config, checkpoint).only_prefixes(prefixes)
@@ -57,16 +60,16 @@ def _compute(
     plain = config.changed(speculate=None, profile=None)
     # The prefixes may not fit changed settings. Any fault of the input, the run itself will meet.
     with suppress(InputError):
-        executor.execute(plain, _Preparation(job), read_demand=read_demand)
+        executor.execute(plain, _UnrecordedHooks(hooks), read_demand=read_demand)
 
 
-class _Preparation:
-    """The Job of unrecorded work before a run."""
+class _UnrecordedHooks:
+    """For work before a run, which shares its cancellation and its progress."""
 
-    def __init__(self, job: Job) -> None:
-        self.sink = Unrecorded()
-        self.trace_folder: Path = job.trace_folder
-        self.cancelled, self.report = job.cancelled, job.report
+    def __init__(self, hooks: RunHooks) -> None:
+        self.sink = NullSink()
+        self.trace_folder: Path = hooks.trace_folder
+        self.cancelled, self.report = hooks.cancelled, hooks.report
 
     def take_profile_request(self) -> int:
         return 0

@@ -1,0 +1,54 @@
+"""The job of a run: it records the input, the setup and every step."""
+
+from typing import Any
+
+from torch import Tensor
+
+from stepscope.config import RunConfig
+from stepscope.config.groups import RepeatSettings
+from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.models.text.tokenizer import ModelTokenizer
+from stepscope.worker.executor import Executor, read_workload
+from stepscope.worker.jobs.job import Job
+from stepscope.workloads.request_source import RequestDemand
+from stepscope.workloads.sources.recorded import record_input
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.rows import RunSetup
+from stepscope_storage.store import Store
+
+
+class RunJob(Job):
+    def __init__(self, store: Store, run: RunInfo, config: RunConfig) -> None:
+        super().__init__(store, run, config)
+        self.sink = self._recorder = store.recorder(run)
+        self._tokenizer: ModelTokenizer | None = None
+
+    def _execute(
+        self, executor: Executor, config: RunConfig, keep_logits: bool
+    ) -> dict[int, Tensor]:
+        return executor.execute(
+            config,
+            self,
+            keep_logits=keep_logits,
+            why_cpu=self._why_cpu,
+            read_demand=self._read_demand,
+        )
+
+    def _read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> RequestDemand:
+        self._tokenizer = checkpoint.tokenizer
+        workload = read_workload(config, checkpoint)
+        record_input(self._store, self._run.id, config, workload.source)
+        return workload
+
+    def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
+        super().begin(setup, environment)
+        if self._tokenizer:
+            environment["tokenizer_digest"] = self._tokenizer.digest
+        if self._config.repeat_of:  # from here on its own record is enough to repeat it
+            environment["repeat_of"] = self._config.repeat_of
+            self._store_config(self._config.changed(**dict(RepeatSettings())))
+        self._store.queue.begin(self._run.id, setup, environment)
+        self._recorder.describe(self._store.run(self._run.id))
+
+    def close(self) -> None:
+        self._recorder.close()
