@@ -1,4 +1,4 @@
-"""Our attention over shuffled blocks against SDPA's kernels over contiguous memory. Needs a GPU.
+"""Our paged attention over shuffled blocks against SDPA over contiguous memory. Needs a GPU.
 
 python benchmarks/attention.py
 """
@@ -34,7 +34,7 @@ class Timing(NamedTuple):
 
     @property
     def against_cudnn(self) -> float:
-        """Our speed as a share of cuDNN's."""
+        """Our speed as a fraction of cuDNN's."""
         return self.cudnn / self.ours
 
 

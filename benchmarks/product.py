@@ -1,4 +1,4 @@
-"""Stepscope measured through its real loop, recording into a scratch data folder."""
+"""The benchmarks' harness: runs through the real loop, recorded in a scratch data folder."""
 
 import json
 import os
@@ -36,8 +36,8 @@ def one_stream(model: str, **settings: Any) -> RunConfig:
 
 
 def batch_lengths() -> list[tuple[int, int]]:
-    draw = random.Random(0).randint
-    return [(draw(100, 1024), draw(100, 1024)) for _ in range(256)]
+    randint = random.Random(0).randint
+    return [(randint(100, 1024), randint(100, 1024)) for _ in range(256)]
 
 
 def checked_run(config: RunConfig) -> RunReport:

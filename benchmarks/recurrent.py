@@ -1,4 +1,4 @@
-"""Mamba 2 against the card's ceiling and transformers' torch path, in one run.
+"""Mamba 2 against the GPU's ceiling and transformers' torch path, in one run.
 
 python benchmarks/recurrent.py [--cpu FOLDER]
 
@@ -32,12 +32,12 @@ def repeated(config: RunConfig) -> list[RunReport]:
 
 
 def report_stream(reports: list[RunReport], bandwidth: float | None) -> None:
-    """The ceiling counts weights alone, so reading and writing the state lowers the share."""
+    """The ceiling counts weights alone, so reading and writing the state lowers the fraction."""
     rate = statistics.median(map(product.decode_rate, reports))
     row("One stream", f"{rate:.0f} tokens/s")
     if bandwidth:
-        share = rate * reports[0].setup.step_weight_bytes / bandwidth
-        row("– share of the ceiling", f"{share:.1%}", "55%")
+        fraction = rate * reports[0].setup.step_weight_bytes / bandwidth
+        row("– fraction of the ceiling", f"{fraction:.1%}", "55%")
 
 
 def report_prefill(reports: list[RunReport], twin: PreTrainedModel) -> None:

@@ -1,4 +1,4 @@
-"""What the operations are told about a step, its weights and its requests."""
+"""The operations' arguments: a step's layout, its weights and its sampling settings."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,10 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# The columns of a layout's spans and of its nodes.
+SPAN_FIELDS = ROW, START, COUNT, OFFSET = range(4)
+NODE_FIELDS = TOKEN, DEPTH, MASK = range(3)
+
 
 @dataclass(frozen=True)
 class StepLayout:
-    """Where a step's tokens sit in the batch and in the cache.
+    """Where a step's tokens sit in the batch and in the paged KV cache.
 
     A request's token `i` lives in cache slot
     `block_table[row, i // block_size] * block_size + i % block_size`.
@@ -37,8 +41,8 @@ class StepLayout:
     """int32 [tokens, 2 + words], if any span is a draft tree: token, depth and packed mask.
 
     A tree's root has depth 0; the tokens of plain spans and of padding have -1. Node `i` takes the
-    cache slot of the request's token `start + i`, and the position `start + depth`. It sees the
-    tokens before `start`, and node `j` if bit `j % 32` of its word `j // 32` is set.
+    cache slot of the request's token `start + i`, and the position `start + depth`. It attends to
+    the tokens before `start`, and to node `j` if bit `j % 32` of its word `j // 32` is set.
     """
 
     @property
@@ -48,15 +52,15 @@ class StepLayout:
 
     # The rest serves the torch references: what every layer needs is worked out once a step.
 
-    def rotation(self, rotary: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's factors, [tokens, 1, head_size], for a head and for its swapped halves."""
-        if id(rotary) not in self._rotations:
-            cos, sin = rotary[self.positions, None].chunk(2, dim=-1)
-            self._rotations[id(rotary)] = cos.repeat(1, 1, 2), torch.cat([-sin, sin], dim=-1)
-        return self._rotations[id(rotary)]
+    def rope_factors(self, rope_table: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's RoPE factors, [tokens, 1, head_size], for a head and its swapped halves."""
+        if id(rope_table) not in self._rope_factors:
+            cos, sin = rope_table[self.positions, None].chunk(2, dim=-1)
+            self._rope_factors[id(rope_table)] = cos.repeat(1, 1, 2), torch.cat([-sin, sin], dim=-1)
+        return self._rope_factors[id(rope_table)]
 
     @cached_property
-    def _rotations(self) -> dict[int, tuple[Tensor, Tensor]]:
+    def _rope_factors(self) -> dict[int, tuple[Tensor, Tensor]]:
         return {}
 
     @cached_property
@@ -65,8 +69,8 @@ class StepLayout:
 
     @cached_property
     def real_spans(self) -> list[list[int]]:
-        """Waits for the device."""
-        return [span for span in self.spans.tolist() if span[2]]
+        """The spans that are not padding. Waits for the device."""
+        return [span for span in self.spans.tolist() if span[COUNT]]
 
     @cached_property
     def contexts(self) -> list[tuple[int, int, slice | Tensor]]:
@@ -93,9 +97,7 @@ class LayerCache(NamedTuple):
     values: Tensor
 
 
-class Norm(NamedTuple):
-    """Root-mean-square normalisation over the last axis."""
-
+class RmsNorm(NamedTuple):
     weight: Tensor
     eps: float
 
@@ -113,16 +115,16 @@ class Convolution(NamedTuple):
     silu: bool
 
 
-class Dynamics(NamedTuple):
-    """A selective scan's constants, in float32. Its Δ is softplus(step + bias), within limits."""
+class SsmParams(NamedTuple):
+    """A selective scan's parameters, in float32. Δ is softplus(dt + dt_bias), within dt_limits."""
 
-    rates: Tensor
+    A: Tensor
     """Negative. [heads, state_size] in Mamba 1, and [heads, 1] in Mamba 2."""
-    skip: Tensor
+    D: Tensor
     """[heads]"""
-    step_bias: Tensor
+    dt_bias: Tensor
     """[heads]"""
-    step_limits: tuple[float, float]
+    dt_limits: tuple[float, float]
 
 
 class Experts(NamedTuple):

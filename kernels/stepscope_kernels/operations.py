@@ -10,7 +10,7 @@ from stepscope_kernels import reference
 
 
 class Operations(NamedTuple):
-    """The references document each operation's arguments."""
+    """Each has a kernel in `fused`, and a function in `reference` that documents it."""
 
     embed: Callable[..., None]
     project_qkv: Callable[..., Tensor]
@@ -19,11 +19,11 @@ class Operations(NamedTuple):
     gated_linear: Callable[..., Tensor]
     normed_linear: Callable[..., None]
     sample: Callable[..., None]
-    normalise: Callable[..., Tensor]
-    convolve: Callable[..., Tensor]
-    scan: Callable[..., Tensor]
-    recur: Callable[..., Tensor]
-    gated_norm: Callable[..., Tensor]
+    rmsnorm: Callable[..., Tensor]
+    causal_conv1d: Callable[..., Tensor]
+    selective_scan: Callable[..., Tensor]
+    rg_lru: Callable[..., Tensor]
+    gated_rmsnorm: Callable[..., Tensor]
     add_experts: Callable[..., None]
 
 
@@ -33,7 +33,7 @@ class Compilations:
     count = 0
 
     @classmethod
-    def note(cls, **_: object) -> None:
+    def record(cls, **_: object) -> None:
         cls.count += 1
 
 
@@ -47,7 +47,7 @@ def triton_operations() -> Operations:
 
     from stepscope_kernels import fused
 
-    knobs.runtime.jit_post_compile_hook = Compilations.note
+    knobs.runtime.jit_post_compile_hook = Compilations.record
     return _operations_of(fused)
 
 

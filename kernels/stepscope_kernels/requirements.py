@@ -41,9 +41,9 @@ def why_no_triton(gpu: torch.device) -> str | None:
 
 
 def _start_triton() -> bool:
-    """What a first launch begins with: build the driver's C module, and find ptxas.
+    """Build the driver's C module and find ptxas, as a first launch does.
 
-    Says whether this version of Triton also builds a C module for each kernel.
+    Returns whether this version of Triton also builds a C module for each kernel.
     """
     from triton.backends.nvidia import driver as nvidia
     from triton.compiler.compiler import make_backend
@@ -60,7 +60,7 @@ def _has_compiler() -> bool:
 
 
 def _explain(error: Exception) -> str:
-    said = str(error).partition("\n")[0]
+    message = str(error).partition("\n")[0]
     if isinstance(error, CalledProcessError):
         if not Path(sysconfig.get_path("include"), "Python.h").exists():
             version = sysconfig.get_python_version()
@@ -72,13 +72,13 @@ def _explain(error: Exception) -> str:
             f"Triton could not build its launcher: {error.cmd[0]} failed, and the terminal shows "
             "why. Repair that compiler, or name another in CC."
         )
-    if "libcuda" in said:
+    if "libcuda" in message:
         return (
             "Triton cannot find the driver's libcuda.so.1. Run ldconfig, or name its folder in "
             "TRITON_LIBCUDA_PATH."
         )
-    if "ptxas" in said:
+    if "ptxas" in message:
         return "Triton cannot find its assembler, ptxas. Reinstall the triton package."
     if not _has_compiler():
         return NO_COMPILER
-    return f"Triton could not start ({type(error).__name__}: {said}). Repair or reinstall it."
+    return f"Triton could not start ({type(error).__name__}: {message}). Repair or reinstall it."

@@ -62,7 +62,7 @@ def test_sliding_windows(dtype, window):
 
 @main_dtypes
 @pytest.mark.parametrize(("block_size", "window"), [(16, None), (None, 300)])
-def test_long_contexts_are_cut_and_merged(dtype, block_size, window):
+def test_long_contexts_are_partitioned_and_merged(dtype, block_size, window):
     spans = [(200, 1), (4, 1), (600, 1)]
     check_attention(spans, dtype, (3, 1, 80), block_size, window, padding=1)
 
@@ -75,7 +75,7 @@ def test_trees_beside_plain_spans(dtype, block_size, window):
 
 
 @main_dtypes
-def test_a_tree_is_cut_and_merged(dtype):
+def test_a_tree_is_partitioned_and_merged(dtype):
     check_attention([(124, 7)], dtype, (3, 1, 16), trees=[0])
 
 

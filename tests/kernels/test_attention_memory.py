@@ -1,4 +1,4 @@
-"""torch's attention stays within its share of the workspace, whichever backend SDPA takes."""
+"""torch's attention stays within its part of the workspace, whichever backend SDPA takes."""
 
 import sys
 from contextlib import nullcontext
@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from engine_runs import EXECUTOR, Facts, random_prompts, run_engine
 from kernel_inputs import DEVICE, assert_rows_close, make_cache, make_layout, normal, with_trees
-from stepscope.models.loading.configs import SHAPES, describe
+from stepscope.models.families import describe
+from stepscope.models.loading.configs import SHAPES
 from stepscope.scheduler import sizing
 from stepscope_kernels import reference
 
@@ -45,7 +46,7 @@ def token_by_token(queries, cache, layout, window):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_chunks_change_no_result(monkeypatch, math, window, dtype):
     monkeypatch.setattr(MODULE, "MAX_SCORES", 1000)
-    monkeypatch.setattr(MODULE, "MAX_KEY_NUMBERS", 1000)
+    monkeypatch.setattr(MODULE, "MAX_KEY_ELEMENTS", 1000)
     torch.manual_seed(0)
     layout = with_trees(make_layout([(0, 41), (30, 23), (70, 1), (20, 37)], 16), [3])
     cache, queries = make_cache(layout, 2, 16, dtype), normal(102, 6, 16, dtype=dtype)

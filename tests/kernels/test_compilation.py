@@ -33,8 +33,8 @@ KERNELS = {
     "silu_gate",
     "sort_pairs",
 }
-FITTED_TO_THE_CARD = {"decode_attention", "prefill_attention", "few_rows_matmul"}
-"""The others must fit the card with the least shared memory."""
+FITTED_TO_THE_GPU = {"decode_attention", "prefill_attention", "few_rows_matmul"}
+"""The others must fit the GPU with the least shared memory."""
 
 
 @pytest.fixture(scope="module")
@@ -45,11 +45,11 @@ def reports():
 
 
 def compiled(reports, capability):
-    """The names of the kernels that each of the card's scenarios compiles. All must fit it."""
+    """The names of the kernels that each of the GPU's scenarios compiles. All must fit it."""
     report = reports[str(capability)]
     for name, shared, _ in chain(*report):
-        card = kernel_compiler.CARDS[capability if name in FITTED_TO_THE_CARD else 86]
-        assert shared <= card.shared_memory, name
+        gpu = kernel_compiler.GPUS[capability if name in FITTED_TO_THE_GPU else 86]
+        assert shared <= gpu.shared_memory, name
     return [{name for name, *_ in kernels} for kernels in report]
 
 
@@ -62,9 +62,9 @@ def test_every_kernel_compiles_for_sm_90_and_no_size_compiles_another(reports):
 
 
 def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another(reports):
-    assert compiled(reports, 86) == [FITTED_TO_THE_CARD, set()]
+    assert compiled(reports, 86) == [FITTED_TO_THE_GPU, set()]
 
 
-def test_the_scan_has_no_warp_group_products_for_ptxas_to_get_wrong(reports):
+def test_the_scan_has_no_warp_group_matmuls_for_ptxas_to_get_wrong(reports):
     with_them = {name for name, _, warp_groups in chain(*reports["90"]) if warp_groups}
     assert with_them == {"prefill_attention", "grouped_matmul"}

@@ -133,10 +133,10 @@ def test_a_float32_residual_beside_narrower_weights(package, dtype, rows):
 def test_project_qkv(dtype, spans, padding, heads, kv_heads, head_size, bias, normed):
     layout = make_layout(spans, 5, padding)
     x = embedded(reference, layout, 72, dtype)[0]
-    head_norms = (make_norm(head_size, dtype), make_norm(head_size, dtype, 0.5)) if normed else None
+    qk_norms = (make_norm(head_size, dtype), make_norm(head_size, dtype, 0.5)) if normed else None
     qkv = make_linear((heads + 2 * kv_heads) * head_size, 72, dtype, bias)
     angles = normal(16, head_size // 2, dtype=torch.float32)
-    inputs = (x, make_norm(72, dtype), qkv, head_norms, torch.cat([angles.cos(), angles.sin()], 1))
+    inputs = (x, make_norm(72, dtype), qkv, qk_norms, torch.cat([angles.cos(), angles.sin()], 1))
     cache = make_cache(layout, kv_heads, head_size, dtype)
     expected_cache = deepcopy(cache)
 
@@ -154,6 +154,6 @@ def test_a_lone_padding_token_writes_no_slot():
     layout.positions[:], layout.slots[:] = 0, -1
     both = torch.zeros(3, 2, 8, 16, device=DEVICE)
     x, norm = normal(1, 32, dtype=torch.float32), make_norm(32, torch.float32)
-    qkv, rotary = make_linear(96, 32, torch.float32, True), torch.ones(1, 16, device=DEVICE)
-    fused.project_qkv(x, norm, qkv, None, rotary, LayerCache(both[1], both[2]), layout)
+    qkv, rope_table = make_linear(96, 32, torch.float32, True), torch.ones(1, 16, device=DEVICE)
+    fused.project_qkv(x, norm, qkv, None, rope_table, LayerCache(both[1], both[2]), layout)
     assert not both.any()

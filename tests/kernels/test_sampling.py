@@ -17,8 +17,8 @@ def make_table(settings):
     return SamplingTable(temperature, top_k.int(), top_p, min_p, integers(seeds, torch.int64))
 
 
-def drawn(operations, logits, settings, filtered):
-    """The tokens and the results. Spans use the rows in reverse, and row 1's place is taken."""
+def sampled(operations, logits, settings, filtered):
+    """The tokens and the results. Spans use the rows in reverse, and row 1's entry is taken."""
     rows, table = len(logits), make_table(settings[::-1])
     spans = integers([(rows - 1 - index, index % 5, 2, 2 * index) for index in range(rows)])
     tokens = integers([[7 if row == 1 else -1] * 7 for row in range(rows)])
@@ -28,8 +28,8 @@ def drawn(operations, logits, settings, filtered):
 
 
 def check_sample(logits, settings, filtered):
-    tokens, out = drawn(fused, logits, settings, filtered)
-    expected_tokens, expected = drawn(reference, logits, settings, filtered)
+    tokens, out = sampled(fused, logits, settings, filtered)
+    expected_tokens, expected = sampled(reference, logits, settings, filtered)
     assert torch.equal(tokens, expected_tokens)
     torch.testing.assert_close(out, expected, rtol=0, atol=1e-4)
 
@@ -50,13 +50,13 @@ def test_filtered(dtype):
 @pytest.mark.parametrize(
     "settings", [(9.0, 1, 1.0, 0.0), (9.0, 0, 1e-6, 0.0), (9.0, 0, 1.0, 1.0)], ids=str
 )
-def test_a_lone_survivor_has_an_infinite_lead(settings):
+def test_a_lone_survivor_has_an_infinite_margin(settings):
     logits = normal(1, 300, dtype=torch.float32)
-    token, _, lead = drawn(fused, logits, [settings], True)[1][0]
-    assert (token, lead) == (logits.argmax().item(), torch.inf)
+    token, _, margin = sampled(fused, logits, [settings], True)[1][0]
+    assert (token, margin) == (logits.argmax().item(), torch.inf)
 
 
-def test_drawing_without_keeping_the_token():
+def test_sampling_without_keeping_the_token():
     logits, spans = normal(2, 50, dtype=torch.float32), integers([(0, 3, 1, 0), (0, 4, 1, 1)])
     table = make_table([PLAIN])
     actual, expected = torch.empty(2, 2, 3, device=DEVICE)
@@ -75,7 +75,7 @@ def test_ties():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_nan_logits_still_give_a_token_of_the_vocabulary():
     logits = torch.full((2, 50), torch.nan, dtype=torch.float16, device=DEVICE)
-    _, out = drawn(fused, logits, [GREEDY, FILTERS[-1]], True)
+    _, out = sampled(fused, logits, [GREEDY, FILTERS[-1]], True)
     assert all(0 <= token < 50 for token in out[:, 0])
 
 

@@ -1,4 +1,4 @@
-"""Recurrent, hybrid, expert and borrowed families against transformers' uncached forward pass."""
+"""Recurrent, hybrid and MoE families, and the Transformers backend, against transformers."""
 
 from functools import cache
 
@@ -42,10 +42,10 @@ VARIANTS = {
     "mamba2 with limits": ("mamba2", {"time_step_limit": [0.2, 0.9], "use_bias": True}),
     "bamba with biases": ("bamba", {"attention_bias": True, "mamba_proj_bias": True}),
     "recurrent_gemma with biases": ("recurrent_gemma", {"attention_bias": True}),
-    "qwen3_moe with whole shares": ("qwen3_moe", {"norm_topk_prob": True}),
-    "borrowed experts": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
-    "borrowed with a window that it ignores": ("olmo2", {"sliding_window": 8}),
-    "borrowed with scaled logits": ("granite", {"logits_scaling": 3.0}),
+    "qwen3_moe with renormalized routing weights": ("qwen3_moe", {"norm_topk_prob": True}),
+    "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
+    "olmo2 with a window that it ignores": ("olmo2", {"sliding_window": 8}),
+    "granite with scaled logits": ("granite", {"logits_scaling": 3.0}),
 }
 PROMPTS = random_prompts(23, 1, 40, 2, 17)
 
@@ -88,6 +88,6 @@ def test_experts_are_counted_as_transformers_routes_them(saved):
     model, expected = transformers_model(saved("mixtral")), 0
     for prompt in PROMPTS:
         routed = model(torch.tensor([prompt]), output_router_logits=True).router_logits
-        choices = torch.stack(routed).topk(2).indices.flatten(1)
-        expected += torch.nn.functional.one_hot(choices, 4).sum(1)
+        topk_ids = torch.stack(routed).topk(2).indices.flatten(1)
+        expected += torch.nn.functional.one_hot(topk_ids, 4).sum(1)
     assert facts.records[-1].expert_tokens.tolist() == expected.tolist()

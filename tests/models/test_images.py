@@ -72,9 +72,9 @@ def test_a_flat_config_as_qwen_publishes_it(tmp_path, pictures):
     path = save_vision_model(tmp_path, "qwen2_5_vl") / "config.json"
     nested = json.loads(path.read_text())
     flat = nested.pop("text_config") | nested
-    rotary = flat.pop("rope_parameters")
-    flat["rope_theta"] = rotary["rope_theta"]
-    flat["rope_scaling"] = {"type": "mrope", "mrope_section": rotary["mrope_section"]}
+    rope = flat.pop("rope_parameters")
+    flat["rope_theta"] = rope["rope_theta"]
+    flat["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
     path.write_text(json.dumps(flat))
     facts = run_engine(tmp_path, PROMPTS[:1], image=pictures, prefill_only=True)
     assert_scores_like_transformers(tmp_path, facts, partial(seen_logits, pictures))
@@ -83,8 +83,8 @@ def test_a_flat_config_as_qwen_publishes_it(tmp_path, pictures):
 def test_a_config_that_leaves_its_sizes_to_the_defaults_as_llava_1_5_does(tmp_path):
     save_vision_model(tmp_path, "llava")
     edit_config(tmp_path, text_config={"model_type": "llama", "vocab_size": 32064})
-    shape = open_checkpoint(RunConfig(prompts="x", model=tmp_path)).model_config
-    assert shape.kv_bytes_per_token("float16") == 2 * 32 * 32 * 128 * 2
+    model_config = open_checkpoint(RunConfig(prompts="x", model=tmp_path)).model_config
+    assert model_config.kv_bytes_per_token("float16") == 2 * 32 * 32 * 128 * 2
 
 
 def test_drafts_keep_the_shifted_positions(saved, pictures):
@@ -141,7 +141,7 @@ def test_a_bad_tower_is_named(tmp_path, pictures, changes):
         run_engine(tmp_path, ["Hm"], image=pictures)
 
 
-def test_images_that_the_tower_has_no_room_for_are_refused(saved, tmp_path, monkeypatch):
+def test_images_that_the_tower_has_no_memory_for_are_refused(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(Device, "memory", lambda _: (0, FIXED_WORKSPACE_BYTES + 2**23))
     run = partial(run_engine, saved("qwen2_5_vl"), ["Hm"], step_tokens=64, max_tokens=1)
     assert run(image=save_picture(tmp_path / "small.png", 56, 56)).outputs
@@ -149,7 +149,7 @@ def test_images_that_the_tower_has_no_room_for_are_refused(saved, tmp_path, monk
         run(image=save_picture(tmp_path / "large.png", 840, 840))
 
 
-def test_a_model_without_eyes_and_a_miscount_are_refused(saved, tiny_model, pictures):
+def test_a_model_without_a_vision_tower_and_a_miscount_are_refused(saved, tiny_model, pictures):
     with pytest.raises(InputError, match="takes no images"):
         run_engine(tiny_model, ["hello"], image=pictures)
     with pytest.raises(InputError, match="marks 1 place"):

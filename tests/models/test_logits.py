@@ -9,7 +9,7 @@ from tiny_models import save_tiny_model
 CACHES = ["dynamic", "static", "none"]
 
 
-def rotary(kind, **settings):
+def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
 
 
@@ -17,15 +17,15 @@ MODELS = {
     "llama": {},
     "llama, tied and sharded": {"tie_word_embeddings": True, "shard_size": "100KB"},
     "llama with biases": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6},
-    "llama 3 rotary": rotary(
+    "llama 3 RoPE": rope(
         "llama3",
         factor=8.0,
         low_freq_factor=1.0,
         high_freq_factor=4.0,
         original_max_position_embeddings=32,
     ),
-    "linear rotary": rotary("linear", factor=4.0),
-    "dynamic rotary": rotary("dynamic", factor=4.0),
+    "linear RoPE": rope("linear", factor=4.0),
+    "dynamic RoPE": rope("dynamic", factor=4.0),
     "mistral with a window": {"family": "mistral", "sliding_window": 7},
     "qwen2": {"family": "qwen2", "num_key_value_heads": 1},
     "qwen2, yarn and a window in one layer": {
@@ -34,7 +34,7 @@ MODELS = {
         "sliding_window": 9,
         "max_window_layers": 1,
         "max_position_embeddings": 32,
-        **rotary("yarn", factor=4.0, original_max_position_embeddings=32),
+        **rope("yarn", factor=4.0, original_max_position_embeddings=32),
     },
     "qwen3": {"family": "qwen3", "head_dim": 24, "tie_word_embeddings": True},
 }

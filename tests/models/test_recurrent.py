@@ -16,7 +16,8 @@ from engine_runs import (
 )
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.models.loading.configs import SHAPES, describe
+from stepscope.models.families import describe
+from stepscope.models.loading.configs import SHAPES
 from stepscope.models.memory import MemorySizes
 from stepscope.scheduler.sizing import RequestSize, plan_cache
 from tiny_models import save_tiny_model
@@ -66,9 +67,9 @@ def test_the_recorded_bytes_are_those_allocated(hybrid):
 
 
 def test_the_batch_shrinks_to_the_slots_that_fit():
-    shape, config = describe(SHAPES["mamba2-2.7b"]), RunConfig(prompts="x")
-    assert shape.state_bytes_per_slot("bfloat16") == 64 * (80 * 64 * 128 * 4 + 3 * 5376 * 2)
-    plan = plan_cache(config, shape, [RequestSize(100, 100)] * 256, 10 * GIB, on_gpu=True)
+    model_config, config = describe(SHAPES["mamba2-2.7b"]), RunConfig(prompts="x")
+    assert model_config.state_bytes_per_slot("bfloat16") == 64 * (80 * 64 * 128 * 4 + 3 * 5376 * 2)
+    plan = plan_cache(config, model_config, [RequestSize(100, 100)] * 256, 10 * GIB, on_gpu=True)
     assert 7 * GIB < plan.state_bytes < 9 * GIB
 
 
@@ -90,7 +91,7 @@ def test_a_recurrent_draft_model_is_refused(tiny_model, mamba):
         run_engine(tiny_model, ["hello"], speculate="draft", draft_model=mamba)
 
 
-def test_the_published_spelling_of_mamba_loads(tmp_path):
+def test_the_published_tensor_names_of_mamba_load(tmp_path):
     folder = save_tiny_model(tmp_path / "new", "mamba")
     published = save_tiny_model(tmp_path / "published", "mamba")
     edit_config(published, rms_norm=True, fused_add_norm=True, d_model=48, n_layer=2, ssm_cfg={})

@@ -11,6 +11,7 @@ from engine_runs import assert_follows_transformers, run_engine
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from tiny_models import save_tiny_model
+from tiny_vision import save_vision_model
 
 
 @pytest.fixture
@@ -56,6 +57,29 @@ def test_a_setting_that_is_not_implemented_is_named(folder, changes, named):
 
 
 @pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("recurrent_gemma", {"hidden_activation": "silu"}),
+        ("recurrent_gemma", {"embeddings_scale_by_sqrt_dim": False}),
+        ("mamba", {"norm_before_gate": True}),  # which Mamba 2 accepts
+        ("qwen3", {"use_qk_norm": True}),  # which Qwen3-MoE accepts
+    ],
+)
+def test_a_familys_rules_hold_for_it_alone(tmp_path, family, changes):
+    edit_config(save_tiny_model(tmp_path, family), **changes)
+    with pytest.raises(InputError, match=f"sets {next(iter(changes))}"):
+        run_engine(tmp_path, ["hello"])
+
+
+@pytest.mark.parametrize(("family", "sections"), [("qwen2_5_vl", [2, 3, 4]), ("llava", [2, 3, 3])])
+def test_mrope_is_qwens_and_must_cover_half_a_head(tmp_path, family, sections):
+    rope = {"rope_type": "default", "rope_theta": 100, "mrope_section": sections}
+    save_vision_model(tmp_path, family, rope_parameters=rope)
+    with pytest.raises(InputError, match="sets mrope_section"):
+        run_engine(tmp_path, ["hello"])
+
+
+@pytest.mark.parametrize(
     "changes",
     [
         {"model.norm.weight": None},
@@ -82,12 +106,12 @@ def test_notes_and_the_older_config_layout_are_accepted(folder):
     del config["rope_parameters"]
     older = {"rope_theta": 300, "rope_scaling": {"type": "linear", "factor": 2.0}}
     notes = {"rope_interleaved": False, "unsloth_version": "1", "attn_implementation": "sdpa"}
-    # The tensors of the two tables differ, and they outrank the config.
+    # The tensors of the embedding and the head differ, and they outrank the config.
     path.write_text(json.dumps(config | older | notes | {"tie_word_embeddings": True}))
     assert_follows_transformers(folder, run_engine(folder, ["hello"], max_tokens=3, logprobs=5))
 
 
-def test_a_mistral_with_layer_types_stays_on_our_own_path(tmp_path):
+def test_a_mistral_with_layer_types_stays_on_the_native_backend(tmp_path):
     save_tiny_model(tmp_path, "mistral", sliding_window=4)
     edit_config(tmp_path, layer_types=["full_attention", "sliding_attention"])
     facts = run_engine(tmp_path, ["hello"], max_tokens=3, logprobs=5)

@@ -17,7 +17,7 @@ from engine_runs import (
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.workloads.preview.preview import preview
-from tiny_models import TINY, redrawn, save_tiny_model
+from tiny_models import TINY, randomized, save_tiny_model
 from tiny_vision import CLIP
 
 PROMPTS = ["The capital of France is", "A list of colours: red, green, blue, yellow, and then", "1"]
@@ -91,8 +91,8 @@ def test_a_tensor_that_only_remote_code_would_use_is_not_dropped(tmp_path):
 
 def test_longrope_is_served_up_to_the_length_at_which_it_switches(tmp_path):
     factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
-    rotary = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
-    save_tiny_model(tmp_path, "phi3", rope_parameters=rotary, original_max_position_embeddings=32)
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    save_tiny_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32)
     facts = run_engine(tmp_path, [[7] * 32, [7] * 33], prefill_only=True)
     assert "the model's limit is 32" in facts.ends[1].error
     del facts.requests[1]
@@ -118,6 +118,6 @@ def test_the_language_model_of_a_gemma_3_with_a_tower(tmp_path):
         "gemma3", text_config=text, vision_config=tower, mm_tokens_per_image=9
     )
     torch.manual_seed(0)
-    redrawn(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     facts = run_engine(tmp_path, random_prompts(30, 3), prefill_only=True, step_tokens=13)
     assert_scores_like_transformers(tmp_path, facts)

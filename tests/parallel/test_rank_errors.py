@@ -7,9 +7,10 @@ import torch.distributed as dist
 
 from stepscope import InputError, RunConfig
 from stepscope.errors import RunError
-from stepscope.models.loading.configs import SHAPES, describe
-from stepscope.parallel.leader import ordered
-from stepscope.parallel.world import Order
+from stepscope.models.families import describe
+from stepscope.models.loading.configs import SHAPES
+from stepscope.parallel.leader import commanded
+from stepscope.parallel.world import Command
 from stepscope.scheduler.sizing import RequestSize, plan_cache
 
 CAUSE = "Error while creating shared memory segment /dev/shm/nccl-0 (size 9637888)"
@@ -24,7 +25,7 @@ NCCL_ERROR = dist.DistBackendError(
 @pytest.mark.parametrize("error", [NCCL_ERROR, RuntimeError(f"Of no collective: {CAUSE}")])
 def test_an_error_that_is_no_timeout_is_given_whole(error, fault):
     world = mock.Mock(**{"fault.return_value": fault})
-    with pytest.raises(RunError) as raised, ordered(world, Order.FORWARD):
+    with pytest.raises(RunError) as raised, commanded(world, Command.FORWARD):
         raise error
     said = str(raised.value)
     assert said.endswith(CAUSE) and "TIMEOUT" not in said and "died" not in said

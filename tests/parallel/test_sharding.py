@@ -114,7 +114,7 @@ def test_drafters_that_guess(models, split, drafter):
     assert_follows_transformers(model, facts)
 
 
-def test_each_rank_holds_its_share_and_accounts_for_each_step(models):
+def test_each_rank_holds_its_shard_and_accounts_for_each_step(models):
     facts = run_engine(models["dense"], PROMPTS, tp=2, **GENERATING)
     whole = sum(path.stat().st_size for path in models["dense"].glob("*.safetensors"))
     assert facts.setup.rank_devices == ["cpu", "cpu"]
@@ -161,7 +161,7 @@ def test_a_rank_that_dies_or_hangs_fails_the_run(models, followers, monkeypatch,
                 rank.send_signal(sent)
             return super().add_step(record)
 
-    EXECUTOR.unload()  # ranks read their patience as they start
+    EXECUTOR.unload()  # ranks read their timeout as they start
     monkeypatch.setenv("STEPSCOPE_RANK_TIMEOUT_S", "5")
     facts = Interfering()
     with pytest.raises(RunError, match=message):
@@ -184,7 +184,7 @@ def test_sizes_that_do_not_divide_are_refused_with_those_that_do(models, split, 
         run_engine(models["experts"], PROMPTS, **split)
 
 
-def test_more_ranks_than_cards_are_refused(monkeypatch):
+def test_more_ranks_than_gpus_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert local_devices("cuda:2", 2) == ["cuda:2", "cuda:3"]
     with pytest.raises(InputError, match="product is 4 or less"):
@@ -193,7 +193,7 @@ def test_more_ranks_than_cards_are_refused(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["dense", "experts"])
-def test_two_ranks_share_a_card(models, monkeypatch, kind):
+def test_two_ranks_share_a_gpu(models, monkeypatch, kind):
     monkeypatch.setenv("STEPSCOPE_TEST_SHARE_CARD", "1")
-    on_the_card = {"device": "cuda", "dtype": "float32", "tp": 2}
-    assert_serves_like_one_process(models[kind], on_the_card)
+    on_the_gpu = {"device": "cuda", "dtype": "float32", "tp": 2}
+    assert_serves_like_one_process(models[kind], on_the_gpu)

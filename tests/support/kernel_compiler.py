@@ -1,4 +1,4 @@
-"""Compiles the kernels of a forward pass for a card that is not there, and prints what it got.
+"""Compiles the kernels of a forward pass for a GPU that is not there, and prints what it got.
 
 Run as a script, without TRITON_INTERPRET. The real launchers run, on tensors without storage.
 """
@@ -15,23 +15,23 @@ from stepscope_kernels import fused
 from stepscope_kernels.fused import gpu
 from stepscope_kernels.inputs import (
     Convolution,
-    Dynamics,
     Experts,
     LayerCache,
     Linear,
-    Norm,
+    RmsNorm,
     SamplingTable,
+    SsmParams,
     StepLayout,
 )
 
-CARDS = {
+GPUS = {
     80: gpu.Gpu(80, 108, 163 * 1024),
     86: gpu.Gpu(86, 84, 99 * 1024),
     90: gpu.Gpu(90, 132, 227 * 1024),
 }
 
 
-def pretend_card(capability):
+def pretend_gpu(capability):
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -39,7 +39,7 @@ def pretend_card(capability):
             get_current_stream=lambda device: 0,
         )
     )
-    gpu.INTERPRETER = CARDS[capability]
+    gpu.INTERPRETER = GPUS[capability]
     gpu.gpu_of.cache_clear()
 
 
@@ -71,33 +71,35 @@ def attend(layout, dtype, head_size, window=None):
     return cache, fused.attention(queries, cache, layout, window)
 
 
-def scan(layout, dtype, heads=80, head_size=64, state_size=128):
+def selective_scan(layout, dtype, heads=80, head_size=64, state_size=128):
     widths = (heads * head_size, state_size, state_size, heads)
-    x, b, c, steps = empty(len(layout.slots), sum(widths), dtype=dtype).split(widths, dim=1)
-    rates = empty(heads, state_size if head_size == 1 else 1, dtype=torch.float32)
-    dynamics = Dynamics(rates, *empty(2, heads, dtype=torch.float32), (0.0, math.inf))
+    x, B, C, dt = empty(len(layout.slots), sum(widths), dtype=dtype).split(widths, dim=1)
+    A = empty(heads, state_size if head_size == 1 else 1, dtype=torch.float32)
+    ssm = SsmParams(A, *empty(2, heads, dtype=torch.float32), (0.0, math.inf))
     states = empty(len(layout.spans), heads, head_size, state_size, dtype=torch.float32)
-    return fused.scan(x, steps, b, c, dynamics, states, layout)
+    return fused.selective_scan(x, dt, B, C, ssm, states, layout)
 
 
 def recurrent_layers(layout, dtype):
-    x, rows = scan(layout, dtype), len(layout.spans)
+    x, rows = selective_scan(layout, dtype), len(layout.spans)
     tokens, size = x.shape
-    scan(layout, dtype, size, head_size=1, state_size=16)
+    selective_scan(layout, dtype, size, head_size=1, state_size=16)
     convolution = Convolution(empty(size, 4, dtype=dtype), empty(size, dtype=dtype), silu=True)
-    fused.convolve(x, convolution, empty(rows, 3, size, dtype=dtype), layout)
-    fused.recur(x, *(empty(n, size, dtype=torch.float32) for n in (tokens, rows)), layout)
-    fused.gated_norm(x, x, Norm(empty(size, dtype=dtype), 1e-5), groups=1)
+    fused.causal_conv1d(x, convolution, empty(rows, 3, size, dtype=dtype), layout)
+    fused.rg_lru(x, *(empty(n, size, dtype=torch.float32) for n in (tokens, rows)), layout)
+    fused.gated_rmsnorm(x, x, RmsNorm(empty(size, dtype=dtype), 1e-5), groups=1)
 
 
-def mix_experts(tokens, dtype, chosen=8, count=128, width=768, size=2048):
+def moe(tokens, dtype, top_k=8, count=128, width=768, size=2048):
     x = empty(tokens, size, dtype=dtype)
-    choices, shares = (empty(tokens, chosen, dtype=each) for each in (torch.int64, torch.float32))
+    topk_ids, topk_weights = (
+        empty(tokens, top_k, dtype=each) for each in (torch.int64, torch.float32)
+    )
     gate_up, down = (
         empty(count, 2 * width, size, dtype=dtype),
         empty(count, size, width, dtype=dtype),
     )
-    fused.add_experts(x, x, choices, shares, Experts(gate_up, down))
+    fused.add_experts(x, x, topk_ids, topk_weights, Experts(gate_up, down))
 
 
 def step(layout, dtype=torch.bfloat16, window=None):
@@ -106,19 +108,19 @@ def step(layout, dtype=torch.bfloat16, window=None):
     hidden, embeddings = (empty(n, size, dtype=dtype) for n in (len(layout.slots), vocab_size))
     logits = empty(rows, vocab_size, dtype=dtype)
     tokens = empty(rows, layout.block_table.shape[1] * layout.block_size)
-    norm, head_norm = (Norm(empty(n, dtype=dtype), 1e-6) for n in (size, head_size))
+    norm, qk_norm = (RmsNorm(empty(n, dtype=dtype), 1e-6) for n in (size, head_size))
     linear = Linear(empty(36 * head_size, size, dtype=dtype), empty(36 * head_size, dtype=dtype))
-    rotary = empty(4096, head_size, dtype=torch.float32)
+    rope_table = empty(4096, head_size, dtype=torch.float32)
 
     fused.embed(tokens, embeddings, layout, hidden)
     cache, attended = attend(layout, dtype, head_size, window)
-    for head_norms in (None, (head_norm, head_norm)):
-        fused.project_qkv(hidden, norm, linear, head_norms, rotary, cache, layout)
+    for qk_norms in (None, (qk_norm, qk_norm)):
+        fused.project_qkv(hidden, norm, linear, qk_norms, rope_table, cache, layout)
     fused.add_linear(hidden, attended, Linear(empty(size, size, dtype=dtype)))
     fused.gated_linear(hidden, norm, linear)
     fused.normed_linear(hidden[:rows], norm, embeddings, logits)
     recurrent_layers(layout, dtype)
-    mix_experts(len(hidden), dtype)
+    moe(len(hidden), dtype)
     floats, seeds = empty(rows, dtype=torch.float32), empty(rows, dtype=torch.int64)
     table = SamplingTable(floats, empty(rows), floats, floats, seeds)
     for filtered in (False, True):
@@ -130,7 +132,7 @@ def every_kernel():
     step(layout_of(1, 1))
     step(layout_of(9, 2, words=1))
     step(layout_of(17, 2))
-    mix_experts(300, torch.bfloat16)
+    moe(300, torch.bfloat16)
 
 
 def every_variant():
@@ -166,15 +168,15 @@ SCENARIOS = {
 
 
 def described(kernel):
-    """Its name, its shared memory, and whether it has warp-group products."""
+    """Its name, its shared memory, and whether it has warp-group matmuls."""
     return kernel.name, kernel.metadata.shared, "wgmma" in kernel.asm["ptx"]
 
 
 def main():
-    """Prints the kernels that each card's scenarios add in turn."""
+    """Prints the kernels that each GPU's scenarios add in turn."""
     launched, seen, report = compile_instead_of_launching(), set(), {}
     for capability, scenarios in SCENARIOS.items():
-        pretend_card(capability)
+        pretend_gpu(capability)
         for scenario in scenarios:
             scenario()
             added = [described(kernel) for kernel in set(launched) - seen]

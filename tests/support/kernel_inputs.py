@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stepscope_kernels import fused, reference
-from stepscope_kernels.inputs import LayerCache, Linear, Norm, StepLayout
+from stepscope_kernels.inputs import LayerCache, Linear, RmsNorm, StepLayout
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STALE = 2**30
@@ -39,7 +39,7 @@ def integers(values, dtype=torch.int32):
 
 
 def make_norm(size, dtype, eps=1e-2):
-    return Norm(1 + normal(size, dtype=dtype) / 4, eps)
+    return RmsNorm(1 + normal(size, dtype=dtype) / 4, eps)
 
 
 def make_linear(outputs, inputs, dtype, bias):

@@ -58,7 +58,7 @@ def byte_tokenizer():
     )
 
 
-def redrawn(model, std=0.15):
+def randomized(model, std=0.15):
     """transformers' own initial weights are too small and too regular to expose a fault."""
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=1.0 if "norm" in name else 0.0, std=std)
@@ -68,7 +68,7 @@ def redrawn(model, std=0.15):
 def save_tiny_model(folder, family="llama", tokenizer=True, shard_size="1GB", std=0.15, **config):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **(CONFIGS.get(family, TINY) | config))
-    redrawn(AutoModelForCausalLM.from_config(config), std).save_pretrained(
+    randomized(AutoModelForCausalLM.from_config(config), std).save_pretrained(
         folder, max_shard_size=shard_size
     )
     if tokenizer:

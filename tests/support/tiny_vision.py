@@ -14,7 +14,7 @@ from transformers.models.llava_next.image_processing_pil_llava_next import (
 )
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from tiny_models import TINY, byte_tokenizer, redrawn
+from tiny_models import TINY, byte_tokenizer, randomized
 
 IMAGE = 258
 TEXT = TINY | {"vocab_size": 260}
@@ -62,7 +62,7 @@ def save_vision_model(folder, family, **text_config):
     config, processor = FAMILIES[family]
     config = config | {"text_config": config["text_config"] | text_config}
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **config))
-    redrawn(model).lm_head.weight.data[IMAGE:] = 0  # transformers cannot reread such an answer
+    randomized(model).lm_head.weight.data[IMAGE:] = 0  # transformers cannot reread such an answer
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     tokenizer = byte_tokenizer()

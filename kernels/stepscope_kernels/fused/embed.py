@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import padded
+from stepscope_kernels.fused.gpu import next_pow2
 from stepscope_kernels.fused.spans import (
     DEPTH,
     LAYOUT_SIZES,
     SPANS_AT_ONCE,
+    TOKEN,
     layout_arguments,
     load_span,
 )
@@ -17,7 +18,7 @@ from stepscope_kernels.inputs import StepLayout
 
 def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> None:
     token_count, size = hidden.shape
-    # No early start: later kernels rely on all that came before the step being complete.
+    # No PDL: later kernels rely on all that came before the step being complete.
     embed_tokens[(max(token_count, len(layout.spans)),)](
         tokens,
         table,
@@ -29,7 +30,7 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
         tokens.stride(0),
         **layout_arguments(layout),
         SIZE=size,
-        COLUMNS=padded(size),
+        COLUMNS=next_pow2(size),
     )
 
 
@@ -69,7 +70,7 @@ def embed_tokens(
     if nodes is not None:
         node = nodes + index * node_width
         depth = tl.load(node + DEPTH, real, -1)
-        token = tl.where(depth < 0, token, tl.load(node))
+        token = tl.where(depth < 0, token, tl.load(node + TOKEN))
         position = tl.where(depth < 0, position, start + depth)
     tl.store(positions + index, position)
     tl.store(slots + index, tl.where(real, slot, -1))

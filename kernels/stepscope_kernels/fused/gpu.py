@@ -1,4 +1,4 @@
-"""What a launcher knows of its card, and how programs and launches wait for each other."""
+"""The GPU's limits, programmatic dependent launch (PDL), and synchronisation of programs."""
 
 from functools import cache
 from typing import NamedTuple
@@ -21,26 +21,22 @@ class Gpu(NamedTuple):
 
     @property
     def pdl(self) -> dict[str, bool]:
-        """Launch options of a kernel that calls `await_inputs`.
-
-        From sm_90 on, such a kernel starts while its predecessors still run.
-        """
-        early = self.capability >= 90
-        return {"EARLY": early, "launch_pdl": early}
+        """Launch options of a kernel that calls `pdl_wait`: from sm_90 on, launches overlap."""
+        return dict.fromkeys(("PDL", "launch_pdl"), self.capability >= 90)
 
 
 INTERPRETER = Gpu(capability=0, multiprocessors=4, shared_memory=99 * 1024)
-"""Stands in for a card when Triton's interpreter runs the kernels on a CPU."""
+"""Stands in for a GPU when Triton's interpreter runs the kernels on a CPU."""
 
 
 @cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return INTERPRETER
-    card = torch.cuda.get_device_properties(device)
-    capability = 10 * card.major + card.minor
-    shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Gpu(capability, card.multi_processor_count, shared_memory)
+    properties = torch.cuda.get_device_properties(device)
+    capability = 10 * properties.major + properties.minor
+    shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Gpu(capability, properties.multi_processor_count, shared_memory)
 
 
 @cache
@@ -49,8 +45,7 @@ def arrival_counters(device: torch.device) -> Tensor:
     return torch.zeros(COUNTERS, dtype=torch.int32, device=device)
 
 
-def padded(size: int) -> int:
-    """The least power of two that holds `size`: Triton has no other tile sizes."""
+def next_pow2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
@@ -59,21 +54,21 @@ def ceil_div(size: int, step: int) -> int:
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
+def pdl_wait(PDL: tl.constexpr) -> None:
     """Wait for the earlier kernels, and let the next one start.
 
     Until then a kernel may write nothing, and read only what no kernel of the step writes.
     """
-    if EARLY:
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 
 
 @triton.jit
-def await_inputs_if(has_work: tl.tensor, EARLY: tl.constexpr) -> None:
+def pdl_wait_if(has_work: tl.tensor, PDL: tl.constexpr) -> None:
     """Let idle programs leave at once. The first stays, or the next kernel could overtake."""
     if has_work | (tl.program_id(0) == 0):
-        await_inputs(EARLY)
+        pdl_wait(PDL)
 
 
 @triton.jit

@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.inputs import StepLayout
+from stepscope_kernels.inputs import NODE_FIELDS, SPAN_FIELDS, StepLayout
 
+ROW, START, COUNT, OFFSET = map(tl.constexpr, SPAN_FIELDS)
+SPAN_WIDTH = tl.constexpr(len(SPAN_FIELDS))
+TOKEN, DEPTH, MASK = map(tl.constexpr, NODE_FIELDS)
 SPANS_AT_ONCE = tl.constexpr(256)
 SHORT_SPAN = tl.constexpr(64)
 """In a step with trees, the decode kernel also takes plain spans up to this long."""
-DEPTH, MASK = tl.constexpr(1), tl.constexpr(2)
-"""Columns of the layout's nodes."""
 LAYOUT_SIZES = ["span_count", "table_width", "block_size", "node_width"]
 """Arguments on whose values no kernel may be specialised."""
 
@@ -32,16 +33,16 @@ def load_span(
     spans: tl.tensor, index: tl.tensor, span_count: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The row, start, count and offset of one span or many. Past the last span, all are 0."""
-    span, exists = spans + 4 * index, index < span_count
-    row, start = tl.load(span, exists, 0), tl.load(span + 1, exists, 0)
-    return row, start, tl.load(span + 2, exists, 0), tl.load(span + 3, exists, 0)
+    span, exists = spans + index * SPAN_WIDTH, index < span_count
+    row, start = tl.load(span + ROW, exists, 0), tl.load(span + START, exists, 0)
+    return row, start, tl.load(span + COUNT, exists, 0), tl.load(span + OFFSET, exists, 0)
 
 
 @triton.jit
 def is_chunk(
     count: tl.tensor, offset: tl.tensor, nodes: tl.tensor, node_width: tl.tensor
 ) -> tl.tensor:
-    """Whether the prefill kernel attends for a span, and not the decode kernel."""
+    """Whether a span goes to the prefill kernel, and not to the decode kernel."""
     chunk = count > 1
     if nodes is not None:
         chunk = tl.load(nodes + offset * node_width + DEPTH, count > SHORT_SPAN, 0) < 0

@@ -1,30 +1,15 @@
 """Every operation in plain torch: the path on a CPU, and what the Triton kernels must equal."""
 
-from stepscope_kernels.reference.attention import attention
-from stepscope_kernels.reference.experts import add_experts
-from stepscope_kernels.reference.layers import (
-    add_linear,
-    embed,
-    gated_linear,
-    normalise,
-    normed_linear,
-    project_qkv,
-)
-from stepscope_kernels.reference.recurrent import convolve, gated_norm, recur, scan
-from stepscope_kernels.reference.sampling import sample
-
-__all__ = [
-    "add_experts",
-    "add_linear",
-    "attention",
-    "convolve",
-    "embed",
-    "gated_linear",
-    "gated_norm",
-    "normalise",
-    "normed_linear",
-    "project_qkv",
-    "recur",
-    "sample",
-    "scan",
-]
+from stepscope_kernels.reference.attention import attention as attention
+from stepscope_kernels.reference.layers import add_linear as add_linear
+from stepscope_kernels.reference.layers import embed as embed
+from stepscope_kernels.reference.layers import gated_linear as gated_linear
+from stepscope_kernels.reference.layers import normed_linear as normed_linear
+from stepscope_kernels.reference.layers import project_qkv as project_qkv
+from stepscope_kernels.reference.layers import rmsnorm as rmsnorm
+from stepscope_kernels.reference.moe import add_experts as add_experts
+from stepscope_kernels.reference.sampling import sample as sample
+from stepscope_kernels.reference.ssm import causal_conv1d as causal_conv1d
+from stepscope_kernels.reference.ssm import gated_rmsnorm as gated_rmsnorm
+from stepscope_kernels.reference.ssm import rg_lru as rg_lru
+from stepscope_kernels.reference.ssm import selective_scan as selective_scan

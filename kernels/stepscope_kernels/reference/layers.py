@@ -1,10 +1,10 @@
-"""The embedding and the products of a decoder layer, grouped as the Triton kernels fuse them."""
+"""The embedding, RMSNorm and projections, grouped as the Triton kernels fuse them."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepscope_kernels.inputs import LayerCache, Linear, Norm, StepLayout
+from stepscope_kernels.inputs import DEPTH, TOKEN, LayerCache, Linear, RmsNorm, StepLayout
 
 
 def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> None:
@@ -21,7 +21,7 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
     layout.slots[:real] = blocks * layout.block_size + positions % layout.block_size
     ids = tokens[rows, positions]
     if layout.nodes is not None:
-        drafts, depths = layout.nodes[:real, 0], layout.nodes[:real, 1]
+        drafts, depths = layout.nodes[:real, TOKEN], layout.nodes[:real, DEPTH]
         ids = torch.where(depths < 0, ids, drafts)
         positions = torch.where(depths < 0, positions, starts[span] + depths)
 
@@ -32,18 +32,18 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
         hidden[real:], layout.positions[real:], layout.slots[real:] = 0, 0, -1
 
 
-def normalise(x: Tensor, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
+def rmsnorm(x: Tensor, norm: RmsNorm, dtype: torch.dtype | None = None) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps).to(dtype or x.dtype)
 
 
-def normed_linear(x: Tensor, norm: Norm, weight: Tensor, out: Tensor) -> None:
+def normed_linear(x: Tensor, norm: RmsNorm, weight: Tensor, out: Tensor) -> None:
     """out = norm(x) @ weight.T, where `x` may be float32 whatever the weights are."""
-    torch.mm(normalise(x, norm, weight.dtype), weight.T, out=out)
+    torch.mm(rmsnorm(x, norm, weight.dtype), weight.T, out=out)
 
 
-def gated_linear(x: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-    """silu(gate) * up, where the first half of the product's outputs is the gate."""
-    gate, up = F.linear(normalise(x, norm), *gate_up).chunk(2, dim=-1)
+def gated_linear(x: Tensor, norm: RmsNorm, gate_up: Linear) -> Tensor:
+    """SwiGLU: silu(gate) * up, where the first half of the projection is the gate."""
+    gate, up = F.linear(rmsnorm(x, norm), *gate_up).chunk(2, dim=-1)
     return F.silu(gate).mul_(up)
 
 
@@ -59,28 +59,28 @@ def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
 
 def project_qkv(
     x: Tensor,
-    norm: Norm,
+    norm: RmsNorm,
     qkv: Linear,
-    head_norms: tuple[Norm, Norm] | None,
-    rotary: Tensor,
+    qk_norms: tuple[RmsNorm, RmsNorm] | None,
+    rope_table: Tensor,
     cache: LayerCache,
     layout: StepLayout,
 ) -> Tensor:
     """Write the tokens' keys and values to the cache; return queries [tokens, heads, head_size].
 
-    `head_norms` apply to each query head and each key head before the rotation. `rotary` is
+    `qk_norms` apply to each query head and each key head before RoPE. `rope_table` is
     float32 [positions, head_size]: cosines, then sines.
     """
     kv_heads, _, head_size = cache.keys.shape
-    projected = F.linear(normalise(x, norm), *qkv).unflatten(1, (-1, head_size))
+    projected = F.linear(rmsnorm(x, norm), *qkv).unflatten(1, (-1, head_size))
     heads = projected.shape[1] - 2 * kv_heads
-    turning, values = projected.split([heads + kv_heads, kv_heads], dim=1)
-    if head_norms:
-        parts = zip(turning.split([heads, kv_heads], dim=1), head_norms, strict=True)
-        turning = torch.cat([normalise(*each) for each in parts], dim=1)
-    cos, sin = layout.rotation(rotary)
-    turned = torch.addcmul(turning * cos, turning.roll(head_size // 2, -1), sin).to(x.dtype)
-    queries, keys = turned[:, :heads], turned[:, heads:]
+    qk, values = projected.split([heads + kv_heads, kv_heads], dim=1)
+    if qk_norms:
+        parts = zip(qk.split([heads, kv_heads], dim=1), qk_norms, strict=True)
+        qk = torch.cat([rmsnorm(*each) for each in parts], dim=1)
+    cos, sin = layout.rope_factors(rope_table)
+    rotated = torch.addcmul(qk * cos, qk.roll(head_size // 2, -1), sin).to(x.dtype)
+    queries, keys = rotated[:, :heads], rotated[:, heads:]
 
     slots = layout.real_slots
     cache.keys.index_copy_(1, slots, keys[: len(slots)].transpose(0, 1))

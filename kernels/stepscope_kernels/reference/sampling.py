@@ -1,6 +1,6 @@
 """Sampling by the Gumbel-max trick, with noise that depends on (seed, position, token) alone.
 
-A request's neighbours, its chunks and its device therefore cannot change what it draws.
+A request's neighbours, its chunks and its device therefore cannot change what it samples.
 """
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stepscope_kernels.inputs import SamplingTable
+from stepscope_kernels.inputs import COUNT, ROW, START, SamplingTable
 
 LOGITS_AT_ONCE = 2**17  # few enough for a CPU's cache
 
@@ -21,40 +21,42 @@ def sample(
     out: Tensor,
     filtered: bool,
 ) -> None:
-    """Draw the token after each span from `logits` [spans, vocabulary].
+    """Sample the token after each span from `logits` [spans, vocabulary].
 
     `spans` is the layout's, without padding. A row of `out`, float32 [spans, 3], gets the token,
-    its log-probability under the raw logits, and its lead over the runner-up in logits (noise
+    its logprob under the raw logits, and its logit margin over the runner-up (noise
     included; infinite if the filters leave no other). The token also goes into `tokens`, if
-    given, at the span's end, unless that place holds one already: free places hold -1.
+    given, at the span's end, unless that entry holds one already: free entries hold -1.
     `filtered` says whether any span samples with top-k, top-p or min-p.
     """
-    rows, positions = spans[:, 0], spans[:, 1] + spans[:, 2]
+    rows, positions = spans[:, ROW], spans[:, START] + spans[:, COUNT]
     at_once = max(LOGITS_AT_ONCE // logits.shape[1], 1)
     for first in range(0, len(spans), at_once):
         part = slice(first, first + at_once)
         settings = SamplingTable._make(column[rows[part], None] for column in table)
-        out[part] = _draw(logits[part].float(), settings, positions[part, None], filtered)
+        out[part] = _sample_rows(logits[part].float(), settings, positions[part, None], filtered)
     if tokens is not None:
         held = tokens[rows, positions]
         tokens[rows, positions] = torch.where(held < 0, out[:, 0].to(held), held)
 
 
-def _draw(logits: Tensor, settings: SamplingTable, positions: Tensor, filtered: bool) -> Tensor:
+def _sample_rows(
+    logits: Tensor, settings: SamplingTable, positions: Tensor, filtered: bool
+) -> Tensor:
     """The settings and the positions are columns."""
     scores, sampled = logits, settings.temperature > 0
     if sampled.any():
         noise = _gumbel_noise(settings.seed, positions, logits.shape[1])
         scores = logits + settings.temperature * noise
         if filtered:
-            scores.masked_fill_(sampled & (logits < _least_kept(logits, settings)), -torch.inf)
+            scores.masked_fill_(sampled & (logits < _cutoff(logits, settings)), -torch.inf)
     token = scores.argmax(1, keepdim=True)  # unlike topk, it settles a tie for the lowest id
-    log_probability = logits.gather(1, token) - logits.logsumexp(1, keepdim=True)
+    logprob = logits.gather(1, token) - logits.logsumexp(1, keepdim=True)
     best, runner_up = scores.topk(2).values.split(1, dim=1)
-    return torch.cat([token, log_probability, best - runner_up], dim=1)
+    return torch.cat([token, logprob, best - runner_up], dim=1)
 
 
-def _least_kept(logits: Tensor, settings: SamplingTable) -> Tensor:
+def _cutoff(logits: Tensor, settings: SamplingTable) -> Tensor:
     """Top-k, then top-p of what is left, then min-p, as in transformers. Ties stay together."""
     temperature, top_k, top_p, min_p, _ = settings
     ranked, vocab_size = logits.sort(descending=True).values, logits.shape[1]
@@ -69,8 +71,8 @@ def _least_kept(logits: Tensor, settings: SamplingTable) -> Tensor:
 
 def _gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     words = (seeds, seeds >> 32, positions)
-    low, high, place = (word.cpu().numpy().astype(np.uint32) for word in words)
-    key = _mix(_mix(_mix(low + 0x9E3779B9) ^ high) + place)
+    low, high, position = (word.cpu().numpy().astype(np.uint32) for word in words)
+    key = _mix(_mix(_mix(low + 0x9E3779B9) ^ high) + position)
     bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) + key) ^ key)
     uniform = ((bits >> 9).astype(np.float32) + 0.5) / 2**23  # exact, and never 0 or 1
     return torch.from_numpy(-np.log(-np.log(uniform))).to(seeds.device)

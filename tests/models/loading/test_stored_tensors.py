@@ -144,7 +144,7 @@ def test_the_transformers_backend_reads_the_files_that_were_checked(tmp_path):
 
 
 @each_backend
-def test_tables_that_are_called_tied_and_differ_are_both_counted(tmp_path, family):
+def test_a_head_that_is_called_tied_and_differs_is_counted(tmp_path, family):
     held = sum(tensor.nbytes for tensor in stored(save_tiny_model(tmp_path, family)).values())
     edit_config(tmp_path, tie_word_embeddings=True)
     assert run_engine(tmp_path, **ASKED).setup.weight_bytes == held

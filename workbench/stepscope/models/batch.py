@@ -1,4 +1,4 @@
-"""Everything that a model is told about one step."""
+"""The inputs of one forward pass."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,7 +13,7 @@ from stepscope_kernels.operations import Operations
 
 
 class ImageRows(NamedTuple):
-    """What images change in a step, for each of its tokens."""
+    """The image embeddings and M-RoPE positions of a step's tokens."""
 
     embeddings: Tensor
     is_image: Tensor
@@ -21,7 +21,7 @@ class ImageRows(NamedTuple):
     shifts: Tensor
     """int32 [tokens, 3]: from the token's position to its time, height and width."""
     axes: Tensor | None
-    """Which of the three each column of the rotary table follows, if the model tells them apart."""
+    """With M-RoPE, which of the three each column of the RoPE table follows."""
 
 
 @dataclass(frozen=True)
@@ -31,18 +31,18 @@ class Batch:
     """int32 [rows, max_length]: every request's tokens so far."""
     layout: StepLayout
     memory: Memory
-    rotary: Tensor
-    """Indexed by the layout's positions."""
+    rope_table: Tensor
+    """Cosines and sines, indexed by the layout's positions."""
     images: ImageRows | None = None
 
     def token_ids(self, vocab_size: int) -> Tensor:
         """The step's tokens, with 0 for padding. Like any embedding, it fills in the layout."""
         ids = torch.empty(len(self.layout.slots), 1, device=self.tokens.device)
-        self.ops.embed(self.tokens, _numbers(vocab_size, ids.device), self.layout, ids)
+        self.ops.embed(self.tokens, _id_table(vocab_size, ids.device), self.layout, ids)
         return ids.flatten().long()
 
     def with_images(self, hidden: Tensor) -> Self:
-        """Put images in place of their tokens' embeddings; return the batch that layers see."""
+        """Replace image tokens' embeddings in `hidden`. Returns the batch for the layers."""
         if self.images is None:
             return self
         embeddings, is_image, shifts, axes = self.images
@@ -51,12 +51,14 @@ class Batch:
             return self
         # Each token gets a row of its own in a new table.
         positions = self.layout.positions
-        rotary = self.rotary.gather(0, (positions[:, None] + shifts).long().index_select(1, axes))
+        rope_table = self.rope_table.gather(
+            0, (positions[:, None] + shifts).long().index_select(1, axes)
+        )
         rows = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
-        return replace(self, rotary=rotary, layout=replace(self.layout, positions=rows))
+        return replace(self, rope_table=rope_table, layout=replace(self.layout, positions=rows))
 
 
 @cache
-def _numbers(count: int, device: torch.device) -> Tensor:
+def _id_table(count: int, device: torch.device) -> Tensor:
     """An embedding table that gives each token its own id."""
     return torch.arange(count, dtype=torch.float32, device=device)[:, None]

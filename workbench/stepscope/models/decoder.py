@@ -1,4 +1,4 @@
-"""What the engine asks of a model, and the forward pass that all our own families share."""
+"""The engine's interface to a model, and the native backend's forward pass."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from stepscope.models.batch import Batch
-from stepscope.models.layers.base import Layer, Loaded
+from stepscope.models.layers.base import Layer, LoadedWeights
 from stepscope.models.memory import Memory, MemorySizes, allocate
 from stepscope.models.model_config import ModelConfig
 from stepscope_kernels.operations import Operations
-from stepscope_kernels.reference import normalise
+from stepscope_kernels.reference import rmsnorm
 
 
 class Decoder(ABC):
@@ -33,52 +33,56 @@ class Decoder(ABC):
 
     @abstractmethod
     def head(self) -> Tensor:
-        """The output projection, [vocab_size, hidden_size]."""
+        """The LM head's weight, [vocab_size, hidden_size]."""
 
     @abstractmethod
     def head_inputs(self, hidden: Tensor) -> Tensor:
-        """The last layer's output as the projection gets it: after the final norm."""
+        """The last layer's output as the LM head gets it: after the final norm."""
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, device=self.device, dtype=self.dtype)
 
 
 class NativeDecoder(Decoder):
-    """One rank's blocks; on a single rank, the whole model."""
+    """Runs one rank's sublayers in order; on a single rank, the whole model."""
 
     def __init__(
-        self, tables: Loaded, blocks: list[Layer[Any]], device: torch.device, dtype: torch.dtype
+        self,
+        outer: LoadedWeights,
+        sublayers: list[Layer[Any]],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        self.model_config, self.shard, self.blocks = tables.model_config, tables.shard, blocks
-        self.device, self.dtype, self._rotary = device, dtype, tables.rotary
-        if tables.tensors:
-            self.embedding, self._norm = tables.tensors["embedding"], tables.norm()
-            self._head = tables.tensors.get("head", self.embedding)
+        self.model_config, self.shard, self.sublayers = outer.model_config, outer.shard, sublayers
+        self.device, self.dtype, self._rope = device, dtype, outer.rope
+        if outer.tensors:
+            self.embedding, self._norm = outer.tensors["embedding"], outer.norm()
+            self._head = outer.tensors.get("head", self.embedding)
         # Gemma was trained with this rounded to bfloat16, and transformers keeps to that.
         self._embedding_scale = torch.tensor(self.model_config.hidden_size**0.5).bfloat16().item()
 
     def allocate(self, sizes: MemorySizes) -> Memory:
-        rotary = self._rotary.table(sizes.max_length) if self._rotary else torch.empty(0)
-        return allocate(self.model_config, self.shard, sizes, rotary.to(self.device), self.dtype)
+        rope = self._rope.table(sizes.max_length) if self._rope else torch.empty(0)
+        return allocate(self.model_config, self.shard, sizes, rope.to(self.device), self.dtype)
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         batch.ops.embed(batch.tokens, self.embedding, batch.layout, hidden)  # [tokens, hidden_size]
         if self.model_config.scales_embeddings:
             hidden *= self._embedding_scale
         batch = batch.with_images(hidden)
-        stream = hidden.float() if self.model_config.float32_residual else hidden
-        for block in self.blocks:
-            block.add(stream, stream, batch)
-        if stream is not hidden:
-            hidden.copy_(stream)
+        residual = hidden.float() if self.model_config.float32_residual else hidden
+        for sublayer in self.sublayers:
+            sublayer.add(residual, residual, batch)
+        if residual is not hidden:
+            hidden.copy_(residual)
 
     def logits(self, ops: Operations, hidden: Tensor, out: Tensor) -> None:
         ops.normed_linear(hidden, self._norm, self._head, out)
-        if cap := self.model_config.logit_cap:
+        if cap := self.model_config.logit_softcap:
             out.div_(cap).tanh_().mul_(cap)
 
     def head(self) -> Tensor:
         return self._head
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
-        return normalise(hidden, self._norm)
+        return rmsnorm(hidden, self._norm)

@@ -1,4 +1,4 @@
-"""What a model keeps on the device for a run's requests."""
+"""A model's device memory for a run: the KV cache, recurrent states and expert counts."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,6 +34,7 @@ class Memory:
     expert_tokens: Tensor
     """int64 [layers with experts, experts]: the tokens sent to each in the last step."""
     rotary: Tensor
+    """The RoPE table."""
 
     def __post_init__(self) -> None:
         self.caches = [LayerCache(keys, values) for keys, values in self.kv]
@@ -44,12 +45,12 @@ class Memory:
 
 
 def allocate(
-    model_config: ModelConfig, shard: Shard, sizes: MemorySizes, rotary: Tensor, dtype: torch.dtype
+    model_config: ModelConfig, shard: Shard, sizes: MemorySizes, rope: Tensor, dtype: torch.dtype
 ) -> Memory:
-    """On the device of `rotary`. Zeros, as a CPU's untouched pages would not be measured."""
+    """On the RoPE table's device. Zeros, as a CPU's untouched pages would not be measured."""
     layers, experts = model_config.attention(shard), model_config.experts
     heads, size = (layers[0].kv_heads // shard.tp, layers[0].head_size) if layers else (0, 0)
-    with rotary.device:
+    with rope.device:
         kv = torch.zeros(len(layers), 2, heads, sizes.tokens, size, dtype=dtype)
         states = [
             LayerState(
@@ -59,4 +60,4 @@ def allocate(
             for history, hidden in model_config.states
         ]
         counts = torch.zeros(len(experts), experts[0].experts if experts else 0, dtype=torch.int64)
-    return Memory(kv, states, counts, rotary)
+    return Memory(kv, states, counts, rope)

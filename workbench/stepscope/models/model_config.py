@@ -1,4 +1,4 @@
-"""A model as a list of parts, and the memory that follows from it."""
+"""A model's layers and sizes, and the memory that follows from them. No torch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -21,6 +21,7 @@ class ModelConfig:
     max_positions: int
     hidden_size: int
     layers: tuple[tuple[LayerSpec, ...], ...] = field(repr=False)
+    """Each decoder layer, as its sublayers in order."""
     tied_embeddings: bool
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
@@ -30,18 +31,18 @@ class ModelConfig:
     """Added to every norm's gains."""
     scales_embeddings: bool = False
     float32_residual: bool = False
-    logit_cap: float | None = None
+    logit_softcap: float | None = None
 
     transformers_backend: bool = False
-    """transformers' own class runs it, and `layers` only tell of its attention."""
+    """transformers' own class runs it, and `layers` describes only its attention."""
     takes_images: bool = False
     tower_activations: int = 0
-    """Roughly the most numbers that its vision tower holds at once for each image token."""
+    """Roughly the vision tower's peak number of activation elements for each image token."""
     transformers_parameters: int = 0
-    """Of transformers' modules: a borrowed model, or a vision tower. `open_checkpoint` counts
-    them; a plain config.json does not tell."""
+    """Parameters in transformers' modules: the whole model on that backend, or a vision tower.
+    `open_checkpoint` counts them; a plain config.json does not give them."""
     idle_parameters: int = 0
-    """Those of a borrowed model's experts that one token is not routed to."""
+    """On the Transformers backend, the parameters of experts that one token is not routed to."""
 
     def untied(self) -> "ModelConfig":
         head = self.vocab_size * self.hidden_size if self.transformers_backend else 0
@@ -82,7 +83,7 @@ class ModelConfig:
 
     @property
     def divisible(self) -> dict[str, Divisible]:
-        """What each of tp, pp and ep must divide."""
+        """The sizes that tp, pp and ep must each divide."""
         if not (attention := self.attention()):
             return {}
         heads, kv_heads, layers = attention[0].heads, attention[0].kv_heads, len(self.layers)
@@ -109,8 +110,8 @@ class ModelConfig:
         shards = [shard for shard in every if shard.ranks <= MAX_RANKS]
         return sorted(shards, key=lambda shard: (shard.ranks, shard.pp, shard.ep))
 
-    def tables(self, shard: Shard = UNSHARDED) -> Weights:
-        """The weights outside the layers."""
+    def outer_weights(self, shard: Shard = UNSHARDED) -> Weights:
+        """The weights outside the layers: the embedding, the LM head and the final norm."""
         if shard.stage:
             return {}
         names = {"embedding": f"{self.embedding}.weight"}
@@ -119,32 +120,34 @@ class ModelConfig:
         tables = {role: Weight([Piece(name, shape, cut)]) for role, name in names.items()}
         return tables | {"norm": whole(f"{self.final_norm}.weight", self.hidden_size)}
 
+    def weights(self, shard: Shard = UNSHARDED) -> Iterator[Weight]:
+        """Every weight that the native backend loads on this rank."""
+        yield from self.outer_weights(shard).values()
+        for spec in self.layer_specs(shard):
+            yield from spec.weights(self.hidden_size, shard).values()
+
     def weight_bytes(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
         size = ELEMENT_BYTES[dtype]
-        groups = (
-            [] if self.transformers_backend else [self.tables(shard), *self._part_weights(shard)]
-        )
-        ours = sum(weight.nbytes(size) for group in groups for weight in group.values())
-        return ours + self.transformers_parameters * size
+        native = () if self.transformers_backend else self.weights(shard)
+        return sum(weight.nbytes(size) for weight in native) + self.transformers_parameters * size
 
     def step_weight_bytes(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
-        """What every step reads: no vision tower, no untied embedding, one token's experts."""
+        """The bytes that every step reads: no vision tower or untied embedding, top-k experts."""
         size = ELEMENT_BYTES[dtype]
-        unread = (
-            self.idle_parameters if self.transformers_backend else self.transformers_parameters
-        ) * size
-        if "head" in (tables := self.tables(shard)):
-            unread += tables["embedding"].nbytes(size)
+        idle = self.idle_parameters if self.transformers_backend else self.transformers_parameters
+        unread = idle * size
+        if "head" in (outer := self.outer_weights(shard)):
+            unread += outer["embedding"].nbytes(size)
         for spec in self.layer_specs(shard):
             if isinstance(spec, MoeSpec):
                 weights = spec.weights(self.hidden_size, shard).values()
                 held = sum(weight.nbytes(size) for weight in weights if weight.experts)
-                unread += held * (spec.experts - spec.chosen) // spec.experts
+                unread += held * (spec.experts - spec.top_k) // spec.experts
         return self.weight_bytes(dtype, shard) - unread
 
     def kv_bytes_per_token(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
-        numbers = sum(2 * spec.kv_heads * spec.head_size for spec in self.attention(shard))
-        return numbers // shard.tp * ELEMENT_BYTES[dtype]
+        elements = sum(2 * spec.kv_heads * spec.head_size for spec in self.attention(shard))
+        return elements // shard.tp * ELEMENT_BYTES[dtype]
 
     def state_bytes_per_slot(self, dtype: DType) -> int:
         size = ELEMENT_BYTES[dtype]
@@ -152,9 +155,6 @@ class ModelConfig:
 
     @property
     def activations(self) -> int:
-        """Roughly the most numbers that a step holds at once for each token."""
+        """Roughly a step's peak number of activation elements for each token."""
         widest = max(sum(spec.activations for spec in layer) for layer in self.layers)
         return max(widest, 12 * self.hidden_size * self.transformers_backend) + 3 * self.hidden_size
-
-    def _part_weights(self, shard: Shard) -> Iterator[Weights]:
-        return (spec.weights(self.hidden_size, shard) for spec in self.layer_specs(shard))

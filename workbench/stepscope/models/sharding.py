@@ -1,4 +1,4 @@
-"""One rank's share of a model, and the tensors that it takes from a checkpoint."""
+"""One rank's shard of a model, and the slices that it takes of a checkpoint's tensors."""
 
 from dataclasses import dataclass
 from math import prod
@@ -11,7 +11,10 @@ WHOLE_AXIS = slice(None)
 
 @dataclass(frozen=True)
 class Shard:
-    """Ranks are numbered by stage, then by expert group, then by tensor slice."""
+    """A rank among tensor (tp), pipeline (pp) and expert (ep) parallel ones.
+
+    Ranks are numbered by pipeline stage, then by expert group, then by tensor slice.
+    """
 
     tp: int = 1
     pp: int = 1
@@ -39,44 +42,44 @@ class Shard:
         return self.rank % self.tp
 
     def layers(self, count: int) -> range:
-        return _run(count, self.pp, self.stage)
+        return _chunk(count, self.pp, self.stage)
 
     def experts(self, count: int) -> range:
-        return _run(count, self.ep, self.rank // self.tp % self.ep)
+        return _chunk(count, self.ep, self.rank // self.tp % self.ep)
 
     def width(self, size: int) -> slice:
-        run = _run(size, self.tp, self.tp_rank)
-        return slice(run.start, run.stop)
+        chunk = _chunk(size, self.tp, self.tp_rank)
+        return slice(chunk.start, chunk.stop)
 
     def vocabulary(self, size: int) -> slice:
-        """The first stage has both tables: rank 0 samples, and tied ones are then held once."""
-        run = _run(size, self.stage_ranks, self.rank)
-        return slice(run.start, run.stop)
+        """The first stage has the LM head too: rank 0 samples, and a tied head is held once."""
+        chunk = _chunk(size, self.stage_ranks, self.rank)
+        return slice(chunk.start, chunk.stop)
 
 
 UNSHARDED = Shard()
 
 
-def _run(count: int, parts: int, index: int) -> range:
+def _chunk(count: int, parts: int, index: int) -> range:
     size = -(-count // parts)
     return range(count)[index * size : (index + 1) * size]
 
 
 class Piece(NamedTuple):
-    """A checkpoint's tensor, and the part of it that a rank takes."""
+    """A checkpoint's tensor, and the slice of it that a rank takes."""
 
     name: str
     shape: tuple[int, ...]
     cut: tuple[slice, ...] = ()
 
     @property
-    def taken(self) -> tuple[int, ...]:
+    def sliced_shape(self) -> tuple[int, ...]:
         cut = (len(range(size)[part]) for size, part in zip(self.shape, self.cut, strict=False))
         return (*cut, *self.shape[len(self.cut) :])
 
 
 class Weight(NamedTuple):
-    """Pieces stacked by rows, so that products which share an input are one product."""
+    """Pieces stacked by rows, so that projections of one input are a single matmul."""
 
     pieces: list[Piece]
     experts: range | None = None
@@ -85,7 +88,8 @@ class Weight(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = (sum(piece.taken[0] for piece in self.pieces), *self.pieces[0].taken[1:])
+        shapes = [piece.sliced_shape for piece in self.pieces]
+        shape = (sum(rows for rows, *_ in shapes), *shapes[0][1:])
         return shape if self.experts is None else (len(self.experts), *shape)
 
     def nbytes(self, element_bytes: int) -> int:
@@ -102,15 +106,14 @@ def whole(name: str, *shape: int, float32: bool = False) -> Weight:
 def column_parallel(
     role: str, outputs: dict[str, int], inputs: int, bias: bool, shard: Shard
 ) -> Weights:
-    """The products of these modules, each rank with a slice of every one's outputs."""
+    """These modules' projections, fused. Each rank has a slice of every one's outputs."""
 
     def stack(kind: str, *columns: int) -> Weight:
-        return Weight(
-            [
-                Piece(f"{module}.{kind}", (size, *columns), (shard.width(size),))
-                for module, size in outputs.items()
-            ]
-        )
+        pieces = [
+            Piece(f"{module}.{kind}", (size, *columns), (shard.width(size),))
+            for module, size in outputs.items()
+        ]
+        return Weight(pieces)
 
     return {role: stack("weight", inputs)} | ({f"{role}_bias": stack("bias")} if bias else {})
 
@@ -118,7 +121,9 @@ def column_parallel(
 def row_parallel(
     role: str, module: str, outputs: int, inputs: int, bias: bool, shard: Shard
 ) -> Weights:
-    """A product of which each rank sums a slice of the inputs. The first adds the bias."""
+    """A projection of which each rank has a slice of the inputs. The first adds the bias."""
     piece = Piece(f"{module}.weight", (outputs, inputs), (WHOLE_AXIS, shard.width(inputs)))
-    shift = {f"{role}_bias": whole(f"{module}.bias", outputs)} if bias and not shard.tp_rank else {}
-    return {role: Weight([piece])} | shift
+    weights = {role: Weight([piece])}
+    if bias and not shard.tp_rank:
+        weights[f"{role}_bias"] = whole(f"{module}.bias", outputs)
+    return weights

@@ -1,1 +1,1 @@
-"""One model on several ranks. Rank 0 runs the engine; the others do as it orders."""
+"""Tensor, pipeline and expert parallelism. Rank 0 runs the engine and commands the others."""

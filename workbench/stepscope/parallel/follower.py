@@ -1,7 +1,6 @@
-"""Every rank but 0: it holds a share of the weights and of the cache, and follows orders."""
+"""Every rank but 0: it holds a shard of the weights and of the cache, and obeys commands."""
 
 import gc
-import socket
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from threading import Event
@@ -22,11 +21,11 @@ from stepscope.models.memory import MemorySizes
 from stepscope.models.sharding import Shard
 from stepscope.parallel.messages import Status, StepSizes, step_report, unpack
 from stepscope.parallel.stage import Stage
-from stepscope.parallel.world import Order, World
+from stepscope.parallel.world import Command, World
 
 
 class Follower:
-    """Has a method for each Order, of the same name."""
+    """Has a method for each Command, of the same name."""
 
     def __init__(self, world: World) -> None:
         self._world, self._device = world, world.device
@@ -38,19 +37,19 @@ class Follower:
 
     @torch.inference_mode()
     def follow(self) -> None:
-        while (message := self._world.next_order())[0] != Order.LEAVE:
-            order, numbers = message
-            getattr(self, f"_{order.name.lower()}")(*numbers)
+        while (message := self._world.next_command())[0] != Command.LEAVE:
+            command, arguments = message
+            getattr(self, f"_{command.name.lower()}")(*arguments)
 
     def _load(self, keep_weights: int) -> None:
-        """In a thread, so that rank 0 can tell a long download from a hang."""
+        """Load in a thread, so that rank 0 can tell a long download from a hang."""
         settings, revision = self._world.receive_json(0)
         self._config = config = RunConfig.parse(settings)
         if not keep_weights:
             self._abandoned = Event()
-            self._loading = self._loader.submit(self._load_share, config, revision, self._abandoned)
+            self._loading = self._loader.submit(self._load_shard, config, revision, self._abandoned)
 
-    def _load_share(
+    def _load_shard(
         self, config: RunConfig, revision: str | None, abandoned: Event
     ) -> NativeDecoder:
         def progress(_: float) -> None:
@@ -66,9 +65,7 @@ class Follower:
     def _status(self) -> None:
         loading = bool(self._loading and not self._loading.done())
         error = self._loading.exception() if self._loading and not loading else None
-        free_bytes, name = self._device.memory()[1], str(self._device.torch)
-        cause = None if error is None else str(error)
-        status = Status(name, socket.gethostname(), free_bytes, loading, cause)
+        status = Status.of(self._device, loading, None if error is None else str(error))
         self._world.send_json(status, 0)
 
     def _release(self, weights_too: int) -> None:
@@ -80,23 +77,22 @@ class Follower:
             gc.collect()
         self._device.activate()
 
-    def _allocate(self, *room: int) -> None:
+    def _allocate(self, *sizes: int) -> None:
         assert self._loading
         self._stage = Stage(self._world, self._loading.result(), self._config.sp)
-        self._memory = self._stage.decoder.allocate(MemorySizes(*room))
+        self._memory = self._stage.decoder.allocate(MemorySizes(*sizes))
         self._ops = choose_path(self._config, self._device).ops
 
-    def _forward(self, *numbers: int) -> None:
+    def _forward(self, *arguments: int) -> None:
         self._step_label.enter_context(label(f"step {self._step}"))
-        sizes, decoder = StepSizes(*numbers), self._stage.decoder
+        sizes, decoder = StepSizes(*arguments), self._stage.decoder
         dist.broadcast(packed := sizes.empty(decoder.device), 0)
         ids, layout = unpack(packed, sizes)
         self._memory.expert_tokens.zero_()
         batch = Batch(self._ops, ids, layout, self._memory, self._memory.rotary)
         with label("forward"):
-            self._stage.forward(
-                batch, ids, decoder.zeros(len(ids), decoder.model_config.hidden_size)
-            )
+            hidden = decoder.zeros(len(ids), decoder.model_config.hidden_size)
+            self._stage.forward(batch, ids, hidden)
 
     def _logits(self, rows: int) -> None:
         decoder = self._stage.decoder
@@ -105,12 +101,11 @@ class Follower:
 
     def _head(self) -> None:
         if not self._stage.decoder.shard.stage:
-            self._stage.join_vocabulary(self._stage.decoder.head())
+            self._stage.gather_vocabulary(self._stage.decoder.head())
 
     def _move(self, count: int) -> None:
-        dist.broadcast(
-            slots := torch.empty(2, count, dtype=torch.int32, device=self._device.torch), 0
-        )
+        slots = torch.empty(2, count, dtype=torch.int32, device=self._device.torch)
+        dist.broadcast(slots, 0)
         self._memory.move(*slots)
 
     def _report(self) -> None:

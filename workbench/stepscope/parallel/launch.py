@@ -19,13 +19,13 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext
 from stepscope.config.combinations import refuse_missing_gpus
 from stepscope.engine.devices import open_device
 from stepscope.errors import RunError
-from stepscope.parallel.world import LONGEST_START_S, World, shares_one_card
+from stepscope.parallel.world import MAX_START_S, World, ranks_share_gpu
 
 POLL_S = 0.05
 
 
 def local_devices(first: str, ranks: int) -> list[str]:
-    if first == "cpu" or shares_one_card():
+    if first == "cpu" or ranks_share_gpu():
         return [first] * ranks
     index = int(first.partition(":")[2])
     refuse_missing_gpus(ranks, torch.cuda.device_count() - index)
@@ -74,13 +74,13 @@ class LocalWorld(World):
         super().close()
 
     def _await_followers(self, store: Store, waiting: Callable[[], None]) -> None:
-        deadline = time.monotonic() + LONGEST_START_S
+        deadline = time.monotonic() + MAX_START_S
         while not store.check([f"started {rank}" for rank in range(1, len(self.devices))]):
             waiting()
             if fault := self.fault(wait_s=POLL_S):
                 raise RunError(fault)
             if time.monotonic() > deadline:
-                raise RunError(f"A rank did not start in {LONGEST_START_S:.0f} s. Run it again.")
+                raise RunError(f"A rank did not start in {MAX_START_S:.0f} s. Run it again.")
 
 
 def _start_followers(devices: list[str], folder: Path, threads: int) -> PContext:

@@ -1,6 +1,5 @@
 """Rank 0's side: to the engine a sharded model is a Decoder like any other."""
 
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,21 +19,22 @@ from stepscope.models.decoder import Decoder, NativeDecoder
 from stepscope.models.memory import Memory, MemorySizes
 from stepscope.parallel.messages import Status, StepSizes, pack, step_report
 from stepscope.parallel.stage import Stage
-from stepscope.parallel.world import Order, World, patience
+from stepscope.parallel.world import Command, World, rank_timeout
 from stepscope_kernels.operations import Operations
 from stepscope_storage.run_file.rows import RankRow
 
 LOADING_POLL_S = 0.05
-# A dying process closes its sockets some time before the system tells how it ended.
-LONGEST_EXIT_S = 5.0
+# A dying process closes its sockets some time before the system reports how it ended.
+MAX_EXIT_S = 5.0
 
 
 @contextmanager
-def ordered(world: World, order: Order, *numbers: int) -> Iterator[None]:
-    """The block is rank 0's part in the order. If it is cut short, the ranks are out of step."""
+def commanded(world: World, command: Command, *arguments: int) -> Iterator[None]:
+    """Send a command; the block does rank 0's part in it. A failure there closes the world,
+    because the ranks are then out of step."""
     began = time.monotonic()
     try:
-        world.order(order, *numbers)
+        world.send_command(command, *arguments)
         yield
     except BaseException as error:
         try:
@@ -47,50 +47,46 @@ def ordered(world: World, order: Order, *numbers: int) -> Iterator[None]:
 
 def _cause(world: World, error: RuntimeError, waited_s: float) -> str:
     """The error is given whole: NCCL says what went wrong only in its last line."""
-    said, seconds = " ".join(str(error).split()), patience().total_seconds()
+    message, seconds = " ".join(str(error).split()), rank_timeout().total_seconds()
     timed_out = waited_s >= seconds
-    if fault := world.fault(wait_s=0 if timed_out else LONGEST_EXIT_S):
+    if fault := world.fault(wait_s=0 if timed_out else MAX_EXIT_S):
         advice = f"{fault} Run it again."
     elif timed_out:
         advice = (
             f"A rank did not answer in {seconds:.0f} s. Run it again; for steps that really take "
             "so long, raise STEPSCOPE_RANK_TIMEOUT_S."
         )
-    elif "NCCL" in said:
+    elif "NCCL" in message:
         advice = "NCCL failed. Run it again with NCCL_DEBUG=INFO for its own account."
-    elif "gloo" in said.lower():
+    elif "gloo" in message.lower():
         advice = "A rank died, or its connection broke. Run it again."
     else:
         advice = "Rank 0 failed."
-    return f"{advice} Rank 0's error: {said}"
+    return f"{advice} Rank 0's error: {message}"
 
 
 def statuses(world: World) -> list[Status]:
-    with ordered(world, Order.STATUS):
+    with commanded(world, Command.STATUS):
         others = [Status(*world.receive_json(rank)) for rank in range(1, world.size)]
-    device = world.device
-    return [
-        Status(str(device.torch), socket.gethostname(), device.memory()[1], False, None),
-        *others,
-    ]
+    return [Status.of(world.device), *others]
 
 
 def release(world: World, weights_too: bool) -> None:
-    """Have the others let go of their caches."""
-    with ordered(world, Order.RELEASE, weights_too):
+    """Have the other ranks free their caches."""
+    with commanded(world, Command.RELEASE, weights_too):
         pass
 
 
 def dismiss(world: World) -> None:
     if world.alive:
-        with ordered(world, Order.LEAVE):
+        with commanded(world, Command.LEAVE):
             world.close()
 
 
 def announce(world: World, config: RunConfig, revision: str | None, keep_weights: bool) -> None:
-    """Tell the others of a run. Unless they keep their weights, they begin to load."""
+    """Send the other ranks a run's config. They begin to load, unless `keep_weights`."""
     settings = config.model_dump(mode="json", exclude={"requests", "workload", "served", "private"})
-    with ordered(world, Order.LOAD, keep_weights):
+    with commanded(world, Command.LOAD, keep_weights):
         for rank in range(1, world.size):
             world.send_json([settings | {"prompts": ["unused"]}, revision], rank)
 
@@ -112,49 +108,51 @@ class ShardedMemory(Memory):
     world: World
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
-        with ordered(self.world, Order.MOVE, len(sources)):
+        with commanded(self.world, Command.MOVE, len(sources)):
             dist.broadcast(torch.stack([sources, targets]), 0)
         super().move(sources, targets)
 
 
 class ShardedDecoder(Decoder, OtherRanks):
-    """For one run."""
+    """Rank 0's decoder for one run. Each call has the other ranks do their part of it."""
 
-    def __init__(self, world: World, own: NativeDecoder, splits_tokens: bool) -> None:
-        self.model_config, self.device, self.dtype = own.model_config, own.device, own.dtype
-        self._world, self._own, self._splits_tokens = world, own, splits_tokens
-        self.copies_head = own.shard.stage_ranks > 1
-        self._head: Tensor | None = None if self.copies_head else own.head()
+    def __init__(self, world: World, local: NativeDecoder, sequence_parallel: bool) -> None:
+        self.model_config, self.device, self.dtype = local.model_config, local.device, local.dtype
+        self._world, self._local, self._sequence_parallel = world, local, sequence_parallel
+        self.copies_head = local.shard.stage_ranks > 1
+        self._head: Tensor | None = None if self.copies_head else local.head()
 
     def allocate(self, sizes: MemorySizes) -> Memory:
-        with ordered(self._world, Order.ALLOCATE, *sizes):
-            self._stage = Stage(self._world, self._own, self._splits_tokens)
-            own = self._own.allocate(sizes)
-        self._memory = ShardedMemory(own.kv, own.states, own.expert_tokens, own.rotary, self._world)
+        with commanded(self._world, Command.ALLOCATE, *sizes):
+            self._stage = Stage(self._world, self._local, self._sequence_parallel)
+            local = self._local.allocate(sizes)
+        self._memory = ShardedMemory(
+            local.kv, local.states, local.expert_tokens, local.rotary, self._world
+        )
         return self._memory
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         ids = batch.token_ids(self.model_config.vocab_size)
-        with ordered(self._world, Order.FORWARD, *StepSizes.of(batch.layout)):
+        with commanded(self._world, Command.FORWARD, *StepSizes.of(batch.layout)):
             dist.broadcast(pack(ids, batch.layout), 0)
             self._stage.forward(batch, ids, hidden)
 
     def logits(self, ops: Operations, hidden: Tensor, out: Tensor) -> None:
-        with ordered(self._world, Order.LOGITS, len(hidden)):
+        with commanded(self._world, Command.LOGITS, len(hidden)):
             out.copy_(self._stage.logits(ops, hidden))
 
     def head(self) -> Tensor:
         """Medusa's heads draft on rank 0 alone, which then needs a whole copy."""
         if self._head is None:
-            with ordered(self._world, Order.HEAD):
-                self._head = self._stage.join_vocabulary(self._own.head())
+            with commanded(self._world, Command.HEAD):
+                self._head = self._stage.gather_vocabulary(self._local.head())
         return self._head
 
     def head_inputs(self, hidden: Tensor) -> Tensor:
-        return self._own.head_inputs(hidden)
+        return self._local.head_inputs(hidden)
 
     def report(self, step: LaunchedStep | None) -> list[RankRow]:
-        with ordered(self._world, Order.REPORT):
+        with commanded(self._world, Command.REPORT):
             reports = self._world.gather(step_report(self._world, self._stage, self._memory))
         table = torch.stack(reports)
         if step and step.expert_tokens is not None:
@@ -166,7 +164,7 @@ class ShardedDecoder(Decoder, OtherRanks):
         ]
 
     def start_traces(self, first_step: int) -> None:
-        with ordered(self._world, Order.START_TRACE, first_step):
+        with commanded(self._world, Command.START_TRACE, first_step):
             pass
 
     def synchronize(self) -> None:
@@ -174,11 +172,11 @@ class ShardedDecoder(Decoder, OtherRanks):
 
     def stop_traces(self) -> None:
         if self._world.alive:
-            with ordered(self._world, Order.STOP_TRACE):
+            with commanded(self._world, Command.STOP_TRACE):
                 pass
 
     def traces(self) -> list[bytes]:
         if not self._world.alive:
             return []
-        with ordered(self._world, Order.SEND_TRACE):
+        with commanded(self._world, Command.SEND_TRACE):
             return [self._world.receive(rank) for rank in range(1, self._world.size)]

@@ -1,15 +1,17 @@
-"""A step's inputs as one tensor, and what a rank says of itself."""
+"""The messages between ranks: a step's inputs as one tensor, a status, and a step report."""
 
+import socket
 from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepscope.engine.devices import Device
 from stepscope.models.memory import Memory
 from stepscope.parallel.stage import Stage
 from stepscope.parallel.world import World
-from stepscope_kernels.inputs import StepLayout
+from stepscope_kernels.inputs import ROW, SPAN_FIELDS, StepLayout
 
 
 class Status(NamedTuple):
@@ -19,6 +21,10 @@ class Status(NamedTuple):
     loading: bool
     error: str | None
     """Why its last load failed."""
+
+    @classmethod
+    def of(cls, device: Device, loading: bool = False, error: str | None = None) -> "Status":
+        return cls(str(device.torch), socket.gethostname(), device.memory()[1], loading, error)
 
 
 class StepSizes(NamedTuple):
@@ -39,8 +45,8 @@ class StepSizes(NamedTuple):
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of the ids, positions, slots, spans, block table and nodes."""
-        per_span = [(self.spans, 4), (self.spans, self.table_width)]
+        """The shapes of the ids, positions, slots, spans, block table and nodes."""
+        per_span = [(self.spans, len(SPAN_FIELDS)), (self.spans, self.table_width)]
         return [*[(self.tokens,)] * 3, *per_span, (self.tokens, self.node_width)]
 
     def empty(self, device: torch.device) -> Tensor:
@@ -49,8 +55,8 @@ class StepSizes(NamedTuple):
 
 def pack(ids: Tensor, layout: StepLayout) -> Tensor:
     """Only the spans' own rows of the block table travel, so the other ranks keep no tables."""
-    spans, table = layout.spans.clone(), layout.block_table[layout.spans[:, 0]]
-    spans[:, 0] = torch.arange(len(spans), device=spans.device)
+    spans, table = layout.spans.clone(), layout.block_table[layout.spans[:, ROW]]
+    spans[:, ROW] = torch.arange(len(spans), device=spans.device)
     parts = [ids, layout.positions, layout.slots, spans, table, layout.nodes]
     return torch.cat([part.flatten().int() for part in parts if part is not None])
 

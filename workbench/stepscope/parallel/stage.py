@@ -1,8 +1,8 @@
-"""One rank's part in a step. Every rank runs the same lines, and meets the others in them."""
+"""One rank's forward pass, with its collectives. Every rank runs the same code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -21,19 +21,14 @@ from stepscope_kernels.operations import Operations
 Activity = Literal["all", "communication", "pipeline wait"]
 
 
-class Times(NamedTuple):
-    compute_ms: float
-    communication_ms: float
-
-
 class Stage:
-    """Blocks know nothing of ranks: each adds its slice's work to zeros, and the sums meet here."""
+    """Sublayers know nothing of ranks: each gives a partial sum, which is all-reduced here."""
 
-    def __init__(self, world: World, decoder: NativeDecoder, splits_tokens: bool) -> None:
+    def __init__(self, world: World, decoder: NativeDecoder, sequence_parallel: bool) -> None:
         self.decoder, self._world, self._shard = decoder, world, decoder.shard
-        self._slices = world.neighbours(self._shard.tp)
-        self._stage = world.neighbours(self._shard.stage_ranks)
-        self._splits_tokens = splits_tokens
+        self._tp_group = world.subgroup(self._shard.tp)
+        self._stage_group = world.subgroup(self._shard.stage_ranks)
+        self._sequence_parallel = sequence_parallel
         self._stopwatches: list[tuple[Activity, Stopwatch]] = []
 
     def forward(self, batch: Batch, ids: Tensor, hidden: Tensor) -> None:
@@ -44,7 +39,7 @@ class Stage:
                 self._receive(hidden, rank - shard.stage_ranks)
             else:
                 self._embed(ids, hidden)
-            (self._run_split_tokens if self._splits_tokens else self._run)(batch, hidden)
+            (self._run_sequence_parallel if self._sequence_parallel else self._run)(batch, hidden)
             last_stage = shard.ranks - shard.stage_ranks
             if rank < last_stage or rank == last_stage > 0:
                 with self.timed("communication"):
@@ -53,27 +48,27 @@ class Stage:
                 self._receive(hidden, last_stage)
 
     def logits(self, ops: Operations, hidden: Tensor) -> Tensor:
-        """For the first stage's ranks. Rank 0 gives the hidden states."""
+        """The logits, on the first stage's ranks, of the hidden states that rank 0 gives."""
         with self.timed("all"):
             with self.timed("communication"):
-                dist.broadcast(hidden, 0, self._stage)
-            own = hidden.new_empty(len(hidden), len(self.decoder.head()))
-            self.decoder.logits(ops, hidden, own)
-            return self.join_vocabulary(own.T).T
+                dist.broadcast(hidden, 0, self._stage_group)
+            local = hidden.new_empty(len(hidden), len(self.decoder.head()))
+            self.decoder.logits(ops, hidden, local)
+            return self.gather_vocabulary(local.T).T
 
-    def join_vocabulary(self, own: Tensor) -> Tensor:
-        """The first stage's slices of a [vocabulary, n] tensor, put together."""
+    def gather_vocabulary(self, local: Tensor) -> Tensor:
+        """All-gather the first stage's slices of a [vocabulary, n] tensor."""
         size, ranks = self.decoder.model_config.vocab_size, self._shard.stage_ranks
-        return self._gather(_padded(own, -(-size // ranks)), ranks, self._stage)[:size]
+        return self._all_gather(_padded(local, -(-size // ranks)), self._stage_group)[:size]
 
-    def take_times(self) -> Times:
-        """Since the last call. Waits for the device."""
+    def take_times(self) -> tuple[float, float]:
+        """Compute and communication milliseconds since the last call. Waits for the device."""
         totals = {"all": 0.0, "communication": 0.0, "pipeline wait": 0.0}
         for activity, stopwatch in self._stopwatches:
             totals[activity] += stopwatch.wait_ms()
         self._stopwatches.clear()
         everything, communication, waiting = totals.values()
-        return Times(everything - communication - waiting, communication)
+        return everything - communication - waiting, communication
 
     @contextmanager
     def timed(self, activity: Activity) -> Iterator[None]:
@@ -86,50 +81,51 @@ class Stage:
 
     def _embed(self, ids: Tensor, hidden: Tensor) -> None:
         table = self.decoder.embedding
-        own = ids - self._shard.vocabulary(self.decoder.model_config.vocab_size).start
-        rows = own.clamp(0, len(table) - 1)
-        torch.mul(table[rows], (rows == own)[:, None], out=hidden)
-        self._sum(hidden, self._stage)
+        local = ids - self._shard.vocabulary(self.decoder.model_config.vocab_size).start
+        rows = local.clamp(0, len(table) - 1)
+        torch.mul(table[rows], (rows == local)[:, None], out=hidden)
+        self._all_reduce(hidden, self._stage_group)
 
     def _run(self, batch: Batch, hidden: Tensor) -> None:
-        for block in self.decoder.blocks:
-            group = self._group_of(block)
+        for sublayer in self.decoder.sublayers:
+            group = self._group_of(sublayer)
             if group.size() == 1:
-                block.add(hidden, hidden, batch)
+                sublayer.add(hidden, hidden, batch)
             else:
-                block.add(spec := torch.zeros_like(hidden), hidden, batch)
-                hidden += self._sum(spec, group)
+                sublayer.add(partial := torch.zeros_like(hidden), hidden, batch)
+                hidden += self._all_reduce(partial, group)
 
-    def _run_split_tokens(self, batch: Batch, hidden: Tensor) -> None:
-        """Between blocks, each rank keeps only its run of the residual stream's tokens."""
-        tp, place, tokens = self._shard.tp, self._shard.tp_rank, len(hidden)
-        own = _padded(hidden, -(-tokens // tp) * tp).chunk(tp)[place].clone()
-        for block in self.decoder.blocks:
-            x = self._gather(own, tp, self._slices)
-            spec = torch.zeros_like(x)
-            block.add(spec[:tokens], x[:tokens], batch)
-            if (group := self._group_of(block)) is not self._slices:
-                own += self._sum(spec, group).chunk(tp)[place]
+    def _run_sequence_parallel(self, batch: Batch, hidden: Tensor) -> None:
+        """Between sublayers, each rank keeps only its chunk of the residual stream's tokens."""
+        tp, tp_rank, tokens = self._shard.tp, self._shard.tp_rank, len(hidden)
+        local = _padded(hidden, -(-tokens // tp) * tp).chunk(tp)[tp_rank].clone()
+        for sublayer in self.decoder.sublayers:
+            x = self._all_gather(local, self._tp_group)
+            partial = torch.zeros_like(x)
+            sublayer.add(partial[:tokens], x[:tokens], batch)
+            if (group := self._group_of(sublayer)) is not self._tp_group:
+                local += self._all_reduce(partial, group).chunk(tp)[tp_rank]
                 continue
             with self.timed("communication"):
-                dist.reduce_scatter(mine := torch.empty_like(own), [*spec.chunk(tp)], group=group)
-            own += mine
-        hidden.copy_(self._gather(own, tp, self._slices)[:tokens])
+                reduced = torch.empty_like(local)
+                dist.reduce_scatter(reduced, [*partial.chunk(tp)], group=group)
+            local += reduced
+        hidden.copy_(self._all_gather(local, self._tp_group)[:tokens])
 
-    def _group_of(self, block: Layer[Any]) -> Any:
-        """The ranks among which the block is divided. Expert groups each repeat all the others."""
-        return self._stage if isinstance(block.spec, MoeSpec) else self._slices
+    def _group_of(self, sublayer: Layer[Any]) -> Any:
+        """The ranks that shard a sublayer. Expert groups each replicate all but the MoE."""
+        return self._stage_group if isinstance(sublayer.spec, MoeSpec) else self._tp_group
 
-    def _sum(self, spec: Tensor, group: Any) -> Tensor:
+    def _all_reduce(self, partial: Tensor, group: Any) -> Tensor:
         if group.size() > 1:
             with self.timed("communication"):
-                dist.all_reduce(spec, group=group)
-        return spec
+                dist.all_reduce(partial, group=group)
+        return partial
 
-    def _gather(self, own: Tensor, ranks: int, group: Any) -> Tensor:
-        whole = own.new_empty(ranks * len(own), own.shape[1])
+    def _all_gather(self, local: Tensor, group: Any) -> Tensor:
+        whole = local.new_empty(group.size() * len(local), local.shape[1])
         with self.timed("communication"):
-            dist.all_gather([*whole.chunk(ranks)], own.contiguous(), group)
+            dist.all_gather([*whole.chunk(group.size())], local.contiguous(), group)
         return whole
 
     def _receive(self, hidden: Tensor, rank: int) -> None:

@@ -1,4 +1,4 @@
-"""The ranks that have joined torch.distributed, and the channel for rank 0's orders."""
+"""The ranks that have joined torch.distributed, and the channel for rank 0's commands."""
 
 import json
 import os
@@ -17,26 +17,26 @@ from torch._C._distributed_c10d import Store
 
 from stepscope.engine.devices import Device
 
-ORDER_NUMBERS = 7
-LONGEST_START_S = 600.0
-UNTIL_ORDERED = timedelta(days=365)
+MAX_ARGUMENTS = 7
+MAX_START_S = 600.0
+NO_TIMEOUT = timedelta(days=365)
 
 
-def patience() -> timedelta:
+def rank_timeout() -> timedelta:
     """How long a rank waits for another before it gives the run up."""
     return timedelta(seconds=float(os.environ.get("STEPSCOPE_RANK_TIMEOUT_S", 60)))
 
 
-def shares_one_card() -> bool:
-    """For tests on a single GPU: NCCL refuses two ranks on one card, and gloo does not.
+def ranks_share_gpu() -> bool:
+    """For tests on a single GPU: NCCL refuses two ranks on one GPU, and gloo does not.
 
-    gloo cannot send a card's tensors from rank to rank, so this rules out pipelines.
+    gloo cannot send a GPU's tensors from rank to rank, so this rules out pipelines.
     """
     return bool(os.environ.get("STEPSCOPE_TEST_SHARE_CARD"))
 
 
 @contextmanager
-def _without_greetings() -> Iterator[None]:
+def _muted_stdout() -> Iterator[None]:
     """Some builds of gloo announce each new group on standard output, amid a command's JSON."""
     output = os.dup(1)
     with Path(os.devnull).open("wb") as nowhere:
@@ -48,7 +48,7 @@ def _without_greetings() -> Iterator[None]:
         os.close(output)
 
 
-class Order(IntEnum):
+class Command(IntEnum):
     LOAD = auto()
     STATUS = auto()
     ALLOCATE = auto()
@@ -65,38 +65,38 @@ class Order(IntEnum):
 
 
 class World:
-    """Orders and answers go through gloo on the host, so they never wait for a device.
+    """Commands and replies go through gloo on the host, so they never wait for a device.
 
     Nothing is pickled: what is not a tensor travels as JSON.
     """
 
     def __init__(self, device: Device, store: Store, rank: int, ranks: int) -> None:
         device.activate()
-        backend = "nccl" if device.is_gpu and not shares_one_card() else "gloo"
-        with _without_greetings():
-            dist.init_process_group(backend, None, patience(), ranks, rank, store)
-            timeout = UNTIL_ORDERED if rank else patience()
+        backend = "nccl" if device.is_gpu and not ranks_share_gpu() else "gloo"
+        with _muted_stdout():
+            dist.init_process_group(backend, None, rank_timeout(), ranks, rank, store)
+            timeout = NO_TIMEOUT if rank else rank_timeout()
             self._host = dist.new_group(backend="gloo", timeout=timeout)
         self.device, self.rank, self.size = device, rank, ranks
         self.alive = True
         self._groups: dict[int, Any] = {}
 
-    def neighbours(self, count: int) -> Any:
-        """The group of this rank's run of `count` ranks. All ranks must ask together."""
+    def subgroup(self, count: int) -> Any:
+        """The process group of this rank's `count` consecutive ranks. All must call it together."""
         if count not in self._groups:
-            with _without_greetings():
-                self._groups[count], _ = dist.new_subgroups(count, timeout=patience())
+            with _muted_stdout():
+                self._groups[count], _ = dist.new_subgroups(count, timeout=rank_timeout())
         return self._groups[count]
 
-    def order(self, order: Order, *numbers: int) -> None:
-        message = torch.tensor([order, len(numbers), *numbers, *[0] * ORDER_NUMBERS])
-        dist.broadcast(message[: 2 + ORDER_NUMBERS], 0, self._host)
+    def send_command(self, command: Command, *arguments: int) -> None:
+        message = torch.tensor([command, len(arguments), *arguments, *[0] * MAX_ARGUMENTS])
+        dist.broadcast(message[: 2 + MAX_ARGUMENTS], 0, self._host)
 
-    def next_order(self) -> tuple[Order, list[int]]:
-        message = torch.empty(2 + ORDER_NUMBERS, dtype=torch.int64)
+    def next_command(self) -> tuple[Command, list[int]]:
+        message = torch.empty(2 + MAX_ARGUMENTS, dtype=torch.int64)
         dist.broadcast(message, 0, self._host)
-        order, count, *numbers = message.tolist()
-        return Order(order), numbers[:count]
+        command, count, *arguments = message.tolist()
+        return Command(command), arguments[:count]
 
     def gather(self, values: Tensor) -> list[Tensor]:
         """Every rank's values, on rank 0. They are on the host, and alike in shape."""
@@ -124,7 +124,7 @@ class World:
         return None
 
     def close(self) -> None:
-        """Waits for no other rank, and tells none: they may be dead, or hung."""
+        """Waits for no other rank, and notifies none: they may be dead, or hung."""
         if not self.alive:
             return
         self.alive = False

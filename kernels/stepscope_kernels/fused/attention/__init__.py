@@ -1,4 +1,4 @@
-"""Causal attention over the cache, by one kernel for prefill chunks and one for the other spans."""
+"""Causal paged attention: one kernel for prefill chunks, and one for decode and draft trees."""
 
 import torch
 from torch import Tensor

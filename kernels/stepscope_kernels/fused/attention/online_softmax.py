@@ -1,4 +1,4 @@
-"""The loop that prefill and decode attention share: a running softmax over cached tokens."""
+"""The online softmax over the paged KV cache (FlashAttention's loop), for prefill and decode."""
 
 import math
 from typing import NamedTuple
@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import Gpu, padded
+from stepscope_kernels.fused.gpu import Gpu, next_pow2
 from stepscope_kernels.fused.spans import DEPTH, LAYOUT_SIZES, MASK, layout_arguments
 from stepscope_kernels.inputs import LayerCache, StepLayout
 
 RUN_TIME_SIZES = ["slot_count", "window", *LAYOUT_SIZES]
 NO_WINDOW = 2**30
-LEAST_SCORE = tl.constexpr(-1e30)
-"""Finite, so that a row which sees nothing in a tile gets weights of 0 and not NaN."""
+MIN_SCORE = tl.constexpr(-1e30)
+"""Finite, so that a row with a wholly masked tile gets weights of 0 and not NaN."""
 
 
 class Tiles(NamedTuple):
@@ -58,7 +58,7 @@ def attention_arguments(
         "BLOCK_SIZE": 0 if layout.contiguous else layout.block_size,
         "QUERIES": tiles.queries,
         "KEYS": tiles.keys,
-        "COLUMNS": max(padded(head_size), 16),
+        "COLUMNS": max(next_pow2(head_size), 16),
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
         "maxnreg": tiles.registers,
@@ -74,7 +74,7 @@ def locate_head(
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """The cache offset of a head. A BLOCK_SIZE of 0 means a single block, which is counted in."""
+    """The cache offset of a head. BLOCK_SIZE 0 is the static cache: its one block is added in."""
     slot = kv_head.to(tl.int64) * slot_count
     if BLOCK_SIZE == 0:
         slot += tl.load(blocks).to(tl.int64) * block_size
@@ -120,47 +120,48 @@ def attend(
     """Each row attends to the `window` tokens up to its `newest`. None is read from `end` on.
 
     `tiles` bounds one or two runs of tiles of KEYS tokens. Only the last run is masked: every row
-    must see all of the one before. Returns the rows' outputs, and the log2 of their weights.
+    must attend to all of the one before. Returns the outputs and their base-2 log-sum-exp (LSE).
     """
     columns = tl.arange(0, query.shape[1])[None, :]
-    top = tl.full((query.shape[0],), LEAST_SCORE, tl.float32)
-    total = tl.zeros((query.shape[0],), tl.float32)
+    row_max = tl.full((query.shape[0],), MIN_SCORE, tl.float32)
+    row_sum = tl.zeros((query.shape[0],), tl.float32)
     out = tl.zeros(query.shape, tl.float32)
     for run in tl.static_range(len(tiles) - 1):
-        upcoming = _load_blocks(blocks, tiles[run], end, BLOCK_SIZE, KEYS)
+        next_blocks = _load_blocks(blocks, tiles[run], end, BLOCK_SIZE, KEYS)
         for tile in range(tiles[run], tiles[run + 1]):
             positions = tile * KEYS + tl.arange(0, KEYS)
             slots = positions[:, None].to(tl.uint32)
             if BLOCK_SIZE > 0:
-                slots = upcoming * BLOCK_SIZE + slots % BLOCK_SIZE
-            # Looked up a turn ahead, the blocks cost none of the pipeline's stages.
-            upcoming = _load_blocks(blocks, tile + 1, end, BLOCK_SIZE, KEYS)
-            places, readable = slots.to(tl.int64) * HEAD_SIZE + columns, columns < HEAD_SIZE
+                slots = next_blocks * BLOCK_SIZE + slots % BLOCK_SIZE
+            # Looked up an iteration ahead, the blocks cost none of the pipeline's stages.
+            next_blocks = _load_blocks(blocks, tile + 1, end, BLOCK_SIZE, KEYS)
+            offsets, readable = slots.to(tl.int64) * HEAD_SIZE + columns, columns < HEAD_SIZE
             if run == len(tiles) - 2:
                 readable = readable & (positions[:, None] < end)
 
-            scores = tl.dot(query, tl.load(keys + places, readable, 0.0).T, input_precision="ieee")
+            scores = tl.dot(query, tl.load(keys + offsets, readable, 0.0).T, input_precision="ieee")
             if run == len(tiles) - 2:
-                visible = _visible(newest, positions, end, window, tree)
+                visible = _attention_mask(newest, positions, end, window, tree)
                 scores = tl.where(visible, scores, -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-            weights, fade = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
-            top, total = new_top, total * fade + tl.sum(weights, 1)
-            value = tl.load(values + places, readable, 0.0)
+            new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+            weights = tl.exp2(scores * SCALE - new_max[:, None])
+            rescale = tl.exp2(row_max - new_max)
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+            value = tl.load(values + offsets, readable, 0.0)
             out = tl.dot(
-                weights.to(value.dtype), value, out * fade[:, None], input_precision="ieee"
+                weights.to(value.dtype), value, out * rescale[:, None], input_precision="ieee"
             )
-    total = tl.maximum(total, 1e-30)  # a tree's row may see nothing of a part
-    return out * (1 / total)[:, None], top + tl.log2(total)
+    row_sum = tl.maximum(row_sum, 1e-30)  # a tree's row may have a whole partition masked
+    return out * (1 / row_sum)[:, None], row_max + tl.log2(row_sum)
 
 
 @triton.jit
-def _visible(
+def _attention_mask(
     newest: tl.tensor, positions: tl.tensor, end: tl.tensor, window: tl.tensor, tree: tl.tuple
 ) -> tl.tensor:
-    """Which rows see which tokens.
+    """The causal, sliding-window and tree mask, as [rows, positions].
 
-    `tree` is None, or the tree's place in the context, its nodes, their width, and each row's node.
+    `tree` is None, or the tree's start in the context, its nodes, their width, and each row's node.
     """
     positions = positions[None, :]
     related = True

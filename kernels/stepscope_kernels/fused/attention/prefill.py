@@ -1,4 +1,4 @@
-"""Attention for prefill chunks, which have queries enough to keep the tensor cores busy."""
+"""Attention for chunked prefill, which has queries enough to keep the tensor cores busy."""
 
 import triton
 import triton.language as tl
@@ -12,13 +12,13 @@ from stepscope_kernels.fused.attention.online_softmax import (
     locate_head,
     locate_queries,
 )
-from stepscope_kernels.fused.gpu import Gpu, await_inputs_if, gpu_of, padded
+from stepscope_kernels.fused.gpu import Gpu, gpu_of, next_pow2, pdl_wait_if
 from stepscope_kernels.fused.spans import SPANS_AT_ONCE, is_chunk, load_span
 from stepscope_kernels.inputs import LayerCache, StepLayout
 
 
 def choose_tiles(head_size: int, item_bytes: int, gpu: Gpu) -> Tiles:
-    if item_bytes == 4:  # exact products use no tensor cores, and large tiles would spill
+    if item_bytes == 4:  # fp32 matmuls use no tensor cores, and large tiles would spill
         tiles = Tiles(queries=32, keys=32 if head_size <= 64 else 16, warps=4, stages=2)
     elif head_size > 128:
         tiles = Tiles(queries=64, keys=32, warps=4, stages=2)
@@ -27,7 +27,7 @@ def choose_tiles(head_size: int, item_bytes: int, gpu: Gpu) -> Tiles:
         tiles = Tiles(queries=128, keys=64, warps=8, stages=2, registers=128)
     else:
         tiles = Tiles(queries=64, keys=64, warps=4, stages=2)
-    return tiles.fitted(padded(head_size) * item_bytes, gpu)
+    return tiles.fitted(next_pow2(head_size) * item_bytes, gpu)
 
 
 def attend_chunks(
@@ -36,9 +36,9 @@ def attend_chunks(
     tokens, heads, head_size = queries.shape
     kv_heads, gpu = len(cache.keys), gpu_of(queries.device)
     tiles = choose_tiles(head_size, queries.itemsize, gpu)
-    most_tiles = tokens * (heads // kv_heads) // tiles.queries + min(len(layout.spans), tokens // 2)
+    max_tiles = tokens * (heads // kv_heads) // tiles.queries + min(len(layout.spans), tokens // 2)
     arguments = attention_arguments(queries, cache, layout, window, tiles)
-    prefill_attention[(most_tiles * kv_heads,)](out, **arguments, **gpu.pdl)
+    prefill_attention[(max_tiles * kv_heads,)](out, **arguments, **gpu.pdl)
 
 
 @triton.jit(do_not_specialize=RUN_TIME_SIZES)
@@ -64,19 +64,19 @@ def prefill_attention(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     span, tile = _find_tile(index, spans, span_count, nodes, node_width, GROUP, QUERIES)
     row, start, count, offset = load_span(spans, span, span_count)
-    await_inputs_if(count > 0, EARLY)
+    pdl_wait_if(count > 0, PDL)
     if count == 0:
         return
 
     token, heads, exists = locate_queries(tile, count, offset, kv_head, KV_HEADS, GROUP, QUERIES)
     columns = tl.arange(0, COLUMNS)[None, :]
-    places = heads[:, None] * HEAD_SIZE + columns
-    query = tl.load(queries + places, columns < HEAD_SIZE, 0.0)
+    offsets = heads[:, None] * HEAD_SIZE + columns
+    query = tl.load(queries + offsets, columns < HEAD_SIZE, 0.0)
 
     blocks = block_table + row.to(tl.int64) * table_width
     head = locate_head(kv_head, blocks, slot_count, block_size, HEAD_SIZE, BLOCK_SIZE)
@@ -99,7 +99,7 @@ def prefill_attention(
         BLOCK_SIZE,
         KEYS,
     )
-    tl.store(out + places, attended, exists[:, None] & (columns < HEAD_SIZE))
+    tl.store(out + offsets, attended, exists[:, None] & (columns < HEAD_SIZE))
 
 
 @triton.jit

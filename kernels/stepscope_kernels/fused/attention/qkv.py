@@ -1,30 +1,30 @@
-"""Queries, keys and values: the product, the head norms, the rotation and the cache write."""
+"""The QKV projection, fused with QK-norm, RoPE and the write to the KV cache."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import await_inputs, ceil_div, gpu_of, padded
+from stepscope_kernels.fused.gpu import ceil_div, gpu_of, next_pow2, pdl_wait
 from stepscope_kernels.fused.linear.gemv import (
+    gemv,
+    launch_gemv,
     load_bias,
     load_tile,
-    matvec_options,
-    multiply,
     paired_rows,
     unpair,
 )
-from stepscope_kernels.fused.linear.norm import normed_product
-from stepscope_kernels.inputs import LayerCache, Linear, Norm, StepLayout
+from stepscope_kernels.fused.linear.projections import normed_matmul
+from stepscope_kernels.inputs import LayerCache, Linear, RmsNorm, StepLayout
 
-ROTATED_HEADS = 16
+HEADS_PER_PROGRAM = 16
 
 
 def project_qkv(
     x: Tensor,
-    norm: Norm,
+    norm: RmsNorm,
     qkv: Linear,
-    head_norms: tuple[Norm, Norm] | None,
-    rotary: Tensor,
+    qk_norms: tuple[RmsNorm, RmsNorm] | None,
+    rope_table: Tensor,
     cache: LayerCache,
     layout: StepLayout,
 ) -> Tensor:
@@ -32,22 +32,20 @@ def project_qkv(
     kv_heads, slot_count, head_size = cache.keys.shape
     heads = outputs // head_size - 2 * kv_heads
     queries = x.new_empty(tokens, heads, head_size)
-    places = (rotary, layout.positions, layout.slots, queries, *cache, slot_count)
+    tensors = (rope_table, layout.positions, layout.slots, queries, *cache, slot_count)
     shape = (heads, kv_heads, head_size)
 
-    # A head norm needs the whole head, and a matrix-vector program has only a few rows of it.
-    if tokens == 1 and not head_norms:
-        options = matvec_options(qkv.weight)
-        programs = ceil_div(outputs, options["ROWS"])
-        qkv_matvec[(programs,)](x, *norm, *qkv, *places, *shape, **options)
+    # QK-norm needs the whole head, and a GEMV program has only a few rows of it.
+    if tokens == 1 and not qk_norms:
+        launch_gemv(qkv_matvec, qkv.weight, x, *norm, *qkv, *tensors, *shape)
         return queries
 
     projected = x.new_empty(tokens, outputs)
-    normed_product(x, norm, qkv, projected)
-    norms = (*head_norms[0], *head_norms[1]) if head_norms else (None,) * 4
-    tiles = (ROTATED_HEADS, padded(head_size // 2))
-    grid = (tokens, ceil_div(heads + 2 * kv_heads, ROTATED_HEADS))
-    rotate_and_cache[grid](projected, *norms, *places, *shape, *tiles, **gpu_of(x.device).pdl)
+    normed_matmul(x, norm, qkv, projected)
+    norms = (*qk_norms[0], *qk_norms[1]) if qk_norms else (None,) * 4
+    tiles = (HEADS_PER_PROGRAM, next_pow2(head_size // 2))
+    grid = (tokens, ceil_div(heads + 2 * kv_heads, HEADS_PER_PROGRAM))
+    rotate_and_cache[grid](projected, *norms, *tensors, *shape, *tiles, **gpu_of(x.device).pdl)
     return queries
 
 
@@ -58,7 +56,7 @@ def rotate_and_cache(
     query_eps: tl.tensor,
     key_norm: tl.tensor,
     key_eps: tl.tensor,
-    rotary: tl.tensor,
+    rope_table: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     queries: tl.tensor,
@@ -70,16 +68,16 @@ def rotate_and_cache(
     HEAD_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = HEAD_SIZE // 2
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (column < HALF)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     slot = tl.load(slots + token)
-    angles = rotary + tl.load(positions + token) * HEAD_SIZE + column
+    angles = rope_table + tl.load(positions + token) * HEAD_SIZE + column
     source = projected + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + column
     low = tl.load(source, inside, 0.0).to(tl.float32)
     high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
@@ -96,7 +94,7 @@ def rotate_and_cache(
     query = queries + token * (HEADS * HEAD_SIZE)
     target = _head_start(head, query, keys, values, slot, slot_count, HEADS, KV_HEADS, HEAD_SIZE)
     wanted = inside & (tl.where(head < HEADS, 0, slot) >= 0)
-    _store_rotated(target + column, low, high, cos, sin, is_value, wanted, HALF)
+    _store_with_rope(target + column, low, high, cos, sin, is_value, wanted, HALF)
 
 
 @triton.jit(do_not_specialize=["slot_count"])
@@ -106,7 +104,7 @@ def qkv_matvec(
     eps: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    rotary: tl.tensor,
+    rope_table: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     queries: tl.tensor,
@@ -120,23 +118,23 @@ def qkv_matvec(
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = HEAD_SIZE // 2
     rows = paired_rows(OUTPUTS // 2, HALF, ROWS)
     starts = weight + rows.to(tl.int64) * INPUTS
-    tile, shift = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, rows)
+    tile, biases = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, rows)
     low_rows, _ = unpair(rows)
     head, column = low_rows // HEAD_SIZE, low_rows % HEAD_SIZE
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     slot = tl.load(slots)
-    angles = rotary + tl.load(positions) * HEAD_SIZE + column
+    angles = rope_table + tl.load(positions) * HEAD_SIZE + column
     cos, sin = tl.load(angles), tl.load(angles + HALF)
-    low, high = unpair(multiply(x, norm, eps, starts, tile, INPUTS) + shift)
+    low, high = unpair(gemv(x, norm, eps, starts, tile, INPUTS) + biases)
 
     target = _head_start(head, queries, keys, values, slot, slot_count, HEADS, KV_HEADS, HEAD_SIZE)
     wanted = tl.where(head < HEADS, 0, slot) >= 0
-    _store_rotated(target + column, low, high, cos, sin, head >= HEADS + KV_HEADS, wanted, HALF)
+    _store_with_rope(target + column, low, high, cos, sin, head >= HEADS + KV_HEADS, wanted, HALF)
 
 
 @triton.jit
@@ -151,14 +149,14 @@ def _head_start(
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Where a head of the product belongs: in the token's query, or in its slot of the cache."""
-    place = (((head - HEADS) % KV_HEADS).to(tl.int64) * slot_count + slot) * HEAD_SIZE
-    cached = tl.where(head < HEADS + KV_HEADS, keys + place, values + place)
+    """Where a projected head is stored: in the token's query, or in its slot of the cache."""
+    offset = (((head - HEADS) % KV_HEADS).to(tl.int64) * slot_count + slot) * HEAD_SIZE
+    cached = tl.where(head < HEADS + KV_HEADS, keys + offset, values + offset)
     return tl.where(head < HEADS, query + head * HEAD_SIZE, cached)
 
 
 @triton.jit
-def _store_rotated(
+def _store_with_rope(
     target: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,

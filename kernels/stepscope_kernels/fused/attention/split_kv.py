@@ -1,8 +1,8 @@
-"""How decode attention divides a step: worked out on the device, by every program alike.
+"""Split-KV partitioning of decode attention, which every program works out on the device.
 
 The work is reading the cache, so each multiprocessor should read as much, whatever the lengths.
-A job is a tile of a span's queries over the span's context. One that is longer than a fair share
-is cut into parts, and each part gets a program.
+A job is a tile of a span's queries over the span's context. The step's work is divided by `splits`.
+A job longer than that is cut into partitions, and each partition gets a program.
 """
 
 import triton
@@ -19,7 +19,7 @@ def measure_span(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The jobs of one span or many, the first tile of keys that they see, and how many tiles."""
+    """The number of jobs of one span or many, their first tile of keys, and how many tiles."""
     spans, span_count, nodes, node_width, window = step
     _, start, count, offset = load_span(spans, index, span_count)
     jobs = tl.where(is_chunk(count, offset, nodes, node_width), 0, tl.cdiv(count * GROUP, QUERIES))
@@ -28,33 +28,33 @@ def measure_span(
 
 
 @triton.jit
-def find_part(
+def find_partition(
     index: tl.tensor,
     step: tl.tuple,
-    shares: tl.tensor,
+    splits: tl.tensor,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The step's part number `index`: its span, and its number there.
+    """The step's partition number `index`: its span, and its number within the span.
 
-    Also the cuts in earlier spans, which are fewer than `shares`, and a share in tiles of keys.
+    Also the cuts in earlier spans, fewer than `splits`, and the most key tiles in a partition.
     """
     span_count, work = step[1], 0
     for first in range(0, span_count, SPANS_AT_ONCE):
         spans = first + tl.arange(0, SPANS_AT_ONCE)
         jobs, _, tiles = measure_span(spans, step, GROUP, QUERIES, KEYS)
         work += tl.sum(jobs * tiles)
-    share = tl.maximum(tl.cdiv(work, shares), 1)
+    split_tiles = tl.maximum(tl.cdiv(work, splits), 1)
 
     span, number, cuts, seen = 0, index, 0, 0
     for first in range(0, span_count, SPANS_AT_ONCE):
         spans = first + tl.arange(0, SPANS_AT_ONCE)
         jobs, _, tiles = measure_span(spans, step, GROUP, QUERIES, KEYS)
-        parts = jobs * tl.cdiv(tiles, share)
-        earlier = seen + tl.cumsum(parts) <= index
+        partitions = jobs * tl.cdiv(tiles, split_tiles)
+        earlier = seen + tl.cumsum(partitions) <= index
         span += tl.sum(earlier.to(tl.int32))
-        number -= tl.sum(tl.where(earlier, parts, 0))
-        cuts += tl.sum(tl.where(earlier, parts - jobs, 0))
-        seen += tl.sum(parts)
-    return span, number, cuts, share
+        number -= tl.sum(tl.where(earlier, partitions, 0))
+        cuts += tl.sum(tl.where(earlier, partitions - jobs, 0))
+        seen += tl.sum(partitions)
+    return span, number, cuts, split_tiles

@@ -1,1 +1,1 @@
-"""Matmuls, fused with the norm, activation or residual beside them."""
+"""Matmuls: a GEMV, a skinny matmul, and the fused projections that choose between them."""

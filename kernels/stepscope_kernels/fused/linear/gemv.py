@@ -1,16 +1,16 @@
-"""The product of a matrix and one row, which every projection uses for a step of one token.
+"""GEMV, the matrix-vector multiply that every projection uses for a step of one token.
 
 Such a step only streams weights, so the pauses between kernels are all there is to save. Each
-program takes a few weight rows and begins to read them before its input exists.
+program takes a few weight rows and, with PDL, begins to read them before its input exists.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import Gpu, gpu_of, padded
+from stepscope_kernels.fused.gpu import Gpu, ceil_div, gpu_of, next_pow2
 
 
 class Tiles(NamedTuple):
@@ -21,29 +21,23 @@ class Tiles(NamedTuple):
 
 def choose_tiles(outputs: int, inputs: int, gpu: Gpu) -> Tiles:
     if not gpu.capability:  # the interpreter's cost is per program
-        return Tiles(rows=64, columns=min(padded(inputs), 128), warps=4)
+        return Tiles(rows=64, columns=min(next_pow2(inputs), 128), warps=4)
     if inputs > 8192:
         return Tiles(rows=2, columns=4096, warps=4)
     if inputs > max(outputs, 2048):  # few programs, so each must have much in flight
         return Tiles(rows=4, columns=2048, warps=8)
     if outputs > 4 * inputs and inputs > 2048:
         return Tiles(rows=2, columns=4096, warps=8)
-    return Tiles(rows=8 if outputs > 4 * inputs else 4, columns=min(padded(inputs), 1024), warps=4)
+    rows = 8 if outputs > 4 * inputs else 4
+    return Tiles(rows, columns=min(next_pow2(inputs), 1024), warps=4)
 
 
-def matvec_options(weight: Tensor) -> dict[str, int]:
-    """The constants and launch options that all matrix-vector kernels take."""
-    outputs, inputs = weight.shape
-    gpu = gpu_of(weight.device)
-    tiles = choose_tiles(outputs, inputs, gpu)
-    return {
-        "OUTPUTS": outputs,
-        "INPUTS": inputs,
-        "ROWS": tiles.rows,
-        "COLUMNS": tiles.columns,
-        "num_warps": tiles.warps,
-        **gpu.pdl,
-    }
+def launch_gemv(kernel: Any, weight: Tensor, *arguments: object, batch: int = 1) -> None:
+    """Launch a kernel whose last constants are OUTPUTS, INPUTS, ROWS, COLUMNS and PDL."""
+    (outputs, inputs), gpu = weight.shape, gpu_of(weight.device)
+    rows, columns, warps = choose_tiles(outputs, inputs, gpu)
+    grid = (ceil_div(outputs, rows), batch)
+    kernel[grid](*arguments, outputs, inputs, rows, columns, num_warps=warps, **gpu.pdl)
 
 
 @triton.jit
@@ -57,7 +51,7 @@ def load_tile(
 
 
 @triton.jit
-def multiply(
+def gemv(
     x: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
@@ -65,9 +59,9 @@ def multiply(
     tile: tl.tensor,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """The products of `x`, normed unless `norm` is None, and the rows whose first tile is given."""
+    """Some weight rows times `x`, after RMSNorm unless `norm` is None. `tile` is their first."""
     COLUMNS: tl.constexpr = tile.shape[1]
-    products = tl.zeros(tile.shape, tl.float32)
+    sums = tl.zeros(tile.shape, tl.float32)
     squares = tl.zeros((1, COLUMNS), tl.float32)
     for first in tl.static_range(0, INPUTS, COLUMNS):
         if first > 0:
@@ -77,8 +71,8 @@ def multiply(
         if norm is not None:
             squares += inputs * inputs
             inputs *= tl.load(norm + columns, columns < INPUTS, 0.0).to(tl.float32)
-        products += tile.to(tl.float32) * inputs
-    outputs = tl.sum(products, 1)
+        sums += tile.to(tl.float32) * inputs
+    outputs = tl.sum(sums, 1)
     if norm is not None:
         outputs *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
     return outputs
@@ -93,14 +87,14 @@ def load_bias(bias: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def paired_rows(pairs: tl.constexpr, gap: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """This program's rows, where each is needed with the row `gap` later: a, a + gap, b, ...
+def paired_rows(pairs: tl.constexpr, stride: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """This program's rows, each beside the row `stride` later: a, a + stride, b, b + stride, ...
 
     Programs past the last pair repeat it.
     """
     lanes = tl.arange(0, ROWS)
     pair = tl.minimum(tl.program_id(0) * (ROWS // 2) + lanes // 2, pairs - 1)
-    return pair // gap * (2 * gap) + pair % gap + lanes % 2 * gap
+    return pair // stride * (2 * stride) + pair % stride + lanes % 2 * stride
 
 
 @triton.jit

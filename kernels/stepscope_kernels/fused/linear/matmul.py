@@ -1,7 +1,7 @@
-"""Products of a few rows: a small batch, or a draft tree.
+"""The skinny matmul, for a few rows: a small batch, or a draft tree.
 
-With so few the time goes on reading weights, as it does with one. Unlike cuBLAS, this kernel
-starts early, and applies the gate and the residual itself.
+The time goes on reading weights, as in a GEMV. Unlike cuBLAS, this kernel uses PDL, and fuses
+SwiGLU and the residual add.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import Gpu, await_inputs, ceil_div, gpu_of, padded
+from stepscope_kernels.fused.gpu import Gpu, ceil_div, gpu_of, next_pow2, pdl_wait
 from stepscope_kernels.fused.linear.gemv import load_bias, paired_rows
 from stepscope_kernels.inputs import Linear
 
@@ -23,18 +23,18 @@ WARPS = 4
 class Tiles(NamedTuple):
     rows: int
     columns: int
-    """Of one warp. Each takes a slice of the inputs, so that their products run side by side."""
+    """Per warp. Each takes a slice of the inputs, so that their matmuls run side by side."""
     stages: int
 
 
 def choose_tiles(outputs: int, gated: bool, gpu: Gpu) -> Tiles:
-    rows = max(padded(ceil_div(outputs, gpu.multiprocessors)), 8)
+    rows = max(next_pow2(ceil_div(outputs, gpu.multiprocessors)), 8)
     if gated or rows == 64:  # larger tiles would leave a last wave half empty
         rows, columns, stages = 16, 128, 3
     elif rows > 64:
         rows, columns, stages = 32, 64, 6
     else:
-        # One program for each multiprocessor. Starting early, they would crowd onto the first
+        # One program for each multiprocessor. With PDL, they would crowd onto the first
         # free ones if two could fit in shared memory.
         columns, stages = 128, {8: 6, 16: 5, 32: 4}[rows]
     stage_bytes = 2 * (rows + TOKENS.value) * WARPS * columns
@@ -42,11 +42,11 @@ def choose_tiles(outputs: int, gated: bool, gpu: Gpu) -> Tiles:
 
 
 def has_few_rows(x: Tensor) -> bool:
-    """Whether `multiply_few_rows` suits. Exact fp32 products have no tensor cores to use."""
+    """Whether `skinny_matmul` suits. In fp32 it has no tensor cores to use."""
     return len(x) <= TOKENS.value and x.itemsize == 2
 
 
-def multiply_few_rows(
+def skinny_matmul(
     x: Tensor, linear: Linear, out: Tensor, *, gated: bool = False, add: bool = False
 ) -> None:
     outputs, inputs = linear.weight.shape
@@ -84,7 +84,7 @@ def few_rows_matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     if GATED:
         rows = paired_rows(OUTPUTS // 2, OUTPUTS // 2, ROWS)
@@ -94,26 +94,26 @@ def few_rows_matmul(
     real = tokens < token_count
     starts = weight + rows.to(tl.int64)[None, :, None] * INPUTS
     columns = tl.arange(0, SLICES)[:, None, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    if EARLY:
+    if PDL:
         _prefetch(starts, (1 if GATED else 2) * SLICES * COLUMNS, INPUTS)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     sums = tl.zeros((SLICES, TOKENS, ROWS), tl.float32)
     for first in range(0, INPUTS, SLICES * COLUMNS):
         inside = first + columns < INPUTS
         tile = tl.load(starts + first + columns, inside, 0.0, eviction_policy="evict_first")
         inputs = tl.load(x + tokens[None] * INPUTS + first + columns, real[None] & inside, 0.0)
         sums = tl.dot(inputs, tl.permute(tile, 0, 2, 1), sums)
-    products = tl.sum(sums, 0) + load_bias(bias, rows)[None, :]
+    result = tl.sum(sums, 0) + load_bias(bias, rows)[None, :]
 
     if GATED:
-        gate, up = tl.split(tl.reshape(products, (TOKENS, ROWS // 2, 2)))
-        products = gate * tl.sigmoid(gate) * up
+        gate, up = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
+        result = gate * tl.sigmoid(gate) * up
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    outputs = tl.program_id(0) * products.shape[1] + tl.arange(0, products.shape[1])[None, :]
-    places, wanted = out + tokens * WIDTH + outputs, real & (outputs < WIDTH)
+    outputs = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    targets, wanted = out + tokens * WIDTH + outputs, real & (outputs < WIDTH)
     if ADD:
-        products += tl.load(places, wanted).to(tl.float32)
-    tl.store(places, products, wanted)
+        result += tl.load(targets, wanted).to(tl.float32)
+    tl.store(targets, result, wanted)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
-"""The grouped product: each pair of a token and a choice, times the chosen expert's matrix.
+"""The grouped matmul of an MoE: each (token, expert) pair's input times that expert's matrix.
 
-Pairs are numbered as `choices` holds them. They are sorted by expert on the device, and a tile's
+Pairs are numbered as `topk_ids` holds them. They are sorted by expert on the device, and a tile's
 rows are pairs of one expert.
 """
 
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import await_inputs, ceil_div, gpu_of, padded
+from stepscope_kernels.fused.gpu import ceil_div, gpu_of, next_pow2, pdl_wait
 
 SORTED_AT_ONCE = tl.constexpr(2048)
 
@@ -31,30 +31,30 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def choose_tiles(pairs_each: float, item_bytes: int) -> Tiles:
-    if item_bytes == 4:  # exact products use no tensor cores, and large tiles would spill
+def choose_tiles(pairs_per_expert: float, item_bytes: int) -> Tiles:
+    if item_bytes == 4:  # fp32 matmuls use no tensor cores, and large tiles would spill
         return Tiles(pairs=16, rows=64, columns=32, warps=4, stages=2)
-    if pairs_each <= 16:  # the time goes on reading weights
+    if pairs_per_expert <= 16:  # the time goes on reading weights
         return Tiles(pairs=16, rows=64, columns=128, warps=4, stages=4)
     return Tiles(pairs=128, rows=128, columns=64, warps=8, stages=3)
 
 
-def group_pairs(choices: Tensor, experts: int) -> Groups:
-    groups = Groups(*(choices.new_empty(n, dtype=torch.int32) for n in (choices.numel(), experts)))
-    pdl = gpu_of(choices.device).pdl
-    sort_pairs[(experts,)](choices, *groups, choices.numel(), num_warps=8, **pdl)
-    return groups
+def group_pairs(topk_ids: Tensor, experts: int) -> Groups:
+    pairs, counts = (topk_ids.new_empty(n, dtype=torch.int32) for n in (topk_ids.numel(), experts))
+    pdl = gpu_of(topk_ids.device).pdl
+    sort_pairs[(experts,)](topk_ids, pairs, counts, len(pairs), num_warps=8, **pdl)
+    return Groups(pairs, counts)
 
 
-def multiply_groups(x: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> None:
-    """Fill each grouped pair's row of `out`, which is half as wide as the product if gated.
+def matmul_groups(x: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> None:
+    """Fill each grouped pair's row of `out`. If it is half as wide as the weights, apply SwiGLU.
 
-    A gated product takes a row of `x` for each token, and a plain one a row for each pair.
+    With SwiGLU, `x` has a row for each token; without, a row for each pair.
     """
     (experts, outputs, inputs), (pairs, width) = weights.shape, out.shape
     tiles = choose_tiles(pairs / experts, x.itemsize)
-    most_tiles = pairs // tiles.pairs + min(experts, pairs)
-    grouped_matmul[(most_tiles * ceil_div(outputs, tiles.rows),)](
+    max_tiles = pairs // tiles.pairs + min(experts, pairs)
+    grouped_matmul[(max_tiles * ceil_div(outputs, tiles.rows),)](
         x,
         weights,
         *groups,
@@ -64,7 +64,7 @@ def multiply_groups(x: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> 
         OUTPUTS=outputs,
         INPUTS=inputs,
         GATED=width < outputs,
-        LANES=padded(experts),
+        LANES=next_pow2(experts),
         PAIRS=tiles.pairs,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
@@ -76,22 +76,22 @@ def multiply_groups(x: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> 
 
 @triton.jit(do_not_specialize=["pair_count"])
 def sort_pairs(
-    choices: tl.tensor,
+    topk_ids: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
     pair_count: tl.tensor,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Each program counts the earlier experts' pairs, and lists its own after them."""
     expert, lanes = tl.program_id(0), tl.arange(0, SORTED_AT_ONCE)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     earlier = tl.zeros(lanes.shape, tl.int32)
     for first in range(0, pair_count, SORTED_AT_ONCE):
-        chosen = tl.load(choices + first + lanes, first + lanes < pair_count, -1)
-        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+        ids = tl.load(topk_ids + first + lanes, first + lanes < pair_count, -1)
+        earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
     start, count = tl.sum(earlier), 0
     for first in range(0, pair_count, SORTED_AT_ONCE):
-        own = tl.load(choices + first + lanes, first + lanes < pair_count, -1) == expert
+        own = tl.load(topk_ids + first + lanes, first + lanes < pair_count, -1) == expert
         tl.store(pairs + start + count + tl.cumsum(own.to(tl.int32)) - 1, first + lanes, own)
         count += tl.sum(own.to(tl.int32))
     tl.store(counts + expert, count)
@@ -113,11 +113,11 @@ def grouped_matmul(
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (OUTPUTS + ROWS - 1) // ROWS
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     expert, start, count, index = _find_expert(counts, EXPERTS, LANES, PAIRS, BLOCKS)
     if count == 0:
         return
@@ -132,18 +132,18 @@ def grouped_matmul(
     columns = tl.arange(0, COLUMNS)
     sources = x + (pair // PAIRS_PER_INPUT * INPUTS)[:, None] + columns[None, :]
     matrix = weights + ((expert.to(tl.int64) * OUTPUTS + rows) * INPUTS)[None, :] + columns[:, None]
-    products = tl.zeros((PAIRS, ROWS), tl.float32)
+    sums = tl.zeros((PAIRS, ROWS), tl.float32)
     for first in range(0, INPUTS, COLUMNS):
         inputs = tl.load(sources + first, first + columns[None, :] < INPUTS, 0.0)
-        factors = tl.load(matrix + first, first + columns[:, None] < INPUTS, 0.0)
-        products = tl.dot(inputs, factors, products, input_precision="ieee")
+        weight = tl.load(matrix + first, first + columns[:, None] < INPUTS, 0.0)
+        sums = tl.dot(inputs, weight, sums, input_precision="ieee")
 
     if GATED:
-        gate, up = tl.split(tl.reshape(products, (PAIRS, ROWS // 2, 2)))
-        products = gate * tl.sigmoid(gate) * up
-    outputs = block * products.shape[1] + tl.arange(0, products.shape[1])[None, :]
+        gate, up = tl.split(tl.reshape(sums, (PAIRS, ROWS // 2, 2)))
+        sums = gate * tl.sigmoid(gate) * up
+    outputs = block * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     wanted = (members[:, None] < count) & (outputs < WIDTH)
-    tl.store(out + pair[:, None] * WIDTH + outputs, products, wanted)
+    tl.store(out + pair[:, None] * WIDTH + outputs, sums, wanted)
 
 
 @triton.jit

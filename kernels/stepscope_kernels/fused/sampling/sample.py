@@ -1,6 +1,6 @@
-"""Drawing tokens in one pass over the logits, with the reference's noise.
+"""Gumbel-max sampling in one pass over the logits, with the reference's noise.
 
-A row is split over several programs. Each keeps its best two scores and its share of the softmax's
+A row is split over several programs. Each keeps its best two scores and its part of the softmax's
 denominator, and the one that finishes last combines them.
 """
 
@@ -11,12 +11,13 @@ from torch import Tensor
 
 from stepscope_kernels.fused.gpu import arrival_counters, arrives_last, ceil_div, gpu_of
 from stepscope_kernels.fused.sampling.cutoff import find_cutoffs, rank_of
+from stepscope_kernels.fused.spans import COUNT, ROW, SPAN_WIDTH, START
 from stepscope_kernels.inputs import SamplingTable
 
 COLUMNS = tl.constexpr(1024)
 MAX_PARTS = tl.constexpr(256)
-LEADER_FIELDS = tl.constexpr(5)
-LEAST_LOGIT = tl.constexpr(-3e38)
+PARTIAL_FIELDS = tl.constexpr(5)
+MIN_LOGIT = tl.constexpr(-3e38)
 
 
 def sample(
@@ -38,7 +39,7 @@ def sample(
         find_cutoffs(logits, spans, table) if filtered else None,
         tokens,
         out,
-        logits.new_empty(rows * parts * LEADER_FIELDS.value, dtype=torch.float32),
+        logits.new_empty(rows * parts * PARTIAL_FIELDS.value, dtype=torch.float32),
         arrival_counters(logits.device),
         0 if tokens is None else tokens.stride(0),
         vocab_size,
@@ -57,36 +58,36 @@ def sample_token(
     cutoffs: tl.tensor,
     tokens: tl.tensor,
     out: tl.tensor,
-    leaders: tl.tensor,
+    partials: tl.tensor,
     counters: tl.tensor,
     max_length: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
 ) -> None:
     part, parts, index = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    row = tl.load(spans + 4 * index)
-    position = tl.load(spans + 4 * index + 1) + tl.load(spans + 4 * index + 2)
+    span = spans + index * SPAN_WIDTH
+    row, position = tl.load(span + ROW), tl.load(span + START) + tl.load(span + COUNT)
     logits += index.to(tl.int64) * VOCAB_SIZE
     cutoff = None if cutoffs is None else tl.load(cutoffs + index)
     key = _noise_key(tl.load(seeds + row), position)
-    leader = _scan(logits, tl.load(temperatures + row), key, cutoff, VOCAB_SIZE)
+    partial = _scan(logits, tl.load(temperatures + row), key, cutoff, VOCAB_SIZE)
 
     if parts > 1:
-        leaders += index * parts * LEADER_FIELDS
-        for field in tl.static_range(LEADER_FIELDS):
-            tl.store(leaders + field * parts + part, leader[field])
+        partials += index * parts * PARTIAL_FIELDS
+        for field in tl.static_range(PARTIAL_FIELDS):
+            tl.store(partials + field * parts + part, partial[field])
         if not arrives_last(counters + index, parts):
             return
-        leader = _combine_parts(leaders, parts)
+        partial = _combine_parts(partials, parts)
 
-    best, runner_up, winner, top, total = leader
+    best, runner_up, winner, top, total = partial
     token = tl.minimum(winner, VOCAB_SIZE - 1).to(tl.int32)  # NaN logits have no winner
-    log_probability = tl.load(logits + token).to(tl.float32) - top - tl.log(total)
+    logprob = tl.load(logits + token).to(tl.float32) - top - tl.log(total)
     tl.store(out + 3 * index, token.to(tl.float32))
-    tl.store(out + 3 * index + 1, log_probability)
+    tl.store(out + 3 * index + 1, logprob)
     tl.store(out + 3 * index + 2, best - runner_up)
     if tokens is not None:
-        place = tokens + row.to(tl.int64) * max_length + position
-        tl.store(place, token, tl.load(place, position < max_length, 0) < 0)
+        target = tokens + row.to(tl.int64) * max_length + position
+        tl.store(target, token, tl.load(target, position < max_length, 0) < 0)
 
 
 @triton.jit
@@ -97,10 +98,10 @@ def _scan(
     cutoff: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The leader of this program's part of the row."""
+    """The partial result of this program's part of the row."""
     best = tl.full((COLUMNS,), -float("inf"), tl.float32)
     runner_up, winner = best, tl.arange(0, COLUMNS)
-    top, total = tl.full((COLUMNS,), LEAST_LOGIT, tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    top, total = tl.full((COLUMNS,), MIN_LOGIT, tl.float32), tl.zeros((COLUMNS,), tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(VOCAB_SIZE, COLUMNS), tl.num_programs(0)):
         tokens = tile * COLUMNS + tl.arange(0, COLUMNS)
         raw = tl.load(logits + tokens, tokens < VOCAB_SIZE, -float("inf")).to(tl.float32)
@@ -118,14 +119,14 @@ def _scan(
 
 
 @triton.jit
-def _combine_parts(leaders: tl.tensor, parts: tl.tensor) -> tuple[tl.tensor, ...]:
+def _combine_parts(partials: tl.tensor, parts: tl.tensor) -> tuple[tl.tensor, ...]:
     lanes = tl.arange(0, MAX_PARTS)
-    fields, exists = leaders + lanes, lanes < parts
+    fields, exists = partials + lanes, lanes < parts
     return _combine(
         tl.load(fields, exists, -float("inf"), cache_modifier=".cg"),
         tl.load(fields + parts, exists, -float("inf"), cache_modifier=".cg"),
         tl.load(fields + 2 * parts, exists, float("inf"), cache_modifier=".cg"),
-        tl.load(fields + 3 * parts, exists, LEAST_LOGIT, cache_modifier=".cg"),
+        tl.load(fields + 3 * parts, exists, MIN_LOGIT, cache_modifier=".cg"),
         tl.load(fields + 4 * parts, exists, 0.0, cache_modifier=".cg"),
     )
 
@@ -134,9 +135,9 @@ def _combine_parts(leaders: tl.tensor, parts: tl.tensor) -> tuple[tl.tensor, ...
 def _combine(
     best: tl.tensor, runner_up: tl.tensor, winner: tl.tensor, top: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Reduce many leaders to one. A tie goes to the lowest token.
+    """Reduce many partial results to one. A tie goes to the lowest token.
 
-    A leader is the best two scores, the best one's token, the top logit, and the sum of
+    Each is the best two scores, the best one's token, the top logit, and the sum of
     exp(logit - top).
     """
     all_best, all_top = tl.max(best), tl.max(top)

@@ -1,4 +1,4 @@
-"""The causal convolution, whose history carries a request's last inputs from step to step.
+"""The causal conv1d, whose history carries a request's last inputs from step to step.
 
 One kernel convolves the batch as if it were a single span. That is wrong only for each span's
 first tokens, which a second kernel redoes. So one program alone reads and replaces a history.
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import await_inputs, await_inputs_if, ceil_div, gpu_of, padded
+from stepscope_kernels.fused.gpu import ceil_div, gpu_of, next_pow2, pdl_wait, pdl_wait_if
 from stepscope_kernels.fused.spans import load_span
 from stepscope_kernels.inputs import Convolution, StepLayout
 
@@ -17,7 +17,9 @@ WARPS = 8
 """More threads than columns, or the weights get a layout that every tile is converted to."""
 
 
-def convolve(x: Tensor, convolution: Convolution, history: Tensor, layout: StepLayout) -> Tensor:
+def causal_conv1d(
+    x: Tensor, convolution: Convolution, history: Tensor, layout: StepLayout
+) -> Tensor:
     (tokens, channels), (weight, bias, silu) = x.shape, convolution
     width, out = weight.shape[1], x.new_empty(x.shape)
     arguments = (x, weight, bias, out)
@@ -28,7 +30,7 @@ def convolve(x: Tensor, convolution: Convolution, history: Tensor, layout: StepL
         grid = (ceil_div(tokens, TOKENS.value), blocks)
         convolve_batch[grid](*arguments, tokens, **options)
     convolve_starts[(spans, blocks)](
-        *arguments, history, layout.spans, spans, ROWS=padded(width), **options
+        *arguments, history, layout.spans, spans, ROWS=next_pow2(width), **options
     )
     return out
 
@@ -44,10 +46,10 @@ def convolve_batch(
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
     SILU: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     _convolve((x, token_count), None, weight, bias, out, tokens, STRIDE, CHANNELS, WIDTH, SILU)
 
 
@@ -65,10 +67,10 @@ def convolve_starts(
     WIDTH: tl.constexpr,
     SILU: tl.constexpr,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, start, count, offset = load_span(spans, tl.program_id(0), span_count)
-    await_inputs_if(count > 0, EARLY)
+    pdl_wait_if(count > 0, PDL)
     if count == 0:
         return
 
@@ -119,7 +121,7 @@ def _load_inputs(
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """Some tokens of a span, which is its first input and its count. Negative ones precede it.
+    """Load some tokens of `span`, a pointer and a count. Negative tokens precede the span.
 
     `earlier` is None, or the end of the history and its length.
     """

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from stepscope.models.families import llama, mamba
-from stepscope.models.families.hf_config import HfConfig
+from stepscope.models.families.base import Family, HfConfig, Unsupported
 from stepscope.models.layers.specs import LayerSpec, Mamba2Spec
 from stepscope.models.model_config import ModelConfig
 
 
-def describe(config: HfConfig) -> ModelConfig:
+def _describe(config: HfConfig) -> ModelConfig:
     model_config = llama.describe(config, _mixer, _mlp)
     return replace(model_config, final_norm="model.final_layernorm")
 
@@ -27,7 +27,7 @@ def _mixer(config: HfConfig, layer: int) -> LayerSpec:
         bias=config.flag("mamba_proj_bias"),
         heads=heads,
         groups=config.divisor("mamba_n_groups", heads, 1),
-        step_limits=mamba.step_limits(config),
+        dt_limits=mamba.dt_limits(config),
     )
 
 
@@ -35,3 +35,15 @@ def _mlp(config: HfConfig, layer: int) -> LayerSpec:
     name = f"model.layers.{layer}"
     mlp = llama.mlp(config, layer)
     return replace(mlp, module=f"{name}.feed_forward", norm=f"{name}.pre_ff_layernorm")
+
+
+def _check(config: HfConfig) -> Unsupported:
+    """transformers applies RoPE to half of each head, whatever the config says."""
+    half_head = config["hidden_size"] // config["num_attention_heads"] // 2
+    if (config.get("attn_rotary_emb") or half_head) != half_head:
+        yield "attn_rotary_emb", config["attn_rotary_emb"]
+
+
+BAMBA = Family(
+    _describe, _check, rope_options=("partial_rotary_factor",), extra_keys=("attn_rotary_emb",)
+)

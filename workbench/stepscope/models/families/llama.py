@@ -1,28 +1,24 @@
-"""Llama, Mistral, Qwen2 and Qwen3."""
+"""Llama and Mistral. Most other families build on these layers."""
 
 from collections.abc import Callable
 
-from stepscope.models.families.hf_config import HfConfig
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.layers.specs import AttentionSpec, LayerSpec, MlpSpec
 from stepscope.models.model_config import ModelConfig
 
-TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
-
-def attention(config: HfConfig, layer: int) -> AttentionSpec:
-    family, heads = config.family, config.size("num_attention_heads")
-    usual_head_size = 128 if family == "qwen3" else config.size("hidden_size") // heads
-    bias = config.flag("attention_bias")
+def attention(config: HfConfig, layer: int, head_size: int | None = None) -> AttentionSpec:
+    """`head_size` is the family's default for `head_dim`, if it has one."""
+    heads, bias = config.size("num_attention_heads"), config.flag("attention_bias")
     return AttentionSpec(
         module=f"model.layers.{layer}.self_attn",
         norm=f"model.layers.{layer}.input_layernorm",
         heads=heads,
         kv_heads=config.size("num_key_value_heads", heads),
-        head_size=config.size("head_dim", usual_head_size),
+        head_size=config.size("head_dim", head_size or config.size("hidden_size") // heads),
         window=config.window(layer),
-        qkv_bias=bias or family == "qwen2",
-        output_bias=bias and family != "qwen2",
-        head_norms=family.startswith("qwen3"),
+        qkv_bias=bias,
+        output_bias=bias,
     )
 
 
@@ -40,6 +36,7 @@ def describe(
     mixer: Callable[[HfConfig, int], LayerSpec] = attention,
     feed_forward: Callable[[HfConfig, int], LayerSpec] = mlp,
 ) -> ModelConfig:
+    """Decoder layers of two sublayers: a token mixer, then a feed-forward network."""
     return ModelConfig(
         family=config.family,
         vocab_size=config.size("vocab_size"),
@@ -49,3 +46,6 @@ def describe(
         tied_embeddings=config.flag("tie_word_embeddings"),
         norm_eps=config.get("rms_norm_eps", 1e-6),
     )
+
+
+LLAMA = Family(describe)

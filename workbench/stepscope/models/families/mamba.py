@@ -2,12 +2,12 @@
 
 from math import ceil, inf
 
-from stepscope.models.families.hf_config import UNBOUNDED_POSITIONS, HfConfig
+from stepscope.models.families.base import UNBOUNDED_POSITIONS, Family, HfConfig
 from stepscope.models.layers.specs import LayerSpec, Mamba2Spec, MambaSpec
 from stepscope.models.model_config import ModelConfig
 
 
-def describe(config: HfConfig) -> ModelConfig:
+def _describe(config: HfConfig) -> ModelConfig:
     return ModelConfig(
         family=config.family,
         vocab_size=config.size("vocab_size"),
@@ -22,7 +22,7 @@ def describe(config: HfConfig) -> ModelConfig:
     )
 
 
-def step_limits(config: HfConfig) -> tuple[float, float]:
+def dt_limits(config: HfConfig) -> tuple[float, float]:
     limits = config.items_of("time_step_limit") or [0.0, inf]
     return limits[0], limits[-1]
 
@@ -40,6 +40,15 @@ def _mixer(config: HfConfig, layer: int) -> LayerSpec:
     )
     if config.family == "mamba2":
         heads = config.size("num_heads")
-        return Mamba2Spec(*shared, heads, config.divisor("n_groups", heads, 8), step_limits(config))
+        return Mamba2Spec(*shared, heads, config.divisor("n_groups", heads, 8), dt_limits(config))
     automatic = config.get("time_step_rank", "auto") == "auto"
     return MambaSpec(*shared, ceil(hidden / 16) if automatic else config.size("time_step_rank"))
+
+
+# Published checkpoints keep keys, and one tensor name, from the authors' own code.
+MAMBA = Family(
+    _describe,
+    extra_keys=("rms_norm", "fused_add_norm"),
+    tensor_aliases={r"^backbone\.embedding\.": "backbone.embeddings."},
+)
+MAMBA2 = MAMBA._replace(extra_keys=(*MAMBA.extra_keys, "norm_before_gate", "time_step_scale"))

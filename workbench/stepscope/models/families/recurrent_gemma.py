@@ -1,16 +1,16 @@
-"""RecurrentGemma: linear recurrences, with sliding attention in every few layers."""
+"""RecurrentGemma: RG-LRU layers, with sliding-window attention in every few layers."""
 
 from dataclasses import replace
 
 from stepscope.models.families import llama
-from stepscope.models.families.hf_config import UNBOUNDED_POSITIONS, HfConfig
+from stepscope.models.families.base import UNBOUNDED_POSITIONS, Family, HfConfig
 from stepscope.models.layers.specs import LayerSpec, LruSpec, MlpSpec
 from stepscope.models.model_config import ModelConfig
 
-USUAL_BLOCKS = ["recurrent", "recurrent", "attention"]
+DEFAULT_BLOCK_TYPES = ["recurrent", "recurrent", "attention"]
 
 
-def describe(config: HfConfig) -> ModelConfig:
+def _describe(config: HfConfig) -> ModelConfig:
     return ModelConfig(
         family=config.family,
         vocab_size=config.size("vocab_size"),
@@ -22,14 +22,14 @@ def describe(config: HfConfig) -> ModelConfig:
         norm_eps=config.get("rms_norm_eps", 1e-6),
         norm_offset=1.0,
         scales_embeddings=True,
-        logit_cap=config.get("logits_soft_cap", 30.0),
+        logit_softcap=config.get("logits_soft_cap", 30.0),
     )
 
 
 def _mixer(config: HfConfig, layer: int) -> LayerSpec:
     module, norm = (f"model.layers.{layer}.temporal_{name}" for name in ("block", "pre_norm"))
-    blocks = config.items_of("block_types") or USUAL_BLOCKS
-    if blocks[layer % len(blocks)] == "recurrent":
+    kinds = config.items_of("block_types") or DEFAULT_BLOCK_TYPES
+    if kinds[layer % len(kinds)] == "recurrent":
         width = config.size("lru_width", config.size("hidden_size"))
         heads = config.divisor("num_attention_heads", width)
         return LruSpec(module, norm, width, heads, config.size("conv1d_width", 4))
@@ -41,3 +41,12 @@ def _mixer(config: HfConfig, layer: int) -> LayerSpec:
 def _mlp(config: HfConfig, layer: int) -> LayerSpec:
     name, width = f"model.layers.{layer}", config.size("intermediate_size") // 2
     return MlpSpec(f"{name}.mlp_block", f"{name}.channel_pre_norm", width, bias=True, gelu=True)
+
+
+RECURRENT_GEMMA = Family(
+    _describe,
+    activation_key="hidden_activation",
+    activations=("gelu_pytorch_tanh",),
+    rope_options=("partial_rotary_factor",),
+    extra_keys=("embeddings_scale_by_sqrt_dim",),
+)

@@ -1,1 +1,4 @@
-"""Each kind of layer: its spec, which needs no torch, and its forward pass."""
+"""The sublayers of a decoder layer: attention, MLP, MoE, Mamba and RG-LRU.
+
+`specs` describes each kind without torch. The other modules hold their forward passes.
+"""

@@ -1,17 +1,17 @@
-"""The gated MLP, and a mixture of them."""
+"""The gated MLP (SwiGLU or GeGLU), and the mixture of experts (MoE)."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stepscope.models.batch import Batch
-from stepscope.models.layers.base import Layer, Loaded
+from stepscope.models.layers.base import Layer, LoadedWeights
 from stepscope.models.layers.specs import MlpSpec, MoeSpec
 from stepscope_kernels.inputs import Experts
 
 
 class Mlp(Layer[MlpSpec]):
-    def __init__(self, spec: MlpSpec, loaded: Loaded) -> None:
+    def __init__(self, spec: MlpSpec, loaded: LoadedWeights) -> None:
         super().__init__(spec, loaded)
         self._gate_up, self._down = loaded.linear("gate_up"), loaded.linear("down")
 
@@ -24,10 +24,10 @@ class Mlp(Layer[MlpSpec]):
         batch.ops.add_linear(out, gated, self._down)
 
 
-class Mixture(Layer[MoeSpec]):
-    """Every rank routes every token, and adds what its own experts make of them."""
+class Moe(Layer[MoeSpec]):
+    """Every rank routes every token, and adds the outputs of the experts that it holds."""
 
-    def __init__(self, spec: MoeSpec, loaded: Loaded) -> None:
+    def __init__(self, spec: MoeSpec, loaded: LoadedWeights) -> None:
         super().__init__(spec, loaded)
         self._row = loaded.model_config.experts.index(spec)
         self._first_expert = loaded.shard.experts(spec.experts).start
@@ -35,13 +35,13 @@ class Mixture(Layer[MoeSpec]):
         self._experts = Experts(loaded.tensors["gate_up"], loaded.tensors["down"])
 
     def add(self, out: Tensor, x: Tensor, batch: Batch) -> None:
-        normed = batch.ops.normalise(x, self.norm)
-        odds = F.linear(normed, self._router).softmax(1, dtype=torch.float32)
-        shares, choices = odds.topk(self.spec.chosen)
-        if self.spec.shares_sum_to_one:
-            shares /= shares.sum(1, keepdim=True)
-        is_real = (batch.layout.slots >= 0)[:, None].expand_as(choices)
+        normed = batch.ops.rmsnorm(x, self.norm)
+        probabilities = F.linear(normed, self._router).softmax(1, dtype=torch.float32)
+        topk_weights, topk_ids = probabilities.topk(self.spec.top_k)
+        if self.spec.renormalize:
+            topk_weights /= topk_weights.sum(1, keepdim=True)
+        is_real = (batch.layout.slots >= 0)[:, None].expand_as(topk_ids)
         counts = batch.memory.expert_tokens[self._row]
-        counts.index_add_(0, choices.flatten(), is_real.flatten().long())
-        own = torch.where(is_real, choices - self._first_expert, -1)
-        batch.ops.add_experts(out, normed, own, shares, self._experts)
+        counts.index_add_(0, topk_ids.flatten(), is_real.flatten().long())
+        local_ids = torch.where(is_real, topk_ids - self._first_expert, -1)
+        batch.ops.add_experts(out, normed, local_ids, topk_weights, self._experts)

@@ -1,4 +1,4 @@
-"""The kinds of block that layers are made of: their sizes, and where a checkpoint keeps them.
+"""A spec for each kind of sublayer: its sizes, and the names of its tensors in a checkpoint.
 
 No torch: the page predicts memory from the very lists by which a worker loads.
 """
@@ -19,7 +19,7 @@ from stepscope.models.sharding import (
 
 
 class StateShape(NamedTuple):
-    """What a recurrent block keeps for one request."""
+    """The shapes of a recurrent sublayer's state for one request."""
 
     history: tuple[int, int]
     """The convolution's last inputs, in the model's dtype."""
@@ -29,7 +29,10 @@ class StateShape(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerSpec(ABC):
-    """Normalises the residual stream, works on it, and adds the result to it."""
+    """One sublayer of a decoder layer. It adds f(RMSNorm(x)) to the residual stream x.
+
+    `module` and `norm` are the checkpoint's prefixes for the tensors of f and of the norm.
+    """
 
     module: str
     norm: str
@@ -44,7 +47,7 @@ class LayerSpec(ABC):
     @property
     @abstractmethod
     def activations(self) -> int:
-        """Roughly the most numbers that it holds at once for each token."""
+        """Roughly its peak number of activation elements for each token."""
 
     @abstractmethod
     def _weights(self, hidden: int, shard: Shard) -> Weights: ...
@@ -58,20 +61,17 @@ class AttentionSpec(LayerSpec):
     window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
-    head_norms: bool = False
+    qk_norm: bool = False
 
     @property
     def activations(self) -> int:
         return 2 * (self.heads + 2 * self.kv_heads) * self.head_size
 
     def _weights(self, hidden: int, shard: Shard) -> Weights:
-        name, queries, keys = (
-            self.module,
-            self.heads * self.head_size,
-            self.kv_heads * self.head_size,
-        )
+        name = self.module
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        norms = ("q_norm", "k_norm") if self.head_norms else ()
+        norms = ("q_norm", "k_norm") if self.qk_norm else ()
         return (
             column_parallel("qkv", outputs, hidden, self.qkv_bias, shard)
             | row_parallel("output", f"{name}.o_proj", hidden, queries, self.output_bias, shard)
@@ -99,14 +99,15 @@ class MlpSpec(LayerSpec):
 class MoeSpec(LayerSpec):
     width: int
     experts: int
-    chosen: int
-    shares_sum_to_one: bool
-    projections: tuple[str, str, str]
-    """What the checkpoint calls an expert's gate, up and down."""
+    top_k: int
+    renormalize: bool = True
+    """Whether the top-k routing weights are scaled to sum to 1."""
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    """The checkpoint's names for an expert's gate, up and down projections."""
 
     @property
     def activations(self) -> int:
-        return 8 * self.chosen * self.width
+        return 8 * self.top_k * self.width
 
     def _weights(self, hidden: int, shard: Shard) -> Weights:
         names = [f"{self.module}.experts.{{}}.{name}" for name in self.projections]
@@ -118,7 +119,7 @@ class MoeSpec(LayerSpec):
 
 @dataclass(frozen=True)
 class SelectiveScanSpec(LayerSpec):
-    """What Mamba 1 and Mamba 2 have in common."""
+    """The sizes and weights that Mamba 1 and Mamba 2 have in common."""
 
     inner: int
     state_size: int
@@ -141,7 +142,7 @@ class SelectiveScanSpec(LayerSpec):
 
 @dataclass(frozen=True)
 class MambaSpec(SelectiveScanSpec):
-    step_rank: int
+    dt_rank: int
 
     @property
     def state(self) -> StateShape:
@@ -150,13 +151,11 @@ class MambaSpec(SelectiveScanSpec):
     def _weights(self, hidden: int, shard: Shard) -> Weights:
         name, inner = self.module, self.inner
         return self._shared_weights(hidden, 2 * inner, inner) | {
-            "selection": whole(
-                f"{name}.x_proj.weight", self.step_rank + 2 * self.state_size, inner
-            ),
-            "steps": whole(f"{name}.dt_proj.weight", inner, self.step_rank),
-            "step_bias": whole(f"{name}.dt_proj.bias", inner, float32=True),
-            "log_rates": whole(f"{name}.A_log", inner, self.state_size, float32=True),
-            "skip": whole(f"{name}.D", inner, float32=True),
+            "x_proj": whole(f"{name}.x_proj.weight", self.dt_rank + 2 * self.state_size, inner),
+            "dt_proj": whole(f"{name}.dt_proj.weight", inner, self.dt_rank),
+            "dt_bias": whole(f"{name}.dt_proj.bias", inner, float32=True),
+            "A_log": whole(f"{name}.A_log", inner, self.state_size, float32=True),
+            "D": whole(f"{name}.D", inner, float32=True),
         }
 
 
@@ -164,7 +163,7 @@ class MambaSpec(SelectiveScanSpec):
 class Mamba2Spec(SelectiveScanSpec):
     heads: int
     groups: int
-    step_limits: tuple[float, float] = (0.0, inf)
+    dt_limits: tuple[float, float] = (0.0, inf)
 
     @property
     def channels(self) -> int:
@@ -178,16 +177,16 @@ class Mamba2Spec(SelectiveScanSpec):
     def _weights(self, hidden: int, shard: Shard) -> Weights:
         name, projected = self.module, self.inner + self.channels + self.heads
         return self._shared_weights(hidden, projected, self.channels) | {
-            "step_bias": whole(f"{name}.dt_bias", self.heads, float32=True),
-            "log_rates": whole(f"{name}.A_log", self.heads, float32=True),
-            "skip": whole(f"{name}.D", self.heads, float32=True),
+            "dt_bias": whole(f"{name}.dt_bias", self.heads, float32=True),
+            "A_log": whole(f"{name}.A_log", self.heads, float32=True),
+            "D": whole(f"{name}.D", self.heads, float32=True),
             "gated_norm": whole(f"{name}.norm.weight", self.inner),
         }
 
 
 @dataclass(frozen=True)
 class LruSpec(LayerSpec):
-    """RecurrentGemma's gated linear recurrent unit."""
+    """RecurrentGemma's real-gated linear recurrent unit (RG-LRU)."""
 
     width: int
     heads: int
@@ -223,5 +222,5 @@ def _gated(names: list[str], width: int, hidden: int, bias: bool, shard: Shard) 
 
 
 def _convolution(module: str, channels: int, width: int, bias: bool) -> Weights:
-    shift = {"convolution_bias": whole(f"{module}.bias", channels)} if bias else {}
-    return {"convolution": whole(f"{module}.weight", channels, 1, width)} | shift
+    biases = {"convolution_bias": whole(f"{module}.bias", channels)} if bias else {}
+    return {"convolution": whole(f"{module}.weight", channels, 1, width)} | biases

@@ -10,17 +10,18 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 
 from stepscope.config.groups import ModelSettings
 from stepscope.errors import InputError
-from stepscope.models.families import FAMILIES
-from stepscope.models.families.checks import (
+from stepscope.models.families import FAMILIES, describe
+from stepscope.models.loading import hub
+from stepscope.models.loading.checks import (
     refuse_side_files,
     refuse_unloadable,
     refuse_unsupported,
 )
-from stepscope.models.loading import hub
-from stepscope.models.loading.configs import ModelConfig, built_in_config, describe, read_config
-from stepscope.models.loading.pretrained import load_part, loading, quiet
+from stepscope.models.loading.configs import built_in_config, read_config
+from stepscope.models.loading.pretrained import load_pretrained, loading, quiet
+from stepscope.models.model_config import ModelConfig
 from stepscope.models.text.tokenizer import DEFINITION, ModelTokenizer, tokenizer_settings
-from stepscope.models.transformers_backend.probe import probe_shape
+from stepscope.models.transformers_backend.probe import probe_model_config
 from stepscope.models.vision.tower import Vision
 
 
@@ -54,23 +55,23 @@ def open_checkpoint(settings: ModelSettings, progress: hub.Progress = lambda _: 
 
 
 def open_folder(model: str, folder: Path) -> Checkpoint:
-    """From the files that are here, without the network."""
+    """Open a checkpoint from local files, without the network."""
     refuse_side_files(model, folder)
-    stated = read_config(folder)
-    refuse_unloadable(model, stated)
-    is_ours = stated["model_type"] in FAMILIES
-    if is_ours:
-        describe(stated)  # names a bad size more plainly than transformers does
-    config = load_part(AutoConfig, folder, "config.json")
-    if is_ours:
-        refuse_unsupported(model, stated, config)
+    raw = read_config(folder)
+    refuse_unloadable(model, raw)
+    is_native = raw["model_type"] in FAMILIES
+    if is_native:
+        describe(raw)  # names a bad size more plainly than transformers does
+    config = load_pretrained(AutoConfig, folder, "config.json")
+    if is_native:
+        refuse_unsupported(model, raw, config)
     # transformers files a Mistral with layer_types under another family, which computes the same.
-    completed = config.to_dict() | {"model_type": stated["model_type"]}
-    model_config = describe(completed) if is_ours else probe_shape(model, config)
+    completed = config.to_dict() | {"model_type": raw["model_type"]}
+    model_config = describe(completed) if is_native else probe_model_config(model, config)
     tokenizer, vision = _tokenizer(folder), None
     if model_config.takes_images:
         vision = Vision(folder, config, tokenizer)
-        model_config = vision.counted_in(model_config)
+        model_config = vision.with_parameter_count(model_config)
     eos_tokens = _eos_tokens(folder, config, tokenizer)
     return Checkpoint(model, folder, config, model_config, tokenizer, eos_tokens, vision)
 
@@ -83,7 +84,7 @@ def _tokenizer(folder: Path) -> ModelTokenizer | None:
     with quiet(), loading("tokenizer", folder):  # transformers converts the older formats
         # SentencePiece's models were trained with a BOS, which transformers adds only if told to.
         bos = tokenizer_settings(folder).get("add_bos_token", (folder / "tokenizer.model").exists())
-        converted = load_part(AutoTokenizer, folder, "tokenizer", add_bos_token=bos)
+        converted = load_pretrained(AutoTokenizer, folder, "tokenizer", add_bos_token=bos)
     if not hasattr(converted, "backend_tokenizer"):
         raise InputError(f"The tokenizer in {folder} cannot stream. Add a {DEFINITION} for it.")
     backend = converted.backend_tokenizer
@@ -103,10 +104,10 @@ def _restore_prefix_space(backend: Tokenizer, file: Path) -> None:
 def _eos_tokens(
     folder: Path, config: PreTrainedConfig, tokenizer: ModelTokenizer | None
 ) -> frozenset[int]:
-    """When a base model is tuned for chat, often only its tokenizer names the new end."""
+    """When a base model is tuned for chat, often only its tokenizer names the new EOS."""
     ids = getattr(config.get_text_config(), "eos_token_id", None)
     if (folder / "generation_config.json").exists():
-        stated = load_part(GenerationConfig, folder, "generation_config.json").eos_token_id
-        ids = ids if stated is None else stated
+        listed = load_pretrained(GenerationConfig, folder, "generation_config.json").eos_token_id
+        ids = ids if listed is None else listed
     ends = [*(ids if isinstance(ids, list) else [ids]), tokenizer and tokenizer.eos_token_id]
     return frozenset(end for end in ends if isinstance(end, int))

@@ -36,20 +36,20 @@ class Download:
         self._model, self._repo, self._revision, self._files = model, repo, revision, files
         self._timeout_s = timeout_s
         self._done_bytes = self._total_bytes = 0
-        self._silent_since = time.monotonic()
+        self._last_activity = time.monotonic()
 
     def run(self) -> Path:
         fetching = ThreadPoolExecutor(1).submit(self._fetch)
         while not wait([fetching], TICK_S).done:
-            _say(fraction=min(self._done_bytes / max(self._total_bytes, 1), 1.0))
-            if time.monotonic() - self._silent_since > self._timeout_s:
-                raise self._silence()
+            _emit(fraction=min(self._done_bytes / max(self._total_bytes, 1), 1.0))
+            if time.monotonic() - self._last_activity > self._timeout_s:
+                raise self._timeout_error()
         try:
             return fetching.result()
         except InputError:
             raise
         except httpx.TimeoutException:
-            raise self._silence() from None
+            raise self._timeout_error() from None
         except Exception as error:  # those of HTTP, JSON, Xet and the disk
             raise InputError(
                 f"{self._model} could not be downloaded ({one_line(error)}). "
@@ -57,7 +57,7 @@ class Download:
             ) from None
 
     def _fetch(self) -> Path:
-        set_client_factory(lambda: HubClient(self._model, self._timeout_s, self._moved))
+        set_client_factory(lambda: HubClient(self._model, self._timeout_s, self._note_activity))
         # Else a slow link would show no progress for minutes, and be taken for silent.
         constants.DOWNLOAD_CHUNK_SIZE = None  # type: ignore[assignment]
         logging.getLogger("filelock").setLevel(logging.DEBUG)
@@ -79,17 +79,17 @@ class Download:
     def _count(self, done_bytes: int) -> None:
         """One bar counts the bytes received, and one those written. Either may be ahead."""
         self._done_bytes = max(self._done_bytes, done_bytes)
-        self._moved()
+        self._note_activity()
 
     def _hide_lock_poll(self, _: logging.LogRecord) -> bool:
-        """Waiting for another process's download of the same file is no silence."""
-        self._moved()
+        """Waiting for another process's download of the same file counts as activity."""
+        self._note_activity()
         return False
 
-    def _moved(self, pause_s: float = 0) -> None:
-        self._silent_since = max(self._silent_since, time.monotonic() + pause_s)
+    def _note_activity(self, pause_s: float = 0) -> None:
+        self._last_activity = max(self._last_activity, time.monotonic() + pause_s)
 
-    def _silence(self) -> InputError:
+    def _timeout_error(self) -> InputError:
         return InputError(
             f"The download of {self._model} timed out: the model hub sent nothing for "
             f"{self._timeout_s:g} s. Check the network, or raise HF_HUB_DOWNLOAD_TIMEOUT."
@@ -110,7 +110,7 @@ def _hidden_bar(on_bytes: Callable[[int], None]) -> Any:
     return Bar
 
 
-def _say(**message: float | str) -> None:
+def _emit(**message: float | str) -> None:
     print(json.dumps(message), flush=True)
 
 
@@ -131,9 +131,9 @@ def _remove_own_parts() -> None:
 def main(job: str) -> None:
     with suppress(BrokenPipeError):
         try:
-            _say(folder=str(Download(**json.loads(job)).run()))
+            _emit(folder=str(Download(**json.loads(job)).run()))
         except InputError as error:
-            _say(error=str(error))
+            _emit(error=str(error))
     _remove_own_parts()
     os._exit(0)  # without waiting for the threads that download
 

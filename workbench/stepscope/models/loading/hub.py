@@ -43,7 +43,7 @@ REVISION = re.compile(r"(?=.{,200}$)\w[\w.+=,@#-]*(/\w[\w.+=,@#-]*)*")
 # ModelOpt, AutoGPTQ and AutoAWQ may say so in a file of their own, and not in config.json.
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 OLDER_TOKENIZER_FILES = ["tokenizer.model*", "vocab.json", "merges.txt"]
-DESCRIPTION_FILES = [
+METADATA_FILES = [
     "config.json",
     "generation_config.json",
     "preprocessor_config.json",
@@ -69,11 +69,11 @@ def pinned(model: str, commit: str | None) -> str:
 
 
 def local_folder(model: str) -> Path | None:
-    """The model's folder if its description is on this machine, though its weights may not be."""
+    """The model's folder if its config and tokenizer are local, though its weights may not be."""
     if is_folder(model):
         return Path(model)
     repo, revision = _split(model)
-    partial = _is_listed(repo, revision) and not _cached_snapshot(repo, revision, DESCRIPTION_FILES)
+    partial = _is_listed(repo, revision) and not _cached_snapshot(repo, revision, METADATA_FILES)
     return None if partial else _config_folder(repo, revision)
 
 
@@ -84,11 +84,11 @@ def fetch_description(model: str, progress: Progress = lambda _: None) -> Path:
     folder = _config_folder(*_split(model))
     # Once the weights are here their commit stays, wherever its branch goes.
     commit = folder.name if folder and all(map(Path.exists, _weight_files(folder))) else None
-    return download(model, DESCRIPTION_FILES, commit, progress)
+    return download(model, METADATA_FILES, commit, progress)
 
 
 def fetch_weights(model: str, folder: Path, progress: Progress) -> list[Path]:
-    """The safetensors files of the model whose description is in `folder`."""
+    """The safetensors files of the model whose config is in `folder`."""
     files = _weight_files(folder)
     if not is_folder(model) and not all(map(Path.exists, files)):
         # The snapshot's name is its commit: the weights must match the config already read.
@@ -183,7 +183,10 @@ def _is_listed(repo: str, revision: str | None) -> bool:
 
 
 def _cached_snapshot(repo: str, revision: str | None, files: list[str]) -> Path | None:
-    """None if it lacks one of `files`. With no list to tell by, a tokenizer must do as proof."""
+    """The cached snapshot, or None if it lacks one of `files`.
+
+    Without the hub's listing, a tokenizer must do as proof that it is complete.
+    """
     folder = _config_folder(repo, revision)
     needless = OLDER_TOKENIZER_FILES if folder and (folder / "tokenizer.json").exists() else []
     try:
@@ -197,8 +200,8 @@ def _cached_snapshot(repo: str, revision: str | None, files: list[str]) -> Path 
     except OSError:
         return None
     folder = Path(found)
-    described = has_tokenizer(folder) and (folder / "tokenizer_config.json").exists()
-    whole = _is_listed(repo, revision) or (files == DESCRIPTION_FILES and described)
+    has_metadata = has_tokenizer(folder) and (folder / "tokenizer_config.json").exists()
+    whole = _is_listed(repo, revision) or (files == METADATA_FILES and has_metadata)
     return folder if whole else None
 
 

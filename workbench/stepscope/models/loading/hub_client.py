@@ -1,4 +1,4 @@
-"""HTTP to the model hub: it retries a busy hub, and words every refusal."""
+"""The HTTP client for the model hub. It retries a busy hub, and explains every refusal."""
 
 import time
 from collections.abc import Callable
@@ -58,10 +58,10 @@ def _retry_after(response: httpx.Response, default: int) -> int:
 
 def _refusal(model: str, response: httpx.Response) -> str:
     status, code = response.status_code, response.headers.get("X-Error-Code")
-    said = f"{status} {response.headers.get('X-Error-Message', response.reason_phrase)[:200]}"
+    detail = f"{status} {response.headers.get('X-Error-Message', response.reason_phrase)[:200]}"
     if status == 401 and "Authorization" in response.request.headers:
         return (
-            f"The model hub rejected your token for {model} ({said}). "
+            f"The model hub rejected your token for {model} ({detail}). "
             "Renew HF_TOKEN, or run `hf auth login`; a public model needs no token."
         )
     if code == "GatedRepo":
@@ -79,13 +79,13 @@ def _refusal(model: str, response: httpx.Response) -> str:
     if status == 429:
         wait_s = _retry_after(response, default=0)
         return (
-            f"The model hub is limiting the rate of your requests for {model} ({said}). "
+            f"The model hub is limiting the rate of your requests for {model} ({detail}). "
             f"Try again {f'in {wait_s} s' if wait_s else 'later'}; `hf auth login` gives a "
             "higher limit."
         )
     if response.is_server_error:
-        return f"The model hub failed while serving {model} ({said}). Try again later."
+        return f"The model hub failed while serving {model} ({detail}). Try again later."
     return (
-        f"The model hub refused to serve {model} ({said}). "
+        f"The model hub refused to serve {model} ({detail}). "
         "Check your token's permissions, HF_ENDPOINT and any proxy."
     )

@@ -14,7 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, loggi
 
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
-from stepscope.models.loading.leftovers import outside_towers, refuse_leftovers
+from stepscope.models.loading.checks import outside_towers, refuse_leftovers
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def loading(part: str, folder: Path) -> Iterator[None]:
         ) from None
 
 
-def load_part(loader: Any, folder: Path, part: str, **options: Any) -> Any:
+def load_pretrained(loader: Any, folder: Path, part: str, **options: Any) -> Any:
     with loading(part, folder):
         return loader.from_pretrained(folder, trust_remote_code=False, **options)
 
@@ -38,7 +38,7 @@ def load_part(loader: Any, folder: Path, part: str, **options: Any) -> Any:
 def load_modules(
     loader: Any, config: PreTrainedConfig, folder: Path | None, dtype: torch.dtype, **options: Any
 ) -> Any:
-    """A model of transformers', on the host. With no folder, its weights are seeded noise.
+    """Load a transformers model on the host. With no folder, its weights are seeded noise.
 
     `loader` is AutoModelForCausalLM for a language model, or AutoModel for its vision tower.
     """
@@ -46,11 +46,15 @@ def load_modules(
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             return loader.from_config(config, dtype=dtype, **options).eval()
-    options |= {"config": _naming_weights(config, folder), "dtype": dtype, "use_safetensors": True}
+    options |= {
+        "config": _with_weights_file(config, folder),
+        "dtype": dtype,
+        "use_safetensors": True,
+    }
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with quiet():
-        model, found = load_part(loader, folder, "weights", **options)
-    _refuse_misfits(loader, config, folder, found)
+        model, found = load_pretrained(loader, folder, "weights", **options)
+    _refuse_mismatches(loader, config, folder, found)
     return model
 
 
@@ -72,10 +76,10 @@ def check_modules(
         )
         found, _ = model._load_pretrained_model(model, tensors, None, settings)
         found = model._finalize_model_loading(model, settings, found)
-    _refuse_misfits(loader, config, folder, found.to_dict())
+    _refuse_mismatches(loader, config, folder, found.to_dict())
 
 
-def _naming_weights(config: PreTrainedConfig, folder: Path) -> PreTrainedConfig:
+def _with_weights_file(config: PreTrainedConfig, folder: Path) -> PreTrainedConfig:
     """Left to itself, transformers may read other files than those that were checked."""
     config, sharded = copy.deepcopy(config), (folder / SAFE_WEIGHTS_INDEX_NAME).exists()
     for each in (config, config.get_text_config()):
@@ -83,14 +87,14 @@ def _naming_weights(config: PreTrainedConfig, folder: Path) -> PreTrainedConfig:
     return config
 
 
-def _refuse_misfits(
+def _refuse_mismatches(
     loader: Any, config: PreTrainedConfig, folder: Path, found: Mapping[str, Any]
 ) -> None:
     for name in sorted(found["missing_keys"]):
         raise InputError(f"{folder} lacks the tensor {name}. Fetch it again.")
     unread = set(found["unexpected_keys"])
-    of_text = outside_towers(unread)
-    refuse_leftovers(str(folder), config, unread - of_text if loader is AutoModel else of_text)
+    outside = outside_towers(unread)
+    refuse_leftovers(str(folder), config, unread - outside if loader is AutoModel else outside)
     for name, stored, wanted in sorted(found["mismatched_keys"]):
         raise InputError(
             f"{folder} has {name} as {list(stored)}, but its config calls for {list(wanted)}. "

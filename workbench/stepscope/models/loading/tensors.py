@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stepscope.errors import InputError
-from stepscope.models.loading.leftovers import BUFFERS
+from stepscope.models.loading.checks import BUFFERS
 from stepscope.models.sharding import Piece, Weight
 
 RANDOM_WEIGHT_STD = 0.02
@@ -24,32 +24,32 @@ class Tensors(ABC):
     def fill(self, piece: Piece, out: Tensor) -> None: ...
 
     def load(self, weight: Weight, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """Allocated once, where it will stay."""
+        """Allocate a weight once, on its device, and fill it piece by piece."""
         dtype = torch.float32 if weight.float32 else dtype
         out = torch.empty(weight.shape, device=device, dtype=dtype)
         stacks = [("", out)] if weight.experts is None else zip(weight.experts, out, strict=True)
         for expert, stack in stacks:
-            parts = stack.split([piece.taken[0] for piece in weight.pieces])
+            parts = stack.split([piece.sliced_shape[0] for piece in weight.pieces])
             for piece, part in zip(weight.pieces, parts, strict=True):
                 self.fill(piece._replace(name=piece.name.format(expert)), part)
         return out
 
 
 class RandomTensors(Tensors):
-    """Seeded by name: on one kind of device, every run and every split has the same weights."""
+    """Seeded by name: on one kind of device, every run and every sharding has the same weights."""
 
     def fill(self, piece: Piece, out: Tensor) -> None:
         generator = torch.Generator(out.device).manual_seed(zlib.crc32(piece.name.encode()))
         mean = float("norm" in piece.name and piece.name.endswith("weight"))
-        drawn = out if piece.taken == piece.shape else out.new_empty(piece.shape)
-        drawn.normal_(mean, RANDOM_WEIGHT_STD, generator=generator)
-        out.copy_(drawn[piece.cut])
+        full = out if piece.sliced_shape == piece.shape else out.new_empty(piece.shape)
+        full.normal_(mean, RANDOM_WEIGHT_STD, generator=generator)
+        out.copy_(full[piece.cut])
 
 
 class StoredTensors(Tensors):
-    def __init__(self, model: str, holders: dict[str, tuple[Any, str]]) -> None:
-        self._model, self._holders = model, holders
-        self.names = holders.keys()
+    def __init__(self, model: str, sources: dict[str, tuple[Any, str]]) -> None:
+        self._model, self._sources = model, sources
+        self.names = sources.keys()
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._slice(name).get_shape())
@@ -80,11 +80,11 @@ class StoredTensors(Tensors):
     def differ(self, one: str, other: str) -> bool:
         if not {one, other} <= self.names:
             return False
-        held = (self._holders[name] for name in (one, other))
+        held = (self._sources[name] for name in (one, other))
         return not torch.equal(*(file.get_tensor(name) for file, name in held))
 
     def _slice(self, name: str) -> Any:
-        file, stored_name = self._holders[name]
+        file, stored_name = self._sources[name]
         return file.get_slice(stored_name)
 
 
@@ -93,11 +93,11 @@ def open_tensors(
     model: str, files: list[Path], rename: Callable[[str], str] = str
 ) -> Iterator[StoredTensors]:
     with ExitStack() as stack:
-        holders: dict[str, tuple[Any, str]] = {}
+        sources: dict[str, tuple[Any, str]] = {}
         for path in files:
             try:
                 file = stack.enter_context(safe_open(path, "pt"))
             except SafetensorError as error:
                 raise InputError(f"{path} is damaged ({error}). Fetch it again.") from None
-            holders |= {rename(name): (file, name) for name in file.keys()}  # noqa: SIM118
-        yield StoredTensors(model, holders)
+            sources |= {rename(name): (file, name) for name in file.keys()}  # noqa: SIM118
+        yield StoredTensors(model, sources)

@@ -1,4 +1,4 @@
-"""What a run would make of a model, for a process that must not load torch."""
+"""Whether a run would accept a model, for a process that must not load torch."""
 
 import pickle
 import pkgutil
@@ -17,7 +17,7 @@ from stepscope.models.loading.configs import known_model_config
 from stepscope.models.model_config import ModelConfig
 from stepscope_storage.run_file.rows import Backend
 
-INSPECTION = "stepscope.models.loading.inspection"
+INSPECTOR = "stepscope.models.loading.inspector"
 MAX_INSPECTION_S = 300
 # Each click on the page asks anew, and must wait for the inspection that is under way.
 _INSPECTING = threading.Lock()
@@ -49,7 +49,7 @@ def inspect_model(settings: ModelSettings, download: bool = False) -> Verdict | 
     stamps = frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats)
     try:
         with _INSPECTING:
-            return _inspected(model, folder, settings.random_weights, stamps)
+            return _inspect(model, folder, settings.random_weights, stamps)
     except subprocess.SubprocessError:
         return Verdict(
             None, f"Checking {model} stopped early, perhaps for lack of memory. Free some."
@@ -57,10 +57,12 @@ def inspect_model(settings: ModelSettings, download: bool = False) -> Verdict | 
 
 
 @lru_cache(maxsize=64)
-def _inspected(model: str, folder: Path, random_weights: bool, stamps: Hashable) -> Verdict:
-    asked = model, folder, random_weights
+def _inspect(model: str, folder: Path, random_weights: bool, stamps: Hashable) -> Verdict:
+    arguments = model, folder, random_weights
     if "torch" in sys.modules:  # the command line has it, and need not wait for it twice
-        return cast(Verdict, pkgutil.resolve_name(f"{INSPECTION}:inspect_folder")(*asked))
-    command = [sys.executable, "-P", "-m", INSPECTION]
-    answer = subprocess.check_output(command, input=pickle.dumps(asked), timeout=MAX_INSPECTION_S)
+        return cast(Verdict, pkgutil.resolve_name(f"{INSPECTOR}:inspect_folder")(*arguments))
+    command = [sys.executable, "-P", "-m", INSPECTOR]
+    answer = subprocess.check_output(
+        command, input=pickle.dumps(arguments), timeout=MAX_INSPECTION_S
+    )
     return cast(Verdict, pickle.loads(answer))

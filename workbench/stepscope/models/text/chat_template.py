@@ -16,7 +16,7 @@ from stepscope.formatting import one_line
 
 
 def render_chat(template: str, messages: Any, special_tokens: dict[str, str]) -> str:
-    """The chat as the model reads it, up to where its answer begins."""
+    """The chat as prompt text, ending with the generation prompt."""
     try:
         return _compiled(template).render(
             special_tokens,

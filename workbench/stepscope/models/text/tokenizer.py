@@ -19,8 +19,8 @@ from stepscope.models.text.chat_template import render_chat
 # One text is encoded at a time. A pool would only reserve 64 MiB of address space for each core.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 DEFINITION = "tokenizer.json"
-_ENDS = ("bos_token", "eos_token")
-_USUAL_NAMES = (*_ENDS, "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_BOS_EOS = ("bos_token", "eos_token")
+_STANDARD_NAMES = (*_BOS_EOS, "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -36,7 +36,7 @@ class ModelTokenizer:
             self.chat_template = _chat_template(folder, settings)
             self._special_tokens = _special_tokens(settings)
             self._add_missing_tokens(folder, settings)
-            self._special_tokens |= self._unnamed_ends(folder, settings)
+            self._special_tokens |= self._bos_eos_from_config(folder, settings)
         except Exception as error:  # tokenizers has no narrower type
             raise InputError(
                 f"The tokenizer in {folder} cannot be loaded ({one_line(error)}). "
@@ -44,7 +44,7 @@ class ModelTokenizer:
             ) from None
         self.backend_tokenizer.no_truncation()
         self.backend_tokenizer.no_padding()
-        self.bos_token_id, self.eos_token_id = map(self._id_of, _ENDS)
+        self.bos_token_id, self.eos_token_id = map(self._id_of, _BOS_EOS)
         added = self.backend_tokenizer.get_added_tokens_decoder()
         self.special_texts = {id_: token.content for id_, token in added.items() if token.special}
         """By id, the tokens that an answer's text leaves out."""
@@ -81,7 +81,7 @@ class ModelTokenizer:
             *self._special_tokens.values(),
             *map(_text, extra if isinstance(extra, list) else ()),
         ]
-        for text, number in _stated(folder / "added_tokens.json").items():
+        for text, number in _read_json(folder / "added_tokens.json").items():
             numbered.setdefault(number, {"content": text, "special": text in special})
         declared: list[dict[str, Any]] = [numbered[number] for number in sorted(numbered)]
         declared += [{"content": text, "special": True} for text in special]
@@ -93,11 +93,11 @@ class ModelTokenizer:
                 backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
                 known.add(token["content"])
 
-    def _unnamed_ends(self, folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    def _bos_eos_from_config(self, folder: Path, settings: dict[str, Any]) -> dict[str, str]:
         """GPT-2's settings leave its BOS and EOS to transformers, but its config has them."""
-        config = _stated(folder / "config.json")
+        config = _read_json(folder / "config.json")
         added = self.backend_tokenizer.get_added_tokens_decoder()
-        ids = {name: config.get(f"{name}_id") for name in _ENDS if name not in settings}
+        ids = {name: config.get(f"{name}_id") for name in _BOS_EOS if name not in settings}
         return {
             name: added[id_].content
             for name, id_ in ids.items()
@@ -106,14 +106,14 @@ class ModelTokenizer:
 
 
 def tokenizer_settings(folder: Path) -> dict[str, Any]:
-    """The newer file has the last word, unless that is null."""
+    """tokenizer_config.json overrides special_tokens_map.json, except with a null."""
     older, newer = (
-        _stated(folder / f"{name}.json") for name in ("special_tokens_map", "tokenizer_config")
+        _read_json(folder / f"{name}.json") for name in ("special_tokens_map", "tokenizer_config")
     )
     return newer | {name: token for name, token in older.items() if newer.get(name) is None}
 
 
-def _stated(file: Path) -> dict[str, Any]:
+def _read_json(file: Path) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
 
@@ -122,9 +122,9 @@ def _text(token: str | dict[str, str]) -> str:
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """By the names under which chat templates know them."""
+    """The special tokens, by the names under which chat templates know them."""
     extra = settings.get("extra_special_tokens")
-    named = dict.fromkeys(_USUAL_NAMES) | settings | (extra if isinstance(extra, dict) else {})
+    named = dict.fromkeys(_STANDARD_NAMES) | settings | (extra if isinstance(extra, dict) else {})
     return {
         name: _text(token)
         for name, token in named.items()

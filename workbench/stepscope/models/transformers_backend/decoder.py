@@ -1,4 +1,4 @@
-"""Any other decoder: transformers' own class, with our attention and our cache plugged in."""
+"""The decoder for families that are not native: transformers' class with our attention."""
 
 import copy
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.models.loading.pretrained import load_modules
 from stepscope.models.memory import Memory, MemorySizes, allocate
 from stepscope.models.sharding import UNSHARDED
-from stepscope.models.transformers_backend.hooks import ATTENTION, CutModel
+from stepscope.models.transformers_backend.hooks import ATTENTION, SplitModel
 from stepscope_kernels.inputs import LayerCache
 from stepscope_kernels.operations import Operations
 
 
 class TransformersDecoder(Decoder):
-    """A step is one row of tokens to transformers; only our attention knows whose they are."""
+    """transformers gets a step as one sequence; only our attention tells its requests apart."""
 
     def __init__(
         self, checkpoint: Checkpoint, random: bool, device: torch.device, dtype: torch.dtype
@@ -32,7 +32,7 @@ class TransformersDecoder(Decoder):
         whole = load_modules(
             AutoModelForCausalLM, config, folder, dtype, attn_implementation=ATTENTION
         )
-        self._model = CutModel(whole).requires_grad_(False).to(device)
+        self._model = SplitModel(whole).requires_grad_(False).to(device)
         if self.model_config.tied_embeddings and not self._model.is_tied:
             self.model_config = self.model_config.untied()
 
@@ -70,11 +70,11 @@ def _attend(
     value: Tensor,
     options: dict[str, Any],
 ) -> Tensor:
-    (part, cache), layout = next(layers), batch.layout
-    slots = layout.slots.clamp(min=0)  # only a rehearsal has padding, and it writes to slot 0
+    (spec, cache), layout = next(layers), batch.layout
+    slots = layout.slots.clamp(min=0)  # only a warm-up has padding, and it writes to slot 0
     cache.keys[:, slots], cache.values[:, slots] = (x[0].to(cache.keys) for x in (key, value))
     # Our kernels scale by the root of the head size, and some families by something else.
-    scale = (options.get("scaling") or part.head_size**-0.5) * part.head_size**0.5
+    scale = (options.get("scaling") or spec.head_size**-0.5) * spec.head_size**0.5
     queries = (query[0] * scale).transpose(0, 1).to(cache.keys).contiguous()
-    attended = batch.ops.attention(queries, cache, layout, part.window)
-    return attended.view(1, -1, part.heads, part.head_size).to(value)
+    attended = batch.ops.attention(queries, cache, layout, spec.window)
+    return attended.view(1, -1, spec.heads, spec.head_size).to(value)

@@ -1,4 +1,4 @@
-"""Where Stepscope meets transformers' own model classes."""
+"""Hooks into transformers' model classes: a custom attention, and a separate LM head."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -14,7 +14,7 @@ Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
 arguments, to [1, tokens, heads, head_size]. A model takes one as `attend`, and passes it down."""
 
 
-def plugged_attention(
+def custom_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -29,21 +29,21 @@ def plugged_attention(
     return attend(module, query, key, value, options | {"attention_mask": attention_mask}), None
 
 
-AttentionInterface.register(ATTENTION, plugged_attention)
+AttentionInterface.register(ATTENTION, custom_attention)
 
 
-class CutModel(nn.Module):
-    """A language model cut in two behind its last layer, without any tower for other media.
+class SplitModel(nn.Module):
+    """A language model split into its body and its LM head, without any tower for other media.
 
-    Logits are then made only where they are wanted, and still by the family's own code, which may
-    cap or scale them.
+    Logits are then computed only where they are wanted, and still by the family's own code, which
+    may cap or scale them.
     """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.body, self.top = model.get_decoder(), model
         self.head = model.get_output_embeddings()
-        setattr(model, model.base_model_prefix, _Seam())
+        setattr(model, model.base_model_prefix, _IdentityBody())
 
     @property
     def is_tied(self) -> bool:
@@ -54,8 +54,8 @@ class CutModel(nn.Module):
         return logits
 
 
-class _Seam(nn.Module):
-    """Stands where the layers were, and hands on their output."""
+class _IdentityBody(nn.Module):
+    """Replaces the model's body, and returns its input as the hidden state."""
 
     @property
     def decoder(self) -> Self:

@@ -1,4 +1,4 @@
-"""Can transformers' own class be served? A forward pass without weights shows what it needs."""
+"""Deriving a ModelConfig, or a refusal, from a forward pass of transformers' class on `meta`."""
 
 import copy
 import inspect
@@ -20,40 +20,43 @@ from transformers.models.auto.modeling_auto import (
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
 from stepscope.models.families import vision
-from stepscope.models.families.checks import HEAD_SIZES, refuse
-from stepscope.models.families.hf_config import HfConfig
+from stepscope.models.families.base import HfConfig
 from stepscope.models.layers.specs import AttentionSpec
+from stepscope.models.loading.checks import HEAD_SIZES, refuse
 from stepscope.models.loading.pretrained import quiet
 from stepscope.models.model_config import ModelConfig
-from stepscope.models.transformers_backend.hooks import CutModel, plugged_attention
+from stepscope.models.transformers_backend.hooks import SplitModel, custom_attention
 
-PROBING = "stepscope_probe"
+PROBE_ATTENTION = "stepscope_probe"
 TOKENS = 3
 # The arguments of a layer's attention that we honour, or that change no result.
-UNDERSTOOD = {
+SUPPORTED_OPTIONS = {
     *("scaling", "sliding_window", "dropout", "is_causal", "deterministic", "use_cache"),
     *("position_ids", "cache_position", "position_embeddings", "layer_type", "return_dict"),
 }
-LACKED = {"softcap": "soft-capped scores", "s_aux": "attention sinks"}
+UNSUPPORTED_KEYS = ("use_bidirectional_attention", "num_kv_shared_layers", "attention_chunk_size")
+MISSING_FEATURES = {"softcap": "soft-capped scores", "s_aux": "attention sinks"}
 
 
-def _note_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Tensor:
-    """In place of a mask, a note of its window. A model that alters the mask loses the note."""
+def _tagged_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Tensor:
+    """Return a dummy mask tagged with its window. A model that alters the mask loses the tag."""
     mask = torch.empty(1, 1, TOKENS, TOKENS)
     if not use_vmap:  # which transformers needs for a mask of the model's own making
         vars(mask)["window"] = local_size
     return mask
 
 
-AttentionInterface.register(PROBING, plugged_attention)
-AttentionMaskInterface.register(PROBING, _note_mask)
+AttentionInterface.register(PROBE_ATTENTION, custom_attention)
+AttentionMaskInterface.register(PROBE_ATTENTION, _tagged_mask)
 
 
-def probe_shape(model: str, config: PreTrainedConfig) -> ModelConfig:
+def probe_model_config(model: str, config: PreTrainedConfig) -> ModelConfig:
     text = config.get_text_config()
-    stated = HfConfig(text.to_dict())
-    stated |= {new: stated.get(old) for new, old in text.attribute_map.items() if old in stated}
-    probe = _Probe(model, config.model_type, stated)
+    hf_config = HfConfig(text.to_dict())
+    hf_config |= {
+        new: hf_config.get(old) for new, old in text.attribute_map.items() if old in hf_config
+    }
+    probe = _Probe(model, config.model_type, hf_config)
     probe.check_config(config)
     try:
         with quiet(), torch.device("meta"), torch.no_grad():
@@ -61,13 +64,13 @@ def probe_shape(model: str, config: PreTrainedConfig) -> ModelConfig:
     except InputError:
         raise
     except Exception as error:  # any family's code may stumble, in any way
-        probe.cannot(f"it does not run on another attention ({one_line(error)})")
+        probe.reject(f"it does not run on another attention ({one_line(error)})")
     return ModelConfig(
         family=config.model_type,
         vocab_size=len(modules.head.weight),
-        max_positions=stated.max_positions,
+        max_positions=hf_config.max_positions,
         hidden_size=probe.hidden_size,
-        layers=tuple((part,) for part in probe.parts),
+        layers=tuple((spec,) for spec in probe.specs),
         tied_embeddings=modules.is_tied,
         embedding=probe.names[modules.body.get_input_embeddings()],
         transformers_backend=True,
@@ -77,98 +80,97 @@ def probe_shape(model: str, config: PreTrainedConfig) -> ModelConfig:
 
 
 class _Probe:
-    def __init__(self, model: str, family: str, stated: HfConfig) -> None:
-        self._model, self._family, self._stated = model, family, stated
-        self.parts: list[AttentionSpec] = []
+    def __init__(self, model: str, family: str, hf_config: HfConfig) -> None:
+        self._model, self._family, self._hf_config = model, family, hf_config
+        self.specs: list[AttentionSpec] = []
         self.idle_parameters = 0
 
-    def cannot(self, reason: str) -> NoReturn:
+    def reject(self, reason: str) -> NoReturn:
         raise InputError(
             f"{self._model} ({self._family}) cannot be served: {reason}. "
-            "Use a decoder with plain causal attention, or a family with a file of Stepscope's."
+            "Use a decoder with plain causal attention, or a family of the native backend."
         ) from None
 
     def check_config(self, config: PreTrainedConfig) -> None:
-        stated = self._stated
-        if config.is_encoder_decoder or stated.get("add_cross_attention"):
-            self.cannot("it is an encoder with a decoder")
-        if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not stated.get("is_decoder"):
-            self.cannot("it is an encoder")
+        hf_config = self._hf_config
+        if config.is_encoder_decoder or hf_config.get("add_cross_attention"):
+            self.reject("it is an encoder with a decoder")
+        if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not hf_config.get(
+            "is_decoder"
+        ):
+            self.reject("it is an encoder")
         if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and "vision_config" in config:
-            self.cannot(f"of the models that take images, only {', '.join(vision.TYPES)} can")
+            self.reject(f"of the models that take images, only {', '.join(vision.FAMILIES)} can")
         if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            self.cannot("it is an encoder, or some other model that predicts no next token")
+            self.reject("it is an encoder, or some other model that predicts no next token")
         generating = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]
         for name in config.architectures or ():
             if name != generating and not name.endswith("ForConditionalGeneration"):
-                self.cannot(f"its architectures name {name}, and only {generating} generates")
-        for kind in stated.items_of("layer_types"):
+                self.reject(f"its architectures name {name}, and only {generating} generates")
+        for kind in hf_config.items_of("layer_types"):
             if kind not in ("full_attention", "sliding_attention"):
-                self.cannot(f"it has {kind} layers")
-        for name in filter(
-            stated.get,
-            ("use_bidirectional_attention", "num_kv_shared_layers", "attention_chunk_size"),
-        ):
-            refuse(self._model, name, stated[name])
+                self.reject(f"it has {kind} layers")
+        for name in filter(hf_config.get, UNSUPPORTED_KEYS):
+            refuse(self._model, name, hf_config[name])
 
-    def run(self, config: PreTrainedConfig) -> CutModel:
-        layers = self._stated.layers  # refuses a count that would take hours to build
+    def run(self, config: PreTrainedConfig) -> SplitModel:
+        layers = self._hf_config.layers  # refuses a count that would take hours to build
         whole = AutoModelForCausalLM.from_config(
             _without_data_dependence(config), attn_implementation="eager"
         ).eval()
         if not whole._supports_attention_backend:
-            self.cannot("its class does not take another attention")
-        whole.set_attn_implementation(PROBING)
+            self.reject("its class does not take another attention")
+        whole.set_attn_implementation(PROBE_ATTENTION)
         whole.set_experts_implementation("batched_mm")
         self.names = {module: name for name, module in whole.named_modules()}
         for module, name in self.names.items():
             if name.endswith(".experts"):
-                module.register_forward_pre_hook(self._route)
-        modules = CutModel(whole)
+                module.register_forward_pre_hook(self._count_idle_experts)
+        modules = SplitModel(whole)
         if any(isinstance(module, nn.Conv1d) for module in modules.body.modules()):
-            self.cannot("it keeps a state beside its attention")
+            self.reject("it keeps a state beside its attention")
         if "position_ids" not in inspect.signature(modules.body.forward).parameters:
-            self.cannot("it cannot be told its tokens' positions")
+            self.reject("it cannot be told its tokens' positions")
         ids = torch.zeros(1, TOKENS, dtype=torch.int64)
         inputs = dict.fromkeys(("input_ids", "position_ids", "attention_mask"), ids)
         hidden = modules.body(**inputs, use_cache=False, attend=self._attend).last_hidden_state[0]
         self.hidden_size = hidden.shape[1]
         modules.logits(hidden)
-        if len(self.parts) != len(layers):
-            self.cannot("it does not attend once in each layer")
-        if len({(part.kv_heads, part.head_size) for part in self.parts}) > 1:
-            self.cannot("its layers differ in the shape of their keys")
+        if len(self.specs) != len(layers):
+            self.reject("it does not attend once in each layer")
+        if len({(spec.kv_heads, spec.head_size) for spec in self.specs}) > 1:
+            self.reject("its layers differ in the shape of their keys")
         return modules
 
-    def _route(self, experts: nn.Module, inputs: tuple[Any, ...]) -> None:
-        """transformers' experts are stacked, and are told each token's choices as integers."""
+    def _count_idle_experts(self, experts: nn.Module, inputs: tuple[Any, ...]) -> None:
+        """Count idle parameters. transformers stacks its experts, and passes them top-k ids."""
         if len(inputs) > 1 and getattr(inputs[1], "dtype", None) == torch.int64:
-            stacks, chosen = experts.parameters(recurse=False), inputs[1].shape[-1]
-            self.idle_parameters += sum(stack[chosen:].numel() for stack in stacks)
+            stacks, top_k = experts.parameters(recurse=False), inputs[1].shape[-1]
+            self.idle_parameters += sum(stack[top_k:].numel() for stack in stacks)
 
     def _attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
     ) -> Tensor:
         (_, heads, _, head_size), kv_heads = query.shape, key.shape[1]
         if not options.get("is_causal", getattr(module, "is_causal", True)):
-            self.cannot("it is an encoder, whose tokens see later ones")
+            self.reject("it is an encoder, whose tokens attend to later ones")
         if not hasattr(mask := options.pop("attention_mask"), "window"):
-            self.cannot("its attention needs a mask or bias of its own")
+            self.reject("its attention needs a mask or bias of its own")
         for name, given in options.items():
-            if given is not None and given is not False and name not in UNDERSTOOD:
-                self.cannot(f"its attention needs {LACKED.get(name, name)}")
+            if given is not None and given is not False and name not in SUPPORTED_OPTIONS:
+                self.reject(f"its attention needs {MISSING_FEATURES.get(name, name)}")
         if value.shape != key.shape or key.shape[2] != TOKENS:
-            self.cannot("its values and keys differ in shape")
+            self.reject("its values and keys differ in shape")
         if head_size not in HEAD_SIZES or heads % kv_heads:
-            self.cannot(f"it has {heads} heads of {head_size} over {kv_heads} for keys")
-        self.parts.append(AttentionSpec("", "", heads, kv_heads, head_size, mask.window))
+            self.reject(f"it has {heads} heads of {head_size} over {kv_heads} for keys")
+        self.specs.append(AttentionSpec("", "", heads, kv_heads, head_size, mask.window))
         return query.transpose(1, 2)
 
 
 def _without_data_dependence(config: PreTrainedConfig) -> PreTrainedConfig:
-    """These rotary kinds look at the positions, which a pass without weights does not have."""
+    """These RoPE types read the positions' values, which meta tensors do not have."""
     config = copy.deepcopy(config)
-    rotary = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if rotary.get("rope_type") in ("longrope", "dynamic"):
-        rotary["rope_type"] = "default"
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("longrope", "dynamic"):
+        rope["rope_type"] = "default"
     return config

@@ -13,7 +13,7 @@ from stepscope.errors import InputError
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_PIXELS = 64_000_000
-MAX_ELONGATION = 200  # processors scale the short side up
+MAX_ASPECT_RATIO = 200  # processors scale the short side up
 
 
 class ImageFile(NamedTuple):
@@ -22,7 +22,7 @@ class ImageFile(NamedTuple):
 
 
 def read_image_file(path: str) -> ImageFile:
-    """No further than it takes to know that it is too large."""
+    """Reads at most one byte past the limit, which `open_image` then enforces."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_IMAGE_BYTES + 1)
@@ -32,7 +32,7 @@ def read_image_file(path: str) -> ImageFile:
 
 
 def open_image(file: ImageFile) -> PIL.Image.Image:
-    """In RGB, upright, and on white where it is transparent: as a viewer shows it."""
+    """Decode an image as a viewer shows it: in RGB, upright, and on white if transparent."""
     path = file.path
     if len(file.data) > MAX_IMAGE_BYTES:
         raise _too_large(path)
@@ -40,9 +40,11 @@ def open_image(file: ImageFile) -> PIL.Image.Image:
         with PIL.Image.open(BytesIO(file.data), formats=FORMATS) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise _too_large(path)
-            if max(stored.size) > MAX_ELONGATION * min(stored.size):
-                raise InputError(f"{path} is over {MAX_ELONGATION} times as long as wide. Crop it.")
-            picture = _in_8_bits(_upright(stored)).convert("RGBA")
+            if max(stored.size) > MAX_ASPECT_RATIO * min(stored.size):
+                raise InputError(
+                    f"{path} is over {MAX_ASPECT_RATIO} times as long as wide. Crop it."
+                )
+            image = _in_8_bits(_upright(stored)).convert("RGBA")
     except InputError:
         raise
     except PIL.Image.DecompressionBombError:
@@ -51,8 +53,8 @@ def open_image(file: ImageFile) -> PIL.Image.Image:
         raise InputError(f"{path} is not an image in one of {', '.join(FORMATS)}.") from None
     except Exception as error:  # Pillow raises all kinds for a damaged file
         raise _unreadable(path, error) from None
-    white = PIL.Image.new("RGBA", picture.size, "white")
-    return PIL.Image.alpha_composite(white, picture).convert("RGB")
+    white = PIL.Image.new("RGBA", image.size, "white")
+    return PIL.Image.alpha_composite(white, image).convert("RGB")
 
 
 def _too_large(path: str) -> InputError:
@@ -74,7 +76,7 @@ def _upright(stored: PIL.Image.Image) -> PIL.Image.Image:
     return stored
 
 
-def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+def _in_8_bits(image: PIL.Image.Image) -> PIL.Image.Image:
     """Pillow would clip 16-bit greys to white."""
-    deep = picture.mode.startswith("I;16")
-    return picture.convert("I").point(lambda grey: grey / 257) if deep else picture
+    deep = image.mode.startswith("I;16")
+    return image.convert("I").point(lambda grey: grey / 257) if deep else image

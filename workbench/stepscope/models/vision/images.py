@@ -1,4 +1,4 @@
-"""Images as a model sees them, and their places in a prompt."""
+"""Preprocessed images, and their tokens in a prompt. No torch."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -8,16 +8,16 @@ from stepscope.models.vision.image_files import ImageFile
 
 
 class Image(NamedTuple):
-    """An image as one model sees it."""
+    """An image, preprocessed for one model."""
 
     name: str
     digest: bytes
-    """Of its pixels."""
+    """A hash of its pixels, for the prefix cache."""
     tokens: int
     grid: tuple[int, int] | None
     """Rows and columns of tokens, if the model gives them positions in two dimensions."""
     inputs: Any
-    """For the vision tower."""
+    """The vision tower's inputs."""
 
 
 class PlacedImage(NamedTuple):
@@ -61,16 +61,16 @@ def with_image_marks(
 def place_images(
     token_ids: Sequence[int], images: Sequence[Image], token: int
 ) -> tuple[list[int], tuple[PlacedImage, ...]]:
-    """Widen each of the prompt's image tokens to as many as its image has."""
+    """Expand each of the prompt's image tokens to as many as its image has."""
     if (marks := token_ids.count(token)) != len(images):
         raise InputError(
             f"The prompt marks {marks} place(s) for an image (token {token}), and "
             f"{len(images)} image(s) are given. Mark one for each, or leave it to Stepscope."
         )
-    widened: list[int] = []
+    expanded: list[int] = []
     placed: list[PlacedImage] = []
     for each in token_ids:
         if each == token:
-            placed.append(PlacedImage(len(widened), images[len(placed)]))
-        widened += [each] * (placed[-1].image.tokens if each == token else 1)
-    return widened, tuple(placed)
+            placed.append(PlacedImage(len(expanded), images[len(placed)]))
+        expanded += [each] * (placed[-1].image.tokens if each == token else 1)
+    return expanded, tuple(placed)

@@ -1,4 +1,4 @@
-"""A model's eyes: transformers' image processor and vision tower, which run once for an image."""
+"""The vision tower and its image processor, both transformers'. They run once for an image."""
 
 import copy
 import json
@@ -15,8 +15,8 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
-from stepscope.models.layers.rope import QWEN_SECTIONS
-from stepscope.models.loading.pretrained import load_modules, load_part, loading, quiet
+from stepscope.models.families.vision import MROPE_SECTIONS
+from stepscope.models.loading.pretrained import load_modules, load_pretrained, loading, quiet
 from stepscope.models.model_config import ModelConfig
 from stepscope.models.text.tokenizer import ModelTokenizer
 from stepscope.models.vision.image_files import ImageFile, open_image
@@ -32,27 +32,27 @@ class Vision:
             str(tokenizer.backend_tokenizer.id_to_token(self.token)) if tokenizer else ""
         )
         self._folder, self._config = folder, _without_language_model(config)
-        self._has_grids = config.model_type == "qwen2_5_vl"
+        self._uses_mrope = config.model_type == "qwen2_5_vl"
         self.mark = [self.token]
-        if self._has_grids:
+        if self._uses_mrope:
             self.mark = [config.vision_start_token_id, self.token, config.vision_end_token_id]
         with loading("vision tower", folder), quiet(), torch.device("meta"):
-            self._tower = self._outline = AutoModel.from_config(self._config).eval()
-        del self._outline.language_model
+            self._tower = self._meta_tower = AutoModel.from_config(self._config).eval()
+        del self._meta_tower.language_model
         # Older checkpoints keep the template where only transformers' processors look.
         if tokenizer and (template := folder / "chat_template.json").exists():
             with loading(template.name, folder):
                 tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
 
-    def counted_in(self, model_config: ModelConfig) -> ModelConfig:
-        return replace(model_config, transformers_parameters=self._outline.num_parameters())
+    def with_parameter_count(self, model_config: ModelConfig) -> ModelConfig:
+        return replace(model_config, transformers_parameters=self._meta_tower.num_parameters())
 
     @property
     def rotary_axes(self) -> Tensor | None:
-        """As ImageRows.axes."""
-        if not self._has_grids:
+        """The M-RoPE axis of each column of the RoPE table, or None for plain RoPE."""
+        if not self._uses_mrope:
             return None
-        sections = self._config.text_config.rope_parameters.get("mrope_section", QWEN_SECTIONS)
+        sections = self._config.text_config.rope_parameters.get("mrope_section", MROPE_SECTIONS)
         return torch.repeat_interleave(torch.tensor(sections)).repeat(2)
 
     def load(self, random: bool, device: torch.device, dtype: torch.dtype) -> None:
@@ -61,7 +61,7 @@ class Vision:
         self._tower = tower.to(device)
 
     def read(self, file: ImageFile) -> Image:
-        """Needs no weights."""
+        """Preprocess an image and count its tokens. This needs no weights."""
         path, picture = file.path, open_image(file)
         try:
             inputs = dict(self._processor(images=[picture], return_tensors="pt"))
@@ -70,9 +70,9 @@ class Vision:
         digest = blake2b(picture.tobytes(), digest_size=16)
         digest.update(repr(picture.size).encode())
         known = Path(path).name, digest.digest()
-        if not self._has_grids:
+        if not self._uses_mrope:
             with loading("vision tower", self._folder):
-                return Image(*known, len(self._features(self._outline, inputs)), None, inputs)
+                return Image(*known, len(self._features(self._meta_tower, inputs)), None, inputs)
         merged = self._config.vision_config.spatial_merge_size
         _, rows, columns = (inputs["image_grid_thw"][0] // merged).tolist()
         return Image(*known, rows * columns, (rows, columns), inputs)
@@ -85,12 +85,14 @@ class Vision:
     def _processor(self) -> Any:
         # The other back end, and AutoProcessor, need torchvision.
         with quiet():
-            return load_part(AutoImageProcessor, self._folder, "image processor", backend="pil")
+            return load_pretrained(
+                AutoImageProcessor, self._folder, "image processor", backend="pil"
+            )
 
     @torch.no_grad()
     def _features(self, tower: Any, inputs: dict[str, Tensor]) -> Tensor:
         inputs = inputs | {"pixel_values": inputs["pixel_values"].to(tower.device, tower.dtype)}
-        if self._has_grids:
+        if self._uses_mrope:
             inputs["image_grid_thw"] = inputs["image_grid_thw"].to(tower.device)
         features: Tensor = tower.get_image_features(**inputs, return_dict=True).pooler_output[0]
         return features

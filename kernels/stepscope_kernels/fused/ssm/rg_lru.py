@@ -1,17 +1,17 @@
-"""RecurrentGemma's recurrence: each thread takes one channel through a span."""
+"""RecurrentGemma's RG-LRU recurrence: each thread takes one channel through a span."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import await_inputs_if, ceil_div, gpu_of
+from stepscope_kernels.fused.gpu import ceil_div, gpu_of, pdl_wait_if
 from stepscope_kernels.fused.spans import load_span
 from stepscope_kernels.inputs import StepLayout
 
 COLUMNS = tl.constexpr(128)
 
 
-def recur(x: Tensor, log_decay: Tensor, state: Tensor, layout: StepLayout) -> Tensor:
+def rg_lru(x: Tensor, log_decay: Tensor, state: Tensor, layout: StepLayout) -> Tensor:
     (tokens, channels), out = x.shape, x.new_empty(x.shape)
     spans, shape = min(len(layout.spans), tokens), (x.stride(0), log_decay.stride(0), channels)
     recur_tokens[(spans, ceil_div(channels, COLUMNS.value))](
@@ -31,10 +31,10 @@ def recur_tokens(
     X_STRIDE: tl.constexpr,
     DECAY_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, start, count, offset = load_span(spans, tl.program_id(0), span_count)
-    await_inputs_if(count > 0, EARLY)
+    pdl_wait_if(count > 0, PDL)
     if count == 0:
         return
 

@@ -1,4 +1,4 @@
-"""The checks that a run makes of a model, without loading its weights or using the network."""
+"""A run's checks of a model, without its weights or the network. Also runs as a subprocess."""
 
 import pickle
 import sys
@@ -14,7 +14,7 @@ from stepscope.models.loading.checkpoint import Checkpoint, open_folder
 from stepscope.models.loading.pretrained import check_modules
 from stepscope.models.loading.tensors import open_tensors
 from stepscope.models.loading.verdict import Verdict
-from stepscope.models.loading.weights import stored_shape
+from stepscope.models.loading.weights import stored_model_config
 from stepscope.models.model_config import ModelConfig
 
 
@@ -26,22 +26,21 @@ def inspect_folder(model: str, folder: Path, random_weights: bool) -> Verdict:
         try:
             files = hub.fetch_weights(str(folder), folder, lambda _: None)
         except InputError as error:
-            problem = str(error).replace(str(folder), model, 1)
-            return Verdict(
-                checkpoint.model_config, None if hub.may_have_weights(model, folder) else problem
-            )
-        return Verdict(_checked_shape(checkpoint, folder, files))
+            if hub.may_have_weights(model, folder):
+                return Verdict(checkpoint.model_config)
+            return Verdict(checkpoint.model_config, str(error).replace(str(folder), model, 1))
+        return Verdict(_check_weights(checkpoint, folder, files))
     except InputError as error:
         return Verdict(None, str(error))
     except Exception as error:  # it would fail the run too
         return Verdict(None, f"{model} cannot be opened ({one_line(error)}). Check its files.")
 
 
-def _checked_shape(checkpoint: Checkpoint, folder: Path, files: list[Path]) -> ModelConfig:
+def _check_weights(checkpoint: Checkpoint, folder: Path, files: list[Path]) -> ModelConfig:
     with open_tensors(checkpoint.model, files) as tensors:
         tensors.refuse_quantized()
         shapes = {name: tensors.shape(name) for name in tensors.names}
-    model_config = stored_shape(checkpoint, files)
+    model_config = stored_model_config(checkpoint, files)
     if model_config.transformers_backend or model_config.takes_images:
         loader = AutoModelForCausalLM if model_config.transformers_backend else AutoModel
         check_modules(loader, checkpoint.config, folder, shapes)

@@ -1,29 +1,35 @@
-"""Reading a config's values, with an error that names a bad one."""
+"""The two types that a family's file is written with: `HfConfig` and `Family`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from stepscope.errors import InputError
+from stepscope.models.model_config import ModelConfig
 
 MAX_LAYERS = 1024
 # For a model with no limit of its own: each request in the batch has a row of this many tokens.
 UNBOUNDED_POSITIONS = 2**20
 
+Unsupported = Iterable[tuple[str, Any]]
+"""The name and value of each setting that must be refused."""
+
 
 class HfConfig(dict[str, Any]):
+    """A config.json, whose getters raise an InputError that names a bad value."""
+
     @property
     def family(self) -> str:
         return str(self.get("model_type"))
 
     @property
     def layers(self) -> range:
-        return range(self.size("num_hidden_layers", most=MAX_LAYERS))
+        return range(self.size("num_hidden_layers", maximum=MAX_LAYERS))
 
-    def size(self, name: str, default: int | None = None, most: int = 2**31) -> int:
+    def size(self, name: str, default: int | None = None, maximum: int = 2**31) -> int:
         size = self.get(name) or default
-        if not isinstance(size, int) or not 0 < size <= most:
+        if not isinstance(size, int) or not 0 < size <= maximum:
             raise InputError(
-                f"The model's config.json needs a {name} from 1 to {most:,}; it has {size!r}."
+                f"The model's config.json needs a {name} from 1 to {maximum:,}; it has {size!r}."
             )
         return size
 
@@ -56,18 +62,34 @@ class HfConfig(dict[str, Any]):
 
     @property
     def max_positions(self) -> int:
-        stated = self.size("max_position_embeddings")
-        rotary = self.section("rope_parameters") or self.section("rope_scaling")
-        original = rotary.size(
+        limit = self.size("max_position_embeddings")
+        rope = self.section("rope_parameters") or self.section("rope_scaling")
+        original = rope.size(
             "original_max_position_embeddings",
-            self.size("original_max_position_embeddings", stated),
+            self.size("original_max_position_embeddings", limit),
         )
-        match rotary.get("rope_type", rotary.get("type")):
+        match rope.get("rope_type", rope.get("type")):
             case "yarn":  # Qwen's long-context recipe leaves max_position_embeddings as it was
-                factor = rotary.get("factor") or 1
+                factor = rope.get("factor") or 1
                 if not (isinstance(factor, int | float) and 0 < factor < 2**31):
                     raise InputError(f"The model's config.json has {factor!r} for YaRN's factor.")
-                return max(stated, int(original * factor))
+                return max(limit, int(original * factor))
             case "longrope":  # past this it changes every angle, cached ones too
                 return original
-        return stated
+        return limit
+
+
+class Family(NamedTuple):
+    """A family's layers, and where it departs from the checks in `loading/checks.py`."""
+
+    describe: Callable[[HfConfig], ModelConfig]
+    check: Callable[[HfConfig], Unsupported] = lambda _: ()
+    """Its own checks, given the language model's config as transformers completes it."""
+    activation_key: str = "hidden_act"
+    activations: tuple[str, ...] = ("silu", "swish")
+    rope_options: tuple[str, ...] = ()
+    """Optional keys of `rope_parameters` that it implements."""
+    extra_keys: tuple[str, ...] = ()
+    """Keys that it accepts though transformers' config class does not define them."""
+    tensor_aliases: Mapping[str, str] = {}
+    """Patterns of other tensor names in published checkpoints, with their replacements."""

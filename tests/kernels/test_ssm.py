@@ -18,7 +18,7 @@ from kernel_inputs import (
     normal,
 )
 from stepscope_kernels import fused
-from stepscope_kernels.inputs import Convolution, Dynamics
+from stepscope_kernels.inputs import Convolution, SsmParams
 
 MIXED = [(0, 19), (7, 1), (0, 1), (1, 2), (0, 2), (30, 5)]
 SINGLE = [(9, 1), (0, 1), (1, 1)]
@@ -71,7 +71,7 @@ def check(run, advance, states, layout):
     assert_rows_close(*both)
 
 
-def check_convolve(package, dtype, layout, channels, width, extras):
+def check_conv1d(package, dtype, layout, channels, width, extras):
     (x,) = columns(layout, channels, dtype=dtype)
     weight = normal(channels, width, dtype=dtype)
     bias = normal(channels, dtype=dtype) if extras else None
@@ -83,30 +83,30 @@ def check_convolve(package, dtype, layout, channels, width, extras):
         return window[1:], F.silu(sums + bias) if extras else sums
 
     convolution = Convolution(weight, bias, silu=extras)
-    check(lambda: package.convolve(x, convolution, history, layout), advance, history, layout)
+    check(lambda: package.causal_conv1d(x, convolution, history, layout), advance, history, layout)
 
 
-def check_scan(package, dtype, layout, shape, limits=(0.0, math.inf), step_bias=-2):
+def check_scan(package, dtype, layout, shape, limits=(0.0, math.inf), dt_bias=-2):
     heads, head_size, state_size, groups = shape
     widths = (heads * head_size, groups * state_size, groups * state_size, heads)
-    x, b, c, steps = columns(layout, *widths, dtype=dtype)
-    rates = -normal(heads, state_size if head_size == 1 else 1, dtype=torch.float32).exp()
-    skip, bias = (normal(heads, dtype=torch.float32) for _ in range(2))
-    dynamics = Dynamics(rates, skip, bias + step_bias, limits)
+    x, B, C, dt = columns(layout, *widths, dtype=dtype)
+    A = -normal(heads, state_size if head_size == 1 else 1, dtype=torch.float32).exp()
+    D, bias = (normal(heads, dtype=torch.float32) for _ in range(2))
+    ssm = SsmParams(A, D, bias + dt_bias, limits)
     states = make_states(layout, heads, head_size, state_size)
     group = torch.arange(heads, device=DEVICE) // (heads // groups)
 
     def advance(h, token):
-        delta = F.softplus(steps[token].double() + dynamics.step_bias).clamp(*limits)[:, None, None]
+        delta = F.softplus(dt[token].double() + ssm.dt_bias).clamp(*limits)[:, None, None]
         inputs = x[token].double().view(heads, head_size, 1)
-        writes, reads = (each[token].double().view(groups, 1, -1)[group] for each in (b, c))
-        h = h * (delta * rates[:, None]).exp() + delta * inputs * writes
-        return h, ((h * reads).sum(2) + skip[:, None] * inputs[..., 0]).flatten()
+        b, c = (each[token].double().view(groups, 1, -1)[group] for each in (B, C))
+        h = h * (delta * A[:, None]).exp() + delta * inputs * b
+        return h, ((h * c).sum(2) + D[:, None] * inputs[..., 0]).flatten()
 
-    check(lambda: package.scan(x, steps, b, c, dynamics, states, layout), advance, states, layout)
+    check(lambda: package.selective_scan(x, dt, B, C, ssm, states, layout), advance, states, layout)
 
 
-def check_recur(package, dtype, layout, channels, scale=1.0):
+def check_rg_lru(package, dtype, layout, channels, scale=1.0):
     (x,) = columns(layout, channels, dtype=dtype)
     log_decay = -scale * (2 * columns(layout, channels, dtype=torch.float32)[0]).exp()
     states, positions = make_states(layout, channels).mul_(scale), layout.positions.tolist()
@@ -116,15 +116,15 @@ def check_recur(package, dtype, layout, channels, scale=1.0):
         h = decay * h + (1 - decay**2).sqrt() * inputs if positions[token] else inputs
         return h, h
 
-    check(lambda: package.recur(x, log_decay, states, layout), advance, states, layout)
+    check(lambda: package.rg_lru(x, log_decay, states, layout), advance, states, layout)
 
 
 @both_packages
 @every_dtype
 @each_step
 @pytest.mark.parametrize(("channels", "width", "extras"), [(300, 4, True), (7, 2, False)])
-def test_convolve(package, dtype, spans, channels, width, extras):
-    check_convolve(package, dtype, step_of(spans, 2), channels, width, extras)
+def test_causal_conv1d(package, dtype, spans, channels, width, extras):
+    check_conv1d(package, dtype, step_of(spans, 2), channels, width, extras)
 
 
 @both_packages
@@ -153,22 +153,22 @@ def test_a_scan_of_more_spans_than_lanes():
 
 
 @both_packages
-@pytest.mark.parametrize("step_bias", [-12, 100])
-def test_a_scan_keeps_tiny_and_huge_steps_exact(package, step_bias):
+@pytest.mark.parametrize("dt_bias", [-12, 100])
+def test_a_scan_keeps_tiny_and_huge_dt_exact(package, dt_bias):
     layout = step_of([(0, 3), (0, 1)], 0)
-    check_scan(package, torch.float32, layout, (2, 8, 4, 1), step_bias=step_bias)
+    check_scan(package, torch.float32, layout, (2, 8, 4, 1), dt_bias=dt_bias)
 
 
 @both_packages
 @every_dtype
 @each_step
-def test_recur(package, dtype, spans):
-    check_recur(package, dtype, step_of(spans, 2), 150)
+def test_rg_lru(package, dtype, spans):
+    check_rg_lru(package, dtype, step_of(spans, 2), 150)
 
 
 @both_packages
-def test_recur_keeps_a_decay_near_one_exact(package):
-    check_recur(package, torch.float32, step_of([(5, 3)], 0), 64, scale=1e-7)
+def test_rg_lru_keeps_a_decay_near_one_exact(package):
+    check_rg_lru(package, torch.float32, step_of([(5, 3)], 0), 64, scale=1e-7)
 
 
 @both_packages
@@ -176,21 +176,21 @@ def test_recur_keeps_a_decay_near_one_exact(package):
 @pytest.mark.parametrize(
     ("size", "groups"), [(72, 1), (72, 3), pytest.param(5120, 1, marks=pytest.mark.gpu)]
 )
-def test_gated_norm(package, dtype, size, groups):
+def test_gated_rmsnorm(package, dtype, size, groups):
     gate, x = columns(step_of([(0, 3)], 0), size, size, dtype=dtype)
     norm = make_norm(size, dtype)
     gated = (x.double() * F.silu(gate.double())).view(3, groups, -1)
     normed = gated / (gated.square().mean(2, keepdim=True) + norm.eps).sqrt()
     expected = (normed.flatten(1) * norm.weight).to(dtype)
-    assert_rows_close(package.gated_norm(x, gate, norm, groups), expected)
+    assert_rows_close(package.gated_rmsnorm(x, gate, norm, groups), expected)
 
 
 @pytest.mark.gpu
 @every_dtype
 @large_steps
-def test_convolve_and_recur_at_real_sizes(dtype, spans, padding):
-    check_convolve(fused, dtype, step_of(spans, padding), 5376, 4, extras=True)
-    check_recur(fused, dtype, step_of(spans, padding), 2560)
+def test_conv1d_and_rg_lru_at_real_sizes(dtype, spans, padding):
+    check_conv1d(fused, dtype, step_of(spans, padding), 5376, 4, extras=True)
+    check_rg_lru(fused, dtype, step_of(spans, padding), 2560)
 
 
 @pytest.mark.gpu

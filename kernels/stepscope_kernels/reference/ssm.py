@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepscope_kernels.inputs import Convolution, Dynamics, Norm, StepLayout
+from stepscope_kernels.inputs import Convolution, RmsNorm, SsmParams, StepLayout
 
 SCANNED_AT_ONCE = 64
 
 
-def convolve(x: Tensor, convolution: Convolution, history: Tensor, layout: StepLayout) -> Tensor:
+def causal_conv1d(
+    x: Tensor, convolution: Convolution, history: Tensor, layout: StepLayout
+) -> Tensor:
     """Causal convolution of each of x's channels. `history` is [rows, width - 1, channels]."""
     weight, bias, silu = convolution
     out = x.new_zeros(x.shape)
@@ -29,39 +31,37 @@ def convolve(x: Tensor, convolution: Convolution, history: Tensor, layout: StepL
     return out
 
 
-def scan(
+def selective_scan(
     x: Tensor,
-    steps: Tensor,
-    b: Tensor,
-    c: Tensor,
-    dynamics: Dynamics,
+    dt: Tensor,
+    B: Tensor,
+    C: Tensor,
+    ssm: SsmParams,
     state: Tensor,
     layout: StepLayout,
 ) -> Tensor:
-    """Mamba's selective scan: h ← exp(Δ·rate)·h + Δ·x·b, and the result is h·c + skip·x.
+    """Mamba's selective scan: h ← exp(Δ·A)·h + Δ·x·B, and the result is h·C + D·x.
 
     `state` is float32 [rows, heads, head_size, state_size]; Mamba 1 has a head of size 1 for each
-    channel. `x` and the result are [tokens, heads * head_size], and `steps` is [tokens, heads].
-    `b` and `c` are [tokens, groups * state_size], each group serving a run of heads.
+    channel. `x` and the result are [tokens, heads * head_size], and `dt` is [tokens, heads].
+    `B` and `C` are [tokens, groups * state_size], each group serving a run of heads.
     """
     _, heads, head_size, state_size = state.shape
     inputs = x.float().unflatten(1, (heads, head_size))
-    deltas = F.softplus(steps.float() + dynamics.step_bias).clamp(*dynamics.step_limits)
-    b, c = (each.float().unflatten(1, (-1, state_size)) for each in (b, c))
-    out: Tensor = inputs * dynamics.skip[:, None]
-    advance = _advance_chunk if dynamics.rates.shape[1] == 1 else _advance_tokens
+    deltas = F.softplus(dt.float() + ssm.dt_bias).clamp(*ssm.dt_limits)
+    B, C = (each.float().unflatten(1, (-1, state_size)) for each in (B, C))
+    out: Tensor = inputs * ssm.D[:, None]
+    advance = _advance_chunk if ssm.A.shape[1] == 1 else _advance_tokens
     for span, h in _with_states(layout, state):
         for start in range(span.start, span.stop, SCANNED_AT_ONCE):
-            part = slice(start, min(start + SCANNED_AT_ONCE, span.stop))
-            scaled = inputs[part] * deltas[part, :, None]
-            out[part] += advance(
-                h, deltas[part, :, None] * dynamics.rates, scaled, b[part], c[part]
-            )
+            chunk = slice(start, min(start + SCANNED_AT_ONCE, span.stop))
+            scaled = inputs[chunk] * deltas[chunk, :, None]
+            out[chunk] += advance(h, deltas[chunk, :, None] * ssm.A, scaled, B[chunk], C[chunk])
     return out.flatten(1).to(x.dtype)
 
 
-def recur(x: Tensor, log_decay: Tensor, state: Tensor, layout: StepLayout) -> Tensor:
-    """RecurrentGemma's h ← a·h + √(1 − a²)·x, where a request's first token sets h to x.
+def rg_lru(x: Tensor, log_decay: Tensor, state: Tensor, layout: StepLayout) -> Tensor:
+    """RecurrentGemma's RG-LRU: h ← a·h + √(1 − a²)·x, where a request's first token sets h to x.
 
     `log_decay`, the logarithm of a, is float32. It, `x` and the result are [tokens, channels], and
     `state` is float32 [rows, channels].
@@ -75,8 +75,8 @@ def recur(x: Tensor, log_decay: Tensor, state: Tensor, layout: StepLayout) -> Te
     return out
 
 
-def gated_norm(x: Tensor, gate: Tensor, norm: Norm, groups: int) -> Tensor:
-    """norm(x * silu(gate)), each of `groups` runs of columns normalised by itself."""
+def gated_rmsnorm(x: Tensor, gate: Tensor, norm: RmsNorm, groups: int) -> Tensor:
+    """RMSNorm of x * silu(gate), over each of `groups` runs of columns."""
     gated = (x.float() * F.silu(gate.float())).unflatten(1, (groups, -1))
     return (F.rms_norm(gated, gated.shape[-1:], eps=norm.eps).flatten(1) * norm.weight).to(x.dtype)
 
@@ -86,22 +86,22 @@ def _with_states(layout: StepLayout, states: Tensor) -> Iterator[tuple[slice, Te
         yield slice(offset, offset + count), states[row] if start else states[row].zero_()
 
 
-def _advance_tokens(h: Tensor, log_decay: Tensor, x: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    b, c = (each.repeat_interleave(len(h) // each.shape[1], dim=1) for each in (b, c))
-    states = x[..., None] * b[:, :, None]  # [tokens, heads, head_size, state_size]
+def _advance_tokens(h: Tensor, log_decay: Tensor, x: Tensor, B: Tensor, C: Tensor) -> Tensor:
+    B, C = (each.repeat_interleave(len(h) // each.shape[1], dim=1) for each in (B, C))
+    states = x[..., None] * B[:, :, None]  # [tokens, heads, head_size, state_size]
     before = h
     for after, decay in zip(states, log_decay.exp()[:, :, None], strict=True):
         before = after.addcmul_(before, decay)
     h.copy_(before)
-    return (states * c[:, :, None]).sum(-1)
+    return (states * C[:, :, None]).sum(-1)
 
 
-def _advance_chunk(h: Tensor, log_decay: Tensor, x: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """With one rate for a whole head, a chunk is a few matrix products."""
-    b, c = (each.transpose(0, 1).repeat_interleave(len(h) // each.shape[1], 0) for each in (b, c))
+def _advance_chunk(h: Tensor, log_decay: Tensor, x: Tensor, B: Tensor, C: Tensor) -> Tensor:
+    """With a scalar A for each head, a chunk is a few matmuls."""
+    B, C = (each.transpose(0, 1).repeat_interleave(len(h) // each.shape[1], 0) for each in (B, C))
     x, since_start = x.transpose(0, 1), log_decay.transpose(0, 1).double().cumsum(1)
     between = (since_start - since_start.mT).float().clamp(max=0).exp().tril()  # [heads, to, from]
     carried = since_start.float().exp()
-    out = (c @ b.mT * between) @ x + carried * (c @ h.mT)
-    h.mul_(carried[:, -1:]).baddbmm_(x.mT * between[:, -1:], b)
+    out = (C @ B.mT * between) @ x + carried * (C @ h.mT)
+    h.mul_(carried[:, -1:]).baddbmm_(x.mT * between[:, -1:], B)
     return out.transpose(0, 1)

@@ -1,0 +1,150 @@
+"""The projections, fused with the RMSNorm before them, or the SwiGLU or residual add after.
+
+Each takes a GEMV for one token, the skinny matmul for a few, and cuBLAS for more.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels import reference
+from stepscope_kernels.fused.gpu import ceil_div, gpu_of, pdl_wait
+from stepscope_kernels.fused.linear.gemv import (
+    gemv,
+    launch_gemv,
+    load_bias,
+    load_tile,
+    paired_rows,
+    unpair,
+)
+from stepscope_kernels.fused.linear.matmul import has_few_rows, skinny_matmul
+from stepscope_kernels.fused.norm import rmsnorm
+from stepscope_kernels.inputs import Linear, RmsNorm
+
+GATE_COLUMNS = 1024
+
+
+def normed_linear(x: Tensor, norm: RmsNorm, weight: Tensor, out: Tensor) -> None:
+    normed_matmul(x, norm, Linear(weight), out)
+
+
+def normed_matmul(x: Tensor, norm: RmsNorm, linear: Linear, out: Tensor) -> None:
+    weight, bias = linear
+    if len(x) == 1:
+        launch_gemv(norm_matvec, weight, x, *norm, weight, bias, out)
+        return
+
+    normed = rmsnorm(x, norm, weight.dtype)
+    if has_few_rows(normed):
+        skinny_matmul(normed, linear, out)
+    elif bias is None:
+        torch.mm(normed, weight.T, out=out)
+    else:
+        torch.addmm(bias, normed, weight.T, out=out)
+
+
+@triton.jit
+def norm_matvec(
+    x: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
+    starts = weight + rows.to(tl.int64) * INPUTS
+    tile, biases = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, rows)
+    pdl_wait(PDL)
+    tl.store(out + rows, gemv(x, norm, eps, starts, tile, INPUTS) + biases)
+
+
+def gated_linear(x: Tensor, norm: RmsNorm, gate_up: Linear) -> Tensor:
+    tokens, size = len(x), len(gate_up.weight) // 2
+    out = x.new_empty(tokens, size)
+    if tokens == 1:
+        launch_gemv(gate_matvec, gate_up.weight, x, *norm, *gate_up, out)
+    elif has_few_rows(x):
+        skinny_matmul(rmsnorm(x, norm), gate_up, out, gated=True)
+    else:
+        projected = x.new_empty(tokens, 2 * size)
+        normed_matmul(x, norm, gate_up, projected)
+        grid = (tokens, ceil_div(size, GATE_COLUMNS))
+        silu_gate[grid](projected, out, size, GATE_COLUMNS, **gpu_of(x.device).pdl)
+    return out
+
+
+@triton.jit
+def silu_gate(
+    projected: tl.tensor,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * SIZE
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    pdl_wait(PDL)
+    gate = tl.load(projected + 2 * row + columns, columns < SIZE).to(tl.float32)
+    up = tl.load(projected + 2 * row + SIZE + columns, columns < SIZE).to(tl.float32)
+    tl.store(out + row + columns, gate * tl.sigmoid(gate) * up, columns < SIZE)
+
+
+@triton.jit
+def gate_matvec(
+    x: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    rows = paired_rows(OUTPUTS // 2, OUTPUTS // 2, ROWS)
+    starts = weight + rows.to(tl.int64) * INPUTS
+    tile, biases = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, rows)
+    pdl_wait(PDL)
+    gate, up = unpair(gemv(x, norm, eps, starts, tile, INPUTS) + biases)
+    gate_rows, _ = unpair(rows)
+    tl.store(out + gate_rows, gate * tl.sigmoid(gate) * up)
+
+
+def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
+    if len(x) == 1:
+        launch_gemv(residual_matvec, linear.weight, x, *linear, residual)
+    elif has_few_rows(x):
+        skinny_matmul(x, linear, residual, add=True)
+    else:
+        reference.add_linear(residual, x, linear)  # cuBLAS adds as it multiplies
+
+
+@triton.jit
+def residual_matvec(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    lanes = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows = tl.minimum(lanes, OUTPUTS - 1)
+    starts = weight + rows.to(tl.int64) * INPUTS
+    tile, addend = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, rows)
+    pdl_wait(PDL)
+    addend += tl.load(residual + rows).to(tl.float32)
+    outputs = gemv(x, None, 0.0, starts, tile, INPUTS) + addend
+    tl.store(residual + rows, outputs, lanes < OUTPUTS)
