@@ -6,6 +6,7 @@ from engine_runs import random_prompts, run_engine
 from medusa_heads import save_trainer_heads
 from stepscope.analysis.memory.block_map import BlockMap
 from stepscope.engine.speculation.switch import Switch
+from stepscope.engine.speculation.verifier import DRAFT_ACCEPTED, DRAFT_FIELDS, DRAFT_PARENT
 from tiny_models import save_tiny_model
 
 SHARED = random_prompts(16, seed=1)[0]
@@ -93,6 +94,6 @@ def assert_record_adds_up(facts):
         assert sum(spans[2::3]) <= setup.step_tokens
         assert row.accepted_tokens == len(tokens) - len({token.request for token in tokens})
         nodes = drafts.nodes if drafts else []
-        trees = nodes[1::4].count(-1)
-        assert len(nodes) // 4 - trees == row.drafted_tokens
-        assert sum(nodes[3::4]) - trees == row.accepted_tokens
+        trees = nodes[DRAFT_PARENT].count(-1)
+        assert len(nodes) // DRAFT_FIELDS - trees == row.drafted_tokens
+        assert sum(nodes[DRAFT_ACCEPTED]) - trees == row.accepted_tokens

@@ -9,6 +9,7 @@ from stepscope.engine.runner.device_state import NO_TOKEN, DeviceState
 from stepscope.engine.runner.execution_path import ExecutionPath
 from stepscope.engine.runner.graphs import build_forward
 from stepscope.engine.speculation.drafter import Drafter, Verified
+from stepscope.engine.step import SAMPLE_FIELDS, SAMPLED_TOKEN
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
 from stepscope.scheduler.draft_tree import Tree
@@ -48,7 +49,8 @@ class ModelDrafter(Drafter):
         self._last_token = min(decoder.model_config.vocab_size, target.model_config.vocab_size) - 1
         self._state = state.for_drafter(decoder)
         self._forward = build_forward(device, decoder, path, self._state, cache)
-        self._draws = torch.zeros(self.max_nodes, cache.max_batch, 3, pin_memory=device.is_gpu)
+        shape = self.max_nodes, cache.max_batch, SAMPLE_FIELDS
+        self._draws = torch.zeros(shape, pin_memory=device.is_gpu)
         self._forward.warm_up(progress)
 
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
@@ -72,15 +74,10 @@ class ModelDrafter(Drafter):
             self._forward.sample(self._draws[depth, : len(growing)], filtered)
         self._device.synchronize()
 
-        drawn = dict(
-            zip(
-                order,
-                self._draws[:, :, 0].T.long().clamp(max=self._last_token).tolist(),
-                strict=False,
-            )
-        )
+        chains = self._draws[:, :, SAMPLED_TOKEN].T.long().clamp(max=self._last_token).tolist()
+        chain_of = dict(zip(order, chains, strict=False))
         for place, tree in plan.trees.items():
-            tree.tokens[1:] = drawn[plan.sequences[place]][: len(tree.tokens) - 1]
+            tree.tokens[1:] = chain_of[plan.sequences[place]][: len(tree.tokens) - 1]
         for sequence, count in drafts.items():
             sequence.drafter_computed = sequence.computed + max(count - 1, 0)
 
@@ -109,8 +106,8 @@ class ModelDrafter(Drafter):
                 self._run([(row, start, min(self._step_tokens, end - start))])
 
     def _run(self, spans: list[tuple[int, int, int]]) -> None:
-        flat, tokens = [], 0
-        for row, start, count in spans:
-            flat += [row, start, count, tokens]
-            tokens += count
-        self._forward.run(flat, tokens)
+        flat, offset = list[int](), 0
+        for row, start, length in spans:
+            flat += (row, start, length, offset)
+            offset += length
+        self._forward.run(flat, tokens=offset)

@@ -12,6 +12,9 @@ from stepscope.scheduler.plan import Plan
 from stepscope.scheduler.sequence import Sequence
 from stepscope_storage.run_file.rows import ImageRow
 
+# The sampler writes (token, logprob, logit margin) for each sample, as floats.
+SAMPLE_FIELDS, SAMPLED_TOKEN = 3, 0
+
 
 class PromptScores(NamedTuple):
     sequence: Sequence

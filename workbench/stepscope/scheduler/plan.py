@@ -1,5 +1,6 @@
 """One step, as the scheduler hands it to the runner and the recorder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -8,9 +9,16 @@ from stepscope.scheduler.draft_tree import Tree
 from stepscope.scheduler.sequence import Sequence
 from stepscope_storage.run_file.rows import RequestEvent, RequestEventKind, WaitReason
 
-# The fields of a span. The kernels read them in this order too.
-SPAN_FIELDS = 4
-ROW, START, LENGTH, OFFSET = (slice(each, None, SPAN_FIELDS) for each in range(SPAN_FIELDS))
+
+def flat_fields(width: int) -> list[slice]:
+    """For records of `width` integers in one flat list: a slice that picks out each field."""
+    return [slice(first, None, width) for first in range(width)]
+
+
+SPAN_FIELDS, GRANT_FIELDS = 4, 3
+ROW, START, LENGTH, OFFSET = flat_fields(SPAN_FIELDS)  # the kernels read them in this order too
+GRANT_ROW, GRANT_INDEX, GRANT_BLOCK = flat_fields(GRANT_FIELDS)
+IDLE_REQUEST, IDLE_START, IDLE_LENGTH = flat_fields(3)
 
 
 class Span(NamedTuple):
@@ -23,6 +31,12 @@ class Span(NamedTuple):
     length: int
     offset: int
     """The position of the first token in the batch."""
+
+
+def single_token_spans(rows: list[int], starts: list[int], offsets: Iterable[int]) -> list[int]:
+    spans = [1] * (SPAN_FIELDS * len(rows))
+    spans[ROW], spans[START], spans[OFFSET] = rows, starts, offsets
+    return spans
 
 
 class Occupancy(NamedTuple):
@@ -122,10 +136,7 @@ class Plan:
             starts.append(sequence.computed)
             sequence.computed = known = sequence.known
             sequence.known = known + 1
-        spans = [1] * (SPAN_FIELDS * count)
-        spans[ROW], spans[START] = rows, starts
-        spans[OFFSET] = range(self.tokens, self.tokens + count)
-        self.spans += spans
+        self.spans += single_token_spans(rows, starts, range(self.tokens, self.tokens + count))
         self.sequences += sequences
         self.sampling += range(first, first + count)
         self.tokens += count

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from stepscope.config import RunConfig
 from stepscope.scheduler.block_pool import BlockPool
-from stepscope.scheduler.plan import START, Occupancy, Plan
+from stepscope.scheduler.plan import IDLE_START, START, Occupancy, Plan
 from stepscope.scheduler.sequence import Sequence
 from stepscope.scheduler.sizing import CachePlan
 from stepscope_storage.run_file.rows import WaitReason
@@ -243,7 +243,7 @@ class Scheduler:
 
     def _occupancy(self, plan: Plan) -> Occupancy:
         pool, block_size, paused = self.pool, self._cache.block_size, self._paused
-        computed = sum(plan.spans[START]) + plan.tokens + sum(plan.idle[1::3])
+        computed = sum(plan.spans[START]) + plan.tokens + sum(plan.idle[IDLE_START])
         return Occupancy(
             running=len(self.running) - len(paused),
             waiting=len(self.waiting),

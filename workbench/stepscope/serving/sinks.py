@@ -2,6 +2,8 @@
 
 import math
 
+from stepscope.engine.speculation.verifier import DRAFT_PARENT, DRAFT_TOKEN
+from stepscope.scheduler.draft_tree import ROOT
 from stepscope.serving.link import LinkToApi, Stepped
 from stepscope_storage.run_file.rows import (
     WITHHELD_TOKEN,
@@ -35,7 +37,7 @@ class Relay:
         self._record.end_request(end)
 
     def add_step(self, record: StepRecord) -> float:
-        trees = record.drafts.nodes[1::4].count(-1) if record.drafts else 0
+        trees = record.drafts.nodes[DRAFT_PARENT].count(ROOT) if record.drafts else 0
         self._link.send(Stepped(record.row, self._events, list(map(tuple, record.tokens)), trees))
         self._events = []
         return self._record.add_step(record)
@@ -74,5 +76,5 @@ _NOTHING = (math.nan, math.nan, "", None)
 
 def _shapes_only(drafts: Drafts) -> Drafts:
     nodes = drafts.nodes.copy()
-    nodes[2::4] = [WITHHELD_TOKEN] * (len(nodes) // 4)
+    nodes[DRAFT_TOKEN] = [WITHHELD_TOKEN] * len(nodes[DRAFT_TOKEN])
     return Drafts(drafts.draft_ms, nodes, {})

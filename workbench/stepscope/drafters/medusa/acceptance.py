@@ -10,7 +10,7 @@ from torch import Tensor
 from stepscope.engine.devices import Device
 from stepscope.engine.runner.device_state import NO_TOKEN
 from stepscope.engine.runner.staging import upload_table
-from stepscope.engine.step import LaunchedStep
+from stepscope.engine.step import SAMPLED_TOKEN, LaunchedStep
 from stepscope.scheduler.draft_tree import Tree
 
 
@@ -28,9 +28,10 @@ def nodes_of(step: LaunchedStep) -> list[Node]:
     """A span without a tree counts as one with only a root."""
     plan, nodes = step.plan, list[Node]()
     for request, place in enumerate(plan.sampling):
-        _, _, count, offset = plan.span(place)
+        span = plan.span(place)
         tokens, parents = plan.trees.get(place) or Tree.chain([NO_TOKEN])
-        row, root, draw = offset + count - len(tokens), len(nodes), step.first_samples[place]
+        row = span.offset + span.length - len(tokens)
+        root, draw = len(nodes), step.first_samples[place]
         nodes.append(Node(request, row, root, draw))
         for node, parent in enumerate(parents[1:], 1):
             nodes.append(Node(request, row + node, root + parent, draw + parent, tokens[node]))
@@ -45,7 +46,7 @@ def path_ends(device: Device, nodes: list[Node], results: Tensor, depth: int) ->
     flat = [number for node in nodes for number in node]
     table = upload_table(device, flat, len(Node._fields)).long()  # or each lookup would convert
     requests, rows, parents, draws, drafts = table.unbind(1)
-    drawn = results.to(device.torch, non_blocking=True)[:, 0]
+    drawn = results.to(device.torch, non_blocking=True)[:, SAMPLED_TOKEN]
     accepted = (drafts == NO_TOKEN) | (drafts == drawn[draws])
     for _ in range(depth - 1):
         accepted = accepted & accepted[parents]

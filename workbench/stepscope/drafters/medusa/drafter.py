@@ -15,9 +15,9 @@ from stepscope.drafters.medusa.choices import Layout, candidates_per_head
 from stepscope.drafters.medusa.heads import Heads
 from stepscope.engine.devices import Device
 from stepscope.engine.runner.device_state import DeviceState
-from stepscope.engine.runner.logprobs import to_host
+from stepscope.engine.runner.staging import to_host
 from stepscope.engine.speculation.drafter import Drafter, Verified
-from stepscope.engine.step import LaunchedStep
+from stepscope.engine.step import SAMPLE_FIELDS, LaunchedStep
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
 from stepscope.scheduler.draft_tree import Tree
@@ -62,7 +62,10 @@ class MedusaDrafter(Drafter):
         )
         places = self._vocab_size + cache.max_batch * self._each
         self.token_table = torch.arange(places, dtype=torch.int32, device=target.device)
-        hidden, results = target.zeros(1, target.model_config.hidden_size), torch.zeros(1, 3)
+        hidden, results = (
+            target.zeros(1, target.model_config.hidden_size),
+            torch.zeros(1, SAMPLE_FIELDS),
+        )
         for batch in _rehearsed_batches(cache.max_batch) if self._device.is_gpu else [1]:
             self._draft([Node(request, 0, request, 0) for request in range(batch)], results, hidden)
 

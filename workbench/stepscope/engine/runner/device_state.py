@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from stepscope.engine.devices import Device
-from stepscope.engine.runner.staging import host_ints, upload_columns
+from stepscope.engine.runner.staging import host_ints, upload_table
 from stepscope.models.decoder import Decoder
 from stepscope.models.memory import MemorySizes
+from stepscope.scheduler.plan import GRANT_BLOCK, GRANT_INDEX, GRANT_ROW
 from stepscope.scheduler.sequence import Sequence
 from stepscope.scheduler.sizing import CachePlan
 from stepscope_kernels.inputs import SamplingTable
@@ -49,21 +50,19 @@ class DeviceState:
     def grant(self, grants: list[int]) -> None:
         """Enter flat (row, index, block) triples in the block table."""
         # A block that held rejected drafts usually comes straight back to the same place.
-        entries = zip(grants[::3], grants[1::3], grants[2::3], strict=True)
-        if all(self._host_table[row, index] == block for row, index, block in entries):
-            return
-        self._host_table[grants[::3], grants[1::3]] = grants[2::3]
-        rows, indices, blocks = upload_columns(self._device, grants, 3)
-        self.block_table[rows, indices] = blocks
+        rows, indices, blocks = grants[GRANT_ROW], grants[GRANT_INDEX], grants[GRANT_BLOCK]
+        entries = zip(rows, indices, blocks, strict=True)
+        if any(self._host_table[row, index] != block for row, index, block in entries):
+            self._host_table[rows, indices] = blocks
+            self._scatter(self.block_table, grants)
 
     def write_tokens(self, entries: list[int]) -> None:
         """Enter flat (row, position, token) triples in the token table."""
-        rows, positions, tokens = upload_columns(self._device, entries, 3)
-        self.tokens[rows, positions] = tokens
+        self._scatter(self.tokens, entries)
 
     def move(self, slots: list[int]) -> None:
         """Copy cache entries by flat (from, to) pairs."""
-        self.memory.move(*upload_columns(self._device, slots, 2))
+        self.memory.move(*upload_table(self._device, slots, width=2).unbind(1))
 
     def for_drafter(self, decoder: Decoder) -> "DeviceState":
         """A cache and tokens for another model, under the same blocks and sampling settings."""
@@ -76,3 +75,7 @@ class DeviceState:
     def blocks(self) -> Tensor:
         """The cache as [layers, 2, kv_heads, blocks, block_size, head_size]."""
         return torch.unflatten(self.memory.kv, 3, (-1, self.block_size))
+
+    def _scatter(self, table: Tensor, entries: list[int]) -> None:
+        rows, columns, values = upload_table(self._device, entries, width=3).unbind(1)
+        table[rows, columns] = values

@@ -11,16 +11,19 @@ from stepscope.engine.devices import Device
 from stepscope.engine.runner.device_state import DeviceState
 from stepscope.engine.runner.images import ImageFeed
 from stepscope.engine.runner.staging import Staged
+from stepscope.engine.step import SAMPLE_FIELDS
 from stepscope.models.batch import Batch
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
 from stepscope.scheduler.draft_tree import mask_words
+from stepscope.scheduler.plan import OFFSET, SPAN_FIELDS, Span
 from stepscope.scheduler.sizing import CachePlan
 from stepscope_kernels.inputs import StepLayout
 from stepscope_kernels.operations import Operations
 
 # Each draw takes a row of logits: a quarter of a gigabyte for these, at Llama 3's vocabulary.
 MAX_TREE_SAMPLES = 1024
+NODE_TOKEN, NODE_DEPTH, NODE_MASK = range(3)  # columns of StepLayout.nodes; a mask takes several
 
 
 class StepSize(NamedTuple):
@@ -60,7 +63,7 @@ class Forward:
         tree_samples = min(spans * max_nodes, max(MAX_TREE_SAMPLES, spans), tokens)
         self.largest = StepSize(tokens, spans, tree_samples=tree_samples)
         self.mask_words = mask_words(max_nodes)
-        widths = (4, 4, 2 + self.mask_words)
+        widths = (SPAN_FIELDS, SPAN_FIELDS, NODE_MASK + self.mask_words)
         self._inputs = Staged(device, zip((spans, tree_samples, tokens), widths, strict=True))
         self._spans, self._tree_draws, self._nodes = self._inputs.on_device
         with device.torch:
@@ -72,9 +75,9 @@ class Forward:
 
     def run(self, spans: list[int], tokens: int, trees: TreeInputs | None = None) -> None:
         """`spans` is flat (row, start, count, offset)."""
-        count = len(spans) // 4
-        real = StepSize(tokens, count, tokens == count, len(trees.draws) // 4 if trees else 0)
-        size = self._padded(real)
+        count = len(spans) // SPAN_FIELDS
+        tree_samples = len(trees.draws) // SPAN_FIELDS if trees else 0
+        size = self._padded(StepSize(tokens, count, tokens == count, tree_samples))
         self._stage(size, spans, tokens, trees)
         self._execute(size)
 
@@ -84,18 +87,22 @@ class Forward:
         draws, tokens = (self._tree_draws, None) if trees else (self._spans, state.tokens)
         self._ops.sample(self.logits[:count], draws[:count], state.sampling, tokens, out, filtered)
 
+    def plain_nodes(self, tokens: int) -> NDArray[np.int32]:
+        """A table of nodes in which no token belongs to a tree."""
+        return np.full((tokens, NODE_MASK + self.mask_words), -1, np.int32)
+
     def warm_up(self, progress: Progress) -> None:
         """Meet every size that could make a kernel compile, so that no real step does.
 
         Each rehearsal has one real token, in the first slot: whoever gets that overwrites it.
         """
         sizes = self._sizes() if self._device.is_gpu else [StepSize(1, 1, single_tokens=True)]
-        plain_token = np.full((1, 2 + self.mask_words), -1, np.int32)
-        self._stage(self.largest, [0, 0, 1, 0], 1, TreeInputs(plain_token, []))
+        span = Span(row=0, start=0, length=1, offset=0)
+        self._stage(self.largest, list(span), 1, TreeInputs(self.plain_nodes(1), []))
         for done, size in enumerate(sizes):
             progress(done / len(sizes))
             self._warm_up(size)
-        out = torch.zeros(1, 3, device=self._device.torch)
+        out = torch.zeros(1, SAMPLE_FIELDS, device=self._device.torch)
         for filtered in (False, True):
             self.sample(out, filtered)
             if self.largest.tree_samples:
@@ -125,7 +132,8 @@ class Forward:
         self, size: StepSize, spans: list[int], tokens: int, trees: TreeInputs | None
     ) -> None:
         host_spans, host_draws, host_nodes = self._inputs.on_host
-        host_spans[len(spans) // 4 : size.spans] = 0, 0, 0, tokens
+        if (count := len(spans) // SPAN_FIELDS) < size.spans:  # a CUDA graph's padding
+            host_spans[count : size.spans] = Span(row=0, start=0, length=0, offset=tokens)
         host_spans.reshape(-1)[: len(spans)] = spans
         if not trees:
             self._inputs.upload(through=0, rows=size.spans)
@@ -136,7 +144,7 @@ class Forward:
         self._inputs.upload(through=2, rows=size.tokens)
         if trees.token_table is not None:
             # Drafts that the host has not seen yet: their nodes hold places, which become tokens.
-            places = self._nodes[:tokens, 0]
+            places = self._nodes[:tokens, NODE_TOKEN]
             places.copy_(trees.token_table[places])
 
     def _compute(self, size: StepSize) -> None:
@@ -157,7 +165,7 @@ class Forward:
         batch = Batch(self._ops, state.tokens, layout, memory, memory.rotary, images)
         self._decoder.forward(batch, hidden)
         if size.tree_samples:
-            hidden = hidden[self._tree_draws[: size.tree_samples, 3]]
+            hidden = hidden[self._tree_draws[: size.tree_samples].view(-1)[OFFSET]]
         elif not size.single_tokens:
             hidden = hidden[layout.last_tokens]
         self._decoder.logits(self._ops, hidden, self.logits[: len(hidden)])

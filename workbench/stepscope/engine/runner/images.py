@@ -14,6 +14,9 @@ from stepscope.models.vision.tower import Vision
 from stepscope.scheduler.plan import Plan
 from stepscope_storage.run_file.rows import ImageRow
 
+# The columns of a token's marks: whether it is an image's, and its shift on each M-RoPE axis.
+IS_IMAGE, SHIFTS = slice(0, 1), slice(1, 4)
+
 
 class ImageFeed:
     """An image is encoded once. Its embeddings stay, for other requests and for recomputation."""
@@ -22,14 +25,15 @@ class ImageFeed:
         self._device, self._vision = device, vision
         self._encoded: dict[bytes, Tensor] = {}
         self._embeddings = decoder.zeros(tokens, decoder.model_config.hidden_size)
-        self._marks = Staged(device, [(tokens, 4)])
-        """For each token: whether it is an image's, and its three shifts."""
+        self._marks = Staged(device, [(tokens, SHIFTS.stop)])
         axes = vision.rotary_axes
         self._axes = None if axes is None else axes.to(device.torch)
 
     def rows(self, tokens: int) -> ImageRows:
         marks = self._marks.on_device[0][:tokens]
-        return ImageRows(self._embeddings[:tokens], marks[:, :1], marks[:, 1:], self._axes)
+        return ImageRows(
+            self._embeddings[:tokens], marks[:, IS_IMAGE], marks[:, SHIFTS], self._axes
+        )
 
     def stage(self, plan: Plan) -> list[ImageRow]:
         """Returns the images that had to be encoded."""
@@ -64,11 +68,11 @@ class ImageFeed:
         image, skipped = placed.image, start - placed.start
         first, end = (min(max(edge - skipped, 0), len(marks)) for edge in (0, image.tokens))
         if first < end:
-            marks[first:end, 0] = 1
+            marks[first:end, IS_IMAGE] = 1
             embeddings[first:end] = self._encoded[image.digest][first + skipped : end + skipped]
         if image.grid:
             # An image's tokens share one time, and what follows it goes on from its longer side.
             within = np.arange(first, end) + skipped
             places = np.stack([0 * within, *np.divmod(within, image.grid[1])], axis=1)
-            marks[first:end, 1:] += places - within[:, None]
-            marks[end:, 1:] += max(image.grid) - image.tokens
+            marks[first:end, SHIFTS] += places - within[:, None]
+            marks[end:, SHIFTS] += max(image.grid) - image.tokens

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from stepscope.engine.runner.staging import to_host
 from stepscope.models.decoder import Decoder
 from stepscope_kernels.operations import torch_operations
 
@@ -33,8 +34,3 @@ def score_prompt(
         if keep_logits:
             kept.append(logits.float().cpu())
     return to_host(torch.cat(scores)), torch.cat(kept) if keep_logits else None
-
-
-def to_host(tensor: Tensor) -> Tensor:
-    """Valid once the device has been waited for."""
-    return tensor.to("cpu", non_blocking=True)

@@ -3,7 +3,6 @@
 from collections import Counter
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,12 +11,13 @@ from stepscope.engine.devices import Device
 from stepscope.engine.profiling import label
 from stepscope.engine.runner import logprobs
 from stepscope.engine.runner.device_state import DeviceState
-from stepscope.engine.runner.forward import Forward, TreeInputs
-from stepscope.engine.step import LaunchedStep, PromptScores
+from stepscope.engine.runner.forward import NODE_DEPTH, NODE_TOKEN, Forward, TreeInputs
+from stepscope.engine.runner.staging import to_host
+from stepscope.engine.step import SAMPLE_FIELDS, LaunchedStep, PromptScores
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
 from stepscope.scheduler.draft_tree import depths_and_masks
-from stepscope.scheduler.plan import LENGTH, ROW, START, Plan
+from stepscope.scheduler.plan import LENGTH, ROW, START, Plan, single_token_spans
 from stepscope.scheduler.sequence import Sequence
 
 STEPS_IN_FLIGHT = 2
@@ -38,8 +38,8 @@ class Runner:
         self._has_experts = bool(decoder.model_config.experts)
         self._stopwatches = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
         # Pinned, so that the sampler writes straight to the host.
-        draws = len(forward.logits)
-        self._results = torch.zeros(STEPS_IN_FLIGHT, draws, 3, pin_memory=device.is_gpu)
+        shape = STEPS_IN_FLIGHT, len(forward.logits), SAMPLE_FIELDS
+        self._results = torch.zeros(shape, pin_memory=device.is_gpu)
         # What the rows ask for beyond a plain draw; kept apart so that a plain step checks nothing.
         self._filtered: set[int] = set()
         self._wanting_alternatives: set[int] = set()
@@ -49,10 +49,11 @@ class Runner:
 
     def warm_up(self, progress: Progress) -> None:
         self.forward.warm_up(progress)
-        self._state.admit([Sequence(0, [0], OutputSettings(), row=0)])
-        self._state.grant([0, 0, 0])
+        row = index = block = slot = 0
+        self._state.admit([Sequence(0, [0], OutputSettings(), row=row)])
+        self._state.grant([row, index, block])
         if self._layers_by_window:
-            self._state.move([0, 0])
+            self._state.move([slot, slot])
         logprobs.alternatives(self.forward.logits[:1], MAX_LOGPROBS)
 
     def prepare(self, plan: Plan) -> None:
@@ -69,14 +70,14 @@ class Runner:
         turn, first_samples = plan.step % STEPS_IN_FLIGHT, _first_samples(plan)
         results = self._results[turn, : first_samples[-1]]
         step = LaunchedStep(plan, self._stopwatches[turn], results, first_samples)
-        trees = _tree_inputs(plan, self.forward.mask_words, token_table) if plan.trees else None
+        trees = _tree_inputs(plan, self.forward, token_table) if plan.trees else None
         step.stopwatch.start()
         if self.forward.images:
             step.images = self.forward.images.stage(plan)
         with label("forward"):
             self.forward.run(plan.spans, plan.tokens, trees)
         if self._has_experts:
-            step.expert_tokens = logprobs.to_host(self._state.memory.expert_tokens.clone())
+            step.expert_tokens = to_host(self._state.memory.expert_tokens.clone())
         with label("sample"):
             rows = plan.spans[ROW]
             self.forward.sample(results, not self._filtered.isdisjoint(rows), bool(trees))
@@ -146,15 +147,17 @@ def _first_samples(plan: Plan) -> range | list[int]:
     return list(accumulate(counts, initial=0))
 
 
-def _tree_inputs(plan: Plan, words: int, token_table: Tensor | None) -> TreeInputs:
-    nodes, draws = np.full((plan.tokens, 2 + words), -1, np.int32), []
-    for place in range(len(plan.sequences)):
-        row, start, count, offset = plan.span(place)
-        if tree := plan.trees.get(place):
-            span = nodes[offset : offset + count]
-            span[:, 0], span[:, 1:] = tree.tokens, depths_and_masks(tree.parents, words)
-            for node, depth in enumerate(span[:, 1].tolist()):
-                draws += [row, start + depth, 1, offset + node]
-        else:
-            draws += [row, start + count - 1, 1, offset + count - 1]
-    return TreeInputs(nodes, draws, token_table)
+def _tree_inputs(plan: Plan, forward: Forward, token_table: Tensor | None) -> TreeInputs:
+    nodes, rows, positions, offsets = forward.plain_nodes(plan.tokens), [], [], list[int]()
+    for index in range(len(plan.sequences)):
+        row, start, length, offset = plan.span(index)
+        depths = [length - 1]  # a span without a tree samples after its last token only
+        if tree := plan.trees.get(index):
+            span = nodes[offset : offset + length]
+            span[:, NODE_TOKEN] = tree.tokens
+            span[:, NODE_DEPTH:] = depths_and_masks(tree.parents, forward.mask_words)
+            depths = span[:, NODE_DEPTH].tolist()
+        rows += [row] * len(depths)
+        positions += [start + depth for depth in depths]
+        offsets += range(offset + length - len(depths), offset + length)
+    return TreeInputs(nodes, single_token_spans(rows, positions, offsets), token_table)

@@ -22,8 +22,9 @@ def upload_table(device: Device, flat: list[int], width: int) -> Tensor:
     return table.view(-1, width)
 
 
-def upload_columns(device: Device, flat: list[int], width: int) -> tuple[Tensor, ...]:
-    return upload_table(device, flat, width).unbind(1)
+def to_host(tensor: Tensor) -> Tensor:
+    """An asynchronous copy, valid once the device has been synchronized."""
+    return tensor.to("cpu", non_blocking=True)
 
 
 class Staged:

@@ -13,9 +13,13 @@ from stepscope.engine.speculation.switch import Switch
 from stepscope.engine.step import LaunchedStep
 from stepscope.models.text.token_text import TokenTexts
 from stepscope.scheduler.draft_tree import Tree
-from stepscope.scheduler.plan import LENGTH, Plan
+from stepscope.scheduler.plan import LENGTH, Plan, flat_fields
 from stepscope.scheduler.scheduler import Scheduler
 from stepscope_storage.run_file.rows import Drafts, StepRow
+
+# The fields of `Drafts.nodes`, the record of a step's trees.
+DRAFT_FIELDS = 4
+DRAFT_REQUEST, DRAFT_PARENT, DRAFT_TOKEN, DRAFT_ACCEPTED = flat_fields(DRAFT_FIELDS)
 
 
 class Speculation:
@@ -82,18 +86,18 @@ class Speculation:
         verified = []
         for place in plan.sampling:
             sequence, tree = plan.sequences[place], plan.trees.get(place)
-            _, _, count, offset = plan.span(place)
-            last, drawn = count - 1, []
+            span = plan.span(place)
+            last, drawn = span.length - 1, []
             if tree and (path := step.paths.get(place)):
                 last, drawn = path[-1], step.drawn(place)
                 nodes += _recorded(sequence.index, tree, path)
-            verified.append(Verified(sequence, offset + last, drawn))
+            verified.append(Verified(sequence, span.offset + last, drawn))
         self._runner.keep_paths(step)  # before the blocks that it reads are let go
         for place, path in step.paths.items():
             self._scheduler.accept_drafts(plan.sequences[place], len(path) - 1)
         with self._drafting():
             self._drafter.observe(verified, self._runner.forward.hidden)
-        return Drafts(draft_ms, nodes, self._spell_new(nodes[2::4]))
+        return Drafts(draft_ms, nodes, self._spell_new(nodes[DRAFT_TOKEN]))
 
     def _spell_new(self, tokens: list[int]) -> dict[int, str]:
         new = set(tokens) - self._spelled
@@ -111,10 +115,12 @@ class Speculation:
 
 
 def _recorded(request: int, tree: Tree, path: list[int]) -> list[int]:
+    """The tree as `Drafts.nodes`. A root without drafts is not recorded."""
     if len(tree.tokens) == 1:
         return []
-    nodes = [request, 0, 0, 0] * len(tree.tokens)
-    nodes[1::4], nodes[2::4] = tree.parents, tree.tokens
+    nodes, accepted = [request] * (DRAFT_FIELDS * len(tree.tokens)), [0] * len(tree.tokens)
     for node in path:
-        nodes[4 * node + 3] = 1
+        accepted[node] = 1
+    nodes[DRAFT_PARENT], nodes[DRAFT_TOKEN] = tree.parents, tree.tokens
+    nodes[DRAFT_ACCEPTED] = accepted
     return nodes
