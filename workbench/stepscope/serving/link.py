@@ -1,19 +1,19 @@
 """What the engine's process and the API's say to each other, over a socket that only they hold."""
 
 import asyncio
-import pickle
+import os
 import socket
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from stepscope.access import Access
 from stepscope.config.request import RequestSpec
 from stepscope.models.text.tokenizer import ModelTokenizer
 from stepscope_storage.run_file.rows import RequestEnd, RequestEvent, StepRow
-
-SIZE_BYTES = 4
 
 
 class Call(NamedTuple):
@@ -72,29 +72,44 @@ ToEngine = Call | Withdrawal
 ToApi = Ready | Accepted | Refused | Stepped | RequestEnd
 
 
-def framed(message: ToEngine | ToApi) -> bytes:
-    data = pickle.dumps(message)
-    return len(data).to_bytes(SIZE_BYTES) + data
-
-
 class LinkToApi:
     """The engine's end. Any thread may send. Only `messages` notices that the API has gone."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
+    def __init__(self, end: socket.socket) -> None:
+        self._connection = Connection(os.dup(end.fileno()))
         self._sending = threading.Lock()
 
     def send(self, message: ToApi) -> None:
         with self._sending, suppress(OSError):
-            self._connection.sendall(framed(message))
+            self._connection.send(message)
 
     def messages(self) -> Iterator[ToEngine]:
-        with suppress(OSError, EOFError), self._connection.makefile("rb") as file:
-            while size := int.from_bytes(file.read(SIZE_BYTES)):
-                yield pickle.loads(file.read(size))
+        with suppress(OSError, EOFError):
+            while True:
+                yield self._connection.recv()
 
 
-async def messages_from_engine(reader: asyncio.StreamReader) -> AsyncIterator[ToApi]:
-    with suppress(OSError, EOFError):
-        while size := int.from_bytes(await reader.readexactly(SIZE_BYTES)):
-            yield pickle.loads(await reader.readexactly(size))
+class LinkToEngine:
+    """The API's end. A `Connection` blocks, so threads read and write for the event loop."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._connection = Connection(descriptor)
+        self._writer = ThreadPoolExecutor(1, "link writer")  # one thread keeps the order
+        self._inbox: asyncio.Queue[ToApi | None] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        threading.Thread(target=self._read, name="link reader", daemon=True).start()
+
+    def send(self, message: ToEngine) -> None:
+        self._writer.submit(self._connection.send, message)
+
+    async def receive(self) -> ToApi | None:
+        """The next message, or None when the engine has gone."""
+        return await self._inbox.get()
+
+    def _read(self) -> None:
+        try:
+            with suppress(OSError, EOFError):
+                while True:
+                    self._loop.call_soon_threadsafe(self._inbox.put_nowait, self._connection.recv())
+        finally:
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, None)

@@ -1,6 +1,5 @@
 """The API's end of the link: it sends calls to the engine, and deals out what comes back."""
 
-import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator
@@ -10,25 +9,16 @@ from http import HTTPStatus
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.api.exchange import Exchange
 from stepscope.serving.api.metrics import Metrics
-from stepscope.serving.link import (
-    Accepted,
-    Call,
-    Ready,
-    Refused,
-    Stepped,
-    ToApi,
-    Withdrawal,
-    framed,
-)
+from stepscope.serving.link import Accepted, Call, LinkToEngine, Ready, Refused, Stepped, Withdrawal
 from stepscope_storage.run_file.rows import RequestEnd, TokenRow
 
 
 class Switchboard:
-    def __init__(self, ready: Ready, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, ready: Ready, link: LinkToEngine) -> None:
         self.ready = ready
         self.metrics = Metrics(ready)
         self.connected = True
-        self._writer = writer
+        self._link = link
         self._free_places = ready.places
         self._unanswered: deque[Exchange] = deque()
         self._by_request: dict[int, Exchange] = {}
@@ -41,7 +31,7 @@ class Switchboard:
         exchange = Exchange(call, streams)
         self._free_places -= places
         self._unanswered.append(exchange)
-        self._writer.write(framed(call._replace(received_at=time.perf_counter())))
+        self._link.send(call._replace(received_at=time.perf_counter()))
         try:
             await exchange.accepted()
             yield exchange
@@ -50,11 +40,11 @@ class Switchboard:
             for request in exchange.requests:
                 del self._by_request[request]
             if exchange.unfinished and self.connected:
-                self._writer.write(framed(Withdrawal(sorted(exchange.unfinished))))
+                self._link.send(Withdrawal(sorted(exchange.unfinished)))
 
-    async def listen(self, messages: AsyncIterator[ToApi]) -> None:
+    async def listen(self) -> None:
         """Returns when the engine has gone."""
-        async for message in messages:
+        while message := await self._link.receive():
             self._deal(message)
         self.connected = False
         for exchange in (*self._unanswered, *self._by_request.values()):
@@ -76,7 +66,7 @@ class Switchboard:
                 code="queue_full",
             )
 
-    def _deal(self, message: ToApi) -> None:
+    def _deal(self, message: object) -> None:
         match message:
             case Stepped():
                 tokens = list(map(TokenRow._make, message.tokens))
