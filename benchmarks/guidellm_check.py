@@ -19,7 +19,7 @@ from stepscope.models.loading import hub
 from stepscope.store import open_store
 
 REQUESTS, STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 24, 4, 64, 32
-TOLERATED_SHARE, TOLERATED_MS = 0.10, 5.0
+TOLERATED_FRACTION, TOLERATED_MS = 0.10, 5.0
 # Our name, GuideLLM's, and what makes milliseconds of that. Its "time per output token" is E2E / n.
 LATENCIES = (
     ("ttft_ms", "time_to_first_token_ms", 1),
@@ -59,7 +59,7 @@ def main(program: str, model: str = FIRST_RUN_MODEL) -> bool:
     for name, their_name, to_ms in LATENCIES:
         their_ms = to_ms * statistics.median(request[their_name] for request in theirs)
         our_ms = ours[name].median()
-        near = abs(their_ms - our_ms) <= max(TOLERATED_SHARE * our_ms, TOLERATED_MS)
+        near = abs(their_ms - our_ms) <= max(TOLERATED_FRACTION * our_ms, TOLERATED_MS)
         rows.append((f"median {name}", round(their_ms, 1), round(our_ms, 1), near))
 
     print("| Figure | GuideLLM | Stepscope | Agree |\n|---|---|---|---|")

@@ -1,4 +1,4 @@
-"""What Stepscope is measured against: the card's ceilings, and transformers on the same weights."""
+"""What Stepscope is measured against: the GPU's ceilings, and transformers on the same weights."""
 
 import statistics
 import time
@@ -13,7 +13,7 @@ from stepscope.models.loading.checkpoint import open_checkpoint
 from stepscope.models.loading.tensors import RandomTensors
 from stepscope.models.sharding import Piece
 
-LARGEST_FLIPPED_GAP = 0.5
+MAX_FLIPPED_MARGIN = 0.5
 
 
 class Ceilings(NamedTuple):
@@ -27,12 +27,12 @@ def measure_ceilings() -> Ceilings:
     buffer = torch.randn(2**30, device="cuda")
     matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
     read_ms = do_bench(buffer.sum, return_mode="median")
-    product_ms = do_bench(lambda: matrix @ matrix, return_mode="median")
-    return Ceilings(buffer.nbytes / read_ms * 1e3, 2 * 8192**3 / product_ms * 1e3)
+    matmul_ms = do_bench(lambda: matrix @ matrix, return_mode="median")
+    return Ceilings(buffer.nbytes / read_ms * 1e3, 2 * 8192**3 / matmul_ms * 1e3)
 
 
 def transformers_twin(config: RunConfig) -> PreTrainedModel:
-    """transformers' model of a built-in shape, holding the random weights that Stepscope draws."""
+    """transformers' model of a built-in shape, holding the random weights that Stepscope makes."""
     on_cpu = config.device == "cpu"
     with torch.device("cpu" if on_cpu else "cuda"):
         dtype = torch.float32 if on_cpu else torch.bfloat16
@@ -44,15 +44,15 @@ def transformers_twin(config: RunConfig) -> PreTrainedModel:
 
 @torch.no_grad()
 def check_answer(twin: PreTrainedModel, request: RequestReport, greedy: bool = True) -> float:
-    """Give the twin our tokens; return the share of them that are its likeliest.
+    """Give the twin our tokens; return the fraction of them that are its likeliest.
 
     Raises if a log-probability is far from the twin's, or a greedy choice is not even a near tie.
     """
     logprobs = _logits(twin, request).log_softmax(1)
     theirs = logprobs[range(len(logprobs)), request.token_ids]
-    assert (theirs - torch.tensor(request.logprobs)).abs().max() <= LARGEST_FLIPPED_GAP
+    assert (theirs - torch.tensor(request.logprobs)).abs().max() <= MAX_FLIPPED_MARGIN
     shortfalls = logprobs.amax(1) - theirs
-    assert not greedy or shortfalls.max() <= LARGEST_FLIPPED_GAP
+    assert not greedy or shortfalls.max() <= MAX_FLIPPED_MARGIN
     return (shortfalls == 0).float().mean().item()
 
 
@@ -70,7 +70,7 @@ def own_agreement(twin: PreTrainedModel, request: RequestReport) -> tuple[float,
 
 
 def _logits(twin: PreTrainedModel, request: RequestReport) -> torch.Tensor:
-    """From which each of the answer's tokens would be drawn."""
+    """The twin's logits at each of the request's output tokens."""
     tokens = torch.tensor([request.prompt_token_ids + request.token_ids[:-1]], device=twin.device)
     return twin(tokens).logits[0, -len(request.token_ids) :].float().cpu()
 

@@ -1,4 +1,4 @@
-"""The scheduler's own cost, with no model: each drawn token is simply appended.
+"""The scheduler's own cost, with no model: each sampled token is simply appended.
 
 python benchmarks/scheduler.py
 """
@@ -19,7 +19,7 @@ SHARED = 64  # tokens with which every prompt begins
 CASES = {
     "ample cache": ({}, 40_000),
     "prefix cache": ({"prefix_cache": True}, 40_000),
-    "evictions": ({}, 8_000),
+    "preemption": ({}, 8_000),
     "reserve": ({"pressure": "reserve"}, 8_500),
 }
 
@@ -28,10 +28,10 @@ def simulate(requests: int, settings: dict, blocks: int) -> tuple[float, list[fl
     """CPU seconds in all, and in each step that had the whole batch running."""
     cache = CachePlan(16, blocks, 1024, BATCH, 4096, 1, "")
     scheduler = Scheduler(RunConfig(prompts="unused", **settings), cache)
-    draw = random.Random(0).randint
+    randint = random.Random(0).randint
     for index in range(requests):
-        output = OutputSettings(max_tokens=draw(100, 512))
-        scheduler.add(Sequence(index, [0] * SHARED + [index] * draw(36, 448), output))
+        output = OutputSettings(max_tokens=randint(100, 512))
+        scheduler.add(Sequence(index, [0] * SHARED + [index] * randint(36, 448), output))
     total, full_steps = 0.0, []
     while True:
         began = time.process_time()
@@ -42,8 +42,8 @@ def simulate(requests: int, settings: dict, blocks: int) -> tuple[float, list[fl
         total += took
         if plan.occupancy.running == BATCH:
             full_steps.append(took)
-        for place in plan.sampling:
-            plan.sequences[place].tokens.append(0)
+        for index in plan.sampling:
+            plan.sequences[index].tokens.append(0)
 
 
 def one_round(settings: dict, blocks: int) -> tuple[float, float]:

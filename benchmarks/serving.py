@@ -64,8 +64,8 @@ async def rate_over_http(port: int, prompts: list[list[int]]) -> float:
 
 def main(model: str = MODEL) -> None:
     product.use_scratch_home()
-    draw = random.Random(0).choices
-    prompts = [draw(range(256), k=PROMPT_TOKENS) for _ in range(STREAMS)]
+    choices = random.Random(0).choices
+    prompts = [choices(range(256), k=PROMPT_TOKENS) for _ in range(STREAMS)]
     random_weights = "/" not in model
     sizes = {"max_batch": STREAMS, "max_length": LENGTH, "kv_tokens": STREAMS * LENGTH}
     requests = [{"prompt_token_ids": each, "output_length": OUTPUT_TOKENS} for each in prompts]
@@ -82,8 +82,8 @@ def main(model: str = MODEL) -> None:
     print(f"{report.environment['device_name']}, {model}, output tokens/s: median (range)")
     for name, (_, *rates) in {"Directly": direct, "Over HTTP": served}.items():
         print(f"{name}: {statistics.median(rates):,.0f} ({min(rates):,.0f}–{max(rates):,.0f})")
-    share = statistics.median(served[1:]) / statistics.median(direct[1:])
-    print(f"Over HTTP ÷ directly: {share:.0%} (target on a GPU: {TARGET:.0%})")
+    ratio = statistics.median(served[1:]) / statistics.median(direct[1:])
+    print(f"Over HTTP ÷ directly: {ratio:.0%} (target on a GPU: {TARGET:.0%})")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def configs(drafter: str, **settings: Any) -> tuple[RunConfig, RunConfig]:
     return plain, plain.changed(speculate=drafter, draft_model=FIRST_RUN_MODEL)
 
 
-def answers(report: RunReport) -> list[list[int]]:
+def outputs(report: RunReport) -> list[list[int]]:
     return [request.token_ids for request in report.requests]
 
 
@@ -56,12 +56,12 @@ def accepted(questions: str, *drafters: str) -> None:
     for drafter in drafters:
         plain, drafting = configs(drafter, **settings)
         if plain.model not in expected:
-            expected[plain.model] = answers(stepscope.run(plain))
+            expected[plain.model] = outputs(stepscope.run(plain))
         report = stepscope.run(drafting)
-        same = sum(map(operator.eq, answers(report), expected[plain.model]))
+        same = sum(map(operator.eq, outputs(report), expected[plain.model]))
         print(
             f"{drafting.speculate}: {report.summary.tokens_per_step:.3f} tokens a step; "
-            f"{same} of {len(report.requests)} answers are those of plain decoding",
+            f"{same} of {len(report.requests)} outputs are those of plain decoding",
             flush=True,
         )
 
@@ -72,7 +72,7 @@ def net(questions: str, *drafters: str) -> None:
         times = [0.0, 0.0]
         for prompt in every_fifth_question(questions)[::4]:
             reports = [stepscope.run(c) for c in configs(drafter, prompts=[prompt], max_tokens=48)]
-            assert answers(reports[0]) == answers(reports[1])
+            assert outputs(reports[0]) == outputs(reports[1])
             for side, report in enumerate(reports):
                 times[side] += report.requests[0].e2e_ms - report.requests[0].ttft_ms
         print(f"{drafter}: {times[0] / times[1]:.2f} times as fast as plain", flush=True)
@@ -99,9 +99,9 @@ def cost() -> None:
 
 
 def always_matching(prompt_tokens: int) -> RunConfig:
-    """A prompt that holds each token of its answer, so that n-gram lookup drafts in every step.
+    """A prompt that holds each token of its output, so that n-gram lookup drafts in every step.
 
-    At this temperature the noise alone picks tokens, so the answer does not depend on the prompt.
+    At this temperature the noise alone picks tokens, so the output does not depend on the prompt.
     """
     settings = {"temperature": 1e6, "ignore_eos": True}
     config = product.config_for("llama-3.1-8b", [(prompt_tokens, TIMED_TOKENS)], **settings)

@@ -1,4 +1,4 @@
-"""The speed table of docs/performance.md: ceilings, Stepscope and its peers, in one run.
+"""The speed table of docs/performance.md: ceilings, Stepscope and transformers, in one run.
 
 python benchmarks/speed.py [SECTION ...]
 
@@ -32,12 +32,12 @@ def row(name: str, figure: str, target: str = "") -> None:
 def ceilings() -> peers.Ceilings:
     measured = peers.measure_ceilings()
     row("Read bandwidth", f"{measured.bytes_per_s / 1e12:.2f} TB/s")
-    row("bf16 matrix product", f"{measured.flops_per_s / 1e12:.0f} TFLOP/s")
+    row("bf16 matmul", f"{measured.flops_per_s / 1e12:.0f} TFLOP/s")
     return measured
 
 
 def start() -> None:
-    """Comes first: the memory reading needs the card to itself."""
+    """Comes first: the memory reading needs the GPU to itself."""
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="stepscope-kernels-")
     cold, warm = product.measure_start(LARGE), product.measure_start(LARGE)
     row("8B, weights in memory to first token, cold", f"{cold.first_token_s:.1f} s", "30 s")
@@ -51,8 +51,8 @@ def stream() -> None:
         bandwidth, config = ceilings().bytes_per_s, product.one_stream(model, logprobs=0)
         reports = [product.checked_run(config) for _ in range(3)]
         rate = statistics.median(map(product.decode_rate, reports))
-        share = rate * reports[0].setup.step_weight_bytes / bandwidth
-        row(f"One stream, {model}", f"{rate:.0f} tokens/s, {share:.1%}", targets[on_h200])
+        utilization = rate * reports[0].setup.step_weight_bytes / bandwidth
+        row(f"One stream, {model}", f"{rate:.0f} tokens/s, {utilization:.1%}", targets[on_h200])
         sampled = product.checked_run(config.changed(temperature=0.8, top_k=50, top_p=0.9))
         row("– sampled with top-k and top-p", f"{product.decode_rate(sampled):.0f} tokens/s")
         if model == SMALL:
@@ -77,7 +77,7 @@ def batch() -> None:
     longest = max(output for _, output in lengths)
     read = contexts * report.setup.kv_bytes_per_token + longest * report.setup.step_weight_bytes
     layer_weights = report.setup.weight_bytes // 2 - shape.vocab_size * shape.hidden_size
-    attention_width = sum(part.heads * part.head_size for part in shape.attention())
+    attention_width = sum(spec.heads * spec.head_size for spec in shape.attention())
     flops = sum(2 * prompt * (layer_weights + prompt * attention_width) for prompt, _ in lengths)
     floor_s = read / limits.bytes_per_s + flops / limits.flops_per_s
     summary = report.summary

@@ -59,7 +59,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
         run_engine(tiny_model, ["hello"], speculate="draft", draft_model=draft)
 
 
-def test_a_repeating_prompt_has_the_same_answer_with_drafts_and_without(tiny_model):
+def test_a_repeating_prompt_has_the_same_output_with_drafts_and_without(tiny_model):
     settings = {"prompts": ["red blue red blue red"], "max_tokens": 64, "ignore_eos": True}
     plain = run_engine(tiny_model, **settings)
     drafted = run_engine(tiny_model, speculate="ngram", **settings)

@@ -5,7 +5,7 @@ import pytest
 from engine_runs import random_prompts, run_engine
 from medusa_heads import save_trainer_heads
 from stepscope.analysis.memory.block_map import BlockMap
-from stepscope.engine.speculation.switch import Switch
+from stepscope.engine.speculation.switch import AutoSwitch
 from stepscope.engine.speculation.verifier import DRAFT_ACCEPTED, DRAFT_FIELDS, DRAFT_PARENT
 from tiny_models import save_tiny_model
 
@@ -16,7 +16,7 @@ TIGHT = {"kv_tokens": 96, "block_size": 4}
 SCHEDULES = {
     "alone": {"max_batch": 1},
     "static": {"cache": "static"},
-    "evict in chunks": {"prefix_cache": True, "step_tokens": 19, **TIGHT},
+    "preempt in chunks": {"prefix_cache": True, "step_tokens": 19, **TIGHT},
     "reserve": {"pressure": "reserve", "max_length": 64, **TIGHT},
     "automatic": {"auto_speculate": True, "run_ahead": True, "step_tokens": 24},
 }
@@ -48,7 +48,7 @@ def restless_switch(monkeypatch):
     def observe(switch, row, speculated):
         switch.on = row.step // 3 % 2 == 0
 
-    monkeypatch.setattr(Switch, "observe", observe)
+    monkeypatch.setattr(AutoSwitch, "observe", observe)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -63,12 +63,12 @@ def test_drafters_give_the_tokens_of_plain_decoding(model, plain, drafter, sched
         assert {record.drafts is None for record in facts.records} == {True, False}
     else:
         assert sum(step.accepted_tokens for step in facts.steps) > 0
-    assert schedule != "evict in chunks" or facts.count("evicted")
+    assert schedule != "preempt in chunks" or facts.count("evicted")
     assert_record_adds_up(facts)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("schedule", ["alone", "static", "evict in chunks", "automatic"])
+@pytest.mark.parametrize("schedule", ["alone", "static", "preempt in chunks", "automatic"])
 def test_so_they_do_in_graphs_on_a_gpu(model, plain, drafter, schedule):
     settings, expected = plain
     on_gpu = {"device": "cuda", "dtype": "float32"}

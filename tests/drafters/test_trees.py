@@ -60,7 +60,7 @@ def test_a_column_yields_an_ngram_keyed_by_the_token_that_it_drops():
 
 
 @pytest.mark.parametrize("nodes", range(2, 12))
-def test_lookahead_shrinks_to_the_room_that_it_is_given(nodes):
+def test_lookahead_shrinks_to_the_nodes_that_it_is_given(nodes):
     tokens = [1, 2, 3, 1, 4, 5, 1]
     tree = Search(Lookahead(3, 3, 2), tokens, seed=0).tree(tokens, nodes)
     assert len(tree.parents) == len(tree.tokens) <= nodes

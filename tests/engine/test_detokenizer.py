@@ -62,7 +62,7 @@ def test_a_special_token_can_be_a_stop_string():
     assert text.stopped
 
 
-def answer(prompt, pieces, *stops):
+def output_text(prompt, pieces, *stops):
     text = stream_of(sentencepiece_like(), [ID[piece] for piece in prompt.split()], stops)
     shown = ""
     for piece in pieces.split():
@@ -85,13 +85,13 @@ def answer(prompt, pieces, *stops):
     ],
 )
 def test_the_text_continues_the_prompt(prompt, pieces, expected):
-    assert answer(prompt, pieces) == expected
+    assert output_text(prompt, pieces) == expected
 
 
 @pytest.mark.parametrize(
     "tokenizer", [sentencepiece_like(), byte_tokenizer().backend_tokenizer], ids=["pieces", "bytes"]
 )
-def test_prompt_and_answer_together_are_what_the_library_decodes(tokenizer):
+def test_prompt_and_output_together_are_what_the_library_decodes(tokenizer):
     words = random.Random(0).choices(["rain", " falls", " ", "\n", "☔", "語", "</s>", "."], k=300)
     for first in range(0, 300, 10):
         ids = tokenizer.encode("".join(words[first : first + 10])).ids
@@ -117,10 +117,10 @@ def test_prompt_and_answer_together_are_what_the_library_decodes(tokenizer):
     ],
 )
 def test_stop_strings_see_special_tokens_and_past_them(stop, expected):
-    assert answer("▁rain", "▁falls <|turn|> guest ▁here", stop) == expected
+    assert output_text("▁rain", "▁falls <|turn|> guest ▁here", stop) == expected
 
 
 def test_a_long_run_of_invalid_bytes_in_the_prompt_is_passed_over():
     tokenizer = ModelTokenizer(Path("no settings"), sentencepiece_like().to_str())
     assert decoding_context(tokenizer, [ID["▁rain"], *[ID["<0xFF>"]] * 9999]) == [ID["▁rain"]]
-    assert answer("▁rain" + " <0xFF>" * 9999, "▁falls") == " falls"
+    assert output_text("▁rain" + " <0xFF>" * 9999, "▁falls") == " falls"

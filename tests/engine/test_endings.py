@@ -30,7 +30,7 @@ def early_eos(tiny_model, free_run, tmp_path):
 
 
 @pytest.mark.parametrize("run_ahead", [False, True])
-def test_eos_ends_the_answer_and_a_token_computed_past_it_is_dropped(
+def test_eos_ends_the_output_and_a_token_computed_past_it_is_dropped(
     early_eos, free_run, run_ahead
 ):
     facts = run_engine(early_eos, ["hello"], run_ahead=run_ahead)
@@ -45,13 +45,13 @@ def test_ignore_eos_goes_on(early_eos, free_run):
     assert (facts.outputs, facts.ends[0].finish_reason) == (free_run.outputs, "length")
 
 
-def test_the_streamed_text_is_the_decoded_answer(free_run):
+def test_the_streamed_text_is_the_decoded_output(free_run):
     text = byte_tokenizer().decode(free_run.outputs[0], skip_special_tokens=True)
     assert "".join(token.text for token in free_run.tokens(0)) == free_run.ends[0].text == text
 
 
 @pytest.mark.parametrize("run_ahead", [False, True])
-def test_a_stop_string_ends_the_answer_before_it(tiny_model, free_run, run_ahead):
+def test_a_stop_string_ends_the_output_before_it(tiny_model, free_run, run_ahead):
     text = free_run.ends[0].text
     stop = next(letter for letter in text[5:] if letter.isascii())
     facts = run_engine(tiny_model, ["hello"], stop=stop, ignore_eos=True, run_ahead=run_ahead)

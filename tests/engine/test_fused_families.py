@@ -26,8 +26,8 @@ from stepscope_kernels.operations import triton_operations
 from tiny_models import save_tiny_model
 from tiny_vision import FAMILIES, save_picture, save_vision_model, seen_logits
 
-OWN = ["mamba", "mamba2", "bamba", "recurrent_gemma", "mixtral", "qwen3_moe", *FAMILIES]
-BORROWED = ["gpt2", "gemma3_text", "phi3", "olmo2"]
+NATIVE = ["mamba", "mamba2", "bamba", "recurrent_gemma", "mixtral", "qwen3_moe", *FAMILIES]
+TRANSFORMERS_BACKEND = ["gpt2", "gemma3_text", "phi3", "olmo2"]
 # One layer of each kind: the interpreter takes a second for it.
 SHALLOW = {
     "mamba": {"num_hidden_layers": 1},
@@ -85,7 +85,7 @@ def test_padded_steps_in_the_interpreter(tmp_path, family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", OWN + BORROWED)
+@pytest.mark.parametrize("family", NATIVE + TRANSFORMERS_BACKEND)
 def test_float32_follows_transformers(tmp_path, monkeypatch, family):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # a tower's first convolution
     model, settings, oracle = saved(tmp_path, family)
@@ -95,6 +95,6 @@ def test_float32_follows_transformers(tmp_path, monkeypatch, family):
     prompts = random_prompts(23, 1, 28, 2, 17)  # the smallest cache must hold each with its image
     for circumstance in CIRCUMSTANCES.values():
         facts = run_engine(model, prompts, **GENERATING | circumstance | settings)
-        assert facts.setup.attention == "triton" and facts.setup.graphs == (family in OWN)
+        assert facts.setup.attention == "triton" and facts.setup.graphs == (family in NATIVE)
         assert not any(step.compiled for step in facts.steps)
         assert_follows_transformers(model, facts, oracle)

@@ -1,4 +1,4 @@
-"""In float32 nothing about the cache, the batch or the schedule may change an answer."""
+"""In float32 nothing about the cache, the batch or the schedule may change an output."""
 
 import pytest
 
@@ -21,11 +21,11 @@ VARIANTS = {
     "chunks of 1": ({"step_tokens": 1}, None),
     "chunks of 7": ({"step_tokens": 7, "block_size": 5}, None),
     "static batches": ({"batching": "static", "max_batch": 3}, None),
-    "evict": (TIGHT, "evicted"),
-    "evict in chunks": ({"step_tokens": 9, **TIGHT}, "evicted"),
+    "preempt": (TIGHT, "evicted"),
+    "preempt in chunks": ({"step_tokens": 9, **TIGHT}, "evicted"),
     "reserve": ({"pressure": "reserve", "kv_tokens": 160, "block_size": 4}, "paused"),
     "prefix": ({"prefix_cache": True, "block_size": 8}, "hit"),
-    "prefix, evict": ({"prefix_cache": True, "step_tokens": 16, **TIGHT}, "evicted"),
+    "prefix, preempt": ({"prefix_cache": True, "step_tokens": 16, **TIGHT}, "evicted"),
     "prefix, reserve": ({"prefix_cache": True, "pressure": "reserve", **TIGHT}, "paused"),
 }
 
@@ -50,7 +50,7 @@ def test_every_policy_gives_the_same_tokens(tiny_model, alone, variant):
         assert prefix_hits(facts) if proof == "hit" else facts.count(proof)
 
 
-def test_neighbours_do_not_change_a_seeded_answer(tiny_model):
+def test_neighbours_do_not_change_a_seeded_output(tiny_model):
     requests = [{"prompt": "x" * seed, "output": {"seed": seed}} for seed in range(5, 13)]
     settings = {"temperature": 1.0, "max_tokens": 12, "ignore_eos": True}
     among = run_engine(tiny_model, requests=requests, **settings).outputs
@@ -71,7 +71,7 @@ def test_a_run_starts_cold_unless_asked(tiny_model):
     assert warm.outputs == run_engine(tiny_model, [next_turn], **settings).outputs
 
 
-def test_scores_survive_eviction(tiny_model):
+def test_scores_survive_preemption(tiny_model):
     scored = {"prompt_token_ids": random_prompts(44)[0], "output": {"prefill_only": True}}
     decoding = {"prompt_token_ids": [1, 2, 3], "output": {"max_tokens": 30, "ignore_eos": True}}
     settings = {"kv_tokens": 48, "block_size": 4, "step_tokens": 6}

@@ -29,13 +29,13 @@ def api(scripted, tmp_path_factory):
         ("ask", ["<|turn|>guest"], " why", "stop"),
     ],
 )
-def test_an_answer_continues_its_prompt_up_to_a_stop(scripted, api, prompt, stop, text, reason):
+def test_an_output_continues_its_prompt_up_to_a_stop(scripted, api, prompt, stop, text, reason):
     end = run_engine(scripted, [prompt], raw=True, stop=stop).ends[0]
     assert (end.text, end.finish_reason) == (text, reason)
     assert api.complete(prompt, stop=stop).choices[0].text == text
 
 
-def test_the_tokenizer_s_eos_ends_an_answer_and_so_does_the_config_s(tmp_path):
+def test_the_tokenizer_s_eos_ends_an_output_and_so_does_the_config_s(tmp_path):
     tuned = save_scripted_model(tmp_path, eos_token="<|done|>")
     facts = run_engine(tuned, ["say", "often"], raw=True)
     assert facts.outputs == [[ID["▁yes"], ID["<|done|>"]], [ID["."], ID["</s>"]]]
@@ -59,10 +59,10 @@ def test_offsets_agree_with_the_text_whatever_is_held_back(api, prompt, stop, te
     assert [at for each in chunks if each.logprobs for at in each.logprobs.text_offset] == offsets
 
 
-def test_drafted_tokens_are_spelled_with_their_spaces(scripted):
+def test_drafted_token_texts_keep_their_spaces(scripted):
     facts = run_engine(scripted, ["rain falls here rain"], raw=True, speculate="ngram")
-    spellings = [each.drafts.spellings for each in facts.records if each.drafts]
-    assert {text for each in spellings for text in each.values()} >= {" falls", " here"}
+    texts = [each.drafts.spellings for each in facts.records if each.drafts]
+    assert {text for each in texts for text in each.values()} >= {" falls", " here"}
 
 
 def test_a_later_turn_goes_on_from_the_very_tokens_of_the_turn_before(tmp_path):

@@ -1,10 +1,10 @@
 """The automatic mode, on planted step times."""
 
 from recorded_runs import step_row
-from stepscope.engine.speculation.switch import Switch
+from stepscope.engine.speculation.switch import AutoSwitch
 
 
-def share_on(switch, running, steps=600):
+def fraction_on(switch, running, steps=600):
     """Drafts give 2 tokens a step. They cost little for one request, and much for many."""
     modes = []
     for _ in range(steps):
@@ -17,14 +17,14 @@ def share_on(switch, running, steps=600):
 
 
 def test_it_follows_the_load_both_ways():
-    switch = Switch()
-    assert share_on(switch, running=1) > 0.9
-    assert share_on(switch, running=32) < 0.1
-    assert share_on(switch, running=2) > 0.9
+    switch = AutoSwitch()
+    assert fraction_on(switch, running=1) > 0.9
+    assert fraction_on(switch, running=32) < 0.1
+    assert fraction_on(switch, running=2) > 0.9
 
 
 def test_steps_that_carry_a_prefill_are_no_evidence():
-    switch = Switch()
+    switch = AutoSwitch()
     for _ in range(100):
         row = step_row(running=2, step_ms=99, prefill_tokens=50, decode_tokens=1, output_tokens=1)
         switch.observe(row, speculated=True)

@@ -77,10 +77,10 @@ class Simulation:
         for row, start, count, _ in spans:
             for position in range(start + count):
                 assert self._slots[self._slot(row, position)] == self._rows[row][: position + 1]
-        for place in plan.sampling:
-            tokens = self._rows[spans[place][0]]
+        for index in plan.sampling:
+            tokens = self._rows[spans[index][0]]
             tokens.append(next_token(tokens))
-        return [(plan.sequences[place], self._rows[spans[place][0]][-1]) for place in plan.sampling]
+        return [(plan.sequences[index], self._rows[spans[index][0]][-1]) for index in plan.sampling]
 
     def _slot(self, row, position):
         index, offset = divmod(position, self.cache.block_size)
@@ -159,7 +159,7 @@ def simulations(draw):
     suppress_health_check=[HealthCheck.too_slow],
 )
 @given(simulations(), st.booleans(), st.booleans())
-def test_blocks_are_conserved_and_every_request_ends_with_its_own_answer(case, overlap, at_eos):
+def test_blocks_are_conserved_and_every_request_ends_with_its_own_output(case, overlap, at_eos):
     simulation, requests = case
     simulation.run(requests, overlap, at_eos)
 
@@ -180,7 +180,7 @@ def crowd(count=4):
     return [(0, [index + 1] * 4, 12) for index in range(count)]
 
 
-def test_a_full_cache_evicts_the_newest_request_for_an_older_one():
+def test_a_full_cache_preempts_the_newest_request_for_an_older_one():
     simulation = Simulation(blocks=6, block_size=4, max_length=16).run(crowd())
     first = simulation.events("evicted")[0]
     assert (first.request, first.because_of, first.tokens, first.step) == (3, 2, 4, 1)

@@ -67,7 +67,7 @@ def test_a_completion_is_transformers_own(api, tokenizer, tiny_model):
         assert api.recorded_end(reply).text == choice.text
 
 
-def test_a_chat_is_transformers_own_and_its_bytes_spell_it(api, tokenizer, tiny_model):
+def test_a_chat_is_transformers_own_and_its_bytes_decode_to_it(api, tokenizer, tiny_model):
     tokens, logprobs = greedy(tiny_model, chat_ids(tokenizer), 24)
     parts = [{"type": "text", "text": "Hello"}]
     reply = api.chat(parts, max_completion_tokens=24, logprobs=True, top_logprobs=3, **THROUGH_EOS)
@@ -78,8 +78,8 @@ def test_a_chat_is_transformers_own_and_its_bytes_spell_it(api, tokenizer, tiny_
     scored = choice.logprobs.content
     others = [[other.logprob for other in token.top_logprobs] for token in scored]
     assert torch.allclose(torch.tensor(others), logprobs.topk(3).values, atol=1e-3)
-    spelled = bytes(byte for token in scored for byte in token.bytes)
-    assert spelled.decode(errors="replace") == tokenizer.decode(tokens)
+    joined = bytes(byte for token in scored for byte in token.bytes)
+    assert joined.decode(errors="replace") == tokenizer.decode(tokens)
 
 
 def test_streams_add_up_to_the_whole_reply(api):
@@ -115,7 +115,7 @@ def test_a_stream_ends_with_done_and_has_usage_only_if_asked(api):
     assert events and not any("usage" in json.loads(e.removeprefix("data: ")) for e in events)
 
 
-def test_choice_i_has_seed_plus_i_and_no_seed_draws_anew(api):
+def test_choice_i_has_seed_plus_i_and_no_seed_samples_anew(api):
     def texts(prompt="Hello", **options):
         reply = api.complete(prompt, temperature=1, top_p=0.95, **options, **THROUGH_EOS)
         assert [choice.index for choice in reply.choices] == list(range(len(reply.choices)))
@@ -126,7 +126,7 @@ def test_choice_i_has_seed_plus_i_and_no_seed_draws_anew(api):
     assert len({*alone, *texts(n=2), *texts()}) == 7
 
 
-def test_a_stop_string_ends_the_answer_and_never_leaks(api):
+def test_a_stop_string_ends_the_output_and_never_leaks(api):
     asked = {"max_tokens": 50, "temperature": 1, "seed": 1, **THROUGH_EOS}
     text = api.complete(**asked).choices[0].text
     stop = next(text[at : at + 2] for at in range(10, len(text) - 1) if text[at : at + 2].isascii())

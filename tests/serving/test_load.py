@@ -21,7 +21,7 @@ from tiny_models import save_tiny_model
 from waiting import eventually
 
 pytestmark = OLD_ENDPOINT
-STREAMS, PLACES, BLOCK = 200, 208, 16
+STREAMS, MAX_REQUESTS, BLOCK = 200, 208, 16
 # Far more than a test waits for, so that a request which is dropped never ends by itself.
 ENDLESS = {"max_tokens": 7000, "extra_body": {"ignore_eos": True}}
 
@@ -30,7 +30,15 @@ ENDLESS = {"max_tokens": 7000, "extra_body": {"ignore_eos": True}}
 def api(tmp_path_factory):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = save_tiny_model(tmp_path_factory.mktemp("model"), hidden_size=16, **sizes)
-    flags = ("--max-batch", 32, "--max-queue", PLACES - 32, "--kv-tokens", 8192, "--prefix-cache")
+    flags = (
+        "--max-batch",
+        32,
+        "--max-queue",
+        MAX_REQUESTS - 32,
+        "--kv-tokens",
+        8192,
+        "--prefix-cache",
+    )
     with api_server(tmp_path_factory.mktemp("load"), model, *flags) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
@@ -134,14 +142,14 @@ def test_metrics_agree_with_the_record(api, crowd):
 def test_a_full_queue_answers_429_until_somebody_leaves(api):
     settle(api)
     with (
-        api.complete(n=PLACES // 2, stream=True, **ENDLESS),
-        api.complete(n=PLACES // 2, stream=True, **ENDLESS),
+        api.complete(n=MAX_REQUESTS // 2, stream=True, **ENDLESS),
+        api.complete(n=MAX_REQUESTS // 2, stream=True, **ENDLESS),
     ):
         with pytest.raises(openai.RateLimitError) as refusal:
             api.complete()
         assert refusal.value.response.headers["retry-after"] == "1"
         assert eventually(lambda: api.metric("vllm:kv_cache_usage_perc")) <= 1
-        assert api.metric("vllm:num_requests_waiting") >= PLACES - 32
+        assert api.metric("vllm:num_requests_waiting") >= MAX_REQUESTS - 32
     assert api.metric("stepscope:queue_full_total") == 1
     settle(api)
     with pytest.raises(openai.BadRequestError, match="256 choices"):

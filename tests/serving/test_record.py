@@ -89,8 +89,8 @@ def test_a_replay_has_the_same_tokens_and_times_under_another_cache(stopped, mon
         times = [end.arrival_s for end in stopped.store.reader(run_id).request_ends().values()]
         return [time - times[0] for time in times]
 
-    gaps = zip(arrivals(stopped.run_id), arrivals(again["id"]), strict=True)
-    assert all(new == pytest.approx(old, abs=1e-5) for old, new in gaps if old < 10)
+    pairs = zip(arrivals(stopped.run_id), arrivals(again["id"]), strict=True)
+    assert all(new == pytest.approx(old, abs=1e-5) for old, new in pairs if old < 10)
 
 
 def test_a_replay_shortens_only_the_time_in_which_the_server_was_idle(stopped, monkeypatch):
@@ -139,8 +139,8 @@ def test_a_private_run_replays_by_length_and_its_outputs_are_not_compared(privat
     again = json.loads(command("again", api.run_id, "--json")[1])
     lengths = [again["summary"][name] for name in ("prompt_tokens", "output_tokens")]
     assert lengths == [reply.usage.prompt_tokens, reply.usage.completion_tokens]
-    verdict = json.loads(command("compare", api.run_id, again["id"], "--json")[1])
-    assert verdict["outputs"] == {"identical": None, "differences": []}
+    comparison = json.loads(command("compare", api.run_id, again["id"], "--json")[1])
+    assert comparison["outputs"] == {"identical": None, "differences": []}
 
 
 def test_a_model_without_a_tokenizer_answers_in_ids_and_a_dead_api_fails_the_run(tmp_path):

@@ -114,7 +114,7 @@ def _logits(model, tokens, device, dtype):
 
 
 def assert_follows_transformers(model, facts, logits_of=expected_logits, within=1e-3):
-    """Every generated token's alternatives are transformers' likeliest, and scored alike."""
+    """Every generated token's top logprobs are transformers' likeliest, and scored alike."""
     for index, request in facts.requests.items():
         tokens, prompt = facts.tokens(index), request.prompt_token_ids
         logits = logits_of(model, prompt + [token.token_id for token in tokens])
@@ -137,7 +137,7 @@ def assert_scores_like_transformers(model, facts, logits_of=expected_logits):
 
 
 GENERATING = {"max_tokens": 12, "ignore_eos": True, "logprobs": 5}
-# The ways of being served that must not change an answer.
+# The ways of being served that must not change an output.
 CIRCUMSTANCES = {
     "alone, in a reused slot": {"max_batch": 1, "max_tokens": 4},
     "batched": {},

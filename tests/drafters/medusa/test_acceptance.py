@@ -16,7 +16,7 @@ TREE = Tree([9, *[0, 1] * 7], (-1, *(node // 2 for node in range(14))))
 
 
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def test_trees_beside_a_prompts_last_chunk_and_a_chunk_that_draws_nothing(name):
+def test_trees_beside_a_prompts_last_chunk_and_a_chunk_that_samples_nothing(name):
     spans = [0, 0, 6, 0, 1, 0, 4, 6, 2, 50, 15, 10, 3, 70, 1, 25, 4, 90, 15, 26]
     trees = {2: TREE, 3: Tree.chain([9]), 4: TREE}
     plan = Plan(0, 0.0, spans=spans, sampling=[1, 2, 3, 4], trees=trees)
@@ -25,7 +25,7 @@ def test_trees_beside_a_prompts_last_chunk_and_a_chunk_that_draws_nothing(name):
         results = torch.zeros(33, 3, pin_memory=device.is_gpu)
         results[:, 0] = torch.tensor(choose([0, 1, 2], k=33))
         step = LaunchedStep(plan, device.stopwatch(), results, [0, 1, 2, 17, 18, 33])
-        first, second = (TREE.accepted_path(step.drawn(place)) for place in (2, 4))
+        first, second = (TREE.accepted_path(step.sampled(index)) for index in (2, 4))
         ends = path_ends(device, nodes_of(step), results, depth=3)
         assert ends.tolist() == [9, 10 + first[-1], 25, 26 + second[-1]]
         depths.add(len(first) - 1)

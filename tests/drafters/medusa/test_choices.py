@@ -7,8 +7,8 @@ from stepscope.config import RunConfig
 from stepscope.config.medusa_choices import parse_choices
 from stepscope.drafters.medusa.choices import (
     Layout,
+    best_first,
     best_tree,
-    by_worth,
     candidates_per_head,
     worth,
 )
@@ -56,13 +56,13 @@ def test_the_largest_tree_is_stored_as_text():
 
 
 @pytest.mark.parametrize("size", range(1, 7))
-def test_no_tree_of_its_size_is_worth_more_than_the_chosen_or_the_trimmed_one(size):
+def test_no_tree_of_its_size_accepts_more_than_the_chosen_or_the_trimmed_one(size):
     def total(tree):
         return sum(worth(choice, ACCURACIES) for choice in tree)
 
     paths = [*product(range(3)), *product(range(3), repeat=2)]
     trees = [t for t in combinations(paths, size) if all(path[:1] in t for path in t)]
-    for tree in (best_tree(ACCURACIES, size), by_worth(paths, ACCURACIES)[:size]):
+    for tree in (best_tree(ACCURACIES, size), best_first(paths, ACCURACIES)[:size]):
         assert len(parse_choices(tree)) == size
         assert total(tree) == pytest.approx(max(map(total, trees)))
 

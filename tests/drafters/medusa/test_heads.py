@@ -180,7 +180,7 @@ def test_candidates_from_before_a_pause_in_speculation_are_not_used(
         def observe(self, row, speculating):
             self.on = row.step % 5 < 3
 
-    monkeypatch.setattr("stepscope.engine.speculation.verifier.Switch", Flicker)
+    monkeypatch.setattr("stepscope.engine.speculation.verifier.AutoSwitch", Flicker)
     tensors = head_tensors(std=0.2)
     heads = save_heads(tmp_path, TRAINER_FILE, tensors)
     facts = drafted(tiny_model, heads, auto_speculate=True, max_tokens=24)

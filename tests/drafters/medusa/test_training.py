@@ -27,7 +27,7 @@ from stepscope_storage.errors import StoreError
 from tiny_models import save_tiny_model
 
 PROMPTS = random_prompts(*[6] * 24)
-ANSWERS = {"max_tokens": 24, "ignore_eos": True}
+GENERATING = {"max_tokens": 24, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +39,10 @@ def model(tmp_path_factory):
 
 def train(model, output, *flags):
     requests = json.dumps([{"prompt_token_ids": prompt} for prompt in PROMPTS])
-    answers = ["--requests", requests, "--max-tokens", "24", "--ignore-eos", "--device", "cpu"]
-    return main(["train-medusa", "--model", str(model), "--output", str(output), *answers, *flags])
+    generating = ["--requests", requests, "--max-tokens", "24", "--ignore-eos", "--device", "cpu"]
+    return main(
+        ["train-medusa", "--model", str(model), "--output", str(output), *generating, *flags]
+    )
 
 
 def names_in(folder):
@@ -50,14 +52,14 @@ def names_in(folder):
 @pytest.fixture
 def transcripts(monkeypatch):
     """Filled with what a training learns from."""
-    heard = []
+    recorded = []
 
     def split(transcripts, *args):
-        heard.extend(transcripts)
+        recorded.extend(transcripts)
         return split_examples(transcripts, *args)
 
     monkeypatch.setattr(worker, "split_examples", split)
-    return heard
+    return recorded
 
 
 def test_trained_heads_do_in_the_engine_what_was_estimated(model, tmp_path, capsys, transcripts):
@@ -73,8 +75,8 @@ def test_trained_heads_do_in_the_engine_what_was_estimated(model, tmp_path, caps
 
     states = split_examples(transcripts, 3, seed=0)[1].states.split(24)
     held_out = [list(t.opening) for t in transcripts if any(map(t.states.equal, states))]
-    facts = run_engine(model, held_out, speculate="medusa", medusa_heads=heads, **ANSWERS)
-    assert facts.outputs == run_engine(model, held_out, **ANSWERS).outputs
+    facts = run_engine(model, held_out, speculate="medusa", medusa_heads=heads, **GENERATING)
+    assert facts.outputs == run_engine(model, held_out, **GENERATING).outputs
     accepted = sum(step.accepted_tokens for step in facts.steps)
     measured = 1 + accepted / sum(step.decode_tokens for step in facts.steps)
     assert measured == pytest.approx(report["estimated_tokens_per_step"])
@@ -83,7 +85,7 @@ def test_trained_heads_do_in_the_engine_what_was_estimated(model, tmp_path, caps
 
 
 def assert_paths_off_the_first_branch_leave_the_cache_right(model, heads):
-    prompts, settings = random_prompts(*[5] * 8, seed=1), ANSWERS | {"block_size": 4}
+    prompts, settings = random_prompts(*[5] * 8, seed=1), GENERATING | {"block_size": 4}
     plain = run_engine(model, prompts, **settings)
     facts = run_engine(model, prompts, speculate="medusa", medusa_heads=heads, **settings)
     assert facts.outputs == plain.outputs
@@ -98,7 +100,7 @@ def expected_states(model, transcript):
     return transformers_model(model).model(tokens).last_hidden_state[0, -len(transcript.tokens) :]
 
 
-def test_states_are_transformers_even_after_evictions(model, tmp_path, capsys, transcripts):
+def test_states_are_transformers_even_after_preemptions(model, tmp_path, capsys, transcripts):
     tight = ["--kv-tokens", "256", "--block-size", "4", "--step-tokens", "32"]
     assert train(model, tmp_path / "heads", "--epochs", "1", *tight) == 0
     assert "--speculate medusa --medusa-heads" in capsys.readouterr().out
@@ -139,7 +141,7 @@ def test_the_default_prompts_need_no_workload(model, tmp_path):
     ("flags", "cause"),
     [
         (["--limit", "1"], "needs two different prompts"),
-        (["--max-tokens", "3"], "answers of 4 tokens or more"),
+        (["--max-tokens", "3"], "outputs of 4 tokens or more"),
         (["--random-weights"], "nothing from random weights"),
         (["--prefill-only"], "prefill_only gives none"),
         (["--heads", "0"], "heads cannot be '0'"),
@@ -194,9 +196,9 @@ def test_ctrl_c_cancels_and_saves_nothing(model, tmp_path, monkeypatch, stage):
 def test_heads_train_and_draft_on_a_gpu(model, tmp_path, dtype):
     heads, gpu = tmp_path / "heads", {"device": "cuda", "dtype": dtype}
     assert train(model, heads, "--epochs", "30", "--device", "cuda", "--dtype", dtype) == 0
-    facts = run_engine(model, PROMPTS, speculate="medusa", medusa_heads=heads, **gpu, **ANSWERS)
+    facts = run_engine(model, PROMPTS, speculate="medusa", medusa_heads=heads, **gpu, **GENERATING)
     assert facts.setup.graphs
     assert not any(step.compiled for step in facts.steps)
     assert sum(step.accepted_tokens for step in facts.steps) > len(PROMPTS)
     if dtype == "float32":
-        assert facts.outputs == run_engine(model, PROMPTS, **ANSWERS).outputs
+        assert facts.outputs == run_engine(model, PROMPTS, **GENERATING).outputs

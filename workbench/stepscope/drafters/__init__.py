@@ -1,1 +1,1 @@
-"""Ways to guess the next tokens, for the engine's one verifier."""
+"""The drafters of speculative decoding. `factory.py` picks one, and the engine verifies."""

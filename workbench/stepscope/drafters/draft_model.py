@@ -1,4 +1,4 @@
-"""A smaller model drafts a chain. Its cache has the target's block table, so shares its fate."""
+"""A smaller draft model proposes a chain. Its KV cache uses the target model's block table."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from stepscope.config import RunConfig
 from stepscope.engine.devices import Device
 from stepscope.engine.runner.device_state import NO_TOKEN, DeviceState
 from stepscope.engine.runner.execution_path import ExecutionPath
-from stepscope.engine.runner.graphs import build_forward
+from stepscope.engine.runner.graphs import forward_class
 from stepscope.engine.speculation.drafter import Drafter, Verified
 from stepscope.engine.step import SAMPLE_FIELDS, SAMPLED_TOKEN
 from stepscope.models.decoder import Decoder
@@ -21,25 +21,18 @@ DEFAULT_DRAFT_TOKENS = 4
 
 
 class ModelDrafter(Drafter):
-    """Draws with the target's own noise, so when sampling the two still tend to agree."""
+    """Samples with the target's own noise, so the two tend to agree at any temperature."""
 
     def __init__(
-        self,
-        config: RunConfig,
-        decoder: Decoder,
-        device: Device,
-        path: ExecutionPath,
+        self, config: RunConfig, decoder: Decoder, device: Device, path: ExecutionPath
     ) -> None:
         self.max_nodes = 1 + (config.draft_tokens or DEFAULT_DRAFT_TOKENS)
         # Blocks from another run, or filled while speculation was off, hold nothing of ours.
-        self._sees_every_block = not (config.warm_prefix or config.auto_speculate)
+        self._computes_every_block = not (config.warm_prefix or config.auto_speculate)
         self.weight_bytes = decoder.model_config.weight_bytes(config.dtype or "float32")
         self.kv_bytes_per_token = decoder.model_config.kv_bytes_per_token(config.dtype or "float32")
-        self._decoder, self._device, self._path = (
-            decoder,
-            device,
-            path.for_model(decoder.model_config),
-        )
+        self._decoder, self._device = decoder, device
+        self._path = path.for_model(decoder.model_config)
 
     def warm_up(
         self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress
@@ -48,36 +41,35 @@ class ModelDrafter(Drafter):
         self._step_tokens = cache.step_tokens
         self._last_token = min(decoder.model_config.vocab_size, target.model_config.vocab_size) - 1
         self._state = state.for_drafter(decoder)
-        self._forward = build_forward(device, decoder, path, self._state, cache)
+        self._forward = forward_class(path)(device, decoder, path.ops, self._state, cache)
         shape = self.max_nodes, cache.max_batch, SAMPLE_FIELDS
-        self._draws = torch.zeros(shape, pin_memory=device.is_gpu)
+        self._samples = torch.zeros(shape, pin_memory=device.is_gpu)
         self._forward.warm_up(progress)
 
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
         return Tree.chain([sequence.tokens[-1], *[NO_TOKEN] * min(nodes - 1, depth)])
 
-    def complete(self, plan: Plan) -> None:
-        """Follow every span of the plan, then grow the chains one token a pass."""
+    def fill_drafts(self, plan: Plan) -> None:
+        """Run the draft model over the plan's spans, then grow the chains one token a pass."""
         drafts = dict.fromkeys(plan.sequences, 0)
-        drafts |= {
-            plan.sequences[place]: len(tree.tokens) - 1 for place, tree in plan.trees.items()
-        }
+        for index, tree in plan.trees.items():
+            drafts[plan.sequences[index]] = len(tree.tokens) - 1
         # Longest chains first, so that those still growing are always a pass's first rows.
         order = sorted(drafts, key=drafts.__getitem__, reverse=True)
-        self._follow(plan, drafts)
+        self._catch_up(plan, drafts)
         self._run([(s.row, s.drafter_computed, s.computed - s.drafter_computed) for s in order])
         for depth in range(drafts[order[0]]):
             growing = [sequence for sequence in order if drafts[sequence] > depth]
             if depth:
                 self._run([(each.row, each.computed + depth - 1, 1) for each in growing])
             filtered = any(each.settings.filters_logits for each in growing)
-            self._forward.sample(self._draws[depth, : len(growing)], filtered)
+            self._forward.sample(self._samples[depth, : len(growing)], filtered)
         self._device.synchronize()
 
-        chains = self._draws[:, :, SAMPLED_TOKEN].T.long().clamp(max=self._last_token).tolist()
+        chains = self._samples[:, :, SAMPLED_TOKEN].T.long().clamp(max=self._last_token).tolist()
         chain_of = dict(zip(order, chains, strict=False))
-        for place, tree in plan.trees.items():
-            tree.tokens[1:] = chain_of[plan.sequences[place]][: len(tree.tokens) - 1]
+        for index, tree in plan.trees.items():
+            tree.tokens[1:] = chain_of[plan.sequences[index]][: len(tree.tokens) - 1]
         for sequence, count in drafts.items():
             sequence.drafter_computed = sequence.computed + max(count - 1, 0)
 
@@ -85,9 +77,9 @@ class ModelDrafter(Drafter):
         for sequence, _, _ in verified:
             sequence.drafter_computed = min(sequence.drafter_computed, sequence.computed)
 
-    def _follow(self, plan: Plan, drafts: dict[Sequence, int]) -> None:
-        """Learn the new tokens, and catch up on those that would not fit in one pass."""
-        admitted = set(plan.admitted if self._sees_every_block else ())
+    def _catch_up(self, plan: Plan, drafts: dict[Sequence, int]) -> None:
+        """Upload the new tokens, and compute those that would not fit in one pass."""
+        admitted = set(plan.admitted if self._computes_every_block else ())
         entries: list[int] = []
         behind = []
         for sequence, start in zip(plan.sequences, plan.spans[START], strict=True):

@@ -1,4 +1,4 @@
-"""Making the drafter that a run asks for."""
+"""Builds the drafter that `speculate` names. A new drafter is registered here."""
 
 from functools import partial
 
@@ -29,7 +29,7 @@ def open_drafter(
     path: ExecutionPath,
     report: Report,
 ) -> Drafter | None:
-    """Refuses one that does not fit the model, before the model's weights are loaded."""
+    """Refuses a drafter that does not fit the model, before the model's weights are loaded."""
     match config.speculate:
         case "ngram":
             return NgramDrafter(config.draft_tokens)

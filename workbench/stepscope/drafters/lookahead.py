@@ -25,16 +25,16 @@ class LookaheadDrafter(Drafter):
         return self._searches[sequence].tree(sequence.tokens, nodes)
 
     def observe(self, verified: list[Verified], hidden: Tensor) -> None:
-        for sequence, _, drawn in verified:
-            if len(drawn) > 1:
-                self._searches[sequence].advance(drawn)
+        for sequence, _, sampled in verified:
+            if len(sampled) > 1:
+                self._searches[sequence].advance(sampled)
 
 
 class Search:
     """One request's window and its pool of n-grams."""
 
     def __init__(self, size: Lookahead, prompt: list[int], seed: int) -> None:
-        self._height, self._most_guesses = size.ngram - 1, size.guesses
+        self._height, self._max_guesses = size.ngram - 1, size.guesses
         choose = random.Random(seed).choices
         self._window = [choose(prompt, k=self._height) for _ in range(size.window)]
         self._pool: dict[int, dict[tuple[int, ...], None]] = {}  # oldest first
@@ -42,7 +42,7 @@ class Search:
         self._columns = 0
 
     def tree(self, tokens: list[int], nodes: int) -> Tree:
-        """Short of room, guesses come before the window: only they pay off in this step."""
+        """When nodes are short, guesses come before the window: only they pay off in this step."""
         height, root = self._height, tokens[-1]
         if not height:
             return Tree.chain([root])
@@ -58,10 +58,10 @@ class Search:
         parents = tree_parents(self._columns, height, len(guesses))
         return Tree([token for part in parts for token in part], parents)
 
-    def advance(self, drawn: list[int]) -> None:
-        """Each column moves on by the model's token after its last cell, and yields an n-gram."""
+    def advance(self, sampled: list[int]) -> None:
+        """Each column moves on by the token sampled after its last cell, and yields an n-gram."""
         for index, column in enumerate(self._window[: self._columns]):
-            column.append(drawn[(index + 1) * self._height - 1])
+            column.append(sampled[(index + 1) * self._height - 1])
             self._remember(column.pop(0), column)
 
     def _pool_text(self, tokens: list[int]) -> None:
@@ -74,7 +74,7 @@ class Search:
         entries = self._pool.setdefault(key, {})
         entries.pop(tuple(continuation), None)
         entries[tuple(continuation)] = None
-        if len(entries) > self._most_guesses:
+        if len(entries) > self._max_guesses:
             del entries[next(iter(entries))]
 
 

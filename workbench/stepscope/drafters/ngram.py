@@ -1,4 +1,4 @@
-"""Guesses that the text goes on as it did the last time that its newest tokens came up."""
+"""N-gram (prompt lookup) drafting: proposes what followed the newest tokens the last time."""
 
 from weakref import WeakKeyDictionary
 
@@ -6,7 +6,7 @@ from stepscope.engine.speculation.drafter import Drafter
 from stepscope.scheduler.draft_tree import Tree
 from stepscope.scheduler.sequence import Sequence
 
-LONGEST_MATCH = 4
+MAX_NGRAM = 4
 DEFAULT_DRAFT_TOKENS = 8
 
 
@@ -27,19 +27,19 @@ class NgramDrafter(Drafter):
 
 
 class _Index:
-    """Where the latest occurrence of each short run of tokens ends."""
+    """Maps each n-gram to the end of its latest occurrence."""
 
     def __init__(self) -> None:
         self._ends: dict[tuple[int, ...], int] = {}
         self._indexed = 1
 
     def continuation(self, tokens: list[int]) -> int | None:
-        """Where the text went on after the longest earlier match of its end."""
+        """The position after the longest earlier match of the text's end."""
         for end in range(self._indexed, len(tokens)):
-            for start in range(max(end - LONGEST_MATCH, 0), end):
+            for start in range(max(end - MAX_NGRAM, 0), end):
                 self._ends[tuple(tokens[start:end])] = end
         self._indexed = len(tokens)
-        for length in range(LONGEST_MATCH, 0, -1):
+        for length in range(MAX_NGRAM, 0, -1):
             if found := self._ends.get(tuple(tokens[-length:])):
                 return found
         return None

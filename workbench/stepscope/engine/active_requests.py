@@ -1,4 +1,4 @@
-"""The requests under way: taking them in, giving each its share of a step, seeing them out."""
+"""The requests in flight: their arrival, their tokens from each step, and their end."""
 
 import math
 import sys
@@ -50,22 +50,22 @@ class ActiveRequests:
                 self._end(withdrawn, max(self._scheduler.step - 1, 0), now_s)
 
     def deliver(self, step: LaunchedStep, time_s: float) -> list[TokenRow]:
-        """Hand out the step's draws; return those that are output. Fills in `step.paths`."""
-        self._keep_scores(step)
+        """Give each request its samples; return those that are output. Fills in `step.paths`."""
+        self._keep_prompt_scores(step)
         plan, rows = step.plan, []
-        for place in plan.sampling:
-            if (state := self._open.get(plan.sequences[place].index)) is None:
+        for index in plan.sampling:
+            if (state := self._open.get(plan.sequences[index].index)) is None:
                 continue  # it ended while this step was in flight
-            tree, taken = plan.trees.get(place), []
-            for node in tree.accepted_path(step.drawn(place)) if tree else (0,):
-                if row := _give(state, step, step.first_samples[place] + node, time_s):
+            tree, taken = plan.trees.get(index), []
+            for node in tree.accepted_path(step.sampled(index)) if tree else (0,):
+                if row := _emit_token(state, step, step.first_samples[index] + node, time_s):
                     rows.append(row)
                     taken.append(node)
                 if state.finish_reason:
                     self._finished.append(state)
                     break
             if tree and taken:
-                step.paths[place] = taken
+                step.paths[index] = taken
         return rows
 
     def end_finished(self, step: int, time_s: float) -> None:
@@ -98,8 +98,8 @@ class ActiveRequests:
         self._sink.end_request(end)
         self._request_source.ended(end.request, end.text, time_s)
 
-    def _keep_scores(self, step: LaunchedStep) -> None:
-        # By position, because an evicted prompt is scored again from its start.
+    def _keep_prompt_scores(self, step: LaunchedStep) -> None:
+        # By position, because a preempted prompt is scored again from its start.
         for sequence, start, logprobs, logits in step.prompt_scores:
             if state := self._open.get(sequence.index):
                 state.prompt_logprobs[start:] = logprobs.tolist()
@@ -108,24 +108,26 @@ class ActiveRequests:
                 self.prompt_logits[sequence.index] = torch.cat([earlier, logits])
 
 
-def _give(state: RequestState, step: LaunchedStep, draw: int, time_s: float) -> TokenRow | None:
-    drawn, logprob, gap = step.draws[draw]
+def _emit_token(
+    state: RequestState, step: LaunchedStep, sample: int, time_s: float
+) -> TokenRow | None:
+    sampled, logprob, margin = step.samples[sample]
     if math.isnan(logprob):
         state.fail(
             f"The model's logits are not numbers in step {step.plan.step}. Its weights are "
             "damaged, or they overflow this dtype: try bfloat16 or float32."
         )
         return None
-    token, position, request = int(drawn), state.output_tokens, state.request
+    token, position, request = int(sampled), state.output_tokens, state.request
     if (text := state.accept(token, time_s)) is None:
         return None
     count = request.settings.logprobs
-    others = step.alternatives_of(draw, count) if count else None
-    return TokenRow(request.index, position, step.plan.step, token, logprob, gap, text, others)
+    top = step.top_logprobs_of(sample, count) if count else None
+    return TokenRow(request.index, position, step.plan.step, token, logprob, margin, text, top)
 
 
 def record_rejections(request_source: RequestSource, sink: Sink) -> None:
-    """For a workload of which nothing fits: every request is recorded without waiting its turn."""
+    """Record at once every request of a workload in which none fits."""
     while requests := request_source.due(sys.float_info.max):
         for request in requests:
             sink.add_request(_row_of(request))

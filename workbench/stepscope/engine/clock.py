@@ -1,4 +1,4 @@
-"""The run's clock, and the host's share of the time between one step's end and the next's."""
+"""The run's clock, and each step's wall time, host CPU time and garbage collection time."""
 
 import gc
 import time
@@ -21,7 +21,7 @@ class Lap(NamedTuple):
 
 class StepClock:
     def __init__(self, may_stop: bool) -> None:
-        """A workload's arrivals wait for the clock, so it may stop. A server's clients do not."""
+        """The clock may stop for a workload, whose arrivals wait for it, but not for a server."""
         self._may_stop = may_stop
         self._origin = time.perf_counter()
         self._gc_began = 0.0
@@ -50,7 +50,7 @@ class StepClock:
         self._gc_s = gc_s
 
     def wait_for(self, stopwatch: Stopwatch) -> float:
-        """The step's device time. CUDA spins while it waits, which is no work of the host's."""
+        """Returns the step's device time. CUDA's busy wait is not counted as host CPU time."""
         before = time.thread_time()
         device_ms = stopwatch.wait_ms()
         self._cpu_began += time.thread_time() - before
@@ -71,7 +71,7 @@ class StepClock:
         return lap
 
     @contextmanager
-    def watching_garbage(self) -> Iterator[None]:
+    def timing_gc(self) -> Iterator[None]:
         # A full collection would otherwise walk all of torch and transformers: 100 ms or more.
         gc.freeze()
         gc.callbacks.append(self._on_collection)

@@ -1,4 +1,4 @@
-"""Turning tokens into text that is safe to show: whole characters, and no part of a stop string."""
+"""Incremental detokenization: text is released in whole characters, and never a stop string."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -9,12 +9,12 @@ from stepscope.models.text.tokenizer import ModelTokenizer
 
 HALF_CHARACTER = "\ufffd"
 MAX_CONTEXT_TOKENS = 64
-Reading = tuple[str, Sequence[int]]
-"""The held text or its shown part, and the index of each character in the former."""
+IndexedText = tuple[str, Sequence[int]]
+"""The held text, with or without special tokens, and each character's index in the former."""
 
 
 def decoding_context(tokenizer: ModelTokenizer, prompt: Sequence[int]) -> list[int]:
-    """The end of the prompt that its answer's text depends on: from its last whole word piece."""
+    """The prompt's tail, from its last whole word piece, on which the output's text depends."""
     backend, context = tokenizer.backend_tokenizer, []
     for token in reversed(prompt):
         if token not in tokenizer.special_texts and (name := backend.id_to_token(token)):
@@ -26,16 +26,16 @@ def decoding_context(tokenizer: ModelTokenizer, prompt: Sequence[int]) -> list[i
 
 
 class Detokenizer:
-    """The text that continues a prompt. Decoded alone, an answer would lose its first space."""
+    """Decodes output as the prompt's continuation. Decoded alone, it would lose its first space."""
 
     def __init__(self, tokenizer: ModelTokenizer, prompt: Sequence[int]) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._stream = DecodeStream(skip_special_tokens=True)
         self._undecoded: list[int] = []
-        self._of_prompt = ""
+        self._prompt_tail = ""
         for token in decoding_context(tokenizer, prompt):
             self.push(token)
-        self._of_prompt = self.pending  # half a character, which the answer may complete
+        self._prompt_tail = self.pending  # half a character, which the output may complete
 
     def push(self, token: int) -> str:
         """The characters that this token completes."""
@@ -49,7 +49,7 @@ class Detokenizer:
         if text is None:
             return ""
         self._undecoded.clear()
-        text, self._of_prompt = text.removeprefix(self._of_prompt), ""
+        text, self._prompt_tail = text.removeprefix(self._prompt_tail), ""
         return text
 
     @property
@@ -57,7 +57,7 @@ class Detokenizer:
         """The text of the tokens that have not yet ended in a whole character."""
         if not self._undecoded:
             return ""
-        return str(self._backend.decode(self._undecoded)).removeprefix(self._of_prompt)
+        return str(self._backend.decode(self._undecoded)).removeprefix(self._prompt_tail)
 
 
 class TextStream:
@@ -72,7 +72,7 @@ class TextStream:
         self._stops = stops
         self._held = ""
         self._shown: list[bool] = []
-        """For each character that is held."""
+        """Whether each held character is shown."""
 
     def push(self, token: int) -> str:
         """The text that this token releases. Sets `stopped` at a stop string."""
@@ -85,30 +85,27 @@ class TextStream:
         # One token can complete a stop string and also begin a character.
         early = self._detokenizer.pending.rstrip(HALF_CHARACTER)
         seen, shown = self._held + early, self._shown + [True] * len(early)
-        readings: list[Reading] = [(seen, range(len(seen)))]
+        variants: list[IndexedText] = [(seen, range(len(seen)))]
         if not all(shown):
-            readings.append(_shown_only(seen, shown))
+            indices = list(compress(range(len(seen)), shown))
+            variants.append(("".join(compress(seen, shown)), indices))
 
-        found = [at[text.index(s)] for text, at in readings for s in self._stops if s in text]
+        found = [at[text.index(s)] for text, at in variants for s in self._stops if s in text]
         self.stopped = bool(found)
-        cut = min(found or [len(self._held), *self._stop_beginnings(readings)])
+        cut = min(found or [len(self._held), *self._stop_beginnings(variants)])
         self._held, self._shown = self._held[cut:], self._shown[cut:]
         return "".join(compress(seen[:cut], shown))
 
     def flush(self) -> str:
-        """What was held back, once no more tokens will come."""
+        """Release the held text, once no more tokens will come."""
         held = "".join(compress(self._held, self._shown))
         return "" if self.stopped else held + self._detokenizer.pending
 
-    def _stop_beginnings(self, readings: list[Reading]) -> list[int]:
+    def _stop_beginnings(self, variants: list[IndexedText]) -> list[int]:
         longest = max(map(len, self._stops))
         return [
             at[start]
-            for text, at in readings
+            for text, at in variants
             for start in range(max(len(text) - longest, 0), len(text))
             if any(stop.startswith(text[start:]) for stop in self._stops)
         ]
-
-
-def _shown_only(text: str, shown: list[bool]) -> Reading:
-    return "".join(compress(text, shown)), list(compress(range(len(text)), shown))

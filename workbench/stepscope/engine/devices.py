@@ -1,4 +1,4 @@
-"""What differs between a CPU and a GPU: clocks, memory readings, and waiting."""
+"""The CPU and GPU devices: timers, memory readings, uploads and synchronization."""
 
 import platform
 import re
@@ -17,7 +17,7 @@ from stepscope_kernels.requirements import is_before_ampere
 
 
 class Stopwatch:
-    """Times the work given to a device. A CPU has done it by the time the call returns."""
+    """Times the work queued on a device. On a CPU, work is done by the time its call returns."""
 
     def start(self) -> None:
         self._start = time.perf_counter()
@@ -47,7 +47,7 @@ class CudaStopwatch(Stopwatch):
 
 
 class Device:
-    """The CPU, and what any device offers."""
+    """The CPU, and the base class of other devices."""
 
     is_gpu = False
     _probe_bytes = 2**28  # well past the last-level cache
@@ -80,7 +80,7 @@ class Device:
         return Stopwatch()
 
     def upload(self, values: Tensor, target: Tensor) -> None:
-        """Copy host values into place, in step order and without waiting for the device."""
+        """Copy host values into `target`, in stream order and without waiting for the device."""
         target.copy_(values)
 
     @cached_property
@@ -130,9 +130,9 @@ class CudaDevice(Device):
 
 
 def out_of_memory(error: RuntimeError) -> bool:
-    """A CPU's allocator, CUDA's driver and cuBLAS have no error class of their own for it."""
-    said = re.search("allocate memory|out of memory|ALLOC_FAILED", str(error))
-    return isinstance(error, torch.OutOfMemoryError) or bool(said)
+    """Goes by the message too: the CPU allocator, CUDA and cuBLAS have no error class for it."""
+    message = re.search("allocate memory|out of memory|ALLOC_FAILED", str(error))
+    return isinstance(error, torch.OutOfMemoryError) or bool(message)
 
 
 def full_device_name(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The parts of the engine, put together for one run."""
+"""Assembles the scheduler, the runner and the loop for one run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from stepscope.engine.other_ranks import OtherRanks
 from stepscope.engine.profiling import StepProfiler
 from stepscope.engine.runner.device_state import DeviceState
 from stepscope.engine.runner.execution_path import ExecutionPath
-from stepscope.engine.runner.graphs import build_forward
+from stepscope.engine.runner.graphs import forward_class
 from stepscope.engine.runner.images import ImageFeed
 from stepscope.engine.runner.runner import Runner
 from stepscope.engine.speculation.drafter import Drafter
@@ -44,15 +44,15 @@ class Engine:
     keep_logits: bool
 
     def __post_init__(self) -> None:
-        device, decoder, cache = self.device, self.decoder, self.cache
+        device, decoder, cache, ops = self.device, self.decoder, self.cache, self.path.ops
         self.scheduler = Scheduler(self.config, cache)
         self._state = DeviceState(device, decoder, cache)
         images = None
         if self.config.image and self.checkpoint.vision:
             images = ImageFeed(device, self.checkpoint.vision, decoder, cache.max_step_tokens)
         nodes = self.drafter.max_nodes if self.drafter else 0
-        forward = build_forward(device, decoder, self.path, self._state, cache, nodes, images)
-        self._runner = Runner(device, decoder, self._state, forward, self.keep_logits)
+        forward = forward_class(self.path)(device, decoder, ops, self._state, cache, nodes, images)
+        self._runner = Runner(forward, self.keep_logits)
 
     @torch.inference_mode()
     def warm_up(self, progress: Progress, warm_prefix: CachedBlocks | None) -> None:
@@ -72,7 +72,7 @@ class Engine:
         cancelled: Callable[[], bool],
         steps_to_profile: Callable[[], int],
     ) -> dict[int, Tensor]:
-        """Serve the traffic to its end. Returns the prompt logits, if they were to be kept."""
+        """Serve the requests to their end. Returns the prompt logits, if `keep_logits`."""
         requests = ActiveRequests(self.checkpoint, request_source, self.scheduler, sink)
         loop = Loop(
             device=self.device,
@@ -91,11 +91,11 @@ class Engine:
         return requests.prompt_logits
 
     def cached_blocks(self) -> CachedBlocks | None:
-        """For a later run's `warm_prefix`, which a sharded model does not take."""
-        places = self.scheduler.pool.cached_blocks()
-        return (
-            CachedBlocks(places, self._state.blocks) if places and self.config.ranks == 1 else None
-        )
+        """The prefix cache, for a later run's `warm_prefix`. A sharded model keeps none."""
+        block_of = self.scheduler.pool.cached_blocks()
+        if not block_of or self.config.ranks > 1:
+            return None
+        return CachedBlocks(block_of, self._state.blocks)
 
     def _speculation(self) -> Speculation | None:
         if self.drafter is None:

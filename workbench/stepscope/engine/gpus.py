@@ -1,4 +1,4 @@
-"""Which of this machine's GPUs torch can use, and what to do about those that it cannot."""
+"""Choosing a device: which GPUs torch can use, and the remedy for those that it cannot."""
 
 import re
 from functools import cache
@@ -9,7 +9,7 @@ import torch
 from stepscope.errors import InputError
 
 INSTALL_TORCH = "see pytorch.org/get-started."
-# By what CUDA says, since torch raises one class for all of them.
+# Keyed by CUDA's message, since torch raises one class for all of them.
 REMEDIES = {
     "driver": "Update the NVIDIA driver, or install a torch that was built for an older CUDA: "
     f"{INSTALL_TORCH}",
@@ -25,20 +25,20 @@ class DeviceChoice(NamedTuple):
     name: str
     """Either "cpu" or "cuda:N"."""
     fallback: str | None = None
-    """Why `auto` came to the CPU on a machine with a GPU, and the remedy."""
+    """Why `auto` fell back to the CPU on a machine with a GPU, and the remedy."""
 
 
 def choose_device(name: str) -> DeviceChoice:
-    """`auto` and `cuda` take the first GPU that works. Only `auto` makes do with the CPU."""
+    """`auto` and `cuda` take the first GPU that works. Only `auto` falls back to the CPU."""
     if name == "cpu":
         return DeviceChoice("cpu")
-    gpus, (_, _, stated) = torch.cuda.device_count(), name.partition(":")
+    gpus, (_, _, number) = torch.cuda.device_count(), name.partition(":")
     faults = []
-    for gpu in (f"cuda:{index}" for index in range(gpus) if not stated or index == int(stated)):
+    for gpu in (f"cuda:{index}" for index in range(gpus) if not number or index == int(number)):
         if not (fault := why_unusable(gpu)):
             return DeviceChoice(gpu)
         faults.append(fault)
-    fault = faults[0] if faults else _why_unseen()
+    fault = faults[0] if faults else _why_undetected()
     if name == "auto":
         return DeviceChoice("cpu", fault and f"The CPU is used instead of the GPU. {fault}")
     if fault:
@@ -52,11 +52,10 @@ def why_unusable(gpu: str) -> str | None:
     try:
         _run_a_kernel(gpu)
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
-        said = re.split(r"\.\s|\n", str(error))[0].rstrip(".")
-        remedies = (remedy for words, remedy in REMEDIES.items() if re.search(words, said))
-        return (
-            f"torch {torch.__version__} cannot use {gpu}: {said}. {next(remedies, GENERAL_REMEDY)}"
-        )
+        message = re.split(r"\.\s|\n", str(error))[0].rstrip(".")
+        remedies = (remedy for pattern, remedy in REMEDIES.items() if re.search(pattern, message))
+        remedy = next(remedies, GENERAL_REMEDY)
+        return f"torch {torch.__version__} cannot use {gpu}: {message}. {remedy}"
     return None
 
 
@@ -65,7 +64,7 @@ def _run_a_kernel(gpu: str) -> None:
     torch.ones(1, device=gpu).item()
 
 
-def _why_unseen() -> str | None:
+def _why_undetected() -> str | None:
     # Every build of torch can ask NVML, but only those with CUDA do.
     if torch.backends.cuda.is_built() or torch.cuda._device_count_nvml() <= 0:
         return None

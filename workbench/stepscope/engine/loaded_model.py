@@ -23,14 +23,14 @@ Report = Callable[[str, float | None], None]
 class LoadedModel:
     """A checkpoint on a device. Its weights load on first use, after the run has been checked.
 
-    Of a sharded model, this is rank 0's share.
+    For a sharded model, this is rank 0's shard.
     """
 
     def __init__(self, config: RunConfig, device: Device, report: Report) -> None:
         self.checkpoint: Checkpoint = open_checkpoint(config, partial(report, "Reading the model"))
         self.decoder: Decoder | None = None
         self.cached_blocks: CachedBlocks | None = None
-        """What its last run left in the prefix cache."""
+        """The prefix cache that its last run left."""
         self.shard = Shard.of(config)
         self._config, self._device = config, device
         self._identity = _identity(config, self.checkpoint.folder)
@@ -53,23 +53,23 @@ class LoadedModel:
             files = weight_files(checkpoint, random, partial(report, "Downloading the weights"))
             on_download()
             loading = partial(report, "Loading the weights")
-            place = self._device.torch, getattr(torch, str(self._config.dtype))
+            placement = self._device.torch, getattr(torch, str(self._config.dtype))
             loading(0.0)
             if checkpoint.vision:
-                checkpoint.vision.load(random, *place)
+                checkpoint.vision.load(random, *placement)
             if checkpoint.model_config.transformers_backend:
-                self.decoder = TransformersDecoder(checkpoint, random, *place)
+                self.decoder = TransformersDecoder(checkpoint, random, *placement)
             else:
-                self.decoder = load_layers(checkpoint, files, *place, loading, self.shard)
+                self.decoder = load_layers(checkpoint, files, *placement, loading, self.shard)
             self._identity = _identity(self._config, checkpoint.folder)
         return self.decoder
 
 
 def _identity(config: RunConfig, folder: Path | None) -> Hashable:
-    """Goes by the files and not the name: a branch and its commit are one model, and a user may
-    save new weights into the same folder."""
+    """Identifies a model by its files, not its name: a branch and its commit are one model,
+    and a user may save new weights into the same folder."""
     files = sorted(folder.resolve().glob("*.*")) if folder else []
     stamps = tuple((file, file.stat().st_mtime_ns) for file in files if file.exists())
-    place = config.device, config.dtype, config.tp, config.pp, config.ep
+    placement = config.device, config.dtype, config.tp, config.pp, config.ep
     # A snapshot that is given as a folder has no revision in its runs' records.
-    return stamps or config.model, hub.is_folder(config.model), config.random_weights, place
+    return stamps or config.model, hub.is_folder(config.model), config.random_weights, placement

@@ -1,4 +1,4 @@
-"""The one loop: plan a step, launch it, and read the step before it while it runs."""
+"""The engine's loop: plan and launch step N+1, then read step N while the device runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Loop:
 
     @torch.inference_mode()
     def run(self, cancelled: Callable[[], bool], steps_to_profile: Callable[[], int]) -> None:
-        with self.clock.watching_garbage():
+        with self.clock.timing_gc():
             try:
                 self._run_steps(cancelled, steps_to_profile)
             finally:
@@ -52,7 +52,7 @@ class Loop:
         in_flight: LaunchedStep | None = None
         while not cancelled():
             self.profiler.request(self.scheduler.step, steps_to_profile())
-            if in_flight and not self._may_run_ahead():
+            if in_flight and not self._may_overlap():
                 self._collect(in_flight)
                 in_flight = None
                 continue
@@ -66,7 +66,7 @@ class Loop:
         if in_flight:
             self._collect(in_flight)
 
-    def _may_run_ahead(self) -> bool:
+    def _may_overlap(self) -> bool:
         """A drafter needs the newest tokens on the host, and a trace needs clean edges."""
         speculating = self.speculation and self.speculation.on
         return self.overlap and not (
@@ -103,8 +103,8 @@ class Loop:
         drafts = self.speculation.commit(step, row) if self.speculation else None
         for event in plan.request_events:
             self.sink.add_event(event)
-        of_the_model = plan.state_slots, step.images, ranks, self._count_expert_tokens(step)
-        record = StepRecord(row, spans, plan.block_events, tokens, drafts, *of_the_model)
+        model_facts = plan.state_slots, step.images, ranks, self._count_expert_tokens(step)
+        record = StepRecord(row, spans, plan.block_events, tokens, drafts, *model_facts)
         clock.recorder_wait_s += self.sink.add_step(record)
         self.requests.end_finished(plan.step, lap.time_s)
         if self.profiler.ends_with(plan.step):
@@ -118,7 +118,7 @@ class Loop:
         return self._expert_tokens
 
     def _planned_row(self, plan: Plan) -> Callable[..., StepRow]:
-        """Memory is taken at launch, so it is among the things known before the step ends."""
+        """The fields of the step's row that are known before the step ends."""
         memory_bytes, memory_free_bytes = self.device.memory()
         return partial(
             StepRow,
@@ -136,7 +136,7 @@ class Loop:
         )
 
     def _wait_for_requests(self) -> bool:
-        """False if none will come."""
+        """Idle until a request may be due. Returns False if none will come."""
         with label("wait for requests"):
             more = self.request_source.wait(self.clock.now())
         self.clock.restart()
@@ -144,7 +144,7 @@ class Loop:
 
 
 def _memory_of(ranks: list[RankRow]) -> dict[str, int]:
-    """All that a sharded model's ranks use, and what the fullest has free."""
+    """The memory that a sharded model's ranks use in total, and the least that any has free."""
     if not ranks:
         return {}
     return {

@@ -22,7 +22,7 @@ _UNLABELLED = nullcontext()
 
 
 def label(name: str) -> AbstractContextManager[object]:
-    """Names a range in the trace. With no profiler on, it spares record_function's 10 µs."""
+    """Name a range in the trace. With no profiler on, skip record_function, which costs 10 µs."""
     active = autograd_profiler._is_profiler_enabled
     return torch.profiler.record_function(name) if active else _UNLABELLED
 
@@ -63,7 +63,7 @@ class StepProfiler:
         return self._profile is not None
 
     def request(self, next_step: int, count: int) -> None:
-        """Trace the next steps too. A window that they would run into gives way to them."""
+        """Trace the next `count` steps too. A planned window that they overlap is dropped."""
         if count and not self.active:
             window = range(next_step, next_step + min(count, MAX_PROFILED_STEPS))
             self._windows = [window, *(w for w in self._windows if w.start >= window.stop)]

@@ -1,4 +1,4 @@
-"""What a request has produced so far, and whether it is done."""
+"""A request's state in the engine: its output so far, and its finish reason."""
 
 from stepscope.engine.detokenizer import TextStream
 from stepscope.models.text.tokenizer import ModelTokenizer
@@ -40,16 +40,16 @@ class RequestState:
             self.finish_reason = "eos"
         elif len(self.sequence.tokens) == self.sequence.final_length:
             self.finish_reason = "length"
-        return self._read(token, self._stream) if self._stream else ""
+        return self._detokenize(token, self._stream) if self._stream else ""
 
     def fail(self, error: str) -> None:
         self.finish_reason, self.error = "failed", error
 
     def end(self) -> RequestEnd:
-        """Its outcome. A request that has not finished counts as cancelled."""
-        whole = self.finish_reason and not self.error
-        unshown = self._stream.flush() if self._stream and not whole else ""
-        scored = whole and self.request.settings.prefill_only
+        """The request's outcome. One that has not finished counts as cancelled."""
+        succeeded = self.finish_reason and not self.error
+        unshown = self._stream.flush() if self._stream and not succeeded else ""
+        scored = succeeded and self.request.settings.prefill_only
         return RequestEnd(
             request=self.request.index,
             finish_reason=self.finish_reason or "cancelled",
@@ -62,7 +62,7 @@ class RequestState:
             prompt_logprobs=self.prompt_logprobs if scored else None,
         )
 
-    def _read(self, token: int, stream: TextStream) -> str:
+    def _detokenize(self, token: int, stream: TextStream) -> str:
         piece = "" if self.finish_reason == "eos" else stream.push(token)
         if stream.stopped:
             self.finish_reason = "stop"

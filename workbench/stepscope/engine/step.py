@@ -31,23 +31,22 @@ class LaunchedStep:
     stopwatch: Stopwatch
     results: Tensor
     first_samples: abc.Sequence[int]
-    """Where each span's draws begin, then their number. A tree has one for each node."""
-    alternatives: tuple[Tensor, Tensor] | None = None
+    """The index of each span's first sample, then the total. A tree has one for each node."""
+    top_logprobs: tuple[Tensor, Tensor] | None = None
     prompt_scores: list[PromptScores] = field(default_factory=list)
     images: list[ImageRow] = field(default_factory=list)
     expert_tokens: Tensor | None = None
     paths: dict[int, list[int]] = field(default_factory=dict)
-    """By place: the nodes of its tree whose draws became output."""
+    """The accepted path of each tree, by its span's index: the nodes whose samples are output."""
 
     @cached_property
-    def draws(self) -> list[list[float]]:
-        """Each is a token, its log-probability and its gap."""
+    def samples(self) -> list[list[float]]:
         return self.results.tolist()
 
-    def drawn(self, place: int) -> list[int]:
-        draws = self.draws[self.first_samples[place] : self.first_samples[place + 1]]
-        return [int(token) for token, _, _ in draws]
+    def sampled(self, index: int) -> list[int]:
+        samples = self.samples[self.first_samples[index] : self.first_samples[index + 1]]
+        return [int(token) for token, _, _ in samples]
 
-    def alternatives_of(self, draw: int, count: int) -> list[tuple[int, float]]:
-        tokens, logprobs = (each[draw, :count].tolist() for each in self.alternatives or ())
+    def top_logprobs_of(self, sample: int, count: int) -> list[tuple[int, float]]:
+        tokens, logprobs = (each[sample, :count].tolist() for each in self.top_logprobs or ())
         return list(zip(tokens, logprobs, strict=True))

@@ -1,4 +1,4 @@
-"""The cache's blocks: who holds them, which can be reused, and a log of every change."""
+"""The block allocator of the paged KV cache, with the prefix cache and a log of every change."""
 
 import os
 from collections import Counter, OrderedDict
@@ -13,13 +13,13 @@ TAKE, SHARE, FREE, KEEP = map(int, BlockChange)
 
 
 class BlockPool:
-    """Each block is free, held by requests, or cached: held by none, its contents still of use."""
+    """A block is free, held by requests, or cached: held by none, but kept for prefix hits."""
 
     def __init__(self, blocks: int) -> None:
         self.size = blocks
         self.extra_holds = 0
-        """Holds beyond each block's first. Only full blocks are shared."""
-        self._holders = [0] * blocks
+        """References beyond each block's first. Only full blocks are shared."""
+        self._ref_counts = [0] * blocks
         self._free = list(reversed(range(blocks)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._key_of = [b""] * blocks
@@ -39,7 +39,7 @@ class BlockPool:
         return len(self._cached)
 
     def cached_blocks(self) -> dict[bytes, int]:
-        """By key, least recently used first."""
+        """The cached blocks by key, least recently used first."""
         return {self._key_of[block]: block for block in self._cached}
 
     def preload(self, keys: Iterable[bytes]) -> None:
@@ -59,14 +59,14 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def unheld(self, blocks: Iterable[int]) -> int:
+    def count_cached(self, blocks: Iterable[int]) -> int:
         return sum(block in self._cached for block in blocks)
 
     def held_only_by(self, sequences: Iterable[Sequence]) -> int:
         if not self.extra_holds:
             return sum(len(sequence.blocks) for sequence in sequences)
         holds = Counter(chain.from_iterable(sequence.blocks for sequence in sequences))
-        return sum(count == self._holders[block] for block, count in holds.items())
+        return sum(count == self._ref_counts[block] for block, count in holds.items())
 
     def publish(self, sequence: Sequence, full: int) -> None:
         """Offer the sequence's first `full` blocks for reuse. The first to hold a key keeps it."""
@@ -78,20 +78,20 @@ class BlockPool:
         sequence.published = full
 
     def forget(self, keys: Iterable[bytes]) -> None:
-        """Let no prompt match these again. Their blocks get keys that stand for nothing."""
+        """Stop these keys from matching any prompt, by giving their blocks random keys."""
         for key in keys:
             if (block := self._block_of.pop(key, None)) is not None:
-                self._key_of[block] = nothing = os.urandom(len(key))
-                self._block_of[nothing] = block
+                self._key_of[block] = random_key = os.urandom(len(key))
+                self._block_of[random_key] = block
 
     def share(self, sequence: Sequence, blocks: list[int]) -> None:
         """Begin the sequence with blocks that `match` found."""
         for index, block in enumerate(blocks):
-            if self._holders[block]:
+            if self._ref_counts[block]:
                 self.extra_holds += 1
             else:
                 del self._cached[block]
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
             self._events += (SHARE, sequence.index, index, block)
         sequence.blocks += blocks
         sequence.published = len(blocks)
@@ -105,7 +105,7 @@ class BlockPool:
                 block, _ = self._cached.popitem(False)
                 del self._block_of[self._key_of[block]]
                 self._key_of[block] = b""
-            self._holders[block] = 1
+            self._ref_counts[block] = 1
             self._events += (TAKE, sequence.index, index, block)
             sequence.blocks.append(block)
 
@@ -119,8 +119,8 @@ class BlockPool:
             block = sequence.blocks.pop()
             reusable = self._key_of[block]
             self._events += (KEEP if reusable else FREE, sequence.index, index, block)
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 self.extra_holds -= 1
             elif reusable:
                 self._cached[block] = None

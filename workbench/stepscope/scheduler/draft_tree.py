@@ -1,4 +1,4 @@
-"""Draft trees: their attention masks, and the path through one that the model agrees with."""
+"""Draft trees for speculative decoding: their attention masks, and their accepted path."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -21,16 +21,16 @@ class Tree(NamedTuple):
     def chain(cls, tokens: list[int]) -> "Tree":
         return cls(tokens, tuple(range(ROOT, len(tokens) - 1)))
 
-    def accepted_path(self, drawn: Sequence[float]) -> list[int]:
-        """The longest path from node 0 on which each token is what the model drew at its parent.
+    def accepted_path(self, sampled: Sequence[float]) -> list[int]:
+        """The longest path from node 0 on which each token is the model's sample at its parent.
 
-        `drawn[i]` is the model's own next token after node `i`, so the answer is the one that
-        plain decoding gives, sampled or not.
+        `sampled[i]` is the model's own next token after node `i`, so the output is that of plain
+        decoding, greedy or not.
         """
         paths = {0: [0]}
         for node in range(1, len(self.tokens)):
             parent = self.parents[node]
-            if parent in paths and self.tokens[node] == drawn[parent]:
+            if parent in paths and self.tokens[node] == sampled[parent]:
                 paths[node] = [*paths[parent], node]
         return max(paths.values(), key=len)
 

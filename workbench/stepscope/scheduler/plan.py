@@ -1,4 +1,4 @@
-"""One step, as the scheduler hands it to the runner and the recorder."""
+"""The plan of one step, which the scheduler hands to the runner and the recorder."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -69,15 +69,15 @@ class Plan:
     spans: list[int] = field(default_factory=list)
     """A `Span` for each of `sequences`, flattened: `spans[START]` is every span's start."""
     sampling: list[int] = field(default_factory=list)
-    """The places in `sequences` of those whose span reaches their last known token."""
+    """Indices into `sequences` of those that sample: their span reaches their last token."""
     trees: dict[int, Tree] = field(default_factory=dict)
-    """By place. If any has drafts, every span of one drawing token has a tree."""
+    """Draft trees by index. If any has drafts, every sampling span of one token has a tree."""
     admitted: list[Sequence] = field(default_factory=list)
     grants: list[int] = field(default_factory=list)
-    """(row, index, block) for each new entry of the block table."""
+    """Flat (row, index, block) for each new entry of the block table."""
 
     idle: list[int] = field(default_factory=list)
-    """(request, tokens in the cache, 0) for each running or paused request that has no span."""
+    """Flat (request, tokens in the cache, 0) for each admitted request that has no span."""
     state_slots: list[tuple[int, int]] = field(default_factory=list)
     block_events: list[int] = field(default_factory=list)
     request_events: list[RequestEvent] = field(default_factory=list)
@@ -90,7 +90,7 @@ class Plan:
 
     @property
     def recorded_spans(self) -> list[int]:
-        """As StepRecord.spans."""
+        """The spans in the format of `StepRecord.spans`."""
         spans = self.spans.copy()
         spans[ROW] = [sequence.index for sequence in self.sequences]
         del spans[OFFSET]
@@ -99,7 +99,7 @@ class Plan:
     def span(self, index: int) -> Span:
         return Span(*self.spans[SPAN_FIELDS * index : SPAN_FIELDS * (index + 1)])
 
-    def note(
+    def add_event(
         self,
         sequence: Sequence,
         kind: RequestEventKind,
@@ -127,8 +127,8 @@ class Plan:
         self.spans += (sequence.row, start, count, self.tokens)
         self.tokens += count
 
-    def extend_steady(self, sequences: list[Sequence]) -> None:
-        """As `extend` by one token each, in bulk: most of most steps is this."""
+    def extend_decodes(self, sequences: list[Sequence]) -> None:
+        """`extend` each sequence by one token, in bulk. This is the scheduler's hot path."""
         count, first = len(sequences), len(self.sequences)
         rows, starts = [], []
         for sequence in sequences:
@@ -141,7 +141,7 @@ class Plan:
         self.sampling += range(first, first + count)
         self.tokens += count
 
-    def attach(self, trees: dict[int, Tree]) -> None:
+    def attach_trees(self, trees: dict[int, Tree]) -> None:
         """Lengthen spans by their trees' drafts. With none at all, the step stays a plain one."""
         self.drafted_tokens = sum(len(tree.tokens) - 1 for tree in trees.values())
         if not self.drafted_tokens:

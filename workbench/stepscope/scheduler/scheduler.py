@@ -1,5 +1,7 @@
-"""Decides which requests each step extends, and by how much. Integers only; no torch.
+"""Continuous batching: decides which requests each step extends, and by how many tokens.
 
+A step has a budget of tokens, and a prompt that exceeds what is left of it is split (chunked
+prefill). When the paged KV cache runs out of blocks, the newest request is preempted or paused.
 The device runs steps in the order of their launch. A block that a launched step still reads can
 therefore go to a later step, and planning never waits for the device.
 """
@@ -27,14 +29,14 @@ class Scheduler:
         self.pool = BlockPool(cache.blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        """Oldest first, the paused among them."""
+        """Admitted requests, oldest first, including the paused."""
         self._config = config
         self._cache = cache
         self._rows = list(reversed(range(cache.max_batch)))
-        self._drawn: list[Sequence] = []
-        """Those of the last step that drew a token and may have cache to give up."""
+        self._sampled: list[Sequence] = []
+        """Sequences that sampled in the last step and may have blocks to release."""
         self._paused: set[Sequence] = set()
-        self._batch_places = 0
+        self._static_batch_left = 0
 
         # Megatron's reserve: enough blocks for the oldest few to reach the greatest length.
         longest = cache.blocks_for(cache.max_length)
@@ -45,21 +47,21 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """For an end that counting could not foresee. Harmless if the sequence has left."""
+        """End a sequence early: EOS, a stop string, a cancellation. Harmless if it has left."""
         if sequence.row >= 0:
-            self._dismiss(sequence)
+            self._release(sequence)
         elif sequence.known < sequence.final_length:
             self.waiting.remove(sequence)
 
     def has_work(self) -> bool:
-        """Let go of what the last step was the last to need; is anything left to run?"""
+        """Release the sequences that the last step finished, and say whether any are left."""
         keeps_cache = self._config.cache != "none"
-        for sequence in self._drawn:
+        for sequence in self._sampled:
             if sequence.known >= sequence.final_length and sequence.row >= 0:
-                self._dismiss(sequence)
+                self._release(sequence)
             elif not keeps_cache:
                 self.pool.release(sequence)
-        self._drawn = []
+        self._sampled = []
         return bool(self.running or self.waiting)
 
     def schedule(self, time_s: float, add_drafts: Callable[[Plan], None] | None = None) -> Plan:
@@ -69,8 +71,8 @@ class Scheduler:
         running = len(self.running)
         self._continue_running(plan)
         if len(self.running) < running:
-            # The evicted may have a token in flight, and would only be evicted again.
-            plan.wait_reason, self._batch_places = "no_blocks", 0
+            # A preempted request may have a token in flight, and would only be preempted again.
+            plan.wait_reason, self._static_batch_left = "no_blocks", 0
         else:
             self._admit_waiting(plan)
         if add_drafts:
@@ -79,13 +81,13 @@ class Scheduler:
         plan.occupancy = self._occupancy(plan)
         return plan
 
-    def draft_room(self, sequence: Sequence, wanted: int) -> int:
-        """How many drafts fit after the sequence's planned tokens. Drafts displace nobody."""
-        spare = max(self.pool.available - self._kept_back(sequence), 0)
-        room = min((len(sequence.blocks) + spare) * self._cache.block_size, self._cache.max_length)
-        return min(wanted, room - sequence.computed)
+    def drafts_that_fit(self, sequence: Sequence, wanted: int) -> int:
+        """How many drafts fit after the sequence's planned tokens. Drafts never preempt."""
+        spare = max(self.pool.available - self._reserve_withheld_from(sequence), 0)
+        capacity = (len(sequence.blocks) + spare) * self._cache.block_size
+        return min(wanted, min(capacity, self._cache.max_length) - sequence.computed)
 
-    def hold_drafts(self, plan: Plan, sequence: Sequence, drafts: int) -> None:
+    def allocate_drafts(self, plan: Plan, sequence: Sequence, drafts: int) -> None:
         self._take_blocks(plan, sequence, sequence.computed + drafts, len(sequence.blocks))
 
     def accept_drafts(self, sequence: Sequence, accepted: int) -> None:
@@ -94,92 +96,91 @@ class Scheduler:
         self.pool.truncate(sequence, self._cache.blocks_for(sequence.computed))
 
     def _continue_running(self, plan: Plan) -> None:
-        steady = []
-        for sequence in self.running:  # evictions shorten the list's tail
-            if sequence.computed < sequence.steady_until or self._stays_steady(plan, sequence):
-                steady.append(sequence)
-                continue
-            budget = self._cache.step_tokens - plan.tokens - len(steady)
-            count = min(sequence.known - sequence.computed, budget)
-            end = sequence.computed + count
-            if end <= self._cache.tokens_in(len(sequence.blocks)) or self._grow(
-                plan, sequence, end
+        decodes = []
+        for sequence in self.running:  # preemption shortens the list's tail
+            if sequence.computed < sequence.decodes_until or self._allocate_decode_block(
+                plan, sequence
             ):
+                decodes.append(sequence)
+                continue
+            budget = self._cache.step_tokens - plan.tokens - len(decodes)
+            count = min(sequence.known - sequence.computed, budget)  # chunked prefill
+            end = sequence.computed + count
+            fits = end <= self._cache.tokens_in(len(sequence.blocks))
+            if fits or self._grow(plan, sequence, end):
                 self._extend(plan, sequence, count)
-            elif sequence in self._paused:  # or else it evicted itself
+            elif sequence in self._paused:  # or else it preempted itself
                 plan.extend(sequence, 0)
-        plan.extend_steady(steady)
+        plan.extend_decodes(decodes)
 
-    def _stays_steady(self, plan: Plan, sequence: Sequence) -> bool:
-        """Give a decoding sequence its next block, if that takes no decision."""
+    def _allocate_decode_block(self, plan: Plan, sequence: Sequence) -> bool:
+        """Give a decoding sequence its next block, unless the cache is under pressure."""
         full, last = sequence.computed, sequence.final_length - 2
-        if not 0 < full == sequence.steady_until < last:
+        if not 0 < full == sequence.decodes_until < last:
             return False
         if sequence in self._paused or self.pool.available <= self.reserve_blocks:
             return False
         index = full // self._cache.block_size
         self.pool.take(sequence, index + 1)
         plan.grants += (sequence.row, index, sequence.blocks[index])
-        sequence.steady_until = min(full + self._cache.block_size, last)
+        sequence.decodes_until = min(full + self._cache.block_size, last)
         return True
 
     def _extend(self, plan: Plan, sequence: Sequence, count: int) -> None:
-        draws = sequence.computed + count == sequence.known
+        samples = sequence.computed + count == sequence.known
         plan.extend(sequence, count)
         self._publish(sequence)
-        if draws:
-            self._drawn.append(sequence)
-            # Its last step must come this way too, so that it is dismissed in time.
-            room = self._cache.tokens_in(len(sequence.blocks))
-            sequence.steady_until = min(room, sequence.final_length - 2)
+        if samples:
+            self._sampled.append(sequence)
+            # Its last step must come this way too, so that it is released in time.
+            capacity = self._cache.tokens_in(len(sequence.blocks))
+            sequence.decodes_until = min(capacity, sequence.final_length - 2)
 
     def _grow(self, plan: Plan, sequence: Sequence, tokens: int) -> bool:
-        """Find blocks for the running sequence's first `tokens`, or else pause or evict it."""
+        """Allocate blocks for a running sequence's first `tokens`, or else pause or preempt it."""
         needed = self._cache.blocks_for(tokens) - len(sequence.blocks)
         if self.reserve_blocks:
-            self._set_paused(
-                plan, sequence, self.pool.available - needed < self._kept_back(sequence)
-            )
-            if sequence in self._paused:
+            pause = self.pool.available - needed < self._reserve_withheld_from(sequence)
+            if pause != (sequence in self._paused):
+                self._paused ^= {sequence}
+                plan.add_event(sequence, "paused" if pause else "resumed")
+            if pause:
                 return False
         while self.pool.available < needed:
-            if self._evict_newest(plan, sequence) is sequence:
+            if self._preempt_newest(plan, sequence) is sequence:
                 return False
         self._take_blocks(plan, sequence, tokens, first_new=len(sequence.blocks))
         return True
 
-    def _kept_back(self, sequence: Sequence) -> int:
+    def _reserve_withheld_from(self, sequence: Sequence) -> int:
         return 0 if sequence in self.running[: self._guaranteed] else self.reserve_blocks
 
-    def _set_paused(self, plan: Plan, sequence: Sequence, paused: bool) -> None:
-        if paused != (sequence in self._paused):
-            self._paused ^= {sequence}
-            plan.note(sequence, "paused" if paused else "resumed")
-
-    def _evict_newest(self, plan: Plan, needy: Sequence) -> Sequence:
+    def _preempt_newest(self, plan: Plan, requester: Sequence) -> Sequence:
+        """Preemption by recomputation: the victim loses its blocks and heads the queue."""
         victim = self.running[-1]
-        plan.note(victim, "evicted", victim.computed, because_of=needy.index)
-        self._dismiss(victim)
+        plan.add_event(victim, "evicted", victim.computed, because_of=requester.index)
+        self._release(victim)
         self.waiting.appendleft(victim)
         return victim
 
     def _admit_waiting(self, plan: Plan) -> None:
+        """Continuous batching admits in any step; static batching, only into an empty batch."""
         if not self.running:
-            self._batch_places = len(self.waiting)
+            self._static_batch_left = len(self.waiting)
         while self.waiting:
             sequence = self.waiting[0]
-            plan.wait_reason = self._obstacle(plan)
+            plan.wait_reason = self._admission_blocker(plan)
             hits = [] if plan.wait_reason else self._cached_prefix(sequence)
             if not plan.wait_reason and not self._has_blocks_for(sequence, hits):
                 plan.wait_reason = "no_slot" if self._config.cache == "static" else "no_blocks"
             if plan.wait_reason:
                 if plan.wait_reason != "step_budget":
-                    self._batch_places = 0
+                    self._static_batch_left = 0
                 return
             self._admit(plan, self.waiting.popleft(), hits)
 
-    def _obstacle(self, plan: Plan) -> WaitReason | None:
-        if self._config.batching == "static" and not self._batch_places:
+    def _admission_blocker(self, plan: Plan) -> WaitReason | None:
+        if self._config.batching == "static" and not self._static_batch_left:
             return "static_batch"
         if not self._rows:
             return "no_slot"
@@ -196,21 +197,21 @@ class Scheduler:
         return self.pool.match(sequence.keys[:count])
 
     def _has_blocks_for(self, sequence: Sequence, hits: list[int]) -> bool:
-        """All of the prompt must fit, though its blocks are taken chunk by chunk."""
-        needed = self._cache.blocks_for(sequence.known) - len(hits) + self.pool.unheld(hits)
-        # Alone it is the oldest, for whom the reserve is kept.
+        """The whole prompt must fit, though chunked prefill takes its blocks chunk by chunk."""
+        needed = self._cache.blocks_for(sequence.known) - len(hits) + self.pool.count_cached(hits)
+        # A request that runs alone is the oldest, and may use the reserve.
         return needed + (self.reserve_blocks if self.running else 0) <= self.pool.available
 
     def _admit(self, plan: Plan, sequence: Sequence, hits: list[int]) -> None:
         self.running.append(sequence)
-        self._batch_places -= 1
+        self._static_batch_left -= 1
         sequence.row = self._rows.pop()
         self.pool.share(sequence, hits)
         sequence.computed = len(hits) * self._cache.block_size
         plan.admitted.append(sequence)
         if self._cache.state_bytes_per_slot:
             plan.state_slots.append((sequence.index, sequence.row))
-        plan.note(sequence, "admitted", sequence.computed)
+        plan.add_event(sequence, "admitted", sequence.computed)
 
         count = min(sequence.known - sequence.computed, self._cache.step_tokens - plan.tokens)
         self._take_blocks(plan, sequence, sequence.computed + count, first_new=0)
@@ -222,9 +223,9 @@ class Scheduler:
             plan.grants += (sequence.row, index, sequence.blocks[index])
 
     def _publish(self, sequence: Sequence) -> None:
-        """Offer full blocks for reuse, even in this step: a layer writes before it attends.
+        """Add full blocks to the prefix cache, even in this step: layers write, then attend.
 
-        Those of an answer wait for its end, before which hardly a prompt could begin with them.
+        Output blocks wait for the request's end, since hardly any prompt could match them sooner.
         """
         if not self._config.prefix_cache:
             return
@@ -233,7 +234,7 @@ class Scheduler:
             sequence.extend_keys(full, self._cache.block_size)
             self.pool.publish(sequence, full)
 
-    def _dismiss(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
         self.pool.release(sequence)
         self.running.remove(sequence)

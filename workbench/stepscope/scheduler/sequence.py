@@ -11,35 +11,35 @@ from stepscope.models.vision.images import PlacedImage
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
-    """There are no phases: `computed` catches up with `known`, and then a token is drawn."""
+    """There are no phases: `computed` catches up with `known`, then a token is sampled."""
 
     index: int
     tokens: list[int]
-    """Those that the host has read: the prompt, then the output."""
+    """The tokens that the host has: the prompt, then the output."""
     settings: OutputSettings
     images: tuple[PlacedImage, ...] = ()
 
     prompt_length: int = field(init=False)
     known: int = field(init=False)
-    """Counts a token that a launched step will draw, so it can be one ahead of `tokens`."""
+    """Includes a token that a launched step will sample, so it can be one ahead of `tokens`."""
     final_length: int = field(init=False)
     decodes_from: int = field(init=False)
-    """The first position that is neither prompt nor computed before."""
+    """The first position that is neither prompt nor recomputation."""
     computed: int = 0
     drafter_computed: int = 0
-    """The same, for a drafter that keeps a cache of its own in the same blocks."""
+    """`computed` for a drafter that keeps its own KV cache under the same block table."""
     discarded: int = 0
-    """The most tokens that were ever computed and then let go."""
+    """The most tokens that were computed and then dropped, as by preemption."""
 
     row: int = -1
     """Its row in the device's tables, and its slot of recurrent state, while it is admitted."""
     blocks: list[int] = field(default_factory=list)
-    steady_until: int = 0
-    """While `computed` is below this, a step adds one token and needs no block and no decision."""
+    decodes_until: int = 0
+    """While `computed` is below this, a step decodes one token and needs no new block."""
     published: int = 0
     """How many of its blocks the prefix cache has been offered."""
     keys: list[bytes] = field(default_factory=list)
-    """For its first blocks. Each stands for all tokens up to the block's end."""
+    """Prefix cache keys of its first blocks. Each hashes all tokens up to the block's end."""
     _hash: blake2b = field(default_factory=partial(blake2b, digest_size=16))
 
     def __post_init__(self) -> None:
@@ -48,7 +48,7 @@ class Sequence:
         self.final_length = self.prompt_length + max_tokens
 
     def extend_keys(self, count: int, block_size: int) -> None:
-        """See that at least the first `count` blocks have keys."""
+        """Hash any of the first `count` blocks that have no key yet."""
         fresh = self.tokens[len(self.keys) * block_size : count * block_size]
         for (block,) in iter_unpack(f"{4 * block_size}s", pack(f"{len(fresh)}i", *fresh)):
             for start, image in self.images:  # all images have the same tokens
@@ -60,4 +60,4 @@ class Sequence:
     def discard_cache(self) -> None:
         self.discarded = max(self.discarded, self.computed)
         self.decodes_from = max(self.decodes_from, self.computed)
-        self.computed = self.drafter_computed = self.steady_until = self.published = 0
+        self.computed = self.drafter_computed = self.decodes_until = self.published = 0

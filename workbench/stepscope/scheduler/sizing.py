@@ -16,7 +16,7 @@ from stepscope.models.sharding import Shard
 
 # A step on a CPU should stay short enough to watch, and to cancel.
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
-# What a cache of no stated size may take. A CPU's memory is shared with everything else.
+# Of free memory, for a cache of no given size. A CPU's memory is shared with everything else.
 CPU_MEMORY_FRACTION, GPU_MEMORY_FRACTION = 0.25, 0.9
 HYBRID_STATE_FRACTION = 0.5  # of that; the KV cache has the rest
 # Library workspaces, compiled kernels and graphs; or the scores of torch's attention.
@@ -30,7 +30,7 @@ class RequestSize(NamedTuple):
     max_tokens: int | None
     """None for the default, 0 for a request that generates nothing."""
     image_tokens: tuple[int, ...] = ()
-    """Of each image in the prompt, if a worker has read them."""
+    """The token count of each image in the prompt, if a worker has read them."""
 
     @property
     def tokens(self) -> int:
@@ -39,7 +39,7 @@ class RequestSize(NamedTuple):
 
     @property
     def fewest_tokens(self) -> int:
-        """An answer of no stated length makes do with what fits."""
+        """A request without `max_tokens` needs room for only one output token."""
         return self.prompt_tokens + (1 if self.max_tokens is None else self.max_tokens)
 
 
@@ -52,7 +52,7 @@ class CachePlan:
     step_tokens: int
     kv_bytes_per_token: int
     limit: str
-    """What bounds a request's length, as a clause: "the cache holds 64 tokens"."""
+    """The bound on a request's length, as a clause: "the cache holds 64 tokens"."""
     state_bytes_per_slot: int = 0
 
     @property
@@ -92,47 +92,45 @@ def plan_cache(
     drafts: int = 0,
     drafter_token_bytes: int = 0,
 ) -> CachePlan:
-    """`free_bytes` is what the fullest rank has left once the weights are on it.
+    """Size the KV cache. `free_bytes` is what the fullest rank has left beside the weights.
 
     A request needs room for its `drafts` too, and a drafter may keep a cache of the same length.
     The config must have passed `refuse_combinations`.
     """
     dtype, shard = config.dtype or default_dtype(on_gpu), Shard.of(config)
     rank_token_bytes = model_config.kv_bytes_per_token(dtype, shard)
-    token_bytes, slot_bytes = (
-        rank_token_bytes * shard.ranks,
-        model_config.state_bytes_per_slot(dtype),
-    )
+    token_bytes = rank_token_bytes * shard.ranks
+    slot_bytes = model_config.state_bytes_per_slot(dtype)
     max_batch = min(config.max_batch, config.concurrency or len(sizes), len(sizes))
     step_tokens = config.step_tokens or (GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS)
     memory_fraction = GPU_MEMORY_FRACTION if on_gpu else CPU_MEMORY_FRACTION
 
-    step_room = min(step_tokens, sum(size.tokens + drafts for size in sizes))
+    max_step_tokens = min(step_tokens, sum(size.tokens + drafts for size in sizes))
     images = sizes[0].image_tokens  # every prompt shows the same
-    room = free_bytes - _workspace_bytes(model_config, dtype, step_room, max_batch, images)
-    room -= COMMUNICATOR_BYTES if on_gpu and shard.ranks > 1 else 0
-    if (short := rank_token_bytes + slot_bytes - room) > 0:
-        raise _shortfall(config, model_config, dtype, on_gpu, short)
+    spare = free_bytes - _workspace_bytes(model_config, dtype, max_step_tokens, max_batch, images)
+    spare -= COMMUNICATOR_BYTES if on_gpu and shard.ranks > 1 else 0
+    if (short := rank_token_bytes + slot_bytes - spare) > 0:
+        raise _does_not_fit(config, model_config, dtype, on_gpu, short)
     if slot_bytes:
-        for_state = room * memory_fraction * (HYBRID_STATE_FRACTION if token_bytes else 1)
+        for_state = spare * memory_fraction * (HYBRID_STATE_FRACTION if token_bytes else 1)
         max_batch = min(max_batch, max(int(for_state // slot_bytes), 1))
-        room -= max_batch * slot_bytes
-    most_tokens = room // (rank_token_bytes + drafter_token_bytes) if token_bytes else sys.maxsize
-    stated = _stated_capacity(config, token_bytes, most_tokens)
-    capacity = stated or int(most_tokens * memory_fraction)
+        spare -= max_batch * slot_bytes
+    max_capacity = spare // (rank_token_bytes + drafter_token_bytes) if token_bytes else sys.maxsize
+    configured = _configured_capacity(config, token_bytes, max_capacity)
+    capacity = configured or int(max_capacity * memory_fraction)
     if config.cache != "static":
         capacity = _whole_blocks(capacity, config.block_size)
-    longest, limit = _length_limit(config, model_config, capacity)
+    length_limit, limit = _length_limit(config, model_config, capacity)
     # A request that will be rejected must not lengthen the others' slots.
-    served = [size for size in sizes if config.clip or size.fewest_tokens <= longest]
+    served = [size for size in sizes if config.clip or size.fewest_tokens <= length_limit]
     needs = [size.tokens + drafts for size in served or sizes]
-    max_length = longest if config.max_length else min(longest, max(needs))
+    max_length = length_limit if config.max_length else min(length_limit, max(needs))
 
     block_size = max_length if config.cache == "static" else config.block_size
     blocks = capacity // block_size
-    if not (stated or token_bytes):
+    if not (configured or token_bytes):
         block_size, blocks = max_length, 0
-    elif not stated:
+    elif not configured:
         wanted = [-(-min(need, max_length) // block_size) for need in needs]
         # Finished requests leave their blocks in the prefix cache, so all of them count.
         blocks = min(
@@ -147,39 +145,37 @@ def plan_cache(
 def _workspace_bytes(
     model_config: ModelConfig, dtype: DType, tokens: int, rows: int, images: tuple[int, ...]
 ) -> int:
-    """The tower takes one image at a time, and the embeddings of all are kept."""
-    numbers = tokens * model_config.activations + rows * model_config.vocab_size
-    numbers += (
-        max(images, default=0) * model_config.tower_activations
-        + sum(images) * model_config.hidden_size
-    )
-    return FIXED_WORKSPACE_BYTES + 2 * numbers * ELEMENT_BYTES[dtype]
+    """Activations and logits. The vision tower takes one image at a time; all embeddings stay."""
+    elements = tokens * model_config.activations + rows * model_config.vocab_size
+    elements += max(images, default=0) * model_config.tower_activations
+    elements += sum(images) * model_config.hidden_size
+    return FIXED_WORKSPACE_BYTES + 2 * elements * ELEMENT_BYTES[dtype]
 
 
-def _shortfall(
+def _does_not_fit(
     config: RunConfig, model_config: ModelConfig, dtype: DType, on_gpu: bool, short: int
 ) -> InputError:
     weights = format_bytes(model_config.weight_bytes(dtype, Shard.of(config)))
-    cards = "more cards, " if on_gpu and not model_config.why_unshardable else ""
+    gpus = "more GPUs, " if on_gpu and not model_config.why_unshardable else ""
     images = "smaller images, " if config.image else ""
     return InputError(
         f"The model does not fit: its weights take {weights} {'a rank ' * (config.ranks > 1)}"
         f"in {dtype}, and the device is {format_bytes(short)} short. "
-        f"Use a smaller model, dtype or step_tokens, {cards}{images}or free some memory."
+        f"Use a smaller model, dtype or step_tokens, {gpus}{images}or free some memory."
     )
 
 
-def _stated_capacity(config: RunConfig, token_bytes: int, most_tokens: int) -> int | None:
+def _configured_capacity(config: RunConfig, token_bytes: int, max_capacity: int) -> int | None:
     tokens = config.kv_memory // token_bytes if config.kv_memory else config.kv_tokens
     if tokens == 0:
         raise InputError(
             f"kv_memory holds no token: one takes {format_bytes(token_bytes)}. Raise it."
         )
-    if tokens and tokens > most_tokens:
+    if tokens and tokens > max_capacity:
         raise InputError(
             f"A cache of {tokens:,} tokens takes {format_bytes(tokens * token_bytes)}, and only "
-            f"{format_bytes(most_tokens * token_bytes)} is free beside the model. "
-            f"Ask for {most_tokens:,} tokens or fewer."
+            f"{format_bytes(max_capacity * token_bytes)} is free beside the model. "
+            f"Ask for {max_capacity:,} tokens or fewer."
         )
     return tokens
 
@@ -199,7 +195,7 @@ def _length_limit(config: RunConfig, model_config: ModelConfig, capacity: int) -
         (capacity, f"the cache holds {capacity:,} tokens"),
     ]
     if config.max_length:
-        # A static slot is max_length long; a dynamic cache merely stops short of it.
+        # A static slot is max_length long; a paged (dynamic) cache merely stops short of it.
         for tokens, clause in limits if config.cache == "static" else limits[:1]:
             if config.max_length > tokens:
                 raise InputError(f"max_length is {config.max_length:,}, but {clause}. Lower it.")

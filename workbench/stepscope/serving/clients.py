@@ -1,4 +1,4 @@
-"""The engine's Traffic when clients make it. A thread tokenizes their calls while the loop runs."""
+"""A server's request source. A thread tokenizes the clients' calls while the loop runs."""
 
 import logging
 import math
@@ -56,7 +56,7 @@ class Clients:
 
     def withdrawn(self) -> list[int]:
         if self._cut_off:
-            raise RunError("The process that answered HTTP died. Start the server again.")
+            raise RunError("The process that served HTTP died. Start the server again.")
         withdrawn, self._withdrawn = self._withdrawn, []
         return withdrawn
 
@@ -82,13 +82,13 @@ class Clients:
         try:
             for message in self._link.messages():
                 self._inbox.put(
-                    self._answer(message, intake) if isinstance(message, Call) else message
+                    self._prepare(message, intake) if isinstance(message, Call) else message
                 )
         finally:
             self._cut_off = True
             self._inbox.put(None)
 
-    def _answer(self, call: Call, intake: Intake) -> Arrival:
+    def _prepare(self, call: Call, intake: Intake) -> Arrival:
         requests: list[PreparedRequest] = []
         try:
             requests = intake.prepare(call)
@@ -98,5 +98,5 @@ class Clients:
             log.error("A request could not be read.", exc_info=error)
             self._link.send(Refused(f"The request cannot be read: {type(error).__name__}: {error}"))
         else:
-            self._link.send(intake.verdict(requests))
+            self._link.send(intake.response(requests))
         return Arrival(call.received_at, requests)

@@ -1,4 +1,4 @@
-"""From a client's call to the engine's requests."""
+"""Turns a client's call into the engine's requests: template, tokens, settings and seeds."""
 
 from stepscope.config import RunConfig
 from stepscope.config.request import SEEDS, OutputSettings
@@ -48,8 +48,8 @@ class Intake:
             for choice in range(call.choices)
         ]
 
-    def verdict(self, requests: list[PreparedRequest]) -> Accepted | Refused:
-        """What the API is told of a prepared call."""
+    def response(self, requests: list[PreparedRequest]) -> Accepted | Refused:
+        """The message that tells the API whether a prepared call was accepted."""
         if too_long := requests[0].error:
             return Refused(too_long, "context_length_exceeded")
         prompts = {request.index: request.prompt_token_ids for request in requests}
@@ -60,14 +60,14 @@ class Intake:
         return Accepted({index: len(prompt) for index, prompt in prompts.items()}, contexts)
 
     def _size(self, call: Call, prompt: Prompt) -> RequestSize:
-        """The client's max_tokens must fit. A default makes do with the room that is left."""
+        """The client's max_tokens must fit. A default shrinks to the space that is left."""
         length = len(prompt.token_ids)
-        room = self._plan.max_length - length
-        default = min(self._defaults.max_tokens or call.usual_max_tokens or room, room)
-        return RequestSize(length, call.output.get("max_tokens", default if room > 0 else None))
+        space = self._plan.max_length - length
+        default = min(self._defaults.max_tokens or call.default_max_tokens or space, space)
+        return RequestSize(length, call.output.get("max_tokens", default if space > 0 else None))
 
     def _seeded(self, settings: OutputSettings, call: Call, choice: int) -> OutputSettings:
-        """Without a seed of the client's, asking again draws another answer."""
+        """Unless the client gives a seed, asking again samples another output."""
         offset = choice if "seed" in call.output else self._count
         return settings.model_copy(update={"seed": (settings.seed + offset) % SEEDS})
 
@@ -76,12 +76,12 @@ class Intake:
     ) -> PreparedRequest:
         lengths = fit(size, self._plan.max_length, self._config.clip)
         error = None if lengths else rejection(size, self._plan, prompt.abridged, to_a_client=True)
-        is_vast = size.prompt_tokens >= self._plan.max_length + MARGIN_TOKENS
-        token_ids = [] if is_vast else list(prompt.token_ids)
+        is_huge = size.prompt_tokens >= self._plan.max_length + MARGIN_TOKENS
+        token_ids = [] if is_huge else list(prompt.token_ids)
         if lengths and lengths.prompt_tokens < size.prompt_tokens:
             token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
         max_tokens = lengths.max_tokens if lengths else wanted_output(size)
-        if is_vast:  # or a client could fill the disk with requests that cost it nothing
+        if is_huge:  # or a client could fill the disk with requests that cost it nothing
             excerpt = prompt.text and f"{prompt.text[:EXCERPT_CHARACTERS]}…"
             prompt = prompt._replace(text=excerpt, chat=None)
         self._count += 1

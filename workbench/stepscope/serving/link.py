@@ -1,4 +1,4 @@
-"""What the engine's process and the API's say to each other, over a socket that only they hold."""
+"""The messages between the engine's process and the API's, and the private socket's two ends."""
 
 import asyncio
 import os
@@ -23,8 +23,8 @@ class Call(NamedTuple):
     choices: int
     output: dict[str, Any]
     """The output settings that the client gave."""
-    usual_max_tokens: int | None
-    """If neither it nor the server sets one. None for as many as fit."""
+    default_max_tokens: int | None
+    """Applies if neither the client nor the server sets one. None for as many as fit."""
     received_at: float = 0.0
     """By perf_counter, which a machine's processes share."""
 
@@ -41,7 +41,7 @@ class Ready(NamedTuple):
     """The first is listed; the others are accepted too."""
     max_length: int
     places: int
-    """Most requests running and waiting together."""
+    """The most requests running and waiting together."""
     prefix_cache: bool
     tokenizer: ModelTokenizer | None
 

@@ -1,6 +1,6 @@
-"""Between the engine and the recorder: the clients' copy of the facts, and a private record."""
+"""Sinks between the engine and the recorder: one relays to the API, one withholds text."""
 
-import math
+from math import nan
 
 from stepscope.engine.speculation.verifier import DRAFT_PARENT, DRAFT_TOKEN
 from stepscope.scheduler.draft_tree import ROOT
@@ -62,19 +62,13 @@ class Private:
 
     def add_step(self, record: StepRecord) -> float:
         tokens = [
-            TokenRow(each.request, each.position, each.step, WITHHELD_TOKEN, *_NOTHING)
+            TokenRow(each.request, each.position, each.step, WITHHELD_TOKEN, nan, nan, "", None)
             for each in record.tokens
         ]
-        drafts = record.drafts and _shapes_only(record.drafts)
+        if drafts := record.drafts:
+            nodes = drafts.nodes.copy()
+            nodes[DRAFT_TOKEN] = [WITHHELD_TOKEN] * len(nodes[DRAFT_TOKEN])
+            drafts = Drafts(drafts.draft_ms, nodes, {})
         return self._record.add_step(
             record._replace(tokens=tokens, drafts=drafts, expert_tokens=None)
         )
-
-
-_NOTHING = (math.nan, math.nan, "", None)
-
-
-def _shapes_only(drafts: Drafts) -> Drafts:
-    nodes = drafts.nodes.copy()
-    nodes[DRAFT_TOKEN] = [WITHHELD_TOKEN] * len(nodes[DRAFT_TOKEN])
-    return Drafts(drafts.draft_ms, nodes, {})

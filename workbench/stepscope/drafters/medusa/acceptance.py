@@ -1,6 +1,6 @@
-"""Where each accepted path ends, found on the device, so that the heads need not wait for the host.
+"""Finds where each accepted path ends on the device, so the heads need not wait for the host.
 
-This picks only the state that the next drafts come from. The output is the verifier's alone.
+This picks only the state that the next drafts come from. The verifier alone decides the output.
 """
 
 from typing import NamedTuple
@@ -16,25 +16,25 @@ from stepscope.scheduler.draft_tree import Tree
 
 class Node(NamedTuple):
     request: int
-    """Counted among those that draw a token in the step."""
+    """Its request's index among those that sample in the step."""
     hidden_row: int
     parent: int
-    """Counted among all the step's nodes. A root is its own."""
-    parents_draw: int
+    """An index among all the step's nodes. A root is its own parent."""
+    parent_sample: int
     draft: int = NO_TOKEN
 
 
 def nodes_of(step: LaunchedStep) -> list[Node]:
-    """A span without a tree counts as one with only a root."""
+    """The nodes of all the step's trees. A span without a tree counts as a lone root."""
     plan, nodes = step.plan, list[Node]()
-    for request, place in enumerate(plan.sampling):
-        span = plan.span(place)
-        tokens, parents = plan.trees.get(place) or Tree.chain([NO_TOKEN])
+    for request, index in enumerate(plan.sampling):
+        span = plan.span(index)
+        tokens, parents = plan.trees.get(index) or Tree.chain([NO_TOKEN])
         row = span.offset + span.length - len(tokens)
-        root, draw = len(nodes), step.first_samples[place]
-        nodes.append(Node(request, row, root, draw))
+        root, sample = len(nodes), step.first_samples[index]
+        nodes.append(Node(request, row, root, sample))
         for node, parent in enumerate(parents[1:], 1):
-            nodes.append(Node(request, row + node, root + parent, draw + parent, tokens[node]))
+            nodes.append(Node(request, row + node, root + parent, sample + parent, tokens[node]))
     return nodes
 
 
@@ -45,9 +45,9 @@ def path_ends(device: Device, nodes: list[Node], results: Tensor, depth: int) ->
     """
     flat = [number for node in nodes for number in node]
     table = upload_table(device, flat, len(Node._fields)).long()  # or each lookup would convert
-    requests, rows, parents, draws, drafts = table.unbind(1)
-    drawn = results.to(device.torch, non_blocking=True)[:, SAMPLED_TOKEN]
-    accepted = (drafts == NO_TOKEN) | (drafts == drawn[draws])
+    requests, rows, parents, samples, drafts = table.unbind(1)
+    sampled = results.to(device.torch, non_blocking=True)[:, SAMPLED_TOKEN]
+    accepted = (drafts == NO_TOKEN) | (drafts == sampled[samples])
     for _ in range(depth - 1):
         accepted = accepted & accepted[parents]
     ends = rows.new_zeros(nodes[-1].request + 1)

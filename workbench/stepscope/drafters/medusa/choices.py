@@ -1,4 +1,4 @@
-"""What a choice is worth, the tree that is worth most, and its layout for the verifier."""
+"""Medusa's tree: each choice's chance of acceptance, the best tree, and its layout."""
 
 import heapq
 import math
@@ -21,20 +21,20 @@ def typical_accuracies(heads: int) -> list[list[float]]:
 
 
 def worth(choice: Choice, accuracies: Accuracies) -> float:
-    """The chance that it is accepted, if the heads err independently."""
+    """The probability that the choice is accepted, if the heads err independently."""
     return math.prod(
         accuracies[head][rank] if rank < len(accuracies[head]) else 0.0
         for head, rank in enumerate(choice)
     )
 
 
-def by_worth(choices: list[Choice], accuracies: Accuracies) -> list[Choice]:
-    """Best first. No choice comes before its prefix, so any leading part is a tree."""
+def best_first(choices: list[Choice], accuracies: Accuracies) -> list[Choice]:
+    """Sort by probability. No choice comes before its prefix, so any leading part is a tree."""
     return sorted(choices, key=lambda choice: (-worth(choice, accuracies), len(choice), choice))
 
 
 def best_tree(accuracies: Accuracies, size: int) -> list[Choice]:
-    """Grows by the best choice whose prefix is there. One that is never right is left out."""
+    """Greedily add the likeliest choice whose prefix is there, unless it is never right."""
     tree: list[Choice] = []
     frontier: list[tuple[float, Choice]] = [(-1.0, ())]
     while frontier and len(tree) <= size:
@@ -54,9 +54,8 @@ def candidates_per_head(choices: list[Choice]) -> list[int]:
 
 class Layout(NamedTuple):
     parents: tuple[int, ...]
-    """As a Tree's."""
     picks: list[int]
-    """Each draft's place among the heads' candidates, laid end to end."""
+    """Each draft's index among the heads' candidates, laid end to end."""
 
     @classmethod
     def of(cls, choices: list[Choice], widths: list[int]) -> "Layout":

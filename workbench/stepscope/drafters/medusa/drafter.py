@@ -28,16 +28,16 @@ from stepscope.scheduler.sizing import CachePlan
 
 class _Candidates(NamedTuple):
     length: int
-    """Of the request when they were drafted. They say nothing of a later position."""
+    """The request's length when they were drafted. At any other length they are stale."""
     first: int
-    """Their place in the token table, where they lie head after head."""
+    """Their first index in the token table, where they lie head after head."""
 
 
 class MedusaDrafter(Drafter):
     token_table: Tensor
 
     def __init__(self, heads: Heads, choices: list[Choice], device: Device) -> None:
-        """`choices` come best first: a tree that is short of room keeps the leading ones."""
+        """`choices` come best first: a tree that must shrink keeps the leading ones."""
         self.max_nodes = 1 + len(choices)
         self.weight_bytes = heads.nbytes
         self._heads, self._choices, self._device = heads, choices, device
@@ -51,22 +51,21 @@ class MedusaDrafter(Drafter):
     ) -> None:
         """A GPU's libraries choose their kernels by size, and load each when it is first used."""
         self._target = target
-        if self._heads.projection is not None:
-            self._projection = self._heads.projection
-        else:
-            self._projection = target.head()
-            self.weight_bytes += self._projection.nbytes if target.copies_head else 0
-        self._vocab_size, self._each = (
-            target.model_config.vocab_size,
-            len(self._heads) * self._width,
-        )
-        places = self._vocab_size + cache.max_batch * self._each
-        self.token_table = torch.arange(places, dtype=torch.int32, device=target.device)
+        own = self._heads.projection
+        self._projection = target.head() if own is None else own
+        if own is None and target.copies_head:
+            self.weight_bytes += self._projection.nbytes
+        self._vocab_size = target.model_config.vocab_size
+        self._per_request = len(self._heads) * self._width
+        entries = self._vocab_size + cache.max_batch * self._per_request
+        self.token_table = torch.arange(entries, dtype=torch.int32, device=target.device)
         hidden, results = (
             target.zeros(1, target.model_config.hidden_size),
             torch.zeros(1, SAMPLE_FIELDS),
         )
-        for batch in _rehearsed_batches(cache.max_batch) if self._device.is_gpu else [1]:
+        largest = cache.max_batch
+        batches = [largest, *range(1, min(largest, 16)), *range(16, largest, 8)]
+        for batch in batches if self._device.is_gpu else [1]:
             self._draft([Node(request, 0, request, 0) for request in range(batch)], results, hidden)
 
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
@@ -76,24 +75,26 @@ class MedusaDrafter(Drafter):
         layout = self._layout(nodes - 1, min(depth, len(self._heads)))
         return Tree([root, *(candidates.first + pick for pick in layout.picks)], layout.parents)
 
-    def settle(self, plan: Plan) -> None:
+    def read_back_drafts(self, plan: Plan) -> None:
         self._stopwatch.wait_ms()
         newest = self._newest.tolist()
         for tokens, _ in plan.trees.values():
-            tokens[1:] = [newest[place - self._vocab_size] for place in tokens[1:]]
+            tokens[1:] = [newest[index - self._vocab_size] for index in tokens[1:]]
 
-    def follow(self, step: LaunchedStep, hidden: Tensor) -> None:
+    def queue_next_drafts(self, step: LaunchedStep, hidden: Tensor) -> None:
         if nodes := nodes_of(step):
             self._draft(nodes, step.results, hidden)
 
     def observe(self, verified: list[Verified], hidden: Tensor) -> None:
         self._candidates = {
-            sequence: _Candidates(len(sequence.tokens), self._vocab_size + request * self._each)
+            sequence: _Candidates(
+                len(sequence.tokens), self._vocab_size + request * self._per_request
+            )
             for request, (sequence, _, _) in enumerate(verified)
         }
 
     def _draft(self, nodes: list[Node], results: Tensor, hidden: Tensor) -> None:
-        """Put each request's candidates in the token table, and on their way to the host."""
+        """Put each request's candidates in the token table, and start their copy to the host."""
         self._stopwatch.start()
         rows = path_ends(self._device, nodes, results, depth=len(self._heads))
         states = self._target.head_inputs(hidden[rows])
@@ -107,7 +108,3 @@ class MedusaDrafter(Drafter):
             kept = [choice for choice in self._choices if len(choice) <= depth][:drafts]
             self._layouts[drafts, depth] = Layout.of(kept, [self._width] * depth)
         return self._layouts[drafts, depth]
-
-
-def _rehearsed_batches(largest: int) -> list[int]:
-    return [largest, *range(1, min(largest, 16)), *range(16, largest, 8)]

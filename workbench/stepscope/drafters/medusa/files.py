@@ -37,7 +37,7 @@ def find_files(source: str, progress: hub.Progress) -> list[Path]:
 
 
 def read_tensors(files: list[Path]) -> dict[str, Tensor]:
-    """Those that can belong to heads, without their prefix. A whole model's others stay unread."""
+    """Read the heads' tensors, without their prefix. A whole model's other tensors stay unread."""
     tensors: dict[str, Tensor] = {}
     for file in files:
         try:

@@ -1,4 +1,4 @@
-"""The heads' arithmetic. Head k guesses the token that comes k + 1 after the model's own next."""
+"""The Medusa heads. Head k predicts the token that comes k + 1 after the model's own next."""
 
 from dataclasses import dataclass
 
@@ -45,7 +45,7 @@ class Heads:
         projection = model_projection if self.projection is None else self.projection
         if projection.dim() == 3:
             return x @ projection.mT
-        # As rows of one product, so that a shared projection is read once.
+        # As rows of one matmul, so that a shared projection is read once.
         return F.linear(x.flatten(0, 1), projection).view(len(self), len(states), -1)
 
     def candidates(self, states: Tensor, model_projection: Tensor, count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a run keeps on the device: the cache, and a row of tables for each admitted request."""
+"""A run's device tensors: the KV cache, and each request's tokens, block table and settings."""
 
 import copy
 
@@ -20,14 +20,14 @@ SAMPLING_TYPES = (torch.float32, torch.int32, torch.float32, torch.float32, torc
 
 
 class DeviceState:
-    """The newest token of each request is drawn here and read here, so no step waits for it."""
+    """Each request's newest token is sampled and read on the device, so no step waits for it."""
 
     def __init__(self, device: Device, decoder: Decoder, cache: CachePlan) -> None:
         rows = cache.max_batch
         self._device = device
         self.block_size = cache.block_size
-        self._room = MemorySizes(cache.capacity_tokens, rows, cache.max_length)
-        self.memory = decoder.allocate(self._room)
+        self._sizes = MemorySizes(cache.capacity_tokens, rows, cache.max_length)
+        self.memory = decoder.allocate(self._sizes)
         with device.torch:
             self.tokens = torch.zeros(rows, cache.max_length + 1, dtype=torch.int32)
             width = cache.blocks_for(cache.max_length) or 1
@@ -49,7 +49,7 @@ class DeviceState:
 
     def grant(self, grants: list[int]) -> None:
         """Enter flat (row, index, block) triples in the block table."""
-        # A block that held rejected drafts usually comes straight back to the same place.
+        # A block that held rejected drafts usually comes straight back to the same entry.
         rows, indices, blocks = grants[GRANT_ROW], grants[GRANT_INDEX], grants[GRANT_BLOCK]
         entries = zip(rows, indices, blocks, strict=True)
         if any(self._host_table[row, index] != block for row, index, block in entries):
@@ -68,7 +68,7 @@ class DeviceState:
         """A cache and tokens for another model, under the same blocks and sampling settings."""
         state = copy.copy(self)
         state.tokens = self.tokens.clone()
-        state.memory = decoder.allocate(self._room)
+        state.memory = decoder.allocate(self._sizes)
         return state
 
     @property

@@ -1,4 +1,4 @@
-"""Which kernels a run uses, and whether it replays graphs and overlaps steps."""
+"""Which kernels a run uses, and whether it replays CUDA graphs and overlaps steps."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -21,7 +21,7 @@ class ExecutionPath:
     """Why a GPU runs torch operations, and the remedy."""
 
     def for_model(self, model_config: ModelConfig) -> "ExecutionPath":
-        """transformers' classes read values back from the device, which no graph can hold."""
+        """The Transformers backend reads values back to the host, which no CUDA graph can."""
         return replace(self, graphs=False) if model_config.transformers_backend else self
 
 
@@ -32,11 +32,11 @@ def choose_path(config: RunConfig, device: Device) -> ExecutionPath:
         fallback = f"torch operations are used instead of the faster Triton kernels. {why}"
         return replace(_torch_path(config, why), fallback=fallback)
     if config.attention == "sdpa":
-        # SDPA is told each length by the host, which rules out graphs and running ahead.
+        # SDPA is told each length by the host, which rules out graphs and overlap.
         ops = triton_operations()._replace(attention=torch_operations().attention)
         return ExecutionPath(ops, "sdpa", graphs=False, overlap=False)
     if config.ranks > 1:
-        # Each step is an order to the other ranks, and ends with their reports.
+        # Each step is a command to the other ranks, and ends with their reports.
         return ExecutionPath(triton_operations(), "triton", graphs=False, overlap=False)
     return ExecutionPath(triton_operations(), "triton", config.graphs, config.overlap)
 

@@ -1,4 +1,4 @@
-"""A step's forward pass and its draws, over buffers that last for the whole run."""
+"""A step's forward pass and sampling, over buffers that last for the whole run."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from stepscope.engine.devices import Device
 from stepscope.engine.runner.device_state import DeviceState
 from stepscope.engine.runner.images import ImageFeed
-from stepscope.engine.runner.staging import Staged
+from stepscope.engine.runner.staging import StagedTables
 from stepscope.engine.step import SAMPLE_FIELDS
 from stepscope.models.batch import Batch
 from stepscope.models.decoder import Decoder
@@ -21,7 +21,7 @@ from stepscope.scheduler.sizing import CachePlan
 from stepscope_kernels.inputs import StepLayout
 from stepscope_kernels.operations import Operations
 
-# Each draw takes a row of logits: a quarter of a gigabyte for these, at Llama 3's vocabulary.
+# Each sample takes a row of logits: a quarter of a gigabyte for these, at Llama 3's vocabulary.
 MAX_TREE_SAMPLES = 1024
 NODE_TOKEN, NODE_DEPTH, NODE_MASK = range(3)  # columns of StepLayout.nodes; a mask takes several
 
@@ -31,20 +31,20 @@ class StepSize(NamedTuple):
     spans: int
     single_tokens: bool = False
     tree_samples: int = 0
-    """0 for a step without trees, which draws once for each span."""
+    """0 for a step without trees, which samples once for each span."""
 
 
 class TreeInputs(NamedTuple):
     nodes: NDArray[np.int32]
-    """As StepLayout.nodes."""
-    draws: list[int]
-    """Flat (row, position, 1, offset in the batch) for each token after which one is drawn."""
+    """The table that becomes `StepLayout.nodes`."""
+    samples: list[int]
+    """A flat span of length 1 for each token after which the model samples."""
     token_table: Tensor | None = None
-    """If given, the nodes name their tokens by place in this table, which is on the device."""
+    """If given, the nodes hold indices into this device tensor in place of tokens."""
 
 
 class Forward:
-    """Leaves each token's last hidden state in `hidden`, and each draw's logits in `logits`."""
+    """Leaves each token's last hidden state in `hidden`, and each sample's logits in `logits`."""
 
     def __init__(
         self,
@@ -53,19 +53,19 @@ class Forward:
         ops: Operations,
         state: DeviceState,
         cache: CachePlan,
-        max_nodes: int,
-        images: ImageFeed | None,
+        max_nodes: int = 0,
+        images: ImageFeed | None = None,
     ) -> None:
-        self._device, self._decoder, self._ops = device, decoder, ops
-        self._state, self.images = state, images
+        self.device, self.decoder, self._ops = device, decoder, ops
+        self.state, self.images = state, images
         tokens = cache.max_step_tokens
         spans = min(cache.max_batch, tokens)
         tree_samples = min(spans * max_nodes, max(MAX_TREE_SAMPLES, spans), tokens)
         self.largest = StepSize(tokens, spans, tree_samples=tree_samples)
         self.mask_words = mask_words(max_nodes)
         widths = (SPAN_FIELDS, SPAN_FIELDS, NODE_MASK + self.mask_words)
-        self._inputs = Staged(device, zip((spans, tree_samples, tokens), widths, strict=True))
-        self._spans, self._tree_draws, self._nodes = self._inputs.on_device
+        self._inputs = StagedTables(device, zip((spans, tree_samples, tokens), widths, strict=True))
+        self._spans, self._tree_samples, self._nodes = self._inputs.on_device
         with device.torch:
             self._positions = torch.zeros(tokens, dtype=torch.int32)
             self._slots = torch.zeros(tokens, dtype=torch.int64)
@@ -74,42 +74,44 @@ class Forward:
         self.logits = decoder.zeros(max(spans, tree_samples), decoder.model_config.vocab_size)
 
     def run(self, spans: list[int], tokens: int, trees: TreeInputs | None = None) -> None:
-        """`spans` is flat (row, start, count, offset)."""
+        """Run the model on `spans`, a flat list like `Plan.spans`."""
         count = len(spans) // SPAN_FIELDS
-        tree_samples = len(trees.draws) // SPAN_FIELDS if trees else 0
+        tree_samples = len(trees.samples) // SPAN_FIELDS if trees else 0
         size = self._padded(StepSize(tokens, count, tokens == count, tree_samples))
         self._stage(size, spans, tokens, trees)
         self._execute(size)
 
     def sample(self, out: Tensor, filtered: bool, trees: bool = False) -> None:
-        """Make the last run's first `len(out)` draws. A tree's stay out of the token table."""
-        state, count = self._state, len(out)
-        draws, tokens = (self._tree_draws, None) if trees else (self._spans, state.tokens)
-        self._ops.sample(self.logits[:count], draws[:count], state.sampling, tokens, out, filtered)
+        """Take the last run's first `len(out)` samples. A tree's stay out of the token table."""
+        state, count = self.state, len(out)
+        samples, tokens = (self._tree_samples, None) if trees else (self._spans, state.tokens)
+        self._ops.sample(
+            self.logits[:count], samples[:count], state.sampling, tokens, out, filtered
+        )
 
     def plain_nodes(self, tokens: int) -> NDArray[np.int32]:
         """A table of nodes in which no token belongs to a tree."""
         return np.full((tokens, NODE_MASK + self.mask_words), -1, np.int32)
 
     def warm_up(self, progress: Progress) -> None:
-        """Meet every size that could make a kernel compile, so that no real step does.
+        """Run every size that could make a kernel compile, so that no real step does.
 
-        Each rehearsal has one real token, in the first slot: whoever gets that overwrites it.
+        Each pass has one real token, in the first cache slot, which its next owner overwrites.
         """
-        sizes = self._sizes() if self._device.is_gpu else [StepSize(1, 1, single_tokens=True)]
+        sizes = self._sizes() if self.device.is_gpu else [StepSize(1, 1, single_tokens=True)]
         span = Span(row=0, start=0, length=1, offset=0)
         self._stage(self.largest, list(span), 1, TreeInputs(self.plain_nodes(1), []))
         for done, size in enumerate(sizes):
             progress(done / len(sizes))
             self._warm_up(size)
-        out = torch.zeros(1, SAMPLE_FIELDS, device=self._device.torch)
+        out = torch.zeros(1, SAMPLE_FIELDS, device=self.device.torch)
         for filtered in (False, True):
             self.sample(out, filtered)
             if self.largest.tree_samples:
                 self.sample(out, filtered, trees=True)
 
     def _sizes(self) -> list[StepSize]:
-        """Largest first, so that graphs find room in the memory of those before."""
+        """The sizes to warm up, largest first, so that CUDA graphs can reuse earlier memory."""
         tokens, spans, _, tree_samples = self.largest
         sizes = [StepSize(n, n, single_tokens=True) for n in _buckets(spans, 1)]
         sizes += [StepSize(n, min(n, spans)) for n in _buckets(tokens, 16)]
@@ -131,24 +133,24 @@ class Forward:
     def _stage(
         self, size: StepSize, spans: list[int], tokens: int, trees: TreeInputs | None
     ) -> None:
-        host_spans, host_draws, host_nodes = self._inputs.on_host
+        host_spans, host_samples, host_nodes = self._inputs.on_host
         if (count := len(spans) // SPAN_FIELDS) < size.spans:  # a CUDA graph's padding
             host_spans[count : size.spans] = Span(row=0, start=0, length=0, offset=tokens)
         host_spans.reshape(-1)[: len(spans)] = spans
         if not trees:
             self._inputs.upload(through=0, rows=size.spans)
             return
-        host_draws[: size.tree_samples] = 0
-        host_draws.reshape(-1)[: len(trees.draws)] = trees.draws
+        host_samples[: size.tree_samples] = 0
+        host_samples.reshape(-1)[: len(trees.samples)] = trees.samples
         host_nodes[:tokens], host_nodes[tokens : size.tokens] = trees.nodes, -1
         self._inputs.upload(through=2, rows=size.tokens)
         if trees.token_table is not None:
-            # Drafts that the host has not seen yet: their nodes hold places, which become tokens.
-            places = self._nodes[:tokens, NODE_TOKEN]
-            places.copy_(trees.token_table[places])
+            # Drafts that the host has not seen yet: their nodes hold indices, not tokens.
+            indices = self._nodes[:tokens, NODE_TOKEN]
+            indices.copy_(trees.token_table[indices])
 
     def _compute(self, size: StepSize) -> None:
-        state, hidden = self._state, self.hidden[: size.tokens]
+        state, hidden = self.state, self.hidden[: size.tokens]
         layout = StepLayout(
             spans=self._spans[: size.spans],
             block_table=state.block_table,
@@ -163,12 +165,12 @@ class Forward:
         if memory.expert_tokens.numel():
             memory.expert_tokens.zero_()
         batch = Batch(self._ops, state.tokens, layout, memory, memory.rotary, images)
-        self._decoder.forward(batch, hidden)
+        self.decoder.forward(batch, hidden)
         if size.tree_samples:
-            hidden = hidden[self._tree_draws[: size.tree_samples].view(-1)[OFFSET]]
+            hidden = hidden[self._tree_samples[: size.tree_samples].view(-1)[OFFSET]]
         elif not size.single_tokens:
             hidden = hidden[layout.last_tokens]
-        self._decoder.logits(self._ops, hidden, self.logits[: len(hidden)])
+        self.decoder.logits(self._ops, hidden, self.logits[: len(hidden)])
 
 
 def _buckets(largest: int, smallest: int) -> list[int]:

@@ -7,41 +7,28 @@ from functools import cache
 import torch
 
 from stepscope.engine.devices import Device
-from stepscope.engine.runner.device_state import DeviceState
 from stepscope.engine.runner.execution_path import ExecutionPath
 from stepscope.engine.runner.forward import Forward, StepSize
-from stepscope.engine.runner.images import ImageFeed
-from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
-from stepscope.scheduler.sizing import CachePlan
 
 
-def build_forward(
-    device: Device,
-    decoder: Decoder,
-    path: ExecutionPath,
-    state: DeviceState,
-    cache: CachePlan,
-    max_nodes: int = 0,
-    images: ImageFeed | None = None,
-) -> Forward:
-    kind = GraphedForward if path.graphs else Forward
-    return kind(device, decoder, path.ops, state, cache, max_nodes, images)
+def forward_class(path: ExecutionPath) -> type[Forward]:
+    return GraphedForward if path.graphs else Forward
 
 
 class GraphedForward(Forward):
-    """Pads each step to the nearest size captured in `warm_up`. Every step has one."""
+    """Pads each step up to the nearest size that `warm_up` captured. No step exceeds them."""
 
     def warm_up(self, progress: Progress) -> None:
         self._graphs: dict[StepSize, torch.cuda.CUDAGraph] = {}
         self._ascending: dict[tuple[bool, bool], list[StepSize]] = defaultdict(list)
         self._pool = torch.cuda.graph_pool_handle()
-        stream = _capture_stream(self._device)
+        stream = _capture_stream(self.device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             super().warm_up(progress)
-        self._device.synchronize()
-        torch.cuda.empty_cache()  # the rehearsals ran outside the graphs and their pool
+        self.device.synchronize()
+        torch.cuda.empty_cache()  # the warm-up passes ran outside the graphs and their pool
 
     def _warm_up(self, size: StepSize) -> None:
         self._compute(size)

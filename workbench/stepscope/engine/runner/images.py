@@ -1,4 +1,4 @@
-"""Brings a step the embeddings of its image tokens, and the positions that images shift."""
+"""A step's image inputs: the embeddings of its image tokens, and its M-RoPE position shifts."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stepscope.engine.devices import Device
 from stepscope.engine.profiling import label
-from stepscope.engine.runner.staging import Staged
+from stepscope.engine.runner.staging import StagedTables
 from stepscope.models.batch import ImageRows
 from stepscope.models.decoder import Decoder
 from stepscope.models.vision.images import Image, PlacedImage
@@ -25,7 +25,7 @@ class ImageFeed:
         self._device, self._vision = device, vision
         self._encoded: dict[bytes, Tensor] = {}
         self._embeddings = decoder.zeros(tokens, decoder.model_config.hidden_size)
-        self._marks = Staged(device, [(tokens, SHIFTS.stop)])
+        self._marks = StagedTables(device, [(tokens, SHIFTS.stop)])
         axes = vision.rotary_axes
         self._axes = None if axes is None else axes.to(device.torch)
 
@@ -36,7 +36,7 @@ class ImageFeed:
         )
 
     def stage(self, plan: Plan) -> list[ImageRow]:
-        """Returns the images that had to be encoded."""
+        """Upload the step's image inputs. Returns the images that had to be encoded."""
         encoded = [
             self._encode(image, plan.step)
             for sequence in plan.admitted
@@ -45,11 +45,11 @@ class ImageFeed:
         ]
         marks = self._marks.on_host[0]
         marks[:] = 0
-        for place, sequence in enumerate(plan.sequences):
-            _, start, count, offset = plan.span(place)
+        for index, sequence in enumerate(plan.sequences):
+            _, start, count, offset = plan.span(index)
             span = slice(offset, offset + count)
             for placed in sequence.images:
-                self._place(placed, start, marks[span], self._embeddings[span])
+                self._fill_span(placed, start, marks[span], self._embeddings[span])
         self._marks.upload(through=0, rows=len(marks))
         return encoded
 
@@ -61,18 +61,18 @@ class ImageFeed:
         stopwatch.stop()
         return ImageRow(len(self._encoded) - 1, step, image.name, image.tokens, stopwatch.wait_ms())
 
-    def _place(
+    def _fill_span(
         self, placed: PlacedImage, start: int, marks: NDArray[np.int32], embeddings: Tensor
     ) -> None:
-        """For a span that begins at `start`."""
+        """Fill in one image's marks and embeddings, for a span that begins at `start`."""
         image, skipped = placed.image, start - placed.start
         first, end = (min(max(edge - skipped, 0), len(marks)) for edge in (0, image.tokens))
         if first < end:
             marks[first:end, IS_IMAGE] = 1
             embeddings[first:end] = self._encoded[image.digest][first + skipped : end + skipped]
         if image.grid:
-            # An image's tokens share one time, and what follows it goes on from its longer side.
+            # M-RoPE: an image's tokens share one time, and later text resumes at its longer side.
             within = np.arange(first, end) + skipped
-            places = np.stack([0 * within, *np.divmod(within, image.grid[1])], axis=1)
-            marks[first:end, SHIFTS] += places - within[:, None]
+            coordinates = np.stack([0 * within, *np.divmod(within, image.grid[1])], axis=1)
+            marks[first:end, SHIFTS] += coordinates - within[:, None]
             marks[end:, SHIFTS] += max(image.grid) - image.tokens

@@ -1,4 +1,4 @@
-"""The extra readings that some requests ask of a step: alternatives, and a prompt's scores."""
+"""Top logprobs and prompt logprobs, for the requests that ask for them."""
 
 import torch
 from torch import Tensor
@@ -8,11 +8,11 @@ from stepscope.models.decoder import Decoder
 from stepscope_kernels.operations import torch_operations
 
 # Logits for a whole chunk of a prompt at once could take gigabytes.
-SCORED_AT_ONCE = 256
+SCORING_CHUNK_TOKENS = 256
 
 
-def alternatives(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's likeliest tokens and their log-probabilities, on their way to the host."""
+def top_logprobs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's likeliest tokens and their logprobs, copied to the host asynchronously."""
     logprobs, tokens = logits.float().log_softmax(-1).topk(min(count, logits.shape[1]))
     return to_host(tokens), to_host(logprobs)
 
@@ -25,11 +25,11 @@ def score_prompt(
     A prompt's last position has no following token, so `following` may be one short.
     """
     scores, kept = [], []
-    for start in range(0, len(hidden), SCORED_AT_ONCE):
-        part = hidden[start : start + SCORED_AT_ONCE]
+    for start in range(0, len(hidden), SCORING_CHUNK_TOKENS):
+        part = hidden[start : start + SCORING_CHUNK_TOKENS]
         logits = part.new_empty(len(part), decoder.model_config.vocab_size)
         decoder.logits(torch_operations(), part, logits)
-        targets = following[start : start + SCORED_AT_ONCE, None].long()
+        targets = following[start : start + SCORING_CHUNK_TOKENS, None].long()
         scores.append(logits.float().log_softmax(-1).gather(1, targets).flatten())
         if keep_logits:
             kept.append(logits.float().cpu())

@@ -1,4 +1,4 @@
-"""Carries a plan out on the device. Nothing here waits for it."""
+"""The model runner: launches a plan on the device, and never waits for it."""
 
 from collections import Counter
 from itertools import accumulate
@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from stepscope.config.request import MAX_LOGPROBS, OutputSettings
-from stepscope.engine.devices import Device
 from stepscope.engine.profiling import label
 from stepscope.engine.runner import logprobs
-from stepscope.engine.runner.device_state import DeviceState
 from stepscope.engine.runner.forward import NODE_DEPTH, NODE_TOKEN, Forward, TreeInputs
 from stepscope.engine.runner.staging import to_host
 from stepscope.engine.step import SAMPLE_FIELDS, LaunchedStep, PromptScores
-from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
 from stepscope.scheduler.draft_tree import depths_and_masks
 from stepscope.scheduler.plan import LENGTH, ROW, START, Plan, single_token_spans
@@ -24,28 +21,21 @@ STEPS_IN_FLIGHT = 2
 
 
 class Runner:
-    def __init__(
-        self,
-        device: Device,
-        decoder: Decoder,
-        state: DeviceState,
-        forward: Forward,
-        keep_logits: bool,
-    ) -> None:
-        self.forward = forward
-        self._decoder, self._state, self._keep_logits = decoder, state, keep_logits
+    def __init__(self, forward: Forward, keep_logits: bool) -> None:
+        self.forward, self._state, self._keep_logits = forward, forward.state, keep_logits
+        device, decoder = forward.device, forward.decoder
         self._layers_by_window = Counter(spec.window for spec in decoder.model_config.attention())
         self._has_experts = bool(decoder.model_config.experts)
         self._stopwatches = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
         # Pinned, so that the sampler writes straight to the host.
         shape = STEPS_IN_FLIGHT, len(forward.logits), SAMPLE_FIELDS
         self._results = torch.zeros(shape, pin_memory=device.is_gpu)
-        # What the rows ask for beyond a plain draw; kept apart so that a plain step checks nothing.
-        self._filtered: set[int] = set()
-        self._wanting_alternatives: set[int] = set()
-        self._scored: set[int] = set()
+        # Rows that need more than a plain sample, as sets so that a plain step checks nothing.
+        self._filtered_rows: set[int] = set()
+        self._top_logprob_rows: set[int] = set()
+        self._scored_rows: set[int] = set()
         self._unwritten: dict[int, tuple[int, int, int]] = {}
-        """Each row's newest token, if a step with trees drew it: only a plain step needs it."""
+        """Each row's newest token, if a step with trees sampled it. Only a plain step needs it."""
 
     def warm_up(self, progress: Progress) -> None:
         self.forward.warm_up(progress)
@@ -54,10 +44,10 @@ class Runner:
         self._state.grant([row, index, block])
         if self._layers_by_window:
             self._state.move([slot, slot])
-        logprobs.alternatives(self.forward.logits[:1], MAX_LOGPROBS)
+        logprobs.top_logprobs(self.forward.logits[:1], MAX_LOGPROBS)
 
     def prepare(self, plan: Plan) -> None:
-        """Bring the device's tables up to the plan."""
+        """Update the device's tables with the plan's new requests and blocks."""
         if plan.admitted:
             self._admit(plan.admitted)
         if plan.grants:
@@ -67,9 +57,9 @@ class Runner:
             self._unwritten.clear()
 
     def launch(self, plan: Plan, token_table: Tensor | None = None) -> LaunchedStep:
-        turn, first_samples = plan.step % STEPS_IN_FLIGHT, _first_samples(plan)
-        results = self._results[turn, : first_samples[-1]]
-        step = LaunchedStep(plan, self._stopwatches[turn], results, first_samples)
+        buffer, first_samples = plan.step % STEPS_IN_FLIGHT, _first_samples(plan)
+        results = self._results[buffer, : first_samples[-1]]
+        step = LaunchedStep(plan, self._stopwatches[buffer], results, first_samples)
         trees = _tree_inputs(plan, self.forward, token_table) if plan.trees else None
         step.stopwatch.start()
         if self.forward.images:
@@ -80,27 +70,27 @@ class Runner:
             step.expert_tokens = to_host(self._state.memory.expert_tokens.clone())
         with label("sample"):
             rows = plan.spans[ROW]
-            self.forward.sample(results, not self._filtered.isdisjoint(rows), bool(trees))
-            if not self._wanting_alternatives.isdisjoint(rows):
+            self.forward.sample(results, not self._filtered_rows.isdisjoint(rows), bool(trees))
+            if not self._top_logprob_rows.isdisjoint(rows):
                 logits = self.forward.logits[: len(results)]
-                step.alternatives = logprobs.alternatives(logits, MAX_LOGPROBS)
-            if not self._scored.isdisjoint(rows):
+                step.top_logprobs = logprobs.top_logprobs(logits, MAX_LOGPROBS)
+            if not self._scored_rows.isdisjoint(rows):
                 step.prompt_scores = self._score_prompts(plan)
         step.stopwatch.stop()
         return step
 
-    def room_for_drafts(self, plan: Plan) -> int:
+    def draft_budget(self, plan: Plan) -> int:
         largest = self.forward.largest
         return min(largest.tokens - plan.tokens, largest.tree_samples - len(plan.sequences))
 
     def keep_paths(self, step: LaunchedStep) -> None:
-        """Move each accepted path's cache entries up behind its root. Their positions are right."""
+        """Move each accepted path's KV entries up behind its root. Their RoPE is already right."""
         plan, size, moves = step.plan, self._state.block_size, []
-        for place in plan.sampling if plan.trees else ():
-            sequence, start = plan.sequences[place], plan.span(place).start
-            for depth, node in enumerate(step.paths.get(place, ())):
-                for index in (start + node, start + depth) if node != depth else ():
-                    moves.append(sequence.blocks[index // size] * size + index % size)
+        for index in plan.sampling if plan.trees else ():
+            sequence, start = plan.sequences[index], plan.span(index).start
+            for depth, node in enumerate(step.paths.get(index, ())):
+                for position in (start + node, start + depth) if node != depth else ():
+                    moves.append(sequence.blocks[position // size] * size + position % size)
             row, tokens = sequence.row, sequence.tokens
             self._unwritten[row] = row, len(tokens) - 1, tokens[-1]
         if moves:
@@ -122,20 +112,20 @@ class Runner:
             settings = sequence.settings
             self._unwritten.pop(sequence.row, None)
             for rows, wanted in (
-                (self._filtered, settings.filters_logits),
-                (self._wanting_alternatives, settings.logprobs),
-                (self._scored, settings.prefill_only),
+                (self._filtered_rows, settings.filters_logits),
+                (self._top_logprob_rows, settings.logprobs),
+                (self._scored_rows, settings.prefill_only),
             ):
                 (rows.add if wanted else rows.discard)(sequence.row)
 
     def _score_prompts(self, plan: Plan) -> list[PromptScores]:
-        scores = []
-        for place, sequence in enumerate(plan.sequences):
-            row, start, count, offset = plan.span(place)
-            if row in self._scored:
+        scores, decoder = [], self.forward.decoder
+        for index, sequence in enumerate(plan.sequences):
+            row, start, count, offset = plan.span(index)
+            if row in self._scored_rows:
                 hidden = self.forward.hidden[offset : offset + count]
                 following = self._state.tokens[row, : sequence.prompt_length][start + 1 :][:count]
-                scored = logprobs.score_prompt(self._decoder, hidden, following, self._keep_logits)
+                scored = logprobs.score_prompt(decoder, hidden, following, self._keep_logits)
                 scores.append(PromptScores(sequence, start, *scored))
         return scores
 

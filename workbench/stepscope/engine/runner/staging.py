@@ -1,4 +1,4 @@
-"""Small tables of integers that reach the device in one copy: each copy costs the host 25 µs."""
+"""Copies between host and device. Small tables go in one copy: each costs the host 25 µs."""
 
 from array import array
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ from stepscope.engine.devices import Device
 
 
 def host_ints(values: list[int]) -> Tensor:
-    """Several times as fast as torch.tensor for a long list."""
+    """An int32 tensor, made several times as fast as by torch.tensor."""
     return torch.frombuffer(array("i", values), dtype=torch.int32)
 
 
 def upload_table(device: Device, flat: list[int], width: int) -> Tensor:
-    """An int32 table that is given row after row."""
+    """Upload an int32 table that is given row after row."""
     table = torch.empty(len(flat), dtype=torch.int32, device=device.torch)
     device.upload(host_ints(flat), table)
     return table.view(-1, width)
@@ -27,7 +27,7 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True)
 
 
-class Staged:
+class StagedTables:
     """int32 tables of the given (rows, columns), end to end in one buffer on each side."""
 
     def __init__(self, device: Device, shapes: Iterable[tuple[int, int]]) -> None:

@@ -1,1 +1,1 @@
-"""Speculative decoding: what a drafter must offer, and the verifier that all of them share."""
+"""Speculative decoding: the drafter interface, and the verifier that all drafters share."""

@@ -1,4 +1,4 @@
-"""What the engine asks of a drafter. Whatever it proposes, the output stays the same."""
+"""The interface of a drafter. Whatever a drafter proposes, the output stays the same."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -16,12 +16,12 @@ from stepscope.scheduler.sizing import CachePlan
 
 
 class Verified(NamedTuple):
-    """What a step showed for a request that drew a token."""
+    """A step's result for one request that sampled."""
 
     sequence: Sequence
     hidden_row: int
-    """The batch's token from which the request's newest token was drawn."""
-    drawn: list[int]
+    """The row of the hidden states from which the request's newest token was sampled."""
+    sampled: list[int]
     """The model's next token after each node of the request's tree, if it had one."""
 
 
@@ -29,13 +29,13 @@ class Drafter(ABC):
     """While speculation is on, each step calls the methods from `propose` on, in their order."""
 
     max_nodes: int
-    """In one tree, the root included."""
+    """The most nodes in one tree, the root included."""
     weight_bytes = 0
     kv_bytes_per_token = 0
-    """Of a cache of its own, as long as the model's."""
+    """For a drafter with its own KV cache, which holds as many tokens as the model's."""
     token_table: Tensor | None = None
-    """For drafts that the host will know only after the launch: on the device, every token in
-    order and then those drafts. Until `settle`, a tree holds places in this table."""
+    """For drafts that the host learns only after the launch: a device tensor of every token id,
+    then those drafts. Until `read_back_drafts`, a tree holds indices into it."""
 
     def memory_bytes(self, cache: CachePlan) -> int:
         return self.weight_bytes + self.kv_bytes_per_token * cache.capacity_tokens
@@ -49,14 +49,14 @@ class Drafter(ABC):
     def propose(self, sequence: Sequence, nodes: int, depth: int) -> Tree:
         """A tree of at most `nodes` (2 or more). No draft deeper than `depth` could be output."""
 
-    def complete(self, plan: Plan) -> None:  # noqa: B027
-        """Fill in the tokens that need the device. The plan's blocks are in the table by now."""
+    def fill_drafts(self, plan: Plan) -> None:  # noqa: B027
+        """Before the launch, fill in drafts that need the device. Their blocks are allocated."""
 
-    def settle(self, plan: Plan) -> None:  # noqa: B027
-        """The step is launched: give its trees the tokens that they name in `token_table`."""
+    def read_back_drafts(self, plan: Plan) -> None:  # noqa: B027
+        """After the launch, replace the trees' indices into `token_table` by tokens."""
 
-    def follow(self, step: LaunchedStep, hidden: Tensor) -> None:  # noqa: B027
-        """Queue work behind the step, without waiting for it."""
+    def queue_next_drafts(self, step: LaunchedStep, hidden: Tensor) -> None:  # noqa: B027
+        """Queue device work for the next step's drafts behind this step, without waiting."""
 
     def observe(self, verified: list[Verified], hidden: Tensor) -> None:  # noqa: B027
         """Learn from a step. `hidden` is its last layer's output, before the final norm."""

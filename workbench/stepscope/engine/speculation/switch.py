@@ -1,15 +1,15 @@
-"""Turns speculation on and off by measuring which way gives each request its tokens sooner."""
+"""`auto_speculate`: turns speculation on and off, by measuring which decodes faster."""
 
 from stepscope_storage.run_file.rows import StepRow
 
 TRIAL_STEPS = 8
-# A verdict stands for this long, doubled each time that a new trial confirms it,
-FIRST_HOLD_STEPS, LONGEST_HOLD_STEPS = 32, 512
+# A decision stands for this long, doubled each time that a new trial confirms it,
+FIRST_HOLD_STEPS, MAX_HOLD_STEPS = 32, 512
 # unless the batch grows or shrinks by this factor.
 LOAD_CHANGE = 1.5
 
 
-class Switch:
+class AutoSwitch:
     """Holds one mode, tries the other for a few steps, and keeps the faster."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Switch:
             self._end_trial(won=self._rate > self._rate_to_beat)
 
     def _end_trial(self, won: bool) -> None:
-        confirmed = min(max(2 * self._hold_steps, FIRST_HOLD_STEPS), LONGEST_HOLD_STEPS)
+        confirmed = min(max(2 * self._hold_steps, FIRST_HOLD_STEPS), MAX_HOLD_STEPS)
         self._hold_steps = FIRST_HOLD_STEPS if won else confirmed
         self.on = self.on == won
         self._rate_to_beat = None

@@ -1,1 +1,1 @@
-"""The HTTP side, in a process of its own: it must not take the interpreter from the loop."""
+"""The HTTP API, in a process of its own so that it never takes the GIL from the loop."""

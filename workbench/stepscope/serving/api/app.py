@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes of the OpenAI-compatible API."""
 
 import asyncio
 import time
@@ -20,19 +20,19 @@ from starlette.types import Receive, Scope, Send
 from stepscope.access import Guard
 from stepscope.config.openai_bodies import Body
 from stepscope.models.text.token_text import TokenTexts
-from stepscope.serving.api.bodies import Order, read_chat, read_completion
+from stepscope.serving.api.bodies import ParsedBody, read_chat, read_completion
+from stepscope.serving.api.engine_client import EngineClient
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.api.replies import ChatReply, CompletionReply, Reply
-from stepscope.serving.api.switchboard import Switchboard
 from stepscope.serving.link import Ready
 
 MAX_BODY_BYTES = 4 * 2**20
 
 
-def make_app(board: Switchboard) -> Starlette:
-    ready = board.ready
+def make_app(engine: EngineClient) -> Starlette:
+    ready = engine.ready
     token_texts = TokenTexts(ready.tokenizer.backend_tokenizer if ready.tokenizer else None)
-    card = {
+    model_info = {
         "id": ready.model_names[0],
         "object": "model",
         "created": int(time.time()),
@@ -41,21 +41,21 @@ def make_app(board: Switchboard) -> Starlette:
     }
 
     async def models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [model_info]})
 
     async def model(request: Request) -> Response:
         _check_model(request.path_params["name"], ready)
-        return JSONResponse(card)
+        return JSONResponse(model_info)
 
     async def health(_: Request) -> Response:
-        return Response() if board.connected else stopping().response
+        return Response() if engine.connected else stopping().response
 
     async def metrics(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(board.metrics.registry), media_type=media_type)
+        return Response(encode(engine.metrics.registry), media_type=media_type)
 
-    completions = Completions(board, token_texts, read_completion, CompletionReply)
-    chats = Completions(board, token_texts, read_chat, ChatReply)
+    completions = Completions(engine, token_texts, read_completion, CompletionReply)
+    chats = Completions(engine, token_texts, read_chat, ChatReply)
     return Starlette(
         routes=[
             Route("/v1/completions", completions, methods=["POST"]),
@@ -66,7 +66,7 @@ def make_app(board: Switchboard) -> Starlette:
             Route("/metrics", metrics),
         ],
         middleware=[Middleware(Guard, access=ready.access, refusal=_refusal)],
-        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _answer_error),
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _error_response),
     )
 
 
@@ -74,13 +74,13 @@ def make_app(board: Switchboard) -> Starlette:
 class Completions:
     """An ASGI app, not a function, so that it sees its response through to the end."""
 
-    board: Switchboard
+    engine: EngineClient
     token_texts: TokenTexts
-    read: Callable[[Body], Order]
+    read: Callable[[Body], ParsedBody]
     reply: type[Reply]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def answer(reply: Reply, streams: bool) -> None:
+        async def respond(reply: Reply, streams: bool) -> None:
             if streams:
                 headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
                 stream = StreamingResponse(reply.events(), 200, headers, "text/event-stream")
@@ -91,22 +91,24 @@ class Completions:
 
         with suppress(ClientDisconnect):
             call, options = self.read(await _read_body(Request(scope, receive)))
-            _check_model(options.model, self.board.ready)
-            async with self.board.exchange(call, options.stream) as exchange:
-                reply = self.reply(exchange, options, self.board.ready, self.token_texts)
-                await _unless_gone(asyncio.create_task(answer(reply, options.stream)), receive)
+            _check_model(options.model, self.engine.ready)
+            async with self.engine.submit(call, options.stream) as active:
+                reply = self.reply(active, options, self.engine.ready, self.token_texts)
+                await _until_disconnect(
+                    asyncio.create_task(respond(reply, options.stream)), receive
+                )
 
 
-async def _unless_gone(answering: asyncio.Task[None], receive: Receive) -> None:
-    """The body has been read, so all that `receive` has left to tell is the client's leaving."""
-    leaving = asyncio.ensure_future(receive())
+async def _until_disconnect(responding: asyncio.Task[None], receive: Receive) -> None:
+    """The body has been read, so `receive` returns only when the client disconnects."""
+    disconnect = asyncio.ensure_future(receive())
     try:
-        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if answering.done():
-            answering.result()
+        await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if responding.done():
+            responding.result()
     finally:
-        answering.cancel()
-        leaving.cancel()
+        responding.cancel()
+        disconnect.cancel()
 
 
 async def _read_body(request: Request) -> Body:
@@ -143,7 +145,7 @@ def _refusal(message: str, status: int) -> Response:
     return ApiError(message, status).response
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error.response
     if isinstance(error, HTTPException):

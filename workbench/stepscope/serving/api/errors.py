@@ -22,8 +22,8 @@ class ApiError(Exception):
 
     @property
     def document(self) -> dict[str, Any]:
-        usual = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = _KINDS.get(self.status, usual)
+        default = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _KINDS.get(self.status, default)
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }

@@ -1,1 +1,1 @@
-"""Training Medusa heads on a model's own answers."""
+"""Training Medusa heads by self-distillation, on a model's own outputs."""

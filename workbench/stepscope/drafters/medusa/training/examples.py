@@ -10,32 +10,32 @@ from stepscope.drafters.medusa.training.transcripts import Transcript
 from stepscope.errors import InputError
 
 NO_TARGET = -1
-HELD_OUT_SHARE = 1 / 8
+HELD_OUT_FRACTION = 1 / 8
 
 
 class Examples(NamedTuple):
     states: Tensor
-    """[tokens, hidden_size], answer after answer."""
+    """[tokens, hidden_size], output after output."""
     targets: Tensor
-    """[tokens, heads]; NO_TARGET past the answer's end."""
+    """[tokens, heads]; NO_TARGET past the output's end."""
     lengths: list[int]
-    """Of each answer."""
+    """The length of each output."""
     prompts: int
-    """Distinct ones: a repeat or a later turn adds none."""
+    """The number of distinct prompts: a repeat or a later turn adds none."""
 
 
 def split_examples(
     transcripts: list[Transcript], heads: int, seed: int
 ) -> tuple[Examples, Examples]:
-    """For training, and held out. No prompt has answers on both sides."""
+    """The training and the held-out examples. No prompt has outputs on both sides."""
     usable = [each for each in transcripts if len(each.tokens) > heads]
     openings = list(dict.fromkeys(each.opening for each in usable))
     if len(openings) < 2:
         raise InputError(
-            f"Training needs two different prompts with answers of {heads + 1} tokens or more, "
+            f"Training needs two different prompts with outputs of {heads + 1} tokens or more, "
             f"and has {len(openings)}. Give more prompts, or raise max_tokens."
         )
-    count = max(1, round(HELD_OUT_SHARE * len(openings)))
+    count = max(1, round(HELD_OUT_FRACTION * len(openings)))
     held_out = set(random.Random(seed).sample(openings, count))
     return (
         _examples([each for each in usable if each.opening not in held_out], heads),

@@ -14,10 +14,10 @@ from stepscope.errors import InputError
 
 BATCH = 256
 HEAD_DISCOUNT = 0.8
-WARM_UP_SHARE = 0.1
+WARM_UP_FRACTION = 0.1
 
 OnStep = Callable[[float, list[float]], None]
-"""Is told the share of the work that is done, and each head's loss on the last batch."""
+"""Is called with the fraction of the work done, and each head's loss on the last batch."""
 
 
 def fit_heads(
@@ -51,7 +51,7 @@ def fit_heads(
 
 
 def _batches(count: int, epochs: int, seed: int) -> Iterator[tuple[float, Tensor]]:
-    """Each with the share of the work that is done after it."""
+    """Each batch's rows, with the fraction of the work that is done after it."""
     generator, batches = torch.Generator().manual_seed(seed), math.ceil(count / BATCH)
     for epoch in range(epochs):
         order = torch.randperm(count, generator=generator)
@@ -68,4 +68,4 @@ def _losses(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _schedule(done: float) -> float:
-    return min(done / WARM_UP_SHARE, (1 + math.cos(math.pi * done)) / 2)
+    return min(done / WARM_UP_FRACTION, (1 + math.cos(math.pi * done)) / 2)

@@ -1,4 +1,4 @@
-"""How well heads guess answers that they were not trained on."""
+"""Evaluates heads on held-out outputs: accuracy by rank, and tokens per step."""
 
 import torch
 from torch import Tensor
@@ -11,15 +11,15 @@ from stepscope.models.loading.hub import Progress
 
 RANKS = 32
 MISSED = -1
-STATES_AT_ONCE = 128
+BATCH_STATES = 128
 
 
 def right_ranks(heads: Heads, projection: Tensor, examples: Examples, progress: Progress) -> Tensor:
     """[tokens, heads]: the right token's rank among the drafter's candidates, or MISSED."""
     heads, ranks = heads.first(len(heads), projection.device, projection.dtype), []
-    for start in range(0, len(examples.states), STATES_AT_ONCE):
+    for start in range(0, len(examples.states), BATCH_STATES):
         progress(start / len(examples.states))
-        part = slice(start, start + STATES_AT_ONCE)
+        part = slice(start, start + BATCH_STATES)
         states = examples.states[part].to(projection)
         candidates = heads.candidates(states, projection, min(RANKS, len(projection))).cpu()
         found, rank = (candidates == examples.targets[part, :, None]).max(-1)
@@ -38,10 +38,10 @@ def choose_tree(accuracies: list[list[float]], drafts: int) -> list[Choice]:
 
 
 def replayed_tokens_per_step(ranks: Tensor, examples: Examples, choices: list[Choice]) -> float:
-    """Steps through each answer as the verifier would. Its first token comes from the prefill."""
+    """Steps through each output as the verifier would. Its first token comes from the prefill."""
     tree, tokens, steps = set(choices), 0, 0
-    for answer in ranks.split(examples.lengths):
-        paths, position = answer.tolist(), 0
+    for output in ranks.split(examples.lengths):
+        paths, position = output.tolist(), 0
         while (left := len(paths) - 1 - position) > 0:
             path = tuple(paths[position])
             accepted = sum(path[: depth + 1] in tree for depth in range(len(path)))

@@ -1,4 +1,4 @@
-"""The folder of new heads. It appears whole or not at all, and takes the place of no file."""
+"""The output folder of a training. It appears whole or not at all, and overwrites no file."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from stepscope_storage.privacy import make_private, make_private_folder
 
 
 def check_output(folder: Path) -> None:
-    """Before the work, so that none is done in vain."""
+    """Refuse an unusable folder before any training is done."""
     with _explained(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} exists, and is not an empty folder. Choose another output.")

@@ -1,4 +1,4 @@
-"""What a training found, for the terminal and the page."""
+"""A training's result, and its wording for the terminal and the page."""
 
 from stepscope.config.base import Settings
 from stepscope.config.medusa_choices import Choice
@@ -11,9 +11,9 @@ class TrainingResult(Settings):
     accuracies: list[list[float]]
     """[head][rank]: how often the token of exactly that rank was right, on held-out prompts."""
     choices: list[Choice]
-    """Best first."""
+    """The chosen tree, best choice first."""
     estimated_tokens_per_step: float
-    """From replaying the held-out answers with that tree."""
+    """From replaying the held-out outputs with that tree."""
     training_prompts: int
     training_tokens: int
     held_out_prompts: int
@@ -37,6 +37,6 @@ class TrainingResult(Settings):
     def estimate(self) -> str:
         return (
             f"A tree of {format_count(len(self.choices), 'draft')} gives an estimated "
-            f"{self.estimated_tokens_per_step:.2f} tokens a step on the held-out answers. "
+            f"{self.estimated_tokens_per_step:.2f} tokens a step on the held-out outputs. "
             "The speed-up is less, because a wider step costs more."
         )

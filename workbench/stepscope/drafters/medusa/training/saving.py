@@ -1,4 +1,4 @@
-"""New heads as the original trainer saves them, with their tree and accuracies beside them."""
+"""Saves new heads in the original trainer's format, with their tree and accuracies."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save
 
 from stepscope.drafters.medusa.files import CONFIG_FILE, HEADS_FILE
+from stepscope.drafters.medusa.formats import original_tensors
 from stepscope.drafters.medusa.heads import Heads
-from stepscope.drafters.medusa.layouts import original_tensors
 from stepscope.drafters.medusa.training.output import save_folder
 from stepscope.drafters.medusa.training.results import TrainingResult
 from stepscope.models.loading.configs import ModelConfig

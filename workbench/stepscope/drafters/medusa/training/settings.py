@@ -1,4 +1,4 @@
-"""What a training is asked to do: a run that gives the answers, and a recipe for the heads."""
+"""A training's settings: the run that generates its data, and the recipe for the heads."""
 
 from collections.abc import Mapping
 from importlib.resources import files
@@ -14,12 +14,12 @@ from stepscope.config.presets import with_builtin_settings
 from stepscope.config.request import MAX_TREE_NODES
 from stepscope.errors import InputError
 
-ANSWER_TOKENS = 160
+DEFAULT_MAX_TOKENS = 160
 MAX_HEADS = 8
 
 
 def _folder(text: str) -> str:
-    """In full, because the worker may have started elsewhere."""
+    """The absolute path, because the worker may have started elsewhere."""
     if not text.strip():
         raise ValueError("output is empty. Name a folder for the heads.")
     try:
@@ -32,7 +32,7 @@ class Recipe(Settings):
     """Training"""
 
     heads: int = Field(3, ge=1, le=MAX_HEADS, description="Each guesses one token further on.")
-    epochs: int = Field(3, ge=1, le=1000, description="Passes over the model's answers.")
+    epochs: int = Field(3, ge=1, le=1000, description="Passes over the model's outputs.")
     learning_rate: float = Field(0.003, gt=0, le=1, description="The peak of Adam's schedule.")
     drafts: int = Field(63, ge=1, lt=MAX_TREE_NODES, description="Size of the tree to choose.")
 
@@ -46,8 +46,8 @@ def default_prompts() -> list[str]:
 
 
 def answering_config(given: Mapping[str, Any]) -> RunConfig:
-    """The run that gives the answers. What is not given is set to get them soon."""
-    values = {"max_tokens": ANSWER_TOKENS, "time_scale": 0, **with_builtin_settings(given)}
+    """The run that generates the training data. Its defaults favour throughput."""
+    values = {"max_tokens": DEFAULT_MAX_TOKENS, "time_scale": 0, **with_builtin_settings(given)}
     if not any(values.get(source) for source in ("prompts", "requests", "workload")):
         values["prompts"] = default_prompts()
     if values.get("cache", "dynamic") == "dynamic":
@@ -56,5 +56,5 @@ def answering_config(given: Mapping[str, Any]) -> RunConfig:
     if config.random_weights:
         raise InputError("Heads can learn nothing from random weights. Use a trained model.")
     if config.prefill_only:
-        raise InputError("Heads learn from answers, and prefill_only gives none. Drop it.")
+        raise InputError("Heads learn from outputs, and prefill_only gives none. Drop it.")
     return config

@@ -1,4 +1,4 @@
-"""The model's own answers, each token with the hidden state from which it was drawn."""
+"""Records the model's outputs, each token with the hidden state from which it was sampled."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -25,12 +25,12 @@ class Transcript(NamedTuple):
 
 
 class TranscriptRecorder(Drafter):
-    """Drafts nothing. In a drafter's place it sees every state, so no second pass is needed."""
+    """A drafter that proposes nothing and keeps the hidden states, so no second pass is needed."""
 
     max_nodes = 1
 
     def __init__(self, progress: Progress) -> None:
-        self._progress, self._heard = progress, 0
+        self._progress, self._recorded = progress, 0
         self._states: dict[Sequence, list[Tensor]] = defaultdict(list)
 
     def expect(self, workload: Workload) -> None:
@@ -49,11 +49,11 @@ class TranscriptRecorder(Drafter):
         states = self.decoder.head_inputs(hidden[[each.hidden_row for each in verified]]).cpu()
         for each, state in zip(verified, states, strict=True):
             self._states[each.sequence].append(state)
-        self._heard += len(verified)
-        self._progress(self._heard / max(self.most_tokens, self._heard, 1))
+        self._recorded += len(verified)
+        self._progress(self._recorded / max(self.most_tokens, self._recorded, 1))
 
     def take_transcripts(self) -> list[Transcript]:
-        """In the workload's order."""
+        """Hand over the transcripts, in the workload's order."""
         transcripts = []
         for sequence in sorted(self._states, key=lambda sequence: sequence.index):
             if not self._turns[sequence.index].is_later:

@@ -1,4 +1,4 @@
-"""Heads from the tensors of an original or a vLLM checkpoint, checked against the model."""
+"""The checkpoint formats of Medusa heads, the original's and vLLM's, checked against the model."""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _LAYER_WEIGHT = re.compile(r"(?:blocks\.)?(\d{1,3})\.(?:layers\.)?(\d{1,3})(\.li
 
 
 def original_tensors(heads: Heads) -> dict[str, Tensor]:
-    """What the original trainer saves for heads that share the model's projection."""
+    """The tensors that the original trainer saves, for heads that share the model's projection."""
     return {
         f"{ORIGINAL_LAYER.format(head=head, layer=layer)}.{part}": tensor.clone()
         for part, stacked in (("weight", heads.weights), ("bias", heads.biases))
@@ -41,17 +41,17 @@ class SavedHeads:
         self._check_config()
         heads, layers = self._counts()
         self._check_tensors()
-        size, spelled = (
-            self.target.model_config.hidden_size,
-            VLLM_LAYER if self._vllm else ORIGINAL_LAYER,
-        )
-        names = [spelled.format(head=h, layer=n) for n in range(layers) for h in range(heads)]
+        size = self.target.model_config.hidden_size
+        pattern = VLLM_LAYER if self._vllm else ORIGINAL_LAYER
+        names = [pattern.format(head=h, layer=n) for n in range(layers) for h in range(heads)]
         weights = torch.stack([self._tensor(f"{name}.weight", size, size) for name in names])
         biases = weights.new_zeros(len(names), size)
         if any(f"{name}.bias" in self.tensors for name in names):
             biases = torch.stack([self._tensor(f"{name}.bias", size) for name in names])
         token_map = self._token_map()
-        projections = [self._projection(name, token_map) for name in self._owned(heads, layers)]
+        projections = [
+            self._projection(name, token_map) for name in self._projection_names(heads, layers)
+        ]
         return Heads(
             weights.unflatten(0, (layers, heads)),
             biases.unflatten(0, (layers, heads)),
@@ -65,9 +65,9 @@ class SavedHeads:
 
     def _check_config(self) -> None:
         for size in ("hidden_size", "vocab_size"):
-            stated, wanted = self.config.get(size), getattr(self.target.model_config, size)
-            if stated not in (None, wanted):
-                self._refuse(f"their {size} is {stated!r}, not {wanted}")
+            saved, wanted = self.config.get(size), getattr(self.target.model_config, size)
+            if saved not in (None, wanted):
+                self._refuse(f"their {size} is {saved!r}, not {wanted}")
 
     def _check_tensors(self) -> None:
         for name in sorted(self.tensors.keys() - {"token_map"}):
@@ -80,18 +80,18 @@ class SavedHeads:
                 self._refuse(f"they have a tensor {name}, which Stepscope does not implement")
 
     def _counts(self) -> tuple[int, int]:
-        """Of heads and of layers, from the tensors: published configs understate them."""
+        """Count heads and layers from the tensors, since published configs understate them."""
         matches = filter(None, map(_LAYER_WEIGHT.fullmatch, self.tensors))
-        places = [(int(each[1]), int(each[2])) for each in matches if self._vllm or each[3]]
-        if not places:
+        indices = [(int(each[1]), int(each[2])) for each in matches if self._vllm or each[3]]
+        if not indices:
             raise InputError(
                 f"{self.source} holds no Medusa heads: it has no tensor such as "
                 "0.0.linear.weight or blocks.0.layers.0.weight. "
                 "`stepscope train-medusa` makes heads for any model."
             )
-        return 1 + max(head for head, _ in places), 1 + max(layer for _, layer in places)
+        return 1 + max(head for head, _ in indices), 1 + max(layer for _, layer in indices)
 
-    def _owned(self, heads: int, layers: int) -> list[str]:
+    def _projection_names(self, heads: int, layers: int) -> list[str]:
         """The names of the heads' projections: one each, one for all, or none of their own."""
         if self._vllm and self.config.get("original_lm_head"):
             shared = ("lm_head.weight", "lm_heads.0.weight")

@@ -1,4 +1,4 @@
-"""One call under way: what the engine has produced for it and the client has not yet been sent."""
+"""A call in flight: buffers the engine's tokens until the client can be sent them."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,8 +13,8 @@ from stepscope_storage.run_file.rows import FinishReason, RequestEnd, TokenRow
 FINISH_REASONS: dict[FinishReason, str] = {"eos": "stop", "stop": "stop", "length": "length"}
 
 
-class Piece(NamedTuple):
-    """A stretch of one choice."""
+class Delta(NamedTuple):
+    """The new tokens of one choice."""
 
     choice: int
     tokens: list[TokenRow]
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Exchange:
+class ActiveCall:
     call: Call
     streams: bool
     requests: range = range(0)
@@ -68,20 +68,20 @@ class Exchange:
         if self._error:
             raise self._error
 
-    async def pieces(self) -> AsyncIterator[Piece]:
-        """A client that is behind gets longer pieces; one that does not stream, whole choices."""
+    async def deltas(self) -> AsyncIterator[Delta]:
+        """A client that is behind gets longer deltas; one that does not stream, whole choices."""
         while self.unfinished or self._tokens:
             await self._changed.wait()
             self._changed.clear()
             if self._error:
                 raise self._error
             if self.streams or not self.unfinished:
-                for piece in self._take():
-                    yield piece
+                for delta in self._take():
+                    yield delta
 
-    def _take(self) -> list[Piece]:
+    def _take(self) -> list[Delta]:
         taken, self._tokens = self._tokens, {}
         return [
-            Piece(request - self.requests.start, taken[request], self._endings.get(request))
+            Delta(request - self.requests.start, taken[request], self._endings.get(request))
             for request in sorted(taken)
         ]
