@@ -23,26 +23,37 @@ def assert_same_ending(plain, drafted, reason):
     assert len(drafted.steps) + sum(s.accepted_tokens for s in drafted.steps) == len(plain.steps)
 
 
-@pytest.mark.parametrize("max_tokens", [1, 2, 8, 12])
-def test_the_length_limit(tiny_model, max_tokens):
+def drafts_of(facts):
+    """(drafted, accepted) for each step that had drafts."""
+    return [(s.drafted_tokens, s.accepted_tokens) for s in facts.steps if s.drafted_tokens]
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "chains"), [(1, []), (2, []), (3, [1]), (8, [6]), (12, [6, 3])]
+)
+def test_the_length_limit_shortens_the_last_chain(tiny_model, max_tokens, chains):
     plain, drafted = with_itself_as_drafter(tiny_model, max_tokens=max_tokens, logprobs=3)
     assert_same_ending(plain, drafted, "length")
-    assert all(step.accepted_tokens == step.drafted_tokens for step in drafted.steps)
+    assert drafts_of(drafted) == [(length, length) for length in chains]
     for ours, theirs in zip(drafted.tokens(0), plain.tokens(0), strict=True):
         assert [id for id, _ in ours.top_logprobs] == [id for id, _ in theirs.top_logprobs]
 
 
-def test_a_stop_string(tiny_model):
+def test_a_stop_string_cuts_an_accepted_path(tiny_model):
     text = run_engine(tiny_model, ["hello"], max_tokens=30).ends[0].text
     stop = next(letter for letter in text[2:] if letter.isascii() and letter not in text[:2])
-    assert_same_ending(*with_itself_as_drafter(tiny_model, stop=stop), "stop")
+    plain, drafted = with_itself_as_drafter(tiny_model, stop=stop)
+    assert_same_ending(plain, drafted, "stop")
+    assert 0 < drafted.steps[-1].accepted_tokens < drafted.steps[-1].drafted_tokens
 
 
-def test_eos(tiny_model, tmp_path):
+def test_eos_cuts_an_accepted_path(tiny_model, tmp_path):
     third = run_engine(tiny_model, ["hello"], max_tokens=3).outputs[0][2]
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": third}))
-    assert_same_ending(*with_itself_as_drafter(folder), "eos")
+    plain, drafted = with_itself_as_drafter(folder)
+    assert_same_ending(plain, drafted, "eos")
+    assert drafts_of(drafted) == [(6, 1)]
 
 
 def test_each_request_has_its_own_lookahead(tiny_model):
@@ -63,7 +74,7 @@ def test_a_repeating_prompt_has_the_same_output_with_drafts_and_without(tiny_mod
     settings = {"prompts": ["red blue red blue red"], "max_tokens": 64, "ignore_eos": True}
     plain = run_engine(tiny_model, **settings)
     drafted = run_engine(tiny_model, speculate="ngram", **settings)
-    assert any(step.drafted_tokens for step in drafted.steps)
+    assert drafts_of(drafted)
     assert_same_ending(plain, drafted, "length")
 
 
@@ -72,6 +83,7 @@ def test_a_draft_model_may_pad_the_same_vocabulary(tiny_model, tmp_path):
     for target, draft in ((tiny_model, padded), (padded, tiny_model)):
         plain = run_engine(target, ["hello"], max_tokens=12)
         drafted = run_engine(target, ["hello"], max_tokens=12, speculate="draft", draft_model=draft)
+        assert drafts_of(drafted)
         assert drafted.outputs == plain.outputs
 
 
@@ -82,4 +94,4 @@ def test_a_draft_model_reads_a_warm_prefix_for_itself(tiny_model):
             tiny_model, ["hello " * 9], draft_model=tiny_model, warm_prefix=warm, **settings
         )
         assert bool(facts.setup.warm_blocks) == warm
-        assert all(step.accepted_tokens == step.drafted_tokens for step in facts.steps)
+        assert drafts_of(facts) == [(4, 4), (4, 4)]

@@ -61,8 +61,7 @@ def test_drafters_give_the_tokens_of_plain_decoding(model, plain, drafter, sched
         assert [token.logprob for token in facts.tokens(index)] == pytest.approx(scores, abs=1e-4)
     if schedule == "automatic":
         assert {record.drafts is None for record in facts.records} == {True, False}
-    else:
-        assert sum(step.accepted_tokens for step in facts.steps) > 0
+    assert sum(step.accepted_tokens for step in facts.steps) > 0
     assert schedule != "preempt in chunks" or facts.count("evicted")
     assert_record_adds_up(facts)
 

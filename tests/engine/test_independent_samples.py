@@ -24,9 +24,12 @@ def test_equal_prompts_are_samples_of_transformers_distribution(tiny_model):
     [{}, {"max_batch": 2}, {"cache": "none"}, {"speculate": "ngram"}, {"speculate": "lookahead"}],
 )
 def test_they_differ_and_repeat_whatever_the_batch_cache_or_drafter(tiny_model, settings):
-    outputs = run_engine(tiny_model, [PROMPT] * 5, **SAMPLING).outputs
+    prompts = [list(range(256))] * 5  # n-gram lookup finds nearly any token in it
+    outputs = run_engine(tiny_model, prompts, **SAMPLING).outputs
     assert len(set(map(tuple, outputs))) == 5
-    assert run_engine(tiny_model, [PROMPT] * 5, **SAMPLING, **settings).outputs == outputs
+    facts = run_engine(tiny_model, prompts, **SAMPLING, **settings)
+    assert facts.outputs == outputs
+    assert any(step.drafted_tokens for step in facts.steps) == ("speculate" in settings)
 
 
 def test_the_first_request_and_those_with_a_seed_keep_theirs(tiny_model):

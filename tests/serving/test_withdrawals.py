@@ -31,6 +31,7 @@ def test_those_who_stay_get_the_same_tokens(tiny_model, undisturbed, monkeypatch
     facts = Facts()
     monkeypatch.setattr(Arrivals, "withdrawn", lambda _: LEAVING.get(len(facts.records), ()))
     run_engine(tiny_model, PROMPTS, facts=facts, run_ahead=True, **SMALL, **settings)
+    assert any(step.drafted_tokens for step in facts.steps) == ("speculate" in settings)
 
     left = {index for index, end in facts.ends.items() if end.finish_reason == "cancelled"}
     assert {1, 12} <= left <= {index for group in LEAVING.values() for index in group}
