@@ -76,7 +76,7 @@ class RequestSource:
         plan = self.scheduler.schedule(self.now)
         step_ms = step_ms or self.random.gauss(5, 0.1) + plan.prefill_tokens / 100
         self.now += step_ms / 1000
-        drawing = [plan.sequences[place] for place in plan.drawing]
+        drawing = [plan.sequences[place] for place in plan.sampling]
         tokens = [self.draw(sequence, plan.step) for sequence in drawing]
         row = ROW._replace(
             step=plan.step,
