@@ -28,6 +28,7 @@ def test_streamlit_run(chromium, tmp_path, tiny_model):
             expect(page.locator(".st-key-run-status")).to_contain_text("Finished")
             # The dark theme's text colour, so our options and our copy of Plotly are both in use.
             expect(page.locator(".xtitle").first).to_have_css("fill", "rgb(228, 233, 242)")
+            assert page.request.get("/_stcore/host-config").json()["allowedOrigins"] == []
             feed = Watch(id=run_id).url
             assert page.request.get(feed).status == 204
             for path in "/", feed:

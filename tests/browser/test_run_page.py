@@ -10,6 +10,7 @@ from browser import choose_model
 from recorded_runs import record, record_run, step_row
 from stepscope.config import RunConfig
 from stepscope.store import open_store
+from stepscope.ui.server.guard import CONTENT_POLICY
 from stepscope.worker.submit import submit
 from stepscope_storage.run_file.rows import RequestRow, StepRecord, TokenRow
 
@@ -241,3 +242,12 @@ def test_a_click_is_not_lost_to_a_refresh_that_falls_due_with_it(page, tiny_mode
     page.evaluate(SLOW_CLICKS)
     page.get_by_role("button", name="Edit").click()
     expect(page.get_by_role("dialog")).to_contain_text("Name, tags and notes")
+
+
+def test_a_page_opened_by_its_address_is_ours_and_takes_no_other_sites_messages(page):
+    headers = page.goto("/history").headers
+    expect(page).to_have_title("History · Stepscope")
+    expect(page.locator("link[rel='shortcut icon']")).to_have_attribute("href", re.compile("svg"))
+    assert headers["content-security-policy"] == CONTENT_POLICY
+    assert headers["cache-control"] == "no-cache"
+    assert page.request.get("/_stcore/host-config").json()["allowedOrigins"] == []

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from plotly.offline import get_plotlyjs
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
@@ -11,7 +12,7 @@ from recorded_runs import record, record_run, step_row
 from stepscope.store import open_store
 from stepscope.ui.run.feed import PATH, Watch
 from stepscope.ui.server.app import routes
-from stepscope.ui.server.plotly_script import KINDS, PLOTLY_URL
+from stepscope.ui.widgets.chart import PLOTLY_URL
 from stepscope_storage.run_file.rows import RequestRow, StepRecord
 from waiting import eventually
 
@@ -66,6 +67,8 @@ def test_the_feed_names_a_run_that_is_gone(client):
     assert response.status_code == 400 and "There is no run 'nothing'" in response.text
 
 
-def test_plotly_is_cut_down_to_the_kinds_of_trace_that_it_names(client):
-    kinds = re.findall(r'moduleType:"trace",name:"(\w+)"', client.get(PLOTLY_URL).text)
-    assert sorted(kinds) == sorted(["scatter", *KINDS])
+def test_plotly_is_served_as_it_is_and_may_be_cached(client):
+    response = client.get(PLOTLY_URL)
+    assert response.text == get_plotlyjs()
+    assert "javascript" in response.headers["content-type"]
+    assert "immutable" in response.headers["cache-control"]

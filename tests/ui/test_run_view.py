@@ -7,9 +7,7 @@ from scripted_pages import scripted
 from stepscope.analysis.comparison.settings import changed_settings
 from stepscope.store import open_store
 from stepscope.ui.run import step_charts
-from stepscope.ui.run import view as run_view
 from stepscope.ui.run.view import view_of
-from stepscope.ui.server.read_ahead import read_ahead
 from stepscope.ui.widgets.chart import Click
 from stepscope_storage.run_file.reader import RunReader
 
@@ -24,18 +22,6 @@ def test_only_a_run_that_has_ended_is_read_once(status, read):
 
     assert [view_of(run).read(row_at, step).step for step in (0, 0, 1)] == [0, 0, 1]
     assert asked == read
-
-
-def test_the_page_finds_its_figures_read_ahead(monkeypatch):
-    run_id, asked, kept = record_run(), [], run_view._kept
-    monkeypatch.setattr(run_view, "_kept", lambda *each: asked.append(each) or kept(*each))
-    read_ahead(run_id)
-    ahead = set(asked)
-    asked.clear()
-    app = scripted("from stepscope.ui.pages.run import run_page; run_page()", id=run_id).run()
-    assert not app.exception
-    assert {query.__name__ for query, *_ in ahead} > {"step_figure", "block_map_of_step"}
-    assert {query.__name__ for query, *_ in set(asked) - ahead} == {"expert_tokens"}
 
 
 def charts_and_inspector(run_id, status):

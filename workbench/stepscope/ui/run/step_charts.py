@@ -32,6 +32,6 @@ def charts_key(view: RunView) -> str:
     return f"steps-{view.run.id}"
 
 
-def steps_within(view: RunView, zoom: tuple[int, int] | None = None) -> Spec:
+def steps_within(view: RunView, zoom: tuple[int, int] | None) -> Spec:
     first, last = zoom or (0, view.steps)
     return view.read(step_figure, first, min(last + 1, view.steps))

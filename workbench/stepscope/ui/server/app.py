@@ -9,16 +9,18 @@ from urllib.parse import urlencode
 import streamlit as st
 import uvicorn
 from starlette.middleware import Middleware
-from starlette.routing import BaseRoute
+from starlette.requests import Request
+from starlette.responses import FileResponse
+from starlette.routing import BaseRoute, Route
 
 from stepscope.access import DEFAULT_HOST, Access, Guard
 from stepscope.background import repeating
 from stepscope.store import open_store
 from stepscope.ui.run.feed import feed_route
-from stepscope.ui.server.assets import asset_routes
 from stepscope.ui.server.guard import WithContentPolicy
 from stepscope.ui.server.options import apply_options
 from stepscope.ui.server.perfetto import perfetto_routes
+from stepscope.ui.widgets.chart import PLOTLY_FILE, PLOTLY_URL
 from stepscope.worker.supervisor import supervised_workers
 from stepscope.workloads.sources.uploads import remove_unused_uploads
 
@@ -27,7 +29,13 @@ TIDY_EVERY_S = 600
 
 
 def routes() -> list[BaseRoute]:
-    return [*asset_routes(), feed_route(), perfetto_routes()]
+    return [Route(PLOTLY_URL, _plotly_js), feed_route(), perfetto_routes()]
+
+
+def _plotly_js(_: Request) -> FileResponse:
+    # Naming an encoding keeps Streamlit from compressing the 5 MB anew for each request.
+    headers = {"Cache-Control": "max-age=31536000, immutable", "Content-Encoding": "identity"}
+    return FileResponse(PLOTLY_FILE, headers=headers)
 
 
 @asynccontextmanager

@@ -9,6 +9,8 @@ OPTIONS = {
     "server.headless": True,
     "server.fileWatcherType": "none",
     "server.maxUploadSize": 2048,  # MB, for profiler traces
+    # By default, pages on Streamlit's cloud may control ours with `postMessage`.
+    "client.allowedOrigins": [],
     "client.toolbarMode": "viewer",
     "client.showErrorLinks": False,
     # A full collection after each refresh would cost several times the refresh itself.

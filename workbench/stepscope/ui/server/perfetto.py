@@ -2,17 +2,18 @@
 
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
 
 from stepscope.analysis.traces.cache import read_summary, summary_path
 from stepscope.analysis.traces.library import find_trace, run_of
 from stepscope.analysis.traces.timeline import timeline_chunks
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.ui.server.assets import LargeFiles
 from stepscope.ui.widgets.static_files import STATIC
 from stepscope_storage.errors import StoreError
 
@@ -20,6 +21,15 @@ CONTENT_POLICY = (
     "default-src 'self' blob: data:; script-src 'self' 'unsafe-eval'; "
     "style-src 'self' 'unsafe-inline'; frame-ancestors 'self'"
 )
+
+
+class _UncompressedFiles(StaticFiles):
+    """Streamlit would compress these large files for each request, which takes seconds."""
+
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(*arguments, **options)
+        response.headers["Content-Encoding"] = "identity"
+        return response
 
 
 def perfetto_routes() -> Mount:
@@ -30,7 +40,7 @@ def perfetto_routes() -> Mount:
             Route("/frame", _frame),
             Route("/frame.js", lambda _: FileResponse(STATIC / "perfetto_frame.js")),
             Route("/trace/{key:path}", _trace),
-            Mount("/ui", LargeFiles(directory=next(web_dist.glob("v*/")))),
+            Mount("/ui", _UncompressedFiles(directory=next(web_dist.glob("v*/")))),
         ],
     )
 

@@ -9,13 +9,9 @@ const CONFIG = {
   showTips: false,
 };
 
-// The page's document has begun to load it already.
 function loadPlotly(src) {
   window.plotlyLoaded ??= new Promise((onload, onerror) => {
-    if (window.Plotly) return onload();
-    const script = document.getElementById("plotly") ?? document.createElement("script");
-    Object.assign(script, { onload, onerror });
-    if (!script.isConnected) document.head.append(Object.assign(script, { src }));
+    document.head.append(Object.assign(document.createElement("script"), { src, onload, onerror }));
   });
   return window.plotlyLoaded;
 }

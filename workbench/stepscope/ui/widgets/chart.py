@@ -1,14 +1,18 @@
 """A Plotly chart that redraws in place: it never blanks, keeps its zoom and follows the theme."""
 
 import math
+from importlib.resources import files
 from typing import Any, NamedTuple
 
+import plotly
 import plotly.graph_objects as go
 import plotly.io as pio
 import streamlit as st
 
-from stepscope.ui.server.plotly_script import PLOTLY_URL
 from stepscope.ui.widgets.static_files import static_text
+
+PLOTLY_FILE = str(files(plotly) / "package_data" / "plotly.min.js")
+PLOTLY_URL = f"/assets/plotly-{plotly.__version__}.js"  # versioned, so it can be cached for good
 
 _mount = st.components.v2.component(
     "live_chart",

@@ -35,11 +35,10 @@ PARTS = {
 }
 POOL_PARTS = ("Filled KV", "Allocated, empty", "Cached", "Free in the pool")
 STATE_PARTS = ("State, held", "State, free")
-GROUPED_AT_FIRST = False
 
 
 def memory_panel(view: RunView) -> None:
-    row = scrubber(view, "memory", "Fullest step", lambda: _landmark(view))
+    row = scrubber(view, "memory", "Fullest step", lambda: view.read(fullest_step))
     setup = view.setup
     gauges = _cache_gauges(setup, row) if setup.kv_bytes_per_token else []
     gauges += _state_gauges(setup, row) if setup.state_bytes_per_slot else []
@@ -57,31 +56,18 @@ def memory_panel(view: RunView) -> None:
     _account(view, row)
 
 
-def first_map(view: RunView) -> style.Spec:
-    """The map that an ended run opens with."""
-    return _map(view, _landmark(view))
-
-
-def _landmark(view: RunView) -> int:
-    return view.read(fullest_step)
-
-
-def _map(view: RunView, step: int, grouped: bool = GROUPED_AT_FIRST) -> style.Spec:
-    return view.read(block_map_of_step, step, grouped)
-
-
 def _blocks(view: RunView, row: StepRow) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         st.subheader(f"Blocks at step {row.step:,}", anchor=False)
         grouped = st.toggle(
             "Group by request",
-            GROUPED_AT_FIRST,
             key="group-blocks",
             persist_state="session",
             help="Off, the blocks are in the order in which they lie in memory.",
         )
     st.html(note(_about_the_map(view, row)) + legend(block_legend(view.setup.blocks)))
-    chart(_map(view, row.step, grouped), key=f"block-map-{view.run.id}", lazy=view.live)
+    figure = view.read(block_map_of_step, row.step, grouped)
+    chart(figure, key=f"block-map-{view.run.id}", lazy=view.live)
 
 
 def _state_slots(view: RunView, row: StepRow) -> None:
