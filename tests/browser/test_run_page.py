@@ -10,7 +10,7 @@ from browser import choose_model
 from recorded_runs import record, record_run, step_row
 from stepscope.config import RunConfig
 from stepscope.store import open_store
-from stepscope.ui.server.guard import CONTENT_POLICY
+from stepscope.ui.server.content_policy import CONTENT_POLICY
 from stepscope.worker.submit import submit
 from stepscope_storage.run_file.rows import RequestRow, StepRecord, TokenRow
 

@@ -10,7 +10,7 @@ from starlette.websockets import WebSocketDisconnect
 from stepscope.access import Access, Guard
 from stepscope.errors import InputError
 from stepscope.ui.server.app import serve
-from stepscope.ui.server.guard import CONTENT_POLICY, WithContentPolicy
+from stepscope.ui.server.content_policy import CONTENT_POLICY, WithContentPolicy
 
 OURS = "127.0.0.1:8501"
 

@@ -5,7 +5,7 @@ import pytest
 from recorded_runs import record, record_run, step_row
 from scripted_pages import scripted
 from stepscope.store import open_store
-from stepscope.ui.run.exchange import exchange_parts
+from stepscope.ui.run.conversation import exchange_parts
 from stepscope.ui.run.view import view_of
 from stepscope_storage.run_file.rows import RequestEnd, RequestRow, StepRecord
 

@@ -15,7 +15,7 @@ from stepscope.analysis.memory.state_slots import slot_owners
 from stepscope.analysis.results import SPEED, Result
 from stepscope.analysis.series import step_series
 from stepscope.charts.block_map import block_map_figure
-from stepscope.charts.state_slots import slots_figure
+from stepscope.charts.memory import slots_figure
 from stepscope.charts.style import (
     GREY,
     PALETTE,

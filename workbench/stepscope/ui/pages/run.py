@@ -6,26 +6,31 @@ import streamlit as st
 
 from stepscope.analysis.speculation import speculates
 from stepscope.store import open_store
-from stepscope.ui.pages.history.actions import run_actions
-from stepscope.ui.run.conversation import conversation, outputs_panel
-from stepscope.ui.run.facts import run_facts
+from stepscope.ui.run.actions import replay_button, run_actions
+from stepscope.ui.run.conversation import conversation
 from stepscope.ui.run.feed import Watch
 from stepscope.ui.run.live_html import show_parts
 from stepscope.ui.run.metrics import metrics_parts
 from stepscope.ui.run.panels.experts import experts_panel
 from stepscope.ui.run.panels.latency import latency_panel
 from stepscope.ui.run.panels.memory import memory_panel
+from stepscope.ui.run.panels.outputs import outputs_panel
 from stepscope.ui.run.panels.profile import profile_panel
 from stepscope.ui.run.panels.ranks import ranks_panel
+from stepscope.ui.run.panels.settings import run_facts
 from stepscope.ui.run.panels.speculation import speculation_panel
 from stepscope.ui.run.panels.step import step_panel
 from stepscope.ui.run.panels.timeline import timeline_panel
-from stepscope.ui.run.replay import replay_button
-from stepscope.ui.run.status import run_heading, run_outcome, run_path_note, run_progress
+from stepscope.ui.run.status import (
+    cancel_button,
+    run_heading,
+    run_outcome,
+    run_path_note,
+    run_progress,
+)
 from stepscope.ui.run.step_charts import charts_key, step_charts
-from stepscope.ui.run.step_mark import mark_step
 from stepscope.ui.run.view import RunView, view_of
-from stepscope.ui.widgets.chart import zoomed_range
+from stepscope.ui.widgets.chart import mark_step, zoomed_range
 from stepscope.ui.widgets.links import page_link, selected_step
 from stepscope.ui.widgets.refresh import refresh_again
 from stepscope.ui.widgets.text import input_errors_shown, show_error
@@ -71,13 +76,7 @@ def _header(run: RunInfo) -> None:
         with st.container(gap="xsmall"):
             run_heading(run)
         if not run.ended:
-            st.button(
-                "Cancel",
-                icon=":material/stop_circle:",
-                disabled=run.cancel_requested,
-                on_click=open_store().queue.cancel,
-                args=[run.id],
-            )
+            cancel_button(run)
         if run.config.get("served") and run.setup:
             replay_button(run)
         run_actions(run)

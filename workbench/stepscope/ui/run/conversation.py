@@ -1,23 +1,32 @@
 """What was asked and answered: one request as a chat that can go on, and all of them as a table."""
 
-import streamlit as st
-from sqlalchemy import func, select
+from collections.abc import Iterator
+from html import escape
 
-from stepscope.analysis.latency.metrics import request_latencies
+import streamlit as st
+
 from stepscope.config import RunConfig
 from stepscope.config.stored import config_of
-from stepscope.ui.run.exchange import choice_parts, exchange_parts
-from stepscope.ui.run.live_html import show_parts
+from stepscope.formatting import format_count
+from stepscope.ui.run.live_html import Parts, show_parts
 from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.form.images import show_images
 from stepscope.ui.widgets.links import open_page
+from stepscope.ui.widgets.readouts import note
 from stepscope.worker.submit import submit
 from stepscope.workloads.prepared import continued
-from stepscope_storage import schema
-from stepscope_storage.run_file.rows import RequestRow
+from stepscope_storage.run_file.rows import FinishReason, RequestRow
+
+LONGEST_SHOWN = 20_000
+MAX_IDS = 24
+ENDINGS: dict[FinishReason, str] = {
+    "eos": "The model ended its answer",
+    "stop": "Reached a stop string",
+    "length": "Reached max_tokens",
+    "cancelled": "Cancelled",
+}
 
 HEIGHT = 470
-LONGEST_EXCERPT = 120
 
 
 def conversation(view: RunView) -> int | None:
@@ -61,7 +70,7 @@ def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) ->
     )
 
 
-def _request_key(view: RunView) -> str:
+def request_key(view: RunView) -> str:
     return f"request-{view.run.id}"
 
 
@@ -73,7 +82,7 @@ def _choose_request(view: RunView, last: int) -> int | None:
             min_value=0,
             value=None if view.run.config.get("served") else 0,
             placeholder="newest",
-            key=_request_key(view),
+            key=request_key(view),
             label_visibility="collapsed",
             width=140,
         )
@@ -81,46 +90,60 @@ def _choose_request(view: RunView, last: int) -> int | None:
     return None if index is None else int(index)
 
 
-def outputs_panel(view: RunView) -> None:
-    requests, ends = schema.requests, schema.request_ends
-    excerpts = select(
-        requests.c.request,
-        func.substr(requests.c.prompt, 1, LONGEST_EXCERPT).label("prompt"),
-        func.coalesce(ends.c.error, func.substr(ends.c.text, 1, LONGEST_EXCERPT)).label("answer"),
-    ).outerjoin(ends, ends.c.request == requests.c.request)
-    table = request_latencies(view.reader).join(view.reader.frame(excerpts).set_index("request"))
-    number, text = st.column_config.NumberColumn, st.column_config.TextColumn
-    columns = {
-        "request": number("Request", help="Its place in the input, from 0."),
-        "prompt": text("Prompt", width=180),
-        "answer": text("Answer", width=300, help="Or why the request was rejected."),
-        "finish_reason": text("Ended by", help="eos, stop, length, rejected, failed or cancelled."),
-        "prompt_tokens": number("Prompt tokens"),
-        "output_tokens": number("Output tokens"),
-        "ttft_ms": number(
-            "First token, ms", format="%.1f", help="From arrival, queueing included."
-        ),
-        "tpot_ms": number("Per token, ms", format="%.2f", help="The mean gap between its tokens."),
-        "e2e_ms": number("Total, ms", format="%.1f", help="From arrival to the last token."),
-    }
-    # A private record keeps no text, and a workload of token ids has none.
-    for name in ("prompt", "answer"):
-        if table[name].fillna("").eq("").all():
-            del columns[name]
-    key = f"outputs-{view.run.id}"
+def choice_parts(last: int) -> Parts:
+    """Nothing while there is no request to choose from another."""
+    return {"choices": note(f"0 to {last:,}")} if last else {}
 
-    def show_chosen() -> None:
-        for row in st.session_state[key].selection.rows:
-            st.session_state[_request_key(view)] = int(table.index[row])
-        st.rerun()
 
-    st.dataframe(
-        table.reset_index()[list(columns)],
-        column_config=columns,
-        hide_index=True,
-        placeholder="",
-        key=key,
-        on_select=show_chosen,
-        selection_mode="single-row",
-    )
-    st.caption("Tick a row to read that request above.")
+def exchange_parts(view: RunView, last: int, chosen: int | None) -> Parts:
+    """In two parts, so that text selected in the prompt stays so while the answer grows."""
+    index = last if chosen is None else chosen
+    if not (requests := view.reader.requests(index, index + 1)):
+        missing = note(f"There is no request {index:,}{' yet' if view.live else ''}.")
+        return {"prompt": missing, "answer": ""}
+    return {"prompt": "".join(_prompt(view, requests[0])), "answer": "".join(_answer(view, index))}
+
+
+def _prompt(view: RunView, request: RequestRow) -> Iterator[str]:
+    length = format_count(len(request.prompt_token_ids), "token")
+    if view.run.config.get("private"):
+        yield note(f"This record is private, and keeps no text. The prompt had {length}.")
+    elif request.messages:
+        yield from (_turn(message["role"], message["content"]) for message in request.messages)
+    else:
+        yield _turn("prompt", request.prompt or _token_ids(request.prompt_token_ids))
+    if request.settings.get("clipped"):
+        most = request.settings["max_tokens"]
+        yield note(f"Clipped to fit: {length} of prompt, and up to {most:,} of answer.")
+
+
+def _answer(view: RunView, index: int) -> Iterator[str]:
+    end = view.reader.request_ends(index, index + 1).get(index)
+    if end and end.error:
+        yield note(end.error, alarming=True)
+        return
+    if end and end.prompt_logprobs is not None:
+        yield note("The prompt was scored; “stepscope show --json” has its log-probabilities.")
+        return
+    if not view.run.config.get("private"):
+        # A model without a tokenizer makes tokens but no text.
+        text = view.reader.text(index) or _token_ids(view.reader.token_ids(index))
+        role = "assistant (random weights)" if view.run.config["random_weights"] else "assistant"
+        yield _turn(role, text if end or not view.live else f"{text}▍")
+    if end and end.finish_reason in ENDINGS:
+        length = format_count(end.output_tokens, "token")
+        yield note(f"{ENDINGS[end.finish_reason]} after {length}.")
+
+
+def _turn(role: str, text: str) -> str:
+    if len(text) > LONGEST_SHOWN:
+        text = f"[{len(text) - LONGEST_SHOWN:,} characters before this] {text[-LONGEST_SHOWN:]}"
+    kind = "turn answering" if role.startswith("assistant") else "turn"
+    return f'<div class="{kind}"><span>{escape(role)}</span><p>{escape(text)}</p></div>'
+
+
+def _token_ids(ids: list[int]) -> str:
+    """Both ends, so that a live answer is seen to grow."""
+    half, more = MAX_IDS // 2, len(ids) - MAX_IDS
+    shown = [*ids[:half], f"[{more:,} more]", *ids[-half:]] if more > 0 else ids
+    return f"Token ids: {' '.join(map(str, shown))}" if ids else ""

@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.ui.run.exchange import choice_parts, exchange_parts
+from stepscope.ui.run.conversation import choice_parts, exchange_parts
 from stepscope.ui.run.metrics import metrics_parts
 from stepscope.ui.run.step_charts import charts_key, steps_within
 from stepscope.ui.run.view import RunView, view_of

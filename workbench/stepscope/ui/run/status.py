@@ -31,6 +31,16 @@ def status_badge(run: RunInfo) -> None:
     st.badge(run.status.capitalize(), color=STATUS_COLOURS[run.status])
 
 
+def cancel_button(run: RunInfo) -> None:
+    st.button(
+        "Cancel",
+        icon=":material/stop_circle:",
+        disabled=run.cancel_requested,
+        on_click=open_store().queue.cancel,
+        args=[run.id],
+    )
+
+
 def run_heading(run: RunInfo) -> None:
     st.title(literal(run_title(run)), anchor=False)
     cache = run.config["cache"]

@@ -17,7 +17,7 @@ from stepscope.access import DEFAULT_HOST, Access, Guard
 from stepscope.background import repeating
 from stepscope.store import open_store
 from stepscope.ui.run.feed import feed_route
-from stepscope.ui.server.guard import WithContentPolicy
+from stepscope.ui.server.content_policy import WithContentPolicy
 from stepscope.ui.server.options import apply_options
 from stepscope.ui.server.perfetto import perfetto_routes
 from stepscope.ui.widgets.chart import PLOTLY_FILE, PLOTLY_URL

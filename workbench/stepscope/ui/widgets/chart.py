@@ -22,6 +22,14 @@ _mount = st.components.v2.component(
     # Plotly puts its styles in the document's head, which a shadow root would not see.
     isolate_styles=False,
 )
+_mount_step_mark = st.components.v2.component(
+    "step_mark",
+    js="""export default function ({ data }) {
+      window.markedStep = data.step;
+      window.dispatchEvent(new Event("stepmarked"));
+    }""",
+    isolate_styles=False,
+)
 
 
 class Click(NamedTuple):
@@ -67,6 +75,11 @@ def chart(
         on_zoom_change=lambda: None,
     )
     return Click(**events.click) if events.click else None
+
+
+def mark_step(step: int | None) -> None:
+    """Mark `step` with a line in every chart that has `marks_step`, without redrawing any."""
+    _mount_step_mark(key="step-mark", data={"step": step})
 
 
 def figure_json(figure: go.Figure | dict[str, Any]) -> str:

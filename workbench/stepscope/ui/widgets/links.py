@@ -1,6 +1,6 @@
-"""Moving between pages, and the choices that a page keeps in its address."""
+"""Links to pages and downloads, and the step that a page keeps in its URL."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 from urllib.parse import urlencode
 
@@ -29,6 +29,15 @@ def page_link(path: str, label: str, *, icon: str | None = None, **query: object
 def page_url(path: str, **query: object) -> str:
     """For a table's LinkColumn."""
     return f"/{path}?{urlencode(_as_text(query))}"
+
+
+def download_button(
+    label: str, file_name: str, make: Callable[[], bytes | str], *, disabled: bool = False
+) -> None:
+    """The file is made only on a click, which does not rerun the script."""
+    st.download_button(
+        label, make, file_name, on_click="ignore", icon=":material/download:", disabled=disabled
+    )
 
 
 def selected_step() -> int | None:

@@ -11,7 +11,7 @@ from stepscope.analysis.traces.library import traces_in
 from stepscope.experiments.control import MORE_REPEATS, repeat_sides
 from stepscope.export.html_report import comparison_html
 from stepscope.store import open_store
-from stepscope.ui.widgets.links import page_link
+from stepscope.ui.widgets.links import download_button, page_link
 from stepscope.ui.widgets.text import literal
 
 
@@ -44,13 +44,8 @@ def show_verdict(comparison: Comparison, waiting: bool) -> None:
         with st.container(horizontal=True, vertical_alignment="center"):
             if comparison.wants_repeats and not waiting:
                 offer_repeats(comparison.sides)
-            st.download_button(
-                "HTML report",
-                lambda: comparison_html(open_store(), comparison),
-                "comparison.html",
-                "text/html",
-                on_click="ignore",
-                icon=":material/download:",
+            download_button(
+                "HTML report", "comparison.html", lambda: comparison_html(open_store(), comparison)
             )
             _link_traces(comparison.sides)
     show_warnings(comparison)

@@ -23,7 +23,7 @@ from stepscope.ui.pages.experiments.context_length import context_button, show_c
 from stepscope.ui.pages.experiments.form import experiment_form
 from stepscope.ui.run.status import page_of
 from stepscope.ui.widgets.chart import chart
-from stepscope.ui.widgets.links import open_page, page_link
+from stepscope.ui.widgets.links import download_button, open_page, page_link
 from stepscope.ui.widgets.tables import explain, show_table
 from stepscope.ui.widgets.text import literal, show_error
 
@@ -108,13 +108,8 @@ def _header(progress: Progress) -> None:
         if progress.finished < progress.planned:
             label = "Resume" if progress.state == "stopped" else "Retry the failures"
             st.button(label, type="primary", on_click=control.resume, args=[store, experiment_id])
-        st.download_button(
-            "CSV",
-            lambda: encode_table(repeats_frame(progress), "csv"),
-            f"experiment-{experiment_id}.csv",
-            on_click="ignore",
-            icon=":material/download:",
-        )
+        name = f"experiment-{experiment_id}.csv"
+        download_button("CSV", name, lambda: encode_table(repeats_frame(progress), "csv"))
         if st.button("Delete", icon=":material/delete:"):
             _confirm_deletion(progress)
 

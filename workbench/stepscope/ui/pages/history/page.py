@@ -16,8 +16,8 @@ from stepscope.export.tables import encode_table
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.page import open_comparison
-from stepscope.ui.pages.history.actions import delete_button, run_actions
-from stepscope.ui.widgets.links import open_page, page_url
+from stepscope.ui.run.actions import delete_button, run_actions
+from stepscope.ui.widgets.links import download_button, open_page, page_url
 from stepscope.ui.widgets.text import input_errors_shown, literal
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.collector import collector_paused
@@ -48,12 +48,8 @@ def history_page() -> None:
         if selected:
             _selection_actions(selected)
             return
-        st.download_button(
-            "CSV",
-            lambda: encode_table(history_table(runs, ["id", *columns]), "csv"),
-            "runs.csv",
-            on_click="ignore",
-            icon=":material/download:",
+        download_button(
+            "CSV", "runs.csv", lambda: encode_table(history_table(runs, ["id", *columns]), "csv")
         )
 
 

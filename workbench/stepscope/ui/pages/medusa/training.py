@@ -1,14 +1,13 @@
 """One training, while it goes and afterwards."""
 
-import plotly.graph_objects as go
 import streamlit as st
 
 from stepscope.analysis.naming import run_title
-from stepscope.charts.style import base_figure
+from stepscope.charts.medusa import loss_figure
 from stepscope.drafters.medusa.training.results import TrainingResult
 from stepscope.store import open_store
 from stepscope.ui.pages.medusa.result import accuracy_card, tree_card, try_card
-from stepscope.ui.run.status import run_progress, status_badge
+from stepscope.ui.run.status import cancel_button, run_progress, status_badge
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.links import open_page
 from stepscope.ui.widgets.refresh import refresh_again
@@ -35,7 +34,7 @@ def training_view(job_id: str) -> None:
 
 
 def _header(training: Training) -> None:
-    job, store = training.job, open_store()
+    job = training.job
     with st.container(horizontal=True, vertical_alignment="center"):
         with st.container(gap="xsmall"):
             st.title(literal(run_title(job)), anchor=False)
@@ -43,15 +42,9 @@ def _header(training: Training) -> None:
                 status_badge(job)
                 st.caption(literal(f"{job.device} · output: {training.settings['output']}"))
         if not job.ended:
-            st.button(
-                "Cancel",
-                icon=":material/stop_circle:",
-                disabled=job.cancel_requested,
-                on_click=store.queue.cancel,
-                args=[job.id],
-            )
+            cancel_button(job)
         elif st.button("Remove from the list", help="Saved heads stay in their folder."):
-            store.delete(job.id)
+            open_store().delete(job.id)
             open_page("medusa")
 
 
@@ -80,18 +73,8 @@ def _finished(training: Training, result: TrainingResult) -> None:
 def _loss_card(training: Training) -> None:
     if not training.losses:
         return
-    epochs, *heads = zip(*training.losses, strict=True)
-    figure = base_figure(
-        xaxis={"title": "Epoch", "range": [0, training.settings["epochs"]]},
-        yaxis={"title": "Cross-entropy (nats)"},
-        hovermode="x unified",
-        showlegend=True,
-    )
-    for head, losses in enumerate(heads):
-        figure.add_trace(
-            go.Scatter(x=epochs, y=losses, mode="lines", name=f"Head {head}", yhoverformat=".2f")
-        )
     with st.container(border=True):
         st.subheader("Training loss", anchor=False)
+        figure = loss_figure(training.losses, training.settings["epochs"])
         chart(figure, key=f"loss-{training.job.id}")
         st.caption("How far each head is from guessing its token in the answers. Lower is better.")

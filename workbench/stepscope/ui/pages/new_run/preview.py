@@ -1,11 +1,10 @@
 """Before a run: what its workload holds, and whether it will fit."""
 
-import numpy as np
 import pandas as pd
-import plotly.graph_objects as go
 import streamlit as st
 
 from stepscope.charts import style
+from stepscope.charts.workload import lengths_figure
 from stepscope.config import RunConfig
 from stepscope.config.groups import TORCHRUN
 from stepscope.models.loading.verdict import inspect_model
@@ -26,9 +25,6 @@ from stepscope.workloads.preview.wording import (
 )
 from stepscope_storage.catalog.records import WorkerInfo
 
-HEIGHT = 170
-MAX_BARS = 40
-FEW_REQUESTS = 4  # below this, Plotly would put ticks at halves
 # Free memory changes all the time; reading a large file again for each change would be slow.
 FRESH_FOR_S = 60
 ABOUT_AMOUNTS = {
@@ -98,32 +94,14 @@ def show_preview(preview: Preview) -> None:
         st.markdown(f"**{literal(headline(preview))}**")
         prompts, answers = st.columns(2)
         with prompts:
-            figure = _lengths_figure("Prompt", preview.prompt_tokens, style.PREFILL)
+            figure = lengths_figure("Prompt", preview.prompt_tokens, style.PREFILL)
             chart(figure, key="preview_prompts")
         with answers:
-            figure = _lengths_figure("Answer", preview.output_tokens, style.DECODE)
+            figure = lengths_figure("Answer", preview.output_tokens, style.DECODE)
             chart(figure, key="preview_answers")
         st.dataframe(_first_requests(preview), hide_index=True, placeholder="")
         if preview.notes:
             st.caption(literal(" ".join(preview.notes)))
-
-
-def _lengths_figure(subject: str, lengths: list[int], colour: str) -> go.Figure:
-    """Each has a scale of its own: a trace's prompts can be a hundred times its answers."""
-    width = max(lengths) // MAX_BARS + 1
-    counts = np.bincount(np.array(lengths) // width)
-    starts = np.arange(len(counts)) * width
-    figure = style.base_figure(
-        HEIGHT, margin={"t": 8}, xaxis_title=f"{subject} tokens", yaxis_title="Requests"
-    )
-    figure.add_bar(
-        x=(starts + (width - 1) / 2).tolist(),
-        y=counts.tolist(),
-        customdata=np.stack([starts, starts + width - 1], axis=1).tolist(),
-        marker_color=colour,
-        hovertemplate="%{y:,} of %{customdata[0]:,} to %{customdata[1]:,} tokens<extra></extra>",
-    )
-    return figure.update_yaxes(dtick=1) if counts.max() < FEW_REQUESTS else figure
 
 
 def _first_requests(preview: Preview) -> pd.DataFrame:

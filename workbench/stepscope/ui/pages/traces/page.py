@@ -20,7 +20,7 @@ from stepscope.analysis.traces.library import key_of, run_of
 from stepscope.analysis.traces.records import Step, Tables, TraceSummary
 from stepscope.charts.traces import mean_steps_figure, memory_figure, steps_figure
 from stepscope.formatting import format_bytes, format_count, format_ms, format_percent
-from stepscope.ui.pages.traces.choice import (
+from stepscope.ui.pages.traces.picker import (
     choose_traces,
     discard_upload,
     summary_when_ready,
@@ -35,7 +35,7 @@ from stepscope.ui.pages.traces.tables import (
 from stepscope.ui.pages.traces.timeline import timeline
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.edits import when_edited
-from stepscope.ui.widgets.links import open_page, select_step, selected_step
+from stepscope.ui.widgets.links import download_button, open_page, select_step, selected_step
 from stepscope.ui.widgets.readouts import Readout, readout_row
 from stepscope.ui.widgets.text import literal
 
@@ -111,9 +111,7 @@ def _actions(path: Path, step: Step | None) -> None:
             open_page("run", id=run_id, step=step.number if step else None)
     elif st.button("Delete this upload", icon=":material/delete:"):
         discard_upload(path)
-    st.download_button(
-        "Download", path.read_bytes, path.name, icon=":material/download:", on_click="ignore"
-    )
+    download_button("Download", path.name, path.read_bytes)
 
 
 def _figures(shown: TraceSummary) -> None:

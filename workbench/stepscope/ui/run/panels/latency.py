@@ -2,9 +2,7 @@
 
 from dataclasses import astuple
 
-import numpy as np
 import pandas as pd
-import plotly.graph_objects as go
 import streamlit as st
 
 from stepscope.analysis.latency.metrics import (
@@ -16,6 +14,7 @@ from stepscope.analysis.latency.metrics import (
 )
 from stepscope.analysis.results import MAX_ITL
 from stepscope.charts import style
+from stepscope.charts.latency import cdf_figure
 from stepscope.formatting import format_count, format_ms, format_number, format_percent
 from stepscope.ui.run.metrics import current_summary
 from stepscope.ui.run.view import RunView
@@ -31,7 +30,6 @@ ABOUT_SPREAD = (
     "Over the requests: 90% of them took at most p90, and 99% at most p99. The curve is the share "
     "that took at most each time. Profiled steps are left out."
 )
-MAX_POINTS = 400
 
 
 def latency_panel(view: RunView) -> None:
@@ -64,35 +62,10 @@ def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | N
         if spread := percentiles(values):
             figures_row = " | ".join(map(format_ms, astuple(spread)))
             st.markdown(f"| Mean | Median | p90 | p99 |\n|-|-|-|-|\n| {figures_row} |")
-            chart(_distribution(values, colour, limit), key=f"{metric}-{view.run.id}")
+            chart(cdf_figure(values, colour, limit), key=f"{metric}-{view.run.id}")
         else:
             st.caption("No request has one yet." if view.live else "No request has one.")
     return limit
-
-
-def _distribution(values: "pd.Series[float]", colour: str, limit: float | None) -> go.Figure:
-    """The share of requests that took at most each time."""
-    unit, unit_ms = ("s", 1000) if values.max() >= 2000 else ("ms", 1)
-    ordered = np.sort(values) / unit_ms
-    ranks = np.unique(np.linspace(0, len(ordered) - 1, MAX_POINTS).round().astype(int))
-    figure = style.base_figure(
-        220,
-        margin={"t": 8},
-        xaxis={"title": {"text": unit}, "rangemode": "tozero"},
-        yaxis={"title": {"text": "Requests within"}, "tickformat": ".0%", "range": [0, 1.04]},
-    )
-    figure.add_scatter(
-        x=[ordered[0], *ordered[ranks], 1.08 * ordered[-1]],
-        y=[0, *(ranks + 1) / len(ordered), 1],
-        mode="lines",
-        line={"color": colour, "shape": "hv"},
-        fill="tozeroy",
-        fillcolor=style.translucent(colour, 0.15),
-        hovertemplate=f"%{{y:.0%}} within %{{x:,.3~r}} {unit}<extra></extra>",
-    )
-    if limit is not None:
-        figure.add_vline(limit / unit_ms, line={"color": style.RED, "dash": "dash", "width": 1.5})
-    return figure
 
 
 def _goodput(view: RunView, latencies: pd.DataFrame, limits: LatencyLimits) -> None:

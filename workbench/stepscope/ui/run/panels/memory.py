@@ -11,30 +11,14 @@ from stepscope.analysis.memory.account import (
 )
 from stepscope.analysis.memory.state_slots import slot_owners
 from stepscope.analysis.naming import on_cpu
-from stepscope.charts import style
 from stepscope.charts.block_map import block_legend, block_map_of_step
-from stepscope.charts.state_slots import slots_figure
+from stepscope.charts.memory import CATEGORIES, account_figure, account_sizes, slots_figure
 from stepscope.formatting import format_bytes, format_count, format_ms, format_percent
 from stepscope.ui.run.scrubber import scrubber
 from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.readouts import Readout, legend, note, readout_row, readout_table
 from stepscope_storage.run_file.rows import RunSetup, StepRow
-
-# In the order of MemoryAccount's fields.
-PARTS = {
-    "Weights": (style.MEMORY, "the model's parameters"),
-    "Filled KV": (style.FILLED, "keys and values of the tokens so far"),
-    "Allocated, empty": (style.ALLOCATED, "held by requests, not yet written"),
-    "Cached": (style.CACHED, "kept for later prompts, held by nobody"),
-    "Free in the pool": (style.translucent(style.GREY, 0.25), "set aside for the cache"),
-    "State, held": (style.STATE, "the recurrent state of running and paused requests"),
-    "State, free": (style.translucent(style.STATE, 0.25), "slots that no request holds"),
-    "Drafter": (style.DRAFTED, "the draft model and its cache, or the Medusa heads"),
-    "Everything else": (style.GREY, "activations, libraries, the allocator's spare"),
-}
-POOL_PARTS = ("Filled KV", "Allocated, empty", "Cached", "Free in the pool")
-STATE_PARTS = ("State, held", "State, free")
 
 
 def memory_panel(view: RunView) -> None:
@@ -84,7 +68,7 @@ def _account(view: RunView, row: StepRow) -> None:
     with table:
         _account_table(account)
     with picture:
-        chart(_account_figure(account), key=f"memory-account-{view.run.id}", lazy=True)
+        chart(account_figure(account), key=f"memory-account-{view.run.id}", lazy=True)
     measured = "the whole process's" if on_cpu(view.setup) else "measured on the device"
     free = f"{format_bytes(row.memory_free_bytes)} more was free"
     if view.setup.rank_devices:
@@ -180,54 +164,9 @@ def _about_the_map(view: RunView, row: StepRow) -> str:
     return f"{_moment(row)} {cell} Point at one to see who holds it."
 
 
-def _parts(account: MemoryAccount) -> dict[str, int]:
-    """Without the kinds of memory that the run does not have."""
-    sizes = dict(zip(PARTS, account, strict=True))
-    kinds = (POOL_PARTS, STATE_PARTS, ("Drafter",))
-    absent = {name for kind in kinds if not any(map(sizes.get, kind)) for name in kind}
-    return {name: size for name, size in sizes.items() if name not in absent}
-
-
-def _account_figure(account: MemoryAccount) -> style.Spec:
-    """The pool and the state have their own bars, since beside the weights they are slivers."""
-    layout = style.base_layout(
-        290,
-        margin={"t": 4, "r": 148, "b": 24},
-        barmode="stack",
-        barnorm="fraction",
-        legend={
-            "orientation": "v",
-            "x": 1,
-            "yanchor": "top",
-            "traceorder": "normal",
-            "itemclick": False,
-            "itemdoubleclick": False,
-        },
-        xaxis={"fixedrange": True},
-        yaxis={"visible": False, "fixedrange": True, "range": [1, 0]},
-    )
-    state = account.state_used + account.state_free
-    own_bars = dict.fromkeys(POOL_PARTS, (f"KV pool<br>{format_bytes(account.pool)}",))
-    own_bars |= dict.fromkeys(STATE_PARTS, (f"State<br>{format_bytes(state)}",))
-    traces = []
-    for name, size in _parts(account).items():
-        within = ["All memory", *own_bars.get(name, ())]
-        traces.append(
-            {
-                "type": "bar",
-                "name": name,
-                "x": within,
-                "y": [max(size, 0)] * len(within),
-                "marker": {"color": PARTS[name][0], "line": {"width": 0}},
-                "hovertemplate": f"{name}: {format_bytes(size)}<extra></extra>",
-            }
-        )
-    return {"data": traces, "layout": layout}
-
-
 def _account_table(account: MemoryAccount) -> None:
     total = sum(account)
-    rows = [(name, PARTS[name][1], size) for name, size in _parts(account).items()]
+    rows = [(name, CATEGORIES[name][1], size) for name, size in account_sizes(account).items()]
     cells = [
         (name, what, format_bytes(size), format_percent(size / total), f"{size:,}")
         for name, what, size in [*rows, ("Measured", "the sum of the above", total)]

@@ -7,7 +7,7 @@ from stepscope.analysis.traces.library import key_of, traces_in, window_of
 from stepscope.config.groups import MAX_PROFILED_STEPS
 from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
-from stepscope.ui.pages.traces.choice import coverage_text
+from stepscope.ui.pages.traces.picker import coverage_text
 from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.links import open_page, page_link
 from stepscope.worker.submit import submit

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import pandas as pd
-import plotly.graph_objects as go
 import streamlit as st
 
 from stepscope.analysis import speculation
@@ -174,7 +173,7 @@ def _charts(view: RunView, sample: range, decoding: pd.DataFrame) -> None:
     reader, points = view.reader, speculation.averaged(decoding, MAX_POINTS)
     switched = view.config.auto_speculate
     stretches = speculation.speculating_stretches(reader, 0, view.steps) if switched else []
-    charts: dict[str, tuple[str, go.Figure, str]] = {}
+    charts = {}
     if not withholds_acceptance(view.run):
         acceptance = speculation.acceptance_by_depth(reader, sample)
         if not acceptance.empty:

@@ -1,0 +1,34 @@
+"""The distribution of a latency over a run's requests."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from stepscope.charts import style
+
+MAX_POINTS = 400
+
+
+def cdf_figure(values: "pd.Series[float]", colour: str, limit: float | None) -> go.Figure:
+    """The fraction of requests that took at most each time. `values` and `limit` are in ms."""
+    unit, unit_ms = ("s", 1000) if values.max() >= 2000 else ("ms", 1)
+    ordered = np.sort(values) / unit_ms
+    ranks = np.unique(np.linspace(0, len(ordered) - 1, MAX_POINTS).round().astype(int))
+    figure = style.base_figure(
+        220,
+        margin={"t": 8},
+        xaxis={"title": {"text": unit}, "rangemode": "tozero"},
+        yaxis={"title": {"text": "Requests within"}, "tickformat": ".0%", "range": [0, 1.04]},
+    )
+    figure.add_scatter(
+        x=[ordered[0], *ordered[ranks], 1.08 * ordered[-1]],
+        y=[0, *(ranks + 1) / len(ordered), 1],
+        mode="lines",
+        line={"color": colour, "shape": "hv"},
+        fill="tozeroy",
+        fillcolor=style.translucent(colour, 0.15),
+        hovertemplate=f"%{{y:.0%}} within %{{x:,.3~r}} {unit}<extra></extra>",
+    )
+    if limit is not None:
+        figure.add_vline(limit / unit_ms, line={"color": style.RED, "dash": "dash", "width": 1.5})
+    return figure

@@ -1,0 +1,58 @@
+"""The Outputs tab: a table of every request, its answer and its latencies."""
+
+import streamlit as st
+from sqlalchemy import func, select
+
+from stepscope.analysis.latency.metrics import request_latencies
+from stepscope.ui.run.conversation import (
+    request_key,
+)
+from stepscope.ui.run.view import RunView
+from stepscope_storage import schema
+
+LONGEST_EXCERPT = 120
+
+
+def outputs_panel(view: RunView) -> None:
+    requests, ends = schema.requests, schema.request_ends
+    excerpts = select(
+        requests.c.request,
+        func.substr(requests.c.prompt, 1, LONGEST_EXCERPT).label("prompt"),
+        func.coalesce(ends.c.error, func.substr(ends.c.text, 1, LONGEST_EXCERPT)).label("answer"),
+    ).outerjoin(ends, ends.c.request == requests.c.request)
+    table = request_latencies(view.reader).join(view.reader.frame(excerpts).set_index("request"))
+    number, text = st.column_config.NumberColumn, st.column_config.TextColumn
+    columns = {
+        "request": number("Request", help="Its place in the input, from 0."),
+        "prompt": text("Prompt", width=180),
+        "answer": text("Answer", width=300, help="Or why the request was rejected."),
+        "finish_reason": text("Ended by", help="eos, stop, length, rejected, failed or cancelled."),
+        "prompt_tokens": number("Prompt tokens"),
+        "output_tokens": number("Output tokens"),
+        "ttft_ms": number(
+            "First token, ms", format="%.1f", help="From arrival, queueing included."
+        ),
+        "tpot_ms": number("Per token, ms", format="%.2f", help="The mean gap between its tokens."),
+        "e2e_ms": number("Total, ms", format="%.1f", help="From arrival to the last token."),
+    }
+    # A private record keeps no text, and a workload of token ids has none.
+    for name in ("prompt", "answer"):
+        if table[name].fillna("").eq("").all():
+            del columns[name]
+    key = f"outputs-{view.run.id}"
+
+    def show_chosen() -> None:
+        for row in st.session_state[key].selection.rows:
+            st.session_state[request_key(view)] = int(table.index[row])
+        st.rerun()
+
+    st.dataframe(
+        table.reset_index()[list(columns)],
+        column_config=columns,
+        hide_index=True,
+        placeholder="",
+        key=key,
+        on_select=show_chosen,
+        selection_mode="single-row",
+    )
+    st.caption("Tick a row to read that request above.")
