@@ -52,8 +52,8 @@ def spikes(steps):
     return {(2 * i + 1) * steps // (2 * SPIKES) + 7: SPIKE_MS + i for i in range(SPIKES)}
 
 
-class RequestSource:
-    """Chats that share a system prompt, a few more at a time than the batch holds."""
+class Simulation:
+    """Schedules and records chats that share a system prompt, a few more than the batch holds."""
 
     def __init__(self, sink):
         self.sink, self.now, self.random = sink, 0.0, random.Random(0)
@@ -76,8 +76,8 @@ class RequestSource:
         plan = self.scheduler.schedule(self.now)
         step_ms = step_ms or self.random.gauss(5, 0.1) + plan.prefill_tokens / 100
         self.now += step_ms / 1000
-        drawing = [plan.sequences[place] for place in plan.sampling]
-        tokens = [self.draw(sequence, plan.step) for sequence in drawing]
+        sampled = [plan.sequences[index] for index in plan.sampling]
+        tokens = [self.sample(sequence, plan.step) for sequence in sampled]
         row = ROW._replace(
             step=plan.step,
             time_s=self.now,
@@ -93,11 +93,11 @@ class RequestSource:
         for event in plan.request_events:
             self.sink.add_event(event)
         self.sink.add_step(StepRecord(row, plan.recorded_spans, plan.block_events, tokens))
-        for sequence in drawing:
+        for sequence in sampled:
             if sequence.known == sequence.final_length:
                 self.finish(sequence, plan.step)
 
-    def draw(self, sequence, step):
+    def sample(self, sequence, step):
         position = len(sequence.tokens) - sequence.prompt_length
         sequence.tokens.append(7)
         if position == 0:
@@ -118,9 +118,9 @@ ROW = step_row(host_cpu_ms=0.3, memory_bytes=MEMORY_BYTES, memory_free_bytes=2**
 
 def long_run(steps):
     def write(sink):
-        traffic, planted = RequestSource(sink), spikes(steps)
+        simulation, planted = Simulation(sink), spikes(steps)
         for step in range(steps):
-            traffic.step(planted.get(step))
+            simulation.step(planted.get(step))
 
     name = f"{steps:,} steps"
     kept = [run.id for run in open_store().runs(status="finished") if run.name == name]

@@ -53,7 +53,7 @@ def opening_s(page, run_id):
 
 
 def watch_live(page, server):
-    """Redraws a second, and the share of a core that the server spends on them."""
+    """Redraws a second, and the fraction of a core that the server spends on them."""
     stop = threading.Event()
 
     def paced():
@@ -94,8 +94,8 @@ def main():
         run_id = record_steps(range(STEPS))
         first, *later = (opening_s(page, run_id) for _ in range(4))
         print(f"{STEPS:,} steps open in {first:.2f} s, then {median(later):.2f} s (median of 3)")
-        rate, share = watch_live(page, server)
-        print(f"Live: {rate:.1f} redraws a second, for {share:.0%} of a core in the server")
+        rate, cpu = watch_live(page, server)
+        print(f"Live: {rate:.1f} redraws a second, for {cpu:.0%} of a core in the server")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ from scipy.stats import ttest_rel
 from stepscope import RunConfig
 from stepscope.store import open_store
 from stepscope.ui.pages.run import OVERVIEW_REFRESH_S
-from stepscope.ui.run.feed import Watch
+from stepscope.ui.run.feed import FeedQuery
 from stepscope.worker.submit import submit
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
@@ -39,7 +39,7 @@ from browser import serving
 from waiting import eventually
 
 TABS, ROUNDS, CONFIDENCE = 5, 110, 0.95
-# A spell is timed once the server has finished with the last, and the recorder has caught up.
+# An interval is timed once the server has finished with the last, and the recorder has caught up.
 SETTLE_S, TIMED_S = 0.3, 0.7
 # Steps of a millisecond or two, like a GPU's, give the recorder and the page the most to do.
 SMALL_MODEL = {
@@ -69,7 +69,7 @@ def pin(processes, cores):
                 os.sched_setaffinity(thread.id, cores)
 
 
-def share_out_cores():
+def split_cores():
     cores = sorted(os.sched_getaffinity(0))
     ours, workers = cores[: len(cores) // 2], cores[len(cores) // 2 :]
     pin([psutil.Process(), *psutil.Process().children(recursive=True)], ours)
@@ -79,15 +79,15 @@ def share_out_cores():
 
 def start_run(folder, settings):
     Path(folder, "config.json").write_text(json.dumps(SMALL_MODEL))
-    usual = {"model": folder, "random_weights": True, **STEADY}
-    store, run_id = open_store(), submit(RunConfig.parse(usual | settings))
+    defaults = {"model": folder, "random_weights": True, **STEADY}
+    store, run_id = open_store(), submit(RunConfig.parse(defaults | settings))
     eventually(lambda: store.reader(run_id).step_count() or store.run(run_id).ended)
     assert not store.run(run_id).ended, store.run(run_id).error
     return run_id
 
 
 def open_charts(window, address):
-    """Each counts its redraws."""
+    """A chart in each tab, which counts its redraws."""
     window.set_default_timeout(0)
     tabs = [window.new_page() for _ in range(TABS)]
     for tab in tabs:
@@ -132,7 +132,7 @@ def switched(processes, before, after):
 
 
 def step_ms(reader):
-    """Over the next spell, on the clock, with whatever lies between the steps."""
+    """The mean wall time from step to step, over the next interval."""
     time.sleep(SETTLE_S)
     first = reader.last_step()
     time.sleep(TIMED_S)
@@ -182,10 +182,10 @@ def main(settings):
         os.environ["STEPSCOPE_HOME"] = str(server.home)
         run_id = start_run(folder, settings)
         charts = open_charts(window, f"{server.url}/run?id={run_id}")
-        ours, browser = share_out_cores(), processes_of(chromium)
+        ours, browser = split_cores(), processes_of(chromium)
         with (
             running(len(ours), "while True: pass") as loops,
-            running(TABS, REQUESTS, server.url + Watch(id=run_id).url) as requests,
+            running(TABS, REQUESTS, server.url + FeedQuery(id=run_id).url) as requests,
         ):
             loads = {"nothing": [], "tabs": browser, "requests": requests, "loop": loops}
             times = alternate(open_store().reader(run_id), loads)

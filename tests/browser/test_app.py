@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from browser import serving, visiting
 from stepscope.config import RunConfig
-from stepscope.ui.run.feed import Watch
+from stepscope.ui.run.feed import FeedQuery
 from stepscope.worker.submit import submit
 
 APP = Path(__file__).parents[2] / "app.py"
@@ -29,7 +29,7 @@ def test_streamlit_run(chromium, tmp_path, tiny_model):
             # The dark theme's text colour, so our options and our copy of Plotly are both in use.
             expect(page.locator(".xtitle").first).to_have_css("fill", "rgb(228, 233, 242)")
             assert page.request.get("/_stcore/host-config").json()["allowedOrigins"] == []
-            feed = Watch(id=run_id).url
+            feed = FeedQuery(id=run_id).url
             assert page.request.get(feed).status == 204
             for path in "/", feed:
                 foreign = page.request.get(path, headers={"Origin": "http://localhost:1"})

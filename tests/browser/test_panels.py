@@ -111,19 +111,19 @@ def test_a_chart_follows_its_width_but_not_under_a_click(page):
     expect(chart.locator(".main-svg").first).to_have_attribute("width", "600")
 
 
-def test_a_request_tells_its_story_and_limits_set_the_goodput(page):
+def test_a_request_shows_its_phases_and_limits_set_the_goodput(page):
     page.goto(f"/run?id={record_run()}&tab=Timeline")
     click_on(page, plot(page, "timeline").locator(".point").last)
-    story = page.locator(".st-key-request-story")
-    expect(story).to_contain_text("Request 2")
-    expect(story).to_contain_text("11 steps")
+    phases = page.locator(".st-key-request-phases")
+    expect(phases).to_contain_text("Request 2")
+    expect(phases).to_contain_text("11 steps")
 
     page.get_by_role("tab", name="Latency").click()
     goodput = page.locator(".st-key-goodput")
     expect(goodput).to_contain_text("3 of 3")
     # The requests take 180, 160 and 140 ms, and the run 200 ms.
-    page.get_by_label("Total limit, ms").fill("160")
-    page.get_by_label("Total limit, ms").press("Enter")
+    page.get_by_label("E2E limit, ms").fill("160")
+    page.get_by_label("E2E limit, ms").press("Enter")
     expect(goodput).to_contain_text("2 of 3")
     expect(goodput).to_contain_text("10 requests/s")
 

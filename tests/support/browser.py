@@ -20,7 +20,7 @@ VIEWPORT = {"width": 1400, "height": 1000}
 STEPSCOPE = [sys.executable, "-m", "stepscope", "--port", "0"]
 # These nearly halve the cost of opening a tab: it joins a process that has the scripts compiled,
 # and code that runs for seconds is not worth optimising.
-THRIFT = ["--process-per-site", "--js-flags=--max-lazy --no-maglev --no-turbofan"]
+CHROMIUM_FLAGS = ["--process-per-site", "--js-flags=--max-lazy --no-maglev --no-turbofan"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def serving(folder, command=STEPSCOPE):
 
 @contextmanager
 def serving_at_once(folder, *flags):
-    """The same for `stepscope`, as a fork that has done its imports."""
+    """Like `serving`, but forked from a process that has done its imports."""
     from warm_processes import start_stepscope
 
     home, log = folder / "home", folder / "server.log"
@@ -116,7 +116,7 @@ def window(server, tmp_path_factory):
             context = playwright.chromium.launch_persistent_context(
                 tmp_path_factory.mktemp("profile"),
                 executable_path=installed,
-                args=THRIFT,
+                args=CHROMIUM_FLAGS,
                 reduced_motion="reduce",
                 base_url=server.url,
                 viewport=VIEWPORT,
@@ -153,7 +153,7 @@ def page(window, server, monkeypatch):
 
 
 def settled(page):
-    """Until the script has run, and nothing is left of what the page showed before."""
+    """Wait until the script has run, and nothing is left of what the page showed before."""
     page.locator("[data-test-script-state=notRunning] .stElementContainer").first.wait_for(
         state="attached"
     )

@@ -1,4 +1,4 @@
-"""What a slow browser does now and then, done every time: its refresh crosses the server's news."""
+"""Forces a slow browser's race: its refresh crosses the server's update."""
 
 from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 

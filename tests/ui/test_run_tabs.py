@@ -1,11 +1,11 @@
-"""What the run page's tabs say of runs that are out of the ordinary."""
+"""The run page's tabs, on unusual runs."""
 
 import pytest
 
 from recorded_runs import record, record_run, step_row
 from scripted_pages import scripted
 from stepscope.store import open_store
-from stepscope.ui.run.conversation import exchange_parts
+from stepscope.ui.run.conversation import conversation_parts
 from stepscope.ui.run.view import view_of
 from stepscope_storage.run_file.rows import RequestEnd, RequestRow, StepRecord
 
@@ -51,4 +51,4 @@ def test_outputs_have_text_columns_only_if_there_is_text():
 
 def test_a_prompt_of_token_ids_leaves_room_for_the_answer():
     view = view_of(open_store().run(run_of_token_ids()))
-    assert " 10 11 [976 more] 988 989 " in exchange_parts(view, 0, 0)["prompt"]
+    assert " 10 11 [976 more] 988 989 " in conversation_parts(view, 0, 0)["prompt"]

@@ -1,4 +1,4 @@
-"""What the run page reads again at each refresh, and what it keeps."""
+"""The run page's cache of reads, and its selection of a step."""
 
 import pytest
 

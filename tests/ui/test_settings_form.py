@@ -10,7 +10,7 @@ from stepscope.models.loading import hub
 from stepscope.models.loading.configs import SHAPES
 from stepscope.store import open_store
 from stepscope.ui.run.conversation import follow_up
-from stepscope.ui.widgets.form.settings import fitted_to_model
+from stepscope.ui.widgets.form.settings import without_unsupported_prefix_cache
 from stepscope_storage.run_file.rows import RequestRow
 
 
@@ -90,7 +90,7 @@ def test_a_recurrent_model_gets_no_prefix_cache(model, before):
 
 
 @pytest.mark.parametrize(("shape", "cached"), [("attention-mini", True), ("hybrid-mini", False)])
-def test_a_model_that_is_not_here_yet_gets_the_prefix_cache_if_it_can(
+def test_a_model_that_is_not_downloaded_gets_the_prefix_cache_if_it_can(
     monkeypatch, tmp_path, shape, cached
 ):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
@@ -99,7 +99,7 @@ def test_a_model_that_is_not_here_yet_gets_the_prefix_cache_if_it_can(
     choice = labelled(app.selectbox, "Model")
     choice.options.append("someone/not-here-yet")
     choice.set_value("someone/not-here-yet").run()
-    assert fitted_to_model(config_in(app)).prefix_cache == cached
+    assert without_unsupported_prefix_cache(config_in(app)).prefix_cache == cached
 
 
 def test_sharding_drops_the_warm_prefix_and_lists_the_sizes_that_work():
@@ -133,7 +133,7 @@ def test_generate_explains_bad_input_and_queues_nothing(kind, label, entry, mess
     assert open_store().runs() == []
 
 
-def test_a_prompt_that_will_not_fit_is_told_of_before_generate():
+def test_a_prompt_that_will_not_fit_is_reported_before_generate():
     app = first_screen()
     labelled(app.text_input, "kv_tokens").set_value("16").run()
     (error,) = app.error

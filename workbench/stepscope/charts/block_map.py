@@ -1,4 +1,4 @@
-"""The block map as a picture: a cell for each block, in the pool's order, like lines of text."""
+"""The block map of the paged KV cache: a cell for each block, row by row in the pool's order."""
 
 import math
 from base64 import b64encode
@@ -41,18 +41,18 @@ _HOVER = "Block %{customdata:,}: %{text}<extra></extra>"
 
 def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
     """Each point's customdata is its block. `grouped` brings each request's blocks together."""
-    return go.Figure(_draw(blocks, grouped))
+    return go.Figure(_map_spec(blocks, grouped))
 
 
 def block_map_of_step(reader: RunReader, step: int, grouped: bool) -> Spec:
-    """The same for the page's chart, to which a grid sends bytes, and each phrase once."""
+    """The map for the page. A heatmap is packed: numbers as bytes, and each string once."""
     with reader.connected() as connected:
         setup, row = connected.setup(), connected.step(step)
         assert setup and row, "steps are recorded without gaps"
-        figure = _draw(block_map_at(connected, setup, row), grouped)
+        figure = _map_spec(block_map_at(connected, setup, row), grouped)
     if (cells := figure["data"][0])["type"] == "heatmap":
         cells |= {name: _as_bytes(cells[name]) for name in ("z", "customdata")}
-        cells["text"] = _as_phrases(cells["text"])
+        cells["text"] = _as_text_codes(cells["text"])
     return figure
 
 
@@ -62,12 +62,13 @@ def _as_bytes(grid: NDArray[np.unsignedinteger]) -> Spec:
     return {"dtype": grid.dtype.name, "shape": ",".join(map(str, grid.shape)), "bdata": data}
 
 
-def _as_phrases(grid: NDArray[np.object_]) -> Spec:
-    picks, phrases = pd.factorize(grid.ravel())
-    return {"phrases": phrases.tolist(), "picks": picks.reshape(grid.shape).tolist()}
+def _as_text_codes(grid: NDArray[np.object_]) -> Spec:
+    """The form that `ui/static/chart.js` expands."""
+    codes, values = pd.factorize(grid.ravel())
+    return {"values": values.tolist(), "codes": codes.reshape(grid.shape).tolist()}
 
 
-def _draw(blocks: BlockMap, grouped: bool) -> Spec:
+def _map_spec(blocks: BlockMap, grouped: bool) -> Spec:
     columns = _columns(blocks)
     rows = math.ceil(blocks.blocks / columns)
     layout = base_layout(
@@ -85,7 +86,7 @@ def _draw(blocks: BlockMap, grouped: bool) -> Spec:
 
 
 def _by_owner(blocks: BlockMap) -> Ints:
-    """The shared blocks, each request's own, the cached, and the free."""
+    """Block ids in order: the shared, each request's own, the cached, the free."""
     keys = (-blocks.fill, blocks.owner, blocks.holders == 1, blocks.cached, blocks.free)
     return np.lexsort(keys).astype(np.int32)
 
@@ -98,7 +99,7 @@ def _columns(blocks: BlockMap) -> int:
 
 
 def _kinds(blocks: BlockMap) -> Ints:
-    """By block, its place in the list of colours."""
+    """Each block's index into the list of colours."""
     states = [blocks.holders > 1, blocks.cached, blocks.free]
     return np.select(states, [SHARED, CACHED, FREE], blocks.owner % len(OWNER_COLOURS))
 
@@ -112,14 +113,14 @@ def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
 
     def bars(lengths: Any, colours: list[str], **hover: Any) -> Spec:
         marker = {"color": kinds, "line": {"width": 0}, **_scale(colours, "cmin", "cmax")}
-        place = {"orientation": "h", "y": row, "base": column, "width": 0.86}
-        return {"type": "bar", "x": lengths, "marker": marker, **place, **hover}
+        position = {"orientation": "h", "y": row, "base": column, "width": 0.86}
+        return {"type": "bar", "x": lengths, "marker": marker, **position, **hover}
 
     def labels(chosen: Any, colour: str | None) -> Spec:
         return {
             "x": column[chosen] + length / 2,
             "y": row[chosen],
-            "text": [_label(blocks, block, roomy=columns <= 8) for block in order[chosen]],
+            "text": [_label(blocks, block, wide=columns <= 8) for block in order[chosen]],
             "mode": "text",
             "textfont": {"size": 12, "color": colour},
             "hoverinfo": "skip",
@@ -138,16 +139,16 @@ def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
     return traces
 
 
-def _label(blocks: BlockMap, block: int, *, roomy: bool) -> str:
+def _label(blocks: BlockMap, block: int, *, wide: bool) -> str:
     if blocks.holders[block] > 1:
-        return f"shared by {blocks.holders[block]}" if roomy else f"×{blocks.holders[block]}"
-    if roomy:
+        return f"shared by {blocks.holders[block]}" if wide else f"×{blocks.holders[block]}"
+    if wide:
         return f"request {blocks.owner[block]}: {blocks.fill[block]:,}/{blocks.block_size:,}"
     return str(blocks.owner[block])
 
 
 def _descriptions(blocks: BlockMap) -> NDArray[np.object_]:
-    """By block."""
+    """Each block's tooltip."""
     words: NDArray[np.object_] = np.array(["free", "cached"], object)[blocks.cached.astype(int)]
     held = np.flatnonzero(blocks.holders)
     facts = np.column_stack([blocks.owner, blocks.holders, blocks.fill])[held].tolist()
@@ -186,15 +187,15 @@ def _grid(values: NDArray[Any], columns: int, beyond_the_end: object) -> NDArray
     return np.append(values, padding).reshape(-1, columns)
 
 
-def _scale(colours: list[str], least: str, most: str) -> Spec:
+def _scale(colours: list[str], min_key: str, max_key: str) -> Spec:
     """A colour scale on which the value i is exactly colours[i]."""
     last = len(colours) - 1
-    stops = [[place / last, colour] for place, colour in enumerate(colours)]
-    return {"colorscale": stops, least: 0, most: last}
+    stops = [[index / last, colour] for index, colour in enumerate(colours)]
+    return {"colorscale": stops, min_key: 0, max_key: last}
 
 
 def block_legend(blocks: int) -> dict[str, str]:
-    """What the colours mean, in a map of so many blocks."""
+    """The colour for each meaning, in a map of so many blocks."""
     empty = "Allocated, empty" if blocks <= MAX_GAUGES else "Under half full"
     return {
         "Filled (a colour for each request)": _SOLID[0],

@@ -1,4 +1,4 @@
-"""A comparison's pictures. A side has the same colour in all of them."""
+"""A comparison's figures. A side has the same colour in all of them."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -49,14 +49,14 @@ _CURVES = (
     Result("memory_bytes", "Memory", "bytes", "Measured on the GPU; on a CPU, the process's."),
 )
 CurveAxis = Literal["step", "time_s"]
-_LONGEST_TICK = 32
+_MAX_LABEL_CHARS = 32
 
 
 def dots_figure(comparison: Comparison, result: Result) -> go.Figure:
     measured = comparison.measurements[result]
     largest = max(max(each.values, default=0) for each in measured)
     title, size = result.axis(largest)
-    labels = [_tick(side.label) for side in comparison.sides]
+    labels = [_short_label(side.label) for side in comparison.sides]
     rows = {"tickvals": [*range(len(labels))], "ticktext": labels, "showgrid": False}
     figure = base_figure(
         height=70 + 52 * len(labels),
@@ -105,7 +105,7 @@ def _has(run: RunInfo, curve: Result) -> bool:
 
 
 def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[go.Figure]:
-    """One for each of `curves_of`, with a line for the first run of each side that has it."""
+    """A figure for each of `curves_of`, with a line for the first run of each side that has it."""
     measures = [curve.key for curve in _CURVES]
     series = [step_series(store.reader(side.first.id), measures) for side in sides]
     steps = [step for each in series for step in each["step"]]
@@ -125,7 +125,7 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
             figure.add_scatter(
                 x=each[axis],
                 y=each[curve.key] / size,
-                name=_tick(side.label),
+                name=_short_label(side.label),
                 mode="lines" if len(each) > 1 else "markers",
                 line={"color": colour, "width": 1.5},
             )
@@ -157,6 +157,6 @@ def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.
     return caption, figure.update_layout(showlegend=False, margin_t=4)
 
 
-def _tick(label: str) -> str:
+def _short_label(label: str) -> str:
     """Labels tend to differ at their ends, so a long one loses its start."""
-    return chart_text(label if len(label) <= _LONGEST_TICK else f"…{label[-_LONGEST_TICK:]}")
+    return chart_text(label if len(label) <= _MAX_LABEL_CHARS else f"…{label[-_MAX_LABEL_CHARS:]}")

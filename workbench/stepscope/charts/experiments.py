@@ -1,4 +1,4 @@
-"""An experiment's results: trade-offs, a result against a setting, and the ready-made curves."""
+"""An experiment's results: trade-offs, a result against a setting, and the built-in curves."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def trade_off_figure(progress: Progress, latency: Result) -> go.Figure:
             y=[points[index][1] for index in chosen],
             text=[labels[index] for index in chosen],
             hovertemplate="%{text}<br>%{y:.4~r} tokens/s at %{x:.4~r} ms<extra></extra>",
-            textposition=[_inwards(points[index][0] / widest) for index in chosen],
+            textposition=[_label_position(points[index][0] / widest) for index in chosen],
             cliponaxis=False,
             **style,
         )
@@ -55,9 +55,9 @@ def trade_off_figure(progress: Progress, latency: Result) -> go.Figure:
     return figure
 
 
-def _inwards(across: float) -> str:
+def _label_position(x_fraction: float) -> str:
     """A label near the chart's edge would be cut off."""
-    return "top left" if across > 0.7 else "bottom right"
+    return "top left" if x_fraction > 0.7 else "bottom right"
 
 
 def setting_figure(progress: Progress, setting: str, result: Result) -> go.Figure:
@@ -67,7 +67,7 @@ def setting_figure(progress: Progress, setting: str, result: Result) -> go.Figur
         others = [f"{k}={v}" for k, v in outcome.combination.values.items() if k != setting]
         lines[", ".join(others)].append(outcome)
     title, size = result.axis(max(result.values(progress.runs), default=0))
-    places, axis = _setting_axis(progress.experiment.varied[setting])
+    positions, axis = _setting_axis(progress.experiment.varied[setting])
     figure = base_figure(
         showlegend=len(lines) > 1,
         xaxis={"title": setting, **axis},
@@ -76,13 +76,13 @@ def setting_figure(progress: Progress, setting: str, result: Result) -> go.Figur
     for number, (name, outcomes) in enumerate(lines.items()):
         colour = PALETTE[number % len(PALETTE)]
         repeats = sorted(
-            (places[outcome.combination.values[setting]], values)
+            (positions[outcome.combination.values[setting]], values)
             for outcome in outcomes
             if (values := [value / size for value in result.values(outcome.finished)])
         )
         shared = {"name": chart_text(name), "legendgroup": str(number)}
         figure.add_scatter(
-            x=[place for place, values in repeats for _ in values],
+            x=[x for x, values in repeats for _ in values],
             y=[value for _, values in repeats for value in values],
             mode="markers",
             marker={"color": translucent(colour, 0.5), "size": 8},
@@ -91,20 +91,24 @@ def setting_figure(progress: Progress, setting: str, result: Result) -> go.Figur
         )
         means = [typical(values) for _, values in repeats]
         figure.add_scatter(
-            x=[place for place, _ in repeats], y=means, mode="lines", line_color=colour, **shared
+            x=[x for x, _ in repeats], y=means, mode="lines", line_color=colour, **shared
         )
     return figure
 
 
 def _setting_axis(values: Sequence[str]) -> tuple[dict[str, float], dict[str, Any]]:
-    """Where each value lies: numbers at their size, anything else in the order given."""
+    """Each value's x, and the axis. Numbers lie at their value, and others in the given order."""
     try:
-        places = [float(value) for value in values]
-        spread = min(places) > 0 and max(places) / min(places) >= _LOGARITHMIC_SPAN
+        positions = [float(value) for value in values]
+        spread = min(positions) > 0 and max(positions) / min(positions) >= _LOGARITHMIC_SPAN
     except ValueError:
-        places, spread = [*range(len(values))], False
-    ticks = {"tickvals": places, "ticktext": list(map(chart_text, values))}
-    return dict(zip(values, places, strict=True)), {"type": "log" if spread else "linear", **ticks}
+        positions, spread = [*range(len(values))], False
+    axis = {
+        "type": "log" if spread else "linear",
+        "tickvals": positions,
+        "ticktext": list(map(chart_text, values)),
+    }
+    return dict(zip(values, positions, strict=True)), axis
 
 
 def speed_up_figure(curves: Sequence[Curve]) -> go.Figure:

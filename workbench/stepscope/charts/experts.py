@@ -1,15 +1,15 @@
-"""The tokens routed to each expert. `totals` is [MoE layers, experts]."""
+"""The tokens routed to each MoE expert. `totals` is [MoE layers, experts]."""
 
 import numpy as np
 
 from stepscope.charts.style import BLUE, GREY, PALETTE, Spec, base_layout, translucent
 from stepscope_storage.run_file.reader import Int64s
 
-_MOST_NAMED = 16
+_MAX_TICKS = 16
 
 
 def per_expert_figure(totals: Int64s, groups: int) -> Spec:
-    """Summed over the layers, with a colour for each of the `groups` that ep makes."""
+    """Tokens summed over the layers, with a colour for each of the expert-parallel `groups`."""
     tokens = totals.sum(axis=0)
     bars = [
         {
@@ -43,7 +43,7 @@ def per_layer_figure(totals: Int64s) -> Spec:
         "zmax": int(totals.max()),
         "colorscale": [[0, translucent(BLUE, 0.05)], [1, translucent(BLUE, 1)]],
         "colorbar": {"title": {"text": "Tokens"}, "thickness": 12, "outlinewidth": 0},
-        "xgap": int(experts <= 4 * _MOST_NAMED),
+        "xgap": int(experts <= 4 * _MAX_TICKS),
         "ygap": 1,
         "hovertemplate": "Layer %{y}, expert %{x}: %{z:,} tokens<extra></extra>",
     }
@@ -56,5 +56,5 @@ def per_layer_figure(totals: Int64s) -> Spec:
 
 
 def _axis(title: str, count: int) -> Spec:
-    ticks = {"dtick": 1} if count <= _MOST_NAMED else {}
+    ticks = {"dtick": 1} if count <= _MAX_TICKS else {}
     return {"title": {"text": title}, "showgrid": False, **ticks}

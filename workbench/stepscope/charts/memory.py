@@ -8,7 +8,7 @@ from stepscope.analysis.memory.account import MemoryAccount
 from stepscope.analysis.memory.block_map import Ints
 from stepscope.charts import style
 from stepscope.charts.block_map import OWNER_COLOURS
-from stepscope.charts.style import GREY, Spec, base_layout, translucent
+from stepscope.charts.style import Spec, base_layout, translucent
 from stepscope.formatting import format_bytes
 from stepscope_storage.run_file.rows import NO_REQUEST
 
@@ -19,11 +19,11 @@ CATEGORIES = {
     "Filled KV": (style.FILLED, "keys and values of the tokens so far"),
     "Allocated, empty": (style.ALLOCATED, "held by requests, not yet written"),
     "Cached": (style.CACHED, "kept for later prompts, held by nobody"),
-    "Free in the pool": (translucent(GREY, 0.25), "set aside for the cache"),
+    "Free in the pool": (translucent(style.GREY, 0.25), "set aside for the cache"),
     "State, held": (style.STATE, "the recurrent state of running and paused requests"),
     "State, free": (translucent(style.STATE, 0.25), "slots that no request holds"),
     "Drafter": (style.DRAFTED, "the draft model and its cache, or the Medusa heads"),
-    "Everything else": (GREY, "activations, libraries, the allocator's spare"),
+    "Everything else": (style.GREY, "activations, libraries, the allocator's spare"),
 }
 _POOL = ("Filled KV", "Allocated, empty", "Cached", "Free in the pool")
 _STATE = ("State, held", "State, free")
@@ -81,10 +81,11 @@ def slots_figure(owners: Ints) -> Spec:
     holders = [None if owner == NO_REQUEST else owner for owner in owners.tolist()]
     words = ["free" if each is None else f"request {each}" for each in holders]
     labels = words if columns <= 4 else ["" if each is None else str(each) for each in holders]
+    free = translucent(style.GREY, 0.13)
     colours = [
-        translucent(GREY, 0.13) if each is None else OWNER_COLOURS[each % len(OWNER_COLOURS)]
-        for each in holders
+        free if each is None else OWNER_COLOURS[each % len(OWNER_COLOURS)] for each in holders
     ]
+    ink = [style.GREY if each is None else "#10151f" for each in holders]
     cells = {
         "type": "bar",
         "orientation": "h",
@@ -97,7 +98,7 @@ def slots_figure(owners: Ints) -> Spec:
         "textposition": "inside" if len(owners) <= MAX_LABELLED else "none",
         "insidetextanchor": "middle",
         "textangle": 0,
-        "textfont": {"size": 12, "color": [GREY if e is None else "#10151f" for e in holders]},
+        "textfont": {"size": 12, "color": ink},
         "hovertext": [f"Slot {slot:,}: {holder}" for slot, holder in enumerate(words)],
         "hoverinfo": "text",
     }

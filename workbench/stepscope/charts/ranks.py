@@ -1,4 +1,4 @@
-"""Pictures of a sharded run's ranks."""
+"""The times and memory of a sharded run's ranks."""
 
 import pandas as pd
 
@@ -13,7 +13,7 @@ MEASURES = (
     Result("memory_bytes", "Memory", "bytes", "Measured on its GPU; on a CPU, its process's."),
 )
 _COLOURS = (style.BLUE, style.GREEN, style.translucent(style.GREY, 0.35))
-_MAX_NAMED_RANKS = 16
+_MAX_LABELLED_RANKS = 16
 
 
 def times_figure(times: pd.DataFrame) -> Spec:
@@ -30,7 +30,7 @@ def times_figure(times: pd.DataFrame) -> Spec:
         }
         for time, colour in zip(TIMES, _COLOURS, strict=True)
     ]
-    ticks = {"dtick": 1} if len(times) <= _MAX_NAMED_RANKS else {}
+    ticks = {"dtick": 1} if len(times) <= _MAX_LABELLED_RANKS else {}
     layout = base_layout(
         min(28 * len(times), 450) + 100,
         barmode="stack",
@@ -51,12 +51,12 @@ def by_step_figure(rows: pd.DataFrame, measure: Result) -> Spec:
             "x": own["step"].tolist(),
             "y": (own[measure.key] / size).round(4).tolist(),
             "mode": "lines" if len(own) > 1 else "markers",
-            "line": {"color": PALETTE[place % len(PALETTE)], "width": 1.5},
+            "line": {"color": PALETTE[index % len(PALETTE)], "width": 1.5},
             "hovertemplate": "%{y:.4~r}",
         }
-        for place, (rank, own) in enumerate(rows.groupby("rank"))
+        for index, (rank, own) in enumerate(rows.groupby("rank"))
     ]
-    few = len(lines) <= _MAX_NAMED_RANKS
+    few = len(lines) <= _MAX_LABELLED_RANKS
     layout = base_layout(
         280,
         showlegend=few,

@@ -1,4 +1,4 @@
-"""Charts of what speculation gained and cost."""
+"""Speculative decoding: acceptance by depth, tokens per step, and step time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from stepscope.charts import style
 
 HEIGHT = 290
 MAX_POINTS = 128
-"""For `averaged`, which makes the frames that the charts over steps take."""
+"""The charts over steps take frames that `analysis.speculation.averaged` has cut to this size."""
 
 Stretches = Sequence[tuple[int, int]]
 

@@ -38,7 +38,7 @@ def translucent(colour: str, opacity: float) -> str:
 
 
 def chart_text(text: str) -> str:
-    """Users' text for a legend, a label or a tooltip, where Plotly would interpret tags."""
+    """Escape users' text for a legend, a label or a tooltip, where Plotly would interpret tags."""
     return html.escape(text, quote=False)
 
 
@@ -85,7 +85,7 @@ TEMPLATE: dict[str, Any] = {
 
 
 def base_layout(height: int, **layout: Any) -> Spec:
-    """For a figure that is redrawn often, as a plain dict: validating a Figure is slow."""
+    """A layout as a plain dict, for a figure that is redrawn often: a `go.Figure` is slow."""
     return {"template": TEMPLATE, "height": height, **layout}
 
 

@@ -1,4 +1,4 @@
-"""Charts over the clock of a run: the timeline of its requests, its queues and its throughput."""
+"""A run over time: its requests' phases, its queue lengths and its throughput."""
 
 from collections.abc import Sequence
 

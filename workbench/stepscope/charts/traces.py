@@ -1,4 +1,4 @@
-"""The charts of a trace."""
+"""A profiler trace's charts: step time by kind of work, and memory."""
 
 from collections.abc import Sequence
 

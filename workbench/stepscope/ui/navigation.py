@@ -1,4 +1,4 @@
-"""The pages, and the frame around them."""
+"""The list of pages, and the navigation bar above them."""
 
 import streamlit as st
 

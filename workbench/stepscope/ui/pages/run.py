@@ -1,4 +1,4 @@
-"""A run, the same while it goes and afterwards: its text, its charts, and a tab for each view."""
+"""The page of one run, live or ended: its metrics, text and step charts, and a tab per panel."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from stepscope.analysis.speculation import speculates
 from stepscope.store import open_store
 from stepscope.ui.run.actions import replay_button, run_actions
 from stepscope.ui.run.conversation import conversation
-from stepscope.ui.run.feed import Watch
+from stepscope.ui.run.feed import FeedQuery
 from stepscope.ui.run.live_html import show_parts
 from stepscope.ui.run.metrics import metrics_parts
 from stepscope.ui.run.panels.experts import experts_panel
@@ -17,7 +17,7 @@ from stepscope.ui.run.panels.memory import memory_panel
 from stepscope.ui.run.panels.outputs import outputs_panel
 from stepscope.ui.run.panels.profile import profile_panel
 from stepscope.ui.run.panels.ranks import ranks_panel
-from stepscope.ui.run.panels.settings import run_facts
+from stepscope.ui.run.panels.settings import show_settings
 from stepscope.ui.run.panels.speculation import speculation_panel
 from stepscope.ui.run.panels.step import step_panel
 from stepscope.ui.run.panels.timeline import timeline_panel
@@ -50,7 +50,7 @@ PANELS: dict[str, Callable[[RunView], None]] = {
     "Latency": latency_panel,
     "Outputs": outputs_panel,
     "Profile": profile_panel,
-    "Settings": lambda view: run_facts(view.run),
+    "Settings": lambda view: show_settings(view.run),
 }
 
 
@@ -68,7 +68,7 @@ def run_page() -> None:
     if view:
         st.fragment(_panels)(run, _tab_names(view))
     elif run.ended:
-        run_facts(run)
+        show_settings(run)
 
 
 def _header(run: RunInfo) -> None:
@@ -87,7 +87,7 @@ def _overview(before: RunInfo, started: bool) -> None:
         run = open_store().run(before.id)
         view = view_of(run)
         if run.status != before.status or (view is not None) != started:
-            # Only a run of the whole page renews the header and stops the refreshing.
+            # Only a rerun of the whole page renews the header and stops the refreshing.
             st.rerun()
         if run.ended:
             run_outcome(run)
@@ -106,8 +106,8 @@ def _text_and_charts(view: RunView) -> None:
     with chart_column:
         step_charts(view)
     if view.live:
-        watch = Watch(id=view.run.id, request=request, zoom=zoomed_range(charts_key(view)))
-        refresh_again(OVERVIEW_REFRESH_S, key="overview", feed_url=watch.url)
+        query = FeedQuery(id=view.run.id, request=request, zoom=zoomed_range(charts_key(view)))
+        refresh_again(OVERVIEW_REFRESH_S, key="overview", feed_url=query.url)
 
 
 def _tab_names(view: RunView) -> list[str]:

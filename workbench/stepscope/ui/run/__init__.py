@@ -1,1 +1,1 @@
-"""The parts of a run's page."""
+"""The components of a run's page, and the feed that updates it live."""

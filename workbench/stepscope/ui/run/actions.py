@@ -19,12 +19,12 @@ from stepscope.ui.widgets.text import input_errors_shown
 from stepscope.worker.submit import submit
 from stepscope_storage.catalog.records import RunInfo
 
-MAX_NAMED = 10
+MAX_LISTED_RUNS = 10
 _FORMAT_NAMES = {"csv": "CSV", "jsonl": "JSON Lines", "parquet": "Parquet"}
 
 
 def run_actions(run: RunInfo) -> None:
-    """Buttons for a horizontal container."""
+    """Show one run's buttons, in the caller's horizontal container."""
     if st.button("Run again", icon=":material/replay:"):
         st.session_state.pop(again_key(run), None)
         open_page("again", id=run.id)
@@ -37,6 +37,7 @@ def run_actions(run: RunInfo) -> None:
 
 
 def replay_button(run: RunInfo) -> None:
+    """A button that runs a server's recorded traffic as a workload."""
     hint = "Send the same requests at the same times. Run again does so with other settings."
     if not run.ended:
         hint += " On a GPU, stop the server first: it holds most of the memory."
@@ -51,6 +52,7 @@ def delete_button(runs: Sequence[RunInfo]) -> None:
 
 
 def again_key(run: RunInfo) -> str:
+    """The session key under which the Run again page keeps this run's settings."""
     return f"repeated-{run.id}"
 
 
@@ -74,8 +76,8 @@ def _edit(run: RunInfo) -> None:
 @st.dialog("Delete for good?")
 def _confirm_deletion(runs: Sequence[RunInfo]) -> None:
     st.markdown(f"{format_count(len(runs), 'run')} will be removed from the disk, traces too:")
-    names = [f"{run.id}  {run_title(run)}" for run in runs[:MAX_NAMED]]
-    st.text("\n".join(names) + "\n…" * (len(runs) > MAX_NAMED))
+    names = [f"{run.id}  {run_title(run)}" for run in runs[:MAX_LISTED_RUNS]]
+    st.text("\n".join(names) + "\n…" * (len(runs) > MAX_LISTED_RUNS))
     if st.button("Delete for good", type="primary"):
         with input_errors_shown():
             open_store().delete(*(run.id for run in runs))

@@ -1,4 +1,4 @@
-"""What was asked and answered: one request as a chat that can go on, and all of them as a table."""
+"""One request's prompt and answer, shown as a chat that the user can continue."""
 
 from collections.abc import Iterator
 from html import escape
@@ -17,7 +17,8 @@ from stepscope.worker.submit import submit
 from stepscope.workloads.prepared import continued
 from stepscope_storage.run_file.rows import FinishReason, RequestRow
 
-LONGEST_SHOWN = 20_000
+HEIGHT = 470
+MAX_MESSAGE_CHARS = 20_000
 MAX_IDS = 24
 ENDINGS: dict[FinishReason, str] = {
     "eos": "The model ended its answer",
@@ -26,17 +27,15 @@ ENDINGS: dict[FinishReason, str] = {
     "cancelled": "Cancelled",
 }
 
-HEIGHT = 470
-
 
 def conversation(view: RunView) -> int | None:
-    """Returns the request that the user chose; None stands for the newest."""
+    """Show the chat. Returns the index of the chosen request, or None for the newest."""
     last = view.reader.last_request()
     chosen = _choose_request(view, last) if last else None
     with st.container(border=True, height=HEIGHT, autoscroll=view.live, key="conversation"):
         if view.config.image and not view.run.config.get("private"):
             show_images(view.config.image, view.run.id)
-        show_parts(view, exchange_parts(view, last, chosen))
+        show_parts(view, conversation_parts(view, last, chosen))
     if not last and not view.run.config.get("served"):
         for request in view.reader.requests(0, 1):
             _offer_follow_up(view, request)
@@ -86,17 +85,17 @@ def _choose_request(view: RunView, last: int) -> int | None:
             label_visibility="collapsed",
             width=140,
         )
-        show_parts(view, choice_parts(last), fit=True)
+        show_parts(view, request_range_parts(last), fit=True)
     return None if index is None else int(index)
 
 
-def choice_parts(last: int) -> Parts:
-    """Nothing while there is no request to choose from another."""
+def request_range_parts(last: int) -> Parts:
+    """The range of requests to choose from, once there are two."""
     return {"choices": note(f"0 to {last:,}")} if last else {}
 
 
-def exchange_parts(view: RunView, last: int, chosen: int | None) -> Parts:
-    """In two parts, so that text selected in the prompt stays so while the answer grows."""
+def conversation_parts(view: RunView, last: int, chosen: int | None) -> Parts:
+    """The prompt and the answer apart, so that a selection in the prompt survives updates."""
     index = last if chosen is None else chosen
     if not (requests := view.reader.requests(index, index + 1)):
         missing = note(f"There is no request {index:,}{' yet' if view.live else ''}.")
@@ -109,12 +108,12 @@ def _prompt(view: RunView, request: RequestRow) -> Iterator[str]:
     if view.run.config.get("private"):
         yield note(f"This record is private, and keeps no text. The prompt had {length}.")
     elif request.messages:
-        yield from (_turn(message["role"], message["content"]) for message in request.messages)
+        yield from (_message(message["role"], message["content"]) for message in request.messages)
     else:
-        yield _turn("prompt", request.prompt or _token_ids(request.prompt_token_ids))
+        yield _message("prompt", request.prompt or _token_ids(request.prompt_token_ids))
     if request.settings.get("clipped"):
-        most = request.settings["max_tokens"]
-        yield note(f"Clipped to fit: {length} of prompt, and up to {most:,} of answer.")
+        max_tokens = request.settings["max_tokens"]
+        yield note(f"Clipped to fit: {length} of prompt, and up to {max_tokens:,} of answer.")
 
 
 def _answer(view: RunView, index: int) -> Iterator[str]:
@@ -129,21 +128,21 @@ def _answer(view: RunView, index: int) -> Iterator[str]:
         # A model without a tokenizer makes tokens but no text.
         text = view.reader.text(index) or _token_ids(view.reader.token_ids(index))
         role = "assistant (random weights)" if view.run.config["random_weights"] else "assistant"
-        yield _turn(role, text if end or not view.live else f"{text}▍")
+        yield _message(role, text if end or not view.live else f"{text}▍")
     if end and end.finish_reason in ENDINGS:
         length = format_count(end.output_tokens, "token")
         yield note(f"{ENDINGS[end.finish_reason]} after {length}.")
 
 
-def _turn(role: str, text: str) -> str:
-    if len(text) > LONGEST_SHOWN:
-        text = f"[{len(text) - LONGEST_SHOWN:,} characters before this] {text[-LONGEST_SHOWN:]}"
+def _message(role: str, text: str) -> str:
+    if (cut := len(text) - MAX_MESSAGE_CHARS) > 0:
+        text = f"[{cut:,} characters before this] {text[cut:]}"
     kind = "turn answering" if role.startswith("assistant") else "turn"
     return f'<div class="{kind}"><span>{escape(role)}</span><p>{escape(text)}</p></div>'
 
 
 def _token_ids(ids: list[int]) -> str:
-    """Both ends, so that a live answer is seen to grow."""
+    """The first and the last ids, so that a live answer is seen to grow."""
     half, more = MAX_IDS // 2, len(ids) - MAX_IDS
     shown = [*ids[:half], f"[{more:,} more]", *ids[-half:]] if more > 0 else ids
     return f"Token ids: {' '.join(map(str, shown))}" if ids else ""

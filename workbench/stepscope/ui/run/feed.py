@@ -1,6 +1,7 @@
-"""What moves on a live run's page, as JSON that the browser puts in place.
+"""The feed: a route that gives a live run's metrics, text and step charts as JSON.
 
-A run of the script, however small its fragment, has the browser render the whole page three times.
+`static/refresh.js` polls it and updates the page in place. A rerun of the script, however small
+its fragment, would have the browser render the whole page three times.
 """
 
 from http import HTTPStatus
@@ -14,24 +15,24 @@ from starlette.routing import Route
 
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.ui.run.conversation import choice_parts, exchange_parts
+from stepscope.ui.run.conversation import conversation_parts, request_range_parts
 from stepscope.ui.run.metrics import metrics_parts
-from stepscope.ui.run.step_charts import charts_key, steps_within
+from stepscope.ui.run.step_charts import charts_key, zoomed_step_figure
 from stepscope.ui.run.view import RunView, view_of
 from stepscope.ui.widgets.chart import figure_json
 from stepscope_storage.errors import StoreError
 
 PATH = "/feed"
-_Storable = Annotated[int, Field(gt=-(2**62), lt=2**62)]
+_SqliteInt = Annotated[int, Field(gt=-(2**62), lt=2**62)]
 
 
-class Watch(BaseModel):
-    """What one tab has chosen to see."""
+class FeedQuery(BaseModel):
+    """The run, request and range of steps that one browser tab is showing."""
 
     id: str
-    request: _Storable | None = None
+    request: _SqliteInt | None = None
     """None for the newest."""
-    zoom: tuple[_Storable, _Storable] | None = None
+    zoom: tuple[_SqliteInt, _SqliteInt] | None = None
 
     @property
     def url(self) -> str:
@@ -39,29 +40,29 @@ class Watch(BaseModel):
 
 
 def feed_route() -> Route:
-    return Route(PATH, _answer)
+    return Route(PATH, _respond)
 
 
-def _answer(request: Request) -> Response:
-    """Any status but OK has the browser run the script, which says what has happened."""
+def _respond(request: Request) -> Response:
+    """On any status but 200 the browser reruns the script, which shows what has happened."""
     try:
-        watch = Watch.model_validate_json(request.query_params.get("watch", ""))
-        view = view_of(open_store().run(watch.id))
+        query = FeedQuery.model_validate_json(request.query_params.get("watch", ""))
+        view = view_of(open_store().run(query.id))
         if view is None or not view.live:
             return Response(status_code=HTTPStatus.NO_CONTENT)
         # Compressing it would take longer than sending it.
         headers = {"Cache-Control": "no-store", "Content-Encoding": "identity"}
         with view.connected() as connected:
-            return JSONResponse(_news(connected, watch), headers=headers)
+            return JSONResponse(_update(connected, query), headers=headers)
     except (InputError, StoreError, ValidationError) as error:
         return PlainTextResponse(str(error), HTTPStatus.BAD_REQUEST)
 
 
-def _news(view: RunView, watch: Watch) -> dict[str, object]:
+def _update(view: RunView, query: FeedQuery) -> dict[str, object]:
     last = view.reader.last_request()
-    text = choice_parts(last) | exchange_parts(view, last, watch.request)
+    text = request_range_parts(last) | conversation_parts(view, last, query.request)
     return {
         "run": view.run.id,
         "parts": metrics_parts(view) | text,
-        "figures": {charts_key(view): figure_json(steps_within(view, watch.zoom))},
+        "figures": {charts_key(view): figure_json(zoomed_step_figure(view, query.zoom))},
     }

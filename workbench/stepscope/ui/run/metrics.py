@@ -1,4 +1,4 @@
-"""The few figures at the top of a run."""
+"""The metrics at the top of a run's page: TTFT, TPOT, throughput and peak memory."""
 
 import time
 from dataclasses import dataclass, field
@@ -18,8 +18,8 @@ from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.readouts import Readout, note, readouts_html
 from stepscope_storage.run_file.rows import RunSetup
 
-# A summary costs more as requests pile up. It may take this share of the time, and no more.
-LIVE_SUMMARY_SHARE = 0.05
+# A summary costs more as requests pile up. A live one may take this fraction of a core.
+MAX_SUMMARY_CPU_FRACTION = 0.05
 
 
 def metrics_parts(view: RunView) -> Parts:
@@ -31,7 +31,7 @@ def metrics_parts(view: RunView) -> Parts:
             format_ms(summary.ttft_p50_ms),
             MEANINGS["ttft_p50_ms"] + unprofiled,
         ),
-        "Time per token": (
+        "Time per output token": (
             format_ms(summary.tpot_p50_ms),
             MEANINGS["tpot_p50_ms"] + unprofiled,
         ),
@@ -55,12 +55,12 @@ def _memory_metrics(setup: RunSetup, summary: Summary) -> dict[str, tuple[str, s
     if setup.kv_bytes_per_token:
         metrics["Peak KV allocated"] = (
             format_bytes(summary.peak_kv_allocated_bytes),
-            f"{MEANINGS['peak_kv_allocated_bytes']} {_out_of(summary.kv_capacity_bytes)}",
+            f"{MEANINGS['peak_kv_allocated_bytes']} {_capacity_note(summary.kv_capacity_bytes)}",
         )
     if setup.state_bytes_per_slot:
         metrics["Peak state"] = (
             format_bytes(summary.peak_state_bytes),
-            f"{MEANINGS['peak_state_bytes']} {_out_of(summary.state_capacity_bytes)}",
+            f"{MEANINGS['peak_state_bytes']} {_capacity_note(summary.state_capacity_bytes)}",
         )
     summed = " Summed over the ranks." if setup.rank_devices else ""
     metrics["Peak memory"] = (
@@ -70,8 +70,8 @@ def _memory_metrics(setup: RunSetup, summary: Summary) -> dict[str, tuple[str, s
     return metrics
 
 
-def _out_of(capacity_bytes: int | None) -> str:
-    return f"There is room for {format_bytes(capacity_bytes)}."
+def _capacity_note(capacity_bytes: int | None) -> str:
+    return f"The capacity is {format_bytes(capacity_bytes)}."
 
 
 def _rejections(summary: Summary) -> str:
@@ -92,7 +92,7 @@ def _notes(summary: Summary) -> list[str]:
         )
     if summary.evictions:
         notes.append(
-            f"{format_count(summary.evictions, 'eviction')} cost "
+            f"{format_count(summary.evictions, 'eviction')} (preemption) cost "
             f"{format_count(summary.recomputed_tokens, 'recomputed token')}."
         )
     if summary.images and summary.image_tokens:
@@ -112,23 +112,23 @@ def _notes(summary: Summary) -> list[str]:
 
 
 @dataclass
-class _Recent:
+class _CachedSummary:
     summary: Summary = field(default_factory=Summary)
-    good_until: float = 0.0
+    expires_at: float = 0.0
 
 
 @lru_cache(maxsize=16)
-def _recent(_run_id: str) -> _Recent:
-    """Shared by all tabs."""
-    return _Recent()
+def _cached_summary(_run_id: str) -> _CachedSummary:
+    """A live run's latest summary, shared by all browser tabs."""
+    return _CachedSummary()
 
 
 def current_summary(view: RunView) -> Summary:
     if not view.live:
         return summary_of(view.run, view.reader)
-    recent = _recent(view.run.id)
-    if time.monotonic() >= recent.good_until:
+    cached = _cached_summary(view.run.id)
+    if time.monotonic() >= cached.expires_at:
         began, cpu_before = time.monotonic(), time.thread_time()
-        recent.summary = summary_of(view.run, view.reader)
-        recent.good_until = began + (time.thread_time() - cpu_before) / LIVE_SUMMARY_SHARE
-    return recent.summary
+        cached.summary = summary_of(view.run, view.reader)
+        cached.expires_at = began + (time.thread_time() - cpu_before) / MAX_SUMMARY_CPU_FRACTION
+    return cached.summary

@@ -1,4 +1,4 @@
-"""Choosing the step that the panels show."""
+"""The scrubber: a slider that selects the step which the panels show."""
 
 import time
 from collections.abc import Callable
@@ -14,9 +14,13 @@ LATE_REFRESH_S = 10.0
 
 
 def scrubber(view: RunView, name: str, landmark: str, find_landmark: Callable[[], int]) -> StepRow:
-    """The chosen step. With no choice, a live run shows its newest and others their landmark."""
+    """Show the controls, and return the selected step.
+
+    With no selection, that is a live run's newest step, or an ended run's landmark: a notable
+    step, such as the slowest, which `find_landmark` finds and `landmark` names.
+    """
     if view.live:
-        _uphold_choice()
+        _restore_choice()
     chosen = selected_step() is not None
     step = view.step if chosen or view.live else find_landmark()
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
@@ -35,7 +39,7 @@ def scrubber(view: RunView, name: str, landmark: str, find_landmark: Callable[[]
 
 
 def _controls(view: RunView, name: str, step: int | None) -> None:
-    """With no step they rest at the end: controls that moved would be hard to take hold of."""
+    """The slider and the field. With no step they rest at the end, where they are easy to grab."""
     last = view.steps - 1
     # A slider whose range changes is a new widget and drops the user's drag, so it grows in leaps.
     leap = 1 << max(last.bit_length() - 3, 4)
@@ -77,20 +81,20 @@ def _key(name: str, value: int | None) -> str:
 
 
 def show_step(step: int | None) -> None:
-    """The user's choice on the run page, which a late refresh must not undo."""
+    """Select `step` for the user, and remember that, so that a late refresh cannot undo it."""
     st.session_state["step-choice"] = dict(st.query_params), step, time.monotonic()
-    _set_address(step)
+    _set_step_in_url(step)
 
 
-def _uphold_choice() -> None:
-    """A refresh that left the browser just before a choice brings the old address back."""
+def _restore_choice() -> None:
+    """A refresh that left the browser just before a choice brings the old URL back."""
     if choice := st.session_state.get("step-choice"):
-        old_address, step, made_at = choice
-        if dict(st.query_params) == old_address and time.monotonic() < made_at + LATE_REFRESH_S:
-            _set_address(step)
+        old_query, step, made_at = choice
+        if dict(st.query_params) == old_query and time.monotonic() < made_at + LATE_REFRESH_S:
+            _set_step_in_url(step)
 
 
-def _set_address(step: int | None) -> None:
+def _set_step_in_url(step: int | None) -> None:
     if step is None:
         st.query_params.pop("step", None)
     else:

@@ -1,4 +1,4 @@
-"""Where a run stands: what it is, what it waits for, and how it ended."""
+"""A run's status: its heading, its progress before the first step, and how it ended."""
 
 from typing import Literal
 
@@ -43,15 +43,21 @@ def cancel_button(run: RunInfo) -> None:
 
 def run_heading(run: RunInfo) -> None:
     st.title(literal(run_title(run)), anchor=False)
-    cache = run.config["cache"]
-    kept = "state only" if run.setup and not run.setup.kv_bytes_per_token else f"{cache} cache"
-    facts = [model_label(run.config), "no cache" if cache == "none" else kept]
-    facts += technique_labels(run.config)
+    facts = [model_label(run.config), _cache_label(run), *technique_labels(run.config)]
     if run.setup:
         facts += [run.setup.dtype, path_label(run.setup)]
     with st.container(horizontal=True, vertical_alignment="center", key="run-status"):
         status_badge(run)
         st.caption(literal(" · ".join([*facts, f"run {run.id}"])))
+
+
+def _cache_label(run: RunInfo) -> str:
+    cache = run.config["cache"]
+    if cache == "none":
+        return "no cache"
+    if run.setup and not run.setup.kv_bytes_per_token:
+        return "state only"
+    return "dynamic (paged) cache" if cache == "dynamic" else f"{cache} cache"
 
 
 def run_path_note(run: RunInfo) -> None:
@@ -60,10 +66,10 @@ def run_path_note(run: RunInfo) -> None:
 
 
 def run_progress(run: RunInfo) -> None:
-    """Before the first step."""
+    """Show the run's position in the queue or its loading stage, before its first step."""
     with st.container(border=True):
         if run.status == "queued":
-            _queue_place(run)
+            _queue_position(run)
             return
         ready = "waiting for a request" if run.config.get("served") else "computing the first step"
         stage = ready if run.setup else run.stage or "starting"
@@ -78,26 +84,27 @@ def run_progress(run: RunInfo) -> None:
             st.code(url, language=None)
 
 
-def _queue_place(run: RunInfo) -> None:
+def _queue_position(run: RunInfo) -> None:
     store = open_store()
     waiting = store.queue.waiting()
-    place = waiting.index(run.id) + 1 if run.id in waiting else 1
-    st.markdown(f":shimmer[{'Next' if place == 1 else f'Number {place:,}'} in the queue…]")
+    position = waiting.index(run.id) + 1 if run.id in waiting else 1
+    st.markdown(f":shimmer[{'Next' if position == 1 else f'Number {position:,}'} in the queue…]")
     if not store.workers.alive():
         st.caption("The worker is starting.")
-    for holder in store.device_holders():
-        holder_link(holder)
+    for job in store.device_holders():
+        busy_device_link(job)
 
 
-def holder_link(run: RunInfo) -> None:
+def busy_device_link(run: RunInfo) -> None:
     devices = devices_of(run)
     busy = f"{', '.join(devices)} {'are' if devices[1:] else 'is'} busy"
     label = literal(f"{busy} with: {run_title(run)}")
     page_link(page_of(run), label, icon=":material/hourglass_top:", id=run.id)
 
 
-def page_of(holder: RunInfo) -> str:
-    return "medusa" if open_store().trainings.find(holder.id) else "run"
+def page_of(job: RunInfo) -> str:
+    """The path of the page that shows this job, which may be a training."""
+    return "medusa" if open_store().trainings.find(job.id) else "run"
 
 
 def run_outcome(run: RunInfo) -> None:

@@ -8,7 +8,7 @@ from stepscope.ui.run.scrubber import show_step
 from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.chart import chart, zoomed_range
 
-EXPLANATION = """\
+ABOUT_CHARTS = """\
 - **Capacity**: tokens that the cache can hold. **Allocated**: held by requests.
   **Filled**: of those, really written. **Cached**: kept for reuse, held by no request.
 - **Recurrent state**: a slot of fixed size for each running or paused request.
@@ -19,19 +19,19 @@ EXPLANATION = """\
 
 def step_charts(view: RunView) -> None:
     key = charts_key(view)
-    figure = steps_within(view, zoomed_range(key))
+    figure = zoomed_step_figure(view, zoomed_range(key))
     if click := chart(figure, key=key, clicks=True, zooms=True, marks_step=True, fed=view.live):
         show_step(int(click.x))
         st.session_state["tab"] = "Step"
         st.rerun()
     hint = "Click a step to inspect it. Drag to zoom; double-click to see all."
-    st.caption(hint, help=EXPLANATION)
+    st.caption(hint, help=ABOUT_CHARTS)
 
 
 def charts_key(view: RunView) -> str:
     return f"steps-{view.run.id}"
 
 
-def steps_within(view: RunView, zoom: tuple[int, int] | None) -> Spec:
+def zoomed_step_figure(view: RunView, zoom: tuple[int, int] | None) -> Spec:
     first, last = zoom or (0, view.steps)
     return view.read(step_figure, first, min(last + 1, view.steps))

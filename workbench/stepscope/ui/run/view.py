@@ -1,4 +1,4 @@
-"""What each part of the run page is given."""
+"""RunView: the run, its reader and a cache of reads, which every panel is given."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,32 +44,32 @@ class RunView:
 
     @contextmanager
     def connected(self) -> Iterator[Self]:
-        """For many small reads of a live run, as `RunReader.connected`."""
+        """A view that holds one connection open, for many small reads of a live run."""
         with self.reader.connected() as reader:
             yield replace(self, reader=reader)
 
     def read(
         self, query: Callable[[RunReader, *Arguments], Result], *arguments: *Arguments
     ) -> Result:
-        """`query(reader, *arguments)`. Once the run has ended it is kept, so do not change it."""
+        """`query(reader, *arguments)`. An ended run's result is cached, so do not change it."""
         if self.live:
             return query(self.reader, *arguments)
-        return cast(Result, _kept(query, self.reader, *arguments))
+        return cast(Result, _cached(query, self.reader, *arguments))
 
 
 @lru_cache(maxsize=64)
-def _kept(query: Callable[..., Any], *arguments: Any) -> Any:
+def _cached(query: Callable[..., Any], *arguments: Any) -> Any:
     return query(*arguments)
 
 
 @lru_cache(maxsize=16)
 def _reader(store: Store, run_id: str) -> RunReader:
-    """The same between refreshes, since `_kept` finds its results by the reader."""
+    """One reader for each run across refreshes, since `_cached` is keyed by it."""
     return store.reader(run_id)
 
 
 def view_of(run: RunInfo) -> RunView | None:
-    """None until the run's first step."""
+    """The view as of now, or None until the run's first step."""
     reader = _reader(open_store(), run.id)
     steps = reader.step_count()
     return RunView(run, reader, run.setup, steps) if run.setup and steps else None

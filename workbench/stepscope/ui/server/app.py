@@ -25,7 +25,7 @@ from stepscope.worker.supervisor import supervised_workers
 from stepscope.workloads.sources.uploads import remove_unused_uploads
 
 DEFAULT_PORT = 8501
-TIDY_EVERY_S = 600
+CLEAN_UP_EVERY_S = 600
 
 
 def routes() -> list[BaseRoute]:
@@ -40,11 +40,11 @@ def _plotly_js(_: Request) -> FileResponse:
 
 @asynccontextmanager
 async def _background_work(_: st.App) -> AsyncIterator[None]:
-    with supervised_workers(), repeating(_tidy, TIDY_EVERY_S):
+    with supervised_workers(), repeating(_clean_up, CLEAN_UP_EVERY_S):
         yield
 
 
-def _tidy() -> None:
+def _clean_up() -> None:
     remove_unused_uploads(open_store())
 
 
@@ -54,7 +54,7 @@ def prepare_app(host: str | None) -> dict[str, Any]:
 
 
 def _prepare(access: Access, port: int) -> dict[str, Any]:
-    open_store()  # a folder that cannot be used is refused before an address is promised
+    open_store()  # a folder that cannot be used is refused before the URL is printed
     apply_options()
     query = f"/?{urlencode({'token': access.token})}" if access.token else ""
     print(f"Stepscope is at {access.url(port)}{query} (Ctrl-C stops it)", flush=True)

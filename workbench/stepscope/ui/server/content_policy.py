@@ -1,4 +1,4 @@
-"""Keeps the page away from other sites. `stepscope.access` keeps them away from the page."""
+"""Middleware that sets the Content-Security-Policy. Incoming requests are `access.Guard`'s job."""
 
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send

@@ -13,7 +13,7 @@ OPTIONS = {
     "client.allowedOrigins": [],
     "client.toolbarMode": "viewer",
     "client.showErrorLinks": False,
-    # A full collection after each refresh would cost several times the refresh itself.
+    # A full garbage collection after each refresh would cost several times the refresh itself.
     "runner.postScriptGC": False,
     "theme.baseFontSize": 15,
     "theme.baseRadius": "0.5rem",

@@ -56,7 +56,7 @@ def _trace(request: Request) -> Response:
         trace, run_id = read_summary(summary_path(path)), run_of(path)
         reader = open_store().reader(run_id) if run_id else None
         if reader:
-            reader.check_file()  # once the answer has begun, it is too late to refuse
+            reader.check_file()  # once the response streams, its status cannot change
     except (InputError, StoreError) as error:
         return PlainTextResponse(str(error), status_code=404)
     if trace is None:

@@ -38,9 +38,10 @@ function themed(layout, { color, family, muted, background, border }) {
   };
 }
 
-function spelledOut(trace) {
-  const { phrases, picks } = trace.text ?? {};
-  return picks ? { ...trace, text: picks.map((row) => row.map((pick) => phrases[pick])) } : trace;
+// Expands a heatmap's text from `{ values, codes }`, which sends each distinct string once.
+function withText(trace) {
+  const { values, codes } = trace.text ?? {};
+  return codes ? { ...trace, text: codes.map((row) => row.map((code) => values[code])) } : trace;
 }
 
 class Chart {
@@ -102,7 +103,7 @@ class Chart {
     const wanted = width + theme.color + figure;
     if (!width || this.drawn === wanted) return;
     const { data, layout } = JSON.parse(figure);
-    Plotly.react(this.element, data.map(spelledOut), themed({ ...layout, width }, theme), CONFIG);
+    Plotly.react(this.element, data.map(withText), themed({ ...layout, width }, theme), CONFIG);
     if (!this.drawn) {
       this.element.on("plotly_click", ({ points }) => this.reportClick(points[0]));
       this.element.on("plotly_relayout", () => this.reportZoom());

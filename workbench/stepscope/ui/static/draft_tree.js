@@ -26,7 +26,7 @@ export default function ({ data: { nodes }, parentElement }) {
 
   const tree = parentElement.querySelector(".tree");
   // As wide as the columns allow; past that, the tree scrolls.
-  const share = `(100cqw - ${columns} * 2 * var(--link)) / ${columns}`;
-  tree.style.setProperty("--node", `clamp(50px, ${share}, 130px)`);
+  const width = `(100cqw - ${columns} * 2 * var(--link)) / ${columns}`;
+  tree.style.setProperty("--node", `clamp(50px, ${width}, 130px)`);
   tree.replaceChildren(header, branches[0]);
 }

@@ -1,7 +1,7 @@
 // Holds Perfetto in a frame, hands it a trace, and zooms it to the chosen step.
 
 const POLL_MS = 100;
-const SHARE_OF_VIEW = 0.9;
+const VIEW_FRACTION = 0.9;
 
 class Timeline {
   constructor(element, data) {
@@ -53,7 +53,7 @@ class Timeline {
     if (this.timeStart === timeStart && this.timeEnd === timeEnd) return;
     Object.assign(this, { timeStart, timeEnd });
     await this.loaded;
-    this.send({ perfetto: { timeStart, timeEnd, viewPercentage: SHARE_OF_VIEW } });
+    this.send({ perfetto: { timeStart, timeEnd, viewPercentage: VIEW_FRACTION } });
   }
 }
 

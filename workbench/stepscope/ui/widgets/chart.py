@@ -57,7 +57,7 @@ def chart(
     With `marks_step`, its x axis counts steps, and shows the one given to `mark_step`.
     With `lazy`, it is drawn only while it is in view.
     With `fed`, it also draws what a feed sends for its `key`; see `refresh_again`.
-    A heatmap's `text` may be `{"phrases": [...], "picks": rows of places in that list}`.
+    A heatmap's `text` may be `{"values": [...], "codes": rows of indices into that list}`.
     """
     events = _mount(
         key=key,
@@ -87,6 +87,6 @@ def figure_json(figure: go.Figure | dict[str, Any]) -> str:
 
 
 def zoomed_range(key: str) -> tuple[int, int] | None:
-    """The whole numbers around the part of the x axis that the user has zoomed in on, if any."""
+    """The x range that the user has zoomed in on, if any, widened to whole numbers."""
     zoom = st.session_state.get(key, {}).get("zoom")
     return (math.floor(zoom[0]), math.ceil(zoom[1])) if zoom else None

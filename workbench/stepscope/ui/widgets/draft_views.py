@@ -23,7 +23,7 @@ _tree = st.components.v2.component(
 
 
 def coloured_answer(origins: Sequence[Origin], step: int, key: str) -> int | None:
-    """Marks the tokens of `step`. Returns the step of a token that was clicked, once."""
+    """Show the answer with the tokens of `step` marked. Returns a clicked token's step, once."""
     data = {"tokens": origins, "step": step}
     clicked: int | None = _answer(key=key, data=data, on_step_change=lambda: None).step
     return clicked

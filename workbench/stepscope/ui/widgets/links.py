@@ -11,7 +11,7 @@ _PAGES = "pages"
 
 
 def register_pages(pages: Iterable[Page]) -> None:
-    """Pages name each other by path ("" is the first screen), so none imports another."""
+    """Let pages link to each other by path, with no import. The path of New run is ""."""
     st.session_state[_PAGES] = {page.url_path: page for page in pages}
 
 
@@ -27,7 +27,7 @@ def page_link(path: str, label: str, *, icon: str | None = None, **query: object
 
 
 def page_url(path: str, **query: object) -> str:
-    """For a table's LinkColumn."""
+    """A page's URL, for a table's LinkColumn."""
     return f"/{path}?{urlencode(_as_text(query))}"
 
 

@@ -1,4 +1,4 @@
-"""Figures as plain HTML. Streamlit parses each label and cell as Markdown, on every refresh."""
+"""Numbers, tables and notes as plain HTML, since Streamlit's Markdown is slow to refresh."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -8,6 +8,8 @@ import streamlit as st
 
 
 class Readout(NamedTuple):
+    """A large number under its label, with a tooltip and a line of detail."""
+
     label: str
     value: str
     explanation: str = ""
@@ -29,7 +31,7 @@ def _readout(readout: Readout) -> str:
 
 
 def readout_table(heads: Sequence[str], rows: Iterable[Sequence[str]], *, total: bool) -> None:
-    """Two columns of words, then numbers. With `total`, the last row is that."""
+    """Two columns of words, then columns of numbers. With `total`, the last row is bold."""
     body = "".join(_row("td", cells) for cells in rows)
     st.html(f'<table class="readout-table{" total" * total}">{_row("th", heads)}{body}</table>')
 
@@ -42,12 +44,12 @@ def fact_table(title: str, facts: Iterable[tuple[str, str]]) -> None:
 
 
 def note(text: str, *, alarming: bool = False) -> str:
-    """Looks like a caption."""
+    """HTML that looks like `st.caption`."""
     return f'<p class="note{" alarming" * alarming}">{escape(text)}</p>'
 
 
 def legend(colours: Mapping[str, str]) -> str:
-    """Plotly's own takes it longer than many a chart."""
+    """A chart's legend as HTML: Plotly can take longer over its own than over the chart."""
     entries = (
         f'<span><i style="background: {colour}"></i>{escape(meaning)}</span>'
         for meaning, colour in colours.items()

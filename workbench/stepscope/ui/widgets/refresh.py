@@ -19,11 +19,11 @@ _mount = st.components.v2.component(
 
 
 def refresh_again(period_s: float, key: str, feed_url: str | None = None) -> None:
-    """Call it last in a fragment, to have the fragment run once more.
+    """Have the current fragment run once more after `period_s`. Call it last in the fragment.
 
     With a feed, the browser asks that instead, and puts its parts and figures in place. The
     fragment runs again only when the feed has no more, or has a part that the page lacks.
     """
-    # The browser hears of a run only if the data has changed.
+    # `sent_at` changes the data, or Streamlit would not call the component again.
     data = {"period_ms": 1000 * period_s, "feed_url": feed_url, "sent_at": time.monotonic()}
     _mount(key=f"refresh-{key}", data=data, on_due_change=lambda: None)

@@ -1,4 +1,4 @@
-"""A small table of text, and what its figures mean."""
+"""A small table of text, and tooltips that explain results."""
 
 from collections.abc import Iterable, Sequence
 

@@ -11,7 +11,7 @@ from stepscope_storage.errors import StoreError
 
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 # Streamlit finds links, emoji, icons and arrows after parsing, when the escapes are gone.
-# An empty directive shows nothing and parts the characters that it looks for.
+# An empty directive shows nothing and separates the characters that it looks for.
 _JOINTS = re.compile(r"(?<=:)(?=\S)|(?<=www)(?=\.)|(?<=\S)(?=@)|(?<=[-<>~])(?=[-=>])", re.I)
 _SEPARATOR = ":red[]"
 
@@ -28,7 +28,7 @@ def show_error(message: object) -> None:
 
 @contextmanager
 def input_errors_shown() -> Iterator[None]:
-    """Show what the user can put right where it happened, and go on with the rest of the page."""
+    """Show an error that the user can fix where it occurs, and go on with the page."""
     try:
         yield
     except (InputError, StoreError) as error:

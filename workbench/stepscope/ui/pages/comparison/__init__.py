@@ -1,1 +1,1 @@
-"""The comparison page."""
+"""The Compare page."""

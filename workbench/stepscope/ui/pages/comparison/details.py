@@ -1,4 +1,4 @@
-"""The evidence under a verdict: settings, results, curves, block maps and outputs."""
+"""A comparison's details: settings, results, curves, block maps and outputs."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -26,7 +26,7 @@ from stepscope.ui.widgets.links import page_link
 from stepscope.ui.widgets.tables import explain, meanings, show_table
 from stepscope.ui.widgets.text import literal
 
-LONGEST_PROMPT = 600
+MAX_PROMPT_CHARS = 600
 MAX_LISTED_REQUESTS = 2000
 
 
@@ -44,7 +44,7 @@ def show_details(comparison: Comparison) -> None:
         _outputs(comparison, key)
 
 
-def _two_abreast() -> Iterator[DeltaGenerator]:
+def _two_column_grid() -> Iterator[DeltaGenerator]:
     while True:
         yield from st.columns(2, gap="medium")
 
@@ -53,9 +53,9 @@ def _two_abreast() -> Iterator[DeltaGenerator]:
 def _results(comparison: Comparison, key: str) -> None:
     st.subheader("Results", anchor=False)
     by_title = {result.title: result for result in comparison.measurements}
-    usual = [result.title for result in HEADLINE_RESULTS if result.title in by_title]
-    chosen = st.multiselect("Results to plot", by_title, usual, label_visibility="collapsed")
-    for title, cell in zip(chosen, _two_abreast(), strict=False):
+    headline = [result.title for result in HEADLINE_RESULTS if result.title in by_title]
+    chosen = st.multiselect("Results to plot", by_title, headline, label_visibility="collapsed")
+    for title, cell in zip(chosen, _two_column_grid(), strict=False):
         with cell:
             result = by_title[title]
             chart(dots_figure(comparison, result), key=f"dots-{result.key}-{key}")
@@ -78,7 +78,7 @@ def _curves(sides: Sequence[Side], key: str) -> None:
         )
     axis: CurveAxis = "step" if by == "By step" else "time_s"
     figures = curve_figures(open_store(), sides, axis)
-    for curve, figure, cell in zip(curves_of(sides), figures, _two_abreast(), strict=False):
+    for curve, figure, cell in zip(curves_of(sides), figures, _two_column_grid(), strict=False):
         with cell:
             chart(figure, key=f"curve-{curve.key}-{axis}-{key}")
     explain(curves_of(sides))
@@ -93,7 +93,7 @@ def _block_maps(sides: Sequence[Side], key: str) -> None:
         st.subheader("Block maps", anchor=False)
         fullest = st.toggle("Each at its fullest", True, disabled=last < 1)
     step = None if fullest or last < 1 else st.slider("Step", 0, last, key=f"map-step-{key}")
-    for number, (side, cell) in enumerate(zip(sides, _two_abreast(), strict=False)):
+    for number, (side, cell) in enumerate(zip(sides, _two_column_grid(), strict=False)):
         with cell, st.container(gap="xsmall"):
             page_link("run", f"**{literal(side.label)}**", id=side.first.id, step=step)
             if found := block_map_of(open_store(), side.first, step):
@@ -120,9 +120,9 @@ def _outputs(comparison: Comparison, key: str) -> None:
         return
     for row in store.reader(sides[0].first.id).requests(request, request + 1):
         if row.prompt:
-            st.text(row.prompt[:LONGEST_PROMPT] + "…" * (len(row.prompt) > LONGEST_PROMPT))
+            st.text(row.prompt[:MAX_PROMPT_CHARS] + "…" * (len(row.prompt) > MAX_PROMPT_CHARS))
     answers = marked_answers(store, sides, differences, request)
-    for answer, cell in zip(answers, _two_abreast(), strict=False):
+    for answer, cell in zip(answers, _two_column_grid(), strict=False):
         with cell.container(border=True, gap="xsmall"):
             st.markdown(f"**{literal(answer.label)}**")
             st.html(_answer_html(answer))

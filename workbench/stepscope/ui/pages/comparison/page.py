@@ -1,4 +1,4 @@
-"""Choosing the sides of a comparison, which the page keeps in its address."""
+"""The Compare page. The chosen sides are kept in its URL."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -13,7 +13,7 @@ from stepscope.experiments.sides import EXPERIMENT, TAG, find_sides
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.details import show_details
-from stepscope.ui.pages.comparison.verdict import address_of, compared, show_verdict
+from stepscope.ui.pages.comparison.verdict import cached_comparison, show_verdict, sides_parameter
 from stepscope.ui.widgets.edits import when_edited
 from stepscope.ui.widgets.links import open_page
 
@@ -22,7 +22,7 @@ PENDING_REFRESH_S = 2
 
 
 def open_comparison(references: Sequence[str]) -> NoReturn:
-    open_page("compare", sides=address_of(references))
+    open_page("compare", sides=sides_parameter(references))
 
 
 def compare_page() -> None:
@@ -37,7 +37,7 @@ def compare_page() -> None:
     sides = find_sides(open_store(), references)
     if pending := [run.id for side in sides for run in side.pending]:
         _await_repeats(pending)
-    comparison = compared(sides)
+    comparison = cached_comparison(sides)
     show_verdict(comparison, waiting=bool(pending))
     show_details(comparison)
 
@@ -54,7 +54,7 @@ def _choose(current: Sequence[str]) -> list[str]:
         },
         **{run.id: f"{run_title(run)} ({run.id})" for run in runs if not run.warmup},
     }
-    key, shown = f"sides-{address_of(current)}", list(dict.fromkeys(current))
+    key, shown = f"sides-{sides_parameter(current)}", list(dict.fromkeys(current))
     return st.multiselect(
         "Sides",
         options,
@@ -62,7 +62,7 @@ def _choose(current: Sequence[str]) -> list[str]:
         lambda reference: options.get(reference, reference),
         key=key,
         on_change=when_edited(
-            key, shown, lambda new: st.query_params.update(sides=address_of(new))
+            key, shown, lambda new: st.query_params.update(sides=sides_parameter(new))
         ),
         accept_new_options=True,
         select_all=False,
@@ -78,7 +78,7 @@ def _group_label(reference: str) -> str:
 
 @st.fragment(run_every=PENDING_REFRESH_S)
 def _await_repeats(run_ids: list[str]) -> None:
-    """The comparison is redone only at the end: that work would disturb the runs being timed."""
+    """Show progress, and compare again only at the end: that work would disturb the timed runs."""
     store = open_store()
     busy = {*store.queue.waiting(), *(run.id for run in store.runs(status="running"))}
     left = busy.intersection(run_ids)

@@ -1,4 +1,4 @@
-"""The head of a comparison: its sentences, its warnings and what to do next."""
+"""A comparison's verdict: which side is faster, the warnings, and the buttons below them."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from stepscope.ui.widgets.links import download_button, page_link
 from stepscope.ui.widgets.text import literal
 
 
-def address_of(references: Sequence[str]) -> str:
+def sides_parameter(references: Sequence[str]) -> str:
     """The value of ?sides=, which `split_values` reads."""
     quoted = ('"{}"'.format(each.replace('"', '""')) for each in references)
     return ",".join(
@@ -24,14 +24,14 @@ def address_of(references: Sequence[str]) -> str:
     )
 
 
-def compared(sides: Sequence[Side]) -> Comparison:
+def cached_comparison(sides: Sequence[Side]) -> Comparison:
     check_files(open_store(), sides)  # one may have gone since the comparison was cached
     identity = [(side.reference, side.label, [run.id for run in side.runs]) for side in sides]
-    return _compared(identity, sides)
+    return _cached_comparison(identity, sides)
 
 
 @st.cache_resource(max_entries=8, show_spinner="Comparing…")
-def _compared(identity: object, _sides: Sequence[Side]) -> Comparison:
+def _cached_comparison(identity: object, _sides: Sequence[Side]) -> Comparison:
     return compare(open_store(), _sides)
 
 
@@ -68,7 +68,7 @@ def offer_repeats(sides: Sequence[Side]) -> None:
     ):
         references = repeat_sides(store, sides, MORE_REPEATS)
         if "sides" in st.query_params:
-            st.query_params["sides"] = address_of(references)
+            st.query_params["sides"] = sides_parameter(references)
         st.rerun()
 
 

@@ -1,4 +1,4 @@
-"""The ready-made experiment on when speculation pays: its button, and its results."""
+"""The built-in experiment on when speculative decoding pays: its button and its results."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,14 +26,14 @@ from stepscope.ui.widgets.text import input_errors_shown, literal
 
 
 def break_even_button(values: Mapping[str, Any]) -> None:
-    """Of a form's or a run's `values` it takes the model, its device and the drafter."""
-    noise = bool(values.get("random_weights"))
+    """The experiment takes its model, device and drafter from the settings in `values`."""
+    random_weights = bool(values.get("random_weights"))
     if st.button(
         "When does speculation pay?",
         icon=":material/trending_down:",
-        disabled=noise,
+        disabled=random_weights,
         help=SPEED_UP_WITHHELD
-        if noise
+        if random_weights
         else "Runs built-in requests on this model with and without the drafter (n-gram if none is "
         "chosen), at four levels of concurrency, five times over. It takes a few minutes.",
     ):
@@ -59,8 +59,8 @@ def show_break_even(
         show_warnings(comparison)
     if not measured:
         return
-    picture, tables = st.columns([2, 3], gap="medium")
-    with picture:
+    figure_column, tables = st.columns([2, 3], gap="medium")
+    with figure_column:
         chart(speed_up_figure(measured), key=f"speed-up-{key}")
     with tables:
         for curve in measured:

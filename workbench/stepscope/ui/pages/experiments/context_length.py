@@ -1,4 +1,4 @@
-"""The ready-made experiment on what context costs: its button, and its results."""
+"""The built-in experiment on the cost of context length: its button and its results."""
 
 import shlex
 

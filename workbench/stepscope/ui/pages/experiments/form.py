@@ -1,4 +1,4 @@
-"""Starting an experiment: any grid, or the ready-made one on the first screen."""
+"""Starting an experiment: any grid of settings, or the built-in comparison of caches."""
 
 from typing import Any
 
@@ -29,13 +29,13 @@ _SUGGESTED = {
 }
 
 
-def quick_comparison(values: dict[str, Any]) -> None:
-    """The first screen's button. Of the form's `values` it takes the model and its device."""
+def static_against_dynamic_button(values: dict[str, Any]) -> None:
+    """The experiment takes its model and device from the settings in `values`."""
     if st.button(
         "Compare static and dynamic",
         icon=":material/compare_arrows:",
-        help="Runs eight built-in requests on this model with each cache, in the same memory, "
-        "five times over. It takes about a minute on a CPU.",
+        help="Runs eight built-in requests on this model with the static and the dynamic (paged) "
+        "KV cache, in the same memory, five times over. It takes about a minute on a CPU.",
     ):
         model = {name: values[name] for name in ModelSettings.model_fields if name in values}
         with input_errors_shown():
@@ -43,7 +43,7 @@ def quick_comparison(values: dict[str, Any]) -> None:
 
 
 def experiment_form() -> dict[str, Any]:
-    """Returns the settings that the runs would share."""
+    """Show the form, and return the settings that the runs would share."""
     base = run_form(RunConfig(prompts=(FIRST_PROMPT,)), key="experiment")
     names_column, repeats_column = st.columns([4, 1])
     names = names_column.multiselect(

@@ -1,4 +1,4 @@
-"""The list of experiments with the form for a new one, or with ?id= one experiment."""
+"""The Experiments page: the form and the list, or with ?id= one experiment."""
 
 import streamlit as st
 
@@ -17,7 +17,7 @@ from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.details import show_details
 from stepscope.ui.pages.comparison.page import open_comparison
-from stepscope.ui.pages.comparison.verdict import compared, show_verdict
+from stepscope.ui.pages.comparison.verdict import cached_comparison, show_verdict
 from stepscope.ui.pages.experiments.break_even import break_even_button, show_break_even
 from stepscope.ui.pages.experiments.context_length import context_button, show_context_curves
 from stepscope.ui.pages.experiments.form import experiment_form
@@ -37,7 +37,7 @@ def experiments_page() -> None:
         _experiment(progress_of(open_store(), experiment_id))
         return
     st.title("Experiments", anchor=False)
-    st.caption("Vary any settings over a grid. Repeats take turns, so that noise hits all alike.")
+    st.caption("Vary any settings over a grid. Repeats are interleaved, so noise hits all alike.")
     form_column, list_column = st.columns([2, 1], gap="medium")
     with form_column, st.container(border=True):
         shared = experiment_form()
@@ -72,7 +72,7 @@ def _experiment(progress: Progress) -> None:
             _plots(progress)
         return
     sides = combination_sides(progress)
-    comparison = compared(sides) if 2 <= len(sides) <= MAX_SIDES else None
+    comparison = cached_comparison(sides) if 2 <= len(sides) <= MAX_SIDES else None
     if curves := speed_up_curves(progress):
         show_break_even(curves, sides, comparison, progress.experiment.id)
     elif comparison:

@@ -1,1 +1,1 @@
-"""Past runs, and what can be done with one."""
+"""The History page."""

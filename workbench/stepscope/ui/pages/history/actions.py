@@ -6,9 +6,7 @@ from stepscope.analysis.naming import run_title
 from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
 from stepscope.ui.pages.new_run.page import fit_card, start_or_predict
-from stepscope.ui.run.actions import (
-    again_key,
-)
+from stepscope.ui.run.actions import again_key
 from stepscope.ui.widgets.form.settings import run_form
 
 

@@ -1,4 +1,4 @@
-"""Every run, to search, filter, sort and choose from."""
+"""The History page: every run in a table, to search, filter, sort and select from."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,13 @@ from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.collector import collector_paused
 
 USUAL_COLUMNS = ("created", "status", "tag", "cache", *(r.key for r in HEADLINE_RESULTS), "model")
-USUAL_FILTERS = ("warmup=off", "status=finished", "status=failed", "cache=static", "cache=dynamic")
+SUGGESTED_FILTERS = (
+    "warmup=off",
+    "status=finished",
+    "status=failed",
+    "cache=static",
+    "cache=dynamic",
+)
 ROW_HEIGHT = 35
 CHARACTER_WIDTH = 7
 MAX_ROWS_IN_VIEW = 16
@@ -39,7 +45,7 @@ def history_page() -> None:
     if not everything:
         st.caption("No runs yet. Every run that you start is kept here.")
         return
-    runs, columns = _choose(everything)
+    runs, columns = _search_and_filter(everything)
     toolbar = st.container(horizontal=True, vertical_alignment="center")
     selected = _table(runs, columns)
     with toolbar:
@@ -53,7 +59,7 @@ def history_page() -> None:
         )
 
 
-def _choose(runs: Sequence[RunInfo]) -> tuple[list[RunInfo], list[str]]:
+def _search_and_filter(runs: Sequence[RunInfo]) -> tuple[list[RunInfo], list[str]]:
     search_cell, filter_cell, view_cell = st.columns([3, 5, 2], vertical_alignment="bottom")
     search = search_cell.text_input(
         "Search", placeholder="Name, prompt, note, model…", key="search", bind="query-params"
@@ -61,7 +67,7 @@ def _choose(runs: Sequence[RunInfo]) -> tuple[list[RunInfo], list[str]]:
     tags = sorted({f"tag={tag}" for run in runs for tag in run.tags})
     conditions = filter_cell.multiselect(
         "Filters",
-        [*USUAL_FILTERS, *tags],
+        [*SUGGESTED_FILTERS, *tags],
         ["warmup=off"],
         accept_new_options=True,
         select_all=False,
@@ -109,13 +115,13 @@ def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
 
 
 def _title_width(runs: Sequence[RunInfo]) -> int:
-    """A prompt may be cut. A name gets its room, since a sweep's differ only at their end."""
+    """Wide enough for the longest name, since a sweep's names differ only at their end."""
     longest = min(max((len(run.name or "") for run in runs), default=0), MAX_TITLE_LENGTH)
     return max(220, CHARACTER_WIDTH * longest)
 
 
 def _column(name: str, values: "pd.Series[Any]") -> Any:
-    """Results are rounded. A setting is shown as it was given."""
+    """A column's format: results are rounded, and settings are shown as given."""
     meaning = literal(meaning_of(name) or "") or None
     if name not in MEANINGS or values.isna().all():
         return st.column_config.Column(help=meaning)

@@ -1,4 +1,4 @@
-"""The form that starts a training, and the list of past ones."""
+"""The Medusa page: the form and the list of trainings, or with ?id= one training."""
 
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from stepscope.worker.submit import submit_training
 from stepscope_storage.catalog.records import Training, new_id
 
 FORM = "medusa"
-OWN_PROMPTS, WORKLOAD = "Built-in prompts", "Workload"
+BUILT_IN_PROMPTS, WORKLOAD = "Built-in prompts", "Workload"
 RUN_SETTINGS = ("limit", "temperature", "max_batch", "device", "dtype")
 
 
@@ -55,8 +55,8 @@ def _run_fields() -> dict[str, Any]:
     values = model_field(FIRST_RUN_MODEL, FORM)
     source = st.segmented_control(
         "Input",
-        [OWN_PROMPTS, WORKLOAD],
-        default=OWN_PROMPTS,
+        [BUILT_IN_PROMPTS, WORKLOAD],
+        default=BUILT_IN_PROMPTS,
         required=True,
         label_visibility="collapsed",
     )

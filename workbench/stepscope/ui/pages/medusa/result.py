@@ -1,4 +1,4 @@
-"""What a finished training found, and a first run with its heads."""
+"""A finished training's accuracy and draft tree, and a first run with its heads."""
 
 import streamlit as st
 
@@ -17,7 +17,7 @@ from stepscope.worker.submit import submit
 from stepscope_storage.catalog.records import Training
 
 
-def try_card(training: Training) -> None:
+def first_run_card(training: Training) -> None:
     kept = {name: training.job.config[name] for name in (*ModelSettings.model_fields, "raw")}
     heads = {"speculate": "medusa", "medusa_heads": training.settings["output"]}
     with st.container(border=True):

@@ -1,4 +1,4 @@
-"""One training, while it goes and afterwards."""
+"""One training of Medusa heads, live or ended."""
 
 import streamlit as st
 
@@ -6,7 +6,7 @@ from stepscope.analysis.naming import run_title
 from stepscope.charts.medusa import loss_figure
 from stepscope.drafters.medusa.training.results import TrainingResult
 from stepscope.store import open_store
-from stepscope.ui.pages.medusa.result import accuracy_card, tree_card, try_card
+from stepscope.ui.pages.medusa.result import accuracy_card, first_run_card, tree_card
 from stepscope.ui.run.status import cancel_button, run_progress, status_badge
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.links import open_page
@@ -63,7 +63,7 @@ def _follow(before: RunInfo) -> None:
 def _finished(training: Training, result: TrainingResult) -> None:
     left, right = st.columns([3, 2], gap="medium")
     with left:
-        try_card(training)
+        first_run_card(training)
         accuracy_card(result)
         _loss_card(training)
     with right:

@@ -1,1 +1,1 @@
-"""The first screen."""
+"""The New run page."""

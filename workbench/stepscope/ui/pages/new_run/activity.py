@@ -1,11 +1,11 @@
-"""Beside the first screen's form: what the devices are doing, and the latest runs."""
+"""The state of each device, and the latest runs."""
 
 import streamlit as st
 
 from stepscope.analysis.naming import model_label, run_title, technique_labels
 from stepscope.formatting import format_bytes, format_number
 from stepscope.store import open_store
-from stepscope.ui.run.status import holder_link, status_badge
+from stepscope.ui.run.status import busy_device_link, status_badge
 from stepscope.ui.widgets.links import page_link
 from stepscope.ui.widgets.text import literal
 from stepscope.worker.routing import devices_of
@@ -31,7 +31,7 @@ def show_devices() -> None:
         free, total = map(format_bytes, (worker.memory_free_bytes, worker.memory_total_bytes))
         st.caption(literal(f"A new run can use {free} of {total}.{loaded}"))
     for run in running:
-        holder_link(run)
+        busy_device_link(run)
     if waiting := store.queue.waiting():
         st.caption(f"{len(waiting):,} in the queue. A run started here goes ahead of experiments.")
 

@@ -1,4 +1,4 @@
-"""The first screen: a run that is filled in and ready to start."""
+"""The New run page: a form that is filled in and ready to submit."""
 
 from typing import Any
 
@@ -9,10 +9,10 @@ from stepscope.config import RunConfig
 from stepscope.config.run import SOURCES
 from stepscope.store import open_store
 from stepscope.ui.pages.experiments.break_even import break_even_button
-from stepscope.ui.pages.experiments.form import quick_comparison
+from stepscope.ui.pages.experiments.form import static_against_dynamic_button
 from stepscope.ui.pages.new_run.activity import show_devices, show_recent_runs
 from stepscope.ui.pages.new_run.preview import predict, show_fit, show_preview
-from stepscope.ui.widgets.form.settings import fitted_to_model, run_form
+from stepscope.ui.widgets.form.settings import run_form, without_unsupported_prefix_cache
 from stepscope.ui.widgets.links import open_page
 from stepscope.ui.widgets.text import input_errors_shown
 from stepscope.worker.submit import submit
@@ -32,7 +32,7 @@ def new_run_page() -> None:
         values = run_form(None, key="new")
         with st.container(horizontal=True):
             generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
-            quick_comparison(values)
+            static_against_dynamic_button(values)
             break_even_button(values)
         start_or_predict(values, generate, card)
     with st.container(gap="xsmall", key="recent"):
@@ -46,13 +46,14 @@ def fit_card() -> DeltaGenerator:
 
 
 def start_or_predict(values: dict[str, Any], start: bool, card: DeltaGenerator) -> None:
+    """With `start`, submit the run and open its page. Else show its preview, and fill `card`."""
     if not (start or any(values.get(source) for source in SOURCES)):
         return  # until a file is uploaded there is nothing to predict, and nothing wrong yet
     with input_errors_shown():
         config = RunConfig.parse(values)
         preview = predict(config)
         if start:  # even against the prediction, which may rest on estimates: the worker decides
-            open_page("run", id=submit(fitted_to_model(config)))
+            open_page("run", id=submit(without_unsupported_prefix_cache(config)))
         if config.workload:
             show_preview(preview)
         with card:

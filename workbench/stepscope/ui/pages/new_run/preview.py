@@ -1,4 +1,4 @@
-"""Before a run: what its workload holds, and whether it will fit."""
+"""The preview of a run: its workload's lengths, and whether it will fit in memory."""
 
 import pandas as pd
 import streamlit as st
@@ -7,7 +7,7 @@ from stepscope.charts import style
 from stepscope.charts.workload import lengths_figure
 from stepscope.config import RunConfig
 from stepscope.config.groups import TORCHRUN
-from stepscope.models.loading.verdict import inspect_model
+from stepscope.models.loading.support import inspect_model
 from stepscope.repeats import original_of
 from stepscope.store import open_store
 from stepscope.ui.widgets.chart import chart
@@ -26,26 +26,26 @@ from stepscope.workloads.preview.wording import (
 from stepscope_storage.catalog.records import WorkerInfo
 
 # Free memory changes all the time; reading a large file again for each change would be slow.
-FRESH_FOR_S = 60
+PREVIEW_TTL_S = 60
 ABOUT_AMOUNTS = {
     "KV cache": "The pool of keys and values that the run would set aside, used or not.",
     "Recurrent state": "A slot of fixed size for each request that the batch can hold.",
-    "Weights": "The model's parameters, in the run's number format.",
+    "Weights": "The model's parameters, in the run's dtype.",
 }
 
 
 def predict(config: RunConfig) -> Preview:
-    """For the device that the run would get. Until its worker reports, memory is not judged."""
+    """The preview on the device that the run would get. Memory is checked once its worker is up."""
     with st.spinner("Checking the model"):
-        verdict = inspect_model(config)
-    asked = repr(config), repr(verdict)  # the model's files may change under the same settings
+        support = inspect_model(config)
+    cache_key = repr(config), repr(support)  # the model's files may change under the same settings
     worker = _likely_worker(config)
     if worker is None:
-        return _preview(asked, config.device.startswith("cuda"), None, None, config, None)
+        return _preview(cache_key, config.device.startswith("cuda"), None, None, config, None)
     on_gpu, gpus = worker.device != "cpu" and worker.gpus > 0, None
     if worker.device in (names := gpu_names(worker.gpus)):
         gpus = len(names) - (names.index(config.device) if config.device in names else 0)
-    return _preview(asked, on_gpu, gpus, worker.device, config, worker.memory_free_bytes)
+    return _preview(cache_key, on_gpu, gpus, worker.device, config, worker.memory_free_bytes)
 
 
 def _likely_worker(config: RunConfig) -> WorkerInfo | None:
@@ -56,9 +56,9 @@ def _likely_worker(config: RunConfig) -> WorkerInfo | None:
     return next((w for kind in wanted for w in workers if w.device.startswith(kind)), None)
 
 
-@st.cache_resource(ttl=FRESH_FOR_S, max_entries=8, show_spinner="Reading the workload")
+@st.cache_resource(ttl=PREVIEW_TTL_S, max_entries=8, show_spinner="Reading the workload")
 def _preview(
-    asked: tuple[str, str],
+    cache_key: tuple[str, str],
     on_gpu: bool,
     gpus: int | None,
     worker: str | None,

@@ -1,1 +1,1 @@
-"""Profiler traces: their page, their timeline and their panel on the page of a run."""
+"""The Traces page, for torch.profiler traces."""

@@ -1,4 +1,4 @@
-"""The trace page: one trace from its summary down to its timeline, or two side by side."""
+"""The Traces page: one trace from its summary down to its timeline, or two side by side."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -40,7 +40,9 @@ from stepscope.ui.widgets.readouts import Readout, readout_row
 from stepscope.ui.widgets.text import literal
 
 OVERHEAD_NOTE = "The profiler slows the host, so steps can be longer here than without it."
-ABOUT_PARTS = "In the mean step: planning it, launching its two parts, and waiting for its tokens."
+ABOUT_HOST_TIMES = (
+    "In the mean step: planning it, launching its two parts, and waiting for its tokens."
+)
 ABOUT_MEMORY = "Allocated: bytes in tensors. Reserved: those that the allocator holds for them."
 
 
@@ -70,7 +72,7 @@ def _one_trace(path: Path, trace: TraceSummary) -> None:
         st.space("stretch")
         _actions(path, step)
     shown = trace.only(step) if step else trace
-    _figures(shown)
+    _readouts(shown)
     chart_column, table_column = st.columns([3, 2], gap="large")
     with chart_column:
         if click := chart(steps_figure(trace, step), key="trace_steps", clicks=True):
@@ -79,7 +81,7 @@ def _one_trace(path: Path, trace: TraceSummary) -> None:
     with table_column:
         kinds_table(shown.kinds_us, trace.on_gpu)
         _batches(shown.steps)
-        _host_parts(shown.steps)
+        _host_times(shown.steps)
     _details(path, trace, step)
 
 
@@ -114,11 +116,11 @@ def _actions(path: Path, step: Step | None) -> None:
     download_button("Download", path.name, path.read_bytes)
 
 
-def _figures(shown: TraceSummary) -> None:
+def _readouts(shown: TraceSummary) -> None:
     several = len(shown.steps) > 1
     scope = " in all" if several else ""
     busy = "a kernel or a copy runs" if shown.on_gpu else f"the CPU is {busy_label(shown)}"
-    figures = [
+    readouts = [
         Readout(
             "Mean step time" if several else "Step time",
             format_ms(shown.step_us / 1000),
@@ -127,11 +129,11 @@ def _figures(shown: TraceSummary) -> None:
         Readout(
             "GPU busy" if shown.on_gpu else busy_label(shown).capitalize(),
             format_percent(shown.busy),
-            f"The share of step time in which {busy}.",
+            f"The fraction of step time in which {busy}.",
         ),
     ]
     if shown.on_gpu:
-        figures += [
+        readouts += [
             Readout(
                 f"Kernels{scope}",
                 f"{shown.kernel_count:,}",
@@ -144,7 +146,7 @@ def _figures(shown: TraceSummary) -> None:
             ),
         ]
     calls = f"{shown.operator_calls:,}", "Calls of PyTorch's operators, nested ones included."
-    readout_row([*figures, Readout(f"Operator calls{scope}", *calls)], key="trace-figures")
+    readout_row([*readouts, Readout(f"Operator calls{scope}", *calls)], key="trace-figures")
 
 
 def _batches(steps: list[Step]) -> None:
@@ -155,12 +157,12 @@ def _batches(steps: list[Step]) -> None:
         st.caption(literal(f"Batch{scope}: {label}."))
 
 
-def _host_parts(steps: list[Step]) -> None:
+def _host_times(steps: list[Step]) -> None:
     parts = dict.fromkeys(part for step in steps for part in step.host_parts_us)
     times = {part: fmean(step.host_parts_us.get(part, 0) for step in steps) for part in parts}
     if times:
         listed = ", ".join(f"{part} {format_ms(time / 1000)}" for part, time in times.items())
-        st.caption(f"On the host: {listed}.", help=ABOUT_PARTS)
+        st.caption(f"On the host: {listed}.", help=ABOUT_HOST_TIMES)
 
 
 def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:

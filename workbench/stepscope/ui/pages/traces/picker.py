@@ -1,4 +1,4 @@
-"""Choosing traces, by the address, from a list or by upload, and waiting for their summaries."""
+"""Picking traces from the URL, a list or an upload, and waiting for their summaries."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +30,7 @@ from stepscope.ui.widgets.text import literal, show_error
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.errors import StoreError
 
-# Prefixes of the address's parameters: `run` or `file`, and `other_run` or `other_file`.
+# Prefixes of the URL's parameters: `run` or `file`, and `other_run` or `other_file`.
 FIRST, SECOND = "", "other_"
 POLL_S = 0.4
 
@@ -43,8 +43,8 @@ def choose_traces() -> tuple[Path | None, Path | None]:
     with upload_column:
         _upload()
     traces = all_traces()
-    first = _addressed(FIRST, default=next(iter(traces.values()), None))
-    second = _addressed(SECOND, default=None)
+    first = _trace_in_url(FIRST, default=next(iter(traces.values()), None))
+    second = _trace_in_url(SECOND, default=None)
     labels = {key: trace_label(path) for key, path in traces.items()}
     with first_column:
         _select("Trace", FIRST, first, labels, placeholder="None yet")
@@ -71,28 +71,28 @@ def coverage_text(path: Path, run: RunInfo) -> str:
 
 def summary_when_ready(path: Path) -> TraceSummary | None:
     """None, with a progress bar, while the trace is being parsed. The page reruns when it is."""
-    kept_at = summary_path(path)
-    if (parse := _parses.get(kept_at)) is None:
-        if trace := read_summary(kept_at):
+    cache_path = summary_path(path)
+    if (parse := _parses.get(cache_path)) is None:
+        if trace := read_summary(cache_path):
             return trace
-        parse = _parses[kept_at] = Parse(path)
+        parse = _parses[cache_path] = Parse(path)
     if not parse.ended:
         _progress(parse, path.name)
         return None
-    _parses.pop(kept_at, None)
+    _parses.pop(cache_path, None)
     if parse.error and run_of(path) is None:
         st.session_state["trace_refusal"] = parse.error
         discard_upload(path)
     if parse.error:
         raise InputError(parse.error)
-    return read_summary(kept_at)
+    return read_summary(cache_path)
 
 
 def discard_upload(path: Path) -> None:
     remove_upload(path)
     for side in (FIRST, SECOND):
         if st.query_params.get(f"{side}file") == key_of(path):
-            _address(side, None)
+            _put_in_url(side, None)
     st.rerun()
 
 
@@ -103,7 +103,7 @@ def _progress(parse: Parse, name: str) -> None:
     st.progress(parse.done, text=literal(f"Reading {name}"))
 
 
-def _addressed(side: str, default: Path | None) -> Path | None:
+def _trace_in_url(side: str, default: Path | None) -> Path | None:
     try:
         if key := st.query_params.get(f"{side}file"):
             return find_trace(key)
@@ -115,7 +115,7 @@ def _addressed(side: str, default: Path | None) -> Path | None:
     return default
 
 
-def _address(side: str, key: str | None) -> None:
+def _put_in_url(side: str, key: str | None) -> None:
     for name in (f"{side}run", f"{side}file", "step"):
         st.query_params.pop(name, None)
     if key:
@@ -134,7 +134,7 @@ def _select(
         format_func=labels.__getitem__,
         key=widget,
         placeholder=placeholder,
-        on_change=when_edited(widget, shown, lambda key: _address(side, key)),
+        on_change=when_edited(widget, shown, lambda key: _put_in_url(side, key)),
     )
 
 
@@ -149,5 +149,5 @@ def _upload() -> None:
     )
     if file:
         st.session_state["trace_uploads"] += 1
-        _address(FIRST, key_of(keep_upload(file.name, file.getbuffer())))
+        _put_in_url(FIRST, key_of(keep_upload(file.name, file.getbuffer())))
         st.rerun()

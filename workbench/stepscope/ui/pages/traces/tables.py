@@ -13,9 +13,9 @@ from stepscope.analysis.traces.records import KernelRow, OperatorRow
 
 TEXT_WIDTHS = {"Kernel": 280, "Kind": 120, "Full name": 160}
 MEANINGS = {
-    "Kind": "What the work is for, judged by the names of its operator and its kernel.",
+    "Kind": "What the work is for, going by the names of its operator and its kernel.",
     "µs a step": "The part of the mean step that went to this kind of work.",
-    "Share": "Of the sum of the column to the left.",
+    "Fraction": "Of the sum of the column to the left.",
     "Launched by": "Its operator, a CUDA graph, or a direct launch such as Triton's.",
     "Calls": "How often it ran in the steps shown.",
     "Exclusive µs": "Its total, less the time in which an earlier kernel was still running.",
@@ -26,7 +26,7 @@ MEANINGS = {
     "GPU total µs": "The same, with those of the operators that it called.",
     "Host µs": "Its own time on the host.",
     "Host total µs": "The same, with the operators that it called.",
-    "Share of host": "Of all operators' own time on the host.",
+    "Fraction of host": "Of all operators' own time on the host.",
     "Difference µs": "The second trace's time less the first's, in the mean step.",
     "First µs": "Its time in the first trace's mean step.",
     "Second µs": "Its time in the second trace's mean step.",
@@ -38,7 +38,11 @@ MEANINGS = {
 def kinds_table(kinds_us: dict[Kind, float], on_gpu: bool) -> None:
     times = {kind_label(kind, on_gpu): time for kind, time in kinds_us.items() if time}
     _show(
-        {"Kind": list(times), "µs a step": list(times.values()), "Share": _shares(times.values())}
+        {
+            "Kind": list(times),
+            "µs a step": list(times.values()),
+            "Fraction": _percentages(times.values()),
+        }
     )
 
 
@@ -51,7 +55,7 @@ def kernels_table(rows: Sequence[KernelRow]) -> None:
             "Launched by": [row.launched_by for row in rows],
             "Calls": [row.calls for row in rows],
             "Exclusive µs": times,
-            "Share": _shares(times),
+            "Fraction": _percentages(times),
             "Total µs": [row.device_time_us for row in rows],
             "Mean µs": [row.device_time_us / row.calls for row in rows],
             "Longest µs": [row.longest_us for row in rows],
@@ -74,7 +78,7 @@ def operators_table(rows: Sequence[OperatorRow], on_gpu: bool) -> None:
             **(device if on_gpu else {}),
             "Host µs": [row.host_time_us for row in rows],
             "Host total µs": [row.host_total_us for row in rows],
-            "Share of host": _shares([row.host_time_us for row in rows]),
+            "Fraction of host": _percentages([row.host_time_us for row in rows]),
         }
     )
 
@@ -95,7 +99,7 @@ def changes_table(changes: Sequence[Change], subject: str) -> None:
     )
 
 
-def _shares(times: Collection[float]) -> list[float]:
+def _percentages(times: Collection[float]) -> list[float]:
     total = sum(times) or 1
     return [100 * time / total for time in times]
 
@@ -110,7 +114,7 @@ def _show(columns: dict[str, list[Any]]) -> None:
 
 def _column(name: str) -> Any:
     kinds = st.column_config
-    if name.startswith("Share"):
+    if name.startswith("Fraction"):
         return kinds.ProgressColumn(
             help=MEANINGS[name], format="%.1f%%", min_value=0, max_value=100
         )

@@ -1,4 +1,4 @@
-"""Perfetto inside the page."""
+"""A trace's timeline: the Perfetto UI in a frame."""
 
 import json
 from pathlib import Path
@@ -11,10 +11,7 @@ from stepscope.analysis.traces.records import Step, TraceSummary
 from stepscope.ui.widgets.static_files import static_text
 
 HEIGHT = 760
-STARTUP_COMMANDS = [
-    {"id": "dev.perfetto.ExpandTracksByRegex", "args": [".*"]},
-]
-
+STARTUP_COMMANDS = [{"id": "dev.perfetto.ExpandTracksByRegex", "args": [".*"]}]
 
 _mount = st.components.v2.component(
     "timeline",
@@ -25,7 +22,7 @@ _mount = st.components.v2.component(
 
 
 def timeline(path: Path, trace: TraceSummary, step: Step | None) -> None:
-    """Stays loaded while the script reruns, and zooms when `step` changes."""
+    """Show Perfetto. It stays loaded while the script reruns, and zooms when `step` changes."""
     first, last = (step, step) if step else (trace.steps[0], trace.steps[-1])
     commands = quote(json.dumps(STARTUP_COMMANDS))
     _mount(

@@ -1,4 +1,4 @@
-"""How evenly the router spread the run's tokens over the experts."""
+"""The Experts tab: how evenly an MoE model's router spread the tokens over its experts."""
 
 import streamlit as st
 
@@ -24,7 +24,7 @@ def experts_panel(view: RunView) -> None:
         Readout(
             "Imbalance",
             f"{format_number(imbalance(totals))}×",
-            "The busiest expert's tokens over an even share, in the most uneven layer.",
+            "The busiest expert's tokens over the mean, in the most uneven layer.",
             "1× is even",
         ),
         Readout(
@@ -45,5 +45,5 @@ def experts_panel(view: RunView) -> None:
     untrained = " Random weights say nothing of how the trained model routes."
     st.caption(
         "For the whole run. A token counts for each expert that it went to, and again if it is "
-        f"recomputed. The dotted line is an even share.{untrained * view.config.random_weights}"
+        f"recomputed. The dotted line is the mean.{untrained * view.config.random_weights}"
     )

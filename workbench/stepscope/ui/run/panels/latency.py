@@ -1,4 +1,4 @@
-"""How long requests took, and how many kept within the user's limits."""
+"""The Latency tab: TTFT, TPOT, end-to-end latency, ITL, and goodput within the user's limits."""
 
 from dataclasses import astuple
 
@@ -22,13 +22,13 @@ from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.readouts import Readout, readout_row
 
 METRICS = {
-    "ttft_ms": ("First token", "TTFT: from arrival to the first token.", style.PREFILL),
-    "tpot_ms": ("Per token", "TPOT: the mean gap between an answer's tokens.", style.DECODE),
-    "e2e_ms": ("Total", "E2E: from arrival to the last token.", style.VIOLET),
+    "ttft_ms": ("TTFT", "Time to first token, from the request's arrival.", style.PREFILL),
+    "tpot_ms": ("TPOT", "Time per output token: the mean inter-token latency.", style.DECODE),
+    "e2e_ms": ("E2E", "End-to-end latency, from arrival to the last token.", style.VIOLET),
 }
 ABOUT_SPREAD = (
-    "Over the requests: 90% of them took at most p90, and 99% at most p99. The curve is the share "
-    "that took at most each time. Profiled steps are left out."
+    "Over the requests: 90% of them took at most p90, and 99% at most p99. The curve is the "
+    "fraction that took at most each time. Profiled steps are left out."
 )
 
 
@@ -43,7 +43,7 @@ def latency_panel(view: RunView) -> None:
 
 
 def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | None:
-    """Returns the user's limit."""
+    """Show one latency's percentiles and distribution. Returns the user's limit for it."""
     title, meaning, colour = METRICS[metric]
     st.subheader(title, anchor=False)
     st.caption(meaning, help=ABOUT_SPREAD)

@@ -1,4 +1,4 @@
-"""Where the memory is at one step: the blocks, the slots of state, and the account in bytes."""
+"""The Memory tab, at one step: KV cache blocks, recurrent state slots, and bytes by category."""
 
 import streamlit as st
 
@@ -24,9 +24,9 @@ from stepscope_storage.run_file.rows import RunSetup, StepRow
 def memory_panel(view: RunView) -> None:
     row = scrubber(view, "memory", "Fullest step", lambda: view.read(fullest_step))
     setup = view.setup
-    gauges = _cache_gauges(setup, row) if setup.kv_bytes_per_token else []
-    gauges += _state_gauges(setup, row) if setup.state_bytes_per_slot else []
-    readout_row(gauges, key="cache-usage")
+    readouts = _cache_readouts(setup, row) if setup.kv_bytes_per_token else []
+    readouts += _state_readouts(setup, row) if setup.state_bytes_per_slot else []
+    readout_row(readouts, key="cache-usage")
     if not setup.state_bytes_per_slot:
         _blocks(view, row)
     elif not setup.kv_bytes_per_token:
@@ -64,10 +64,10 @@ def _state_slots(view: RunView, row: StepRow) -> None:
 def _account(view: RunView, row: StepRow) -> None:
     account = memory_account(view.setup, row)
     st.subheader(f"Where the {format_bytes(row.memory_bytes)} went", anchor=False)
-    table, picture = st.columns([3, 2], gap="medium")
+    table, figure_column = st.columns([3, 2], gap="medium")
     with table:
         _account_table(account)
-    with picture:
+    with figure_column:
         chart(account_figure(account), key=f"memory-account-{view.run.id}", lazy=True)
     measured = "the whole process's" if on_cpu(view.setup) else "measured on the device"
     free = f"{format_bytes(row.memory_free_bytes)} more was free"
@@ -81,18 +81,18 @@ def _account(view: RunView, row: StepRow) -> None:
         )
 
 
-def _cache_gauges(setup: RunSetup, row: StepRow) -> list[Readout]:
+def _cache_readouts(setup: RunSetup, row: StepRow) -> list[Readout]:
     usage = cache_usage(row)
     shown = {
         "Allocated": (
             format_percent(usage.allocated_fraction),
             row.kv_allocated_tokens,
-            "The share of the cache that requests hold. Other engines call this KV usage.",
+            "The fraction of the cache that requests hold. Other engines call this KV usage.",
         ),
         "Filled": (
             format_percent(usage.filled_fraction),
             row.kv_filled_tokens,
-            "The share of the cache that holds requests' tokens. A shared block counts once.",
+            "The fraction of the cache that holds requests' tokens. A shared block counts once.",
         ),
         "Wasted": (
             format_count(usage.wasted_tokens, "slot"),
@@ -119,12 +119,12 @@ def _cache_gauges(setup: RunSetup, row: StepRow) -> list[Readout]:
     return readouts
 
 
-def _state_gauges(setup: RunSetup, row: StepRow) -> list[Readout]:
+def _state_readouts(setup: RunSetup, row: StepRow) -> list[Readout]:
     used, per_slot = row.state_slots_used, setup.state_bytes_per_slot
     state = Readout(
         "Recurrent state",
         format_percent(state_fraction(setup, row)),
-        "The share of the state slots that requests hold. It is no part of the KV cache.",
+        "The fraction of the state slots that requests hold. It is no part of the KV cache.",
         f"{format_bytes(used * per_slot)} · {used:,} of {format_count(setup.max_batch, 'slot')}",
     )
     if setup.kv_bytes_per_token:
@@ -136,7 +136,7 @@ def _state_gauges(setup: RunSetup, row: StepRow) -> list[Readout]:
     ]
 
 
-def _moment(row: StepRow) -> str:
+def _queue_summary(row: StepRow) -> str:
     return (
         f"{format_ms(1000 * row.time_s)} into the run: {row.running:,} running, "
         f"{row.paused:,} paused, {row.waiting:,} waiting."
@@ -151,17 +151,17 @@ def _about_the_slots(setup: RunSetup, row: StepRow) -> str:
         f" `kv_tokens` set a budget of {format_count(row.kv_capacity_tokens, 'token')}, which "
         f"takes no memory; requests hold {row.kv_allocated_tokens:,} of them."
     )
-    return f"{_moment(row)} Each cell is a slot. {cell}{budget if setup.blocks else ''}"
+    return f"{_queue_summary(row)} Each cell is a slot. {cell}{budget if setup.blocks else ''}"
 
 
 def _about_the_map(view: RunView, row: StepRow) -> str:
     size = format_count(view.setup.block_size, "token")
     cell = {
-        "static": f"Each bar is room for {size}, which a request holds whole from start to end.",
-        "dynamic": f"Each cell is a block of {size}; a request takes one when its last is full.",
+        "static": f"Each bar is a slot of {size}, which one request holds from start to end.",
+        "dynamic": f"Paged: each cell is a block of {size}, taken when a request's last is full.",
         "none": f"Each cell is a block of {size}, used within a step and then let go.",
     }[view.config.cache]
-    return f"{_moment(row)} {cell} Point at one to see who holds it."
+    return f"{_queue_summary(row)} {cell} Point at one to see who holds it."
 
 
 def _account_table(account: MemoryAccount) -> None:
@@ -171,4 +171,4 @@ def _account_table(account: MemoryAccount) -> None:
         (name, what, format_bytes(size), format_percent(size / total), f"{size:,}")
         for name, what, size in [*rows, ("Measured", "the sum of the above", total)]
     ]
-    readout_table(("Part", "What it is", "Size", "Share", "Bytes"), cells, total=True)
+    readout_table(("Part", "What it is", "Size", "Fraction", "Bytes"), cells, total=True)

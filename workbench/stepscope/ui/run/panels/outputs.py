@@ -10,30 +10,32 @@ from stepscope.ui.run.conversation import (
 from stepscope.ui.run.view import RunView
 from stepscope_storage import schema
 
-LONGEST_EXCERPT = 120
+MAX_EXCERPT_CHARS = 120
 
 
 def outputs_panel(view: RunView) -> None:
     requests, ends = schema.requests, schema.request_ends
     excerpts = select(
         requests.c.request,
-        func.substr(requests.c.prompt, 1, LONGEST_EXCERPT).label("prompt"),
-        func.coalesce(ends.c.error, func.substr(ends.c.text, 1, LONGEST_EXCERPT)).label("answer"),
+        func.substr(requests.c.prompt, 1, MAX_EXCERPT_CHARS).label("prompt"),
+        func.coalesce(ends.c.error, func.substr(ends.c.text, 1, MAX_EXCERPT_CHARS)).label("answer"),
     ).outerjoin(ends, ends.c.request == requests.c.request)
     table = request_latencies(view.reader).join(view.reader.frame(excerpts).set_index("request"))
     number, text = st.column_config.NumberColumn, st.column_config.TextColumn
     columns = {
-        "request": number("Request", help="Its place in the input, from 0."),
+        "request": number("Request", help="Its index in the input, from 0."),
         "prompt": text("Prompt", width=180),
         "answer": text("Answer", width=300, help="Or why the request was rejected."),
-        "finish_reason": text("Ended by", help="eos, stop, length, rejected, failed or cancelled."),
+        "finish_reason": text(
+            "Finish reason", help="eos, stop, length, rejected, failed or cancelled."
+        ),
         "prompt_tokens": number("Prompt tokens"),
         "output_tokens": number("Output tokens"),
         "ttft_ms": number(
-            "First token, ms", format="%.1f", help="From arrival, queueing included."
+            "TTFT, ms", format="%.1f", help="Time to first token, queueing included."
         ),
-        "tpot_ms": number("Per token, ms", format="%.2f", help="The mean gap between its tokens."),
-        "e2e_ms": number("Total, ms", format="%.1f", help="From arrival to the last token."),
+        "tpot_ms": number("TPOT, ms", format="%.2f", help="Its mean inter-token latency (ITL)."),
+        "e2e_ms": number("E2E, ms", format="%.1f", help="From arrival to the last token."),
     }
     # A private record keeps no text, and a workload of token ids has none.
     for name in ("prompt", "answer"):

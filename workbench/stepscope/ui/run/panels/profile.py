@@ -1,4 +1,4 @@
-"""The Profile tab of a run: capturing steps, and the way from a step to its kernels."""
+"""The Profile tab: capturing steps with torch.profiler, and links to their traces."""
 
 import streamlit as st
 
@@ -17,8 +17,8 @@ DEFAULT_STEPS = 5
 
 def profile_panel(view: RunView) -> None:
     paths = traces_in(open_store().trace_folder(view.run.id))
-    holder = next((path for path in paths if view.step in window_of(path)), None)
-    if holder:
+    step_trace = next((path for path in paths if view.step in window_of(path)), None)
+    if step_trace:
         subject = "operators" if on_cpu(view.setup) else "kernels"
         if st.button(f"Show the {subject} of step {view.step}", type="primary"):
             open_page("trace", run=view.run.id, step=view.step)
@@ -26,7 +26,7 @@ def profile_panel(view: RunView) -> None:
         st.info(missed)
     if view.live:
         _profile_next_steps(view)
-    elif not holder:
+    elif not step_trace:
         _profile_again(view)
     for path in paths:
         label = f"Trace of {coverage_text(path, view.run)}" if window_of(path) else "Trace"

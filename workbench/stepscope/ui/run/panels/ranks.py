@@ -1,4 +1,4 @@
-"""A sharded run, rank by rank: over the whole run, and at one step."""
+"""The Ranks tab of a sharded run: compute, communication and idle time, and memory, by rank."""
 
 import pandas as pd
 import streamlit as st
@@ -20,8 +20,8 @@ from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.readouts import Readout, readout_row, readout_table
 
-AT_A_STEP = (
-    "Weights and KV are each rank's share. Memory and Free are measured on its GPU; on a CPU they "
+ABOUT_TABLE = (
+    "Weights and KV are each rank's shard. Memory and Free are measured on its GPU; on a CPU they "
     "are its process's and its machine's. The three times make up the step's device time."
 )
 
@@ -29,7 +29,7 @@ AT_A_STEP = (
 def ranks_panel(view: RunView) -> None:
     reader, run_id = view.reader, view.run.id
     sample = view.read(sampled_rank_steps, len(view.setup.rank_devices))
-    _shares(view, sample)
+    _readouts(view, sample)
     row = scrubber(view, "ranks", "Slowest step", lambda: int(reader.slowest_steps(1)["step"][0]))
     this_step, mean_step = st.columns(2, gap="large")
     with this_step:
@@ -41,26 +41,26 @@ def ranks_panel(view: RunView) -> None:
         chart(times_figure(mean_times(sample)), key=f"rank-means-{run_id}")
     heads, *cells = ranks_table(reader, view.config, view.setup, row)
     readout_table(heads, cells, total=False)
-    st.caption(AT_A_STEP)
+    st.caption(ABOUT_TABLE)
     _by_step(view, sample)
 
 
-def _shares(view: RunView, sample: pd.DataFrame) -> None:
+def _readouts(view: RunView, sample: pd.DataFrame) -> None:
     ranks = f"{len(view.setup.rank_devices):,}"
     readouts = [
-        Readout("Ranks", ranks, "Each holds a share of the model.", split_label(view.run.config))
+        Readout("Ranks", ranks, "Each holds a shard of the model.", split_label(view.run.config))
     ]
-    if shares := time_fractions(sample):
+    if fractions := time_fractions(sample):
         readouts += [
             Readout(
                 _label(view, time),
-                format_percent(share),
+                format_percent(fraction),
                 time.meaning,
                 f"{format_ms(ms)} of the mean step",
             )
-            for time, share, ms in zip(TIMES, shares, mean_times(sample).mean(), strict=True)
+            for time, fraction, ms in zip(TIMES, fractions, mean_times(sample).mean(), strict=True)
         ]
-    readout_row(readouts, key="rank-shares")
+    readout_row(readouts, key="rank-fractions")
 
 
 def _label(view: RunView, time: Result) -> str:
@@ -84,4 +84,6 @@ def _by_step(view: RunView, sample: pd.DataFrame) -> None:
     chart(by_step_figure(sample, measure), key=key, marks_step=True, lazy=True)
     st.caption(measure.meaning)
     if (stride := sample["step"].diff().max()) > 1:
-        st.caption(f"The shares, the mean step and these lines rest on one step in {stride:,.0f}.")
+        st.caption(
+            f"The fractions, the mean step and these lines sample one step in {stride:,.0f}."
+        )

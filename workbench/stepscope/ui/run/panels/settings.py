@@ -1,4 +1,4 @@
-"""A run's settings, what they came to on its device, and the machine that ran it."""
+"""The Settings tab: a run's settings, their resolved values, and the machine that ran it."""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from stepscope.formatting import format_bytes, format_ms
 from stepscope.ui.widgets.readouts import fact_table
 from stepscope_storage.catalog.records import RunInfo
 
-LONGEST_VALUE = 500
+MAX_VALUE_CHARS = 500
 # The rest of a RunSetup's fields are named as the settings that they resolve.
 SETUP_TITLES = {
     "blocks": "Blocks in the cache",
@@ -35,22 +35,22 @@ SETUP_TITLES = {
 }
 
 
-def run_facts(run: RunInfo) -> None:
+def show_settings(run: RunInfo) -> None:
     changed = changed_settings(run)
-    usual = {name: value for name, value in SETTING_DEFAULTS.items() if name not in changed}
+    defaults = {name: value for name, value in SETTING_DEFAULTS.items() if name not in changed}
     left, middle, right = st.columns(3, gap="large")
     with left:
         _section("Settings", changed)
         _section("Hardware and libraries", run.environment)
     with middle:
-        _section("Left at their defaults", usual)
+        _section("Left at their defaults", defaults)
     with right:
-        _section("Worked out for this device", asdict(run.setup) if run.setup else {})
+        _section("Resolved for this device", asdict(run.setup) if run.setup else {})
 
 
 def _section(title: str, facts: Mapping[str, Any] | None) -> None:
     rows = [
-        (SETUP_TITLES.get(name, name), _spelling(name, value)[:LONGEST_VALUE])
+        (SETUP_TITLES.get(name, name), _as_text(name, value)[:MAX_VALUE_CHARS])
         for name, value in (facts or {}).items()
         if value not in (None, [])
     ]
@@ -58,7 +58,7 @@ def _section(title: str, facts: Mapping[str, Any] | None) -> None:
         fact_table(title, rows)
 
 
-def _spelling(name: str, value: Any) -> str:
+def _as_text(name: str, value: Any) -> str:
     if name == "rank_weight_bytes":
         return ", ".join(map(format_bytes, value))
     if name.endswith("bytes_per_s"):

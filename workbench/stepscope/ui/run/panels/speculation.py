@@ -1,4 +1,4 @@
-"""What the drafter proposed, what was accepted, and what it cost."""
+"""The Speculation tab: the drafts of speculative decoding, their acceptance and their cost."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ from stepscope_storage.run_file.rows import StepRow
 HEIGHT = 400
 TOKENS_IN_HEIGHT = 150
 MAX_TOKENS_SHOWN = 5_000
-MAX_REQUESTS_NAMED = 8
+MAX_LISTED_REQUESTS = 8
 ABOUT_DEPTH = """\
 A tree is one request's drafts in one step. Trees are counted, not nodes, so one right guess among
 many is a success.
@@ -51,7 +51,7 @@ ABOUT_WINDOW = (
 def speculation_panel(view: RunView) -> None:
     sample = speculation.sampled_steps(view.reader)
     decoding = speculation.decode_steps(view.reader, sample)
-    _figures(view, decoding)
+    _readouts(view, decoding)
     if withholds_acceptance(view.run):
         st.info(ACCEPTANCE_WITHHELD, icon=":material/visibility_off:")
     _answer_and_tree(view)
@@ -65,7 +65,7 @@ def speculation_panel(view: RunView) -> None:
             )
 
 
-def _figures(view: RunView, decoding: pd.DataFrame) -> None:
+def _readouts(view: RunView, decoding: pd.DataFrame) -> None:
     verifying = decoding[decoding["drafted_tokens"] > 0]
     drafts = verifying["drafted_tokens"] / verifying["decode_tokens"]
     median = "The median over the steps that verified drafts and read no prompt."
@@ -161,9 +161,9 @@ def _why_no_tree(view: RunView, request: int, row: StepRow, others: list[int]) -
     if view.reader.draft_times_at([row.step]).empty:
         return "Speculation was off in this step."
     if not others:
-        return "None: the step read prompts, or the drafter had no guess or no room for one."
-    named = ", ".join(map(str, others[:MAX_REQUESTS_NAMED]))
-    more = " and others" if len(others) > MAX_REQUESTS_NAMED else ""
+        return "None: the step read prompts, or the drafter had no guess or no budget for one."
+    named = ", ".join(map(str, others[:MAX_LISTED_REQUESTS]))
+    more = " and others" if len(others) > MAX_LISTED_REQUESTS else ""
     return f"None for request {request:,}. These requests had some: {named}{more}."
 
 
@@ -193,7 +193,7 @@ def _charts(view: RunView, sample: range, decoding: pd.DataFrame) -> None:
     notes = {
         "Steps that read a prompt or were profiled are left out of the charts by step.": True,
         "Each point is a mean over neighbouring steps.": len(points) < len(decoding),
-        f"The charts and medians rest on one step in {sample.step:,}.": sample.step > 1,
+        f"The charts and medians sample one step in {sample.step:,}.": sample.step > 1,
         "Speculation was on in the shaded stretches.": switched,
     }
     st.caption(" ".join(note for note, applies in notes.items() if applies))

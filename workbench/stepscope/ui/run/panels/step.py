@@ -1,4 +1,4 @@
-"""One step under the lens, beside a list of the run's slowest."""
+"""The Step tab: one step's times, cause and requests, beside the run's slowest steps."""
 
 from collections.abc import Sequence
 
@@ -62,8 +62,8 @@ def _times(setup: RunSetup, row: StepRow, baseline: Baseline, requests: int) -> 
         Readout(
             "Step time",
             format_ms(row.step_ms),
-            "Wall time. Usual is the median of this run's steps that only decoded.",
-            f"usual decode: {format_ms(baseline.step_ms)}",
+            "Wall time. The baseline is the median of this run's steps that only decoded.",
+            f"baseline decode: {format_ms(baseline.step_ms)}",
         ),
         Readout(
             "Device time",

@@ -1,4 +1,4 @@
-"""The requests over time, and the story of any one of them."""
+"""The Timeline tab: each request's phases over time, queue lengths and throughput."""
 
 import streamlit as st
 
@@ -15,13 +15,13 @@ from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.chart import chart
 
 MAX_ROWS = 2000
-MAX_TOLD_PHASES = 30
+MAX_LISTED_PHASES = 30
 ABOUT_PHASES = """\
 - **queued**: from its arrival until it is admitted.
 - **prefill**: from then until its first token.
 - **decode**: from its first token to its last.
 - **paused**: it keeps its blocks, and waits for one more.
-- **evicted**: it lost its blocks, and waits to be admitted again.
+- **evicted** (preempted): it lost its blocks, and waits to be admitted again.
 - **recompute**: from that admission until its next token.
 """
 
@@ -38,14 +38,14 @@ def timeline_panel(view: RunView) -> None:
         "Click a request to see why it waited. Drag to zoom; double-click to see all.",
         help=ABOUT_PHASES,
     )
-    if story := [phase for phase in phases if phase.request == st.session_state.get(chosen)]:
-        _tell(view, story)
+    if selected := [phase for phase in phases if phase.request == st.session_state.get(chosen)]:
+        _phase_table(view, selected)
 
     queues, rates = st.columns(2, gap="large")
     with queues:
         st.subheader("Queue lengths", anchor=False)
         chart(queues_figure(view.read(queue_lengths)), key=f"queues-{run_id}")
-        st.caption("Running: in the batch. Paused: short of a block. Waiting: queued or evicted.")
+        st.caption("Running: in the batch. Paused: short of a block. Waiting: queued or preempted.")
     with rates:
         st.subheader("Throughput", anchor=False)
         chart(throughput_figure(view.read(throughput)), key=f"throughput-{run_id}")
@@ -64,14 +64,14 @@ def _first_request(requests: int) -> int:
     )
 
 
-def _tell(view: RunView, story: list[Phase]) -> None:
+def _phase_table(view: RunView, phases: list[Phase]) -> None:
     lines = [
         f"| {phase.name} | {format_ms(1000 * phase.start_s)} | {phase.first_step:,} "
         f"| {format_ms(phase.ms)} | {explain_phase(view.reader, phase)} |"
-        for phase in story[:MAX_TOLD_PHASES]
+        for phase in phases[:MAX_LISTED_PHASES]
     ]
-    header = f"| Request {story[0].request} | From | Step | Lasted | What happened |"
-    with st.container(key="request-story"):
+    header = f"| Request {phases[0].request} | From | Step | Lasted | What happened |"
+    with st.container(key="request-phases"):
         st.markdown("\n".join([header, "|-|-:|-:|-:|-|", *lines]))
-        if len(story) > MAX_TOLD_PHASES:
-            st.caption(f"The first {MAX_TOLD_PHASES} of its {len(story):,} phases.")
+        if len(phases) > MAX_LISTED_PHASES:
+            st.caption(f"The first {MAX_LISTED_PHASES} of its {len(phases):,} phases.")

@@ -13,7 +13,7 @@ def default_of(name: str) -> Any:
 
 
 def widget_options(name: str, initial: Any, form: str) -> dict[str, Any]:
-    """The key holds the initial value, so that the widget starts afresh when that changes."""
+    """A setting's widget options. The key includes `initial`, so a new one resets the widget."""
     return {
         "key": f"{form}.{name}.{hash(repr(initial))}",
         "help": literal(RunConfig.model_fields[name].description or ""),
@@ -22,7 +22,7 @@ def widget_options(name: str, initial: Any, form: str) -> dict[str, Any]:
 
 
 def setting_field(name: str, initial: Any, form: str, disabled: bool = False) -> Any:
-    """The value as entered. Numbers stay text, so RunConfig judges them as it judges flags."""
+    """Show a setting's widget. Numbers stay text, so that RunConfig validates them like flags."""
     kind, default = RunConfig.model_fields[name].annotation, default_of(name)
     options: dict[str, Any] = widget_options(name, initial, form) | {"disabled": disabled}
     value: Any
@@ -35,11 +35,11 @@ def setting_field(name: str, initial: Any, form: str, disabled: bool = False) ->
             name, choices, choices.index(initial), lambda choice: choice or unset, **options
         )
     elif isinstance(default, tuple):
-        value = _texts(name, initial, options)
+        value = _string_list(name, initial, options)
     else:
         entry = st.text_area if name == "system" else st.text_input
-        shown = "" if initial == default else _spelling(initial)
-        text = entry(name, shown, placeholder=_spelling(default), **options)
+        shown = "" if initial == default else _as_text(initial)
+        text = entry(name, shown, placeholder=_as_text(default), **options)
         value = initial if text == shown else text or default
     return default if disabled else value
 
@@ -49,13 +49,13 @@ def _choices(kind: Any) -> tuple[Any, ...]:
     return get_args(literals[0]) if literals else ()
 
 
-def _spelling(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, tuple):
         return ":".join(map(str, value))
     return "" if value is None else str(value)
 
 
-def _texts(name: str, initial: tuple[str, ...], options: dict[str, Any]) -> list[str]:
+def _string_list(name: str, initial: tuple[str, ...], options: dict[str, Any]) -> list[str]:
     known = {text.replace("\n", r"\n"): text for text in initial}
     entered = st.multiselect(
         name, known, list(known), accept_new_options=True, placeholder="Type, then Enter", **options

@@ -25,10 +25,10 @@ THUMBNAIL_PIXELS = 96
 
 
 def choose_images(
-    before: Sequence[str], run_id: str | None, key: str, model_config: ModelConfig | None
+    initial: Sequence[str], run_id: str | None, key: str, model_config: ModelConfig | None
 ) -> list[str]:
-    """The value of the `image` setting. A model with no `shape` yet may prove to take them."""
-    attached: list[str] = st.session_state.setdefault(f"{key}.attached", list(before))
+    """The `image` setting. It is also offered with no `model_config`: the model may take images."""
+    attached: list[str] = st.session_state.setdefault(f"{key}.attached", list(initial))
     expected = bool(model_config and model_config.takes_images)
     if model_config and not expected and not attached:
         return []
@@ -42,7 +42,7 @@ def choose_images(
     if field.open:
         with field, st.container(key="image-picker"):
             _uploader(key)
-            _removable(attached, run_id, key)
+            _attached_images(attached, run_id, key)
     return list(attached)
 
 
@@ -61,14 +61,14 @@ def _uploader(key: str) -> None:
         show_error(refusal)
 
 
-def _removable(attached: Sequence[str], run_id: str | None, key: str) -> None:
+def _attached_images(attached: Sequence[str], run_id: str | None, key: str) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        for place, path in enumerate(attached):
+        for index, path in enumerate(attached):
             with st.container(width="content", gap="xxsmall"):
                 _show_image(path, run_id)
                 st.button(
                     "Remove",
-                    key=f"{key}.remove.{place}",
+                    key=f"{key}.remove.{index}",
                     type="tertiary",
                     icon=":material/close:",
                     on_click=_detach,
@@ -113,7 +113,7 @@ def _show_image(path: str, run_id: str | None) -> None:
 
 @st.cache_resource(max_entries=4 * MAX_IMAGES, ttl=600, show_spinner=False)
 def _thumbnail(path: str, run_id: str | None) -> bytes:
-    """As that run saw it, if it did."""
+    """A PNG of the copy that run `run_id` recorded, or else of the file."""
     original = find_original(run_id)
     recorded = original and original.images().get(path)
     picture, file = open_image(recorded or read_image_file(path)), BytesIO()

@@ -33,9 +33,9 @@ RECENT_RUNS_FOR_MODELS = 50
 
 
 def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
-    """Draw the form, and return values for `RunConfig.parse`."""
+    """Show the form, and return values for `RunConfig.parse`."""
     start = {name: default_of(name) for name in RunConfig.model_fields} | dict(initial or {})
-    start["random_weights"] &= start["model"] not in SHAPES  # it must not outlast the shape
+    start["random_weights"] &= start["model"] not in SHAPES  # choosing a real model turns it off
     model_column, cache_column = st.columns([3, 2])
     with model_column:
         values = model_field(start["model"], key)
@@ -43,8 +43,8 @@ def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
         values["cache"] = _cache(start["cache"], key)
     entered, suggested = _input(initial, key)
     values |= entered
-    model_config = _known_shape(values)
-    with st.container():  # it holds the field's place, or what follows would be built anew
+    model_config = _local_model_config(values)
+    with st.container():  # always present, or the widgets below would be rebuilt
         values["image"] = choose_images(
             start["image"], start["repeat_of"], f"{key}.image", model_config
         )
@@ -52,21 +52,19 @@ def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
         return _other_settings(start | suggested, values, model_config, key) | values
 
 
-def fitted_to_model(config: RunConfig) -> RunConfig:
-    """For submitting. The form rules a recurrent model's prefix cache out, but cannot tell that
-    of a hub model whose config is not here yet."""
+def without_unsupported_prefix_cache(config: RunConfig) -> RunConfig:
+    """Turn a recurrent model's prefix cache off, which the form cannot do before a download."""
     if config.prefix_cache:
         # If the hub fails, the run meets the same fault and records it.
         with suppress(InputError), st.spinner("Reading the model's config"):
-            if (
-                model_config := find_model_config(config, download=True)
-            ) and model_config.is_recurrent:
+            model_config = find_model_config(config, download=True)
+            if model_config and model_config.is_recurrent:
                 return config.changed(**dict.fromkeys(PREFIX_SETTINGS, False))
     return config
 
 
-def _known_shape(values: dict[str, Any]) -> ModelConfig | None:
-    """None for a model that is not here yet, or is faulty: the prediction tells of that."""
+def _local_model_config(values: dict[str, Any]) -> ModelConfig | None:
+    """None for a model that is not downloaded, or is faulty, which the preview reports."""
     try:
         model = {name: values[name] for name in ModelSettings.model_fields if name in values}
         return find_model_config(ModelSettings.parse(model), download=False)
@@ -96,6 +94,7 @@ def _cache(initial: str, key: str) -> Any:
     return st.segmented_control(
         "Cache",
         get_args(CacheKind),
+        format_func=lambda kind: "dynamic (paged)" if kind == "dynamic" else kind,
         default=initial,
         required=True,
         width="stretch",
@@ -105,7 +104,7 @@ def _cache(initial: str, key: str) -> Any:
 
 def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings that were entered here, and initial values that suit them for the others."""
-    nothing = {name: default_of(name) for name in INPUT_SETTINGS}
+    defaults = {name: default_of(name) for name in INPUT_SETTINGS}
     typed = initial is None or len(initial.prompts) == 1
     kinds = ["Prompt", "Workload"] if typed else ["Same requests", "Prompt", "Workload"]
     kind = st.segmented_control(
@@ -119,7 +118,7 @@ def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[st
     )
     if kind == "Workload":
         entered, suggested = _workload(initial, key)
-        return nothing | entered, suggested
+        return defaults | entered, suggested
     if kind == "Same requests":
         return {name: getattr(initial, name) for name in INPUT_SETTINGS}, {}
     first = initial.prompts[0] if initial and initial.prompts else FIRST_PROMPT
@@ -131,7 +130,7 @@ def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[st
         **widget_options("prompts", first, key),
     )
     # A follow-up can reuse the history only if this turn leaves it in the prefix cache.
-    return nothing | {"prompts": [prompt]}, {} if initial else {"prefix_cache": True}
+    return defaults | {"prompts": [prompt]}, {} if initial else {"prefix_cache": True}
 
 
 def _workload(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -164,7 +163,7 @@ def _other_settings(
 
 def _about_sharding(model_config: ModelConfig | None) -> str:
     if model_config and (obstacle := model_config.why_unshardable):
-        return f"This model cannot be split: {obstacle}."
+        return f"This model cannot be sharded: {obstacle}."
     ranks = "The run takes tp × pp × ep ranks: a GPU for each, or on a CPU a process."
     if model_config is None:
         return ranks

@@ -18,7 +18,7 @@ from stepscope.workloads.sources.uploads import store_upload
 
 BUILT_IN, FILE, SYNTHETIC = KINDS = ("Built-in", "File", "Synthetic")
 # Small enough to finish within a minute on a CPU.
-FIRST_LENGTHS = SyntheticLengths(requests=16, input=(32, 256), output=(16, 64))
+DEFAULT_LENGTHS = SyntheticLengths(requests=16, input=(32, 256), output=(16, 64))
 LAYOUTS = (
     "Prompts, chats, an evaluation set, an OpenAI batch or a trace of requests, as text, CSV, "
     "JSON, JSON Lines, YAML, Parquet or xlsx."
@@ -71,7 +71,7 @@ def _file(before: str | None, key: str) -> str | None:
     upload = st.file_uploader(LAYOUTS, key=f"{key}.upload")
     # The uploader forgets its file when the user visits another page; the stored copy stays.
     upload_id, path = st.session_state.get(f"{key}.stored", (None, before))
-    # It goes when the runs that named it are deleted.
+    # The copy is deleted with the last run that used it, so it may have to be stored again.
     if upload and (upload.file_id != upload_id or not Path(str(path)).exists()):
         path = None
         with input_errors_shown():
@@ -99,7 +99,7 @@ def _prompt_column(path: str, before: str | None, key: str) -> str | None:
 def _columns(path: str) -> list[str]:
     try:
         return column_choices(Path(path))
-    except InputError:  # the preview tells of it
+    except InputError:  # the preview reports it
         return []
 
 
@@ -110,7 +110,7 @@ def _column_label(column: str | None) -> str:
 
 
 def _synthetic(before: str | None, key: str) -> str:
-    start = SyntheticLengths.from_text(before) if before else FIRST_LENGTHS
+    start = SyntheticLengths.from_text(before) if before else DEFAULT_LENGTHS
     fields = {
         "requests": ("Requests", str(start.requests)),
         "input": ("Prompt tokens", "{}-{}".format(*start.input)),
@@ -120,5 +120,5 @@ def _synthetic(before: str | None, key: str) -> str:
     for column, (name, (label, value)) in zip(st.columns(len(fields)), fields.items(), strict=True):
         entered = column.text_input(label, value, key=f"{key}.{name}", persist_state="session")
         parts.append(f"{name}={entered.replace(',', '')}")
-    st.caption("Give a length, or a range from which lengths are drawn uniformly.")
+    st.caption("Give a length, or a range from which lengths are sampled uniformly.")
     return f"{NAME}:{','.join(parts)}"
