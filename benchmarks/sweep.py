@@ -18,7 +18,7 @@ TIMED_STEPS = 24
 
 
 def measure(batch: int, context: int, cache: str, bytes_per_s: float) -> str:
-    """The median step with the whole batch decoding, and its share of the bandwidth ceiling."""
+    """The median step with the whole batch decoding, and its fraction of the bandwidth ceiling."""
     prefill_steps = batch * context // (GPU_STEP_TOKENS - batch) + 1
     lengths = [(context, prefill_steps + TIMED_STEPS)] * batch
     report = product.checked_run(product.config_for(MODEL, lengths, cache=cache))
@@ -32,9 +32,7 @@ def measure(batch: int, context: int, cache: str, bytes_per_s: float) -> str:
 def main() -> None:
     product.use_scratch_home()
     bytes_per_s = peers.measure_ceilings().bytes_per_s
-    print(
-        f"{torch.cuda.get_device_name()}, {MODEL}: ms a step (share of ceiling), dynamic / static"
-    )
+    print(f"{torch.cuda.get_device_name()}, {MODEL}: ms a step (% of ceiling), dynamic / static")
     print("| Batch |", " | ".join(f"{context:,}" for context in CONTEXTS), "|")
     print("|---" * (len(CONTEXTS) + 1) + "|")
     for batch in BATCHES:

@@ -19,7 +19,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-# Megabytes unpacked: most seconds, most gigabytes of memory.
+# Megabytes unpacked: the limits in seconds and in gigabytes of memory.
 TARGETS = {20: (5, 3), 200: (60, 3)}
 KERNELS_A_STEP = 1600
 EPOCH_US = 7_336_792_089_207.629
@@ -100,13 +100,13 @@ def main() -> int:
             measure(path)
         return 0
     missed = 0
-    for megabytes, (most_seconds, most_gigabytes) in TARGETS.items():
+    for megabytes, (max_seconds, max_gigabytes) in TARGETS.items():
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / f"{megabytes}MB.json.gz"
             make_trace(path, megabytes)
             seconds, gigabytes = measure(path)
-        met = seconds < most_seconds and gigabytes < most_gigabytes
-        print(f"  under {most_seconds} s and {most_gigabytes} GB: {'met' if met else 'MISSED'}")
+        met = seconds < max_seconds and gigabytes < max_gigabytes
+        print(f"  under {max_seconds} s and {max_gigabytes} GB: {'met' if met else 'MISSED'}")
         missed += not met
     return missed
 

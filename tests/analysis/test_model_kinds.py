@@ -1,4 +1,4 @@
-"""What is shown of recurrent, borrowed, vision and sharded models, on runs of the real engine."""
+"""What is shown of recurrent, Transformers-backend, vision and sharded models, on real runs."""
 
 import io
 import json
@@ -23,7 +23,6 @@ from stepscope.analysis.memory.account import (
     state_fraction,
 )
 from stepscope.analysis.memory.state_slots import slot_owners
-from stepscope.analysis.naming import path_label, path_note
 from stepscope.analysis.ranks import sampled_rank_steps, time_fractions
 from stepscope.analysis.report import run_report
 from stepscope.analysis.traces.cache import trace_summary
@@ -48,7 +47,7 @@ REQUESTS = [
     {"prompt_token_ids": [index] * 17, "output": {"max_tokens": tokens}}
     for index, tokens in enumerate(ANSWERS)
 ]
-KINDS = ("sharded", "recurrent", "budget", "hybrid", "borrowed", "images", "other images")
+KINDS = ("sharded", "recurrent", "budget", "hybrid", "transformers", "images", "other images")
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +158,7 @@ def test_images_show_in_the_summary_and_as_a_cause(runs, capsys):
 @pytest.mark.parametrize(
     ("first", "second", "warning"),
     [
-        ("recurrent", "borrowed", "ran on transformers' own class"),
+        ("recurrent", "transformers", "ran on transformers' own class"),
         ("hybrid", "sharded", "sharded over CPU ranks"),
         ("images", "other images", "different images"),
     ],
@@ -170,16 +169,6 @@ def test_comparisons_warn(runs, first, second, warning):
     assert sum(warning in each for each in comparison.warnings) == 1
     assert {difference.kind for difference in comparison.differences} <= {"input"}
     assert "Each cache at its fullest" in comparison_html(store, comparison)
-
-
-def test_a_slower_path_is_named_with_why_graphs_were_off():
-    fast = replace(SETUP, device="cuda:0", attention="triton")
-    borrowed = replace(fast, backend="transformers", family="gpt2")
-    sharded = replace(fast, device="torchrun", rank_devices=["cuda:0", "cuda:1"])
-    assert path_note(fast) is None
-    assert "for gpt2" in path_note(borrowed) and "graphs were off, because" in path_note(borrowed)
-    assert path_note(sharded).startswith("CUDA graphs were off")
-    assert path_label(sharded) == "Triton attention on 2 GPU ranks"
 
 
 def test_every_token_reaches_its_experts_and_every_step_its_ranks(runs):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import stepscope
-from drafted_runs import NO_GUESS, OFF, chain, record_drafts
+from drafted_runs import NO_DRAFT, OFF, chain, record_drafts
 from recorded_runs import SETUP, step_row
 from stepscope.analysis import speculation
 from stepscope.analysis.causes.explanations import step_causes
@@ -44,8 +44,8 @@ def test_a_model_without_a_tokenizer_shows_token_ids():
     assert "".join(origin.text for origin in origins) == "0 1 2 "
 
 
-def test_a_steps_tree_comes_back_with_its_spellings_and_its_path():
-    reader = reader_of([NO_GUESS, (FORK, [0, 2])])
+def test_a_steps_tree_comes_back_with_its_token_texts_and_its_path():
+    reader = reader_of([NO_DRAFT, (FORK, [0, 2])])
     assert speculation.trees_at(reader, 1) == {}
     (tree,) = speculation.trees_at(reader, 2).values()
     assert tuple(node.parent for node in tree) == FORK
@@ -54,14 +54,14 @@ def test_a_steps_tree_comes_back_with_its_spellings_and_its_path():
 
 def test_a_depth_is_tried_only_where_the_accepted_path_had_a_draft_to_go_on_with():
     paths = [[0], [0, 2], [0, 1], [0, 1, 3], [0, 1, 3, 4]]
-    reader = reader_of([NO_GUESS, OFF, *((FORK, path) for path in paths)])
+    reader = reader_of([NO_DRAFT, OFF, *((FORK, path) for path in paths)])
     acceptance = speculation.acceptance_by_depth(reader, speculation.sampled_steps(reader))
     assert acceptance.index.tolist() == [1, 2, 3]
     assert acceptance.to_dict("list") == {"tried": [5, 3, 2], "accepted": [4, 2, 1]}
 
 
 def test_a_run_without_a_single_draft_has_no_acceptance():
-    reader = reader_of([NO_GUESS])
+    reader = reader_of([NO_DRAFT])
     assert speculation.acceptance_by_depth(reader, speculation.sampled_steps(reader)).empty
 
 
@@ -73,24 +73,24 @@ def test_tokens_and_times_are_averaged_over_decode_steps():
     assert points["draft_ms"].tolist() == [0.5, 0.25]
 
 
-def test_speculation_is_on_in_steps_without_a_guess_too():
-    reader = reader_of([chain(2, 1), NO_GUESS, OFF, OFF, chain(2, 0), OFF])
+def test_speculation_is_on_in_steps_without_a_draft_too():
+    reader = reader_of([chain(2, 1), NO_DRAFT, OFF, OFF, chain(2, 0), OFF])
     assert speculation.speculating_stretches(reader, 0, 7) == [(0, 2), (5, 5)]
     assert speculation.speculating_stretches(reader, 2, 5) == [(2, 2)]
     assert speculation.speculating_stretches(reader, 9, 7) == []
 
 
 def test_a_long_run_is_sampled_evenly(monkeypatch):
-    monkeypatch.setattr(speculation, "SAMPLED_STEPS", 20)
+    monkeypatch.setattr(speculation, "MAX_SAMPLED_STEPS", 20)
     reader = reader_of([chain(2, 1)] * 49 + [OFF] * 30 + [chain(2, 1)] * 20)
     assert speculation.sampled_steps(reader) == range(0, 100, 5)
     assert speculation.speculating_stretches(reader, 0, 100) == [(0, 49), (80, 99)]
 
 
 @pytest.mark.parametrize(
-    ("usual", "drafts", "values", "cause"),
+    ("baseline", "drafts", "values", "cause"),
     [
-        (NO_GUESS, 55, {"device_ms": 39}, ""),
+        (NO_DRAFT, 55, {"device_ms": 39}, ""),
         (chain(55, 0), 55, {"draft_ms": 30}, "; held up by the drafter, which took 30 ms"),
         (
             chain(55, 0),
@@ -100,9 +100,11 @@ def test_a_long_run_is_sampled_evenly(monkeypatch):
         ),
     ],
 )
-def test_drafts_account_for_a_slow_step_only_where_they_are_unusual(usual, drafts, values, cause):
+def test_drafts_account_for_a_slow_step_only_where_they_are_unusual(
+    baseline, drafts, values, cause
+):
     rows = {11: {"step_ms": 40, "host_cpu_ms": 40} | values}
-    reader = reader_of([usual] * 10 + [chain(drafts, 0)], rows=rows)
+    reader = reader_of([baseline] * 10 + [chain(drafts, 0)], rows=rows)
     twice = reader.steps_at([11]).iloc[[0, 0]]
     expected = f"verified 55 drafts while decoding for 1 request{cause}"
     assert step_causes(reader, twice).tolist() == [expected] * 2

@@ -47,9 +47,9 @@ def planted_sweep(step_ms, **base):
         config = combination.config
         ms = step_ms[combination.values["concurrency"]] if config.speculate else 10
         for repeat, jitter in enumerate(JITTER):
-            place = {"experiment_id": experiment.id, "combination": index, "repeat": repeat}
+            placement = {"experiment_id": experiment.id, "combination": index, "repeat": repeat}
             settings = base | {"concurrency": config.concurrency, "idle": 7}
-            record_side(config.speculate, ms * jitter, placement=place, **settings)
+            record_side(config.speculate, ms * jitter, placement=placement, **settings)
     return progress_of(open_store(), experiment.id)
 
 

@@ -52,8 +52,8 @@ def test_each_repeat_is_drawn_beside_the_typical():
     store, workload = open_store(), "synthetic:requests=1,input=8,output=4"
     experiment = store.experiments.create(None, {}, {"workload": [workload]}, 2)
     for repeat, step_ms in enumerate((10, 90)):
-        place = {"experiment_id": experiment.id, "combination": 0, "repeat": repeat}
-        record_run((8,), 4, step_ms=step_ms, placement=place)
+        placement = {"experiment_id": experiment.id, "combination": 0, "repeat": repeat}
+        record_run((8,), 4, step_ms=step_ms, placement=placement)
     line, dots = context_figure(context_curves(progress_of(store, experiment.id)), MEASURES[1]).data
     assert (*line.y, *sorted(dots.y)) == pytest.approx((30, 10, 90))
 

@@ -98,7 +98,7 @@ def test_a_file_that_names_other_places_is_refused(saved, name):
 
 
 def test_a_file_past_the_limit_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(saved_runs, "MAX_IMAGE_BYTES", 1024)
+    monkeypatch.setattr(saved_runs, "MAX_UNPACKED_BYTES", 1024)
     assert "The limit is 1 KiB" in refusal(saved[0])
 
 

@@ -11,7 +11,7 @@ from stepscope_storage.run_file.rows import (
 )
 
 PROMPT_TOKENS = 10
-OFF, NO_GUESS = None, ((-1,), [0])
+OFF, NO_DRAFT = None, ((-1,), [0])
 
 
 def chain(drafts, accepted):
@@ -22,7 +22,7 @@ def chain(drafts, accepted):
 def record_drafts(trees, *, step_ms=10.0, words=("a", " b", " c"), idle=0, rows=(), **settings):
     """Request 0 reads its prompt in step 0, and then has a step for each of `trees`.
 
-    Node n holds token n, spelt as the n-th of `words`, round and round; so is output n.
+    Node n holds token n, whose text is the n-th of `words`, cyclically; so is output n.
     `rows` holds values for steps' rows and their draft_ms, by step. `idle` requests never run.
     """
 
@@ -30,9 +30,9 @@ def record_drafts(trees, *, step_ms=10.0, words=("a", " b", " c"), idle=0, rows=
         for request in range(1 + idle):
             sink.add_request(RequestRow(request, None, "Hello", [1] * PROMPT_TOKENS, {}))
         sink.add_event(RequestEvent(0, "admitted", 0, 0.0))
-        made, spelled = [], {}
-        for step, tree in enumerate([NO_GUESS, *trees]):
-            parents, path = tree or NO_GUESS
+        made, texts = [], {}
+        for step, tree in enumerate([NO_DRAFT, *trees]):
+            parents, path = tree or NO_DRAFT
             start = PROMPT_TOKENS + len(made) - 1
             span = [0, start, len(parents)] if step else [0, 0, PROMPT_TOKENS]
             tokens = [
@@ -42,10 +42,10 @@ def record_drafts(trees, *, step_ms=10.0, words=("a", " b", " c"), idle=0, rows=
             made += tokens
             values = _row(step, step_ms, span, len(path)) | dict(rows).get(step, {})
             nodes = [v for n, parent in enumerate(parents) for v in (0, parent, n, n in path)]
-            new = {n: words[n % len(words)] for n in range(len(parents)) if n not in spelled}
+            new = {n: words[n % len(words)] for n in range(len(parents)) if n not in texts}
             draft_ms = values.pop("draft_ms", 0.5)
             drafts = tree and Drafts(draft_ms, nodes if len(parents) > 1 else [], new)
-            spelled |= new
+            texts |= new
             sink.add_step(StepRecord(step_row(step, **values), span, [], tokens, drafts))
         text, times = "".join(token.text for token in made), (step_ms / 1000, values["time_s"])
         sink.end_request(RequestEnd(0, "length", None, text, len(made), 0.0, *times, None))

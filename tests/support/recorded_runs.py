@@ -82,8 +82,8 @@ def record_run(
 ):
     """Request i joins at step i, and makes `tokens` tokens, or the ids in `outputs[i]`.
 
-    A decode step takes `step_ms`, give or take the share `noise` (seeded by the seed setting), and
-    a prefill step three times that. `options` are those of `record`.
+    A decode step takes `step_ms`, give or take the fraction `noise` (seeded by the seed setting),
+    and a prefill step three times that. `options` are those of `record`.
     """
     outputs = outputs or [[100 + i + n for n in range(tokens)] for i in range(len(prompt_lengths))]
     longest = max(map(len, outputs))
@@ -99,7 +99,7 @@ def record_run(
             prompt, settings = prompts[request], {"max_tokens": len(outputs[request])}
             chat = [{"role": "user", "content": prompt}]
             sink.add_request(RequestRow(request, chat, prompt, list(range(length)), settings))
-        engine = _Imitation(sink, setup, prompt_lengths, outputs)
+        engine = _FakeEngine(sink, setup, prompt_lengths, outputs)
         for step in range(max(i + len(ids) for i, ids in enumerate(outputs))):
             engine.step(step, step_ms * jitter.gauss(1, noise) * (3 if step < len(outputs) else 1))
 
@@ -122,7 +122,7 @@ def _word(token_id):
     return " " + WORDS[token_id % len(WORDS)]
 
 
-class _Imitation:
+class _FakeEngine:
     def __init__(self, sink, setup, prompt_lengths, outputs):
         self.sink, self.setup, self.lengths, self.outputs = sink, setup, prompt_lengths, outputs
         self.free = list(reversed(range(setup.blocks)))

@@ -16,18 +16,18 @@ def decode(ms=10.0, batch=4, context=100, **values):
     return times | {"decode_tokens": batch, "kv_read_tokens": batch * context} | values
 
 
-def causes_of(*steps, usual=40, device="cpu"):
-    """The causes of `steps`, which follow some usual ones. Any prefill is request 9's."""
+def causes_of(*steps, baseline=40, device="cpu"):
+    """The causes of `steps`, which follow `baseline` ordinary ones. Any prefill is request 9's."""
 
     def write(sink):
         sink.add_request(RequestRow(0, None, None, [1], {}))
         sink.add_request(RequestRow(9, None, None, [1] * 600, {}))
-        for step, values in enumerate([decode()] * usual + list(steps)):
+        for step, values in enumerate([decode()] * baseline + list(steps)):
             spans = [0, 50, 1, 9, 0, values.get("prefill_tokens", 0)]
             sink.add_step(StepRecord(step_row(step, **values), spans, [], []))
 
     reader = open_store().reader(record(write, setup=replace(SETUP, device=device)))
-    return step_causes(reader, reader.steps()).tolist()[usual:]
+    return step_causes(reader, reader.steps()).tolist()[baseline:]
 
 
 def causes_in(reader):
@@ -73,20 +73,20 @@ def test_a_batch_that_usually_costs_nothing_is_not_blamed():
     assert slow == f"decoding for 32 requests; 3× {UNEXPLAINED}"
 
 
-def test_a_slow_spell_is_not_blamed_on_a_context_that_barely_grew():
+def test_a_slow_period_is_not_blamed_on_a_context_that_barely_grew():
     for cause in causes_of(*[decode(50, context=140)] * 10):
         assert "context" not in cause and cause.endswith(UNEXPLAINED)
 
 
 def test_a_prefill_explains_only_what_such_prefills_take():
-    *usual, slow = causes_of(*[decode(ms, prefill_tokens=512) for ms in (80,) * 5 + (400,)])
-    assert set(usual) == {"shared with request 9's 512-token prefill"}
-    assert slow == f"{usual[0]}; 5× {UNEXPLAINED}"
+    *baseline, slow = causes_of(*[decode(ms, prefill_tokens=512) for ms in (80,) * 5 + (400,)])
+    assert set(baseline) == {"shared with request 9's 512-token prefill"}
+    assert slow == f"{baseline[0]}; 5× {UNEXPLAINED}"
     assert causes_of(decode(900, prefill_tokens=2))[0].endswith(UNEXPLAINED)
 
 
-def test_a_run_too_short_to_have_a_usual_calls_nothing_ordinary_or_slow():
-    assert causes_of(decode(), decode(500), usual=0) == ["decoding for 4 requests"] * 2
+def test_a_run_too_short_to_have_a_baseline_calls_nothing_ordinary_or_slow():
+    assert causes_of(decode(), decode(500), baseline=0) == ["decoding for 4 requests"] * 2
 
 
 def test_a_stalled_request_names_the_prefill_that_stalled_it(run_tiny):
@@ -108,7 +108,7 @@ def test_many_prefills_are_summed(run_tiny):
     assert causes_in(reader) == ["the 42-token prefill of 3 requests (30 for request 1)"]
 
 
-def test_with_no_cache_recomputation_is_not_put_down_to_eviction(run_tiny):
+def test_with_no_cache_recomputation_is_not_put_down_to_preemption(run_tiny):
     reader, _ = run_tiny((10, 2), cache="none")
     assert causes_in(reader) == [
         "a 10-token prefill",

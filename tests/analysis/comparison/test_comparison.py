@@ -28,12 +28,14 @@ def compared(*references):
 
 
 def repeats(tag, step_ms=10.0, count=5, **settings):
-    for turn in range(count):
-        record_run(step_ms=step_ms * (1 + 0.002 * turn), tag=tag, **settings)
+    for repeat in range(count):
+        record_run(step_ms=step_ms * (1 + 0.002 * repeat), tag=tag, **settings)
     return f"tag:{tag}"
 
 
-def answer(token_ids, gap=2.0, prompt=(1, 2), per_step=1, step_ms=10.0, dtype="float32", **options):
+def answer(
+    token_ids, margin=2.0, prompt=(1, 2), per_step=1, step_ms=10.0, dtype="float32", **options
+):
     """A run of one request, whose steps each give `per_step` tokens on average."""
 
     def write(sink):
@@ -42,7 +44,7 @@ def answer(token_ids, gap=2.0, prompt=(1, 2), per_step=1, step_ms=10.0, dtype="f
         for step in range(steps):
             positions = range(int(step * per_step), int((step + 1) * per_step))
             tokens = [
-                TokenRow(0, n, step, token_ids[n], -1.0, gap, f"<{token_ids[n]}>", None)
+                TokenRow(0, n, step, token_ids[n], -1.0, margin, f"<{token_ids[n]}>", None)
                 for n in positions
             ]
             now = (step + 1) * step_ms / 1000
@@ -67,15 +69,15 @@ def test_equal_speed_with_less_memory_reads_as_three_plain_sentences():
 
 
 def test_more_tokens_a_step_yet_slower():
-    for turn in range(3):
-        answer(range(12), step_ms=10 + 0.01 * turn, tag="plain")
-        answer(range(12), per_step=1.5, step_ms=18 + 0.01 * turn, tag="drafted")
+    for repeat in range(3):
+        answer(range(12), step_ms=10 + 0.01 * repeat, tag="plain")
+        answer(range(12), per_step=1.5, step_ms=18 + 0.01 * repeat, tag="drafted")
     found = compared("tag:plain", "tag:drafted")
     assert found.verdicts == ["slower"]
     assert sentences(found)[0].startswith("drafted is slower than plain: 0.83×")
 
 
-def test_a_stall_that_changed_beyond_doubt_is_named():
+def test_a_max_itl_that_changed_beyond_doubt_is_named():
     said = sentences(compared(repeats("whole", 100), repeats("chunked", 10)))
     assert any(each.startswith("Longest gap between tokens: ") for each in said)
 
@@ -93,7 +95,7 @@ def test_a_vast_interval_is_neither_spelled_out_nor_drawn_whole():
     assert max(max(trace.x) for trace in dots_figure(found, SPEED).data) == pytest.approx(300)
 
 
-def test_each_of_many_sides_is_judged_against_the_first():
+def test_each_of_many_sides_is_measured_against_the_first():
     sides = [repeats(tag, ms, count=3) for tag, ms in {"a": 10, "b": 5, "c": 10, "d": 20}.items()]
     assert compared(*sides).verdicts == ["faster", "same", "slower"]
 
@@ -118,9 +120,9 @@ def test_a_difference_in_a_later_repeat_is_not_missed():
 
 
 def test_a_near_tie_does_not_hide_a_later_repeats_real_difference():
-    baseline = answer([1, 2], gap=1e-4)
-    answer([1, 8], gap=1e-4, tag="b")
-    stray = answer([1, 9], gap=3.0, tag="b")
+    baseline = answer([1, 2], margin=1e-4)
+    answer([1, 8], margin=1e-4, tag="b")
+    stray = answer([1, 9], margin=3.0, tag="b")
     (difference,) = compared(baseline, "tag:b").differences
     assert (difference.run, difference.kind) == (stray, "investigate")
 
@@ -128,11 +130,11 @@ def test_a_near_tie_does_not_hide_a_later_repeats_real_difference():
 @pytest.mark.parametrize(
     ("first", "second", "kind"),
     [
-        ({"gap": 2e-4}, {"gap": 1e-4}, "near_tie"),
-        ({"gap": 0.125}, {"gap": 0.125}, "investigate"),
-        ({"gap": 0.125}, {"gap": 0.125, "dtype": "bfloat16"}, "near_tie"),
-        ({"gap": 2e-4}, {"gap": 3.0}, "investigate"),
-        ({"gap": float("nan")}, {"gap": 0.0}, "investigate"),
+        ({"margin": 2e-4}, {"margin": 1e-4}, "near_tie"),
+        ({"margin": 0.125}, {"margin": 0.125}, "investigate"),
+        ({"margin": 0.125}, {"margin": 0.125, "dtype": "bfloat16"}, "near_tie"),
+        ({"margin": 2e-4}, {"margin": 3.0}, "investigate"),
+        ({"margin": float("nan")}, {"margin": 0.0}, "investigate"),
         ({}, {"prompt": (5, 6)}, "input"),
         ({}, {"model": "another/model"}, "input"),
         ({"temperature": 1}, {"temperature": 1, "seed": 3}, "input"),
@@ -178,7 +180,7 @@ def test_the_first_differing_token_is_marked_on_each_side():
         ("<1><2>", "⟨end⟩", ""),
         ("<1><2><3>", None, ""),
     ]
-    assert "logit gaps 2 and 2" in answers[1].note
+    assert "logit margins 2 and 2" in answers[1].note
     assert found.differences[1].kind == "length"
 
 

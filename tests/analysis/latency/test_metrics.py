@@ -66,13 +66,13 @@ def test_latencies_follow_vllm_when_a_step_gives_several_tokens():
         ([(500, 1), (900, 2), (910, 1)], (0, 1), 10),
     ],
 )
-def test_the_longest_gap_spans_idle_steps_but_no_profiled_one(outputs, profiled, longest):
+def test_the_max_itl_spans_idle_steps_but_no_profiled_one(outputs, profiled, longest):
     summary = summary_of(one_request(outputs, profiled=profiled))
     assert summary.longest_gap_ms == pytest.approx(longest)
 
 
 def test_a_very_long_run_ends_without_searching_its_tokens(monkeypatch):
-    monkeypatch.setattr("stepscope.analysis.summary.MAX_TOKENS_FOR_GAP", 2)
+    monkeypatch.setattr("stepscope.analysis.summary.MAX_TOKENS_FOR_ITL", 2)
     summary = summary_of(one_request([(60, 1), (90, 2)]))
     assert (summary.output_tokens, summary.longest_gap_ms) == (3, None)
 

@@ -19,7 +19,7 @@ from stepscope_storage.run_file.rows import (
 )
 
 
-def story(reader, request):
+def phases_of(reader, request):
     return request_phases(reader, request, request + 1)
 
 
@@ -65,7 +65,7 @@ def test_every_request_is_either_running_or_waiting_for_a_cause(run_tiny, pressu
 
 def test_a_wait_is_split_between_its_causes(run_tiny):
     reader, _ = run_tiny((5, 3), (5, 4), (5, 2), max_batch=1)
-    queued, ms = story(reader, 2)[0], reader.steps()["step_ms"]
+    queued, ms = phases_of(reader, 2)[0], reader.steps()["step_ms"]
     assert wait_causes(reader, 2, queued.first_step, queued.end_step) == pytest.approx(
         {BEHIND: ms[:3].sum(), REASONS["no_slot"]: ms[3:7].sum()}
     )
@@ -84,9 +84,9 @@ def test_a_request_heads_the_queue_once_the_one_ahead_is_withdrawn():
     assert wait_causes(reader, 2, 0, 5) == {REASONS["no_slot"]: 30, BEHIND: 20}
 
 
-def test_an_evicted_request_waits_and_then_recomputes(run_tiny):
+def test_a_preempted_request_waits_and_then_recomputes(run_tiny):
     reader, _ = run_tiny((16, 30), (16, 30), kv_tokens=64)
-    phases = story(reader, 1)
+    phases = phases_of(reader, 1)
     assert [(phase.name, phase.first_step) for phase in phases] == [
         ("queued", 0),
         ("prefill", 0),
@@ -105,7 +105,7 @@ def test_an_evicted_request_waits_and_then_recomputes(run_tiny):
 
 def test_a_paused_request_goes_back_to_decoding(run_tiny):
     reader, _ = run_tiny((14, 30), (14, 30), kv_tokens=96, pressure="reserve")
-    assert [phase.name for phase in story(reader, 1)][-3:] == ["decode", "paused", "decode"]
+    assert [phase.name for phase in phases_of(reader, 1)][-3:] == ["decode", "paused", "decode"]
 
 
 def test_phases_hold_when_a_step_is_planned_before_the_last_is_read():
@@ -116,7 +116,7 @@ def test_phases_hold_when_a_step_is_planned_before_the_last_is_read():
         sink.add_step(StepRecord(step_row(0, time_s=1.0), [], [], [token]))
         sink.add_step(StepRecord(step_row(1, time_s=2.0), [], [], []))
 
-    phases = story(open_store().reader(record(write, status="failed")), 0)
+    phases = phases_of(open_store().reader(record(write, status="failed")), 0)
     assert [phase[1:4] for phase in phases] == [
         ("queued", 0.0, 0.1),
         ("prefill", 0.1, 1.0),
@@ -141,14 +141,14 @@ def test_nobody_runs_while_the_engine_is_idle(monkeypatch, max_points):
     assert counts["running"][held_at].tolist() == [0, 0, 1, 0, 0, 1, 1]
 
 
-@pytest.mark.parametrize("most_steps_read", [1000, 0], ids=["from steps", "from rollups"])
-def test_throughput_is_nothing_while_the_engine_is_idle(monkeypatch, most_steps_read):
+@pytest.mark.parametrize("max_steps_read", [1000, 0], ids=["from steps", "from rollups"])
+def test_throughput_is_nothing_while_the_engine_is_idle(monkeypatch, max_steps_read):
     def write(sink):
         for step in range(256):
             time_s = (step + 1) / 128 + (step >= 128) * 2
             row = step_row(step, time_s=time_s, step_ms=1000 / 128, output_tokens=2)
             sink.add_step(StepRecord(row, [], [], []))
 
-    monkeypatch.setattr(rates, "MAX_STEPS_READ", most_steps_read)
+    monkeypatch.setattr(rates, "MAX_STEPS_READ", max_steps_read)
     output = rates.throughput(open_store().reader(record(write)))["output_tokens"]
     assert output.tolist() == pytest.approx([256] * 16 + [0] * 32 + [256] * 16)

@@ -1,8 +1,8 @@
 import pytest
 
-from stepscope.analysis.traces.parsing.summarise import summarise
+from stepscope.analysis.traces.parsing.summarize import summarize
 
 
 @pytest.fixture
 def summary(tmp_path):
-    return lambda trace: summarise(trace.save(tmp_path / "trace.json"))
+    return lambda trace: summarize(trace.save(tmp_path / "trace.json"))

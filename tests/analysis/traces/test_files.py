@@ -20,7 +20,7 @@ from stepscope.analysis.traces.library import (
     traces_folder,
     window_of,
 )
-from stepscope.analysis.traces.parsing import summarise
+from stepscope.analysis.traces.parsing import summarize
 from stepscope.analysis.traces.timeline import timeline_chunks
 from stepscope.errors import InputError
 from stepscope.store import open_store
@@ -111,10 +111,10 @@ def test_a_gzip_bomb_is_unpacked_no_further_than_the_limit(tmp_path, monkeypatch
     monkeypatch.setattr(reading, "MAX_TRACE_BYTES", 2**24)
     path = tmp_path / "bomb.json.gz"
     path.write_bytes(gzip.compress(b'{"traceEvents": [') + gzip.compress(b" " * 2**23) * 1000)
-    shares = []
+    fractions = []
     with pytest.raises(InputError, match="unpacked, the limit"):
-        reading.read_text(path, shares.append)
-    assert max(shares) < 0.05
+        reading.read_text(path, fractions.append)
+    assert max(fractions) < 0.05
 
 
 @pytest.mark.parametrize("name", ["missing.json", "."])
@@ -127,18 +127,18 @@ def test_progress_only_rises(tmp_path):
     made = MadeTrace()
     made.operator("aten::mm", 0, 1)
     made.events += [{"ph": "s"}] * 50_000
-    shares = []
-    summarise.summarise(made.save(tmp_path / "trace.json.gz"), shares.append)
-    assert len(shares) >= 4 and shares == sorted(shares) and shares[-1] <= 1
+    fractions = []
+    summarize.summarize(made.save(tmp_path / "trace.json.gz"), fractions.append)
+    assert len(fractions) >= 4 and fractions == sorted(fractions) and fractions[-1] <= 1
 
 
 def test_a_trace_is_parsed_once_and_again_only_when_it_or_its_summary_changes(tmp_path):
     path = eager_trace().save(tmp_path / "mine" / "trace.json")
 
     def is_parsed():
-        shares = []
-        assert trace_summary(path, shares.append) == summarise.summarise(path)
-        return bool(shares)
+        fractions = []
+        assert trace_summary(path, fractions.append) == summarize.summarize(path)
+        return bool(fractions)
 
     assert is_parsed() and not is_parsed()
     engine_trace().save(path)

@@ -1,4 +1,4 @@
-"""The tokens that the router sent to each expert. `totals` is [layers with experts, experts]."""
+"""MoE routing: the tokens that each expert received. `totals` is [MoE layers, experts]."""
 
 import numpy as np
 import pandas as pd
@@ -12,5 +12,5 @@ def experts_table(totals: Int64s) -> pd.DataFrame:
 
 
 def imbalance(totals: Int64s) -> float:
-    """The busiest expert's tokens over an even share, in the layer where that is greatest."""
+    """The busiest expert's tokens over the mean, in the most unbalanced layer."""
     return float((totals.max(axis=1) * totals.shape[1] / totals.sum(axis=1).clip(1)).max())

@@ -11,35 +11,33 @@ from typing import Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
-from stepscope.analysis.results import Summary
+from stepscope.analysis.results import Summary, result_reader
 from stepscope.errors import InputError
 from stepscope_storage.catalog.records import RunInfo
 
-Reader = Callable[[RunInfo], Any]
+FieldReader = Callable[[RunInfo], Any]
 
 
-def _setting(name: str) -> Reader:
+def _setting(name: str) -> FieldReader:
     default = SETTING_DEFAULTS[name]
     return lambda run: run.config.get(name, default)
 
 
-def _result(name: str) -> Reader:
-    return lambda run: run.summary.get(name) if run.summary else None
-
-
-FIELDS: dict[str, Reader] = {
+FIELDS: dict[str, FieldReader] = {
     **{name: operator.attrgetter(name) for name in ("id", "name", "status", "notes", "warmup")},
     "created": operator.attrgetter("created_at"),
     "tag": operator.attrgetter("tags"),
     "experiment": operator.attrgetter("experiment_id"),
     "hardware": lambda run: run.environment.get("device_name"),
-    **{field.name: _result(field.name) for field in fields(Summary)},
+    **{field.name: result_reader(field.name) for field in fields(Summary)},
     **{name: _setting(name) for name in SETTING_DEFAULTS},
-    "requests": _result("requests"),  # their count is of more use than the setting of this name
+    "requests": result_reader(
+        "requests"
+    ),  # their count is of more use than the setting of this name
 }
 
 _NUMBER = int | float
-_ORDERS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(!=|>=|<=|=|>|<|~)\s*(.*?)\s*", re.DOTALL)
 _WORDS = {"on": True, "true": True, "off": False, "false": False, "default": None, "none": None}
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
@@ -55,7 +53,7 @@ def find_runs(
     sort: str = "created",
     descending: bool = True,
 ) -> list[RunInfo]:
-    """Those that hold every word of `search` and meet every condition, such as `steps>100`."""
+    """The runs that hold every word of `search` and meet every condition, such as `steps>100`."""
     tests = [_condition(text) for text in conditions]
     if words := search.casefold().split():
         tests.append(lambda run: all(map(_searched_text(run).__contains__, words)))
@@ -65,7 +63,7 @@ def find_runs(
     return _sorted(found, field_reader(sort), descending)
 
 
-def field_reader(name: str) -> Reader:
+def field_reader(name: str) -> FieldReader:
     try:
         return FIELDS[name.replace("-", "_")]
     except KeyError:
@@ -96,7 +94,7 @@ def _condition(text: str) -> Callable[[RunInfo], bool]:
         )
     name, sign, wanted = match.groups()
     read = field_reader(name)
-    test = _test(sign.removeprefix("!"), wanted)
+    test = _value_test(sign.removeprefix("!"), wanted)
 
     def holds(run: RunInfo) -> bool:
         value = read(run)
@@ -106,23 +104,23 @@ def _condition(text: str) -> Callable[[RunInfo], bool]:
     return holds
 
 
-def _test(sign: str, wanted: str) -> Callable[[Any], bool]:
+def _value_test(sign: str, wanted: str) -> Callable[[Any], bool]:
     number = _number(wanted)
     if sign == "~":
         return lambda value: value is not None and wanted.casefold() in str(value).casefold()
     if sign == "=":
-        readings = [wanted, _WORDS.get(wanted, wanted), wanted if number is None else number]
-        return readings.__contains__
+        candidates = [wanted, _WORDS.get(wanted, wanted), wanted if number is None else number]
+        return candidates.__contains__
     if number is None:
         raise InputError(
             f"{sign} needs a number or a date, such as 1500, 2GiB or 2026-03-01, "
             f"and {wanted!r} is neither."
         )
-    return lambda value: isinstance(value, _NUMBER) and _ORDERS[sign](value, number)
+    return lambda value: isinstance(value, _NUMBER) and _COMPARISONS[sign](value, number)
 
 
 def _number(text: str) -> float | None:
-    """A date counts as its Unix seconds, in local time unless it names a zone."""
+    """The number, size or date in `text`. A date is Unix seconds, local unless it names a zone."""
     if _DATE.fullmatch(text):
         with suppress(ValueError, OverflowError):
             return datetime.fromisoformat(text).timestamp()
@@ -134,16 +132,12 @@ def _number(text: str) -> float | None:
     return None
 
 
-def _sorted(runs: list[RunInfo], read: Reader, descending: bool) -> list[RunInfo]:
+def _sorted(runs: list[RunInfo], read: FieldReader, descending: bool) -> list[RunInfo]:
     """Runs that lack the value come last, in either direction."""
-    values = list(map(read, runs))
-    lacking = [run for run, value in zip(runs, values, strict=True) if value is None]
-    having = [
-        (_order(value), run) for run, value in zip(runs, values, strict=True) if value is not None
-    ]
-    having.sort(key=operator.itemgetter(0), reverse=descending)
-    return [run for _, run in having] + lacking
+    having = [run for run in runs if read(run) is not None]
+    having.sort(key=lambda run: _sort_key(read(run)), reverse=descending)
+    return having + [run for run in runs if read(run) is None]
 
 
-def _order(value: Any) -> tuple[float, str]:
+def _sort_key(value: Any) -> tuple[float, str]:
     return (value, "") if isinstance(value, _NUMBER) else (0, str(value).casefold())

@@ -29,7 +29,7 @@ def history_table(runs: Sequence[RunInfo], names: Sequence[str]) -> pd.DataFrame
 
 
 def meaning_of(name: str) -> str | None:
-    """Of a result or a setting."""
+    """The help text of a result or a setting."""
     setting = RunConfig.model_fields.get(name)
     return MEANINGS.get(name) or (setting.description if setting else None)
 

@@ -1,4 +1,4 @@
-"""A run in a few words, for headings and lists. All of it is plain text, and may be users'."""
+"""Short labels for a run, for headings and lists. All are plain text, and may be a user's."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ MAX_TITLE_LENGTH = 70
 
 
 def run_title(run: RunInfo, width: int = MAX_TITLE_LENGTH) -> str:
-    """Its name, or else what it was asked."""
+    """The run's name, or else its prompt or workload, cut to `width`."""
     title = " ".join((run.name or _subject(run)).split()) or run.id
     if len(title) <= width:
         return title
@@ -39,27 +39,28 @@ def _subject(run: RunInfo) -> str:
 
 
 def model_label(config: Mapping[str, Any], *, in_full: bool = False) -> str:
-    """The last part of the model's hub id or folder, unless it is wanted in full."""
+    """The model's short name, or with `in_full` its hub id or folder."""
     model: str = config["model"]
     name = model if in_full else short_model_name(model)
     return f"{name} (random weights)" if config["random_weights"] else name
 
 
 def short_model_name(model: str) -> str:
-    """Without its owner or its parent folders. A branch may hold slashes, and a commit is cut."""
+    """The name without its owner or parent folders, and with a commit hash cut short."""
+    # A branch after the @ may hold slashes.
     name, at, revision = (model, "", "") if model.startswith("/") else model.partition("@")
     revision = revision[:7] if re.fullmatch(r"[0-9a-f]{40}", revision) else revision
     return (_last_part(name) or name) + at + revision
 
 
 def split_label(config: Mapping[str, Any]) -> str:
-    """tp 2 × pp 2, with sp; empty for one rank."""
+    """The parallel layout, such as "tp 2 × pp 2, with sp". Empty for one rank."""
     split = " × ".join(f"{n} {config[n]}" for n in ("tp", "pp", "ep") if config.get(n, 1) > 1)
     return f"{split}, with sp" if config.get("sp") else split
 
 
 def technique_labels(config: Mapping[str, Any]) -> list[str]:
-    """The drafter and the split, for a run that has them."""
+    """The drafter and the parallel layout, for a run that has them."""
     drafter = config.get("speculate")
     return list(filter(None, [drafter and f"{drafter} speculation", split_label(config)]))
 
@@ -67,19 +68,19 @@ def technique_labels(config: Mapping[str, Any]) -> list[str]:
 @lru_cache
 def _workload_label(workload: str) -> str:
     if is_synthetic(workload):
-        with suppress(InputError):  # a failed run's may be the very cause
+        with suppress(InputError):  # a bad workload may be why the run failed
             return SyntheticLengths.from_text(workload).label
     return _last_part(workload)
 
 
 @lru_cache
 def _last_part(path: str) -> str:
-    """A long list names the same few again and again, and paths are slow to parse."""
+    """Cached, since a long history names the same few paths and they are slow to parse."""
     return PurePath(path).name
 
 
 def on_cpu(setup: RunSetup) -> bool:
-    """Ranks that torchrun started have no one device."""
+    """Goes by the ranks' devices if there are any, since a torchrun worker has no one device."""
     return not any("cuda" in device for device in setup.rank_devices or [setup.device])
 
 
@@ -88,15 +89,15 @@ def path_label(setup: RunSetup) -> str:
     library = "Triton" if setup.attention == "triton" else "torch"
     code = f"{library} attention" if setup.kv_bytes_per_token else "recurrent layers"
     if setup.backend == "transformers":
-        code = f"transformers' own class with {code}"
-    place = "a CPU" if on_cpu(setup) else setup.device
+        code = f"the Transformers backend with {code}"
+    where = "a CPU" if on_cpu(setup) else setup.device
     if ranks := len(setup.rank_devices):
-        place = f"{ranks} {'CPU' if on_cpu(setup) else 'GPU'} ranks"
-    return f"{code}{' with CUDA graphs' if setup.graphs else ''} on {place}"
+        where = f"{ranks} {'CPU' if on_cpu(setup) else 'GPU'} ranks"
+    return f"{code}{' with CUDA graphs' if setup.graphs else ''} on {where}"
 
 
 def path_note(setup: RunSetup) -> str | None:
-    """Why the machine, the model or its split kept the run off the fastest path, if any did."""
+    """Why the machine, the model or sharding kept the run off the fastest path, if they did."""
     return " ".join(filter(None, [setup.fallback, _model_note(setup)])) or None
 
 
@@ -104,9 +105,9 @@ def _model_note(setup: RunSetup) -> str | None:
     graphs = "On a GPU, CUDA graphs would be off" if on_cpu(setup) else "CUDA graphs were off"
     if setup.backend == "transformers":
         return (
-            f"The slower path ran: Stepscope has no code of its own for {setup.family}, so it "
-            f"plugged its attention and cache into transformers' class. {graphs}, because such a "
-            "class reads values back from the device."
+            "The slower Transformers backend ran, since Stepscope has no native code for "
+            f"{setup.family}: transformers' class with Stepscope's attention and cache. {graphs}, "
+            "because such a class reads values back from the device."
         )
     if setup.rank_devices:
         return (

@@ -19,7 +19,7 @@ TIMES = (
         "communication_ms",
         "Communication",
         "ms",
-        "In collectives and sends, with the wait for the slowest rank.",
+        "Time in collectives and sends, with the wait for the slowest rank.",
     ),
     Result(
         "idle_ms",
@@ -35,7 +35,7 @@ MAX_SAMPLED_ROWS = 16_000
 
 
 class TimeFractions(NamedTuple):
-    """Of all ranks' time together, in the order of TIMES."""
+    """Fractions of all ranks' time together, in the order of TIMES."""
 
     compute: float
     communication: float
@@ -50,15 +50,15 @@ def rank_steps(reader: RunReader, steps: Iterable[int] | None = None) -> pd.Data
 
 
 def sampled_rank_steps(reader: RunReader, ranks: int) -> pd.DataFrame:
-    """Of every step in a short run, and of evenly spaced ones in a long one."""
-    count, most = reader.step_count(), min(MAX_SAMPLED_STEPS, MAX_SAMPLED_ROWS // ranks)
-    return rank_steps(reader, evenly(0, count, count / most))
+    """`rank_steps` for every step of a short run, or evenly spaced steps of a long one."""
+    count, limit = reader.step_count(), min(MAX_SAMPLED_STEPS, MAX_SAMPLED_ROWS // ranks)
+    return rank_steps(reader, evenly(0, count, count / limit))
 
 
 def mean_times(rows: pd.DataFrame) -> pd.DataFrame:
     """By rank, each of TIMES in the mean step. Profiled steps count only if there is no other."""
-    calm = rows if rows["profiled"].all() else rows[~rows["profiled"]]
-    return calm.groupby("rank")[TIME_COLUMNS].mean()
+    timed = rows if rows["profiled"].all() else rows[~rows["profiled"]]
+    return timed.groupby("rank")[TIME_COLUMNS].mean()
 
 
 def time_fractions(rows: pd.DataFrame) -> TimeFractions | None:
@@ -68,18 +68,18 @@ def time_fractions(rows: pd.DataFrame) -> TimeFractions | None:
 
 def rank_role(config: RunConfig, rank: int) -> str:
     shard = Shard.of(config, rank)
-    places = {
+    coordinates = {
         "stage": (shard.stage, shard.pp),
         "expert group": (rank // shard.tp % shard.ep, shard.ep),
         "slice": (shard.tp_rank, shard.tp),
     }
-    return ", ".join(f"{name} {place}" for name, (place, size) in places.items() if size > 1)
+    return ", ".join(f"{name} {index}" for name, (index, size) in coordinates.items() if size > 1)
 
 
 def ranks_table(
     reader: RunReader, config: RunConfig, setup: RunSetup, row: StepRow
 ) -> list[list[str]]:
-    """At one step: a header, and a row for each rank."""
+    """The ranks at one step: a header, then a row for each."""
     token_bytes = setup.kv_bytes_per_token / len(setup.rank_devices)
     allocated, pool = row.kv_allocated_tokens * token_bytes, row.kv_capacity_tokens * token_bytes
     table = [["Rank", "Holds", "Weights", "KV allocated", "KV pool", "Memory", "Free"]]

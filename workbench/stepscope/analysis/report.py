@@ -1,12 +1,13 @@
-"""A run as `stepscope run --json`, `stepscope show` and `stepscope.run` give it."""
+"""The public `RunReport`, which `stepscope.run` returns and `run` and `show` print as JSON."""
 
 import math
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.results import Summary
+from stepscope.analysis.run_json import run_json
 from stepscope.analysis.summary import summary_of
 from stepscope.config import RunConfig
 from stepscope.config.stored import known_config
@@ -25,13 +26,13 @@ class TopLogprob:
 @dataclass(frozen=True)
 class RequestReport:
     request: int
-    """Its place in the input, from 0."""
+    """The index in the input, from 0."""
     prompt: str | None
     prompt_token_ids: list[int]
     clipped: bool
-    """Its prompt or its answer was shortened to fit. `prompt` is the whole text all the same."""
+    """Whether the prompt or the output was shortened to fit. `prompt` is still the whole text."""
     token_ids: list[int]
-    """A final end-of-sequence token included."""
+    """The output, with its final end-of-sequence token if it has one."""
     text: str
     logprobs: list[float] | None
     """With the logprobs setting: one for each generated token, from the raw logits."""
@@ -39,7 +40,7 @@ class RequestReport:
     prompt_logprobs: list[float] | None
     """With prefill_only: one for each prompt token but the first."""
     finish_reason: FinishReason | None
-    """None while it is in flight, or if the run failed under it."""
+    """None while the request is in flight, or if the run failed before it ended."""
     error: str | None
     ttft_ms: float | None
     tpot_ms: float | None
@@ -48,6 +49,8 @@ class RequestReport:
 
 @dataclass(frozen=True)
 class RunOverview:
+    """A run without its requests."""
+
     id: str
     status: Status
     error: str | None
@@ -70,23 +73,11 @@ class RunReport(RunOverview):
 
 
 def run_overview(store: Store, run: RunInfo) -> RunOverview:
-    """Only a running run has its file opened."""
+    """The typed form of `run_json`. Only a running run has its file opened."""
     live = run.status == "running"
-    return RunOverview(
-        id=run.id,
-        status=run.status,
-        error=run.error,
-        name=run.name,
-        notes=run.notes,
-        tags=run.tags,
-        created_at=datetime.fromtimestamp(run.created_at, UTC),
-        config=known_config(run),
-        environment=run.environment,
-        setup=run.setup,
-        summary=summary_of(run, store.reader(run.id))
-        if live
-        else Summary.stored(run.summary or {}),
-    )
+    summary = summary_of(run, store.reader(run.id)) if live else Summary.stored(run.summary or {})
+    typed = {"config": known_config(run), "setup": run.setup, "summary": summary}
+    return RunOverview(**run_json(run, vars(summary)) | typed)
 
 
 def run_report(store: Store, run_id: str) -> RunReport:
@@ -108,8 +99,8 @@ def request_reports(reader: RunReader) -> list[RequestReport]:
 def _report(
     row: RequestRow, tokens: list[TokenRow], end: RequestEnd | None, latencies: dict[Any, float]
 ) -> RequestReport:
-    scored = row.settings.get("logprobs") is not None
-    top = [[TopLogprob(*pair) for pair in token.top_logprobs or ()] for token in tokens if scored]
+    has_logprobs = row.settings.get("logprobs") is not None
+    top = ([TopLogprob(*pair) for pair in token.top_logprobs or ()] for token in tokens)
     return RequestReport(
         request=row.request,
         prompt=row.prompt,
@@ -117,8 +108,8 @@ def _report(
         clipped=row.settings.get("clipped", False),
         token_ids=[token.token_id for token in tokens],
         text=end.text if end else "".join(token.text for token in tokens),
-        logprobs=[token.logprob for token in tokens] if scored else None,
-        top_logprobs=top if scored else None,
+        logprobs=[token.logprob for token in tokens] if has_logprobs else None,
+        top_logprobs=list(top) if has_logprobs else None,
         prompt_logprobs=end.prompt_logprobs if end else None,
         finish_reason=end.finish_reason if end else None,
         error=end.error if end else None,

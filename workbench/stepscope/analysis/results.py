@@ -1,4 +1,4 @@
-"""The figures in a run's summary: what each means, and how those most often shown are titled."""
+"""A run's summary: its fields, their help texts, and titles for those most often shown."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
@@ -17,7 +17,7 @@ _FORMATS: dict[str, Callable[[float | None], str]] = {
 
 @dataclass(frozen=True)
 class Summary:
-    """None stands for a figure that the run did not get far enough to have, or has no use for."""
+    """A run's results. None means that a result does not apply, or the run ended before it."""
 
     steps: int = 0
     duration_s: float = 0.0
@@ -61,65 +61,71 @@ class Summary:
 
     @classmethod
     def stored(cls, values: dict[str, Any]) -> Self:
-        """From the catalog, where another version may have kept more figures or fewer."""
+        """Read from the catalog, where another version may have stored more fields or fewer."""
         return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
 
 _LATENCIES = {
-    "ttft": "From a request's arrival to its first token, queueing included",
-    "tpot": "The mean gap between an answer's tokens",
-    "e2e": "From a request's arrival to its last token",
+    "ttft": "TTFT, from a request's arrival to its first token, queueing included",
+    "tpot": "TPOT, a request's mean inter-token latency (ITL)",
+    "e2e": "End-to-end latency, from a request's arrival to its last token",
 }
 _PERCENTILES = {"p50": "median", "p90": "90th percentile", "p99": "99th percentile"}
 MEANINGS = {
     "steps": "Forward passes, each for all the requests in the batch.",
     "duration_s": "From the end of warm-up to the last step.",
-    "requests": "All that arrived, rejected ones included.",
-    "rejected_requests": "Those that could never fit.",
-    "clipped_requests": "Those that were shortened to fit.",
-    "prompt_tokens": "Of the requests that were admitted.",
-    "output_tokens": "Generated for all requests together.",
-    "output_tokens_per_s": "Of all requests together, from the end of warm-up, prefill included.",
-    "tokens_per_step": "What a request gets from a decode step: 1 and its accepted drafts.",
+    "requests": "Requests that arrived, rejected ones included.",
+    "rejected_requests": "Requests that could never fit.",
+    "clipped_requests": "Requests that were shortened to fit.",
+    "prompt_tokens": "Prompt tokens of the requests that were admitted.",
+    "output_tokens": "Tokens generated for all requests together.",
+    "output_tokens_per_s": "All requests' throughput from the end of warm-up, prefill included.",
+    "tokens_per_step": "A request's tokens from one decode step: 1, plus its accepted drafts.",
     "kv_bytes_per_token": "The keys and values of one token, in all layers.",
     "prefix_hit_tokens": "Prompt tokens found in the prefix cache at a request's first admission.",
-    "evictions": "How often a request lost its blocks to make room.",
-    "recomputed_tokens": "Tokens computed again, after an eviction or for want of a cache.",
+    "evictions": "Preemptions: how often a request lost its blocks so that others could go on.",
+    "recomputed_tokens": "Tokens computed again, after a preemption or because there is no cache.",
     **{
         f"{metric}_{rank}_ms": f"{meaning}: the {percentile} over the requests."
         for metric, meaning in _LATENCIES.items()
         for rank, percentile in _PERCENTILES.items()
     },
-    "longest_gap_ms": "The longest that any answer stood still between two of its tokens.",
+    "longest_gap_ms": "The largest inter-token latency (ITL) of any request.",
     "peak_kv_allocated_bytes": "The most cache memory that requests held, filled or not.",
     "peak_kv_filled_bytes": "The most cache memory that requests had really written.",
     "kv_capacity_bytes": "The whole KV cache.",
     "peak_state_bytes": "The most recurrent state that requests held.",
     "state_capacity_bytes": "All slots of recurrent state.",
     "peak_memory_bytes": "The most measured on the GPU; on a CPU, in the whole process.",
-    "images": "Distinct ones. Each is encoded once, however many prompts show it.",
+    "images": "Distinct images. Each is encoded once, however many prompts show it.",
     "image_tokens": "The tokens that the distinct images became.",
     "image_encoder_ms": "The vision tower's time for all images.",
-    "communication_share": "Of all ranks' time: in collectives and sends.",
-    "rank_idle_share": "Of all ranks' time: waiting for other stages, or for rank 0.",
-    "profiled_steps": "They are left out of the rate and the latencies.",
+    "communication_share": "The fraction of all ranks' time spent in collectives and sends.",
+    "rank_idle_share": "The fraction of all ranks' time spent waiting for other stages or rank 0.",
+    "profiled_steps": "Steps under the profiler, which throughput and latencies leave out.",
     "recorder_wait_ms": "How long the loop waited for a recorder that had fallen behind.",
     "load_s": "Reading the model and the workload, before the run's clock starts.",
     "warmup_s": "Compiling kernels and capturing graphs, before the run's clock starts.",
 }
 
 
+def result_reader(key: str) -> Callable[[RunInfo], Any]:
+    return lambda run: run.summary.get(key) if run.summary else None
+
+
 @dataclass(frozen=True)
 class Result:
+    """One number that tables and charts show, with its title and unit."""
+
     key: str
     title: str
     unit: Literal["ms", "bytes", "%", ""] = ""
-    own_meaning: str = ""
-    """For a figure that is not the summary's."""
+    description: str = ""
+    """The help text, for a number that is not a field of `Summary`."""
 
     @property
     def meaning(self) -> str:
-        return self.own_meaning or MEANINGS[self.key]
+        return self.description or MEANINGS[self.key]
 
     def format(self, value: float | None) -> str:
         return _FORMATS[self.unit](value)
@@ -131,25 +137,24 @@ class Result:
         return f"{self.title} ({unit})" if unit else self.title, size
 
     def values(self, runs: Iterable[RunInfo]) -> list[float]:
-        """One for each run that has this result."""
-        found = ((run.summary or {}).get(self.key) for run in runs)
-        return [value for value in found if value is not None]
+        """The value of each run that has this result."""
+        return [value for value in map(result_reader(self.key), runs) if value is not None]
 
 
 SPEED = Result("output_tokens_per_s", "Output tokens/s")
-FIRST_TOKEN = Result("ttft_p50_ms", "Median time to first token", "ms")
+TTFT_P50 = Result("ttft_p50_ms", "Median time to first token", "ms")
 KV_ALLOCATED = Result("peak_kv_allocated_bytes", "Peak KV allocated", "bytes")
 KV_FILLED = Result("peak_kv_filled_bytes", "Peak KV filled", "bytes")
 STATE = Result("peak_state_bytes", "Peak recurrent state", "bytes")
-PER_TOKEN = Result("tpot_p50_ms", "Median time per token", "ms")
+TPOT_P50 = Result("tpot_p50_ms", "Median time per token", "ms")
 MAX_ITL = Result("longest_gap_ms", "Longest gap between tokens", "ms")
 OUTPUT_TOKENS = Result("output_tokens", "Output tokens")
 TOKENS_PER_STEP = Result("tokens_per_step", "Tokens per decode step")
 
 LATENCIES = (
-    FIRST_TOKEN,
+    TTFT_P50,
     Result("ttft_p99_ms", "p99 time to first token", "ms"),
-    PER_TOKEN,
+    TPOT_P50,
     Result("tpot_p99_ms", "p99 time per token", "ms"),
     MAX_ITL,
     Result("e2e_p50_ms", "Median total latency", "ms"),
@@ -173,4 +178,4 @@ RESULTS = (
     Result("communication_share", "Ranks' time in communication", "%"),
     Result("rank_idle_share", "Ranks' idle time", "%"),
 )
-HEADLINE_RESULTS = (SPEED, FIRST_TOKEN, PER_TOKEN, KV_ALLOCATED)
+HEADLINE_RESULTS = (SPEED, TTFT_P50, TPOT_P50, KV_ALLOCATED)

@@ -14,8 +14,8 @@ MAX_POINTS = 1000
 # Past this, the rollups make enough buckets by themselves, and no step need be read.
 MAX_STEPS_READ = 150 * ROLLUP_STEPS
 _BY_KIND = ("prefill_step_ms", "decode_step_ms")
-# The band between these is read as waste, so it must never run from a low to a high.
-_IN_TIME_WITH = {"kv_allocated_tokens": "kv_filled_tokens"}
+# The band between these two is read as waste, so it must not pair one's low with the other's high.
+_ORDERED_LIKE = {"kv_allocated_tokens": "kv_filled_tokens"}
 
 
 def step_series(
@@ -63,7 +63,7 @@ def _envelope(buckets: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
     for name in measures:
         low, high = buckets[f"{name}_min"].to_numpy(), buckets[f"{name}_max"].to_numpy()
         # High before low where the curve falls, or a smooth descent would be drawn as a saw.
-        lead = leader if (leader := _IN_TIME_WITH.get(name)) in measures else name
+        lead = leader if (leader := _ORDERED_LIKE.get(name)) in measures else name
         falling = np.gradient(buckets[f"{lead}_min"] + buckets[f"{lead}_max"]) < 0
         series[name] = np.where(falling, [high, low], [low, high]).T.ravel()
     return pd.DataFrame(series)

@@ -1,4 +1,4 @@
-"""Working out a run's summary. It is stored as the run ends, so that history opens no file."""
+"""Computing a run's summary. It is stored as the run ends, so that history opens no file."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,7 @@ import pandas as pd
 from sqlalchemy import select
 
 from stepscope.analysis.latency.metrics import (
-    longest_gap_ms,
+    max_itl_ms,
     percentiles,
     profiled_steps,
     request_latencies,
@@ -21,8 +21,8 @@ from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestEvent, RunSetup
 
-# A million take about a second, and a run that dies must read as failed within ten.
-MAX_TOKENS_FOR_GAP = 3_000_000
+# A million tokens take about a second, and a run that dies must read as failed within ten.
+MAX_TOKENS_FOR_ITL = 3_000_000
 _MEASURES = (
     "time_s",
     "step_ms",
@@ -47,12 +47,12 @@ def summary_of(run: RunInfo, reader: RunReader) -> Summary:
 
 
 def summarize(run: RunInfo, reader: RunReader) -> Summary:
-    """With the longest gap, which is too slow to find at each refresh of a live run."""
+    """The final summary. It adds the largest ITL, too slow to find at each live refresh."""
     with reader.connected() as connected:
         summary = _summarize(run, connected)
-        if summary.output_tokens > MAX_TOKENS_FOR_GAP:
+        if summary.output_tokens > MAX_TOKENS_FOR_ITL:
             return summary
-        return replace(summary, longest_gap_ms=longest_gap_ms(connected))
+        return replace(summary, longest_gap_ms=max_itl_ms(connected))
 
 
 def _summarize(run: RunInfo, reader: RunReader) -> Summary:
@@ -65,12 +65,12 @@ def _summarize(run: RunInfo, reader: RunReader) -> Summary:
     )
     rollups = reader.rollups(measures=_MEASURES)
     if not rollups.empty:
-        answered = int((latencies["output_tokens"] > 0).sum())
-        figures = _step_figures(rollups, profiled_steps(reader), answered, run.config.get("served"))
+        started = int((latencies["output_tokens"] > 0).sum())
+        figures = _step_figures(rollups, profiled_steps(reader), started, run.config.get("served"))
         summary = replace(summary, **figures)
     if run.setup:
-        figures = _setup_figures(run.setup, rollups) | _state_figures(run.setup, rollups)
-        summary = replace(summary, **figures, **_rank_figures(run.setup, reader))
+        figures = _setup_figures(run.setup, rollups) | _rank_figures(run.setup, reader)
+        summary = replace(summary, **figures)
     return replace(summary, tokens_per_step=None) if withholds_acceptance(run) else summary
 
 
@@ -101,7 +101,7 @@ def _latency_figures(latencies: pd.DataFrame) -> dict[str, Any]:
 
 
 def _step_figures(
-    rollups: pd.DataFrame, profiled: pd.DataFrame, answered: int, served: bool | None
+    rollups: pd.DataFrame, profiled: pd.DataFrame, started: int, served: bool | None
 ) -> dict[str, Any]:
     total = rollups.sum()
     steps, duration_s = int(total["steps"]), float(rollups["time_s_max"].max())
@@ -112,7 +112,7 @@ def _step_figures(
     timed_s = spent_s - float(profiled["step_ms"].sum()) / 1000
     timed = steps > len(profiled) and timed_s > 0
     # Prefill gives a request its first token; each decode step gives one, and its accepted drafts.
-    decode_steps = output_tokens - answered - accepted
+    decode_steps = output_tokens - started - accepted
     return {
         "steps": steps,
         "duration_s": duration_s,
@@ -136,32 +136,23 @@ def _image_figures(images: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def _state_figures(setup: RunSetup, rollups: pd.DataFrame) -> dict[str, Any]:
-    if rollups.empty or not (per_slot := setup.state_bytes_per_slot):
-        return {}
-    return {
-        "peak_state_bytes": int(rollups["state_slots_used_max"].max()) * per_slot,
-        "state_capacity_bytes": setup.max_batch * per_slot,
-    }
-
-
 def _rank_figures(setup: RunSetup, reader: RunReader) -> dict[str, Any]:
     ranks = len(setup.rank_devices)
-    if ranks and (shares := time_fractions(sampled_rank_steps(reader, ranks))):
-        return {"communication_share": shares.communication, "rank_idle_share": shares.idle}
+    if ranks and (fractions := time_fractions(sampled_rank_steps(reader, ranks))):
+        return {"communication_share": fractions.communication, "rank_idle_share": fractions.idle}
     return {}
 
 
 def _setup_figures(setup: RunSetup, rollups: pd.DataFrame) -> dict[str, Any]:
-    def peak_bytes(measure: str) -> int | None:
-        peak = rollups[f"{measure}_max"].max()
-        return None if rollups.empty else int(peak) * setup.kv_bytes_per_token
-
-    return {
-        "kv_bytes_per_token": setup.kv_bytes_per_token,
-        "peak_kv_allocated_bytes": peak_bytes("kv_allocated_tokens"),
-        "peak_kv_filled_bytes": peak_bytes("kv_filled_tokens"),
-        "kv_capacity_bytes": peak_bytes("kv_capacity_tokens"),
-        "load_s": setup.load_s,
-        "warmup_s": setup.warmup_s,
+    per_token, per_slot = setup.kv_bytes_per_token, setup.state_bytes_per_slot
+    figures = {"kv_bytes_per_token": per_token, "load_s": setup.load_s, "warmup_s": setup.warmup_s}
+    if rollups.empty:
+        return figures
+    peaks = rollups.max()
+    return figures | {
+        "peak_kv_allocated_bytes": int(peaks["kv_allocated_tokens_max"]) * per_token,
+        "peak_kv_filled_bytes": int(peaks["kv_filled_tokens_max"]) * per_token,
+        "kv_capacity_bytes": int(peaks["kv_capacity_tokens_max"]) * per_token,
+        "peak_state_bytes": int(peaks["state_slots_used_max"]) * per_slot if per_slot else None,
+        "state_capacity_bytes": setup.max_batch * per_slot if per_slot else None,
     }

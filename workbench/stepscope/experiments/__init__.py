@@ -1,1 +1,1 @@
-"""A grid of settings, run with warm-up and interleaved repeats."""
+"""Experiments: a grid of settings, run with warm-up and interleaved repeats."""

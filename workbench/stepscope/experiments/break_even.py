@@ -1,4 +1,4 @@
-"""When speculation pays: its net speed-up over plain decoding as concurrency grows."""
+"""The break-even experiment: speculative decoding's net speed-up as concurrency grows."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ SPEED_UP_WITHHELD = f"{ACCEPTANCE_WITHHELD} So is the speed-up, which rests on i
 
 
 def speculation_against_plain(settings: Mapping[str, Any], on_gpu: bool) -> Plan:
-    """For the model and the drafter in `settings`; n-gram lookup if they name none."""
+    """The plan for the model and the drafter in `settings`, or n-gram lookup if they name none."""
     kept = (*ModelSettings.model_fields, *SpeculationSettings.model_fields)
     base = {name: settings[name] for name in kept if name in settings}
     drafter = base.pop("speculate", None) or "ngram"
@@ -46,6 +46,8 @@ def speculation_against_plain(settings: Mapping[str, Any], on_gpu: bool) -> Plan
 
 @dataclass(frozen=True)
 class Level:
+    """Speculative against plain decoding at one concurrency."""
+
     concurrency: int
     """The most requests in flight: the setting, or all of them if they are fewer."""
     plain: float | None
@@ -61,11 +63,11 @@ class Level:
 
 @dataclass(frozen=True)
 class Curve:
-    """One drafter, at one value of each other varied setting."""
+    """The speed-up of one drafter, at one value of each other varied setting."""
 
     label: str
     levels: list[Level]
-    """By growing concurrency. Empty if the speed-up is withheld."""
+    """In order of concurrency. Empty if the speed-up is withheld."""
 
     @property
     def break_even(self) -> tuple[int, int] | None:
@@ -101,24 +103,21 @@ class Curve:
 
 
 def speed_up_curves(progress: Progress) -> list[Curve]:
-    """Empty unless the experiment varies `concurrency`, and `speculate` with none among its values.
+    """The curves of an experiment that varies `concurrency`, and `speculate` from none.
 
     Each combination that speculates is measured against the plain one that is otherwise the same.
     """
     if not {"speculate", "concurrency"} <= progress.experiment.varied.keys():
         return []
     done = [outcome for outcome in progress.outcomes if outcome.finished]
-    plain = {_label(each, "speculate"): each for each in done if not speculates(each.finished[0])}
+    drafted = [outcome for outcome in done if speculates(outcome.finished[0])]
+    undrafted = (outcome for outcome in done if not speculates(outcome.finished[0]))
+    plain = {outcome.combination.label_without("speculate"): outcome for outcome in undrafted}
     pairs: dict[str, list[tuple[Outcome, Outcome]]] = defaultdict(list)
-    for outcome in done:
-        if speculates(outcome.finished[0]) and (twin := plain.get(_label(outcome, "speculate"))):
-            pairs[_label(outcome, "concurrency")].append((twin, outcome))
+    for outcome in drafted:
+        if baseline := plain.get(outcome.combination.label_without("speculate")):
+            pairs[outcome.combination.label_without("concurrency")].append((baseline, outcome))
     return [_curve(label.replace("speculate=", ""), each) for label, each in pairs.items()]
-
-
-def _label(outcome: Outcome, without: str) -> str:
-    values = outcome.combination.values.items()
-    return ", ".join(f"{name}={value}" for name, value in values if name != without)
 
 
 def _curve(label: str, pairs: Sequence[tuple[Outcome, Outcome]]) -> Curve:
@@ -134,7 +133,7 @@ def _curve(label: str, pairs: Sequence[tuple[Outcome, Outcome]]) -> Curve:
 
 
 def _level(concurrency: int, pairs: Sequence[tuple[Outcome, Outcome]]) -> Level:
-    plain = SPEED.values(run for twin, _ in pairs for run in twin.finished)
+    plain = SPEED.values(run for baseline, _ in pairs for run in baseline.finished)
     runs = [run for _, outcome in pairs for run in outcome.finished]
     speeds, tokens = SPEED.values(runs), TOKENS_PER_STEP.values(runs)
     return Level(

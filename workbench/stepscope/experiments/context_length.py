@@ -1,4 +1,4 @@
-"""What a longer context costs an attention, a recurrent and a hybrid model."""
+"""The context-length experiment: its cost to an attention, a recurrent and a hybrid model."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stepscope.analysis.comparison.comparison import typical
-from stepscope.analysis.results import FIRST_TOKEN, KV_FILLED, PER_TOKEN, STATE, Result
+from stepscope.analysis.results import KV_FILLED, STATE, TPOT_P50, TTFT_P50, Result
 from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import Progress
 from stepscope.workloads.sources.synthetic import SyntheticLengths, is_synthetic
@@ -41,12 +41,12 @@ class Point(NamedTuple):
 class ContextCurve:
     label: str
     points: list[Point]
-    """By growing context. Each is typical of its repeats."""
+    """In order of context length. Each is the geometric mean of its repeats."""
     repeats: list[Point]
 
 
 def context_against_models(on_gpu: bool) -> Plan:
-    """One request at a time, so that a step's time is that of one token."""
+    """The plan. It runs one request at a time, so that a step's time is that of one token."""
     answer = (ANSWER_TOKENS, ANSWER_TOKENS)
     workloads = tuple(
         SyntheticLengths(requests=1, input=(length, length), output=answer).spelling
@@ -62,7 +62,7 @@ def context_against_models(on_gpu: bool) -> Plan:
 
 
 def context_curves(progress: Progress) -> list[ContextCurve]:
-    """Empty unless the experiment varies `workload` over single synthetic requests.
+    """The curves of an experiment that varies `workload` over single synthetic requests.
 
     There is a curve for each value of the other varied settings.
     """
@@ -71,12 +71,12 @@ def context_curves(progress: Progress) -> list[ContextCurve]:
     points: dict[str, list[Point]] = defaultdict(list)
     repeats: dict[str, list[Point]] = defaultdict(list)
     for outcome in (each for each in progress.outcomes if each.finished):
-        values = dict(outcome.combination.values)
         summary = outcome.finished[0].summary or {}
-        if not is_synthetic(values.pop("workload")) or summary.get("requests") != 1:
+        if not is_synthetic(outcome.combination.values["workload"]) or summary.get("requests") != 1:
             return []
-        label = ", ".join(f"{name}={value}" for name, value in values.items())
-        label = label.removeprefix("model=") or progress.title
+        label = (
+            outcome.combination.label_without("workload").removeprefix("model=") or progress.title
+        )
         points[label].append(_point(outcome.finished, summary["prompt_tokens"]))
         repeats[label] += [_point([run], summary["prompt_tokens"]) for run in outcome.finished]
     return [
@@ -87,7 +87,7 @@ def context_curves(progress: Progress) -> list[ContextCurve]:
 
 def _point(runs: Sequence[RunInfo], context_tokens: int) -> Point:
     filled, state, step_ms, first_token_ms = (
-        typical(result.values(runs)) for result in (KV_FILLED, STATE, PER_TOKEN, FIRST_TOKEN)
+        typical(result.values(runs)) for result in (KV_FILLED, STATE, TPOT_P50, TTFT_P50)
     )
     return Point(context_tokens, (filled or 0) + (state or 0), step_ms, first_token_ms)
 

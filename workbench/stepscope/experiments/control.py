@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from pydantic_core import to_jsonable_python
 
@@ -22,7 +23,7 @@ _FILE_SETTINGS = {"model", "image", "workload", "draft_model", "medusa_heads"}
 
 
 def static_against_dynamic(settings: dict[str, object]) -> Plan:
-    """The same requests in the same memory: two static slots, or 128 blocks on demand."""
+    """Static against paged KV cache in the same memory: two slots, or 128 blocks on demand."""
     base = {**settings, **QUICK_MIXED_LENGTHS, "kv_tokens": 2048, "max_length": 1024}
     return Plan(base=base | {"name": "Static and dynamic"}, vary={"cache": ("static", "dynamic")})
 
@@ -87,7 +88,7 @@ def _next_repeats(store: Store, side: Side, count: int) -> list[NewRun]:
         used = max(each.repeat or 0 for each in (*side.runs, *side.pending))
         placed = replace(run, experiment_id=latest.experiment_id, combination=latest.combination)
         return [replace(placed, repeat=used + 1 + offset) for offset in range(count)]
-    # It must not join the other groups that its model happens to be in.
+    # The repeat must not join the other tags of the run that it copies.
     return [replace(run, tags=[tag for tag in run.tags if TAG + tag == side.reference])] * count
 
 
@@ -111,10 +112,9 @@ def _background_run(config: RunConfig) -> NewRun:
 
 
 def _interleaved(repeats: Sequence[Sequence[NewRun]], warmup: bool) -> list[NewRun]:
-    """A, B, A, B: a machine that warms up or gets busy then affects every side alike."""
+    """The runs as A, B, A, B, so that a machine that warms up or gets busy affects all alike."""
     warmups = [replace(runs[0], warmup=True, repeat=None, tags=()) for runs in repeats if warmup]
-    places = [(place, run) for runs in repeats for place, run in enumerate(runs)]
-    return [*warmups, *(run for _, run in sorted(places, key=lambda pair: pair[0]))]
+    return [*warmups, *(run for round_ in zip_longest(*repeats) for run in round_ if run)]
 
 
 def _withdraw(store: Store, experiment_id: str, run_ids: Iterable[str]) -> None:

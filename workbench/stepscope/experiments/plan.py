@@ -1,4 +1,4 @@
-"""What an experiment is to run: the settings it varies, and how often."""
+"""An experiment's plan: the shared settings, those that vary, and the number of repeats."""
 
 import csv
 import itertools
@@ -33,7 +33,10 @@ class Combination:
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.values.items()) or "repeats"
+        return self.label_without() or "repeats"
+
+    def label_without(self, *names: str) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.values.items() if key not in names)
 
 
 class Plan(Settings):
@@ -85,6 +88,7 @@ class Plan(Settings):
 
 
 def overridden(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`settings` with `changes`, less any setting that a change says in another way."""
     replaced = {name for names in _EITHER_OR if names & changes.keys() for name in names}
     return {name: value for name, value in settings.items() if name not in replaced} | changes
 

@@ -1,4 +1,4 @@
-"""How far an experiment has come. It is read from its runs, so it survives any restart."""
+"""An experiment's progress. It is read from the runs, so it survives any restart."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ State = Literal["queued", "running", "stopped", "finished", "failed"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one combination."""
+    """The runs of one combination."""
 
     index: int
     combination: Combination
     runs: tuple[RunInfo, ...]
     """Oldest first, with warm-ups and failures."""
     repeats: int
-    """How many were asked for: none if the combination is invalid."""
+    """The number asked for, or 0 if the combination is invalid."""
 
     @property
     def finished(self) -> tuple[RunInfo, ...]:
@@ -33,13 +33,13 @@ class Outcome:
 
     @property
     def missing(self) -> list[int]:
-        """The repeats that are neither finished nor on their way."""
+        """The repeats that are neither finished, running nor queued."""
         have = {run.repeat for run in (*self.finished, *self.pending) if not run.warmup}
         return [repeat for repeat in range(self.repeats) if repeat not in have]
 
     @property
     def error(self) -> str | None:
-        """Why it is invalid, or the latest failure that has not been made good."""
+        """Why the combination is invalid, or its latest failure while repeats are missing."""
         if self.finished and not self.missing:
             return None
         failures = [run.error for run in self.runs if run.status == "failed"]

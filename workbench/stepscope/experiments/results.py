@@ -1,4 +1,4 @@
-"""An experiment's results: as a table, against a varied setting, and as trade-offs."""
+"""An experiment's results: as a table, a DataFrame and JSON, and their Pareto front."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +37,7 @@ def repeats_frame(progress: Progress) -> pd.DataFrame:
 
 
 def experiment_document(progress: Progress) -> dict[str, Any]:
-    """What `stepscope sweep --json` prints."""
+    """The experiment as `stepscope sweep --json` prints it."""
     return {
         "id": progress.experiment.id,
         "name": progress.title,
@@ -56,7 +56,7 @@ def experiment_document(progress: Progress) -> dict[str, Any]:
 
 
 def best_trade_offs(points: Sequence[tuple[float, float]]) -> list[int]:
-    """Of (latency, throughput) points, those that no other beats on one and matches on both."""
+    """The indices of the (latency, throughput) points on the Pareto front."""
     best: list[int] = []
     for index in sorted(range(len(points)), key=lambda i: (points[i][0], -points[i][1])):
         if not best or points[index][1] > points[best[-1]][1] or points[index] == points[best[-1]]:

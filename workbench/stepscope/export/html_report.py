@@ -1,4 +1,4 @@
-"""Filling the templates. Jinja escapes every text, and the page may fetch nothing."""
+"""Self-contained HTML reports of a run or a comparison. Jinja escapes every text."""
 
 import json
 from typing import Any
@@ -50,8 +50,8 @@ def run_html(store: Store, run_id: str) -> str:
         command=command_line(config_of(run)),
         figures=figures,
         results=[["Result", "Value"], *([each.title, text] for each, text in figures.items())],
-        settings=_facts("Setting", changed_settings(run)),
-        environment=_facts("Environment", run.environment),
+        settings=_name_value_table("Setting", changed_settings(run)),
+        environment=_name_value_table("Environment", run.environment),
         measures=curves_of(sides),
         curves=curve_figures(store, sides, "step"),
         block_map=block_map_of(store, run, None),
@@ -93,7 +93,7 @@ def comparison_html(store: Store, comparison: Comparison) -> str:
 
 
 def _ranks(run: RunInfo, reader: RunReader) -> tuple[go.Figure, int, list[list[str]]] | None:
-    """The mean step's picture, then the fullest step and its table."""
+    """The chart of the mean step, the number of the fullest step, and that step's table."""
     setup = run.setup
     if setup and setup.rank_devices and reader.step_count():
         times = mean_times(sampled_rank_steps(reader, len(setup.rank_devices)))
@@ -110,13 +110,9 @@ def _experts(run: RunInfo, reader: RunReader) -> list[go.Figure]:
     return list(map(go.Figure, figures))
 
 
-def _facts(title: str, facts: dict[str, Any]) -> list[list[str]]:
+def _name_value_table(title: str, facts: dict[str, Any]) -> list[list[str]]:
     known = {name: value for name, value in facts.items() if value is not None}
     return [[title, "Value"], *([name, setting_text(name, value)] for name, value in known.items())]
-
-
-def _plain_data(figure: go.Figure) -> Any:
-    return json.loads(figure.to_json())
 
 
 def _render(template: str, **values: Any) -> str:
@@ -127,7 +123,7 @@ def _render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["plain_data"] = _plain_data
+    environment.filters["plain_data"] = lambda figure: json.loads(figure.to_json())
     return environment.get_template(template).render(
         plotly_js=get_plotlyjs(), blocks_key=BLOCKS_KEY, **values
     )

@@ -1,4 +1,7 @@
-"""Steps under the names that Megatron's dynamic inference engine logs to Weights & Biases."""
+"""Steps under the names that Megatron's dynamic inference engine logs to Weights & Biases.
+
+Both the mirror and `stepscope export --table megatron` use it.
+"""
 
 from collections.abc import Mapping
 
@@ -45,7 +48,7 @@ def megatron_table(
 
 
 def _partly_prefilled(spans: Int32s, prompt_lengths: Mapping[int, int]) -> "pd.Series[int]":
-    """By step. Megatron keeps such a request in its queue as well as in its batch."""
+    """Requests midway through a chunked prefill, by step. Megatron counts them as waiting too."""
     step, request, start, count = spans.T
     prompt_length = pd.Series(request).map(prompt_lengths).to_numpy()
     return pd.Series(step[(count > 0) & (start + count < prompt_length)]).value_counts()

@@ -19,7 +19,7 @@ from stepscope.analysis.memory.account import fullest_step
 from stepscope.analysis.memory.block_map import block_map_at
 from stepscope.analysis.report import run_overview
 from stepscope.analysis.summary import summarize
-from stepscope.analysis.traces.library import traces_in
+from stepscope.analysis.traces.library import check_no_trace_lost, traces_in
 from stepscope.config import RunConfig
 from stepscope.config.stored import stored_config
 from stepscope.errors import InputError
@@ -37,16 +37,16 @@ from stepscope_storage.store import Store
 from stepscope_storage.transfer import adopt, copy_run_file
 
 SUFFIX = ".stepscope"
-MAX_IMAGE_BYTES = 8 * 2**30
+MAX_UNPACKED_BYTES = 8 * 2**30
 MAX_TRACES = 1000
-# Past any real cache. A map takes memory for each, however small the file.
+# Far above any real cache. A block map takes memory for each block, however small the file.
 MAX_BLOCKS, MAX_STATE_SLOTS = 2**26, 2**16
 
 _DATABASE = "run.db"
 # Only names of this form are ever written to disk, so none can lead out of the data folder.
 _TRACE = re.compile(r"traces/\w[\w.-]{0,150}\.pt\.trace\.json(\.gz)?", re.ASCII)
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
-_WARY = ConfigDict(allow_inf_nan=False, revalidate_instances="always")
+_STRICT = ConfigDict(allow_inf_nan=False, revalidate_instances="always")
 _REQUESTS = TypeAdapter(tuple[list[RequestRow], list[RequestEnd], list[RequestEvent]])
 
 
@@ -59,16 +59,12 @@ class Opened(NamedTuple):
 def save_run(
     store: Store, run_id: str, target: IO[bytes], spare_folder: Path | None = None
 ) -> None:
-    """`spare_folder` is for scratch, if neither the data folder nor the system's has room."""
+    """Write the run's zip. `spare_folder` is scratch space, if the usual folders are full."""
     # Listed first: a deletion takes the run's file before its traces, so none is lost unnoticed.
     run, folder = store.run(run_id), store.trace_folder(run_id)
     traces = traces_in(folder)
-    was_profiled = run.status == "finished" and (run.summary or {}).get("profiled_steps")
-    if was_profiled and store.reader(run_id).check_file() and not folder.exists():
-        raise InputError(
-            f"Run {run_id} was profiled, but {folder} is missing. Put it back, or make an empty "
-            "folder of that name to save the run without its traces."
-        )
+    if run.status == "finished" and not folder.exists():
+        check_no_trace_lost(store, run, "create that folder to save the run without traces")
     with (
         _copied(store, run_id, [store.home, None, spare_folder]) as database,
         zipfile.ZipFile(target, "w", strict_timestamps=False) as archive,
@@ -141,9 +137,9 @@ def _check_listing(members: list[zipfile.ZipInfo], free_bytes: int) -> None:
     if len(members) > MAX_TRACES + 1:
         raise InputError(f"It holds more than the limit of {MAX_TRACES:,} traces.")
     size = sum(member.file_size for member in members)
-    if size > min(MAX_IMAGE_BYTES, free_bytes):
+    if size > min(MAX_UNPACKED_BYTES, free_bytes):
         raise InputError(
-            f"It unpacks to {format_bytes(size)}. The limit is {format_bytes(MAX_IMAGE_BYTES)}, "
+            f"It unpacks to {format_bytes(size)}. The limit is {format_bytes(MAX_UNPACKED_BYTES)}, "
             f"and the disk has {format_bytes(free_bytes)} free."
         )
 
@@ -153,14 +149,18 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
     reader = RunReader(path)
     try:
         check_run_file(Database(path, RUN_FILE))
-        run = TypeAdapter(RunInfo, config=_WARY).validate_python(reader.description(), strict=True)
+        run = TypeAdapter(RunInfo, config=_STRICT).validate_python(
+            reader.description(), strict=True
+        )
         # History lists the summary unchecked, so it is made anew from the facts.
         summary = asdict(summarize(run, reader))
         for figures in (run.summary or {}, summary):
-            TypeAdapter(dict[str, float | None], config=_WARY).validate_python(figures, strict=True)
+            TypeAdapter(dict[str, float | None], config=_STRICT).validate_python(
+                figures, strict=True
+            )
         TypeAdapter(list[str]).validate_python(run.environment.get(SHARED_WITH, []))
         _check_facts(run, reader)
-        RunConfig.parse(run.config)  # the overview would pass by a setting that it does not know
+        RunConfig.parse(run.config)  # the overview would ignore a setting that it does not know
         config = run_overview(store, run._replace(status="finished")).config
     except InputError as fault:
         raise InputError(f"It may be from a newer Stepscope, so upgrade yours. {fault}") from None
@@ -172,7 +172,7 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
 
 
 def _check_facts(run: RunInfo, reader: RunReader) -> None:
-    """Reads what comparisons and reports will, so that damage is met now."""
+    """Reads what comparisons and reports will read, so that damage shows now."""
     rows = reader.requests(), list(reader.request_ends().values()), reader.request_events()
     _REQUESTS.validate_python(rows, strict=True)
     reader.spans()
@@ -184,7 +184,7 @@ def _check_facts(run: RunInfo, reader: RunReader) -> None:
 
 
 def _check_model_facts(setup: RunSetup, reader: RunReader) -> None:
-    """Slots and ranks are used as places in lists, so they must lie within those."""
+    """Slots and ranks are used as list indices, so they must be in range."""
 
     def within(column: Column[int], count: int) -> bool:
         return reader.frame(select(column).where(~column.between(0, count - 1)).limit(1)).empty

@@ -1,4 +1,4 @@
-"""A run's tables, and the file formats in which they leave."""
+"""Exporting a run's tables as CSV, JSON Lines or Parquet."""
 
 import re
 from collections.abc import Callable
@@ -68,10 +68,6 @@ def _json_lines(frame: pd.DataFrame) -> bytes:
     return b"".join(_json(row) + b"\n" for row in frame.to_dict("records"))
 
 
-def _parquet(frame: pd.DataFrame) -> bytes:
-    return frame.to_parquet(index=False)
-
-
 TABLES: dict[str, Callable[[RunInfo, RunReader], pd.DataFrame]] = {
     "steps": _steps,
     "requests": _requests,
@@ -83,7 +79,7 @@ TABLES: dict[str, Callable[[RunInfo, RunReader], pd.DataFrame]] = {
 FORMATS: dict[str, Callable[[pd.DataFrame], bytes]] = {
     "csv": _csv,
     "jsonl": _json_lines,
-    "parquet": _parquet,
+    "parquet": lambda frame: frame.to_parquet(index=False),
 }
 
 

@@ -1,4 +1,4 @@
-"""What the tokens of each span were for: the prompt, recomputation or decoding."""
+"""Each span's tokens, split into prefill, recomputation and decode."""
 
 from collections.abc import Iterable
 
@@ -31,14 +31,14 @@ def span_work(reader: RunReader, steps: Iterable[int]) -> pd.DataFrame:
 
 def _prompt_lengths(reader: RunReader, requests: "pd.Series[int]") -> "pd.Series[int]":
     table = schema.requests.c
-    least, most = map(int, requests.agg(["min", "max"]).fillna(0))
-    between = table.request.between(least, most)
+    first, last = map(int, requests.agg(["min", "max"]).fillna(0))
+    between = table.request.between(first, last)
     lengths = reader.frame(select(table.request, table.prompt_tokens).where(between))
     return lengths.set_index("request")["prompt_tokens"]
 
 
 def _evictions(reader: RunReader) -> pd.DataFrame:
-    """With the most tokens that the request has had thrown away up to then."""
+    """The preemptions, each with the most tokens that its request has lost up to then."""
     events = schema.request_events.c
     query = select(events.step, events.request, events.tokens).where(events.kind == "evicted")
     evictions = reader.frame(query).sort_values("step")

@@ -1,4 +1,4 @@
-"""Who took part in one step, and what changed for requests in it."""
+"""The requests that one step scheduled, and the events that happened to requests in it."""
 
 from typing import NamedTuple
 
@@ -26,12 +26,12 @@ class Participant(NamedTuple):
     computed_tokens: int
     cache_tokens: int
     drafts: int = 0
-    """They are among the tokens computed and in the cache, until the step has verified them."""
+    """Counted in `computed_tokens` and `cache_tokens` too, whether accepted or not."""
     accepted: int = 0
 
 
 def participants(reader: RunReader, step: int) -> list[Participant]:
-    """The requests that the step computed tokens for, those with the most first."""
+    """The requests that the step computed tokens for, largest first."""
     cached, trees = keeps_cache(reader), trees_at(reader, step)
     found = []
     spans = span_work(reader, [step]).drop(columns="step").to_numpy().tolist()
@@ -43,9 +43,8 @@ def participants(reader: RunReader, step: int) -> list[Participant]:
         elif recomputed:
             activity = "recomputing what it lost when it was evicted"
         elif prefill:
-            activity = (
-                f"prefill of prompt tokens {start + 1:,} to {start + prefill:,} of {prompt:,}"
-            )
+            first, last = start + 1, start + prefill
+            activity = f"prefill of prompt tokens {first:,} to {last:,} of {prompt:,}"
         else:
             activity = f"decoding output token {start - prompt + 2:,}"
         tree = trees.get(request, [])
@@ -55,7 +54,7 @@ def participants(reader: RunReader, step: int) -> list[Participant]:
 
 
 def changes(reader: RunReader, step: int) -> list[tuple[int, str]]:
-    """Requests, each with what became of it, in the order in which it happened."""
+    """The step's events in order, each as a request and a phrase."""
     return [(e.request, _describe(reader, e)) for e in reader.request_events(step, step + 1)]
 
 

@@ -1,1 +1,1 @@
-"""Was that change better, and did it alter the output?"""
+"""Comparing runs: whether a change was faster, and whether it altered the output."""

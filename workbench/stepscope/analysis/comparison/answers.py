@@ -13,7 +13,7 @@ class MarkedAnswer:
     label: str
     before: str
     marked: str | None
-    """The text of the first differing token, or a stand-in; None if nothing differs."""
+    """The text of the first differing token, or a placeholder; None if nothing differs."""
     after: str
     note: str = ""
     """What the difference means."""
@@ -22,7 +22,7 @@ class MarkedAnswer:
 def requests_to_show(
     store: Store, sides: Sequence[Side], differences: Sequence[Difference]
 ) -> list[int]:
-    """All of them, those that need looking into first."""
+    """Every request, with those that differ first and those to investigate before the rest."""
     ranked = sorted(differences, key=lambda difference: difference.kind != "investigate")
     requests = store.reader(sides[0].first.id).prompt_lengths() if has_outputs(sides) else {}
     return list(dict.fromkeys([*(difference.request for difference in ranked), *requests]))
@@ -31,7 +31,7 @@ def requests_to_show(
 def marked_answers(
     store: Store, sides: Sequence[Side], differences: Sequence[Difference], request: int
 ) -> list[MarkedAnswer]:
-    """A request's answer on each side. The first is marked where any other first parts from it."""
+    """A request's answer on each side. The baseline is marked at the earliest difference."""
     own = [difference for difference in differences if difference.request == request]
     earliest = min((each.position for each in own if not each.in_prompt), default=None)
     answers = [_marked(store, sides[0].label, sides[0].first.id, request, earliest)]

@@ -1,4 +1,4 @@
-"""Reasons why a difference between sides may not be the work of their settings."""
+"""Caveats: reasons why a difference between sides may not come from their settings."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,18 +7,13 @@ from functools import partial
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import Side, hardware, has_outputs
 from stepscope.analysis.naming import on_cpu
-from stepscope.analysis.results import OUTPUT_TOKENS
+from stepscope.analysis.results import OUTPUT_TOKENS, result_reader
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
 from stepscope_storage.catalog.device_sharing import SHARED_WITH
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
 
-
-def _counted(key: str) -> Callable[[RunInfo], object]:
-    return lambda run: (run.summary or {}).get(key)
-
-
-_OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
+_SIDE_CAVEATS: dict[str, Callable[[RunInfo], object]] = {
     "{} shared its device with another run, server or training, which may have slowed it.": (
         lambda run: run.environment.get(SHARED_WITH)
     ),
@@ -26,7 +21,7 @@ _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
         lambda run: run.setup and run.setup.warm_blocks
     ),
     "{} was profiled. Its speed and latencies leave out the profiled steps.": (
-        _counted("profiled_steps")
+        result_reader("profiled_steps")
     ),
     "{} used random weights: speed and memory are real, but the text is noise.": (
         lambda run: run.config.get("random_weights") and not speculates(run)
@@ -46,7 +41,7 @@ _OF_A_SIDE: dict[str, Callable[[RunInfo], object]] = {
     "{} was sharded over CPU ranks, which on one machine share its cores. Its memory is a sum.": (
         lambda run: run.setup and run.setup.rank_devices and on_cpu(run.setup)
     ),
-    "{} had requests rejected, so it did less work.": _counted("rejected_requests"),
+    "{} had requests rejected, so it did less work.": result_reader("rejected_requests"),
     "{} was cancelled before its end.": lambda run: run.status == "cancelled",
 }
 _PACED = "{} got its requests by the clock, which caps tokens/s. Look at its latencies."
@@ -81,7 +76,7 @@ def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
 
 
 def _software(sides: Sequence[Side]) -> Iterator[str]:
-    """What a run's record does not tell, as an older one may not, counts as no difference."""
+    """Differences in versions. One that a run did not record counts as no difference."""
     runs = [run for side in sides for run in side.runs]
     for key, subject in _SOFTWARE.items():
         values = {run.id: run.environment[key] for run in runs if key in run.environment}
@@ -95,7 +90,7 @@ def _software(sides: Sequence[Side]) -> Iterator[str]:
 
 
 def _differences(sides: Sequence[Side], subject: str, values: dict[str, object]) -> Iterator[str]:
-    """`values` are by run id."""
+    """A caveat if `values`, which are by run id, are not all the same."""
 
     def distinct(runs: Iterable[RunInfo]) -> list[str]:
         return list(dict.fromkeys(str(values[r.id] or "none") for r in runs if r.id in values))
@@ -107,7 +102,7 @@ def _differences(sides: Sequence[Side], subject: str, values: dict[str, object])
 
 
 def _within_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
-    checks = _OF_A_SIDE | {_PACED: partial(_was_paced, store)}
+    checks = _SIDE_CAVEATS | {_PACED: partial(_was_paced, store)}
     for sentence, applies in checks.items():
         labels = [side.label for side in sides if any(map(applies, side.runs))]
         if len(labels) == len(sides):
@@ -120,7 +115,7 @@ def _within_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
 
 
 def _was_paced(store: Store, run: RunInfo) -> bool:
-    """By a set rate, or by a workload's own times if these span over half of the run."""
+    """Whether arrivals were timed: by a rate, or by a workload's times over half of the run."""
     if run.config.get("rate"):
         return True
     follows_answers = run.config.get("concurrency") or run.config.get("turns", 1) > 1

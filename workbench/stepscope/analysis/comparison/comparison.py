@@ -1,4 +1,4 @@
-"""Two to eight sides, each measured against the first."""
+"""A comparison of two to eight sides, each measured against the first: the baseline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from stepscope.analysis.comparison.caveats import caveats
-from stepscope.analysis.comparison.outputs import Difference, Outputs, compare_outputs
+from stepscope.analysis.comparison.outputs import Difference, compare_outputs
 from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_verdict
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import Side, has_outputs
@@ -19,9 +19,9 @@ class Measurement:
     """One result on one side."""
 
     values: list[float]
-    """One for each repeat."""
+    """The value in each repeat."""
     ratio: Ratio | None
-    """Against the first side, which has none itself."""
+    """The ratio to the first side, and None for that side itself."""
 
     @property
     def typical(self) -> float | None:
@@ -40,18 +40,18 @@ class Comparison:
 
     @property
     def identical(self) -> bool | None:
-        """None if there are no outputs to compare."""
+        """Whether the outputs are the same, or None if there are none to compare."""
         produced = self.differences or self.scored or OUTPUT_TOKENS in self.measurements
         return not self.differences if produced and has_outputs(self.sides) else None
 
     @property
     def verdicts(self) -> list[Verdict]:
-        """On the speed of each side after the first."""
+        """The verdict on the speed of each side after the first."""
         return [speed_verdict(speed.ratio) for speed in self.measurements[SPEED][1:]]
 
     @property
     def wants_repeats(self) -> bool:
-        """More would not help a side that has no speed at all."""
+        """Whether more repeats could settle a verdict. They cannot for a side with no speed."""
         ratios = (speed.ratio for speed in self.measurements[SPEED] if speed.ratio)
         return "unknown" in map(speed_verdict, ratios)
 
@@ -59,7 +59,7 @@ class Comparison:
 def compare(store: Store, sides: Sequence[Side]) -> Comparison:
     check_files(store, sides)
     measured = {result: _measure(result, sides) for result in RESULTS}
-    outputs = compare_outputs(store, sides) if has_outputs(sides) else Outputs([], scored=False)
+    differences, scored = compare_outputs(store, sides) if has_outputs(sides) else ([], False)
     return Comparison(
         sides,
         differing_settings([side.first for side in sides]),
@@ -69,8 +69,8 @@ def compare(store: Store, sides: Sequence[Side]) -> Comparison:
             for result, each in measured.items()
             if result is SPEED or any(any(side.values) for side in each)
         },
-        outputs.differences,
-        outputs.scored,
+        differences,
+        scored,
     )
 
 

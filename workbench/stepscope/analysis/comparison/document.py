@@ -4,18 +4,14 @@ from dataclasses import asdict
 from typing import Any
 
 from stepscope.analysis.comparison.comparison import Comparison
-from stepscope.analysis.comparison.ratio import Ratio
+from stepscope.analysis.comparison.ratio import Ratio, speed_verdict
 from stepscope.analysis.comparison.wording import sentences
 from stepscope.analysis.results import SPEED
 
 
 def comparison_document(comparison: Comparison) -> dict[str, Any]:
-    speeds = [
-        {"verdict": verdict, **_ratio_fields(speed.ratio)}
-        for verdict, speed in zip(
-            comparison.verdicts, comparison.measurements[SPEED][1:], strict=True
-        )
-    ]
+    ratios = (speed.ratio for speed in comparison.measurements[SPEED][1:])
+    speeds = [{"verdict": speed_verdict(ratio), **_ratio_fields(ratio)} for ratio in ratios]
     return {
         "sentences": sentences(comparison),
         "sides": [

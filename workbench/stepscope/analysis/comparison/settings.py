@@ -9,14 +9,14 @@ from stepscope.config.groups import LabelSettings, RepeatSettings
 from stepscope.formatting import format_bytes
 from stepscope_storage.catalog.records import RunInfo
 
-LONGEST_TEXT = 200
+MAX_TEXT_LENGTH = 200
 SETTING_DEFAULTS = RunConfig.model_construct().model_dump(
     mode="json", exclude={*LabelSettings.model_fields, *RepeatSettings.model_fields}
 )
 
 
 def differing_settings(runs: Sequence[RunInfo]) -> dict[str, list[Any]]:
-    """Each run's value, by setting. A run from before a setting existed had its default."""
+    """Each run's value of the settings that differ. A missing one counts as its default."""
     values = {
         name: [run.config.get(name, default) for run in runs]
         for name, default in SETTING_DEFAULTS.items()
@@ -25,7 +25,7 @@ def differing_settings(runs: Sequence[RunInfo]) -> dict[str, list[Any]]:
 
 
 def changed_settings(run: RunInfo) -> dict[str, Any]:
-    """Those that are not at their defaults, and any that only a later release knows."""
+    """The settings that are not at their defaults, and any that only a later release knows."""
     changed = {
         name: run.config[name]
         for name, default in SETTING_DEFAULTS.items()
@@ -46,4 +46,4 @@ def setting_text(name: str, value: Any) -> str:
     if name == "profile":
         return ":".join(map(str, value))
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
+    return text if len(text) <= MAX_TEXT_LENGTH else f"{text[:MAX_TEXT_LENGTH]}…"

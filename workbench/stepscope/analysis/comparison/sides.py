@@ -15,7 +15,7 @@ class Side:
     """RUN, RUN+RUN, tag:NAME or experiment:ID/N, where N counts combinations from 0."""
     label: str
     runs: tuple[RunInfo, ...]
-    """Those with results, oldest first. Never empty."""
+    """The runs with results, oldest first. Never empty."""
     pending: tuple[RunInfo, ...] = ()
 
     @property
@@ -30,10 +30,10 @@ def group_repeats(runs: Sequence[RunInfo]) -> list[str]:
     If all are alike, as before and after a change of code, their tags tell the sides apart.
     Failing that, the user wants to see them against each other, so each stays a side.
     """
-    for together in (_alike, _tagged_alike):
+    for same in (_same_settings, _same_tags):
         groups: list[list[RunInfo]] = []
         for run in runs:
-            if group := next((group for group in groups if together(group[0], run)), None):
+            if group := next((group for group in groups if same(group[0], run)), None):
                 group.append(run)
             else:
                 groups.append([run])
@@ -42,16 +42,16 @@ def group_repeats(runs: Sequence[RunInfo]) -> list[str]:
     return [run.id for run in runs]
 
 
-def _tagged_alike(one: RunInfo, other: RunInfo) -> bool:
+def _same_tags(one: RunInfo, other: RunInfo) -> bool:
     return set(one.tags) == set(other.tags)
 
 
-def _alike(one: RunInfo, other: RunInfo) -> bool:
+def _same_settings(one: RunInfo, other: RunInfo) -> bool:
     return hardware(one) == hardware(other) and not differing_settings([one, other])
 
 
 def has_outputs(sides: Sequence[Side]) -> bool:
-    """A private record has no tokens to compare."""
+    """False if any run is a private server's, whose record has no tokens to compare."""
     return not any(run.config.get("private") for side in sides for run in side.runs)
 
 

@@ -9,19 +9,19 @@ from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, speed_verdict
 from stepscope.analysis.comparison.settings import setting_text
 from stepscope.analysis.comparison.sides import has_outputs
 from stepscope.analysis.results import (
-    FIRST_TOKEN,
     KV_ALLOCATED,
     MAX_ITL,
     SPEED,
     STATE,
     TOKENS_PER_STEP,
+    TTFT_P50,
     Result,
 )
 from stepscope.analysis.speculation import speculates, withholds_acceptance
 from stepscope.formatting import format_count, format_number
 
 # Two noisy repeats a side can give bounds such as 1e-05 and 28,921, which tell nothing.
-_WIDEST_SPELLED = 100
+_MAX_INTERVAL_SPAN = 100
 _KINDS: dict[Kind, str] = {
     "investigate": "to investigate",
     "near_tie": "at a near tie",
@@ -37,13 +37,13 @@ def sentences(comparison: Comparison) -> list[str]:
 def ratio_text(ratio: Ratio) -> str:
     """1.85× (1.70–2.01), with the interval only if it has any width."""
     interval = _interval_text(ratio)
-    return f"{_digits(ratio.value)}×" + (f" ({interval})" if interval else "")
+    return f"{_format_ratio(ratio.value)}×" + (f" ({interval})" if interval else "")
 
 
 def _interval_text(ratio: Ratio) -> str | None:
-    if ratio.interval and ratio.interval[1] > _WIDEST_SPELLED * ratio.interval[0]:
+    if ratio.interval and ratio.interval[1] > _MAX_INTERVAL_SPAN * ratio.interval[0]:
         return "very wide"
-    bounds = list(dict.fromkeys(map(_digits, ratio.interval or ())))
+    bounds = list(dict.fromkeys(map(_format_ratio, ratio.interval or ())))
     return "–".join(bounds) if len(bounds) == 2 else None
 
 
@@ -73,7 +73,7 @@ def _cell(result: Result, side: Measurement) -> str:
     return f"{value} · {ratio_text(side.ratio)}" if side.ratio else value
 
 
-def _digits(ratio: float) -> str:
+def _format_ratio(ratio: float) -> str:
     return f"{ratio:.2f}" if 0.1 <= ratio < 10 else format_number(ratio)
 
 
@@ -96,7 +96,7 @@ def _speed(comparison: Comparison) -> Iterator[str]:
             yield f"No measurable difference in speed{between} ({repeats})."
         else:
             figures = (
-                f"{_digits(ratio.value)}× the output tokens/s "
+                f"{_format_ratio(ratio.value)}× the output tokens/s "
                 f"({CONFIDENCE:.0%} interval {_interval_text(ratio) or 'of no width'}, {repeats})"
             )
             if verdict == "unknown":
@@ -109,21 +109,21 @@ def _notable_changes(comparison: Comparison) -> Iterator[str]:
     runs = [side.first for side in comparison.sides]
     if any(map(speculates, runs)) and not any(map(withholds_acceptance, runs)):
         tokens = comparison.measurements[TOKENS_PER_STEP]
-        yield f"{TOKENS_PER_STEP.title}: {_chain(TOKENS_PER_STEP, tokens)}."
+        yield f"{TOKENS_PER_STEP.title}: {_values_in_a_row(TOKENS_PER_STEP, tokens)}."
     allocated = comparison.measurements.get(KV_ALLOCATED, [])
     if len({KV_ALLOCATED.format(side.typical) for side in allocated}) > 1:
-        yield f"KV allocated: {_chain(KV_ALLOCATED, allocated)}."
+        yield f"KV allocated: {_values_in_a_row(KV_ALLOCATED, allocated)}."
     if states := comparison.measurements.get(STATE):
         texts = [STATE.format(side.typical) if side.typical else "none" for side in states]
         if len(set(texts)) > 1:
             yield f"Recurrent state: {' → '.join(texts)}."
-    for latency in (FIRST_TOKEN, MAX_ITL):
+    for latency in (TTFT_P50, MAX_ITL):
         waits = comparison.measurements.get(latency, [])
         if any(speed_verdict(side.ratio) in ("faster", "slower") for side in waits):
-            yield f"{latency.title}: {_chain(latency, waits)}."
+            yield f"{latency.title}: {_values_in_a_row(latency, waits)}."
 
 
-def _chain(result: Result, sides: list[Measurement]) -> str:
+def _values_in_a_row(result: Result, sides: list[Measurement]) -> str:
     """90 → 3 MiB, or with each unit if they are not the same."""
     texts = [result.format(side.typical) for side in sides]
     unit = " " + texts[-1].rpartition(" ")[2]

@@ -1,1 +1,1 @@
-"""How long requests took, and what they waited for."""
+"""Latency, throughput and queueing: how long requests took, and what they waited for."""

@@ -1,7 +1,7 @@
 """Latency by vLLM's definitions. For a request with n output tokens:
 
 TTFT is from its arrival to its first token, queueing included; E2E from its arrival to its last;
-TPOT is (E2E - TTFT) / (n - 1).
+TPOT is (E2E - TTFT) / (n - 1), the mean of its inter-token latencies (ITL).
 """
 
 from dataclasses import asdict, dataclass
@@ -37,7 +37,7 @@ class LatencyLimits:
 @dataclass(frozen=True)
 class Goodput:
     requests: int
-    """Those that completed within every limit."""
+    """The requests that completed within every limit."""
     requests_per_s: float
 
 
@@ -99,7 +99,7 @@ def profiled_steps(reader: RunReader) -> pd.DataFrame:
 
 @cache
 def _profiled_steps() -> Select[Any]:
-    """The rollups tell where to look, so that a long run's steps are not all read."""
+    """The rollups show where to look, so that a long run's steps are not all read."""
     steps, rollups = schema.steps.c, schema.rollups.c
     starts = select(rollups.first_step).where(rollups.profiled_max > 0).subquery().c.first_step
     query = select(steps.time_s, steps.step_ms, steps.output_tokens)
@@ -111,9 +111,9 @@ def _profiled_steps() -> Select[Any]:
 
 
 def without_profiling(latencies: pd.DataFrame, reader: RunReader) -> pd.DataFrame:
-    """The latencies that say something of speed, for percentiles: the profiler slows its steps.
+    """`latencies` without the steps that the profiler slowed, for percentiles.
 
-    A TTFT or E2E that spans a profiled step becomes NaN, and TPOT counts the other gaps only.
+    A TTFT or E2E that spans a profiled step becomes NaN, and TPOT counts the other ITLs only.
     """
     profiled = profiled_steps(reader)
     if profiled.empty:
@@ -127,25 +127,25 @@ def without_profiling(latencies: pd.DataFrame, reader: RunReader) -> pd.DataFram
     return latencies.assign(
         ttft_ms=latencies["ttft_ms"].mask(spans_profiling("first_token_s")),
         e2e_ms=latencies["e2e_ms"].mask(spans_profiling("last_token_s")),
-        tpot_ms=_mean_gaps_ms(reader),
+        tpot_ms=_mean_itl_ms(reader),
     )
 
 
-def longest_gap_ms(reader: RunReader) -> float | None:
-    """The longest that an answer stood still between two tokens. It reads every token."""
-    longest = select(func.max(_token_gaps().c.ms).label("ms"))
+def max_itl_ms(reader: RunReader) -> float | None:
+    """The largest inter-token latency of any request. It reads every token."""
+    longest = select(func.max(_inter_token_latencies().c.ms).label("ms"))
     return next(iter(reader.frame(longest)["ms"].dropna()), None)
 
 
-def _mean_gaps_ms(reader: RunReader) -> "pd.Series[float]":
-    gaps = _token_gaps().c
-    means = select(gaps.request, func.avg(gaps.ms, type_=Float).label("ms")).group_by(gaps.request)
+def _mean_itl_ms(reader: RunReader) -> "pd.Series[float]":
+    itls = _inter_token_latencies().c
+    means = select(itls.request, func.avg(itls.ms, type_=Float).label("ms")).group_by(itls.request)
     return reader.frame(means).set_index("request")["ms"]
 
 
 @cache
-def _token_gaps() -> Subquery:
-    """The time before each token but a request's first, profiled gaps left out."""
+def _inter_token_latencies() -> Subquery:
+    """The ITL before each token but a request's first, unless it spans a profiled step."""
     token, before = schema.tokens, schema.tokens.alias()
     end, start, within = (schema.steps.alias() for _ in range(3))
     follows = (token.c.request == before.c.request) & (token.c.position == before.c.position + 1)
@@ -162,7 +162,7 @@ def _token_gaps() -> Subquery:
 
 
 def percentiles(values: ArrayLike) -> Percentiles | None:
-    """Of the values that are not NaN; None if there are none."""
+    """The percentiles of the values that are not NaN, or None if there are none."""
     samples = np.asarray(values, np.float64)
     known = samples[~np.isnan(samples)]
     if not known.size:
@@ -171,7 +171,7 @@ def percentiles(values: ArrayLike) -> Percentiles | None:
 
 
 def goodput(latencies: pd.DataFrame, duration_s: float, limits: LatencyLimits) -> Goodput:
-    """A one-token answer has no TPOT, and so meets any limit on it."""
+    """The requests that met the limits. A one-token output has no TPOT, and passes that one."""
     good = latencies["finish_reason"].isin(COMPLETED)
     for metric, limit in asdict(limits).items():
         if limit is not None:

@@ -1,4 +1,4 @@
-"""How many requests ran and waited, over the clock of a run."""
+"""Queue lengths over time: how many requests were running, paused and waiting."""
 
 import numpy as np
 import pandas as pd
@@ -17,23 +17,22 @@ def queue_lengths(reader: RunReader) -> pd.DataFrame:
     """
     steps = step_series(reader, COUNTS).set_index("time_s")[COUNTS]
     steps = steps[~steps.index.duplicated()].sort_index()
-    spells = _idle_spells(reader)
-    spells = spells[spells["end_s"] < steps.index[-1]]
-    before = steps.reindex(np.union1d(spells["start_s"], [0.0]), method="bfill")
-    idle = pd.DataFrame(0, spells["end_s"], COUNTS)
+    periods = _idle_periods(reader)
+    periods = periods[periods["end_s"] < steps.index[-1]]
+    before = steps.reindex(np.union1d(periods["start_s"], [0.0]), method="bfill")
+    idle = pd.DataFrame(0, periods["end_s"], COUNTS)
     counts = pd.concat([before, steps, idle]).sort_index(kind="stable")
-    if len(spells) and spells["start_s"].min() == 0:
+    if len(periods) and periods["start_s"].min() == 0:
         counts.iloc[0] = 0
     return counts.rename_axis("time_s").reset_index()
 
 
-def _idle_spells(reader: RunReader) -> pd.DataFrame:
+def _idle_periods(reader: RunReader) -> pd.DataFrame:
     """The longest stretches with no request under way: start_s and end_s."""
     requests = request_latencies(reader).dropna(subset="arrival_s").sort_values("arrival_s")
+    arrivals = requests["arrival_s"]
     ends = requests[["arrival_s", "first_token_s", "last_token_s"]].max(axis="columns")
     busy_until = ends.where(requests["finish_reason"].notna(), np.inf).cummax()
-    spells = pd.DataFrame(
-        {"start_s": busy_until.shift(fill_value=0), "end_s": requests["arrival_s"]}
-    )
-    lengths = spells["end_s"] - spells["start_s"]
-    return spells.loc[lengths[lengths > 0].nlargest(MAX_POINTS).index]
+    periods = pd.DataFrame({"start_s": busy_until.shift(fill_value=0), "end_s": arrivals})
+    lengths = periods["end_s"] - periods["start_s"]
+    return periods.loc[lengths[lengths > 0].nlargest(MAX_POINTS).index]

@@ -1,4 +1,4 @@
-"""Tokens a second as the run went on."""
+"""Throughput over time, in tokens a second."""
 
 import numpy as np
 import pandas as pd

@@ -1,4 +1,4 @@
-"""Each request's life as a sequence of phases."""
+"""Each request's timeline as a sequence of phases. An "evicted" request was preempted."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class Phase(NamedTuple):
     end_step: int
     tokens: int
     because_of: int
-    """These two are those of the event that began it."""
+    """Like `tokens`, copied from the event that began the phase."""
 
     @property
     def ms(self) -> float:
@@ -36,7 +36,7 @@ class _Mark(NamedTuple):
     """A request's event, or its first token since it was admitted."""
 
     step: int
-    """The first step after it."""
+    """The first step after the mark."""
     time_s: float
     kind: str
     tokens: int = 0
@@ -44,7 +44,7 @@ class _Mark(NamedTuple):
 
 
 def request_phases(reader: RunReader, first: int, end: int) -> list[Phase]:
-    """The phases of requests first <= request < end. Those still going on end at the last step."""
+    """The phases of requests first <= request < end. Unfinished ones end at the last step."""
     if (last := reader.last_step()) is None:
         return []
     marks = _marks(reader, first, end)
@@ -66,8 +66,8 @@ def explain_phase(reader: RunReader, phase: Phase) -> str:
 
 
 def describe_eviction(request: int, tokens: int, because_of: int | None) -> str:
-    needy = "it" if because_of == request else f"request {because_of}"
-    return f"lost {format_count(tokens, 'computed token')} when {needy} needed a block"
+    cause = "it" if because_of == request else f"request {because_of}"
+    return f"lost {format_count(tokens, 'computed token')} when {cause} needed a block"
 
 
 def _marks(reader: RunReader, first: int, end: int) -> dict[int, list[_Mark]]:

@@ -1,4 +1,4 @@
-"""Who was waiting, and what for. Requests are admitted strictly from the head of the queue."""
+"""Which requests waited, and why. It assumes FIFO admission, from the head of the queue."""
 
 from collections.abc import Iterable
 from itertools import chain, repeat
@@ -22,7 +22,7 @@ BEHIND = "behind others in the queue"
 PAUSED = "paused: it needed another block, and those left were kept for older requests"
 
 
-class Waiter(NamedTuple):
+class WaitingRequest(NamedTuple):
     request: int
     cause: str
     state: str
@@ -30,26 +30,20 @@ class Waiter(NamedTuple):
     waited_ms: float
 
 
-def waiters(reader: RunReader, row: StepRow) -> list[Waiter]:
-    """Those who sat the step out, then the queue that it left unserved, from its head."""
+def waiters(reader: RunReader, row: StepRow) -> list[WaitingRequest]:
+    """The requests that the step paused or skipped, then those left in the queue, head first."""
 
-    def listed(events: pd.DataFrame, causes: Iterable[str]) -> list[Waiter]:
+    def listed(events: pd.DataFrame, causes: Iterable[str]) -> list[WaitingRequest]:
         waited_ms = 1000 * (row.time_s - events["time_s"])
-        return list(
-            map(
-                Waiter,
-                events["request"],
-                causes,
-                events["kind"].replace("arrived", "queued"),
-                waited_ms,
-            )
-        )
+        states = events["kind"].replace("arrived", "queued")
+        return list(map(WaitingRequest, events["request"], causes, states, waited_ms))
 
     found = listed(_latest_events(reader, row.step, "paused"), repeat(PAUSED)) if row.paused else []
     _, requests, _, counts = reader.spans_at([row.step]).T
     skipped = set(requests[counts == 0].tolist()) - {paused.request for paused in found}
     found += [
-        Waiter(each, REASONS["step_budget"], "skipped", row.step_ms) for each in sorted(skipped)
+        WaitingRequest(each, REASONS["step_budget"], "skipped", row.step_ms)
+        for each in sorted(skipped)
     ]
     if row.wait_reason:
         (cause,) = _causes(reader, row.step, row.step + 1)["cause"]
@@ -70,7 +64,7 @@ def wait_causes(reader: RunReader, request: int, first: int, end: int) -> dict[s
 
 
 def _count_ahead(reader: RunReader, ahead: set[int], first: int, end: int) -> "pd.Series[int]":
-    """By step, of which the first has these `ahead`. An evicted request goes to the head."""
+    """How many are ahead at each step, starting from `ahead`. Preempted requests go first."""
 
     def takes_effect(event: RequestEvent) -> int:
         return event.step + (event.kind == "finished")
@@ -87,18 +81,17 @@ def _count_ahead(reader: RunReader, ahead: set[int], first: int, end: int) -> "p
 
 
 def _causes(reader: RunReader, first: int, end: int) -> pd.DataFrame:
-    """By step: its step_ms, and the cause for which the head of the queue waited."""
+    """By step: step_ms, and the reason why the head of the queue waited."""
     steps = reader.steps(first, end, ["step", "step_ms", "wait_reason", "state_slots_used"])
     setup, reasons = reader.setup(), steps["wait_reason"]
-    all_held = steps["state_slots_used"] == (setup.max_batch if setup else -1)
+    slots_full = steps["state_slots_used"] == (setup.max_batch if setup else -1)
     causes = reasons.map(REASONS).astype(object)
-    return steps.assign(
-        cause=causes.mask(all_held & (reasons == "no_slot"), NO_STATE_SLOT)
-    ).set_index("step")
+    causes = causes.mask(slots_full & (reasons == "no_slot"), NO_STATE_SLOT)
+    return steps.assign(cause=causes).set_index("step")
 
 
 def _queue(reader: RunReader, step: int) -> pd.DataFrame:
-    """In the order of arrival, but behind the evicted, of whom the last leads."""
+    """The queue at a step: preempted requests, latest first, then the rest by arrival."""
     queue = _latest_events(reader, step, "arrived", "evicted")
     return queue.iloc[queue["event"].where(queue["kind"] == "arrived", -queue["event"]).argsort()]
 

@@ -1,1 +1,1 @@
-"""Where the memory went."""
+"""Memory at a step: weights, the paged KV cache and recurrent state."""

@@ -1,4 +1,4 @@
-"""Where the memory went at one step, and how near the step came to the memory's speed."""
+"""One step's memory by use, and how much of the memory bandwidth the step reached."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from stepscope_storage.schema import ROLLUP_STEPS
 
 
 class MemoryAccount(NamedTuple):
-    """Bytes. They add up to exactly the step's measured `memory_bytes`."""
+    """Bytes by use. They add up to exactly the step's measured `memory_bytes`."""
 
     weights: int
     filled: int
@@ -46,7 +46,7 @@ def memory_account(setup: RunSetup, row: StepRow) -> MemoryAccount:
 
 class CacheUsage(NamedTuple):
     allocated_fraction: float
-    """Of the capacity: what other engines call KV usage."""
+    """Allocated over capacity, which other engines call KV cache usage."""
     filled_fraction: float
     cached_fraction: float
     wasted_tokens: int
@@ -64,12 +64,12 @@ def cache_usage(row: StepRow) -> CacheUsage:
 
 
 def state_fraction(setup: RunSetup, row: StepRow) -> float:
-    """Of the slots of recurrent state, those that requests hold."""
+    """The fraction of the recurrent state slots that requests hold."""
     return row.state_slots_used / setup.max_batch
 
 
 def fullest_step(reader: RunReader) -> int:
-    """The first step at which requests held the most of the KV cache, or failing one, of slots."""
+    """The first step with the most KV cache allocated, or without a cache, the most slots."""
     setup = reader.setup()
     held = "state_slots_used" if setup and not setup.kv_bytes_per_token else "kv_allocated_tokens"
     rollups = reader.rollups(measures=[held])
@@ -78,16 +78,16 @@ def fullest_step(reader: RunReader) -> int:
 
 
 def bytes_moved(setup: RunSetup, row: StepRow, requests: int) -> int:
-    """The least for a step that extended so many `requests`.
+    """The least memory traffic for a step that ran `requests` requests.
 
-    It reads the weights once, and their cache entries. It reads their state, and writes it back.
+    The step reads the weights once and the requests' KV entries, and rewrites their state.
     """
     state = 2 * requests * setup.state_bytes_per_slot
     return setup.step_weight_bytes + row.kv_read_tokens * setup.kv_bytes_per_token + state
 
 
 def ceiling_fraction(setup: RunSetup, row: StepRow, requests: int) -> float:
-    """The time that moving those bytes takes at the measured bandwidth, over the step's time."""
+    """Memory bandwidth utilization (MBU): `bytes_moved` a second over the measured bandwidth."""
     # Where steps overlap, the device may have begun this one within the step before.
     taken_s = max(row.step_ms, row.device_ms) / 1000
     return bytes_moved(setup, row, requests) / setup.bandwidth_bytes_per_s / taken_s

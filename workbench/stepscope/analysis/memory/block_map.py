@@ -1,4 +1,4 @@
-"""The pool of KV blocks as one step's forward pass saw it, rebuilt from the block events."""
+"""The paged KV cache's blocks as one step saw them, rebuilt from the block events."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -28,7 +28,7 @@ class BlockMap:
     fill: Ints
     """By block: the tokens written in it. A cached block is full."""
     cached: Flags
-    """By block: held by nobody, and kept for a later prompt that begins alike."""
+    """By block: whether only the prefix cache holds it."""
 
     @classmethod
     def replay(
@@ -104,7 +104,7 @@ def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
 
 
 def _holdings(history: Ints, blocks: int) -> Ints:
-    """A request holds a block if the last thing that it did with it was to take or share it."""
+    """The blocks that requests hold: those whose latest event for a request is TAKE or SHARE."""
     newest_first = history[::-1]
     pairs = newest_first[:, REQUEST].astype(np.int64) * blocks + newest_first[:, BLOCK]
     latest = newest_first[np.unique(pairs, return_index=True)[1]]

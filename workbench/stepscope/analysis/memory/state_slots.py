@@ -1,4 +1,4 @@
-"""The slots of recurrent state: who holds each at a step, and their picture."""
+"""Which request holds each slot of recurrent state at a step."""
 
 import numpy as np
 from sqlalchemy import func, select
@@ -11,7 +11,7 @@ from stepscope_storage.run_file.rows import NO_REQUEST, RunSetup
 
 def slot_owners(reader: RunReader, setup: RunSetup, step: int) -> Ints:
     """By slot: the running or paused request that holds it, or NO_REQUEST."""
-    holding = reader.spans_at([step])[:, 1]
+    _, holding, _, _ = reader.spans_at([step]).T
     slots = schema.state_slots.c
     # Beside max(), SQLite takes the other columns from the row that holds the maximum.
     latest = reader.frame(

@@ -1,4 +1,4 @@
-"""Summaries kept on disk, so that a trace is parsed once."""
+"""The cache of trace summaries on disk, so that a trace is parsed once."""
 
 import hashlib
 from collections import deque
@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError
 
 from stepscope.analysis.traces.library import traces_folder
-from stepscope.analysis.traces.reading import Progress, damaged, no_progress, unreadable
+from stepscope.analysis.traces.reading import OnProgress, damaged, no_progress, unreadable
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope.atomic_files import write_atomically
 from stepscope.errors import InputError
@@ -20,42 +20,44 @@ MAX_IN_MEMORY = 8
 
 _SUMMARY = TypeAdapter(TraceSummary)
 _in_memory: deque[tuple[Path, bytes]] = deque(maxlen=MAX_IN_MEMORY)
-"""Those that a full or read-only data folder could not take."""
+"""Summaries that a full or read-only data folder could not take."""
 
 
-def trace_summary(path: Path, progress: Progress = no_progress) -> TraceSummary:
-    kept_at = summary_path(path)
-    if kept := read_summary(kept_at):
-        return kept
-    written = summary_json(path, progress)
-    keep_summary(path, kept_at, written)
-    return _SUMMARY.validate_json(written)
+def trace_summary(path: Path, progress: OnProgress = no_progress) -> TraceSummary:
+    cache_path = summary_path(path)
+    if cached := read_summary(cache_path):
+        return cached
+    encoded = summary_json(path, progress)
+    cache_summary(path, cache_path, encoded)
+    return _SUMMARY.validate_json(encoded)
 
 
-def summary_json(path: Path, progress: Progress) -> bytes:
+def summary_json(path: Path, progress: OnProgress) -> bytes:
     # Only now: torch-tb-profiler takes a second to load.
-    from stepscope.analysis.traces.parsing.summarise import summarise
+    from stepscope.analysis.traces.parsing.summarize import summarize
 
     try:
-        written = _SUMMARY.dump_json(summarise(path, progress), warnings=False)
-        _SUMMARY.validate_json(written)  # the file may have put anything in any place
+        encoded = _SUMMARY.dump_json(summarize(path, progress), warnings=False)
+        _SUMMARY.validate_json(encoded)  # the file may have put anything in any place
     except (TypeError, RecursionError, PydanticSerializationError, ValidationError):
         raise damaged(path) from None  # sound JSON, with events that no profiler writes
-    return written
+    return encoded
 
 
-def keep_summary(path: Path, kept_at: Path, written: bytes) -> None:
-    """Not of a trace that was deleted meanwhile, whose folder would come back."""
+def cache_summary(path: Path, cache_path: Path, encoded: bytes) -> None:
+    """Skips a trace that was deleted meanwhile, since writing would bring its folder back."""
     try:
         if path.exists():
-            write_atomically(kept_at, written)
+            write_atomically(cache_path, encoded)
     except InputError:
-        _in_memory.append((kept_at, written))
+        _in_memory.append((cache_path, encoded))
 
 
 def summary_path(path: Path) -> Path:
-    """Beside a trace of the data folder, so that it goes when the trace does. A file that
-    changes gets a new path."""
+    """Where a trace's summary is cached. A trace that changes gets a new path.
+
+    In the data folder it lies beside the trace, so that both are deleted together.
+    """
     try:
         status = path.stat()
     except OSError as error:
@@ -67,8 +69,8 @@ def summary_path(path: Path) -> Path:
     return (folder if is_ours else default_home() / "trace-summaries") / name
 
 
-def read_summary(kept_at: Path) -> TraceSummary | None:
+def read_summary(cache_path: Path) -> TraceSummary | None:
     try:
-        return _SUMMARY.validate_json(dict(_in_memory).get(kept_at) or kept_at.read_bytes())
+        return _SUMMARY.validate_json(dict(_in_memory).get(cache_path) or cache_path.read_bytes())
     except (OSError, ValidationError):
         return None

@@ -11,14 +11,14 @@ from stepscope.formatting import format_ms
 
 SAME_WITHIN = 0.05
 
-Verdict = Literal["grew", "shrank", "came", "went", "same"]
+Direction = Literal["grew", "shrank", "came", "went", "same"]
 
 
 @dataclass(frozen=True)
 class Change:
     name: str
     label: str
-    change: Verdict
+    change: Direction
     first_calls: float
     second_calls: float
     first_us: float
@@ -100,7 +100,7 @@ def _changes(
         Change(
             name=name,
             label=label,
-            change=_verdict(name, before, after),
+            change=_direction(name, before, after),
             first_calls=round(before.calls[name], 3),
             second_calls=round(after.calls[name], 3),
             first_us=round(before.time_us[name], 3),
@@ -112,7 +112,7 @@ def _changes(
     return sorted(changes, key=lambda change: -abs(change.difference_us))
 
 
-def _verdict(name: str, before: _MeanStep, after: _MeanStep) -> Verdict:
+def _direction(name: str, before: _MeanStep, after: _MeanStep) -> Direction:
     if name not in before.labels:
         return "came"
     if name not in after.labels:

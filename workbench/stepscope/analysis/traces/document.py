@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepscope.analysis.traces.headline import device_label, headline
-from stepscope.analysis.traces.records import OperatorRow, Step, TraceSummary
+from stepscope.analysis.traces.records import Step, TraceSummary
 
 
 def trace_document(trace: TraceSummary) -> dict[str, Any]:
@@ -19,7 +19,10 @@ def trace_document(trace: TraceSummary) -> dict[str, Any]:
         "step_source": trace.step_source,
         "steps": [_step(step) for step in trace.steps],
         "kernels": trace.kernels,
-        "operators": [_operator(row) for row in trace.operators],
+        "operators": [
+            {name: value for name, value in vars(row).items() if name != "shapes"}
+            for row in trace.operators
+        ],
     }
 
 
@@ -34,7 +37,3 @@ def _step(step: Step) -> dict[str, Any]:
         "kinds_us": step.kinds_us,
         "host_parts_us": step.host_parts_us,
     }
-
-
-def _operator(row: OperatorRow) -> dict[str, Any]:
-    return {name: value for name, value in vars(row).items() if name != "shapes"}

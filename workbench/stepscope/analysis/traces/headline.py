@@ -1,4 +1,4 @@
-"""A trace in one sentence, and the words for its parts."""
+"""Text about a trace: its one-sentence headline, and labels for its steps and kinds of work."""
 
 from statistics import fmean
 
@@ -14,13 +14,14 @@ STEP_NOTES: dict[StepSource, str] = {
     "vllm": "Steps are vLLM's execute ranges, each with the sampling after it.",
     "sglang": "Steps are SGLang's step ranges, each with the sampling after it.",
     "profiler": "Steps are the trace's ProfilerStep ranges.",
-    "inferred": "The trace labels no steps, so each is taken to begin where a token just picked "
+    "inferred": "The trace labels no steps, so each is taken to begin where a token just sampled "
     "is embedded.",
     "none": "The trace has no steps, so the whole of it counts as one.",
 }
 OVERLAP_NOTE = (
-    "A kernel may start early and wait for the one before it. Its total counts that wait, so "
-    "totals can add up to more than the step. Its exclusive time does not: that is what it costs."
+    "With programmatic dependent launch (PDL), a kernel may start early and wait for the one "
+    "before it. Its total counts that wait, so totals can add up to more than the step. Its "
+    "exclusive time does not: that is what it costs."
 )
 
 
@@ -44,13 +45,13 @@ def headline(trace: TraceSummary) -> str:
 
 
 def busy_label(trace: TraceSummary) -> str:
-    """What a CPU's busy time is."""
+    """What counts as busy in a CPU trace."""
     sharded = any(kind in BETWEEN_RANKS for kind in trace.kinds_us)
     return "in operators or with other ranks" if sharded else "in operators"
 
 
 def kind_label(kind: Kind, on_gpu: bool) -> str:
-    """A CPU outside operators is rarely idle: it runs Python."""
+    """The kind's name. A CPU outside operators is running Python, so it is not called idle."""
     return "between operators" if kind is Kind.IDLE and not on_gpu else kind.value
 
 

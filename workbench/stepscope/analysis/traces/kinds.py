@@ -1,4 +1,4 @@
-"""What kind of work a kernel or an operator does, judged by its name."""
+"""Classifying kernels and operators by name: matmul, attention, sampling and so on."""
 
 import re
 from enum import StrEnum
@@ -6,6 +6,8 @@ from functools import cache
 
 
 class Kind(StrEnum):
+    """A kind of work. The values are keys of `stepscope trace --json`, so they cannot change."""
+
     MATRIX = "matrix products"
     ATTENTION = "attention"
     RECURRENT = "recurrent layers"
@@ -53,8 +55,10 @@ def kernel_kind(label: str) -> Kind:
 
 @cache
 def operator_kind(stack: tuple[str, ...]) -> Kind:
-    """`stack` runs from the outermost operator inwards. The outermost of a known kind decides,
-    so that a matrix product inside attention is attention."""
+    """The kind of the outermost operator that has one, so a matmul in attention is attention.
+
+    `stack` runs from the outermost operator inwards.
+    """
     kinds = (_first_match(OPERATOR_PATTERNS, name) for name in stack)
     return next((kind for kind in kinds if kind is not Kind.OTHER), Kind.OTHER)
 

@@ -1,4 +1,7 @@
-"""Lanes for kernels that overlap on one stream, of which Perfetto would drop the later."""
+"""Spreads kernels that overlap on one stream (PDL) over lanes, or Perfetto would drop them.
+
+It runs as a subprocess of `timeline`, and prints the whole trace.
+"""
 
 import json
 import sys

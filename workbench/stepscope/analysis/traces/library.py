@@ -13,13 +13,14 @@ from stepscope.errors import InputError
 from stepscope_storage.home import default_home
 
 if TYPE_CHECKING:  # reading a file needs no database, whose libraries take a second to load
+    from stepscope_storage.catalog.records import RunInfo
     from stepscope_storage.store import Store
 
 SUFFIX = re.compile(r"(\.pt)?(\.trace)?(\.json)?(\.gz)?$")
 WINDOW = re.compile(r"steps-(\d{1,18})-(\d{1,18})\.")
 RANK = re.compile(r"steps-\d+-\d+\.rank-(\d{1,4})\.")
 UPLOAD_PREFIX = "upload-"
-LONGEST_STEM = 60
+MAX_STEM_LENGTH = 60
 
 
 def traces_folder() -> Path:
@@ -27,13 +28,13 @@ def traces_folder() -> Path:
 
 
 def traces_in(folder: Path) -> list[Path]:
-    """In the order of their steps, then of their ranks."""
+    """The folder's traces, ordered by step and then by rank."""
     paths = [*folder.glob("*.pt.trace.json"), *folder.glob("*.pt.trace.json.gz")]
     return sorted(paths, key=lambda path: (window_of(path).start, rank_of(path), path.name))
 
 
 def all_traces() -> dict[str, Path]:
-    """By key, newest first. The ranks of a window stay together, in their order."""
+    """Every trace by its key, newest first. The ranks of one window stay together, in order."""
     paths = [path for folder in traces_folder().glob("*") for path in traces_in(folder)]
     written = {}
     for path in paths:
@@ -51,20 +52,16 @@ def find_trace(key: str) -> Path:
 
 
 def run_trace(store: "Store", run_id: str, step: int | None = None, rank: int = 0) -> Path:
-    """That rank's trace which holds `step`, or else its last."""
-    run, folder = store.run(run_id), store.trace_folder(run_id)
+    """The rank's trace that holds `step`, or else its last."""
+    run = store.run(run_id)
     store.reader(run_id).check_file()
-    every = traces_in(folder)
+    every = traces_in(store.trace_folder(run_id))
     paths = [path for path in every if rank_of(path) == rank]
     if every and not paths:
         ranks = ", ".join(map(str, sorted(set(map(rank_of, every)))))
         raise InputError(f"Run {run_id} has no trace of rank {rank}. Its ranks are: {ranks}.")
-    if not paths and (run.summary or {}).get("profiled_steps"):
-        raise InputError(
-            f"Run {run_id} was profiled, but its trace is missing from {folder}. Put it back, or "
-            "profile the run again."
-        )
     if not paths:
+        check_no_trace_lost(store, run, "profile the run again")
         raise InputError(
             f"Run {run_id} has no trace. Run it again with --profile 10:14, or pick a step on "
             "its page and profile that."
@@ -72,6 +69,15 @@ def run_trace(store: "Store", run_id: str, step: int | None = None, rank: int = 
     if step is None:
         return paths[-1]
     return next((path for path in paths if step in window_of(path)), paths[-1])
+
+
+def check_no_trace_lost(store: "Store", run: "RunInfo", remedy: str) -> None:
+    """Call on finding no trace of a run. It raises if the run was profiled."""
+    if (run.summary or {}).get("profiled_steps") and store.reader(run.id).check_file():
+        raise InputError(
+            f"Run {run.id} was profiled, but its trace is missing from "
+            f"{store.trace_folder(run.id)}. Put it back, or {remedy}."
+        )
 
 
 def key_of(path: Path) -> str:
@@ -90,7 +96,7 @@ def window_of(path: Path) -> range:
 
 
 def rank_of(path: Path) -> int:
-    """Rank 0's trace is named as an unsharded run's is."""
+    """The rank in a trace's name. Rank 0's has none, like an unsharded run's."""
     rank = RANK.match(path.name)
     return int(rank[1]) if rank else 0
 
@@ -104,11 +110,11 @@ def stem_of(name: str) -> str:
 
 
 def keep_upload(name: str, data: bytes | memoryview) -> Path:
-    """The same bytes uploaded again are the same trace."""
+    """Store an uploaded trace. The same bytes uploaded again give the same path."""
     folder = traces_folder() / f"{UPLOAD_PREFIX}{hashlib.sha256(data).hexdigest()[:10]}"
     if kept := traces_in(folder):
         return kept[0]
-    stem = re.sub(r"[^\w.-]+", "_", stem_of(name))[:LONGEST_STEM].lstrip(".") or "upload"
+    stem = re.sub(r"[^\w.-]+", "_", stem_of(name))[:MAX_STEM_LENGTH].lstrip(".") or "upload"
     packed = data[: len(GZIP_MAGIC)] == GZIP_MAGIC
     path = folder / f"{stem}.pt.trace.json{'.gz' if packed else ''}"
     write_atomically(path, data)

@@ -9,35 +9,31 @@ from pathlib import Path
 from stepscope.errors import InputError
 
 MAX_TRACE_BYTES = 2**30
-"""Unpacked."""
+"""The limit on the unpacked size."""
 LIMIT_TEXT = "1 GiB"
 CHUNK_BYTES = 2**22
 # A small file can unpack to any size, so no more than this is kept before that size is known.
-UNMEASURED_BYTES = 2**27
+MAX_BYTES_BEFORE_SIZE_CHECK = 2**27
 # The Chrome format is an object with a list of events, or the bare list.
 BARE_LIST = re.compile(rb"(\xef\xbb\xbf)?\s*\[(?=\s*\{)")
 NAMED_LIST = re.compile(rb'"traceEvents"\s*:\s*\[')
 GZIP_MAGIC = b"\x1f\x8b"
 
-Progress = Callable[[float], None]
-"""Told the share of the work that is done, from 0 to 1."""
+OnProgress = Callable[[float], None]
+"""Called with the fraction of the work that is done, from 0 to 1."""
 
 
 def no_progress(done: float) -> None:
     pass
 
 
-def is_gzipped(path: Path) -> bool:
-    """By content: browsers unpack a download and keep its name."""
-    with path.open("rb") as file:
-        return file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
-
-
-def unpacked_chunks(path: Path, progress: Progress = no_progress) -> Iterator[bytes]:
-    packed, size = is_gzipped(path), path.stat().st_size
+def unpacked_chunks(path: Path, progress: OnProgress = no_progress) -> Iterator[bytes]:
+    size = path.stat().st_size
     if size > MAX_TRACE_BYTES:
         raise _too_big(path)
     with path.open("rb") as file:
+        # Not by its name: browsers unpack a download and keep the name.
+        packed = file.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC)
         stream = gzip.GzipFile(fileobj=file) if packed else file
         unpacked = 0
         while chunk := stream.read(CHUNK_BYTES):
@@ -48,8 +44,8 @@ def unpacked_chunks(path: Path, progress: Progress = no_progress) -> Iterator[by
             progress(file.tell() / size)
 
 
-def read_text(path: Path, progress: Progress = no_progress) -> str:
-    """The trace as a JSON object. What its first and last bytes rule out is refused unparsed."""
+def read_text(path: Path, progress: OnProgress = no_progress) -> str:
+    """The trace as a JSON object's text. A file with a wrong start or end is refused unparsed."""
     try:
         chunks = unpacked_chunks(path, progress)
         data = bytearray(next(chunks, b""))
@@ -59,7 +55,7 @@ def read_text(path: Path, progress: Progress = no_progress) -> str:
         measured = False
         for chunk in chunks:
             data += chunk
-            if len(data) > UNMEASURED_BYTES and not measured:
+            if len(data) > MAX_BYTES_BEFORE_SIZE_CHECK and not measured:
                 measured = all(unpacked_chunks(path))  # raises past the limit
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise damaged(path) from None

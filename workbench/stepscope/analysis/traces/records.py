@@ -1,4 +1,4 @@
-"""What is known of a trace once it has been read. Times are in microseconds."""
+"""A trace's summary, as it is cached and shown. Times are in microseconds."""
 
 from dataclasses import dataclass, fields, replace
 from statistics import fmean
@@ -18,13 +18,13 @@ class KernelRow:
     calls: int
     device_time_us: float
     exclusive_us: float
-    """Without the time in which an earlier kernel was still running."""
+    """The device time, less that in which an earlier kernel was still running."""
     longest_us: float
 
 
 @dataclass(frozen=True)
 class OperatorRow:
-    """Times leave out the operators that this one called; totals include them."""
+    """One torch operator. Times leave out the operators that it called; totals include them."""
 
     name: str
     shapes: str | None
@@ -38,7 +38,7 @@ class OperatorRow:
 
 @dataclass(frozen=True)
 class Tables:
-    """Each table is ordered by time, most first."""
+    """The kernel and operator tables of a step or a trace, each with the longest time first."""
 
     kernels: list[KernelRow]
     operators: list[OperatorRow]
@@ -59,7 +59,7 @@ class Tables:
 
 @dataclass(frozen=True)
 class Batch:
-    """What a step's label leaves unsaid is None."""
+    """The batch that vLLM or SGLang names in a step's label. None where the label does not say."""
 
     phase: str | None
     """prefill, decode, mixed, or another of SGLang's modes."""
@@ -72,16 +72,16 @@ class Step(Tables):
     number: int
     batch: Batch | None
     start_us: float
-    """When the host began it, on the trace's own clock."""
+    """When the host began the step, on the trace's own clock."""
     end_us: float
     wall_us: float
-    """Since the step before ended, less any wait for requests."""
+    """The time since the step before ended, less any wait for requests."""
     busy_us: float
-    """The part of `wall_us` with work on the GPU or, on a CPU, in an operator or an exchange."""
+    """The part of `wall_us` with work on the GPU or, on a CPU, in an operator or a collective."""
     launches: int
     """Calls that started kernels. A CUDA graph's replay is one."""
     kinds_us: dict[Kind, float]
-    """What ran during `wall_us`, whenever it was launched. They add up to it."""
+    """`wall_us` split by the kind of work that ran in it, whenever that was launched."""
     host_parts_us: dict[str, float]
     """The host's time in schedule, forward, sample and collect, where the trace labels them."""
 
@@ -104,7 +104,7 @@ class MemoryCurve:
 
 @dataclass(frozen=True)
 class TraceSummary(Tables):
-    """Its own tables cover the whole trace, with whatever lies outside the steps."""
+    """A whole trace. Its own tables include whatever lies outside the steps."""
 
     gpus: dict[str, str]
     """The name of each GPU that did any work, by index."""
@@ -135,6 +135,6 @@ class TraceSummary(Tables):
 
     @property
     def kinds_us(self) -> dict[Kind, float]:
-        """For the mean step, without the kinds that never occur."""
+        """The mean step's time by kind, without the kinds that never occur."""
         means = {kind: fmean(step.kinds_us[kind] for step in self.steps) for kind in Kind}
         return {kind: time for kind, time in means.items() if time}

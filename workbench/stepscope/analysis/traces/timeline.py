@@ -43,7 +43,7 @@ def timeline_chunks(path: Path, trace: TraceSummary, reader: RunReader | None) -
 
 
 def _chunks_in_lanes(path: Path) -> Iterator[bytes]:
-    """From a process of its own: the whole trace is parsed, which takes many times its size."""
+    """Runs `lanes` in a subprocess, since parsing a whole trace takes many times its size."""
     command = [sys.executable, "-P", "-m", lanes.__name__, str(path)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
@@ -54,7 +54,7 @@ def _chunks_in_lanes(path: Path) -> Iterator[bytes]:
 
 
 def _names(trace: TraceSummary) -> Iterator[dict[str, Any]]:
-    """The profiler calls every GPU "python". Perfetto keeps the name with the latest time."""
+    """Names for the GPUs, which the profiler calls "python". Perfetto keeps the latest name."""
     metadata = {"ph": "M", "tid": 0, "ts": trace.steps[-1].end_us}
     names = {int(index): f"GPU: {name}" for index, name in trace.gpus.items() if index.isdecimal()}
     for process, name in (names | {COUNTERS_PROCESS: "Counters"}).items():

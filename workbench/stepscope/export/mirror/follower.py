@@ -31,16 +31,16 @@ def follow(store: Store, run_id: str) -> None:
         remote.define_metric("inference/*", step_metric=AXIS)
         # An offline client cannot ask the server how far a resumed run got, so that is kept here.
         bookmark = store.home / "wandb" / f"{quote(f'{config.wandb_project}/{remote.id}', '')}.step"
-        noted = int(bookmark.read_text()) if bookmark.exists() else 0
-        offset = max(noted, int(remote.summary.get(AXIS, 0)))
+        last_logged = int(bookmark.read_text()) if bookmark.exists() else 0
+        offset = max(last_logged, int(remote.summary.get(AXIS, 0)))
         # Like Megatron, leave out step 0: in a resumed run it would repeat the last step's number.
-        upcoming = config.wandb_every
+        next_step = config.wandb_every
         while True:
             run = store.run(run_id)
-            steps = range(upcoming, store.reader(run_id).step_count(), config.wandb_every)
+            steps = range(next_step, store.reader(run_id).step_count(), config.wandb_every)
             for row in _rows(store, run, steps):
                 remote.log(row | {AXIS: offset + row[AXIS]})
-                upcoming = row[AXIS] + config.wandb_every
+                next_step = row[AXIS] + config.wandb_every
                 write_atomically(bookmark, str(offset + row[AXIS]).encode())
             if run.ended:
                 return

@@ -1,6 +1,6 @@
-"""The mirror is a process of its own, which follows the run's file.
+"""Starting and stopping the mirror, a subprocess that follows the run's file.
 
-So the engine does no work for it, and no crash or hang in the client can reach the run.
+The engine does no work for it, and no crash or hang in the client can reach the run.
 """
 
 import logging
@@ -16,7 +16,7 @@ from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.errors import StoreError
 from stepscope_storage.store import Store
 
-PATIENCE_S = 60
+EXIT_TIMEOUT_S = 60
 """How long the mirror may go on after the run has ended."""
 _FOLLOWER = [sys.executable, "-P", "-m", "stepscope.export.mirror.follower"]
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def mirrored(store: Store, run: RunInfo) -> Iterator[None]:
-    """Mirror the run, if its settings ask for that. It must have ended when the block does."""
+    """Mirror the run, if its settings ask for that. The run must end inside the block."""
     if run.warmup or not run.config.get("wandb_project"):
         yield
         return
@@ -48,19 +48,23 @@ def mirrored(store: Store, run: RunInfo) -> Iterator[None]:
         except OSError as error:
             _note_failure(store, run.id, str(error))
         else:
-            stack.callback(_see_out, store, run.id, follower, output)
+            stack.callback(_wait_for_exit, store, run.id, follower, output)
         yield
 
 
-def _see_out(store: Store, run_id: str, follower: "subprocess.Popen[bytes]", said: IO[str]) -> None:
+def _wait_for_exit(
+    store: Store, run_id: str, follower: "subprocess.Popen[bytes]", output: IO[str]
+) -> None:
     try:
-        status = follower.wait(PATIENCE_S)
+        status = follower.wait(EXIT_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        _note_failure(store, run_id, f"It was still busy {PATIENCE_S} s after the run's end.")
+        _note_failure(store, run_id, f"It was still busy {EXIT_TIMEOUT_S} s after the run's end.")
     else:
         if status:
-            said.seek(0)
-            _note_failure(store, run_id, said.read().strip() or f"It exited with status {status}.")
+            output.seek(0)
+            _note_failure(
+                store, run_id, output.read().strip() or f"It exited with status {status}."
+            )
     finally:
         follower.kill()
         follower.wait()

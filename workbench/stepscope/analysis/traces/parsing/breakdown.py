@@ -1,4 +1,4 @@
-"""Where the time of a step went: each instant of each device has one kind."""
+"""A step's time by kind of work. Each instant on each device has exactly one kind."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,12 +28,12 @@ class Breakdown:
         self._working_or_waiting = Coverage([*activities, *waits])
 
     def wall_time(self, start: int, end: int) -> int:
-        """Less the waits for requests in which nothing ran."""
+        """The time from `start` to `end`, less the waits for requests in which nothing ran."""
         waited = self._working_or_waiting.between(start, end) - self._working.between(start, end)
         return end - start - waited
 
     def kinds(self, start: int, end: int) -> dict[Kind, float]:
-        """The mean over devices. They add up to `wall_time`."""
+        """Time by kind, averaged over devices. The times add up to `wall_time`."""
         count = self._device_count or 1
         times = dict.fromkeys(Kind, 0)
         for kind, coverage in self._coverages:

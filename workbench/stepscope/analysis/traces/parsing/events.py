@@ -8,22 +8,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepscope.analysis.traces.reading import (
-    Progress,
-    damaged,
-    no_progress,
-    not_a_trace,
-    read_text,
-)
+from stepscope.analysis.traces.reading import OnProgress, damaged, not_a_trace, read_text
 
-UNPACKING_SHARE = 0.2
+UNPACKING_FRACTION = 0.2
 EVENTS_BETWEEN_REPORTS = 20_000
 CPU_DEVICE_TYPE = 0
 
 
 class Event(NamedTuple):
-    """Times are whole nanoseconds from the trace's origin. As the file's floats, a child can
-    seem to outlast its parent."""
+    """An operator, range, launch, kernel or copy.
+
+    Times are whole nanoseconds from the trace's origin: in the file's floats, a child can seem to
+    outlast its parent.
+    """
 
     name: str
     start: int
@@ -46,7 +43,7 @@ class MemoryEvent(NamedTuple):
 @dataclass
 class Events:
     origin_us: int | None = None
-    """On the trace's own clock."""
+    """Time zero of the events, on the trace's own clock."""
     gpu_names: dict[int | str, str] = field(default_factory=dict)
     operators: list[Event] = field(default_factory=list)
     ranges: list[Event] = field(default_factory=list)
@@ -65,11 +62,11 @@ class Events:
         return (self.origin_us or 0) + time / 1000
 
 
-def read_events(path: Path, progress: Progress = no_progress) -> Events:
-    text = read_text(path, lambda done: progress(done * UNPACKING_SHARE))
+def read_events(path: Path, progress: OnProgress) -> Events:
+    text = read_text(path, lambda done: progress(done * UNPACKING_FRACTION))
     collector = _Collector(
         expected=text.count('"ph"'),
-        progress=lambda done: progress(UNPACKING_SHARE + done * (1 - UNPACKING_SHARE)),
+        progress=lambda done: progress(UNPACKING_FRACTION + done * (1 - UNPACKING_FRACTION)),
     )
     events = collector.events
     try:
@@ -85,25 +82,18 @@ def read_events(path: Path, progress: Progress = no_progress) -> Events:
 class _Collector:
     """Takes each event from the JSON parser as it is read, so that no tree of dicts builds up."""
 
-    def __init__(self, expected: int, progress: Progress) -> None:
+    def __init__(self, expected: int, progress: OnProgress) -> None:
         self.events = events = Events()
         self._expected = expected
         self._progress = progress
         self._seen = 0
         # Capitalised categories are those of torch 1.x.
         self._lists = {
-            "cpu_op": events.operators,
-            "Operator": events.operators,
+            **dict.fromkeys(("cpu_op", "Operator"), events.operators),
             "user_annotation": events.ranges,
-            "cuda_runtime": events.launches,
-            "cuda_driver": events.launches,
-            "Runtime": events.launches,
-            "kernel": events.kernels,
-            "Kernel": events.kernels,
-            "gpu_memcpy": events.copies,
-            "Memcpy": events.copies,
-            "gpu_memset": events.copies,
-            "Memset": events.copies,
+            **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime"), events.launches),
+            **dict.fromkeys(("kernel", "Kernel"), events.kernels),
+            **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), events.copies),
         }
 
     def take(self, item: dict[str, Any]) -> dict[str, Any] | None:
@@ -150,7 +140,7 @@ class _Collector:
 
 
 def _whole(number: float, scale: int = 1) -> int:
-    """JSON's numbers have no limit. A start and a duration together must fit in 64 bits."""
+    """`number * scale`, rounded. JSON has no limit, but a start plus a duration must fit int64."""
     if not abs(number) < 2**61 / scale:
         raise ValueError("no time or size is that large")
     return round(number * scale)

@@ -1,4 +1,4 @@
-"""Questions about stretches of time."""
+"""Time intervals: removing overlap, finding the one at a time, and measuring coverage."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -26,7 +26,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
 
 
 def without_overlap(intervals: Iterable[AnyInterval]) -> Iterator[tuple[AnyInterval, int]]:
-    """Each, with the start of the part that no earlier one covers."""
+    """Each interval, with the start of the part that no earlier one covers."""
     ordered = sorted(intervals, key=lambda interval: interval.start)
     free_at = ordered[0].start if ordered else 0
     for interval in ordered:

@@ -6,7 +6,7 @@ torch-tb-profiler adds up the times. Its own tree is not used: that follows a la
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class OperatorCall(NamedTuple):
         return [launch.external_id for launch in self.node.runtimes]
 
     def own_intervals(self) -> Iterator[tuple[int, int]]:
-        """Those in which it is the innermost operator."""
+        """The intervals in which this is the innermost operator."""
         start = self.start
         for child in self.node.children:
             yield start, child.start_time
@@ -61,14 +61,11 @@ def operator_calls(events: Events) -> Iterator[OperatorCall]:
 
 
 def operator_tables(calls: Sequence[OperatorCall]) -> tuple[list[OperatorRow], list[OperatorRow]]:
-    """By name, and by name and input shapes."""
+    """Two tables: by name, and by name and input shapes."""
     by_name, by_shape = aggregate_ops(
         [call.node for call in calls], [lambda op: op.name, lambda op: (op.name, op.input_shape)]
     )
-    return (
-        _by_time([_row(total, None) for total in by_name.values()]),
-        _by_time([_row(total, total.input_shape) for total in by_shape.values()]),
-    )
+    return _table(by_name.values(), with_shapes=False), _table(by_shape.values(), with_shapes=True)
 
 
 def _thread(event: Event) -> tuple[int | str, int | str]:
@@ -140,17 +137,17 @@ def _calls_under(parent: Any, callers: tuple[str, ...]) -> Iterator[OperatorCall
         yield from _calls_under(node, stack)
 
 
-def _row(total: Any, shapes: str | None) -> OperatorRow:
-    return OperatorRow(
-        name=total.name,
-        shapes=shapes,
-        calls=total.calls,
-        host_time_us=total.self_host_duration / 1000,
-        host_total_us=total.host_duration / 1000,
-        device_time_us=total.self_device_duration / 1000,
-        device_total_us=total.device_duration / 1000,
+def _table(totals: Iterable[Any], with_shapes: bool) -> list[OperatorRow]:
+    rows = (
+        OperatorRow(
+            name=total.name,
+            shapes=total.input_shape if with_shapes else None,
+            calls=total.calls,
+            host_time_us=total.self_host_duration / 1000,
+            host_total_us=total.host_duration / 1000,
+            device_time_us=total.self_device_duration / 1000,
+            device_total_us=total.device_duration / 1000,
+        )
+        for total in totals
     )
-
-
-def _by_time(rows: list[OperatorRow]) -> list[OperatorRow]:
     return sorted(rows, key=lambda row: (-row.device_time_us, -row.host_time_us))

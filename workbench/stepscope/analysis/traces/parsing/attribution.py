@@ -1,4 +1,4 @@
-"""Gives every kernel and operator its step, its kind and its origin.
+"""Attributes every kernel and operator to a step, a kind of work and a launcher.
 
 A kernel belongs where it was launched, not where it ran: by then the host may be a step ahead.
 """
@@ -13,11 +13,11 @@ from stepscope.analysis.traces.kinds import BETWEEN_RANKS, Kind, kernel_kind, op
 from stepscope.analysis.traces.parsing.breakdown import Activity
 from stepscope.analysis.traces.parsing.events import Event, Events
 from stepscope.analysis.traces.parsing.intervals import Labelled, grouped, without_overlap
-from stepscope.analysis.traces.parsing.names import kernel_label
+from stepscope.analysis.traces.parsing.kernel_labels import kernel_label
 from stepscope.analysis.traces.parsing.operators import OperatorCall, operator_calls
 from stepscope.analysis.traces.parsing.steps import StepRange
 
-PARTS = ("schedule", "forward", "sample")
+HOST_PARTS = ("schedule", "forward", "sample")
 INDEXED_WRITES = ("aten::index_put_", "aten::index_copy_")
 
 
@@ -27,27 +27,30 @@ class KernelRun(NamedTuple):
     launched_by: str
     exclusive_time: int
     queued_time: int
-    """From the end of its launch to its start."""
+    """The time from the end of its launch to its start."""
 
 
 @dataclass
-class Work:
+class StepWork:
     calls: list[OperatorCall] = field(default_factory=list)
     kernels: list[KernelRun] = field(default_factory=list)
     copies: list[KernelRun] = field(default_factory=list)
-    part_time: Counter[str] = field(default_factory=Counter)
+    host_part_time: Counter[str] = field(default_factory=Counter)
 
 
 def work_by_step(
     events: Events, ranges: list[StepRange], has_steps: bool
-) -> tuple[dict[int | None, Work], list[Activity]]:
-    """What lies before or after all `ranges` is under None. The activities are those of the GPUs
-    that ran kernels, or else of the CPU."""
-    steps = Labelled[int]((each.start, each.end, each.number) for each in _without_gaps(ranges))
-    part_ranges = [event for event in events.ranges if event.name in PARTS]
+) -> tuple[dict[int | None, StepWork], list[Activity]]:
+    """The work by step number, and the activities for a `Breakdown`.
+
+    Work before or after all `ranges` is under None. The activities are those of the GPUs that ran
+    kernels, or else of the CPU.
+    """
+    steps = Labelled[int]((each.start, each.end, each.number) for each in _made_contiguous(ranges))
+    part_ranges = [event for event in events.ranges if event.name in HOST_PARTS]
     parts = Labelled[str]((event.start, event.end, event.name) for event in part_ranges)
-    exchanges = [event for event in events.ranges if event.name in BETWEEN_RANKS]
-    exchanging = Labelled[Kind]((each.start, each.end, Kind(each.name)) for each in exchanges)
+    collectives = [event for event in events.ranges if event.name in BETWEEN_RANKS]
+    in_collective = Labelled[Kind]((each.start, each.end, Kind(each.name)) for each in collectives)
     launches = {launch.launch_id: launch for launch in events.launches}
     launches.pop(None, None)
     calls = list(operator_calls(events))
@@ -60,7 +63,7 @@ def work_by_step(
         return None if has_steps else ranges[0].number
 
     def kind_of(start: int, call: OperatorCall | None) -> Kind:
-        if kind := exchanging.at(start):
+        if kind := in_collective.at(start):
             return kind
         if parts.at(start) == "sample":
             return Kind.SAMPLING
@@ -75,22 +78,22 @@ def work_by_step(
         if kind is Kind.OTHER:
             kind = kernel_kind(kernel_label(event.name))
         queued_time = event.start - launch.end if launch else 0
-        return KernelRun(event, kind, _origin(launch, call), exclusive_time, queued_time)
+        return KernelRun(event, kind, _launcher(launch, call), exclusive_time, queued_time)
 
     def host_activities() -> Iterator[Activity]:
-        for each in exchanges:  # whole, since their operators only start what is waited for
+        for each in collectives:  # whole, since their operators only start what is waited for
             yield Activity(each.start, each.end, Kind(each.name), "CPU")
         for call in calls:
             kind = kind_of(call.start, call)
             yield from (Activity(start, end, kind, "CPU") for start, end in call.own_intervals())
 
-    work: dict[int | None, Work] = defaultdict(Work)
+    work: dict[int | None, StepWork] = defaultdict(StepWork)
     for call in calls:
         work[steps.at(call.start)].calls.append(call)
     activities = [] if events.kernels else list(host_activities())
     copies, gpus = set(events.copies), {kernel.process for kernel in events.kernels}
     for gpu, on_gpu in grouped(events.kernels + events.copies, lambda each: each.process).items():
-        # Where two overlap, the time is the earlier one's: a kernel that starts early only waits.
+        # Overlap counts for the earlier kernel: with PDL, the later one is only waiting.
         for event, start in without_overlap(on_gpu):
             step, run = work[step_of(event)], run_of(event, event.end - start)
             if event in copies:
@@ -100,12 +103,12 @@ def work_by_step(
             if gpu in gpus:
                 activities.append(Activity(start, event.end, run.kind, gpu))
     for part in part_ranges:
-        work[steps.at(part.start)].part_time[part.name] += part.end - part.start
+        work[steps.at(part.start)].host_part_time[part.name] += part.end - part.start
     return work, activities
 
 
-def _without_gaps(ranges: list[StepRange]) -> list[StepRange]:
-    """Work between two steps is the later one's, as the time between them is."""
+def _made_contiguous(ranges: list[StepRange]) -> list[StepRange]:
+    """Starts each step where the one before ends, so that work between two is the later one's."""
     ranges = sorted(ranges, key=lambda each: (each.start, each.end))
     return ranges[:1] + [
         later._replace(start=min(earlier.end, later.start)) for earlier, later in pairwise(ranges)
@@ -113,12 +116,12 @@ def _without_gaps(ranges: list[StepRange]) -> list[StepRange]:
 
 
 def _cache_shapes(calls: list[OperatorCall]) -> tuple[str, ...]:
-    """In plain torch, a KV cache is a tensor of three or more dimensions written by index."""
+    """The shapes of KV caches in plain torch: tensors of 3 or more dimensions written by index."""
     written = {call.shapes.partition("]")[0] for call in calls if call.stack[-1] in INDEXED_WRITES}
     return tuple(f"{shape}]" for shape in written if shape.count(",") >= 2)
 
 
-def _origin(launch: Event | None, call: OperatorCall | None) -> str:
+def _launcher(launch: Event | None, call: OperatorCall | None) -> str:
     if launch is None:
         return "not recorded"
     if "GraphLaunch" in launch.name:

@@ -25,7 +25,7 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     # The mirror gives way to every other process, so on a busy machine it takes its time.
-    monkeypatch.setattr(launch, "PATIENCE_S", PATIENCE_S)
+    monkeypatch.setattr(launch, "EXIT_TIMEOUT_S", PATIENCE_S)
     for name in ("WANDB__SERVICE_WAIT", "WANDB_INIT_TIMEOUT"):
         monkeypatch.setenv(name, str(PATIENCE_S))
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
@@ -103,7 +103,7 @@ def test_a_refusal_by_the_client_is_noted_and_the_run_finishes(tiny_model):
 )
 def test_a_mirror_that_hangs_or_cannot_start_fails_no_run(tiny_model, monkeypatch, command, reason):
     monkeypatch.setattr(launch, "_FOLLOWER", command)
-    monkeypatch.setattr(launch, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(launch, "EXIT_TIMEOUT_S", 0.1)
     report = generate(tiny_model, wandb_project="tests")
     assert report.status == "finished"
     assert reason in report.notes

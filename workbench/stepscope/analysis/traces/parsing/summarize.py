@@ -5,10 +5,11 @@ from pathlib import Path
 from statistics import mode
 
 from stepscope.analysis.traces.kinds import Kind
+from stepscope.analysis.traces.parsing.attribution import KernelRun, StepWork, work_by_step
 from stepscope.analysis.traces.parsing.breakdown import Breakdown
 from stepscope.analysis.traces.parsing.events import Events, MemoryEvent, read_events
 from stepscope.analysis.traces.parsing.intervals import grouped
-from stepscope.analysis.traces.parsing.names import kernel_label
+from stepscope.analysis.traces.parsing.kernel_labels import kernel_label
 from stepscope.analysis.traces.parsing.operators import operator_tables
 from stepscope.analysis.traces.parsing.steps import (
     COLLECT_LABEL,
@@ -16,13 +17,12 @@ from stepscope.analysis.traces.parsing.steps import (
     find_steps,
     labelled_ranges,
 )
-from stepscope.analysis.traces.parsing.work import KernelRun, Work, work_by_step
-from stepscope.analysis.traces.reading import Progress, no_progress
+from stepscope.analysis.traces.reading import OnProgress, no_progress
 from stepscope.analysis.traces.records import KernelRow, MemoryCurve, Step, TraceSummary
 from stepscope_storage.collector import collector_paused
 
-READING_SHARE = 0.5
-ASSIGNED_SHARE = 0.85
+PROGRESS_AFTER_READING = 0.5
+PROGRESS_AFTER_ATTRIBUTION = 0.85
 WAIT_LABEL = "wait for requests"
 MEMORY_BUCKETS = 500
 MAX_LAUNCH_LATENCY_NS = 1_000_000
@@ -30,15 +30,15 @@ MAX_LAUNCH_LATENCY_NS = 1_000_000
 
 
 @collector_paused()
-def summarise(path: Path, progress: Progress = no_progress) -> TraceSummary:
-    events = read_events(path, lambda done: progress(done * READING_SHARE))
+def summarize(path: Path, progress: OnProgress = no_progress) -> TraceSummary:
+    events = read_events(path, lambda done: progress(done * PROGRESS_AFTER_READING))
     source, ranges = find_steps(events)
     collects = labelled_ranges(events, COLLECT_LABEL)
     work, activities = work_by_step(events, ranges + collects, has_steps=source != "none")
     if collects:  # before the engine's first step there is only the profiler's warm-up
         work[None].calls.clear()
     breakdown = Breakdown(activities, [each for each in events.ranges if each.name == WAIT_LABEL])
-    progress(ASSIGNED_SHARE)
+    progress(PROGRESS_AFTER_ATTRIBUTION)
     operators, by_shape = operator_tables([call for part in work.values() for call in part.calls])
     gpus = sorted({kernel.process for kernel in events.kernels}, key=str)
     return TraceSummary(
@@ -56,7 +56,7 @@ def _steps(
     events: Events,
     ranges: list[StepRange],
     collects: list[StepRange],
-    work: dict[int | None, Work],
+    work: dict[int | None, StepWork],
     breakdown: Breakdown,
 ) -> Iterator[Step]:
     # torch.profiler opens one more step after the last, and closes it empty.
@@ -67,7 +67,7 @@ def _steps(
     ):
         own = work[number]
         if number in collect_time:
-            own.part_time["collect"] = collect_time[number]
+            own.host_part_time["collect"] = collect_time[number]
         wall, kinds = breakdown.wall_time(begin, end), breakdown.kinds(begin, end)
         operators, by_shape = operator_tables(own.calls)
         yield Step(
@@ -82,12 +82,12 @@ def _steps(
             busy_us=(wall - kinds[Kind.IDLE]) / 1000,
             launches=len({run.event.launch_id for run in own.kernels}),
             kinds_us={kind: time / 1000 for kind, time in kinds.items()},
-            host_parts_us={part: time / 1000 for part, time in own.part_time.items()},
+            host_parts_us={part: time / 1000 for part, time in own.host_part_time.items()},
         )
 
 
 def _step_times(
-    ranges: list[StepRange], collects: list[StepRange], work: dict[int | None, Work]
+    ranges: list[StepRange], collects: list[StepRange], work: dict[int | None, StepWork]
 ) -> Iterator[tuple[int, int]]:
     """Each step runs from the end of the one before until its own work is done."""
     collect_of = {collect.number: collect for collect in collects}
@@ -112,8 +112,11 @@ def _step_times(
 
 
 def _after_backlog(runs: list[KernelRun], start: int) -> int:
-    """A trace of a running server may not hold the step that the GPU was still working on. Its
-    sign is that the first work on the main stream had to queue."""
+    """The first step's start, past any earlier step that the GPU was still running.
+
+    A trace of a live server may not hold that step. The sign is that the first kernel on the main
+    stream had to queue.
+    """
     streams = grouped(runs, lambda run: (run.event.process, run.event.thread)).values()
     main_stream = max(streams, key=len)
     first = min(main_stream, key=lambda run: run.event.start)

@@ -15,7 +15,7 @@ WRAPPER = re.compile(
 MANGLED = re.compile(r"_ZN7ck_tile6kentry.*?NS_(?=\d)|_ZN?L?(?=\d)")
 MANGLED_LENGTH = re.compile(r"\d{1,4}")
 TENSILE_MATMUL = re.compile(r"Cijk_\w*?_MT(\d+x\d+)x")
-CUBLAS_PRODUCT = re.compile(r"nvjet_\w*?_?(\d+x\d+)_")
+CUBLAS_MATMUL = re.compile(r"nvjet_\w*?_?(\d+x\d+)_")
 NUMBER_FORMAT = re.compile(r"\b(BFloat16|Half|float|double|long|bool)\b")
 FORMAT_NAMES = {"BFloat16": "bf16", "Half": "fp16", "float": "fp32", "double": "fp64"}
 
@@ -23,8 +23,8 @@ FORMAT_NAMES = {"BFloat16": "bf16", "Half": "fp16", "float": "fp32", "double": "
 @cache
 def kernel_label(name: str) -> str:
     """`void at::native::elementwise_kernel<4, MulFunctor<float>>(…)` is `elementwise mul, fp32`."""
-    if product := CUBLAS_PRODUCT.match(name):
-        return f"cuBLAS matmul, {product[1]} tiles" + ", split K" * ("_splitK_" in name)
+    if matmul := CUBLAS_MATMUL.match(name):
+        return f"cuBLAS matmul, {matmul[1]} tiles" + ", split K" * ("_splitK_" in name)
     if matmul := TENSILE_MATMUL.search(name):
         return f"Tensile matmul, {matmul[1]} tiles"
     if mangled := MANGLED.match(name):

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from recorded_runs import record_run
-from stepscope.analysis.results import FIRST_TOKEN, SPEED
+from stepscope.analysis.results import SPEED, TTFT_P50
 from stepscope.charts.experiments import setting_figure, trade_off_figure
 from stepscope.cli import main
 from stepscope.config import RunConfig
@@ -37,9 +37,9 @@ def finish_next(count):
             store.finish(store.queue.claim(owner).id, "finished")
 
 
-def test_warm_ups_come_first_and_repeats_take_turns():
+def test_warm_ups_come_first_and_repeats_are_interleaved():
     start(tag="mine")
-    assert queued() == [(cache, turn) for turn in (None, 0, 1) for cache in CACHES["cache"]]
+    assert queued() == [(cache, repeat) for repeat in (None, 0, 1) for cache in CACHES["cache"]]
     assert {(run.warmup, *run.tags) for run in open_store().runs()} == {(True,), (False, "mine")}
 
 
@@ -113,7 +113,7 @@ def test_the_ready_made_comparison_gives_both_caches_the_same_requests_and_memor
     assert static.kv_tokens and static.max_length
 
 
-def test_the_best_trade_offs_are_those_that_nothing_beats():
+def test_the_pareto_front_holds_the_points_that_nothing_beats():
     points = [(30, 300), (10, 100), (20, 90), (10, 50), (40, 300), (25, 200), (25, 200)]
     assert sorted(best_trade_offs(points)) == [0, 1, 5, 6]
 
@@ -125,13 +125,13 @@ def test_the_figures_plot_each_repeat_where_its_setting_lies():
     ).id
     for combination, step_ms in enumerate([5, 20]):
         for repeat in range(2):
-            place = {"experiment_id": experiment, "combination": combination, "repeat": repeat}
-            record_run(step_ms=step_ms, placement=place)
+            placement = {"experiment_id": experiment, "combination": combination, "repeat": repeat}
+            record_run(step_ms=step_ms, placement=placement)
     progress = progress_of(store, experiment)
     dots, line = setting_figure(progress, "max_batch", SPEED).data
     assert dots.x == (1, 1, 8, 8)
     assert line.y == pytest.approx((90, 360))  # 36 tokens in the time of 20 decode steps
-    best, beaten = trade_off_figure(progress, FIRST_TOKEN).data
+    best, beaten = trade_off_figure(progress, TTFT_P50).data
     assert (best.text, beaten.text) == (("max_batch=8",), ("max_batch=1",))
 
 
@@ -142,16 +142,16 @@ def sweep(capsys, *arguments):
 
 def test_a_sweep_needs_no_page_and_goes_on_past_what_cannot_run(tiny_model, capsys):
     vary = ["--vary", "cache=static,dynamic,paged", "--vary", "kv-tokens=16,256"]
-    status, document = sweep(
+    status, printed = sweep(
         capsys, "Hello there", "--model", tiny_model, "--max-tokens", 4, *vary, "--repeats", 2
     )
-    assert (status, document["status"]) == (0, "finished")
-    combinations = document["combinations"]
+    assert (status, printed["status"]) == (0, "finished")
+    combinations = printed["combinations"]
     assert [len(each["runs"]) for each in combinations] == [0, 2, 0, 2, 0, 0]
     assert "16" in combinations[0]["error"]
     assert "cache cannot be 'paged'" in combinations[4]["error"]
-    assert document["comparison"]["outputs"]["identical"]
-    assert main(["compare", f"experiment:{document['id']}"]) == 0
+    assert printed["comparison"]["outputs"]["identical"]
+    assert main(["compare", f"experiment:{printed['id']}"]) == 0
 
 
 def test_a_long_name_does_not_hide_what_was_varied(tiny_model, capsys):
@@ -168,8 +168,8 @@ def test_a_sweep_in_which_every_run_fails_exits_with_1(capsys, monkeypatch):
         raise RuntimeError("the device fell over")
 
     monkeypatch.setattr("stepscope.worker.executor.Executor.execute", fall_over)
-    status, document = sweep(capsys, "hi", "--repeats", 1, "--no-warmup")
-    assert (status, document["status"]) == (1, "failed")
+    status, printed = sweep(capsys, "hi", "--repeats", 1, "--no-warmup")
+    assert (status, printed["status"]) == (1, "failed")
 
 
 def test_a_sweep_in_which_every_run_is_bad_input_exits_with_2(tmp_path, capsys):
@@ -195,8 +195,8 @@ def test_an_interrupted_sweep_resumes(tiny_model, capsys, monkeypatch):
     assert sweep(capsys, *settings, "--vary", "cache=static,dynamic") == (130, None)
     (experiment,) = open_store().experiments.all()
     assert progress_of(open_store(), experiment.id).standing == "Stopped: 1 of 4 repeats done"
-    status, document = sweep(capsys, "--resume", experiment.id)
-    assert (status, [len(each["runs"]) for each in document["combinations"]]) == (0, [2, 2])
+    status, printed = sweep(capsys, "--resume", experiment.id)
+    assert (status, [len(each["runs"]) for each in printed["combinations"]]) == (0, [2, 2])
 
 
 @pytest.mark.parametrize("setting", ["workload", "model", "draft_model", "medusa_heads", "image"])

@@ -1,13 +1,8 @@
-import re
-from importlib.resources import files
-from pathlib import Path
-
 import pytest
 from pytest import approx
 
 from made_traces import (
     GPU_NAME,
-    MULTIPLY,
     MadeTrace,
     eager_trace,
     engine_trace,
@@ -15,11 +10,9 @@ from made_traces import (
     raw_kernels_of_step,
     time_by_name,
 )
-from stepscope.analysis.traces.difference import difference
 from stepscope.analysis.traces.headline import headline
-from stepscope.analysis.traces.kinds import Kind, kernel_kind, operator_kind
-from stepscope.analysis.traces.parsing.names import kernel_label
-from stepscope.analysis.traces.parsing.summarise import summarise
+from stepscope.analysis.traces.kinds import Kind
+from stepscope.analysis.traces.parsing.summarize import summarize
 
 
 def kernel_times(tables):
@@ -29,7 +22,7 @@ def kernel_times(tables):
 @pytest.mark.parametrize("made", [engine_trace(), eager_trace(), eager_trace(None)])
 def test_kernel_totals_equal_a_plain_sum(made, tmp_path):
     path = made.save(tmp_path / "trace.json.gz")
-    trace, kernels = summarise(path), raw_events(path, "kernel")
+    trace, kernels = summarize(path), raw_events(path, "kernel")
     assert trace.kernel_count == len(kernels)
     assert trace.kernel_time_us == approx(sum(kernel["dur"] for kernel in kernels))
     assert kernel_times(trace) == approx(time_by_name(kernels))
@@ -38,7 +31,7 @@ def test_kernel_totals_equal_a_plain_sum(made, tmp_path):
 
 def test_kernels_belong_to_the_step_that_launched_them_though_the_host_is_ahead(tmp_path):
     path = engine_trace().save(tmp_path / "trace.json")
-    trace = summarise(path)
+    trace = summarize(path)
     assert [step.number for step in trace.steps] == [10, 11, 12]
     for step in trace.steps:
         assert kernel_times(step) == time_by_name(raw_kernels_of_step(path, step.number))
@@ -181,114 +174,6 @@ def test_the_memory_curve_is_short_and_keeps_its_peak(summary):
     (curve,) = summary(made).memory
     assert (curve.device, max(curve.allocated_bytes)) == ("GPU 0", 10**9)
     assert len(curve.time_us) <= 1002 and curve.time_us == sorted(curve.time_us)
-
-
-@pytest.mark.parametrize(
-    ("name", "label", "kind"),
-    [
-        (MULTIPLY, "elementwise mul, bf16", Kind.OTHER),
-        (
-            "void at::native::reduce_kernel<512, 1, at::native::ReduceOp<float, "
-            "at::native::MeanOps<float, float> > >(int)",
-            "reduce mean, fp32",
-            Kind.OTHER,
-        ),
-        ("void cutlass::Kernel2<cutlass_80_sgemm_tn>(Params)", "cutlass_80_sgemm_tn", Kind.MATRIX),
-        ("void flash::flash_fwd_kernel<Traits<gemm> >(P)", "flash_fwd_kernel", Kind.ATTENTION),
-        (
-            "void (anonymous namespace)::upsample_nearest<float>(int)",
-            "upsample_nearest",
-            Kind.OTHER,
-        ),
-        ("void vllm::reshape_and_cache_flash<int>(int)", "reshape_and_cache_flash", Kind.CACHE),
-        ("nvjet_sm90_tst_64x8_64x16_4x1_v_bz_TNT", "cuBLAS matmul, 64x8 tiles", Kind.MATRIX),
-        (
-            "nvjet_sm90_tst_64x8_64x16_4x1_v_bz_splitK_TNT",
-            "cuBLAS matmul, 64x8 tiles, split K",
-            Kind.MATRIX,
-        ),
-        ("void cublasLt::splitKreduce_kernel<32, 16>(P)", "splitKreduce_kernel", Kind.MATRIX),
-        (
-            "Cijk_Alik_Bljk_BBS_BH_MT256x32x64_MI16x16x1",
-            "Tensile matmul, 256x32 tiles",
-            Kind.MATRIX,
-        ),
-        ("Cijk_SB_PostGSU4", "Cijk_SB_PostGSU4", Kind.MATRIX),
-        ("_ZN5aiter14rmsnorm_kernelIDF16bLi64EEEvPT_", "rmsnorm_kernel", Kind.OTHER),
-        ("_Z13wvSplitK_hf_xI14__hip_bfloat16EvPT_", "wvSplitK_hf_x", Kind.MATRIX),
-        ("_ZN7ck_tile6kentryILi1ENS_13FmhaFwdKernelINS_4GemmEEE", "FmhaFwdKernel", Kind.ATTENTION),
-        ("void ck_tile::kentry<2, ck_tile::FmhaFwdKernel<P> >(A)", "FmhaFwdKernel", Kind.ATTENTION),
-        ("rotate_and_cache", "rotate_and_cache", Kind.CACHE),
-    ],
-)
-def test_kernels_get_short_labels_and_kinds(name, label, kind):
-    assert (kernel_label(name), kernel_kind(label)) == (label, kind)
-
-
-OTHER_ENGINES_KERNELS = {
-    Kind.ATTENTION: "BatchDecodeWithPagedKVCacheKernel SinglePrefillWithKVCacheKernel "
-    "paged_attention_ll4mi_reduce_kernel kernel_unified_attention_3d reduce_segments "
-    "_fwd_grouped_kernel_stage1",
-    Kind.CACHE: "AppendPagedKVCacheKernel reshape_and_cache_kernel_flash store_kvcache",
-    Kind.EXPERTS: "_matmul_ogs_NNT_bf16 _finalize_matmul_scatter_bf16 _topk_forward "
-    "_sum_bitmatrix_rows _combined_routing_compute fused_moe_kernel",
-    Kind.OTHER: "create_flashinfer_kv_indices_triton rotary_embedding_kernel",
-}
-
-
-@pytest.mark.parametrize(("kind", "names"), OTHER_ENGINES_KERNELS.items())
-def test_other_engines_kernels_have_their_kinds(kind, names):
-    assert {name: kernel_kind(name) for name in names.split()} == dict.fromkeys(names.split(), kind)
-
-
-def test_an_attention_operator_named_for_its_cache_is_attention():
-    assert operator_kind(("flash_attn::_flash_attn_with_kvcache",)) is Kind.ATTENTION
-
-
-@pytest.mark.parametrize("name", ["mm", "addmm", "addmm_", "baddbmm_", "addmv_"])
-def test_a_product_in_place_is_a_product(name):
-    assert operator_kind((f"aten::{name}",)) is Kind.MATRIX
-
-
-OUR_KERNELS = {
-    Kind.MATRIX: "few_rows_matmul gate_matvec norm_matvec qkv_matvec residual_matvec",
-    Kind.ATTENTION: "decode_attention prefill_attention",
-    Kind.RECURRENT: "convolve_batch convolve_starts recur_tokens scan_chunks scan_tokens",
-    Kind.EXPERTS: "add_shares expert_matvec grouped_matmul sort_pairs",
-    Kind.CACHE: "rotate_and_cache",
-    Kind.SAMPLING: "sample_cutoff sample_token",
-    Kind.OTHER: "embed_tokens gated_rms_norm rms_norm silu_gate",
-}
-
-
-def test_each_kernel_of_ours_has_its_kind():
-    modules = Path(str(files("stepscope_kernels") / "fused")).rglob("*.py")
-    source = "".join(module.read_text() for module in modules if module.name.endswith(".py"))
-    launched = {name for name in re.findall(r"\ndef (\w+)", source) if f" {name}[" in source}
-    expected = {name: kind for kind, names in OUR_KERNELS.items() for name in names.split()}
-    assert {name: kernel_kind(kernel_label(name)) for name in launched} == expected
-
-
-def test_a_difference_is_per_step_whatever_the_traces_lengths(summary):
-    first = summary(engine_trace(range(10, 13)))
-    second = summary(engine_trace(range(9, 14), attention_us=150, sampler="sample_sorted"))
-    changes = difference(first, second)
-    assert {row.name: (row.change, row.difference_us) for row in changes.kernels} == {
-        "decode_attention": ("shrank", -150),
-        "sample_tokens": ("went", -11),
-        "sample_sorted": ("came", 11),
-        "qkv_matvec": ("same", 0),
-    }
-    assert changes.headline.endswith("“attention”: 150 µs less.")
-    assert changes.warnings == []
-    assert difference(second, first).kernels[0].change == "grew"
-
-
-def test_a_difference_warns_of_a_trace_without_steps(summary):
-    changes = difference(summary(eager_trace()), summary(eager_trace(None)))
-    assert changes.warnings == ["The second trace has no steps, so the whole of it counts as one."]
-    mm = changes.operators_on_device[0]
-    assert (mm.name, mm.first_calls, mm.second_calls) == ("aten::mm", 1, 3)
 
 
 def test_indexing_is_cache_work_only_on_a_tensor_that_is_written_like_a_cache(summary):
