@@ -55,9 +55,12 @@ class Format:
 
 # Many processes write to the catalog, and before 3.51.3 SQLite can corrupt a WAL that has several
 # writers. A run's file has one writer at a time.
-CATALOG = Format("catalog", schema.catalog, ("catalog_1", "catalog_2"), "DELETE")
-RUN_FILE = Format(
-    "run_file", schema.run_file, ("run_file_1", "run_file_2", "run_file_3", "run_file_4"), "WAL"
+CATALOG = Format("catalog", schema.catalog, ("catalog_2",), "DELETE")
+RUN_FILE = Format("run_file", schema.run_file, ("run_file_3", "run_file_4"), "WAL")
+# Formats from before the first release, and how that release upgrades each.
+_RETIRED = {"catalog_1": "`stepscope runs`"} | dict.fromkeys(
+    ("run_file_1", "run_file_2"),
+    "`stepscope show RUN`, or for a saved run `stepscope open FILE` and then `stepscope save RUN`",
 )
 
 
@@ -161,11 +164,16 @@ class Database:
             Path(f"{self.path}{suffix}").unlink(missing_ok=True)
 
     def later_revisions(self) -> tuple[str, ...]:
-        """Those that the file lacks. One of a newer format is refused."""
+        """The revisions that the file lacks. A retired or a newer format is refused."""
         with self.read() as connection:
             if not inspect(connection).has_table(_versions.name):
                 raise DamagedError(f"Cannot use {self.path}: {DAMAGED}.")
             revision = connection.scalar(select(_versions))
+        if revision in _RETIRED:
+            raise StoreError(
+                f"{self.path} has format {revision}, which is too old for this Stepscope. Open it "
+                f"once with Stepscope 0.1.0, which upgrades it: {_RETIRED[revision]}."
+            )
         if revision not in self._format.revisions:
             raise StoreError(
                 f"{self.path} has format {revision}, from a newer Stepscope; this one reads up to "
@@ -174,7 +182,7 @@ class Database:
         return self._format.revisions[self._format.revisions.index(revision) + 1 :]
 
     def upgrade(self) -> None:
-        """Bring an older file up to date. A newer one is refused and left untouched."""
+        """Apply the missing revisions. A file that is refused is left untouched."""
         if self.later_revisions():
             from stepscope_storage.migrations import migrate
 

@@ -185,8 +185,4 @@ request_events = Table(
 )
 
 # No revision has done more than add tables, so an older file can be read as it is.
-ADDED_TABLES = {
-    "run_file_2": (drafts, spellings),
-    "run_file_3": (state_slots, images, rank_steps, expert_tokens),
-    "run_file_4": (input_requests, input_images, experiment),
-}
+ADDED_TABLES = {"run_file_4": (input_requests, input_images, experiment)}

@@ -27,7 +27,9 @@ def copy_run_file(store: Store, run_id: str, target: Path) -> None:
     if not run.ended:
         raise StoreError(f"Run {run_id} is still {run.status}. Wait for its end, or cancel it.")
     if store.reader(run_id).check_file():
-        with Database(store.run_path(run_id), RUN_FILE).connect(to_read=True) as connection:
+        file = Database(store.run_path(run_id), RUN_FILE)
+        file.later_revisions()  # a refusal must name this file, not its copy
+        with file.connect(to_read=True) as connection:
             connection.exec_driver_sql("VACUUM INTO ?", (str(target),))
         redescribe(target, run, None)
     else:

@@ -1,4 +1,4 @@
-"""A run that an H100 really recorded, in the first format, read where there may be no GPU."""
+"""A real H100 run that release 0.1.0 upgraded. Its stored JSON lacks the keys added since."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from recorded_runs import record_run
 from stepscope.cli import main
 from stepscope.store import open_store
 
-SAVED = Path(__file__).parent / "data" / "h100_first_format.stepscope"
+SAVED = Path(__file__).parent / "data" / "h100_run_file_3.stepscope"
 
 
 def test_it_opens_whole_and_can_be_compared(capsys):

@@ -1,6 +1,8 @@
+import shutil
 import sqlite3
 import subprocess
 import sys
+import zipfile
 from contextlib import closing
 from dataclasses import replace
 
@@ -8,6 +10,7 @@ import pytest
 from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
+from keep_data_folder import KEPT
 from recorded_runs import record, record_run
 from stepscope.analysis.report import run_report
 from stepscope.cli import main
@@ -20,6 +23,7 @@ from stepscope_storage.database import CATALOG, RUN_FILE, Database
 from stepscope_storage.errors import StoreError
 from stepscope_storage.store import Store
 from stepscope_storage.transfer import adopt, copy_run_file
+from warm_processes import command
 
 FORMATS = pytest.mark.parametrize("file_format", [CATALOG, RUN_FILE], ids=lambda each: each.name)
 
@@ -53,6 +57,16 @@ def test_the_migrations_build_the_schema(tmp_path, file_format):
     assert [each.revision for each in scripts.walk_revisions()] == [
         *reversed(file_format.revisions)
     ]
+
+
+def test_the_released_files_upgrade_to_the_schema(tmp_path):
+    shutil.unpack_archive(KEPT / "catalog_2-run_file_3.zip", tmp_path)
+    released = {CATALOG: tmp_path / "catalog.db", RUN_FILE: min(tmp_path.glob("runs/*.db"))}
+    for file_format, path in released.items():
+        with Database(created := tmp_path / f"created-{file_format.name}", file_format).creating():
+            pass
+        Database(path, file_format).upgrade()
+        assert layout(path) == layout(created)
 
 
 def test_an_older_file_is_upgraded_as_it_opens(tmp_path, monkeypatch):
@@ -89,6 +103,40 @@ def test_a_newer_format_is_refused_untouched(stepscope_home):
         with pytest.raises(StoreError, match=r"newer Stepscope.*Upgrade"):
             use()
     assert [path.read_bytes() for path in paths] == before
+
+
+@pytest.mark.parametrize("revision", ["run_file_1", "run_file_2"])
+def test_a_retired_run_file_is_refused_untouched_and_harms_no_other(
+    revision, stepscope_home, tmp_path
+):
+    good, old, store = record_run(), record_run(), open_store()
+    execute(path := store.run_path(old), f"UPDATE alembic_version SET version_num = '{revision}'")
+    before, output = path.read_bytes(), ("--output", tmp_path / "output")
+    for name, *flags in (["show"], ["export"], ["report", *output], ["save", *output]):
+        status, out, errors = command(name, old, *flags)
+        assert (status, out) == (2, "") and f"{path} has format {revision}" in errors
+        assert "once with Stepscope 0.1.0" in errors and "`stepscope show RUN`" in errors
+    assert command("label", old, "--name", "Old")[0] == command("show", good)[0] == 0
+    status, listing, _ = command("runs")
+    assert status == 0 and good in listing and old in listing
+
+    with zipfile.ZipFile(tmp_path / "saved", "w") as archive:
+        archive.write(path, "run.db")
+    status, _, errors = command("open", tmp_path / "saved")
+    assert status == 2 and "`stepscope open FILE` and then `stepscope save RUN`" in errors
+
+    store.catalog.path.unlink()
+    assert [run.id for run in reopen(stepscope_home).runs()] == [good]
+    assert path.read_bytes() == before
+
+
+def test_a_retired_catalog_is_refused_untouched(stepscope_home):
+    path = open_store().catalog.path
+    execute(path, "UPDATE alembic_version SET version_num = 'catalog_1'")
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=r"once with Stepscope 0\.1\.0.*`stepscope runs`"):
+        reopen(stepscope_home)
+    assert path.read_bytes() == before
 
 
 def test_the_page_does_not_start_on_a_newer_folder(tmp_path, monkeypatch, capsys):

@@ -1,15 +1,19 @@
-"""The run's input and its experiment."""
+"""Adds the run's input and a copy of its experiment."""
 
-from sqlalchemy import JSON, Float, Integer, LargeBinary, Text
-
-from stepscope_storage.migrations.first_format import create_table
+from alembic import op
 
 revision = "run_file_4"
 down_revision = "run_file_3"
 
+SCHEMA = """
+    CREATE TABLE input_requests (entry INTEGER NOT NULL PRIMARY KEY, arrival_s FLOAT, spec TEXT);
+    CREATE TABLE input_images (image INTEGER NOT NULL PRIMARY KEY, data BLOB);
+    CREATE TABLE experiment (
+        id TEXT NOT NULL PRIMARY KEY, name TEXT, config JSON, varied JSON, repeats INTEGER,
+        created_at FLOAT)
+"""
+
 
 def upgrade() -> None:
-    create_table("input_requests", {"entry": Integer, "arrival_s": Float, "spec": Text})
-    create_table("input_images", {"image": Integer, "data": LargeBinary})
-    plan = {"config": JSON, "varied": JSON, "repeats": Integer}
-    create_table("experiment", {"id": Text, "name": Text, **plan, "created_at": Float})
+    for statement in SCHEMA.split(";"):
+        op.execute(statement.strip())
