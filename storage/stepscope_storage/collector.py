@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of bulk reading."""
+"""Pauses Python's garbage collector during bulk reading."""
 
 import gc
 from collections.abc import Iterator

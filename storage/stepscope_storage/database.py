@@ -28,7 +28,7 @@ from stepscope_storage.privacy import PRIVATE_FILE
 
 BUSY_TIMEOUT_S = 30
 DAMAGED = "it is damaged, or is not a Stepscope file"
-MAKE_ROOM = "Free some disk space, or set STEPSCOPE_HOME to another folder."
+DISK_FULL_REMEDY = "Free some disk space, or set STEPSCOPE_HOME to another folder."
 # What SQLite says when it cannot make the two files that a reader of a WAL database needs.
 _NO_WAL_FILES = (
     sqlite3.SQLITE_CANTOPEN,
@@ -100,7 +100,7 @@ class Database:
         return connection
 
     def _connect_to_read(self) -> sqlite3.Connection:
-        """In a full or read-only folder, with no locks: a writer would have made the WAL files."""
+        """In a full or read-only folder it takes no locks, since no writer can be at work there."""
         try:
             return self._connect()
         except sqlite3.OperationalError as error:
@@ -126,7 +126,7 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        """One consistent view, however many queries it takes."""
+        """A read transaction: one consistent view, however many queries it takes."""
         with self.connect(to_read=True) as connection:
             connection.exec_driver_sql("BEGIN")
             yield connection
@@ -159,11 +159,11 @@ class Database:
                 draft.remove()
 
     def remove(self) -> None:
-        """With its journals, which SQLite would apply to the next file of this name."""
+        """Delete the file and its journals, which SQLite would apply to the next of this name."""
         for suffix in ("", "-journal", "-wal", "-shm"):
             Path(f"{self.path}{suffix}").unlink(missing_ok=True)
 
-    def later_revisions(self) -> tuple[str, ...]:
+    def missing_revisions(self) -> tuple[str, ...]:
         """The revisions that the file lacks. A retired or a newer format is refused."""
         with self.read() as connection:
             if not inspect(connection).has_table(_versions.name):
@@ -183,7 +183,7 @@ class Database:
 
     def upgrade(self) -> None:
         """Apply the missing revisions. A file that is refused is left untouched."""
-        if self.later_revisions():
+        if self.missing_revisions():
             from stepscope_storage.migrations import migrate
 
             with self.write() as connection:
@@ -192,14 +192,14 @@ class Database:
 
 @contextmanager
 def writing(connection: Connection) -> Iterator[None]:
-    """Take the write lock first: a transaction that reads and then writes cannot wait for it."""
+    """A write transaction. It locks at once: one that reads first cannot wait for the lock."""
     connection.exec_driver_sql("BEGIN IMMEDIATE")
     yield
     connection.commit()
 
 
 def cannot_write(path: Path, error: OSError) -> StoreError:
-    return StoreError(f"Cannot write {path}: {error.strerror}. {MAKE_ROOM}")
+    return StoreError(f"Cannot write {path}: {error.strerror}. {DISK_FULL_REMEDY}")
 
 
 def missing_file(path: Path) -> StoreError:
@@ -213,7 +213,7 @@ def _store_error(path: Path, error: DBAPIError) -> StoreError:
     if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
         return DamagedError(f"Cannot use {path}: {DAMAGED} ({error.orig}).")
     if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-        return DiskError(f"Cannot use {path}: {error.orig}. {MAKE_ROOM}")
+        return DiskError(f"Cannot use {path}: {error.orig}. {DISK_FULL_REMEDY}")
     if code == sqlite3.SQLITE_READONLY:
         return StoreError(
             f"Cannot change {path}: it is read-only. Set STEPSCOPE_HOME to a folder that you can "

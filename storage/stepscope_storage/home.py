@@ -1,4 +1,4 @@
-"""Where the data folder is. Apart from the store, so that finding it loads no database code."""
+"""Finds the data folder, without loading any database code."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Who is alive. A process that carries runs holds a file lock, which the system frees at its death.
+"""Liveness of the processes that execute runs. Each holds a file lock, which its death frees.
 
 Unlike a heartbeat, a lock cannot be late: a busy process is never taken for a dead one.
 """
@@ -44,7 +44,7 @@ class Owners:
                     path.unlink()
         except FileNotFoundError:
             return False
-        except (BlockingIOError, PermissionError):  # another user's cannot be told to be dead
+        except (BlockingIOError, PermissionError):  # another user's lock cannot be tested
             return True
         return False
 

@@ -143,7 +143,7 @@ rank_steps = Table(
     *_columns(compute_ms=Float, communication_ms=Float),
     *_columns(memory_bytes=Integer, memory_free_bytes=Integer),
 )
-# One row, of the run so far. Its blob is little-endian int64, [layers with experts, experts].
+# One row, of the run so far. Its blob is little-endian int64, [MoE layers, experts].
 expert_tokens = Table("expert_tokens", run_file, _key("experts"), *_columns(totals=LargeBinary))
 tokens = Table(
     "tokens",
@@ -153,7 +153,7 @@ tokens = Table(
     *_columns(step=Integer, token_id=Integer, logprob=Float, gap=Float, text=Text),
     sqlite_with_rowid=False,
 )
-alternatives = Table(
+top_logprobs = Table(
     "alternatives", run_file, _key("request"), _key("position"), *_columns(top_logprobs=Json)
 )
 # What the run read from files, so that it can be repeated without them.

@@ -12,11 +12,12 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, exists, null, select, update
 
+from stepscope_storage.catalog.experiments import Experiments, find_experiment
 from stepscope_storage.catalog.opening import open_catalog
 from stepscope_storage.catalog.queue import INSERTION_ORDER, Queue
 from stepscope_storage.catalog.records import Deleted, Experiment, RunInfo, Status
-from stepscope_storage.catalog.registers import Experiments, Workers, find_experiment
 from stepscope_storage.catalog.trainings import Trainings
+from stepscope_storage.catalog.workers import Workers
 from stepscope_storage.collector import collector_paused
 from stepscope_storage.database import RUN_FILE, Database, cannot_write
 from stepscope_storage.errors import StoreError
@@ -40,7 +41,7 @@ DIED = (
     "The process that carried this run died: it was killed, or it crashed. The record may lack "
     f"about its last {FLUSH_INTERVAL_S} s, with requests that were answered then. Run it again."
 )
-# Held while a run lasts, so that its end can be recorded even if the disk fills up meanwhile.
+# Disk space held while a run lasts, so that its end can be recorded even if the disk fills up.
 # Twice what a write-ahead log usually grows to, since that is copied into the run's file first.
 SPARE_BYTES = 8 * 2**20
 
@@ -80,7 +81,7 @@ class Store:
         return self.home / "runs" / f"{run_id}.db"
 
     def trace_folder(self, run_id: str) -> Path:
-        """It exists only once the run has a trace."""
+        """The folder exists only once the run has a trace."""
         return self.home / "traces" / run_id
 
     def run(self, run_id: str) -> RunInfo:
@@ -88,7 +89,7 @@ class Store:
         with self.catalog.read() as connection:
             if _is_training(connection, run_id):
                 raise StoreError(f"{run_id} is a training, not a run. See the Medusa page.")
-            return unrecorded.get(run_id) or _fetch(connection, run_id)
+            return unrecorded.get(run_id) or _fetch_run(connection, run_id)
 
     def runs(
         self,
@@ -150,17 +151,17 @@ class Store:
     def finish(self, run_id: str, status: Status, error: str | None = None) -> None:
         """End a running run whose recorder has stopped. A run that has ended stays as it is."""
         with self.catalog.read() as connection:
-            run = _fetch(connection, run_id)
+            run = _fetch_run(connection, run_id)
         with suppress(OSError):  # in a read-only folder, the catalog will say so
             self._spare_path(run_id).unlink()
         if run.ended:
             return
         make_private(self.trace_folder(run_id))
         ending = update(runs).where(runs.c.id == run_id, runs.c.status == "running")
-        ending = ending.values(self._ending(run, status, error))
+        ending = ending.values(self._final_values(run, status, error))
         with self.catalog.write() as connection:
             if connection.execute(ending).rowcount:
-                self._copy_to_file(connection, _fetch(connection, run_id))
+                self._copy_to_file(connection, _fetch_run(connection, run_id))
 
     def fail_orphans(self) -> dict[str, RunInfo]:
         """Fail the runs whose process died, and free for others those that it had reserved.
@@ -177,13 +178,13 @@ class Store:
             try:
                 self.abandon(owner)
             except StoreError:
-                for run, status, error in self._left_by(owner, DIED):
-                    unrecorded[run.id] = run._replace(**self._ending(run, status, error))
+                for run, status, error in self._orphans_of(owner, DIED):
+                    unrecorded[run.id] = run._replace(**self._final_values(run, status, error))
         return unrecorded
 
     def abandon(self, owner: str, reason: str = DIED) -> None:
-        """End what a dead owner left."""
-        for run, status, error in self._left_by(owner, reason):
+        """End a dead owner's running runs, and release those that it had reserved."""
+        for run, status, error in self._orphans_of(owner, reason):
             self.finish(run.id, status, error)
         owned = runs.c.owner == owner
         release = update(runs).where(owned, runs.c.status == "queued").values(owner=None)
@@ -194,16 +195,16 @@ class Store:
         with self.catalog.read() as connection:
             run_ids = connection.scalars(unexplained).all()
         for run_id in run_ids:
-            self._amend(run_id, error=reason)
+            self._update(run_id, error=reason)
 
     def rename(self, run_id: str, name: str | None) -> None:
-        self._amend(run_id, name=name or None)
+        self._update(run_id, name=name or None)
 
     def set_notes(self, run_id: str, notes: str) -> None:
-        self._amend(run_id, notes=notes)
+        self._update(run_id, notes=notes)
 
     def set_tags(self, run_id: str, tags: Sequence[str]) -> None:
-        self._amend(run_id, tags=list(dict.fromkeys(tags)))
+        self._update(run_id, tags=list(dict.fromkeys(tags)))
 
     def delete(self, *run_ids: str) -> None:
         """Remove runs, and every copy of their text; none if any of them is running.
@@ -228,11 +229,11 @@ class Store:
         trained = [each for each in self.trainings.all() if each.job.id in run_ids]
         try:
             with self.catalog.write() as connection:
-                chosen = [_fetch(connection, run_id) for run_id in run_ids]
+                chosen = [_fetch_run(connection, run_id) for run_id in run_ids]
                 for run in chosen:
                     if run.status == "running":
                         raise StoreError(f"Run {run.id} is still running. Cancel it first.")
-                # The files go first: on a full disk, the catalog needs their room for its journal.
+                # The files go first: on a full disk, the catalog needs their space for its journal.
                 for run_id in run_ids:
                     self.remove_files(run_id)
                 emptied = _delete_rows(connection, chosen, experiment_id)
@@ -250,7 +251,7 @@ class Store:
             noted = connection.execute(query).first()
             return noted is not None and (not any(noted) or _is_training(connection, run_id))
 
-    def _left_by(self, owner: str, reason: str) -> list[tuple[RunInfo, Status, str | None]]:
+    def _orphans_of(self, owner: str, reason: str) -> list[tuple[RunInfo, Status, str | None]]:
         """A dead owner's runs, and how they end. One that the user had cancelled is no failure."""
         query = select(runs).where(runs.c.owner == owner, runs.c.status == "running")
         with self.catalog.read() as connection:
@@ -259,7 +260,7 @@ class Store:
                 for run in map(RunInfo._make, connection.execute(query))
             ]
 
-    def _ending(self, run: RunInfo, status: Status, error: str | None) -> dict[str, Any]:
+    def _final_values(self, run: RunInfo, status: Status, error: str | None) -> dict[str, Any]:
         try:
             summary = self._summarize(run, self.reader(run.id))
         except StoreError as damage:
@@ -270,16 +271,16 @@ class Store:
     def _spare_path(self, run_id: str) -> Path:
         return self.run_path(run_id).with_suffix(".spare")
 
-    def _amend(self, run_id: str, **values: Any) -> None:
+    def _update(self, run_id: str, **values: Any) -> None:
         with self.catalog.write() as connection:
             connection.execute(update(runs).where(runs.c.id == run_id).values(values))
-            run = _fetch(connection, run_id)
+            run = _fetch_run(connection, run_id)
             if run.ended:  # otherwise the recorder is the file's writer, and `finish` copies them
                 self._copy_to_file(connection, run)
 
     def _copy_to_file(self, catalog: Connection, run: RunInfo) -> None:
         """Called under the catalog's write lock, which keeps the file to one writer."""
-        # The catalog must tell the truth even of a run whose file is missing, damaged or full.
+        # The catalog must be updated even if the run's file is missing, damaged or full.
         with suppress(StoreError):
             redescribe(self.run_path(run.id), run, find_experiment(catalog, run.experiment_id))
 
@@ -305,7 +306,7 @@ def _is_training(connection: Connection, job_id: str) -> bool:
     return bool(connection.scalar(select(trainings.c.id).where(trainings.c.id == job_id)))
 
 
-def _fetch(connection: Connection, run_id: str) -> RunInfo:
+def _fetch_run(connection: Connection, run_id: str) -> RunInfo:
     if row := connection.execute(select(runs).where(runs.c.id == run_id)).first():
         return RunInfo(*row)
     raise StoreError(f"There is no run {run_id!r}. `stepscope runs` lists them.")

@@ -1,4 +1,4 @@
-"""Copies of a run's text that lie in the data folder outside its own files."""
+"""Removes the copies of a deleted run's text that lie in the data folder outside its own files."""
 
 import shutil
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from stepscope_storage.errors import StoreError
 
 # Files that name their run near their start, and the bytes before that name. The folder of each
 # is that run's alone.
-_TELLING_FILES = {
+_MARKER_FILES = {
     # The scratch folder of a save or an open that was killed.
     "tmp????????/run.db": b"",
     # The W&B client logs the mirror's argument as a protobuf string, after its length. A setting
@@ -22,9 +22,9 @@ _HEAD_BYTES = 2**20
 
 def remove_stray_copies(catalog: Database, ids: Collection[str]) -> None:
     home = catalog.path.parent
-    for damaged in home.glob("catalog.damaged-*"):  # it cannot be edited, nor told what it holds
+    for damaged in home.glob("catalog.damaged-*"):  # it can be neither searched nor edited
         damaged.unlink(missing_ok=True)
-    for pattern, prefix in _TELLING_FILES.items():
+    for pattern, prefix in _MARKER_FILES.items():
         for path in list(home.glob(pattern)):
             if _mentions(path, [prefix + each.encode() for each in ids]):
                 shutil.rmtree(path.parent)

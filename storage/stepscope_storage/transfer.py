@@ -1,4 +1,4 @@
-"""Run files leave a data folder as one file each, and join another by their own description."""
+"""Copies a run out of a data folder as one file, and adopts such a file into another."""
 
 import re
 import shutil
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sqlalchemy import insert, select
 
+from stepscope_storage.catalog.experiments import find_experiment
 from stepscope_storage.catalog.records import ID_PATTERN, RunInfo
-from stepscope_storage.catalog.registers import find_experiment
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.errors import StoreError
 from stepscope_storage.privacy import make_private, make_private_folder
@@ -28,7 +28,7 @@ def copy_run_file(store: Store, run_id: str, target: Path) -> None:
         raise StoreError(f"Run {run_id} is still {run.status}. Wait for its end, or cancel it.")
     if store.reader(run_id).check_file():
         file = Database(store.run_path(run_id), RUN_FILE)
-        file.later_revisions()  # a refusal must name this file, not its copy
+        file.missing_revisions()  # a refusal must name this file, not its copy
         with file.connect(to_read=True) as connection:
             connection.exec_driver_sql("VACUUM INTO ?", (str(target),))
         redescribe(target, run, None)

@@ -82,7 +82,7 @@ def test_a_folder_of_the_last_release_gets_its_experiment_back(stepscope_home):
     ],
     ids=["grid", "repeats", "workloads"],
 )
-def test_older_files_tell_the_plan_though_their_runs_were_renamed(stepscope_home, plan):
+def test_the_plan_is_inferred_from_older_files_though_their_runs_were_renamed(stepscope_home, plan):
     experiment_id = experiment(**plan)
     for run in open_store().runs():
         open_store().rename(run.id, "Renamed")

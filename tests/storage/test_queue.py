@@ -93,7 +93,7 @@ def test_cancel_ends_a_queued_run_and_asks_a_running_one(store):
     assert store.run(running).status == "cancelled"
 
 
-def test_a_profile_request_is_told_once_and_late_progress_is_dropped(store):
+def test_a_profile_request_is_returned_once_and_late_progress_is_dropped(store):
     (run_id,) = store.queue.submit([RUN])
     with store.owners.hold() as owner:
         store.queue.claim(owner)

@@ -85,8 +85,8 @@ def test_a_live_run_can_be_read_as_it_grows(live):
 
 def test_rollups_and_ranges_agree_with_the_steps_across_flushes(monkeypatch):
     monkeypatch.setattr(recorder, "MAX_BUFFERED_STEPS", 50)
-    draw = random.Random(0)
-    times = [500.0 if step == 777 else draw.random() for step in range(1000)]
+    rng = random.Random(0)
+    times = [500.0 if step == 777 else rng.random() for step in range(1000)]
 
     def write(sink):
         for step, step_ms in enumerate(times):

@@ -35,13 +35,13 @@ def facts(store):
 
 
 def record_runs(model):
-    usual = {"model": model, "device": "cpu", "max_tokens": 6, "ignore_eos": True}
-    first = run(RunConfig(**usual, prompts=["Żółw", "x" * 99], kv_tokens=64, logprobs=2, tag="a"))
+    common = {"model": model, "device": "cpu", "max_tokens": 6, "ignore_eos": True}
+    first = run(RunConfig(**common, prompts=["Żółw", "x" * 99], kv_tokens=64, logprobs=2, tag="a"))
     open_store().set_notes(first.id, "One request is rejected.")
-    run(RunConfig(**usual, prompts="abab", speculate="lookahead", name="Drafted"))
+    run(RunConfig(**common, prompts="abab", speculate="lookahead", name="Drafted"))
     flags = ["--model", model, "--device", "cpu", "--max-tokens", "2", "--no-warmup"]
     assert main(["sweep", "Hi", *flags, "--vary", "cache=static,dynamic", "--repeats", "1"]) == 0
-    submit(RunConfig(**usual, prompts="Still queued"))
+    submit(RunConfig(**common, prompts="Still queued"))
 
 
 if __name__ == "__main__":

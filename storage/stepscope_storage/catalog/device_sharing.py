@@ -1,4 +1,4 @@
-"""Which jobs ran on one device at the same time. Each run's environment keeps the answer.
+"""Notes in a run's environment which other jobs used its devices at the same time.
 
 A job holds its devices from the moment that its settings are resolved, and a run is measured from
 its `begin`. So any overlap starts at one of those two moments, and is noted then.
@@ -18,7 +18,7 @@ from stepscope_storage.schema import runs
 
 DEVICES = "devices"
 SHARED_WITH = "shared_device_with"
-"""The ids of the runs, servers and trainings that used one of its devices while it was measured."""
+"""The ids of the jobs that used one of a run's devices while the run was measured."""
 
 
 def planned_devices(config: dict[str, Any], device: str) -> list[str]:
@@ -31,7 +31,7 @@ def planned_devices(config: dict[str, Any], device: str) -> list[str]:
 
 
 def physical_devices(devices: Iterable[str]) -> list[str]:
-    """As every process would name them: "cuda:0" is the first GPU that this one can see."""
+    """Names that hold in every process, whatever its CUDA_VISIBLE_DEVICES."""
     visible = dict(enumerate(os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()))
     names = []
     for device in devices:
@@ -42,7 +42,7 @@ def physical_devices(devices: Iterable[str]) -> list[str]:
 
 
 def note_sharing(connection: Connection, alive: Callable[[str], bool]) -> None:
-    """Inside the transaction that gave a job its devices, or began its measured time."""
+    """Call inside the transaction that gave a job its devices, or began its measured time."""
     running = map(RunInfo._make, connection.execute(select(runs).where(runs.c.status == "running")))
     living = [run for run in running if run.owner and alive(run.owner)]
     for run, other in permutations(living, 2):

@@ -1,4 +1,4 @@
-"""Opening the catalog. One that is missing or damaged is built anew from the run files."""
+"""Opens the catalog, and rebuilds it from the run files if it is missing or damaged."""
 
 import logging
 import time
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from filelock import FileLock
 from sqlalchemy import insert
 
-from stepscope_storage.catalog.lost_experiments import inferred_experiment
+from stepscope_storage.catalog.inferred_experiments import inferred_experiment
 from stepscope_storage.catalog.records import Experiment, RunInfo
 from stepscope_storage.database import CATALOG, Database
 from stepscope_storage.errors import DamagedError, StoreError
@@ -23,21 +23,21 @@ from stepscope_storage.schema import experiments, runs
 log = logging.getLogger(__name__)
 
 
-class _File(NamedTuple):
+class _Description(NamedTuple):
     run: RunInfo
     experiment: Experiment | None
 
 
 def open_catalog(home: Path) -> Database:
     catalog = Database(home / "catalog.db", CATALOG)
-    if not _sound(catalog):
+    if not _is_intact(catalog):
         with FileLock(home / "locks" / "catalog.lock", mode=PRIVATE_FILE):
-            if not _sound(catalog):  # unless another process was first
-                _build(catalog, home / "runs")
+            if not _is_intact(catalog):  # unless another process was first
+                _rebuild(catalog, home / "runs")
     return catalog
 
 
-def _sound(catalog: Database) -> bool:
+def _is_intact(catalog: Database) -> bool:
     if not catalog.path.exists():
         return False
     try:
@@ -48,13 +48,13 @@ def _sound(catalog: Database) -> bool:
         return False
 
 
-def _build(catalog: Database, run_folder: Path) -> None:
+def _rebuild(catalog: Database, run_folder: Path) -> None:
     fault, advice = "missing", ""
     if catalog.path.exists():
         kept = catalog.path.replace(catalog.path.with_suffix(f".damaged-{time.time():.0f}"))
         fault, advice = "damaged", f" The damaged one is kept as {kept} until you delete a run."
     catalog.remove()
-    files = sorted(_described_runs(run_folder), key=lambda file: file.run.created_at)
+    files = sorted(_read_descriptions(run_folder), key=lambda file: file.run.created_at)
     plans = {file.experiment.id: file.experiment for file in files if file.experiment}
     found = {file.run.id: file.run for file in files}
     unplanned: defaultdict[str, list[RunInfo]] = defaultdict(list)
@@ -62,8 +62,8 @@ def _build(catalog: Database, run_folder: Path) -> None:
         if run.experiment_id and run.experiment_id not in plans:
             unplanned[run.experiment_id].append(run)
     for experiment_id, members in unplanned.items():
-        experiment, placed = _regrouped(experiment_id, members, run_folder)
-        found |= {run.id: run for run in placed}
+        experiment, restored = _restore_experiment(experiment_id, members, run_folder)
+        found |= {run.id: run for run in restored}
         plans |= {experiment_id: experiment} if experiment else {}
     with catalog.creating() as connection:
         for table, records in ((runs, found), (experiments, plans)):
@@ -78,7 +78,7 @@ def _build(catalog: Database, run_folder: Path) -> None:
         )
 
 
-def _described_runs(run_folder: Path) -> Iterator[_File]:
+def _read_descriptions(run_folder: Path) -> Iterator[_Description]:
     for path in run_folder.glob("*.db"):
         try:
             with RunReader(path).connected() as reader:
@@ -87,25 +87,25 @@ def _described_runs(run_folder: Path) -> Iterator[_File]:
             log.warning("%s is left out of the catalog. %s", path.name, fault)
         else:
             if run and run.id == path.stem and isinstance(run.created_at, float):
-                yield _File(run, experiment)
+                yield _Description(run, experiment)
 
 
-def _regrouped(
+def _restore_experiment(
     experiment_id: str, members: list[RunInfo], run_folder: Path
 ) -> tuple[Experiment | None, list[RunInfo]]:
-    """For files with no copy of their experiment. They get one, so that later rebuilds agree."""
+    """Infer the experiment, and write it to the runs' files so that later rebuilds agree."""
     inferred = None
     with suppress(TypeError, AttributeError):  # a garbled description must not stop the rebuild
         inferred = inferred_experiment(experiment_id, members)
     experiment, indexes = inferred or (None, {})
-    placed = []
+    restored = []
     for run in members:
         if run.combination not in indexes:
             log.warning("Run %s is back without its experiment, %s.", run.id, experiment_id)
-            placed.append(run.without_experiment())
+            restored.append(run.without_experiment())
             continue
-        placed.append(run._replace(combination=indexes[run.combination]))
+        restored.append(run._replace(combination=indexes[run.combination]))
         if run.ended:  # otherwise its recorder may be writing
             with suppress(StoreError):
-                redescribe(run_folder / f"{run.id}.db", placed[-1], experiment)
-    return experiment, placed
+                redescribe(run_folder / f"{run.id}.db", restored[-1], experiment)
+    return experiment, restored

@@ -1,4 +1,4 @@
-"""The way of a run from submission to its first step, and the user's requests to it."""
+"""The job queue: submitting, claiming and starting runs, and asking them to cancel or profile."""
 
 import time
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Queue:
 
     def heads(self, owner: str) -> list[RunInfo]:
         """The runs that `owner` could claim, next first; of an experiment, one for each device."""
-        firsts = select(func.min(INSERTION_ORDER)).select_from(runs).where(_open_to(owner))
+        firsts = select(func.min(INSERTION_ORDER)).select_from(runs).where(_claimable_by(owner))
         firsts = firsts.group_by(func.coalesce(runs.c.experiment_id, runs.c.id), runs.c.device)
         query = select(runs).where(INSERTION_ORDER.in_(firsts.correlate(None)))
         with self._catalog.read() as connection:
@@ -57,7 +57,7 @@ class Queue:
         self, owner: str, *, run_id: str | None = None, device: str | None = None
     ) -> RunInfo | None:
         """Take this run or the next, for `device`. One statement, so no run is taken twice."""
-        candidates = select(runs.c.id).where(_open_to(owner))
+        candidates = select(runs.c.id).where(_claimable_by(owner))
         if run_id is not None:
             candidates = candidates.where(runs.c.id == run_id)
         first = candidates.order_by(*_QUEUE_ORDER).limit(1).scalar_subquery()
@@ -73,7 +73,7 @@ class Queue:
         return RunInfo._make(row) if row else None
 
     def cancel(self, *run_ids: str) -> None:
-        """A queued run ends at once, a running one when its process next looks."""
+        """A queued run ends at once, a running one when its process next polls."""
         chosen = update(runs).where(runs.c.id.in_(run_ids)).values(cancel_requested=True)
         with self._catalog.write() as connection:
             connection.execute(chosen.where(_RUNNING))
@@ -86,7 +86,7 @@ class Queue:
         self._update_running(run_id, profile_steps=steps)
 
     def take_requests(self, run_id: str) -> tuple[bool, int]:
-        """Whether to cancel, and how many steps to profile; the latter is told only once."""
+        """Whether to cancel, and how many steps to profile. The count is returned only once."""
         query = select(runs.c.cancel_requested, runs.c.profile_steps).where(runs.c.id == run_id)
         with self._catalog.read() as connection:
             cancel, profile_steps = connection.execute(query).first() or (True, 0)
@@ -95,7 +95,7 @@ class Queue:
         return cancel, profile_steps
 
     def report(self, run_id: str, stage: str, fraction: float | None = None) -> None:
-        """Progress before the first step. A report that comes after `begin` is stale."""
+        """Record progress before the first step. A report that comes after `begin` is dropped."""
         preparing = update(runs).where(runs.c.id == run_id, _RUNNING, runs.c.setup.is_(None))
         with self._catalog.write() as connection:
             connection.execute(preparing.values(stage=stage, fraction=fraction))
@@ -106,6 +106,7 @@ class Queue:
         self._update_running(run_id, config=config, device=device, environment=environment)
 
     def begin(self, run_id: str, setup: RunSetup, environment: dict[str, Any]) -> None:
+        """Record that the model is loaded and warm, and that the measured time starts."""
         devices = {DEVICES: physical_devices(setup.rank_devices or [setup.device])}
         self._update_running(
             run_id, setup=setup, environment=environment | devices, stage=None, fraction=None
@@ -118,7 +119,7 @@ class Queue:
                 note_sharing(connection, self._owners.alive)
 
 
-def _open_to(owner: str) -> ColumnElement[bool]:
+def _claimable_by(owner: str) -> ColumnElement[bool]:
     return _QUEUED & or_(runs.c.owner.is_(None), runs.c.owner == owner)
 
 

@@ -1,4 +1,4 @@
-"""What the catalog knows of runs, experiments and workers. Times are Unix seconds."""
+"""The catalog's records of runs, trainings, experiments and workers. Times are Unix seconds."""
 
 import secrets
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ class RunInfo(NamedTuple):
     ended_at: float | None
     experiment_id: str | None
     combination: int | None
-    """Its place in the experiment's grid, from 0."""
+    """Its index in the experiment's grid, from 0."""
     repeat: int | None
     warmup: bool
     priority: int
@@ -79,7 +79,7 @@ class RunInfo(NamedTuple):
 
 class Training(NamedTuple):
     job: RunInfo
-    """Its standing in the queue. The config is that of the run which gives it answers."""
+    """Its entry in the queue. The config is that of the run that generates its training data."""
     settings: dict[str, Any]
     losses: list[list[float]]
     """Each is the epochs done, then a loss for each head."""
@@ -104,11 +104,11 @@ class WorkerInfo(NamedTuple):
     description: str
     memory_total_bytes: int
     memory_free_bytes: int
-    """What a new run could use, counting what the worker would give up for it."""
+    """Available to a new run, including what the worker would free for it."""
     model: str | None
     """The model that is loaded."""
     owner: str
     pid: int
     heartbeat_at: float
     gpus: int = 0
-    """How many the machine has, whose workers start a little after the CPU's; or torchrun's has."""
+    """The GPUs of the machine, whose workers may not be up yet, or of the torchrun worker."""

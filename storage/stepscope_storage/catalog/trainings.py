@@ -1,4 +1,4 @@
-"""Trainings. Each has a row among the runs, so it waits, is cancelled and ends as they do."""
+"""Medusa trainings. Each has a row in `runs`, so it is queued, cancelled and ended like a run."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,7 @@
-"""Turns a batch of the engine's facts into rows.
+"""Writes a batch of the engine's facts as rows.
 
-The driver gives the interpreter's lock up for every statement, and a busy loop takes 5 ms to
-hand it back. So each table gets one INSERT of many rows, not one for each row.
+The driver releases the GIL for every statement, and a busy loop takes 5 ms to hand it back. So
+each table gets one INSERT of many rows, not one for each row.
 """
 
 import json
@@ -103,7 +103,7 @@ def _write_drafts(connection: Connection, records: list[StepRecord]) -> None:
 
 
 def _write_model_facts(connection: Connection, records: list[StepRecord]) -> None:
-    """Those that only some models have."""
+    """Facts that only some models have: recurrent state, images, ranks and MoE routing."""
     slots = ((r.row.step, *slot) for r in records for slot in r.state_slots)
     _insert(connection, schema.state_slots, slots)
     _insert(connection, schema.images, (image for r in records for image in r.images))
@@ -118,7 +118,7 @@ def _write_tokens(connection: Connection, tokens: list[TokenRow]) -> None:
     last_field = slice(len(TokenRow._fields) - 1, None, len(TokenRow._fields))
     if any(values[last_field]):
         rows = ((t.request, t.position, _json(t.top_logprobs)) for t in tokens if t.top_logprobs)
-        _insert(connection, schema.alternatives, rows)
+        _insert(connection, schema.top_logprobs, rows)
     del values[last_field]
     _insert_flat(connection, schema.tokens, values)
 
@@ -130,9 +130,9 @@ def _insert(connection: Connection, table: Table, rows: Iterable[Sequence[Any]])
 def _insert_flat(connection: Connection, table: Table, values: list[Any]) -> None:
     width = len(table.columns)
     row = f"({','.join('?' * width)})"
-    most = MAX_PARAMETERS // width * width
-    for start in range(0, len(values), most):
-        chunk = tuple(values[start : start + most])
+    chunk_size = MAX_PARAMETERS // width * width
+    for start in range(0, len(values), chunk_size):
+        chunk = tuple(values[start : start + chunk_size])
         rows = ",".join([row] * (len(chunk) // width))
         connection.exec_driver_sql(f"INSERT INTO {table.name} VALUES {rows}", chunk)
 

@@ -1,5 +1,4 @@
-"""A run's file describes itself: it holds copies of the catalog's entries for the run and its
-experiment, from which a lost catalog is rebuilt."""
+"""A run file's copies of its catalog entry and its experiment's, which rebuild a lost catalog."""
 
 from pathlib import Path
 
@@ -19,7 +18,7 @@ def write_description(connection: Connection, run: RunInfo, experiment: Experime
 
 
 def redescribe(path: Path, run: RunInfo, experiment: Experiment | None) -> None:
-    """For a file that has no other writer. One of an older format is upgraded first."""
+    """Replace the copies, upgrading the file first. It must have no other writer."""
     file = Database(path, RUN_FILE)
     file.upgrade()
     with file.write() as connection:

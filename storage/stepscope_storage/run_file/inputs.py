@@ -1,4 +1,4 @@
-"""What a repeat needs of a run's file: the input that it read, and the cache that it found."""
+"""What a repeat needs from a run's file: its input, and the prefix cache that it started with."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -12,17 +12,17 @@ from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import NO_REQUEST, BlockChange
 from stepscope_storage.store import Store
 
-ROWS_AT_ONCE = 10_000
+BATCH_ROWS = 10_000
 
 
 def write_input(
     run_file: Path, requests: Iterable[tuple[float | None, str]], images: Sequence[bytes]
 ) -> None:
-    """Before the recorder is given anything, so that the file still has one writer at a time."""
+    """Call before the recorder is given anything, so that the file has one writer at a time."""
     rows = ({"arrival_s": arrival_s, "spec": spec} for arrival_s, spec in requests)
     numbered = ({"entry": entry, **row} for entry, row in enumerate(rows))
     with Database(run_file, RUN_FILE).write() as connection:
-        while batch := list(islice(numbered, ROWS_AT_ONCE)):
+        while batch := list(islice(numbered, BATCH_ROWS)):
             connection.execute(insert(schema.input_requests), batch)
         for image, data in enumerate(images):
             connection.execute(insert(schema.input_images).values(image=image, data=data))
@@ -34,7 +34,7 @@ def has_run(store: Store, run_id: str) -> bool:
 
 
 def warm_prefixes(reader: RunReader, block_size: int) -> dict[int, list[int]]:
-    """By request, the start of its prompt that the run before had left in the prefix cache."""
+    """By request, the prefix of its prompt that the previous run had left in the prefix cache."""
     warm: set[int] = set()
     lengths: dict[int, int] = {}
     for _, change, request, index, block in reader.block_events().tolist():

@@ -58,7 +58,7 @@ class RunReader:
     def __init__(self, path: Path, never_had_file: Callable[[], bool] = lambda: False) -> None:
         self._file = Database(path, RUN_FILE)
         self._never_had_file = never_had_file
-        self._later_revisions: tuple[str, ...] | None = None
+        self._missing_revisions: tuple[str, ...] | None = None
         self._connection: Connection | None = None
 
     @contextmanager
@@ -70,11 +70,11 @@ class RunReader:
         if self._connection or not self.check_file():
             yield self
             return
-        if self._later_revisions is None:
-            self._later_revisions = self._file.later_revisions()
+        if self._missing_revisions is None:
+            self._missing_revisions = self._file.missing_revisions()
         reader = copy(self)
         with self._file.connect(to_read=True) as reader._connection:
-            for revision in self._later_revisions:
+            for revision in self._missing_revisions:
                 _add_empty_views(reader._connection, schema.ADDED_TABLES[revision])
             yield reader
 
@@ -82,7 +82,7 @@ class RunReader:
         """Whether the run has a file. Raises StoreError if it has lost it."""
         if self._file.path.exists():
             return True
-        if self._later_revisions is None and self._never_had_file():
+        if self._missing_revisions is None and self._never_had_file():
             return False
         if not self._file.path.exists():  # the run may have started since the first look
             raise missing_file(self._file.path)
@@ -228,15 +228,15 @@ class RunReader:
 
     def rank_steps(self, steps: Iterable[int] | None = None) -> pd.DataFrame:
         """Columns step, those of `rows.RankRow`, and the step's device_ms and profiled."""
-        table, whole = schema.rank_steps, schema.steps
-        query = select(table, whole.c.device_ms, whole.c.profiled)
-        query = query.join_from(table, whole, table.c.step == whole.c.step)
+        table, step_table = schema.rank_steps, schema.steps
+        query = select(table, step_table.c.device_ms, step_table.c.profiled)
+        query = query.join_from(table, step_table, table.c.step == step_table.c.step)
         if steps is not None:
             query = query.where(_among(table.c.step, steps))
         return self.frame(query.order_by(table.c.step, table.c.rank))
 
     def expert_tokens(self) -> Int64s:
-        """[layers with experts, experts], for the run so far. Empty for a model with none."""
+        """Tokens routed so far, [MoE layers, experts]. Empty for a dense model."""
         for experts, totals in self._rows(select(schema.expert_tokens)):
             return np.frombuffer(totals, "<i8").reshape(-1, experts)
         return np.zeros((0, 0), np.int64)
@@ -245,7 +245,7 @@ class RunReader:
         return self._count(schema.requests)
 
     def last_request(self) -> int:
-        """The highest number so far, or 0. Requests need not arrive in the order of the input."""
+        """The highest index so far, or 0. Requests need not arrive in the order of the input."""
         rows = self._rows(select(func.max(schema.requests.c.request)))
         return int(rows[0][0] or 0) if rows else 0
 
@@ -261,7 +261,7 @@ class RunReader:
         return self._requests(_within(schema.requests.c.request, first, end))
 
     def requests_with_text(self) -> list[RequestRow]:
-        """Those that have tokens too. A trace's prompts, which are tokens alone, can be vast."""
+        """Requests with both text and tokens. A trace has tokens alone, and they can be huge."""
         request = schema.requests.c
         return self._requests(request.prompt.is_not(None), request.prompt_tokens > 0)
 
@@ -274,7 +274,7 @@ class RunReader:
         ]
 
     def input_requests(self, limit: int | None = None) -> Sequence[tuple[float | None, str]]:
-        """What the run read from its workload file: arrival times, and requests as JSON."""
+        """The requests of the run's workload file: arrival times, and specs as JSON."""
         table = schema.input_requests
         return self._rows(select(table.c.arrival_s, table.c.spec).order_by("entry").limit(limit))
 
@@ -288,7 +288,7 @@ class RunReader:
         return dict(self._rows(select(table.c.request, table.c.prompt_tokens).order_by("request")))
 
     def request_ends(self, first: int = 0, end: int | None = None) -> dict[int, RequestEnd]:
-        """By request. One that is in flight, or was when its process died, has none."""
+        """By request. A request that is in flight, or was when its process died, is absent."""
         table = schema.request_ends
         query = select(table).where(_within(table.c.request, first, end))
         return {row.request: RequestEnd(*row) for row in self._rows(query)}
@@ -301,7 +301,7 @@ class RunReader:
         return list(map(RequestEvent._make, self._rows(query)))
 
     def tokens(self, request: int, first_position: int = 0) -> list[TokenRow]:
-        """A log-probability or gap that was not a number reads as NaN."""
+        """A log-probability or logit margin that was not a number reads as NaN."""
         token = schema.tokens.c
         return self._tokens(token.request == int(request), token.position >= int(first_position))
 
@@ -315,11 +315,11 @@ class RunReader:
         return {request: list(tokens) for request, tokens in groups}
 
     def _tokens(self, *chosen: ColumnElement[bool]) -> list[TokenRow]:
-        table, others = schema.tokens, schema.alternatives
-        same = and_(table.c.request == others.c.request, table.c.position == others.c.position)
+        table, top = schema.tokens, schema.top_logprobs
+        same = and_(table.c.request == top.c.request, table.c.position == top.c.position)
         query = (
-            select(table, others.c.top_logprobs)
-            .select_from(table.outerjoin(others, same))
+            select(table, top.c.top_logprobs)
+            .select_from(table.outerjoin(top, same))
             .where(*chosen)
             .order_by(table.c.request, table.c.position)
         )
@@ -364,7 +364,7 @@ class RunReader:
 
 
 def _add_empty_views(connection: Connection, tables: Iterable[Table]) -> None:
-    """In place of tables that an older file lacks. They last as long as the connection."""
+    """Stand in for the tables that an older file lacks, for as long as the connection lasts."""
     for table in tables:
         columns = ", ".join(f'NULL AS "{column.name}"' for column in table.columns)
         connection.exec_driver_sql(f"CREATE TEMP VIEW {table.name} AS SELECT {columns} WHERE 0")
@@ -375,7 +375,7 @@ def _within(column: ColumnElement[int], first: int, end: int | None) -> ColumnEl
 
 
 def _among(column: ColumnElement[int], values: Iterable[int]) -> ColumnElement[bool]:
-    """As one JSON parameter, since a statement takes only so many."""
+    """`column IN values`, as one JSON parameter, since a statement takes only so many."""
     listed = func.json_each(json.dumps(list(map(int, values)))).table_valued("value")
     return column.in_(select(listed.c.value))
 

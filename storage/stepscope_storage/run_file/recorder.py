@@ -15,7 +15,7 @@ MAX_BUFFERED_STEPS = 2048
 
 
 class Recorder:
-    """Never drops a fact. It keeps what it is given until written: do not change it afterwards."""
+    """Never drops a fact. Facts are buffered by reference, so do not change one once added."""
 
     def __init__(self, file: Database) -> None:
         self._file = file
@@ -44,12 +44,12 @@ class Recorder:
     def add_step(self, record: StepRecord) -> float:
         self._add(record)
         self._steps_added += 1
-        if self._failure is None and self._has_room():
+        if self._failure is None and self._has_capacity():
             return 0.0
         start = time.perf_counter()
         self._wake.set()
         with self._flushed:
-            self._flushed.wait_for(lambda: self._failure is not None or self._has_room())
+            self._flushed.wait_for(lambda: self._failure is not None or self._has_capacity())
         self._raise_failure()
         return time.perf_counter() - start
 
@@ -65,7 +65,7 @@ class Recorder:
         if self._asleep:
             self._wake.set()
 
-    def _has_room(self) -> bool:
+    def _has_capacity(self) -> bool:
         return self._steps_added - self._steps_written < MAX_BUFFERED_STEPS
 
     def _raise_failure(self) -> None:
@@ -89,7 +89,7 @@ class Recorder:
             self._notify()
 
     def _sleep_while_empty(self) -> None:
-        """A server can be idle for days. The flag goes up before the look, so no fact is missed."""
+        """A server can be idle for days. The flag is set before the check, so no fact is lost."""
         self._asleep = True
         if not (self._buffer or self._closing):
             self._wake.wait()

@@ -16,7 +16,7 @@ RequestEventKind = Literal["arrived", "admitted", "paused", "resumed", "evicted"
 
 @dataclass(frozen=True)
 class RunSetup:
-    """What the settings came to on this model and device."""
+    """The settings as resolved for this model and device."""
 
     device: str
     dtype: str
@@ -36,7 +36,7 @@ class RunSetup:
     kv_bytes_per_token: int
     weight_bytes: int
     step_weight_bytes: int
-    """What every step reads: no untied embedding or vision tower, and one token's experts."""
+    """Weights read in every step: no untied embedding or vision tower, and one token's experts."""
     bandwidth_bytes_per_s: float
     """The device's read bandwidth, measured before the run."""
     load_s: float
@@ -47,7 +47,7 @@ class RunSetup:
     """Recurrent state. There are `max_batch` slots."""
     family: str | None = None
     backend: Backend = "native"
-    """With "transformers", its own class ran the model, with our attention and KV cache."""
+    """The Transformers backend runs that library's model class, with our attention and KV cache."""
     rank_devices: list[str] = field(default_factory=list)
     """Empty unless the model is sharded. The ranks then share the KV cache's bytes evenly."""
     rank_weight_bytes: list[int] = field(default_factory=list)
@@ -58,7 +58,7 @@ class RunSetup:
 
 
 class StepRow(NamedTuple):
-    """Counts are those at the end of the forward pass, before finished requests are released."""
+    """A step's figures at the end of its forward pass, before finished requests are released."""
 
     step: int
     time_s: float
@@ -104,9 +104,9 @@ class TokenRow(NamedTuple):
     token_id: int
     logprob: float
     gap: float
-    """Lead over the runner-up in logits; when sampling, with the noise of both included."""
+    """The logit margin over the runner-up; when sampling, with the noise of both included."""
     text: str
-    """What became safe to show. A split character or a possible stop string comes later."""
+    """Text that is now safe to stream. A split character or a possible stop string comes later."""
     top_logprobs: list[tuple[int, float]] | None
 
 
@@ -116,9 +116,9 @@ class BlockChange(IntEnum):
     SHARE = 1
     """The request found the block in the prefix cache."""
     FREE = 2
-    """The request let go, and the contents are of no more use."""
+    """The request released the block, and its contents are discarded."""
     KEEP = 3
-    """The request let go, and the contents stay in the prefix cache."""
+    """The request released the block, and its contents stay in the prefix cache."""
 
 
 NO_REQUEST = -1
@@ -128,10 +128,10 @@ WITHHELD_TOKEN = -1
 
 
 class Drafts(NamedTuple):
-    """For each step in which speculation was on, whether or not it had anything to propose."""
+    """A step's draft trees, recorded whenever speculative decoding was on, even with no draft."""
 
     draft_ms: float
-    """The drafter's part of the step's time. The row's `device_ms` is the verification."""
+    """The time spent drafting. The row's `device_ms` is the verification."""
     nodes: list[int]
     """Flat (request, parent, token, on the accepted path), tree after tree. A tree begins with its
     root, whose parent is -1; other parents count from that root."""
@@ -141,7 +141,7 @@ class Drafts(NamedTuple):
 
 class ImageRow(NamedTuple):
     image: int
-    """Counts the run's distinct images."""
+    """Its index among the run's distinct images."""
     step: int
     """The step that encoded it, and whose `device_ms` includes `encoder_ms`."""
     name: str
@@ -150,7 +150,7 @@ class ImageRow(NamedTuple):
 
 
 class RankRow(NamedTuple):
-    """For the rest of the step's `device_ms` the rank was idle."""
+    """One rank's times in a step. It was idle for the rest of the step's `device_ms`."""
 
     rank: int
     compute_ms: float
@@ -176,12 +176,12 @@ class StepRecord(NamedTuple):
     images: Sequence[ImageRow] = ()
     ranks: Sequence[RankRow] = ()
     expert_tokens: Any = None
-    """An int64 array [layers with experts, experts]: the tokens sent to each in the run so far."""
+    """An int64 array [MoE layers, experts]: the tokens routed to each in the run so far."""
 
 
 class RequestRow(NamedTuple):
     request: int
-    """Its place in the input, from 0."""
+    """Its index in the input, from 0."""
     messages: list[dict[str, str]] | None
     """The chat, if the chat template was used."""
     prompt: str | None
@@ -195,10 +195,10 @@ class RequestEvent(NamedTuple):
     request: int
     kind: RequestEventKind
     step: int
-    """The first step that it bears on; for "finished", the request's last step."""
+    """The first step that it affects; for "finished", the request's last step."""
     time_s: float
     tokens: int = 0
-    """Admitted: tokens found in the prefix cache. Evicted: computed tokens thrown away."""
+    """Admitted: tokens found in the prefix cache. Evicted (preempted): computed tokens lost."""
     because_of: int | None = None
     """Evicted: the request that needed the block, which may be this one."""
 

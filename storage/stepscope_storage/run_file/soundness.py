@@ -1,4 +1,4 @@
-"""Checks on a run's file that came from elsewhere. A fault is a ValueError or a StoreError."""
+"""Validates a run file that came from elsewhere. A fault is a ValueError or a StoreError."""
 
 from sqlalchemy import Column, ColumnElement, Connection, Table, func, or_, select
 
@@ -12,7 +12,7 @@ _READ_WHOLE = ("run", "experiment", "requests", "request_ends", "request_events"
 
 
 def check_run_file(file: Database) -> None:
-    """Upgrades it too. SQLite lets any column hold anything, so the types are checked as well."""
+    """Upgrade the file, and check its integrity and types: any SQLite column can hold anything."""
     with file.read() as connection:
         # Triggers, views and virtual tables are programs that would run whenever the file is used.
         programs = connection.exec_driver_sql(
@@ -29,13 +29,13 @@ def check_run_file(file: Database) -> None:
 
 
 def _check_types(connection: Connection, table: Table) -> None:
-    misfits = select(func.count()).select_from(table).where(or_(*map(_misfit, table.columns)))
-    if connection.scalar(misfits):
+    wrong = select(func.count()).select_from(table).where(or_(*map(_has_wrong_type, table.columns)))
+    if connection.scalar(wrong):
         raise ValueError(f"{table.name} holds a value of the wrong type")
 
 
-def _misfit(column: Column[object]) -> ColumnElement[bool]:
-    """A float that is not a number is stored as NULL. A step's floats always are numbers."""
+def _has_wrong_type(column: Column[object]) -> ColumnElement[bool]:
+    """NaN is stored as NULL, so a float may be NULL, except in `steps`, which holds no NaN."""
     kind = column.type.python_type
     if column.table is schema.steps:
         may_be_null = StepRow.__annotations__[column.name] is not kind

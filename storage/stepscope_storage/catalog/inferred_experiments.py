@@ -1,11 +1,9 @@
-"""The plan of an experiment, worked out from its runs: before run_file_4 no file held a copy."""
+"""Infers an experiment's plan from its runs, whose files held no copy before run_file_4."""
 
 import re
 from collections.abc import Sequence
 
 from stepscope_storage.catalog.records import Experiment, RunInfo
-
-_NAME_ENDS = " · "
 
 
 def inferred_experiment(
@@ -13,7 +11,7 @@ def inferred_experiment(
 ) -> tuple[Experiment, dict[int | None, int]] | None:
     """The experiment, and the new index of each combination. `runs` are oldest first.
 
-    Values of which no run is left are not in the grid. None if the runs do not tell the plan.
+    Values of which no run is left are not in the grid. None if no plan can be inferred.
     """
     by_combination = sorted(runs, key=lambda run: run.combination or 0)
     labels = {run.combination: label for run in by_combination if (label := _label(run))}
@@ -44,17 +42,20 @@ def inferred_experiment(
 
 
 def _label(run: RunInfo) -> tuple[str | None, dict[str, str]] | None:
-    """From a name such as "Caches · cache=static, max_batch=4". A rename leaves the config's."""
+    """The name and varied values in "Caches · cache=static, max_batch=4".
+
+    The config's name comes first, because renaming a run leaves it alone.
+    """
     setting = "|".join(re.escape(each) for each in run.config if each not in ("name", "tag"))
     for text in (run.config.get("name"), run.name):
-        if match := re.fullmatch(rf"(?:(.*?){_NAME_ENDS})?((?:{setting})=.*)", text or "", re.S):
+        if match := re.fullmatch(rf"(?:(.*?) · )?((?:{setting})=.*)", text or "", re.S):
             _, *pairs = re.split(rf"(?:^|, )({setting})=", match[2])
             return match[1], dict(zip(pairs[::2], pairs[1::2], strict=True))
     return None
 
 
 def _index(varied: dict[str, list[str]], point: dict[str, str]) -> int:
-    """The last setting changes fastest."""
+    """The point's index in the grid, in which the last setting changes fastest."""
     index = 0
     for setting, values in varied.items():
         index = index * len(values) + values.index(point[setting])

@@ -1,4 +1,4 @@
-"""The catalog's small tables: experiments and workers."""
+"""The catalog's table of experiments."""
 
 import time
 from collections.abc import Callable
@@ -6,11 +6,10 @@ from typing import Any
 
 from sqlalchemy import Connection, insert, select
 
-from stepscope_storage.catalog.records import Experiment, WorkerInfo, new_id
+from stepscope_storage.catalog.records import Experiment, new_id
 from stepscope_storage.database import Database
 from stepscope_storage.errors import StoreError
-from stepscope_storage.owners import Owners
-from stepscope_storage.schema import experiments, workers
+from stepscope_storage.schema import experiments
 
 
 class Experiments:
@@ -38,25 +37,10 @@ class Experiments:
             return [Experiment(*row) for row in connection.execute(query)]
 
     def delete(self, experiment_id: str) -> None:
-        """With its runs, from whose files it could otherwise come back."""
+        """Deletes its runs too: a rebuilt catalog would get it back from their files."""
         self._delete(experiment_id)
 
 
 def find_experiment(connection: Connection, experiment_id: str | None) -> Experiment | None:
     row = connection.execute(select(experiments).where(experiments.c.id == experiment_id)).first()
     return Experiment(*row) if row else None
-
-
-class Workers:
-    def __init__(self, catalog: Database, owners: Owners) -> None:
-        self._catalog = catalog
-        self._owners = owners
-
-    def beat(self, worker: WorkerInfo) -> None:
-        with self._catalog.write() as connection:
-            connection.execute(insert(workers).prefix_with("OR REPLACE"), worker._asdict())
-
-    def alive(self) -> list[WorkerInfo]:
-        with self._catalog.read() as connection:
-            rows = connection.execute(select(workers).order_by(workers.c.device)).all()
-        return [WorkerInfo(*row) for row in rows if self._owners.alive(row.owner)]
