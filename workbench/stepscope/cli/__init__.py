@@ -1,7 +1,4 @@
-"""The command line. A command is a module here with `execute(args)`.
-
-It has `add_arguments(parser)` too, unless it is slow to load and so leaves that to arguments.py.
-"""
+"""The command line: finds the command, parses its arguments, and turns errors into statuses."""
 
 import argparse
 import os
@@ -77,15 +74,12 @@ def _dispatch(argv: list[str]) -> int:
     name, *rest = argv
     if name not in COMMANDS:
         raise InputError(f"There is no command {name!r}. Use one of: {', '.join(COMMANDS)}.")
-    from stepscope.cli.arguments import ADD_ARGUMENTS
-
-    module = f"stepscope.cli.commands.{name.replace('-', '_')}"
+    command = import_module(f"stepscope.cli.commands.{name.replace('-', '_')}")
     parser = Parser(f"stepscope {name}", description=COMMANDS[name], allow_abbrev=False)
-    add_arguments = ADD_ARGUMENTS.get(name) or import_module(module).add_arguments
-    add_arguments(parser)
+    command.add_arguments(parser)
     # Intermixed parsing lets prompts stand between flags, but loses the meaning of `--`.
     args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
-    return int(import_module(module).execute(args))
+    return int(command.execute(args))
 
 
 def _serve_page(argv: list[str]) -> int:

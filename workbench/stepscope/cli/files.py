@@ -1,4 +1,4 @@
-"""Writing the file that a command was asked for."""
+"""Writes the file that a command's --output names."""
 
 import os
 from collections.abc import Iterator
@@ -24,13 +24,13 @@ def writing_to(path: Path) -> Iterator[IO[bytes]]:
 
 
 def print_written(path: Path) -> None:
-    """Not of a stream: on standard output, the name would become part of the contents."""
+    """Print the file's name, unless it is a stream, where the name would join the contents."""
     if not _is_stream(path):
         print(printable(str(path)))
 
 
 def _is_stream(path: Path) -> bool:
-    """/dev/stdout is one even when the shell has sent it to a file."""
+    """/dev/stdout is a stream even when the shell has redirected it to a file."""
     is_descriptor = os.path.realpath(path.parent) == os.path.realpath("/dev/fd")
     is_standard = path in (Path("/dev/stdout"), Path("/dev/stderr"))
     return is_descriptor or is_standard or (path.exists() and not path.is_file())

@@ -1,4 +1,4 @@
-"""Follows a run in the terminal by reading its record, as the page does."""
+"""Follows a run or a training in the terminal by reading its record, as the page does."""
 
 import sys
 from collections.abc import Iterator
@@ -10,7 +10,9 @@ from stepscope.cli.output import StatusLine, printable
 from stepscope.formatting import format_count, format_ms
 from stepscope_storage.store import Store
 
-# Reading takes the interpreter from the loop that is being measured, so it is done sparingly.
+LINES_PER_STAGE = 10
+
+# Reading takes the GIL from the loop that is being measured, so it is done sparingly.
 TEXT_INTERVAL_S = 0.1
 PROGRESS_INTERVAL_S = 0.5
 
@@ -60,5 +62,30 @@ class _Follower:
                 f"{self._reader.request_count() - done:,} in flight"
             )
         run = self._store.run(self._run_id)
-        share = "" if run.fraction is None else f" {run.fraction:.0%}"
-        return f"{run.stage or run.status.capitalize()}…{share}"
+        percent = "" if run.fraction is None else f" {run.fraction:.0%}"
+        return f"{run.stage or run.status.capitalize()}…{percent}"
+
+
+@contextmanager
+def following_training(store: Store, job_id: str) -> Iterator[None]:
+    """A terminal's line is rewritten in place. A log gets a few lines for each stage."""
+    line, logged = StatusLine(), set()
+
+    def update() -> None:
+        job, _, losses, _ = store.trainings.get(job_id)
+        if job.stage is None:
+            return
+        status = f"{job.stage}…" if job.fraction is None else f"{job.stage}… {job.fraction:.0%}"
+        if losses:
+            status += f"  (loss by head: {', '.join(f'{loss:.2f}' for loss in losses[-1][1:])})"
+        if sys.stderr.isatty():
+            line.show(status)
+        elif (milestone := (job.stage, int((job.fraction or 0) * LINES_PER_STAGE))) not in logged:
+            logged.add(milestone)
+            print(status, file=sys.stderr, flush=True)
+
+    try:
+        with repeating(update, PROGRESS_INTERVAL_S):
+            yield
+    finally:
+        line.show("")

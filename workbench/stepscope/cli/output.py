@@ -1,4 +1,4 @@
-"""What commands print, and their exit statuses. Text from users and models stays text."""
+"""Safe printing of users' and models' text, tables and JSON; and the exit statuses."""
 
 import argparse
 import logging
@@ -21,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\udc80-\udcff]")
 ERASE_LINE = "\r\x1b[K"
 
 
-class _Notices(logging.Handler):
+class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if sys.stderr.isatty():  # where a StatusLine may be showing
             print(ERASE_LINE, end="", file=sys.stderr)
@@ -29,20 +29,20 @@ class _Notices(logging.Handler):
 
 
 def prepare_output() -> None:
-    """A character that the terminal's encoding lacks is escaped, and a fallback is told of."""
+    """Escape the characters that the terminal's encoding lacks, and print fallback notices."""
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.getLogger("stepscope.fallback").handlers = [_Notices()]
+    logging.getLogger("stepscope.fallback").handlers = [_NoticeHandler()]
 
 
 def printable(text: str) -> str:
     return _escaped(text, "\\x{:02x}")
 
 
-def _escaped(text: str, spelling: str) -> str:
+def _escaped(text: str, escape_format: str) -> str:
     if text.isprintable():  # as nearly all is, and this is far quicker than the search
         return text
-    return _CONTROL.sub(lambda match: spelling.format(ord(match[0])), text)
+    return _CONTROL.sub(lambda match: escape_format.format(ord(match[0])), text)
 
 
 def complain(message: str) -> None:

@@ -3,16 +3,29 @@
 import argparse
 
 from stepscope.cli.commands.run import run_and_report
-from stepscope.cli.output import DONE, printable
+from stepscope.cli.output import DONE, add_json_flag, printable
 from stepscope.config import RunConfig
-from stepscope.config.flags import command_line, settings_from
+from stepscope.config.flags import add_settings, command_line, settings_from
 from stepscope.experiments.plan import overridden
-from stepscope.repeats import original_of, repeatable_config
-from stepscope.store import open_store
-from stepscope.workloads.sources.loading import load_source
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s RUN [PROMPT ...] [settings] [--command] [--json]"
+    parser.add_argument(
+        "run", metavar="RUN", help="The run to start from. A server's traffic is replayed."
+    )
+    parser.add_argument(
+        "--command", action="store_true", help="Only print the equivalent command line."
+    )
+    add_json_flag(parser)
+    add_settings(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
+    from stepscope.repeats import original_of, repeatable_config
+    from stepscope.store import open_store
+    from stepscope.workloads.sources.loading import load_source
+
     store = open_store()
     before, changes = repeatable_config(store, store.run(args.run)), settings_from(args)
     if changes:  # it is then no repeat, and must not join the groups that the old run's tags name

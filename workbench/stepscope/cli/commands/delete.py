@@ -3,14 +3,20 @@
 import argparse
 import sys
 
-from stepscope.analysis.naming import run_title
 from stepscope.cli.output import DONE, print_table
 from stepscope.errors import InputError
 from stepscope.formatting import format_count
-from stepscope.store import open_store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="The ids of the runs.")
+    parser.add_argument("--yes", action="store_true", help="Do not ask first.")
 
 
 def execute(args: argparse.Namespace) -> int:
+    from stepscope.analysis.naming import run_title
+    from stepscope.store import open_store
+
     store = open_store()
     titles = {run_id: run_title(store.run(run_id)) for run_id in args.runs}
     count = format_count(len(titles), "run")

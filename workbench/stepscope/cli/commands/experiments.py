@@ -2,24 +2,23 @@
 
 import argparse
 
-from stepscope.analysis.comparison.comparison import compare
-from stepscope.analysis.comparison.document import comparison_document
-from stepscope.analysis.comparison.sides import MAX_SIDES
-from stepscope.analysis.comparison.wording import outputs_sentence
-from stepscope.cli.commands.compare import print_verdict, print_warnings
-from stepscope.cli.output import DONE, print_json, print_table, printable
+from stepscope.cli.output import DONE, add_json_flag, print_json, print_table
 from stepscope.errors import InputError
-from stepscope.experiments import control
-from stepscope.experiments.break_even import Curve, curve_document, speed_up_curves, speed_up_table
-from stepscope.experiments.context_length import context_curves, context_table
-from stepscope.experiments.progress import Progress, progress_of
-from stepscope.experiments.results import experiment_document, outcomes_table
-from stepscope.experiments.sides import combination_sides
-from stepscope.store import open_store
-from stepscope_storage.store import Store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", nargs="?", metavar="ID", help="Show this experiment's results.")
+    parser.add_argument("--cancel", action="store_true", help="Cancel its remaining runs.")
+    add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
+    from stepscope.cli.views.experiment import print_experiment
+    from stepscope.experiments import control
+    from stepscope.experiments.progress import progress_of
+    from stepscope.experiments.results import experiment_document
+    from stepscope.store import open_store
+
     store = open_store()
     if args.id:
         if args.cancel:
@@ -37,34 +36,3 @@ def execute(args: argparse.Namespace) -> int:
     else:
         print('No experiments. Make one with: stepscope sweep "Hello" --vary cache=static,dynamic')
     return DONE
-
-
-def print_experiment(store: Store, progress: Progress, as_json: bool) -> None:
-    sides = combination_sides(progress)
-    comparison = compare(store, sides) if 2 <= len(sides) <= MAX_SIDES else None
-    curves, contexts = speed_up_curves(progress), context_curves(progress)
-    if as_json:
-        verdict = comparison and comparison_document(comparison)
-        verdicts = {"comparison": verdict, "speculation": list(map(curve_document, curves))}
-        by_context = {each.label: [point._asdict() for point in each.points] for each in contexts}
-        print_json(experiment_document(progress) | verdicts | {"context": by_context})
-        return
-    print(f"Experiment {progress.experiment.id}. {progress.standing}.")
-    print(printable(f"On {progress.models}."), end="\n\n")
-    print_table(context_table(contexts) if contexts else outcomes_table(progress))
-    for error in progress.errors:
-        print(printable(f"Could not run {error}"))
-    for curve in curves:
-        _print_curve(curve)
-    if comparison and curves:
-        print(printable(f"\n{outputs_sentence(comparison)}"))
-        print_warnings(comparison)
-    elif comparison:
-        print()
-        print_verdict(comparison)
-
-
-def _print_curve(curve: Curve) -> None:
-    print(printable(f"\n{curve.sentence}"))
-    if curve.levels:
-        print_table(speed_up_table(curve))

@@ -4,10 +4,19 @@ import argparse
 
 from stepscope.cli.output import DONE
 from stepscope.errors import InputError
-from stepscope.store import open_store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="The ids of the runs.")
+    parser.add_argument("--name", help="A new name; an empty one removes it.")
+    parser.add_argument("--notes", help="Text that replaces the notes.")
+    parser.add_argument("--tag", action="append", default=[], help="Add a tag. May be repeated.")
+    parser.add_argument("--untag", action="append", default=[], metavar="TAG", help="Remove a tag.")
 
 
 def execute(args: argparse.Namespace) -> int:
+    from stepscope.store import open_store
+
     texts = [text for text in (args.name, args.notes, *args.tag, *args.untag) if text is not None]
     if not texts:
         raise InputError("There is nothing to change. Give --name, --notes, --tag or --untag.")

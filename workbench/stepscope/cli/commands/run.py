@@ -29,11 +29,10 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def run_and_report(config: RunConfig, as_json: bool) -> int:
-    # These take seconds, which --help and a mistyped flag should not wait for.
     from stepscope.analysis.naming import missed_profile
     from stepscope.analysis.report import run_report
-    from stepscope.cli.commands.show import closing_line, print_report
     from stepscope.cli.follow import following
+    from stepscope.cli.views.run import closing_line, print_report
     from stepscope.store import open_store
     from stepscope.worker.in_process import reserved_run, run_here
 

@@ -1,30 +1,37 @@
 """`stepscope runs`"""
 
 import argparse
-import time
-from contextlib import suppress
-from datetime import UTC, datetime
-from typing import Any
+from typing import get_args
 
-from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
-from stepscope.analysis.history import find_runs
-from stepscope.analysis.naming import model_label, run_title
-from stepscope.analysis.results import Summary
-from stepscope.cli.output import DONE, print_json, print_table
+from stepscope.cli.output import DONE, add_json_flag, print_json
 from stepscope.errors import InputError
-from stepscope.formatting import format_number, one_line
-from stepscope.store import open_store
-from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.catalog.records import Status
 from stepscope_storage.collector import collector_paused
-from stepscope_storage.errors import StoreError
-from stepscope_storage.store import Store
 
-TITLE_WIDTH = 40
-_NO_RESULTS = vars(Summary())
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--status", choices=get_args(Status), help="Only runs in this state.")
+    parser.add_argument("--tag", help="Only runs with this tag.")
+    parser.add_argument("--search", default="", help="Words in the name, notes, prompts or model.")
+    parser.add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="FILTER",
+        help="On any setting or result: cache=static, model~llama, 'steps>100'. May be repeated.",
+    )
+    parser.add_argument("--sort", default="created", metavar="NAME", help="A setting or a result.")
+    parser.add_argument("--ascending", action="store_true", help="Smallest first.")
+    parser.add_argument("--limit", type=int, metavar="N", help="Only the first N runs.")
+    add_json_flag(parser)
 
 
 @collector_paused()
 def execute(args: argparse.Namespace) -> int:
+    from stepscope.analysis.history import find_runs
+    from stepscope.cli.views.run_list import listed_run_json, print_runs
+    from stepscope.store import open_store
+
     if args.limit is not None and args.limit < 1:
         raise InputError(f"limit cannot be {args.limit}. Give 1 or more.")
     store = open_store()
@@ -38,63 +45,11 @@ def execute(args: argparse.Namespace) -> int:
     )
     runs = chosen[: args.limit]
     if args.json:
-        print_json([_document(store, run) for run in runs])
+        print_json([listed_run_json(store, run) for run in runs])
     elif runs:
-        header = (
-            "ID",
-            "CREATED",
-            "STATUS",
-            "MODEL",
-            "CACHE",
-            "TOKENS",
-            "TOKENS/S",
-            "TITLE",
-            "TAGS",
-        )
-        print_table((_row(store, run) for run in runs), header)
+        print_runs(store, runs)
     elif store.runs(limit=1):
         print("No run matches.")
     else:
         print('No runs. Make one with: stepscope run "Why is the sky blue?"')
     return DONE
-
-
-def _row(store: Store, run: RunInfo) -> tuple[str, ...]:
-    summary = _summary(store, run)
-    return (
-        run.id,
-        time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created_at)),
-        run.status,
-        model_label(run.config),
-        run.config["cache"],
-        f"{summary['output_tokens']:,}",
-        format_number(summary["output_tokens_per_s"]),
-        run_title(run, TITLE_WIDTH),
-        one_line(", ".join(run.tags), TITLE_WIDTH),
-    )
-
-
-def _document(store: Store, run: RunInfo) -> dict[str, Any]:
-    """As `run_overview` gives it, but from the stored JSON: to validate it all would be slow."""
-    return {
-        "id": run.id,
-        "status": run.status,
-        "error": run.error,
-        "name": run.name,
-        "notes": run.notes,
-        "tags": run.tags,
-        "created_at": datetime.fromtimestamp(run.created_at, UTC),
-        "config": SETTING_DEFAULTS | run.config | {"name": run.name, "tag": run.tags},
-        "environment": run.environment,
-        "setup": run.setup and vars(run.setup),
-        "summary": _NO_RESULTS | _summary(store, run),
-    }
-
-
-def _summary(store: Store, run: RunInfo) -> dict[str, Any]:
-    if run.status == "running":
-        from stepscope.analysis.summary import summary_of  # brings pandas, which is slow to load
-
-        with suppress(StoreError):  # one run's missing file must not cost the whole list
-            return vars(summary_of(store.run(run.id), store.reader(run.id)))
-    return run.summary or _NO_RESULTS

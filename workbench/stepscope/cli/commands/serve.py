@@ -55,9 +55,8 @@ def execute(args: argparse.Namespace) -> int:
     name = args.served_model_name or getattr(args, "model", config.model)
     print("Loading the model…", file=sys.stderr)
 
-    # These take seconds, which --help, a mistyped flag and a port in use should not wait for.
     from stepscope.analysis.report import run_overview
-    from stepscope.cli.commands.show import closing_line
+    from stepscope.cli.views.run import closing_line
     from stepscope.serving.server import api_url, serve
     from stepscope.store import open_store
 

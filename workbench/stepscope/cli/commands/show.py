@@ -1,33 +1,20 @@
-"""`stepscope show`, and a run's report as text."""
+"""`stepscope show`"""
 
 import argparse
-import shlex
-from collections.abc import Iterator
-from statistics import fmean
 
-from stepscope.analysis.naming import model_label, path_note, split_label
-from stepscope.analysis.report import RequestReport, RunOverview, RunReport, run_report
-from stepscope.analysis.results import Summary
-from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD
-from stepscope.cli.output import DONE, print_json, print_table, printable
-from stepscope.config.flags import command_line
-from stepscope.formatting import (
-    format_bytes,
-    format_count,
-    format_ms,
-    format_number,
-    format_percent,
-    one_line,
-)
-from stepscope.store import open_store
-from stepscope_storage.catalog.device_sharing import SHARED_WITH
+from stepscope.cli.output import DONE, add_json_flag, print_json, printable
 
-MAX_REQUESTS_SHOWN = 8
-PROMPT_WIDTH = 80
-COMMAND_WIDTH = 300
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="A run's id, as `stepscope runs` lists it.")
+    add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
+    from stepscope.analysis.report import run_report
+    from stepscope.cli.views.run import print_report
+    from stepscope.store import open_store
+
     report = run_report(open_store(), args.run)
     if args.json:
         print_json(report, exclude={"logits"})
@@ -36,126 +23,3 @@ def execute(args: argparse.Namespace) -> int:
     if report.error:
         print(f"\nError: {printable(report.error)}")
     return DONE
-
-
-def closing_line(run: RunOverview) -> str:
-    summary = run.summary
-    return (
-        f"Run {run.id} {run.status}{' (random weights)' if run.config.random_weights else ''}: "
-        f"{format_count(summary.output_tokens, 'token')}, "
-        f"{format_number(summary.output_tokens_per_s)} tokens/s, "
-        f"first token in {format_ms(summary.ttft_p50_ms)}"
-        f"{', clipped to fit' if summary.clipped_requests else ''}"
-    )
-
-
-def print_report(report: RunReport) -> None:
-    for request in report.requests[:MAX_REQUESTS_SHOWN]:
-        print(printable(_request_text(request)), end="\n\n")
-    if (more := len(report.requests) - MAX_REQUESTS_SHOWN) > 0:
-        print(f"…and {more:,} more: stepscope export {report.id} --table requests\n")
-    rows = _identity(report) + (_figures(report) if report.summary.steps else [])
-    print_table([(label, text) for label, text in rows if text])
-
-
-def _request_text(request: RequestReport) -> str:
-    prompt = request.prompt or f"({format_count(len(request.prompt_token_ids), 'token')})"
-    if request.prompt_logprobs:
-        answer = f"Mean log-probability: {format_number(fmean(request.prompt_logprobs))}"
-    else:
-        answer = (
-            request.error or request.text or f"({format_count(len(request.token_ids), 'token')})"
-        )
-    ending = (request.finish_reason or "unfinished") + (", clipped" if request.clipped else "")
-    return f"[{request.request}, {ending}] {one_line(prompt, PROMPT_WIDTH)}\n{answer}"
-
-
-def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
-    setup, shared_with = run.setup, run.environment.get(SHARED_WITH, ())
-    attention = f", {setup.attention} attention" if setup and setup.kv_bytes_per_token else ""
-    return [
-        ("Run", f"{run.id}, {run.status}"),
-        ("Name", run.name),
-        ("Tags", ", ".join(run.tags)),
-        ("Notes", run.notes),
-        ("Command", _brief(command_line(run.config))),
-        ("Model", model_label(dict(run.config), in_full=True)),
-        ("Device", f"{setup.device}, {setup.dtype}{attention}" if setup else None),
-        ("Path", path_note(setup) if setup else None),
-        ("Hardware", run.environment.get("device_name")),
-        ("Shared its device with", one_line(", ".join(shared_with), COMMAND_WIDTH)),
-    ]
-
-
-def _brief(command: str) -> str:
-    """Long values are cut first, so that the settings after them still show."""
-    if len(command) > COMMAND_WIDTH:
-        command = shlex.join(one_line(word, PROMPT_WIDTH) for word in shlex.split(command))
-    return one_line(command, COMMAND_WIDTH)
-
-
-def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
-    summary = run.summary
-
-    def spread(metric: str) -> str:
-        ranks = ("p50", "p90", "p99") if summary.requests > 1 else ("p50",)
-        times = [format_ms(getattr(summary, f"{metric}_{rank}_ms")) for rank in ranks]
-        return ", ".join(map("{} {}".format, ranks, times)) if len(ranks) > 1 else times[0]
-
-    waited, profiled = summary.recorder_wait_ms, summary.profiled_steps
-    clipped, gap = summary.clipped_requests, summary.longest_gap_ms
-    return [
-        (
-            "Before the run",
-            f"loading {_seconds(summary.load_s)}, warm-up {_seconds(summary.warmup_s)}",
-        ),
-        ("Steps", f"{summary.steps:,} in {_seconds(summary.duration_s)}"),
-        ("Profiled steps", f"{profiled}, left out of speed figures" if profiled else None),
-        ("Waited for the recorder", format_ms(waited) if waited else None),
-        ("Requests", f"{summary.requests:,}, {summary.rejected_requests:,} rejected"),
-        ("Clipped to fit", format_count(clipped, "request") if clipped else None),
-        ("Tokens", f"{summary.prompt_tokens:,} in, {summary.output_tokens:,} out"),
-        ("Output tokens/s", format_number(summary.output_tokens_per_s)),
-        ("Speculation", run.config.speculate and _acceptance(run.config.speculate, summary)),
-        ("First token", spread("ttft")),
-        ("Per token", spread("tpot")),
-        ("Longest gap", None if gap is None else f"{format_ms(gap)} between two tokens"),
-        ("Whole request", spread("e2e")),
-        *_cache(summary),
-        ("Evictions", f"{summary.evictions:,}"),
-        ("Memory at peak", format_bytes(summary.peak_memory_bytes)),
-        *_of_the_model(run),
-    ]
-
-
-def _cache(summary: Summary) -> Iterator[tuple[str, str]]:
-    if summary.kv_bytes_per_token:
-        sizes = summary.peak_kv_filled_bytes, summary.peak_kv_allocated_bytes
-        filled, allocated, capacity = map(format_bytes, (*sizes, summary.kv_capacity_bytes))
-        yield "KV cache at peak", f"{filled} filled, {allocated} allocated, of {capacity}"
-    if summary.state_capacity_bytes:
-        held, capacity = map(format_bytes, (summary.peak_state_bytes, summary.state_capacity_bytes))
-        yield "Recurrent state at peak", f"{held} held, of {capacity}"
-    else:
-        yield "Reuse", f"{format_count(summary.prefix_hit_tokens, 'token')} from the prefix cache"
-
-
-def _of_the_model(run: RunOverview) -> Iterator[tuple[str, str]]:
-    summary = run.summary
-    if summary.images and summary.image_tokens:
-        tokens, took = format_count(summary.image_tokens, "token"), summary.image_encoder_ms
-        yield "Images", f"{summary.images:,}, encoded into {tokens} in {format_ms(took)}"
-    if run.config.ranks > 1:
-        talk, idle = map(format_percent, (summary.communication_share, summary.rank_idle_share))
-        split = split_label(dict(run.config))
-        yield "Ranks", f"{split}; {talk} of their time in communication, {idle} idle"
-
-
-def _acceptance(drafter: str, summary: Summary) -> str:
-    if summary.tokens_per_step is None:
-        return f"{drafter}. {ACCEPTANCE_WITHHELD}"
-    return f"{drafter}, {format_number(summary.tokens_per_step)} tokens per decode step"
-
-
-def _seconds(seconds: float | None) -> str:
-    return format_ms(None if seconds is None else 1000 * seconds)

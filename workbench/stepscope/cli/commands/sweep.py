@@ -1,42 +1,67 @@
 """`stepscope sweep`"""
 
+from __future__ import annotations
+
 import argparse
 import sys
 from contextlib import redirect_stdout
+from typing import TYPE_CHECKING
 
-from stepscope.analysis.naming import run_title
-from stepscope.analysis.results import SPEED
-from stepscope.cli.commands.experiments import print_experiment
-from stepscope.cli.follow import following
-from stepscope.cli.output import DONE, FAILED, INTERRUPTED, complain, printable
-from stepscope.config.flags import settings_from
+from stepscope.cli.output import DONE, FAILED, INTERRUPTED, add_json_flag, complain, printable
+from stepscope.config.flags import add_settings, settings_from
 from stepscope.errors import InputError
-from stepscope.experiments import control
-from stepscope.experiments.plan import Plan, parse_vary
-from stepscope.experiments.progress import progress_of
-from stepscope.store import open_store
+from stepscope.experiments.plan import DEFAULT, Plan, parse_vary
 from stepscope_storage.catalog.records import RunInfo
-from stepscope_storage.store import Store
+
+if TYPE_CHECKING:
+    from stepscope_storage.store import Store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [PROMPT ...] [settings] --vary NAME=A,B [--vary ...] [--repeats N]"
+    parser.add_argument(
+        "--vary",
+        action="append",
+        default=[],
+        metavar="NAME=A,B",
+        help=f'A setting and its values. "Quote" one that has commas; {DEFAULT} leaves it unset.',
+    )
+    parser.add_argument("--repeats", metavar="N", help="Runs of each combination. Default: 5.")
+    parser.add_argument(
+        "--warmup",
+        action=argparse.BooleanOptionalAction,
+        help="Run each combination once first, uncounted. Default: on.",
+    )
+    parser.add_argument("--resume", metavar="ID", help="Run what an experiment still lacks.")
+    add_json_flag(parser)
+    add_settings(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
+    from stepscope.cli.views.experiment import print_experiment
+    from stepscope.experiments import control
+    from stepscope.experiments.progress import progress_of
+    from stepscope.store import open_store
+
     store = open_store()
     with store.owners.hold() as owner:
         experiment_id = _queue(store, args, owner)
         try:
-            faults = _carry_out(store, experiment_id, owner)
+            errors = _execute_runs(store, experiment_id, owner)
         except KeyboardInterrupt:
             control.cancel(store, experiment_id)
             complain(f"Cancelled. To go on: stepscope sweep --resume {experiment_id}")
             return INTERRUPTED
     progress = progress_of(store, experiment_id)
-    if faults and all(isinstance(fault, InputError) for fault in faults) and not progress.finished:
-        raise InputError(str(faults[0]))
+    if errors and all(isinstance(error, InputError) for error in errors) and not progress.finished:
+        raise InputError(str(errors[0]))
     print_experiment(store, progress, args.json)
     return DONE if progress.state == "finished" else FAILED
 
 
 def _queue(store: Store, args: argparse.Namespace, owner: str) -> str:
+    from stepscope.experiments import control
+
     settings = settings_from(args)
     counts = {name: getattr(args, name) for name in ("repeats", "warmup")}
     counts = {name: value for name, value in counts.items() if value is not None}
@@ -49,26 +74,31 @@ def _queue(store: Store, args: argparse.Namespace, owner: str) -> str:
     return str(args.resume)
 
 
-def _carry_out(store: Store, experiment_id: str, owner: str) -> list[Exception | None]:
-    """Returns, for each run, what failed it."""
+def _execute_runs(store: Store, experiment_id: str, owner: str) -> list[Exception | None]:
+    """Returns each run's error, or None."""
+    from stepscope.cli.follow import following
+
     runs = store.runs(status="queued", experiment_id=experiment_id)[::-1]
     print(f"Experiment {experiment_id}: {len(runs):,} runs to do.", file=sys.stderr)
 
     from stepscope.worker.in_process import run_here
 
-    faults = []
+    errors = []
     for number, run in enumerate(runs, start=1):
         if run.id not in store.queue.waiting():
             continue  # it was cancelled from the page
         with following(store, run.id, None), redirect_stdout(sys.stderr):
-            faults.append(run_here(run.id, owner).error)
+            errors.append(run_here(run.id, owner).error)
         print(printable(f"{number}/{len(runs)}  {_outcome(store.run(run.id))}"), file=sys.stderr)
-    return faults
+    return errors
 
 
 def _outcome(run: RunInfo) -> str:
-    turn = "warm-up" if run.repeat is None else f"repeat {run.repeat + 1}"
+    from stepscope.analysis.naming import run_title
+    from stepscope.analysis.results import SPEED
+
+    repeat = "warm-up" if run.repeat is None else f"repeat {run.repeat + 1}"
     speeds = SPEED.values([run]) if run.status == "finished" else []
     result = f"{SPEED.format(speeds[0])} tokens/s" if speeds else run.status
     # In full: a title loses its middle, which may hold a varied value.
-    return f"{run.name or run_title(run)}, {turn}: {result}"
+    return f"{run.name or run_title(run)}, {repeat}: {result}"

@@ -46,8 +46,7 @@ def execute(args: argparse.Namespace) -> int:
     given = {name: getattr(args, name) for name in TrainingSettings.model_fields if name in args}
     config, settings = answering_config(settings_from(args)), TrainingSettings.parse(given)
 
-    # These take seconds, which --help and a mistyped flag should not wait for.
-    from stepscope.cli.follow_training import following_training
+    from stepscope.cli.follow import following_training
     from stepscope.store import open_store
     from stepscope.worker.submit import submit_training
 

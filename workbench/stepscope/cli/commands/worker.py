@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device",
         choices=("auto", "cpu", "cuda"),
         default="auto",
-        help="With cuda, each rank takes the card of its LOCAL_RANK (default: %(default)s).",
+        help="With cuda, each rank takes the GPU of its LOCAL_RANK (default: %(default)s).",
     )
 
 
@@ -31,7 +31,7 @@ def execute(args: argparse.Namespace) -> int:
             "See `stepscope worker --help`."
         )
 
-    from stepscope.worker.torchrun_worker import run_torchrun_rank  # brings torch
+    from stepscope.worker.torchrun_worker import run_torchrun_rank
 
     complain(f"The worker has ended. {run_torchrun_rank(args.device)}")
     return FAILED

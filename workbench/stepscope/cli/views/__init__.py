@@ -1,0 +1,1 @@
+"""The text and JSON that commands print. These modules may be slow to load."""

@@ -1,0 +1,74 @@
+"""A preview, as text or as JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from stepscope.cli.output import print_table, printable
+from stepscope.formatting import MISSING, format_bytes, format_number, one_line
+from stepscope.workloads.preview.prediction import Prediction
+from stepscope.workloads.preview.preview import Glimpse, Preview
+from stepscope.workloads.preview.wording import (
+    NO_PREDICTION,
+    amounts,
+    cache_line,
+    headline,
+    smallest_split_line,
+    smallest_splits_title,
+    too_long_line,
+)
+
+QUANTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "max": 1}
+TEXT_WIDTH = 60
+
+
+def _quantiles(lengths: list[int]) -> dict[str, int]:
+    values = np.quantile(lengths, list(QUANTILES.values()), method="inverted_cdf")
+    return {**dict(zip(QUANTILES, map(int, values), strict=True)), "total": sum(lengths)}
+
+
+def preview_json(preview: Preview) -> dict[str, Any]:
+    fit = preview.fit
+    derived = ("kv_bytes", "state_bytes", "fits")
+    return asdict(preview) | {
+        "requests": preview.requests,
+        "prompt_tokens": _quantiles(preview.prompt_tokens),
+        "output_tokens": _quantiles(preview.output_tokens),
+        "first": [request._asdict() for request in preview.first],
+        "fit": fit and asdict(fit) | {name: getattr(fit, name) for name in derived},
+    }
+
+
+def print_preview(preview: Preview) -> None:
+    print(printable("\n".join([headline(preview), *preview.notes])), end="\n\n")
+    lengths = {
+        "prompt": _quantiles(preview.prompt_tokens),
+        "answer": _quantiles(preview.output_tokens),
+    }
+    print_table(
+        ([name, *(f"{n:,}" for n in quantiles.values())] for name, quantiles in lengths.items()),
+        ["tokens", *lengths["prompt"]],
+    )
+    print()
+    print_table(map(_row, preview.first), ["request", "arrives, s", "prompt", "answer", "text"])
+    print()
+    if preview.fit:
+        print(
+            printable("\n".join(filter(None, [*_fit_lines(preview.fit), too_long_line(preview)])))
+        )
+    else:
+        print(NO_PREDICTION, "--download fetches it.")
+
+
+def _row(request: Glimpse) -> list[object]:
+    request, arrival_s, prompt_tokens, max_tokens, text = request
+    excerpt = one_line(text or MISSING, TEXT_WIDTH)
+    return [request, format_number(arrival_s), f"{prompt_tokens:,}", f"{max_tokens:,}", excerpt]
+
+
+def _fit_lines(fit: Prediction) -> list[str]:
+    sizes = " ".join(f"{name}: {amount}." for name, amount in amounts(fit).items())
+    outcome = fit.problem or f"Fits in the {format_bytes(fit.free_bytes)} that is free."
+    advice = [f"  {smallest_split_line(each)}" for each in fit.smallest_splits]
+    return [sizes, cache_line(fit), outcome, *(advice and [smallest_splits_title(fit), *advice])]

@@ -1,0 +1,64 @@
+"""The list of runs, as a table or as JSON."""
+
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
+from stepscope.analysis.naming import model_label, run_title
+from stepscope.analysis.results import Summary
+from stepscope.cli.output import print_table
+from stepscope.formatting import format_number, one_line
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.errors import StoreError
+from stepscope_storage.store import Store
+
+TITLE_WIDTH = 40
+_NO_RESULTS = vars(Summary())
+
+
+def print_runs(store: Store, runs: list[RunInfo]) -> None:
+    header = ("ID", "CREATED", "STATUS", "MODEL", "CACHE", "TOKENS", "TOKENS/S", "TITLE", "TAGS")
+    print_table((_row(store, run) for run in runs), header)
+
+
+def _row(store: Store, run: RunInfo) -> tuple[str, ...]:
+    summary = _summary(store, run)
+    return (
+        run.id,
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created_at)),
+        run.status,
+        model_label(run.config),
+        run.config["cache"],
+        f"{summary['output_tokens']:,}",
+        format_number(summary["output_tokens_per_s"]),
+        run_title(run, TITLE_WIDTH),
+        one_line(", ".join(run.tags), TITLE_WIDTH),
+    )
+
+
+def listed_run_json(store: Store, run: RunInfo) -> dict[str, Any]:
+    """As `run_overview` gives it, but from the stored JSON: to validate it all would be slow."""
+    return {
+        "id": run.id,
+        "status": run.status,
+        "error": run.error,
+        "name": run.name,
+        "notes": run.notes,
+        "tags": run.tags,
+        "created_at": datetime.fromtimestamp(run.created_at, UTC),
+        "config": SETTING_DEFAULTS | run.config | {"name": run.name, "tag": run.tags},
+        "environment": run.environment,
+        "setup": run.setup and vars(run.setup),
+        "summary": _NO_RESULTS | _summary(store, run),
+    }
+
+
+def _summary(store: Store, run: RunInfo) -> dict[str, Any]:
+    if run.status == "running":
+        from stepscope.analysis.summary import summary_of  # brings pandas, which is slow to load
+
+        with suppress(StoreError):  # one run's missing file must not cost the whole list
+            return vars(summary_of(store.run(run.id), store.reader(run.id)))
+    return run.summary or _NO_RESULTS
