@@ -1,6 +1,6 @@
 """How reading a workload file scales: time against its size, and the memory that a limit leaves.
 
-Each figure comes from a new process. It needs 1 GB of room in the temporary folder.
+Each figure comes from a new process. It needs 1 GB of space in the temporary folder.
 """
 
 import csv
@@ -31,9 +31,9 @@ LARGE_BYTES, LARGE_PROMPT = 10**9, 2_000
 
 def records(count: int, characters: int) -> Iterator[dict[str, Any]]:
     """The prompts are random, or Parquet would shrink them to nothing."""
-    draws = random.Random(0)
+    rng = random.Random(0)
     for number in range(count):
-        prompt = f'Say, "{draws.randbytes(characters // 2).hex()}"'
+        prompt = f'Say, "{rng.randbytes(characters // 2).hex()}"'
         yield {"id": number, "prompt": prompt, "max_tokens": number % 300 + 1}
 
 
@@ -69,8 +69,8 @@ def main() -> None:
         for suffix in WRITERS:
             times = mean_times(Path(folder), suffix)
             path = Path(folder) / f"large.{suffix}"
-            apart(write, path, LARGE_BYTES // LARGE_PROMPT, LARGE_PROMPT)
-            seconds, extra_bytes = apart(read, path, 100)
+            in_new_process(write, path, LARGE_BYTES // LARGE_PROMPT, LARGE_PROMPT)
+            seconds, extra_bytes = in_new_process(read, path, 100)
             print(
                 f"{suffix:<8}{times[0]:>8.2f} s{times[1]:>8.2f} s{times[1] / times[0]:>7.1f}"
                 f"{path.stat().st_size / 1e6:>10,.0f}{seconds:>9.2f} s{extra_bytes / 1e6:>6.0f} MB"
@@ -83,10 +83,12 @@ def mean_times(folder: Path, suffix: str) -> list[float]:
     paths = {count: folder / f"{count}.{suffix}" for count in SIZES}
     times: dict[int, list[float]] = {count: [] for count in SIZES}
     for count, path in paths.items():
-        apart(write, path, count, 200)
+        in_new_process(write, path, count, 200)
     for _ in range(ROUNDS):
         for count, path in paths.items():
-            times[count] += [apart(read, path, None)[0] for _ in range(max(SIZES) // count)]
+            times[count] += [
+                in_new_process(read, path, None)[0] for _ in range(max(SIZES) // count)
+            ]
     return [fmean(each) for each in times.values()]
 
 
@@ -106,7 +108,7 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def apart(function: Callable[..., Any], *args: Any) -> Any:
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(function, *args).result()
 

@@ -9,12 +9,14 @@ from stepscope.workloads.workload import Workload, stand_in_tokenizer
 BYTES = ByteTokenizer()
 
 
-def arrivals_of(room=4096, tokenizer=BYTES, vocab_size=258, **settings):
-    """`room` is the cache's capacity in tokens, and the longest request that it takes."""
-    plan = CachePlan(1, room, room, 256, 512, 4, f"the cache holds {room} tokens")
+def arrivals_of(capacity=4096, tokenizer=BYTES, vocab_size=258, **settings):
+    """`capacity` is the cache's size in tokens, and the longest request that it takes."""
+    plan = CachePlan(1, capacity, capacity, 256, 512, 4, f"the cache holds {capacity} tokens")
     config = RunConfig.parse(settings)
     tokenizer = tokenizer or stand_in_tokenizer(config)
-    return Workload(config, load_source(config), tokenizer, vocab_size, None, room).arrivals(plan)
+    return Workload(config, load_source(config), tokenizer, vocab_size, None, capacity).arrivals(
+        plan
+    )
 
 
 def requests_of(**settings):

@@ -24,7 +24,7 @@ def test_requests_come_in_order_of_their_scaled_times():
     assert not arrivals.wait(7)
 
 
-def test_a_rate_gives_seeded_exponential_gaps():
+def test_a_rate_gives_seeded_exponential_intervals():
     def times(seed):
         return [r.arrival_s for r in requests_of(prompts=["a"] * 1000, rate=20, seed=seed)]
 
@@ -32,7 +32,7 @@ def test_a_rate_gives_seeded_exponential_gaps():
     assert times(0) == times(0) != times(1)
 
 
-def test_under_concurrency_a_request_arrives_when_a_place_is_free():
+def test_under_concurrency_a_request_arrives_when_a_slot_is_free():
     arrivals = arrivals_of(requests=at(0, 0, 0, 9), concurrency=2)
     assert sent(arrivals.due(1)) == [(0, 0), (1, 0)]
     assert not arrivals.wait(1)
@@ -42,7 +42,7 @@ def test_under_concurrency_a_request_arrives_when_a_place_is_free():
     assert sent(arrivals.due(10)) == [(3, 9)]
 
 
-def test_a_later_turn_follows_the_models_own_answer_and_keeps_the_place():
+def test_a_later_turn_follows_the_models_own_answer_and_keeps_the_slot():
     chats = [{"prompt": "A", "later_turns": ["B", "C"]}, {"prompt": "D"}]
     arrivals = arrivals_of(requests=chats, turns=2, concurrency=1)
     assert sent(arrivals.due(0)) == [(0, 0)]
@@ -54,7 +54,9 @@ def test_a_later_turn_follows_the_models_own_answer_and_keeps_the_place():
 
 
 def test_a_turn_after_a_rejected_one_is_rejected():
-    arrivals = arrivals_of(room=8, requests=[{"prompt": "A" * 9, "later_turns": ["B"]}], turns=2)
+    arrivals = arrivals_of(
+        capacity=8, requests=[{"prompt": "A" * 9, "later_turns": ["B"]}], turns=2
+    )
     arrivals.due(0)
     arrivals.ended(0, "", 0)
     assert "request 0, was rejected" in arrivals.due(0)[0].error
@@ -77,7 +79,7 @@ CHATS = st.fixed_dictionaries(
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(CHATS, min_size=1, max_size=6), st.integers(1, 3), st.integers(0, 30))
 def test_every_request_is_sent_or_drained_exactly_once(chats, concurrency, cancel_at):
-    arrivals = arrivals_of(room=64, requests=chats, turns=3, concurrency=concurrency)
+    arrivals = arrivals_of(capacity=64, requests=chats, turns=3, concurrency=concurrency)
     flying, seen = [], []
     for now in range(cancel_at):
         due = [request.index for request in arrivals.due(now)]

@@ -50,12 +50,12 @@ def test_eight_million_characters_are_refused_with_no_false_count(tiny_model, tm
     assert "The prompt has over 66," in errors and "limit is 8,192 tokens" in errors
 
 
-@pytest.mark.parametrize("room", [30_000, 300_000])
-def test_a_long_prompt_that_is_kept_has_the_library_s_tokens(tiny_model, room):
+@pytest.mark.parametrize("capacity", [30_000, 300_000])
+def test_a_long_prompt_that_is_kept_has_the_library_s_tokens(tiny_model, capacity):
     text, tokenizer = SENTENCE * 10_000, ModelTokenizer(tiny_model)
     settings = {"raw": True, "clip": True, "max_tokens": 1}
-    (request,) = requests_of(room=room, tokenizer=tokenizer, prompts=text, **settings)
-    assert request.prompt_token_ids == tokenizer.backend_tokenizer.encode(text).ids[: room - 1]
+    (request,) = requests_of(capacity=capacity, tokenizer=tokenizer, prompts=text, **settings)
+    assert request.prompt_token_ids == tokenizer.backend_tokenizer.encode(text).ids[: capacity - 1]
 
 
 def test_a_server_neither_reads_nor_records_megabytes_that_it_rejects(tiny_model, tmp_path):

@@ -94,7 +94,7 @@ def test_whose_output_settings_win():
 
 
 def test_a_request_that_can_never_fit_is_rejected_with_both_numbers():
-    arrivals = arrivals_of(room=64, prompts=["x" * 65, "x" * 5])
+    arrivals = arrivals_of(capacity=64, prompts=["x" * 65, "x" * 5])
     long, short = arrivals.due(0)
     assert "65 tokens, but the cache holds 64 tokens" in long.error and "clip" in long.error
     assert (short.error, short.settings.max_tokens, arrivals.all_rejected) == (None, 59, None)
@@ -111,7 +111,7 @@ def test_a_request_that_can_never_fit_is_rejected_with_both_numbers():
     ],
 )
 def test_the_edge_of_fitting(length, settings, message):
-    refusal = arrivals_of(room=64, prompts="x" * length, **settings).all_rejected
+    refusal = arrivals_of(capacity=64, prompts="x" * length, **settings).all_rejected
     assert refusal is None if message is None else message in refusal
 
 
@@ -119,26 +119,33 @@ def test_the_edge_of_fitting(length, settings, message):
     ("asked", "clipped"),
     [((10, 500), (10, 54)), ((500, 5), (59, 5)), ((500, 500), (48, 16)), ((60, 4), (60, 4))],
 )
-def test_clipping_fills_the_room(asked, clipped):
+def test_clipping_fills_the_cache(asked, clipped):
     spec = {"prompt_length": asked[0], "output_length": asked[1]}
-    (request,) = requests_of(room=64, requests=[spec], clip=True)
+    (request,) = requests_of(capacity=64, requests=[spec], clip=True)
     assert (len(request.prompt_token_ids), request.settings.max_tokens) == clipped
 
 
 def test_a_clipped_chat_keeps_its_start_and_still_asks_for_an_answer(tokenizer):
     prompt = "abcdefghij" * 9
-    (request,) = requests_of(room=40, prompts=prompt, max_tokens=8, clip=True, tokenizer=tokenizer)
+    (request,) = requests_of(
+        capacity=40, prompts=prompt, max_tokens=8, clip=True, tokenizer=tokenizer
+    )
     assert (
         byte_tokenizer().decode(request.prompt_token_ids) == "<s>[user]abcdefghijabc</s>[assistant]"
     )
 
 
-@pytest.mark.parametrize("room", [4096, 800])
-def test_lengths_share_exactly_the_prefixes_in_the_trace(room):
+@pytest.mark.parametrize("capacity", [4096, 800])
+def test_lengths_share_exactly_the_prefixes_in_the_trace(capacity):
     traced = [(1300, [0, 1, 2]), (1100, [0, 1, 3]), (600, [0, 4]), (700, [5, 1]), (90, [0])]
     specs = [{"prompt_length": n, "prefix_ids": ids, "output_length": 1} for n, ids in traced]
-    first, *others = requests_of(room=room, requests=specs, clip=True)
-    assert [shared_length(first, other) for other in others] == [min(1024, room - 1), 512, 0, 90]
+    first, *others = requests_of(capacity=capacity, requests=specs, clip=True)
+    assert [shared_length(first, other) for other in others] == [
+        min(1024, capacity - 1),
+        512,
+        0,
+        90,
+    ]
 
 
 def test_a_bailian_trace_shares_prefixes_in_blocks_of_16(tmp_path):

@@ -6,8 +6,9 @@ import pytest
 
 from stepscope import RunConfig, run
 from stepscope.cli import main
+from stepscope.config.presets import PRESETS
 from stepscope.store import open_store
-from stepscope.workloads.sources.builtin import QUICK_MIXED_LENGTHS
+from stepscope.workloads.sources.builtin import BUILTINS, QUICK_MIXED_LENGTHS
 
 
 @pytest.fixture
@@ -17,6 +18,10 @@ def ran(tiny_model):
 
 def steps_of(report):
     return open_store().reader(report.id).steps()
+
+
+def test_every_built_in_has_a_preset():
+    assert PRESETS.keys() == BUILTINS.keys()
 
 
 def test_given_settings_win_over_a_built_ins():

@@ -36,8 +36,8 @@ def assert_counts_as_a_run(folder):
     for settings in ({"workload": "shared-prefix"}, {"prompts": "ż🦊 List:\n\n1234", "raw": True}):
         config = RunConfig(model=folder, **settings)
         sizes = read_workload(config, checkpoint).sizes
-        seen = preview(config, None, on_gpu=False)
-        assert seen.exact and seen.prompt_tokens == [size.prompt_tokens for size in sizes]
+        result = preview(config, None, on_gpu=False)
+        assert result.exact and result.prompt_tokens == [size.prompt_tokens for size in sizes]
 
 
 def test_counts_equal_a_run_s(tiny_model):
@@ -49,29 +49,29 @@ def test_counts_equal_a_run_s_for_the_first_run_model():
     assert_counts_as_a_run(hub.fetch_description(FIRST_RUN_MODEL))
 
 
-def test_it_says_how_a_file_was_taken(tmp_path):
+def test_it_says_how_a_file_was_read(tmp_path):
     table = "arrived_at;num_prefill_tokens;num_decode_tokens;région\n0;9;2;été\n1,5;9;2;été\n"
     (tmp_path / "a.csv").write_text(table, "utf-16")
-    seen = previewed(workload=tmp_path / "a.csv", **LLAMA)
-    taken = (seen.format, seen.encoding, seen.layout, seen.time_unit, seen.duration_s)
+    result = previewed(workload=tmp_path / "a.csv", **LLAMA)
+    taken = (result.format, result.encoding, result.layout, result.time_unit, result.duration_s)
     assert taken == ("CSV", "UTF-16", "Vidur trace", "seconds", 1.5)
-    assert seen.notes[:2] == [
+    assert result.notes[:2] == [
         "Read as CSV in UTF-16, with seconds for times.",
         "These columns are not used: 'région'.",
     ]
 
 
 def test_a_model_that_is_not_downloaded_gets_an_estimate():
-    seen = previewed(model="nobody/not-here", prompts="x" * 400, raw=True)
-    assert (seen.prompt_tokens, seen.exact, seen.fit) == ([100], False, None)
-    assert "estimated" in seen.notes[-1]
+    result = previewed(model="nobody/not-here", prompts="x" * 400, raw=True)
+    assert (result.prompt_tokens, result.exact, result.fit) == ([100], False, None)
+    assert "estimated" in result.notes[-1]
 
 
 def test_a_model_of_which_only_the_config_was_downloaded_gets_an_estimate(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["attention-mini"]))
     monkeypatch.setattr(hub, "local_folder", lambda model: tmp_path)
-    seen = previewed(model="nobody/half-here", prompts="x" * 400, raw=True)
-    assert (seen.prompt_tokens, seen.exact, seen.fit.fits) == ([100], False, True)
+    result = previewed(model="nobody/half-here", prompts="x" * 400, raw=True)
+    assert (result.prompt_tokens, result.exact, result.fit.fits) == ([100], False, True)
 
 
 def test_text_for_a_folder_without_a_tokenizer_is_refused_as_in_a_run(tmp_path):
@@ -84,7 +84,7 @@ def test_capacity_is_given_in_bytes_beside_the_weights():
     assert (fit.kv_bytes, fit.weight_bytes, fit.fits) == (32 * 2**20, 2 * 1_235_814_400, True)
 
 
-def test_weights_that_do_not_fit_are_a_verdict_and_no_error():
+def test_weights_that_do_not_fit_are_a_problem_and_no_error():
     fit = previewed(**LLAMA, free_bytes=GIB, prompts="Hi").fit
     assert not fit.fits and "smaller model" in fit.problem
 
@@ -92,19 +92,19 @@ def test_weights_that_do_not_fit_are_a_verdict_and_no_error():
 @pytest.mark.parametrize(("clip", "fate"), [(False, "rejected"), (True, "clipped")])
 def test_requests_that_will_not_fit_are_counted(clip, fate):
     specs = [{"prompt_length": n, "output_length": 4, "arrival_s": n} for n in (60, 61, 900)]
-    seen = previewed(**LLAMA, requests=specs, kv_tokens=64, clip=clip, time_scale=0.1)
-    assert (seen.duration_s, seen.first[1]) == (90, (1, pytest.approx(6.1), 61, 4, None))
-    assert too_long_line(seen).startswith(f"2 of 3 requests will be {fate}")
+    result = previewed(**LLAMA, requests=specs, kv_tokens=64, clip=clip, time_scale=0.1)
+    assert (result.duration_s, result.first[1]) == (90, (1, pytest.approx(6.1), 61, 4, None))
+    assert too_long_line(result).startswith(f"2 of 3 requests will be {fate}")
 
 
 @pytest.mark.parametrize(
     ("model", "parameters", "kv_token_bytes", "smallest"),
     [
-        ("llama-3.1-70b", 70_553_706_496, 320 * 2**10, "2 cards (tp 2)"),
-        ("llama-3.1-405b", 405_853_388_800, 504 * 2**10, "12 cards (tp 4, pp 3)"),
+        ("llama-3.1-70b", 70_553_706_496, 320 * 2**10, "2 GPUs (tp 2)"),
+        ("llama-3.1-405b", 405_853_388_800, 504 * 2**10, "12 GPUs (tp 4, pp 3)"),
     ],
 )
-def test_a_large_model_is_predicted_by_the_card(model, parameters, kv_token_bytes, smallest):
+def test_a_large_model_is_predicted_by_the_gpu(model, parameters, kv_token_bytes, smallest):
     large = {"model": model, "random_weights": True, "prompts": "Hi", "kv_tokens": 4096}
     alone = previewed(79 * GIB, True, **large).fit
     (advice,) = alone.smallest_splits
@@ -119,14 +119,14 @@ def test_a_large_model_is_predicted_by_the_card(model, parameters, kv_token_byte
     assert "GPU(s)" in preview(RunConfig(**large, **sizes), 79 * GIB, True, gpus=1).fit.problem
 
 
-def test_ranks_on_a_cpu_share_its_memory_and_usual_cards_are_suggested():
+def test_ranks_on_a_cpu_share_its_memory_and_common_gpus_are_suggested():
     fit = previewed(4 * GIB, **LLAMA, prompts="Hi", tp=2).fit
     assert (
         not fit.fits and previewed(4 * GIB, **LLAMA, prompts="Hi", tp=2, device="torchrun").fit.fits
     )
     assert (
         smallest_split_line(fit.smallest_splits[0])
-        == "With 24 GiB free on a card: one card is enough."
+        == "With 24 GiB free on a GPU: one GPU is enough."
     )
 
 
@@ -159,13 +159,13 @@ def test_images_are_checked_and_counted_much_as_transformers_does(tmp_path, fami
     text_tokens = previewed(model=model, prompts="Hi").prompt_tokens[0]
     for size in (112, 56), (90, 300), (1500, 1000):
         image = save_picture(tmp_path / "image.bmp", *size)
-        seen = previewed(model=model, prompts="Hi", image=image)
-        tokens = seen.fit.image_tokens
+        result = previewed(model=model, prompts="Hi", image=image)
+        tokens = result.fit.image_tokens
         assert tokens == pytest.approx(
             vision.read(read_image_file(str(image))).tokens, rel=0.05, abs=6
         )
-        assert seen.prompt_tokens == [text_tokens + tokens] and not seen.exact
-        assert seen.fit.plan.capacity_tokens > tokens and f"{tokens:,}" in cache_line(seen.fit)
+        assert result.prompt_tokens == [text_tokens + tokens] and not result.exact
+        assert result.fit.plan.capacity_tokens > tokens and f"{tokens:,}" in cache_line(result.fit)
     with pytest.raises(InputError, match="is not an image"):
         previewed(model=model, prompts="Hi", image=__file__)
 

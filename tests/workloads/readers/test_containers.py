@@ -1,4 +1,4 @@
-"""Telling what a file is, and reading its text exactly."""
+"""Detecting a file's format, and reading its text exactly."""
 
 import bz2
 import gc
@@ -11,7 +11,7 @@ from datetime import datetime
 import pytest
 
 from stepscope.errors import InputError
-from stepscope.workloads.readers import binary, documents, formats, text
+from stepscope.workloads.readers import binary, formats, json_yaml, text
 from stepscope.workloads.readers.files import column_choices
 from workload_files import WRITERS, lines, parquet, specs, traced, workbook
 
@@ -19,8 +19,8 @@ DOCUMENT = "# Task\n\nMend this, which\nfails:\n\n```python\nif x:\n    y()\n```
 CAPPED = {"prompt": "Why | not?", "output": {"max_tokens": 8}}
 
 
-def prompts(source):
-    return [entry.spec.prompt for entry in source.entries]
+def prompts(dataset):
+    return [entry.spec.prompt for entry in dataset.entries]
 
 
 @pytest.mark.parametrize(
@@ -34,8 +34,8 @@ def prompts(source):
     ],
 )
 def test_text_is_decoded_and_its_encoding_named(read, content, encoding, name):
-    source = read("a.txt", content.encode(encoding))
-    assert (prompts(source), source.reading.encoding) == (content.split("\n"), name)
+    dataset = read("a.txt", content.encode(encoding))
+    assert (prompts(dataset), dataset.file_info.encoding) == (content.split("\n"), name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -77,9 +77,9 @@ def test_a_list_of_texts(read, name):
 
 
 def test_a_markdown_document_is_one_prompt(read):
-    source = read("a.md", DOCUMENT.replace("\n", "\r\n") + "\r\n")
-    assert prompts(source) == [DOCUMENT]
-    assert "name it .txt" in next(source.omissions())
+    dataset = read("a.md", DOCUMENT.replace("\n", "\r\n") + "\r\n")
+    assert prompts(dataset) == [DOCUMENT]
+    assert "name it .txt" in next(dataset.omissions())
     tabled = "# Task\nExplain this.\n\n| Question | Score |\n|---|---|\n| Q1 | 5 |"
     assert prompts(read("a.md", tabled)) == [tabled]
     assert prompts(read("a.md", "Why?\nHow?\n")) == ["Why?", "How?"]
@@ -151,18 +151,18 @@ def test_what_is_not_a_workload_is_named(read, name, content, message):
 
 def test_quoted_text_is_exact_and_other_text_is_trimmed(read):
     content = 'prompt,stop\n"  a\r\n",\\n\n  b ," Q:"\n"---","\n"\n"c",["END"]\n'
-    source = read("a.csv", content)
-    assert [(spec["prompt"], *spec["output"]["stop"]) for spec in specs(source)] == [
+    dataset = read("a.csv", content)
+    assert [(spec["prompt"], *spec["output"]["stop"]) for spec in specs(dataset)] == [
         ("  a\r\n", "\\n"),
         ("b", " Q:"),
         ("---", "\n"),
         ("c", '["END"]'),
     ]
-    assert "one stop string, with no escapes" in next(source.omissions())
+    assert "one stop string, with no escapes" in next(dataset.omissions())
 
 
 @pytest.mark.parametrize("header", ["prompt\tseed", "prompt"])
-def test_a_cell_may_open_with_a_quotation_where_commas_do_not_part_cells(read, header):
+def test_a_cell_may_open_with_a_quotation_where_commas_do_not_separate_cells(read, header):
     content = f'{header}\n"To be" is from where?\n"Say ""hi"" now"\n'
     assert prompts(read("a.tsv", content)) == ['"To be" is from where?', 'Say "hi" now']
 
@@ -176,9 +176,9 @@ def test_a_quoted_cell_of_a_tsv_may_hold_tabs_and_quotations(read):
 def test_a_workbooks_sheet_and_header_are_found(read):
     rows = [["Exported"], [], [None, "TIMESTAMP", "ContextTokens", "GeneratedTokens"]]
     rows += [[None, datetime(2024, 1, 2, 3, 4, second), 40, "3"] for second in (5, 7)]
-    source = read("a.xlsx", workbook(Notes=[["Read me"]], Data=[*rows, [None, "Total", 80, 6]]))
-    assert traced(source) == [(0, 40, 3), (2, 40, 3)]
-    assert "'Data' is read, and not 'Notes'" in next(source.omissions())
+    dataset = read("a.xlsx", workbook(Notes=[["Read me"]], Data=[*rows, [None, "Total", 80, 6]]))
+    assert traced(dataset) == [(0, 40, 3), (2, 40, 3)]
+    assert "'Data' is read, and not 'Notes'" in next(dataset.omissions())
 
 
 def test_a_workbooks_carriage_return(read):
@@ -187,7 +187,7 @@ def test_a_workbooks_carriage_return(read):
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_an_array_is_left_quietly_at_the_limit(read, monkeypatch):
-    monkeypatch.setattr(documents, "CHUNK_CHARACTERS", 9)
+    monkeypatch.setattr(json_yaml, "CHUNK_CHARACTERS", 9)
     assert prompts(read("a.json", '["Why?", "How so?", broken', limit=1)) == ["Why?"]
     gc.collect()
 
@@ -195,7 +195,7 @@ def test_an_array_is_left_quietly_at_the_limit(read, monkeypatch):
 def test_an_array_read_in_pieces_is_what_json_makes_of_it_whole(read, monkeypatch):
     texts = ['"\\/\b\u2028', "😀é", " x ", "]},"]
     for size in (1, 2, 7):
-        monkeypatch.setattr(documents, "CHUNK_CHARACTERS", size)
+        monkeypatch.setattr(json_yaml, "CHUNK_CHARACTERS", size)
         for escaped in (True, False):
             assert prompts(read("a.json", json.dumps(texts, ensure_ascii=escaped))) == texts
     assert prompts(read("a.json", json.dumps(["\ud800 x"]))) == ["\ud800 x"]
@@ -204,7 +204,7 @@ def test_an_array_read_in_pieces_is_what_json_makes_of_it_whole(read, monkeypatc
 @pytest.mark.parametrize(
     ("name", "module", "limit", "message"),
     [
-        ("a.yaml", documents, "MAX_YAML_CHARACTERS", "Use JSON Lines"),
+        ("a.yaml", json_yaml, "MAX_YAML_CHARACTERS", "Use JSON Lines"),
         ("a.xlsx", binary, "MAX_WORKBOOK_BYTES", "unpacked. Save it as CSV"),
         ("a.parquet", formats, "MAX_REQUESTS", "over 99 rows"),
         ("a.jsonl.gz", formats, "MAX_FILE_BYTES", "Use a part of it"),

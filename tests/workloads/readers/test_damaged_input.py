@@ -103,12 +103,12 @@ TEXTS = [
 def assert_read_or_refused(path, content):
     path.write_bytes(content)
     try:
-        source = read_file(path)
+        dataset = read_file(path)
     except InputError as error:
         assert str(error).startswith(path.name)
     else:
-        assert source.entries
-        assert all(0 <= (entry.arrival_s or 0) < float("inf") for entry in source.entries)
+        assert dataset.entries
+        assert all(0 <= (entry.arrival_s or 0) < float("inf") for entry in dataset.entries)
 
 
 @seeded(500)

@@ -100,43 +100,43 @@ TRACES = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_layout_of_text_in_each_container(read, name):
     for record, layout, request, unused in TEXT_LAYOUTS:
-        source = read(name, WRITERS[name]([record, record]))
-        assert specs(source) == [request, request]
-        assert list(source.unused_columns) == unused
-        assert layout in (None, source.layout)
+        dataset = read(name, WRITERS[name]([record, record]))
+        assert specs(dataset) == [request, request]
+        assert list(dataset.unused_columns) == unused
+        assert layout in (None, dataset.layout)
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_trace_in_each_container(read, name):
     for layout, (columns, others, times, unit) in TRACES.items():
         records = [dict(zip(columns, (time, 40, 3), strict=True)) | others for time in times]
-        source = read(name, WRITERS[name](records))
-        assert traced(source) == [(0, 40, 3), (30, 40, 3)]
-        assert (source.layout, source.reading.time_unit) == (layout, unit)
+        dataset = read(name, WRITERS[name](records))
+        assert traced(dataset) == [(0, 40, 3), (30, 40, 3)]
+        assert (dataset.layout, dataset.file_info.time_unit) == (layout, unit)
 
 
 @pytest.mark.parametrize(
     ("marks", "scale", "unit"), [({}, 1, "seconds"), ({"chat_id": 1}, 1000, "milliseconds")]
 )
-def test_a_unix_time_tells_its_own_unit(read, marks, scale, unit):
+def test_a_unix_time_gives_its_own_unit(read, marks, scale, unit):
     line = {"input_length": 9, "output_length": 1} | marks
-    source = read("a.jsonl", lines(*(line | {"timestamp": (1.7e9 + s) * scale} for s in (0, 30))))
-    assert (source.entries[1].arrival_s, source.reading.time_unit) == (30, unit)
+    dataset = read("a.jsonl", lines(*(line | {"timestamp": (1.7e9 + s) * scale} for s in (0, 30))))
+    assert (dataset.entries[1].arrival_s, dataset.file_info.time_unit) == (30, unit)
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_prompt_column_chooses_any_column(read, name):
     content = WRITERS[name]([{"prompt": "Not this", "Query": CODE, "seed": 2**40}])
-    source = read(name, content, prompt_column="Query")
-    assert specs(source) == [{"prompt": CODE, "output": {"seed": 2**40}}]
-    assert source.unused_columns == ["prompt"]
+    dataset = read(name, content, prompt_column="Query")
+    assert specs(dataset) == [{"prompt": CODE, "output": {"seed": 2**40}}]
+    assert dataset.unused_columns == ["prompt"]
     with pytest.raises(InputError, match=r"no column 'ask' among .*'Query'"):
         read(name, content, prompt_column="ask")
 
 
 def test_a_chosen_column_may_hold_chats(read):
-    source = read("a.jsonl", lines({"chosen": [USER, ANSWER]}), prompt_column="chosen")
-    assert specs(source) == [{"messages": [USER]}]
+    dataset = read("a.jsonl", lines({"chosen": [USER, ANSWER]}), prompt_column="chosen")
+    assert specs(dataset) == [{"messages": [USER]}]
 
 
 def test_a_table_with_no_header_is_read_by_number(read):
@@ -155,8 +155,8 @@ def test_a_value_that_spells_a_column_is_no_header(read):
 
 
 def test_a_data_sets_empty_rows_are_counted_and_a_missing_column_is_refused(read):
-    source = read("a.jsonl", lines({"text": ""}, {"text": "A"}, {"text": None}))
-    assert (specs(source), source.skipped) == ([{"prompt": "A"}], {"an empty prompt": 2})
+    dataset = read("a.jsonl", lines({"text": ""}, {"text": "A"}, {"text": None}))
+    assert (specs(dataset), dataset.skipped) == ([{"prompt": "A"}], {"an empty prompt": 2})
     with pytest.raises(InputError, match="line 2: text is missing"):
         read("a.jsonl", lines({"text": "A"}, {"prompt": "B"}))
 
@@ -177,7 +177,7 @@ def test_a_misspelled_setting_is_refused(read, name, column, setting):
         read(name, WRITERS[name]([{"question": "Why?", column: 5}]))
 
 
-def test_labels_that_resemble_a_setting_are_passed_by(read):
+def test_labels_that_resemble_a_setting_are_ignored(read):
     labels = ["prompt_id", "system_id", "topic", "step", "num_tokens", "post", "completion_tokens"]
     record = {"prompt": "Why?"} | dict.fromkeys(labels, 1)
     assert read("a.jsonl", lines(record)).unused_columns == labels
@@ -211,7 +211,7 @@ def test_what_the_server_refuses_a_file_refuses_in_the_same_words(read, name, fi
         assert str(error.value).endswith(str(refusal.value))
 
 
-def test_a_batch_passes_no_unknown_field_by(read):
+def test_a_batch_ignores_no_unknown_field(read):
     with pytest.raises(InputError, match="cannot apply max_token"):
         read("a.jsonl", lines(batch(messages=[USER], max_token=5)))
 
@@ -226,5 +226,5 @@ def test_what_the_server_applies_a_file_applies(read):
 
 
 def test_a_batchs_chat_keeps_its_last_answer_as_the_server_does(read):
-    source = read("a.json", json.dumps([batch(messages=[USER, ANSWER])]))
-    assert specs(source) == [{"messages": [USER, ANSWER]}]
+    dataset = read("a.json", json.dumps([batch(messages=[USER, ANSWER])]))
+    assert specs(dataset) == [{"messages": [USER, ANSWER]}]

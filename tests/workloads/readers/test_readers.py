@@ -28,12 +28,12 @@ def said(*turns):
 
 
 def test_plain_text_is_a_prompt_a_line(read):
-    source = read("a.txt", '\ufeffRewrite this, prompt, now\r\n\r\n{not json} "a\u2028b"\r\n')
-    assert specs(source) == [
+    dataset = read("a.txt", '\ufeffRewrite this, prompt, now\r\n\r\n{not json} "a\u2028b"\r\n')
+    assert specs(dataset) == [
         {"prompt": "Rewrite this, prompt, now"},
         {"prompt": '{not json} "a\u2028b"'},
     ]
-    assert source.entries[1].place == "line 3"
+    assert dataset.entries[1].location == "line 3"
 
 
 @pytest.mark.parametrize(
@@ -81,9 +81,9 @@ def test_what_surrounds_a_lone_column_is_no_prompt(read, name, content):
     ],
 )
 def test_a_last_row_of_totals_is_left_out_and_named(read, table, totals):
-    source = read("a.csv", table + totals)
-    assert source.entries == read("a.csv", table).entries
-    assert "totals, on line" in next(source.omissions())
+    dataset = read("a.csv", table + totals)
+    assert dataset.entries == read("a.csv", table).entries
+    assert "totals, on line" in next(dataset.omissions())
 
 
 @pytest.mark.parametrize(
@@ -123,9 +123,9 @@ def test_csv_traces_keep_lengths_and_times(read, name, content):
 
 
 def test_failed_requests_are_counted_and_leave_limit_alone(read):
-    source = read("a.csv", BURSTGPT + "never,read\n", limit=2)
-    assert traced(source) == TRACED
-    assert source.skipped == {"a length of 0, which marks a failed request": 1}
+    dataset = read("a.csv", BURSTGPT + "never,read\n", limit=2)
+    assert traced(dataset) == TRACED
+    assert dataset.skipped == {"a length of 0, which marks a failed request": 1}
 
 
 def test_a_trace_out_of_order_starts_with_its_earliest_request(read):
@@ -134,15 +134,15 @@ def test_a_trace_out_of_order_starts_with_its_earliest_request(read):
 
 
 def test_mooncake(read):
-    source = read(
+    dataset = read(
         "a.jsonl",
         lines(
             {"timestamp": 500, "input_length": 1200, "output_length": 7, "hash_ids": [0, 1, 2]},
             {"timestamp": 2250, "input_length": 30, "output_length": 9, "hash_ids": [0]},
         ),
     )
-    assert traced(source) == TRACED
-    assert [entry.spec.prefix_ids for entry in source.entries] == [(0, 1, 2), (0,)]
+    assert traced(dataset) == TRACED
+    assert [entry.spec.prefix_ids for entry in dataset.entries] == [(0, 1, 2), (0,)]
 
 
 @pytest.mark.parametrize("write", [lines, lambda *objects: json.dumps(objects, indent=1)])
@@ -173,19 +173,19 @@ def test_sharegpt(read):
         said(("human", "E")),
         said(("narrator", "F"), ("human", "G"), ("gpt", "g")),
     ]
-    source = read("a.json", json.dumps(records))
+    dataset = read("a.json", json.dumps(records))
     chat = [{"role": "system", "content": "S"}, {"role": "user", "content": "D"}]
-    assert specs(source) == [
+    assert specs(dataset) == [
         {"prompt": "A", "later_turns": ["B"], "recorded_answer": "a"},
         {"prompt": "C", "recorded_answer": "c"},
         {"messages": chat, "recorded_answer": "d"},
     ]
-    assert list(source.skipped.values()) == [1, 1, 1]
+    assert list(dataset.skipped.values()) == [1, 1, 1]
 
 
 def test_openai_batch(read):
     parts = [{"type": "text", "text": "A"}, {"type": "text", "text": "B"}]
-    source = read(
+    dataset = read(
         "a.jsonl",
         lines(
             batch(
@@ -200,7 +200,7 @@ def test_openai_batch(read):
             batch("/v1/embeddings", input="x"),
         ),
     )
-    assert specs(source) == [
+    assert specs(dataset) == [
         {
             "messages": [{"role": "system", "content": "A\nB"}],
             "output": {"max_tokens": 5, "logprobs": 2},
@@ -208,7 +208,7 @@ def test_openai_batch(read):
         {"prompt": "Once", "raw": True, "output": {"max_tokens": 4, "temperature": 0.5}},
         {"prompt_token_ids": [3, 4], "output": {"logprobs": 0}},
     ]
-    assert source.skipped.total() == 1
+    assert dataset.skipped.total() == 1
 
 
 GOOD = lines({"prompt": "Hi"})
@@ -272,7 +272,7 @@ def test_a_broken_or_ambiguous_file_is_named_by_line_and_cause(read, name, conte
         read(name, content)
 
 
-def test_a_missing_file_is_told_of_the_built_ins(tmp_path):
+def test_a_missing_file_names_the_built_ins(tmp_path):
     with pytest.raises(InputError, match=r"no workload file .* mixed-lengths"):
         read_file(tmp_path / "mixed")
 

@@ -1,1 +1,1 @@
-"""Where requests come from: files, traces and generators."""
+"""Workloads: a run's requests, read or generated, then tokenized and sent on time."""

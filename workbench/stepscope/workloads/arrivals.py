@@ -1,4 +1,4 @@
-"""When each request is sent: by the clock, when a place is free, or after the turn before it."""
+"""When each request is sent: on time, once `concurrency` allows, or after the previous turn."""
 
 from __future__ import annotations
 
@@ -7,26 +7,34 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from stepscope.config import RunConfig
+from stepscope.config.request import MAX_ARRIVAL_S
+from stepscope.errors import InputError
 from stepscope.scheduler.sizing import CachePlan
 from stepscope.workloads.prepared import PreparedRequest
+from stepscope.workloads.sources.dataset import Dataset, errors_at
 
 if TYPE_CHECKING:
     from stepscope.workloads.workload import Workload
 
-LONGEST_SLEEP_S = 0.1  # how soon an idle run notices a cancellation
+MAX_SLEEP_S = 0.1  # how soon an idle run notices a cancellation
+# Keeps these samples apart from the others that the run's seed feeds.
+_ARRIVAL_STREAM = 1
 
 
 class Arrivals:
-    """A workload's Traffic. A conversation holds one place for all its turns."""
+    """A workload's RequestSource. A conversation holds one concurrency slot for all its turns."""
 
     outlives_failures = False
 
     def __init__(self, workload: Workload, plan: CachePlan, concurrency: int | None) -> None:
         self._workload = workload
         self._plan = plan
-        self._openings = deque(sorted((due_s, index) for index, due_s in workload.times.items()))
-        places = min(concurrency or len(self._openings), len(self._openings))
-        self._free_since = deque([0.0] * places)
+        self._first_turns = deque(sorted((due_s, index) for index, due_s in workload.times.items()))
+        slots = min(concurrency or len(self._first_turns), len(self._first_turns))
+        self._free_since = deque([0.0] * slots)
         self._next_turns: deque[PreparedRequest] = deque()
         self._awaiting_answer: dict[int, PreparedRequest] = {}
         self._due_s = self._earliest()
@@ -39,7 +47,7 @@ class Arrivals:
         self._next_turns.clear()
         while (arrival_s := self._earliest()) <= now_s:
             self._free_since.popleft()
-            _, index = self._openings.popleft()
+            _, index = self._first_turns.popleft()
             requests.append(self._workload.prepare(index, self._plan, arrival_s))
         self._due_s = arrival_s
         for request in requests:
@@ -53,7 +61,7 @@ class Arrivals:
     def wait(self, now_s: float) -> bool:
         if self._due_s == math.inf:
             return False
-        time.sleep(min(max(self._due_s - now_s, 0), LONGEST_SLEEP_S))
+        time.sleep(min(max(self._due_s - now_s, 0), MAX_SLEEP_S))
         return True
 
     def ended(self, index: int, text: str, now_s: float) -> None:
@@ -65,11 +73,11 @@ class Arrivals:
 
     def drain(self) -> list[PreparedRequest]:
         firsts = [
-            *(index for _, index in self._openings),
+            *(index for _, index in self._first_turns),
             *(request.index for request in self._next_turns),
             *(index + 1 for index in self._awaiting_answer),
         ]
-        self._openings.clear()
+        self._first_turns.clear()
         self._next_turns.clear()
         self._awaiting_answer.clear()
         self._due_s = math.inf
@@ -78,6 +86,25 @@ class Arrivals:
     def _earliest(self) -> float:
         if self._next_turns:
             return self._next_turns[0].arrival_s
-        if self._openings and self._free_since:
-            return max(self._openings[0][0], self._free_since[0])
+        if self._first_turns and self._free_since:
+            return max(self._first_turns[0][0], self._free_since[0])
         return math.inf
+
+
+def arrival_times(config: RunConfig, dataset: Dataset) -> list[float]:
+    """When each conversation starts: Poisson arrivals at `rate`, or else the dataset's times."""
+    if config.rate is None:
+        times = [entry.arrival_s or 0.0 for entry in dataset.entries]
+    else:
+        rng = np.random.default_rng([config.seed, _ARRIVAL_STREAM])
+        intervals = rng.exponential(1 / config.rate, len(dataset.entries) - 1)
+        times = [0.0, *intervals.cumsum().tolist()]
+    times = [time_s * config.time_scale for time_s in times]
+    for entry, time_s in zip(dataset.entries, times, strict=True):
+        if not time_s <= MAX_ARRIVAL_S:  # NaN too
+            with errors_at(dataset.name, entry.location):
+                raise InputError(
+                    "It would arrive over a year after the run's start. "
+                    "Check the workload's times, rate and time_scale."
+                )
+    return times

@@ -1,4 +1,4 @@
-"""From a request's text to token ids."""
+"""Encodes a request's prompt as token ids: the chat template, images and clipping."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -21,7 +21,7 @@ ENDING_CHARACTERS = 1024  # for what a template writes after the last message
 
 
 class Tokenizer(Protocol):
-    """A model's own, or a stand-in."""
+    """A model's own tokenizer, or a stand-in."""
 
     makes_text: bool
 
@@ -93,7 +93,7 @@ class PromptEncoder:
         if given := spec.prompt_token_ids:
             abridged = len(given) > self._max_tokens_read + CHUNK_CHARACTERS
             token_ids = self.checked(given[: self._max_tokens_read] if abridged else given)
-            return self._illustrated(Prompt(token_ids, abridged=abridged))
+            return self._with_images(Prompt(token_ids, abridged=abridged))
         if spec.messages:
             return self.encode_chat([message.model_dump() for message in spec.messages])
         assert spec.prompt is not None
@@ -108,11 +108,11 @@ class PromptEncoder:
         return self._encoded(Prompt((), chat[-1]["content"], chat))
 
     def count(self, text: str) -> int:
-        """Off by a token or two for each chunk after the first."""
+        """The text's tokens, give or take one or two for each chunk after the first."""
         return sum(self._chunk_counts(text))
 
     def clipped(self, prompt: Prompt, length: int) -> list[int]:
-        """The first tokens, which others may share; a chat still ends by asking for an answer."""
+        """Keeps the prefix, which others may share, and a chat's generation prompt at the end."""
         if known := self._recorded(prompt, length):
             return known
         ending = self._chat_ending if prompt.chat and 2 * self._chat_ending <= length else 0
@@ -135,12 +135,12 @@ class PromptEncoder:
         if adds_bos and list(token_ids[:2]) == [self._tokenizer.bos_token_id] * 2:
             token_ids = token_ids[1:]  # the text has its own
         abridged = len(kept) < len(text)
-        return self._illustrated(
+        return self._with_images(
             prompt._replace(token_ids=self.checked(token_ids), abridged=abridged)
         )
 
     def _abridged(self, text: str) -> str:
-        """Tokenizing takes a hundred times a text's memory, so what can never run is left out."""
+        """Leaves out text that could never fit: tokenizing takes 100 times a text's memory."""
         if len(text) > MAX_REQUEST_TOKENS:
             raise InputError(
                 f"The prompt is over the limit of {MAX_REQUEST_TOKENS:,} characters. Shorten it."
@@ -178,17 +178,17 @@ class PromptEncoder:
                 f"{self._config.model} has no chat template, which messages and system need. "
                 "Give plain prompts, or use an instruction-tuned model."
             )
-        return self._tokenizer.render(self._as_the_template_reads(chat))
+        return self._tokenizer.render(self._with_image_marks(chat))
 
-    def _as_the_template_reads(self, chat: Chat) -> Any:
+    def _with_image_marks(self, chat: Chat) -> Any:
         if self._image_reader is None:
             return chat
         return with_image_marks(
             chat, len(self._images), self._image_reader, self._tokenizer.chat_template
         )
 
-    def _illustrated(self, prompt: Prompt) -> Prompt:
-        """Images whose places the prompt does not mark come first, after any BOS."""
+    def _with_images(self, prompt: Prompt) -> Prompt:
+        """Images that the prompt has no placeholder for come first, after any BOS."""
         if not (self._image_reader and self._images):
             return prompt
         token, token_ids = self._image_reader.token, list(prompt.token_ids)

@@ -1,12 +1,12 @@
-"""Whether a request fits the cache plan, and what clipping makes of one that does not."""
+"""Whether a request fits the cache plan, and how one that does not is clipped or rejected."""
 
 from typing import NamedTuple
 
 from stepscope.config.request import DEFAULT_MAX_TOKENS
 from stepscope.scheduler.sizing import CachePlan, RequestSize
 
-# Clipping shortens the answer first, but leaves it this share of the room.
-ANSWER_SHARE = 0.25
+# Clipping shortens the answer first, but leaves it this fraction of max_length.
+MIN_OUTPUT_FRACTION = 0.25
 
 
 class Fit(NamedTuple):
@@ -25,7 +25,7 @@ def fits(size: RequestSize, max_length: int) -> bool:
 
 def min_output_tokens(max_length: int) -> int:
     """Clipping cuts no prompt while its answer is longer than this."""
-    return max(int(max_length * ANSWER_SHARE), 1)
+    return max(int(max_length * MIN_OUTPUT_FRACTION), 1)
 
 
 def fit(size: RequestSize, max_length: int, clip: bool) -> Fit | None:
@@ -40,7 +40,7 @@ def fit(size: RequestSize, max_length: int, clip: bool) -> Fit | None:
 def rejection(
     size: RequestSize, plan: CachePlan, abridged: bool, *, to_a_client: bool = False
 ) -> str:
-    """A server's client can change its request, but not the run's settings."""
+    """The error message. A server's client can change its request, but not the run's settings."""
     prompt = size.prompt_tokens
     if prompt > plan.max_length:
         need, shorten = (

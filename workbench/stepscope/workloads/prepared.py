@@ -9,7 +9,7 @@ Chat = list[dict[str, str]]
 
 
 def continued(chat: Chat, answer: str, message: str) -> Chat:
-    """An answer continues its prompt, but in a chat's history the template writes the space."""
+    """The chat with its answer and the next message. The template writes the answer's space."""
     reply = {"role": "assistant", "content": answer.removeprefix(" ")}
     return [*chat, reply, {"role": "user", "content": message}]
 
@@ -17,7 +17,7 @@ def continued(chat: Chat, answer: str, message: str) -> Chat:
 @dataclass(frozen=True)
 class PreparedRequest:
     index: int
-    """Its place in the input, from 0. A conversation's turns are neighbours."""
+    """Its index in the input, from 0. A conversation's turns are neighbours."""
     prompt_token_ids: list[int]
     """Empty for a request that will not run, if its tokens were not all made or read."""
     settings: OutputSettings

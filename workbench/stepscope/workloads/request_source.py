@@ -1,4 +1,4 @@
-"""What the engine asks of the source of its requests: a workload, or a server's clients."""
+"""The engine's interface to its requests, which come from a workload or a server's clients."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -28,16 +28,16 @@ class RequestSource(Protocol):
         ...
 
     def ended(self, index: int, text: str, now_s: float) -> None:
-        """Told of every request that ends, however it does."""
+        """Called for every request that ends, however it does."""
         ...
 
     def drain(self) -> list[PreparedRequest]:
-        """Give up the requests that were never sent, in input order."""
+        """Remove and return the requests that were never sent, in input order."""
         ...
 
 
 class RequestDemand(Protocol):
-    """What a run must be ready for, known before its cache is sized."""
+    """The requests that a run must be ready for, known before its cache is sized."""
 
     @property
     def sizes(self) -> Sequence[RequestSize]: ...

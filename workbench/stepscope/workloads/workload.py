@@ -1,4 +1,4 @@
-"""A run's requests, measured in one model's tokens."""
+"""A dataset tokenized for one model: each request's size, and its prompt once it is due."""
 
 import copy
 import sys
@@ -12,7 +12,7 @@ from stepscope.config.request import SEEDS, OutputSettings, RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.vision.images import ImageReader
 from stepscope.scheduler.sizing import CachePlan, RequestSize
-from stepscope.workloads.arrivals import Arrivals
+from stepscope.workloads.arrivals import Arrivals, arrival_times
 from stepscope.workloads.encoding import (
     NO_PROMPT,
     ByteTokenizer,
@@ -21,12 +21,11 @@ from stepscope.workloads.encoding import (
     PromptEncoder,
     Tokenizer,
 )
-from stepscope.workloads.filler import Filler, Piece
 from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
 from stepscope.workloads.prepared import PreparedRequest, continued
+from stepscope.workloads.random_prompts import RandomPrompts, Segment
 from stepscope.workloads.sources.builtin import BUILTINS
-from stepscope.workloads.sources.source import Source, faults_at
-from stepscope.workloads.timing import opening_times
+from stepscope.workloads.sources.dataset import Dataset, errors_at
 
 # 2**63 over the golden ratio. Runs whose seeds are near each other then share no request's seed.
 SEED_STRIDE = 0x4F1BBCDCBFA53E0B
@@ -43,32 +42,32 @@ class Workload:
     def __init__(
         self,
         config: RunConfig,
-        source: Source,
+        dataset: Dataset,
         tokenizer: Tokenizer | None,
         vocab_size: int,
         image_reader: ImageReader | None = None,
         max_positions: int = sys.maxsize,
         known: KnownPrompts | None = None,
     ) -> None:
-        """Tokenizes the source, or raises an InputError that says where it is faulty."""
-        self._config, self.source = config, source
+        """Tokenizes the dataset, or raises an InputError that says where it is faulty."""
+        self._config, self.source = config, dataset
         self._settings = OutputSettings.parse(
             {name: getattr(config, name) for name in OutputSettings.model_fields}
         )
-        longest = min(filter(None, (max_positions, config.max_length, config.kv_tokens)))
+        max_length = min(filter(None, (max_positions, config.max_length, config.kv_tokens)))
         self._encoder = PromptEncoder(
-            config, tokenizer, vocab_size, longest, image_reader, source.images, known
+            config, tokenizer, vocab_size, max_length, image_reader, dataset.images, known
         )
-        self._filler = Filler(config.seed, vocab_size)
-        self._outlines: dict[int, tuple[Piece, ...]] = {}
+        self._random_prompts = RandomPrompts(config.seed, vocab_size)
+        self._segments: dict[int, tuple[Segment, ...]] = {}
         self.turns: list[Turn] = []
         self.sizes: list[RequestSize] = []
-        """Of every request, in input order. `max_tokens` is 0 for a prefill-only one."""
+        """The size of every request, in input order. `max_tokens` is 0 for a prefill-only one."""
         self.times: dict[int, float] = {}
         """The time at which each first turn is due, by its index."""
-        for entry, time in zip(source.entries, opening_times(config, source), strict=True):
-            self.times[len(self.turns)] = time
-            with faults_at(source.name, entry.place):
+        for entry, time_s in zip(dataset.entries, arrival_times(config, dataset), strict=True):
+            self.times[len(self.turns)] = time_s
+            with errors_at(dataset.name, entry.location):
                 self._add_conversation(entry.spec)
         if not (tokenizer and tokenizer.makes_text) and any(self.values_of("stop")):
             raise InputError(
@@ -77,8 +76,8 @@ class Workload:
 
     def arrivals(self, plan: CachePlan) -> Arrivals:
         # All at once and in input order, so that the tokens depend on neither plan nor timing.
-        self._outlines = self._outlines or {
-            index: self._filler.outline(turn.spec.prefix_ids)
+        self._segments = self._segments or {
+            index: self._random_prompts.segments(turn.spec.prefix_ids)
             for index, turn in enumerate(self.turns)
             if turn.spec.prompt_length
         }
@@ -99,18 +98,16 @@ class Workload:
         return reason if count == 1 else f"None of the {count:,} requests fits. Shortest: {reason}"
 
     def only_prefixes(self, prefixes: Mapping[int, list[int]]) -> "Workload":
-        """One that does no more than leave these, given by request, in the prefix cache."""
+        """A workload that only leaves these prefixes, given by request, in the prefix cache."""
         shorter = copy.copy(self)
-        shorter.turns, shorter.sizes, shorter._outlines = [], [], {}
+        shorter.turns, shorter.sizes, shorter._segments = [], [], {}
         shorter.times = dict.fromkeys(range(len(prefixes)), 0.0)
-        openings = list(self.times)
+        first_turns = list(self.times)
         for index, token_ids in prefixes.items():
-            opening = openings[bisect(openings, index) - 1]  # whose images its later turns show too
+            first = first_turns[bisect(first_turns, index) - 1]  # its images are in later turns too
             spec = RequestSpec(prompt_token_ids=tuple(self._encoder.checked(token_ids)))
-            shorter.turns.append(
-                Turn(spec, self.turns[opening].prompt._replace(token_ids=token_ids))
-            )
-            shorter.sizes.append(RequestSize(len(token_ids), 1, self.sizes[opening].image_tokens))
+            shorter.turns.append(Turn(spec, self.turns[first].prompt._replace(token_ids=token_ids)))
+            shorter.sizes.append(RequestSize(len(token_ids), 1, self.sizes[first].image_tokens))
         return shorter
 
     def continues(self, index: int) -> bool:
@@ -118,7 +115,7 @@ class Workload:
         return index + 1 < len(self.turns) and self.turns[index + 1].is_later
 
     def prepare(self, index: int, plan: CachePlan, arrival_s: float) -> PreparedRequest:
-        """The first turn of a conversation."""
+        """Prepare the first turn of a conversation."""
         prompt = self.turns[index].prompt
         return self._fitted(index, prompt, self.sizes[index], plan, self._config.clip, arrival_s)
 
@@ -188,9 +185,9 @@ class Workload:
         if lengths is None:
             error = rejection(size, plan, prompt.abridged)
             return self._not_running(index, prompt, arrival_s, error)
-        if outline := self._outlines.get(index):
-            piece_tokens = self.turns[index].spec.prefix_id_tokens
-            token_ids = self._filler.tokens(outline, lengths.prompt_tokens, piece_tokens)
+        if segments := self._segments.get(index):
+            segment_tokens = self.turns[index].spec.prefix_id_tokens
+            token_ids = self._random_prompts.tokens(segments, lengths.prompt_tokens, segment_tokens)
         elif lengths.prompt_tokens < size.prompt_tokens:
             token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
         else:

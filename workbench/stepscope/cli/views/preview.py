@@ -8,7 +8,7 @@ import numpy as np
 from stepscope.cli.output import print_table, printable
 from stepscope.formatting import MISSING, format_bytes, format_number, one_line
 from stepscope.workloads.preview.prediction import Prediction
-from stepscope.workloads.preview.preview import Glimpse, Preview
+from stepscope.workloads.preview.preview import Preview, RequestPreview
 from stepscope.workloads.preview.wording import (
     NO_PREDICTION,
     amounts,
@@ -61,7 +61,7 @@ def print_preview(preview: Preview) -> None:
         print(NO_PREDICTION, "--download fetches it.")
 
 
-def _row(request: Glimpse) -> list[object]:
+def _row(request: RequestPreview) -> list[object]:
     request, arrival_s, prompt_tokens, max_tokens, text = request
     excerpt = one_line(text or MISSING, TEXT_WIDTH)
     return [request, format_number(arrival_s), f"{prompt_tokens:,}", f"{max_tokens:,}", excerpt]

@@ -1,1 +1,1 @@
-"""What a run would ask for, and whether it would fit. No torch, no weights."""
+"""Previews: a run's requests, and whether it would fit, without torch or the weights."""

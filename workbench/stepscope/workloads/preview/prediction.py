@@ -1,4 +1,4 @@
-"""Whether a run would fit, and on how many cards, without loading the model."""
+"""Whether a run would fit, and on how many GPUs, without loading the model."""
 
 import sys
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from stepscope.workloads.fitting import fits
 from stepscope.workloads.workload import Workload
 from stepscope_storage.run_file.rows import Backend
 
-# The free memory that is assumed where there is no card to ask.
-USUAL_CARDS = tuple(gib * 2**30 for gib in (24, 48, 80))
+# The free memory that is assumed where there is no GPU to ask.
+COMMON_GPU_BYTES = tuple(gib * 2**30 for gib in (24, 48, 80))
 UNBOUNDED = sys.maxsize
 
 
@@ -28,7 +28,7 @@ class Split:
     pp: int
     ep: int
     rank_weight_bytes: int
-    """Of the fullest rank, like `rank_kv_bytes`."""
+    """On the rank that holds the most, as is `rank_kv_bytes`."""
     rank_kv_bytes: int | None
 
     @property
@@ -39,7 +39,7 @@ class Split:
 @dataclass(frozen=True)
 class SmallestSplit:
     card_bytes: int
-    """Free on each card."""
+    """The memory that is free on each GPU."""
     dtype: DType
     split: Split | None
     """None if none fits."""
@@ -47,7 +47,7 @@ class SmallestSplit:
 
 @dataclass(frozen=True)
 class Prediction:
-    """Bytes are sums over the ranks, but for those of a Split. What is not known is None."""
+    """Bytes are sums over the ranks, except in a Split. An unknown figure is None."""
 
     backend: Backend | None
     """None for a model that a run would refuse."""
@@ -93,8 +93,8 @@ def predict_fit(
     dtype, shard = config.dtype or default_dtype(on_gpu), Shard.of(config)
     if (model_config := verdict.model_config) is None:
         return Prediction(None, verdict.problem, dtype, free_bytes)
-    sharing = 1 if on_gpu or config.device == TORCHRUN else shard.ranks
-    rank_bytes = UNBOUNDED if free_bytes is None else free_bytes // sharing
+    ranks_per_device = 1 if on_gpu or config.device == TORCHRUN else shard.ranks
+    rank_bytes = UNBOUNDED if free_bytes is None else free_bytes // ranks_per_device
     plan, too_long = None, 0
     try:
         plan = _plan(config, model_config, workload.sizes, shard, rank_bytes, on_gpu)
@@ -103,8 +103,9 @@ def predict_fit(
         problem = workload.why_nothing_fits(plan)
     except InputError as error:
         problem = str(error)
-    card_sizes = [free_bytes] if on_gpu and free_bytes else USUAL_CARDS
+    gpu_sizes = [free_bytes] if on_gpu and free_bytes else COMMON_GPU_BYTES
     advised = shard.ranks > 1 or not (plan or model_config.why_unshardable)
+    splits = _smallest_splits(config, model_config, workload.sizes, gpu_sizes) if advised else []
     shards = [replace(shard, rank=rank) for rank in range(shard.ranks)]
     return Prediction(
         backend=verdict.backend,
@@ -116,39 +117,37 @@ def predict_fit(
         leaves_out_drafter=bool(config.speculate),
         image_tokens=sum(workload.sizes[0].image_tokens),
         split=_split(model_config, dtype, shard, plan),
-        smallest_splits=_smallest(config, model_config, workload.sizes, card_sizes)
-        if advised
-        else [],
+        smallest_splits=splits,
         plan=plan,
         too_long=too_long,
     )
 
 
-def _smallest(
+def _smallest_splits(
     config: RunConfig,
     model_config: ModelConfig,
     sizes: Sequence[RequestSize],
-    card_sizes: Sequence[int],
+    gpu_sizes: Sequence[int],
 ) -> list[SmallestSplit]:
-    """A split fits if it serves requests as long as those that boundless memory would."""
+    """A split fits if it serves requests as long as those that unlimited memory would."""
     dtype = config.dtype or default_dtype(on_gpu=True)
     try:
-        longest = _plan(config, model_config, sizes, Shard(), UNBOUNDED, on_gpu=True).max_length
+        max_length = _plan(config, model_config, sizes, Shard(), UNBOUNDED, on_gpu=True).max_length
     except InputError:
-        return []  # the settings are at fault, and no card would help
+        return []  # the settings are at fault, and no GPU would help
     whole_bytes = model_config.weight_bytes(dtype)
 
-    def first_to_fit(card_bytes: int) -> Split | None:
-        for shard in (
-            each for each in model_config.shardings() if each.ranks * card_bytes > whole_bytes
-        ):
+    def first_to_fit(gpu_bytes: int) -> Split | None:
+        for shard in model_config.shardings():
+            if shard.ranks * gpu_bytes <= whole_bytes:
+                continue
             with suppress(InputError):
-                plan = _plan(config, model_config, sizes, shard, card_bytes, on_gpu=True)
-                if plan.max_length == longest:
+                plan = _plan(config, model_config, sizes, shard, gpu_bytes, on_gpu=True)
+                if plan.max_length == max_length:
                     return _split(model_config, dtype, shard, plan)
         return None
 
-    return [SmallestSplit(size, dtype, first_to_fit(size)) for size in card_sizes]
+    return [SmallestSplit(size, dtype, first_to_fit(size)) for size in gpu_sizes]
 
 
 def _plan(
@@ -160,17 +159,19 @@ def _plan(
     on_gpu: bool,
 ) -> CachePlan:
     sharded = config.model_copy(update={"tp": shard.tp, "pp": shard.pp, "ep": shard.ep})
-    weight_bytes = _fullest_weight_bytes(model_config, config.dtype or default_dtype(on_gpu), shard)
+    weight_bytes = _max_rank_weight_bytes(
+        model_config, config.dtype or default_dtype(on_gpu), shard
+    )
     return plan_cache(sharded, model_config, sizes, rank_bytes - weight_bytes, on_gpu)
 
 
 def _split(model_config: ModelConfig, dtype: DType, shard: Shard, plan: CachePlan | None) -> Split:
     kv_bytes = plan.kv_bytes // shard.ranks if plan else None
     return Split(
-        shard.tp, shard.pp, shard.ep, _fullest_weight_bytes(model_config, dtype, shard), kv_bytes
+        shard.tp, shard.pp, shard.ep, _max_rank_weight_bytes(model_config, dtype, shard), kv_bytes
     )
 
 
-def _fullest_weight_bytes(model_config: ModelConfig, dtype: DType, shard: Shard) -> int:
+def _max_rank_weight_bytes(model_config: ModelConfig, dtype: DType, shard: Shard) -> int:
     firsts = range(0, shard.ranks, shard.stage_ranks)
     return max(model_config.weight_bytes(dtype, replace(shard, rank=rank)) for rank in firsts)

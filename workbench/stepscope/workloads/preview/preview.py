@@ -1,11 +1,16 @@
-"""What a run would ask for and whether it would fit, worked out without torch or the weights."""
+"""Builds a preview: the sizes of a run's requests, notes on them, and the predicted fit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stepscope.config import RunConfig
-from stepscope.config.combinations import NamedModel, refuse_combinations, refuse_draft_model
+from stepscope.config.combinations import (
+    NamedModel,
+    refuse_combinations,
+    refuse_draft_model,
+    refuse_missing_triton,
+)
 from stepscope.config.request import RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.loading import hub
@@ -15,25 +20,25 @@ from stepscope.models.text.tokenizer import ModelTokenizer, vocabulary_of
 from stepscope.models.vision.image_files import open_image
 from stepscope.workloads.encoding import Tokenizer
 from stepscope.workloads.fitting import wanted_output
-from stepscope.workloads.preview.counting import (
+from stepscope.workloads.preview.image_tokens import EstimatingImageReader
+from stepscope.workloads.preview.prediction import UNBOUNDED, Prediction, predict_fit
+from stepscope.workloads.preview.token_counts import (
     BYTES_PER_TOKEN,
     EstimatingTokenizer,
     folder_tokenizer,
 )
-from stepscope.workloads.preview.image_tokens import EstimatingEyes
-from stepscope.workloads.preview.prediction import UNBOUNDED, Prediction, predict_fit
+from stepscope.workloads.sources.dataset import Dataset
 from stepscope.workloads.sources.loading import load_source
 from stepscope.workloads.sources.recorded import Original
-from stepscope.workloads.sources.source import Source
 from stepscope.workloads.workload import Workload, stand_in_tokenizer
 
 FIRST_REQUESTS = 5
-LONGEST_EXCERPT = 200
+MAX_EXCERPT_CHARACTERS = 200
 # More text than this would keep the user waiting for seconds.
 MAX_CHARACTERS_COUNTED = 2_000_000
 
 
-class Glimpse(NamedTuple):
+class RequestPreview(NamedTuple):
     request: int
     arrival_s: float | None
     """None for a later turn, which waits for an answer."""
@@ -46,15 +51,15 @@ class Glimpse(NamedTuple):
 class Preview:
     layout: str
     format: str | None
-    """Of a file; as are `encoding` and `time_unit`, where it has them."""
+    """The workload file's format. It may have an `encoding` and a `time_unit` too."""
     encoding: str | None
     time_unit: str | None
     prompt_tokens: list[int]
-    """Of each request, before any clipping; so is `output_tokens`, the most it may generate."""
+    """For each request, before any clipping; so is `output_tokens`, the most it may generate."""
     output_tokens: list[int]
     duration_s: float
     """From the start to the last timed arrival."""
-    first: list[Glimpse]
+    first: list[RequestPreview]
     exact: bool
     """Whether tokens were counted or only estimated."""
     clip: bool
@@ -75,54 +80,56 @@ def preview(
     gpus: int | None = None,
     original: Original | None = None,
 ) -> Preview:
-    """`free_bytes` is what the device has before the weights are loaded; None assumes enough.
-    `cards` is how many like it a sharded run could have. A repeat needs its `original`.
+    """`free_bytes` is the device's free memory before the weights load; None assumes enough.
 
-    Faulty input raises an InputError. A model that would be refused, or a run that would not
-    fit, is told of in `fit`.
+    `gpus` is how many such GPUs a sharded run could have. A repeat needs its `original`. Faulty
+    input raises an InputError. A refused model, or a run that would not fit, is reported in `fit`.
     """
-    source = load_source(config, original)
+    dataset = load_source(config, original)
     verdict = inspect_model(config, download)
     if model_config := verdict.model_config if verdict else None:
         refuse_combinations(config, model_config)
-    characters = sum(len(text) for entry in source.entries for text in _texts(entry.spec))
+    characters = sum(len(text) for entry in dataset.entries for text in _texts(entry.spec))
     # A vision model's template reads lists of parts, and would drop the plain text given here.
     takes_images = model_config is not None and model_config.takes_images
-    # A run tells of a refused model first, whatever becomes of its tokenizer.
+    # A run reports a refused model first, whatever becomes of its tokenizer.
     estimated = takes_images or (verdict and verdict.problem)
     tokenizer = EstimatingTokenizer() if estimated else _tokenizer(config, characters)
     vocab_size, positions = (
         (model_config.vocab_size, model_config.max_positions) if model_config else [UNBOUNDED] * 2
     )
-    image_reader = _image_reader(config, source, takes_images)
-    workload = Workload(config, source, tokenizer, vocab_size, image_reader, positions)
+    image_reader = _image_reader(config, dataset, takes_images)
+    workload = Workload(config, dataset, tokenizer, vocab_size, image_reader, positions)
     counted = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or config.image)
     abridged = sum(turn.prompt.abridged for turn in workload.turns)
     fit = predict_fit(config, verdict, workload, free_bytes, on_gpu, gpus) if verdict else None
     may_be_gpu = on_gpu or free_bytes is None
     if fit and fit.backend and (problem := _settings_problem(config, may_be_gpu, download)):
         fit = replace(fit, problem=problem)
-    reading = source.reading
+    file_info, shown = dataset.file_info, range(len(workload.sizes))[:FIRST_REQUESTS]
     return Preview(
-        layout=source.layout,
-        format=reading.format if reading else None,
-        encoding=reading.encoding if reading else None,
-        time_unit=reading.time_unit if reading else None,
+        layout=dataset.layout,
+        format=file_info.format if file_info else None,
+        encoding=file_info.encoding if file_info else None,
+        time_unit=file_info.time_unit if file_info else None,
         prompt_tokens=[size.prompt_tokens for size in workload.sizes],
         output_tokens=[wanted_output(size) for size in workload.sizes],
         duration_s=max(workload.times.values()),
-        first=[_glimpse(workload, index) for index in range(len(workload.sizes))[:FIRST_REQUESTS]],
+        first=[_request_preview(workload, index) for index in shown],
         exact=counted and not abridged,
         clip=config.clip,
-        notes=list(_notes(config, source, counted, abridged)),
+        notes=list(_notes(config, dataset, counted, abridged)),
         fit=fit,
     )
 
 
 def _settings_problem(config: RunConfig, on_gpu: bool, download: bool) -> str | None:
-    """What a run of a sound model would still be refused for."""
-    if config.attention == "triton" and not on_gpu:
-        return "Triton attention needs an NVIDIA GPU. Set attention to auto."
+    """Why a run would be refused although its model is supported."""
+    try:
+        if not on_gpu:
+            refuse_missing_triton(config, "It needs an NVIDIA GPU, and the device is the CPU.")
+    except InputError as error:
+        return str(error)
     if config.speculate != "draft":
         return None
     described = []
@@ -159,27 +166,29 @@ def _tokenizer(config: RunConfig, characters: int) -> Tokenizer | None:
     return EstimatingTokenizer()
 
 
-def _image_reader(config: RunConfig, source: Source, takes_images: bool) -> EstimatingEyes | None:
+def _image_reader(
+    config: RunConfig, dataset: Dataset, takes_images: bool
+) -> EstimatingImageReader | None:
     if config.image and takes_images and (folder := hub.local_folder(config.model)):
-        return EstimatingEyes(folder)
-    for file in source.images:
+        return EstimatingImageReader(folder)
+    for file in dataset.images:
         open_image(file)  # a faulty one is refused even before the model is here
     return None
 
 
-def _glimpse(workload: Workload, index: int) -> Glimpse:
+def _request_preview(workload: Workload, index: int) -> RequestPreview:
     size, text = workload.sizes[index], workload.turns[index].prompt.text
-    excerpt = text and text[:LONGEST_EXCERPT]
-    return Glimpse(
+    excerpt = text and text[:MAX_EXCERPT_CHARACTERS]
+    return RequestPreview(
         index, workload.times.get(index), size.prompt_tokens, wanted_output(size), excerpt
     )
 
 
-def _notes(config: RunConfig, source: Source, counted: bool, abridged: int) -> Iterator[str]:
-    specs = [entry.spec for entry in source.entries]
-    if source.reading:
-        yield source.reading.sentence
-    yield from source.omissions()
+def _notes(config: RunConfig, dataset: Dataset, counted: bool, abridged: int) -> Iterator[str]:
+    specs = [entry.spec for entry in dataset.entries]
+    if dataset.file_info:
+        yield dataset.file_info.sentence
+    yield from dataset.omissions()
     if longer := sum(len(spec.later_turns) >= config.turns for spec in specs):
         yield f"Later turns are left out of {longer:,} of these chats. Raise turns to send them."
     if config.turns > 1 and any(spec.later_turns for spec in specs):
@@ -188,7 +197,7 @@ def _notes(config: RunConfig, source: Source, counted: bool, abridged: int) -> I
         yield "Prompts that give only a length are random tokens, so the answers are noise."
     if not config.prefix_cache and any(spec.prefix_ids for spec in specs):
         yield "The trace records shared prefixes. Turn on prefix_cache to reuse them."
-    if config.rate and any(entry.arrival_s for entry in source.entries):
+    if config.rate and any(entry.arrival_s for entry in dataset.entries):
         yield "rate replaces the workload's own arrival times."
     if abridged:
         yield f"{abridged:,} of the prompts are far too long, and were counted only in part."

@@ -19,7 +19,7 @@ def headline(preview: Preview) -> str:
 
 
 def amounts(fit: Prediction) -> dict[str, str]:
-    """What takes memory, over all ranks."""
+    """The memory that each thing takes, over all ranks."""
     if fit.weight_bytes is None:
         return {}
     sizes = {"KV cache": fit.kv_bytes} if fit.kv_bytes_per_token else {}
@@ -41,7 +41,7 @@ def _cache_sentences(fit: Prediction) -> Iterator[str]:
     if plan and plan.blocks:
         yield f"The cache holds {format_count(plan.capacity_tokens, 'token')}."
     if fit.kv_bytes_per_token:
-        yield f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {_width(fit.dtype)}."
+        yield f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {_precision(fit.dtype)}."
     else:
         yield "This model has no attention, so no KV cache."
     if plan and plan.state_bytes:
@@ -50,32 +50,32 @@ def _cache_sentences(fit: Prediction) -> Iterator[str]:
             f"and the batch holds {format_count(plan.max_batch, 'request')}."
         )
     if fit.split.ranks > 1:
-        yield f"Each of the {fit.split.ranks} ranks holds up to {_holdings(fit.split)}."
+        yield f"Each of the {fit.split.ranks} ranks holds up to {_rank_memory(fit.split)}."
     if fit.image_tokens:
         yield f"Images add about {format_count(fit.image_tokens, 'token')} to each prompt."
     if fit.leaves_out_drafter:
         yield (
-            "Speculation takes more, which is left out here: room in the cache for drafts, and "
+            "Speculation takes more, which is left out here: cache blocks for drafts, and "
             "any draft model or Medusa heads."
         )
 
 
 def smallest_splits_title(fit: Prediction) -> str:
-    return f"The smallest split that fits, in {_width(fit.smallest_splits[0].dtype)}:"
+    return f"The smallest split that fits, in {_precision(fit.smallest_splits[0].dtype)}:"
 
 
 def smallest_split_line(smallest: SmallestSplit) -> str:
-    gpus, split = f"With {format_bytes(smallest.card_bytes)} free on a card", smallest.split
+    gpus, split = f"With {format_bytes(smallest.card_bytes)} free on a GPU", smallest.split
     if split is None:
         return f"{gpus}: none."
     if split.ranks == 1:
-        return f"{gpus}: one card is enough."
+        return f"{gpus}: one GPU is enough."
     sizes = {"tp": split.tp, "pp": split.pp, "ep": split.ep}
     settings = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
-    return f"{gpus}: {split.ranks} cards ({settings}), each with up to {_holdings(split)}."
+    return f"{gpus}: {split.ranks} GPUs ({settings}), each with up to {_rank_memory(split)}."
 
 
-def _holdings(split: Split) -> str:
+def _rank_memory(split: Split) -> str:
     cache = f" and {format_bytes(split.rank_kv_bytes)} of cache" if split.rank_kv_bytes else ""
     return f"{format_bytes(split.rank_weight_bytes)} of weights{cache}"
 
@@ -91,6 +91,6 @@ def too_long_line(preview: Preview) -> str | None:
     return f"{which} will be rejected, because {fit.plan.limit}. Turn on clip to shorten them."
 
 
-def _width(dtype: str) -> str:
-    """Which 16-bit type a GPU takes by default, only its worker knows. The bytes are the same."""
+def _precision(dtype: str) -> str:
+    """Only a GPU's worker knows its default 16-bit type, and both take the same bytes."""
     return dtype if dtype == "float32" else "16 bits"

@@ -26,15 +26,15 @@ class _Sheet(NamedTuple):
 
 
 def read_parquet(file: IO[bytes]) -> tuple[Container, int]:
-    """With its number of rows."""
+    """Returns the container and its number of rows."""
     from pyarrow.parquet import ParquetFile  # slow to load, as is openpyxl
 
-    with _damage_named("Parquet file"):
+    with _refusing_damage("Parquet file"):
         # Unbuffered, a whole row group is read at once, and that may be the whole file.
         parquet = ParquetFile(file, buffer_size=BUFFER_BYTES, pre_buffer=False)
 
     def records() -> Iterator[Record]:
-        with _damage_named("Parquet file"):
+        with _refusing_damage("Parquet file"):
             batches = parquet.iter_batches(BATCH_ROWS, use_threads=False)
             rows = chain.from_iterable(batch.to_pylist() for batch in batches)
             yield from (Record(f"row {number}", row) for number, row in enumerate(rows, 1))
@@ -61,7 +61,7 @@ def read_workbook(file: IO[bytes], prompt_column: str | None) -> Container:
 def _visible_sheets(file: IO[bytes]) -> list[_Sheet]:
     from openpyxl import load_workbook
 
-    with _damage_named("zip archive"), zipfile.ZipFile(file) as archive:
+    with _refusing_damage("zip archive"), zipfile.ZipFile(file) as archive:
         if "xl/workbook.xml" not in archive.namelist():
             raise InputError(
                 "It is a zip archive, or a document such as Word's, and not an Excel workbook. "
@@ -70,7 +70,7 @@ def _visible_sheets(file: IO[bytes]) -> list[_Sheet]:
         if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_BYTES:
             raise InputError(f"It is over {MAX_WORKBOOK_BYTES >> 20} MiB unpacked. Save it as CSV.")
     # It warns of styles and extensions that it would lose in writing.
-    with _damage_named("workbook"), warnings.catch_warnings(action="ignore"):
+    with _refusing_damage("workbook"), warnings.catch_warnings(action="ignore"):
         books = (load_workbook(file, read_only=True, data_only=only) for only in (True, False))
         sheets = list(map(_Sheet, *(book.worksheets for book in books)))
     if visible := [sheet for sheet in sheets if sheet.values.sheet_state == "visible"]:
@@ -92,7 +92,7 @@ def _rows(sheet: _Sheet) -> Rows:
 
     for view in sheet:
         view.reset_dimensions()  # some writers state too few rows
-    with _damage_named("workbook"):
+    with _refusing_damage("workbook"):
         for number, row in enumerate(zip(*(view.rows for view in sheet), strict=True), 1):
             yield f"row {number}", list(map(value, *row))
 
@@ -105,7 +105,7 @@ class SheetError(Exception):
 
 
 @contextmanager
-def _damage_named(kind: str) -> Iterator[None]:
+def _refusing_damage(kind: str) -> Iterator[None]:
     try:
         yield
     except (InputError, MemoryError):

@@ -13,7 +13,7 @@ from dateutil import parser as date_parser
 from stepscope.errors import InputError
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,. '’\u00a0\u202f])\d{3}(?:\1\d{3})*(?!\1)([.,]\d+)?")
-_EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _FRACTION = re.compile(r"\d+([.,])\d+")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
 _HAS_SECONDS = re.compile(r"\d:\d\d:\d\d|\dT\d{6}")
@@ -24,9 +24,9 @@ _DIGITS = re.compile(r"-?[0-9]{1,30}")
 def find_decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     """The mark in the first number that can be read only one way."""
     for cell in map(str.strip, cells):
-        if (fraction := _FRACTION.fullmatch(cell)) and not _EITHER_WAY.fullmatch(cell):
+        if (fraction := _FRACTION.fullmatch(cell)) and not _AMBIGUOUS.fullmatch(cell):
             return fraction[1]
-    # Spreadsheets part cells with commas only where numbers have a decimal point.
+    # Spreadsheets separate cells with commas only where numbers have a decimal point.
     return "." if delimiter == "," else None
 
 
@@ -46,10 +46,10 @@ class Cells:
         return cell
 
     def decimal(self, column: str, cell: Any) -> float:
-        either_way = isinstance(cell, str) and _EITHER_WAY.fullmatch(cell.strip())
-        if either_way and self._decimal_mark is None:
+        ambiguous = isinstance(cell, str) and _AMBIGUOUS.fullmatch(cell.strip())
+        if ambiguous and self._decimal_mark is None:
             raise InputError(
-                f"{column} is {cell!r}, which could be {cell.replace(either_way[1], '')} or "
+                f"{column} is {cell!r}, which could be {cell.replace(ambiguous[1], '')} or "
                 f"{cell.replace(',', '.')}0. Write it one of those ways."
             )
         if not math.isfinite(value := self._number(cell)):
@@ -69,9 +69,9 @@ class Cells:
             raise _unreadable(column, cell, "a whole number, 0 or more")
         return count
 
-    def moment(self, column: str, cell: Any) -> float:
+    def timestamp(self, column: str, cell: Any) -> float:
         """A date and time, in seconds since 1970. Without an offset it is taken as UTC."""
-        time = cell if isinstance(cell, datetime) else _written_time(column, cell)
+        time = cell if isinstance(cell, datetime) else _parse_time(column, cell)
         return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
     def structure(self, column: str, cell: Any) -> Any:
@@ -82,7 +82,7 @@ class Cells:
         return value
 
     def literal(self, column: str, cell: Any) -> Any:
-        """What the cell says as JSON, if anything."""
+        """The cell parsed as JSON, or unchanged if it is not JSON."""
         if not isinstance(cell, str):
             return cell
         try:
@@ -93,8 +93,8 @@ class Cells:
     def _number(self, cell: Any) -> float:
         if isinstance(cell, str):
             cell = cell.strip()
-            either_way = _EITHER_WAY.fullmatch(cell)
-            is_fraction = either_way and either_way[1] == self._decimal_mark
+            ambiguous = _AMBIGUOUS.fullmatch(cell)
+            is_fraction = ambiguous and ambiguous[1] == self._decimal_mark
             grouped = None if is_fraction else _GROUPED.fullmatch(cell)
             cell = (cell.replace(grouped[1], "") if grouped else cell).replace(",", ".")
         elif type(cell) not in (int, float, Decimal):
@@ -105,16 +105,16 @@ class Cells:
             return math.nan
 
 
-def _written_time(column: str, cell: Any) -> datetime:
+def _parse_time(column: str, cell: Any) -> datetime:
     if not (isinstance(cell, str) and _HAS_SECONDS.search(cell)) or _TIME_ALONE.fullmatch(cell):
         raise _unreadable(column, cell, "a date and a time with seconds: 2023-11-16 18:15:46")
     try:
         return datetime.fromisoformat(cell)
     except ValueError:
-        return _spelled_time(column, cell)
+        return _parse_free_form_time(column, cell)
 
 
-def _spelled_time(column: str, cell: str) -> datetime:
+def _parse_free_form_time(column: str, cell: str) -> datetime:
     date = _DAY_AND_MONTH.match(cell.strip())
     has_dots = bool(date and date[2] == ".")  # with dots, the day always comes first
     numbers = {int(date[1]), int(date[3])} if date else set()

@@ -28,7 +28,7 @@ NO_DELIMITER = "\x1f"
 # What Markdown leaves in a table that was copied from a chat: a fence, the header's rule.
 _NO_DATA = re.compile(r"\s*+(```+\w*|~~~+|(\|?\s*:?-{3,}:?\s*\|?)++|(\|\s*:?-+:?\s*)+\|)\s*")
 _NAME = re.compile(r"[\w ()%/-]{0,40}")
-_GOES_ON = re.compile(r'"[^"]+" *[^\s"|]')
+_TEXT_AFTER_QUOTE = re.compile(r'"[^"]+" *[^\s"|]')
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -50,7 +50,7 @@ class Table(NamedTuple):
     top: list[str]
     """The file's first lines."""
 
-    def stands_out(self) -> bool:
+    def is_unmistakable(self) -> bool:
         """Whether it is a table in a file of any name. A sentence may mention a prompt."""
         header, dialect, top = self
         is_ruled = dialect.delimiter == "\t" or dialect.is_markdown
@@ -88,7 +88,7 @@ def read_table(text: TextIO, head: str, table: Table) -> Container:
 
 
 def _lone_row(line: str) -> list[str]:
-    """A line that may be a title, and so may be anything."""
+    """The cells of a line that may be a title, and so may hold anything."""
     dialect = Dialect.of(line)
     if _NO_DATA.fullmatch(line):
         return []
@@ -147,7 +147,7 @@ def _quoted_cells(
         cells = next(reader)
     except csv.Error as error:
         # Programs write TSV with no quoting, so a cell may open with a quotation and go on.
-        if dialect.delimiter not in ",;" and len(taken) == 1 and _GOES_ON.search(first):
+        if dialect.delimiter not in ",;" and len(taken) == 1 and _TEXT_AFTER_QUOTE.search(first):
             return _bare_cells(first, dialect)
         raise InputError(
             f"line {number}: A quoted cell is broken ({error}). "

@@ -18,7 +18,7 @@ from stepscope.workloads.readers.layouts import (
 
 Fields = dict[str, Any]
 
-# From 2001 to 2096. A time of this size counts from 1970, and so tells its own unit.
+# From 2001 to 2096. A time of this size counts from 1970, so its size gives its unit.
 UNIX_TIMES = (1e9, 4e9)
 PER_SECOND = {SECONDS: 1, MILLISECONDS: 1e3, "microseconds": 1e6, "nanoseconds": 1e9}
 
@@ -49,7 +49,7 @@ READERS = (
 
 
 class FieldReader:
-    """Reads one file, and learns which columns it passes by and in what unit its times are."""
+    """Reads one file, and learns which columns it ignores and in what unit its times are."""
 
     def __init__(self, layout: Layout, decimal_mark: str | None) -> None:
         self._layout, self._cells = layout, Cells(decimal_mark)
@@ -87,7 +87,7 @@ class FieldReader:
     def _seconds(self, column: str, cell: Any) -> float:
         self.time_unit = self.time_unit or self._unit_of(column, cell)
         if self.time_unit == DATES:
-            return self._cells.moment(column, cell)
+            return self._cells.timestamp(column, cell)
         return self._cells.decimal(column, cell) / PER_SECOND[self.time_unit]
 
     def _unit_of(self, column: str, first: Any) -> str:

@@ -1,4 +1,4 @@
-"""A workload file's requests: its container's records, read in the layout of the first."""
+"""Reads a workload file as a dataset: its container's records, in the layout of the first."""
 
 import os
 import re
@@ -15,13 +15,13 @@ from stepscope.workloads.readers.records import Container, Record
 from stepscope.workloads.readers.requests import RequestReader
 from stepscope.workloads.readers.text import WITHOUT_COLUMNS
 from stepscope.workloads.sources.builtin import BUILTINS
-from stepscope.workloads.sources.source import (
+from stepscope.workloads.sources.dataset import (
     MAX_REQUESTS,
+    Dataset,
     Entry,
-    Reading,
+    FileInfo,
     Skip,
-    Source,
-    faults_at,
+    errors_at,
 )
 from stepscope_storage.collector import collector_paused
 
@@ -29,21 +29,21 @@ MAX_NAMES_SHOWN = 12
 _NOT_LITERAL = re.compile(r'\\[nt]|^\[".*"\]$')
 
 
-def read_file(path: Path, limit: int | None = None, prompt_column: str | None = None) -> Source:
-    """The file's first `limit` requests, or an InputError that names the place and the cause."""
+def read_file(path: Path, limit: int | None = None, prompt_column: str | None = None) -> Dataset:
+    """The file's first `limit` requests, or an InputError that names the line and the cause."""
     if not os.access(path, os.F_OK):
         raise InputError(
             f"There is no workload file {str(path)!r}. Give a file, synthetic, or a built-in: "
             f"{', '.join(BUILTINS)}."
         )
     whole = limit is None or limit > MAX_REQUESTS
-    with faults_at(path.name), open_container(path, prompt_column, whole) as container:
+    with errors_at(path.name), open_container(path, prompt_column, whole) as container:
         layout = _layout(container, prompt_column)
         return _collect(path.name, container, layout, MAX_REQUESTS + 1 if whole else limit)
 
 
 def column_choices(path: Path) -> list[str]:
-    """What `prompt_column` could be: names, and in a table numbers too. Plain text has none."""
+    """The values that `prompt_column` could take: names, and in a table numbers too."""
     with open_container(path, None, whole=False) as container:
         if container.format in WITHOUT_COLUMNS:
             return []
@@ -53,7 +53,7 @@ def column_choices(path: Path) -> list[str]:
 
 
 def _names(container: Container) -> list[str]:
-    """Of the columns. The records are left as they were."""
+    """The names of the columns. No record is consumed."""
     if container.header is not None:
         return container.header
     first = next(container.records, None)
@@ -78,7 +78,7 @@ def _layout(container: Container, prompt_column: str | None) -> Layout:
     )
 
 
-def _collect(name: str, container: Container, layout: Layout, limit: int | None) -> Source:
+def _collect(name: str, container: Container, layout: Layout, limit: int | None) -> Dataset:
     fields, requests = FieldReader(layout, container.decimal_mark), RequestReader(layout)
     skipped: Counter[str] = Counter()
 
@@ -87,14 +87,14 @@ def _collect(name: str, container: Container, layout: Layout, limit: int | None)
             if isinstance(record, Skip):
                 skipped[record.reason] += 1
                 continue
-            with faults_at(record.place):
+            with errors_at(record.location):
                 given = fields.read(record.values)
                 time = given.pop("time", None)
                 spec = requests.read(given)
             if isinstance(spec, Skip):
                 skipped[spec.reason] += 1
             else:
-                yield Entry(record.place, spec, spec.arrival_s if time is None else time)
+                yield Entry(record.location, spec, spec.arrival_s if time is None else time)
 
     with collector_paused():
         entries = list(islice(usable(), limit))
@@ -103,20 +103,20 @@ def _collect(name: str, container: Container, layout: Layout, limit: int | None)
     if layout.time_unit:
         entries = _from_the_earliest(entries)
     notes = [*container.notes, *_notes(container, entries, requests.reference_answers)]
-    reading = Reading(container.format, container.encoding, fields.time_unit, notes)
-    source = Source(
-        name, _title(layout, container), entries, skipped, list(fields.unused), reading=reading
+    file_info = FileInfo(container.format, container.encoding, fields.time_unit, notes)
+    dataset = Dataset(
+        name, _title(layout, container), entries, skipped, list(fields.unused), file_info=file_info
     )
     if not entries:
-        raise InputError(" ".join(["It holds no requests.", *source.omissions()]))
-    return source
+        raise InputError(" ".join(["It holds no requests.", *dataset.omissions()]))
+    return dataset
 
 
 def _from_the_earliest(entries: list[Entry]) -> list[Entry]:
     start = min((time for *_, time in entries if time is not None), default=0.0)
     return [
-        Entry(place, spec, None if time is None else round(time - start, 6))
-        for place, spec, time in entries
+        Entry(location, spec, None if time is None else round(time - start, 6))
+        for location, spec, time in entries
     ]
 
 

@@ -1,4 +1,4 @@
-"""Which columns make a request in each known layout, and under what name they are read."""
+"""The known layouts (ShareGPT, Alpaca, Mooncake…): which columns give which request fields."""
 
 import difflib
 import re
@@ -10,7 +10,7 @@ from stepscope.config.openai_bodies import NEUTRAL_VALUES
 from stepscope.config.request import PREFIX_ID_TOKENS, OutputSettings
 from stepscope.errors import InputError
 
-MISSPELLING_LIKENESS = 0.85
+MISSPELLING_SIMILARITY = 0.85
 SECONDS, MILLISECONDS, DATES = "seconds", "milliseconds", "dates"
 
 
@@ -23,9 +23,9 @@ SETTINGS = _same(
     *("max_completion_tokens", "top_logprobs", "arrival_s", "output_length"),
     *("system", "raw", "later_turns", "recorded_answer", "prefix_ids", "prefix_id_tokens"),
 ) | {"output_tokens": "output_length", "system_prompt": "system"}
-# These change the answer, so they are never passed by. Only a neutral value is accepted.
+# These change the answer, so they are never ignored. Only a neutral value is accepted.
 UNSUPPORTED = _same("n", "history", "image", "images", *(NEUTRAL_VALUES.keys() - {"store"}))
-OTHER_SPELLINGS = {
+SETTING_ALIASES = {
     "max_tokens": ("max_new_tokens", "max_output_tokens", "num_predict", "max_gen_toks"),
     "temperature": ("temp",),
     "stop": ("stop_sequences", "stop_strings", "stop_words", "until"),
@@ -38,7 +38,7 @@ SETTINGS_OBJECTS = ("output", "options", "parameters", "settings", "generation_c
 
 @lru_cache(maxsize=1024)
 def key_of(name: str) -> str:
-    """Case, spaces and punctuation make no difference."""
+    """A column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", name).casefold() or name
 
 
@@ -68,7 +68,7 @@ _FORMS = _same("prompt", "messages", "prompt_token_ids", "prompt_length")
 _HASHES = {"hash_ids": "prefix_ids"}
 _CONTEXT = {"input": "context", "context": "context"}
 
-# The first whose required columns are all there is taken.
+# The first layout whose required columns are all there is taken.
 LAYOUTS = (
     Layout("ShareGPT", _same("conversations")),
     Layout("prompt and completion", {"prompt": "prompt", "completion": ""}, _FORMS),
@@ -117,7 +117,7 @@ def find_layout(names: Iterable[str], prompt_column: str | None = None) -> Layou
 
 
 def match_columns(layout: Layout, names: Iterable[str]) -> dict[str, str]:
-    """The column that gives each field. Any other is passed by, unless it may be a setting."""
+    """The column that gives each field. Any other is ignored, unless it may be a setting."""
     columns: dict[str, str] = {}
     for name in filter(None, names):
         field = layout.field(name)
@@ -142,13 +142,13 @@ def refuse_nested_settings(layout: Layout, values: Mapping[str, Any]) -> None:
 def _misspelled(name: str, layout: Layout) -> str | None:
     if (key := key_of(name)) in NOT_SETTINGS:
         return None
-    for setting, spellings in OTHER_SPELLINGS.items():
-        if key in map(key_of, spellings):
+    for setting, aliases in SETTING_ALIASES.items():
+        if key in map(key_of, aliases):
             return setting
     settings = {key_of(each): each for each in (*SETTINGS, *layout.optional) if each not in _FORMS}
     for other, setting in settings.items():
         is_shuffled = key[0] == other[0] and sorted(key) == sorted(other)
-        is_alike = difflib.SequenceMatcher(None, key, other).ratio() >= MISSPELLING_LIKENESS
+        is_alike = difflib.SequenceMatcher(None, key, other).ratio() >= MISSPELLING_SIMILARITY
         if is_shuffled or (is_alike and len(other) > 3):
             return setting
     return None

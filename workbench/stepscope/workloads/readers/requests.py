@@ -1,4 +1,4 @@
-"""What a record's fields ask for."""
+"""Turns a record's fields into a RequestSpec."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from stepscope.config.request import PROMPT_FORMS, RequestSpec
 from stepscope.errors import InputError
 from stepscope.workloads.readers.fields import Fields
 from stepscope.workloads.readers.layouts import OWN, Layout
-from stepscope.workloads.sources.source import Skip
+from stepscope.workloads.sources.dataset import Skip
 
 SHAREGPT_USERS = ("human", "user")
 SHAREGPT_MODELS = ("gpt", "assistant", "chatgpt", "bing", "bard", "model")
@@ -44,7 +44,7 @@ class RequestReader:
         """How many chats ended in an answer, which was left out."""
 
     def read(self, fields: Fields) -> RequestSpec | Skip:
-        """Uses `fields` up: what is left after the prompt must be settings."""
+        """Consumes `fields`: those left after the prompt must be settings."""
         if self._layout.time_unit:
             prompt = self._lengths(fields)
         elif "body" in fields:
@@ -88,7 +88,7 @@ class RequestReader:
         return {"messages": self._question(fields)} if "messages" in fields else {}
 
     def _question(self, fields: Fields) -> list[dict[str, str]]:
-        """A data set's chat ends in the answer that it expects."""
+        """The chat without its final reference answer, which many datasets include."""
         chat = plain_messages(fields.pop("messages"))
         if any(message["content"] == fields.get("prompt") for message in chat):
             del fields["prompt"]  # many sets repeat the question beside the chat

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from stepscope.errors import InputError
 from stepscope.workloads.readers.layouts import find_layout, key_of, match_columns
 from stepscope.workloads.readers.records import Record
-from stepscope.workloads.sources.source import Skip, faults_at
+from stepscope.workloads.sources.dataset import Skip, errors_at
 
 MAX_TITLE_ROWS = 50
 _TOTALS = re.compile(r"(grand )?totals?:?(\n[\d\W]*)?", re.IGNORECASE)
 
 Rows = Iterator[tuple[str, Sequence[Any]]]
-"""Each with its place. An empty cell is ""."""
+"""Rows, each after its location. An empty cell is ""."""
 
 
 class Header(NamedTuple):
@@ -52,7 +52,7 @@ def find_header(top: Sequence[Sequence[Any]], prompt_column: str | None) -> Head
             # Below other rows of cells, a lone "text" or "question" is a value in their table.
             is_weak = len(known) == 1 and not prompt_column and key_of(known[0]) != "prompt"
             if not (is_weak and max(takewhile(bool, reversed(widths[:index])), default=0) > 1):
-                with faults_at(f"row {index + 1}"):
+                with errors_at(f"row {index + 1}"):
                     match_columns(layout, names)
                 return Header(index, names, known)
     widest = widths.index(max(widths))
@@ -64,22 +64,22 @@ def table_records(rows: Rows, header: Header) -> Iterator[Record | Skip]:
     width = max((number for number, name in enumerate(header.names, 1) if name), default=0)
     names = [name or f"column {number}" for number, name in enumerate(header.names[:width], 1)]
     blanks = {name: "" for name in header.names if name}
-    filled = ((place, cells) for place, cells in rows if any(cell != "" for cell in cells))
-    for place, cells, is_totals in _marking_totals(filled):
+    filled = ((location, cells) for location, cells in rows if any(cell != "" for cell in cells))
+    for location, cells, is_totals in _marking_totals(filled):
         if width > 1 and is_totals:
-            yield Skip(f"the table's totals, on {place}")
+            yield Skip(f"the table's totals, on {location}")
         elif cells == header.names and not header.is_numbered:
             yield Skip("the header again")
         elif any(cell != "" for cell in cells[width:]) or (
             header.is_numbered and len(cells) < width
         ):
             raise InputError(
-                f"{place}: There are {len(cells)} cells, but the table has {width} columns. "
+                f"{location}: There are {len(cells)} cells, but the table has {width} columns. "
                 "Name each column, and put text that holds the delimiter in double quotes."
             )
         else:
             given = zip(names, cells, strict=False)
-            yield Record(place, blanks | {name: cell for name, cell in given if cell != ""})
+            yield Record(location, blanks | {name: cell for name, cell in given if cell != ""})
 
 
 def _marking_totals(rows: Rows) -> Iterator[tuple[str, Sequence[Any], bool]]:

@@ -1,4 +1,4 @@
-"""Bytes as text, and text as prompts."""
+"""Decodes a text file, and reads plain text and Markdown as prompts."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from stepscope.workloads.readers.records import Container, Record
 
 PLAIN_TEXT, MARKDOWN = WITHOUT_COLUMNS = ("plain text", "Markdown")
 SAMPLE_BYTES = 2**22
-# Asked in turn: weighed against each other, cp1252 often wins for sound UTF-8 such as "5 × 3".
+# Tried in turn: weighed against each other, cp1252 often wins for sound UTF-8 such as "5 × 3".
 ENCODINGS = (["utf_8", "utf_16"], ["cp1252"])
 
 
@@ -57,9 +57,9 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def too_long(place: str) -> InputError:
+def too_long(location: str) -> InputError:
     return InputError(
-        f"{place}: A request is over the limit of {MAX_REQUEST_TOKENS:,} characters. "
+        f"{location}: A request is over the limit of {MAX_REQUEST_TOKENS:,} characters. "
         "Shorten it, or give each request a line of its own."
     )
 

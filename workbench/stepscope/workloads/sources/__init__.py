@@ -1,1 +1,1 @@
-"""Where requests come from: built-in and synthetic workloads, uploads and past runs."""
+"""Datasets: built-in and synthetic workloads, uploaded files, and the records of past runs."""

@@ -48,7 +48,7 @@ def _cache_pressure() -> list[RequestSpec]:
 
 def _long_prompt() -> list[RequestSpec]:
     streams = [RequestSpec(prompt=question, output_length=96) for question in texts.QUESTIONS[:3]]
-    # With three places, the long prompt is sent when the first stream ends, on any device.
+    # At concurrency 3, the long prompt is sent when the first stream ends, on any device.
     opener = streams[0].changed(output_length=32)
     long = RequestSpec(prompt=texts.summary_request(notes=40), output_length=16)
     return [opener, *streams[1:], long]

@@ -1,4 +1,4 @@
-"""The words of the built-in workloads."""
+"""The prompts of the built-in workloads."""
 
 QUESTIONS = (
     "Why is the sky blue?",

@@ -1,4 +1,4 @@
-"""The workload behind a finished run, for records before run_file_4, which did not keep it."""
+"""Infers a finished run's dataset from its requests, since run_file_3 kept no copy."""
 
 import re
 from math import inf
@@ -6,20 +6,20 @@ from typing import Any
 
 from stepscope.config import RunConfig
 from stepscope.config.request import DEFAULT_MAX_TOKENS, OutputSettings, RequestSpec
-from stepscope.workloads.sources.source import Entry
+from stepscope.workloads.sources.dataset import Entry
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestEnd, RequestRow
 
-# They decided the recorded requests, which do not show what another value would have made.
+# These shaped the recorded requests, which do not show what another value would have given.
 SHAPING_SETTINGS = ("model", "raw", "system", "turns", "clip", "ignore_eos", "prefill_only")
-ROOM_SETTINGS = ("max_length", "kv_tokens", "kv_memory")
+CAPACITY_SETTINGS = ("max_length", "kv_tokens", "kv_memory")
 
 
 def inferred_entries(reader: RunReader, config: RunConfig, repeat: RunConfig) -> list[Entry]:
-    """Empty if the repeat changes something that only the file can answer."""
+    """Empty if the repeat changes a setting whose effect only the original file could show."""
     rows, ends = reader.requests(), reader.request_ends()
     clipped = any(row.settings.get("clipped") for row in rows)
-    fixed = SHAPING_SETTINGS + (ROOM_SETTINGS if clipped else ())
+    fixed = SHAPING_SETTINGS + (CAPACITY_SETTINGS if clipped else ())
     if (
         any(getattr(repeat, name) != getattr(config, name) for name in fixed)
         or (repeat.max_tokens or inf) > (config.max_tokens or inf)
@@ -57,9 +57,11 @@ def _spec(
     row: RequestRow, later: list[RequestRow], end: RequestEnd, config: RunConfig
 ) -> RequestSpec:
     """A setting in which the request differs from its run was its own."""
-    usual = config.model_dump(mode="json") | {"max_tokens": config.max_tokens or DEFAULT_MAX_TOKENS}
+    defaults = config.model_dump(mode="json") | {
+        "max_tokens": config.max_tokens or DEFAULT_MAX_TOKENS
+    }
     names = OutputSettings.model_fields.keys() & row.settings.keys()
-    output = {name: row.settings[name] for name in names if row.settings[name] != usual[name]}
+    output = {name: row.settings[name] for name in names if row.settings[name] != defaults[name]}
     spec: dict[str, Any] = {"output": output, "later_turns": [turn.prompt for turn in later]}
     if output.get("ignore_eos"):
         spec["output_length"] = row.settings["max_tokens"]
@@ -70,13 +72,13 @@ def _spec(
         spec |= {"prompt": row.prompt, "raw": True}
     elif row.prompt_token_ids:
         spec["prompt_token_ids"] = row.prompt_token_ids
-    elif length := re.search(r"([\d,]+) tokens", end.error or ""):  # rejected, so never made up
+    elif length := re.search(r"([\d,]+) tokens", end.error or ""):  # rejected, so never generated
         spec["prompt_length"] = int(length[1].replace(",", ""))
     return RequestSpec.parse(spec)
 
 
 def _due_times(ends: dict[int, RequestEnd], config: RunConfig) -> dict[int, float]:
-    """One that arrived just as another ended had waited for its place, and was due before."""
+    """A request that arrived just as another ended had waited for a slot, and was due earlier."""
     freed = {end.last_token_s for end in ends.values()}
     due, latest_s = {}, 0.0
     for arrival_s, request in sorted((end.arrival_s or 0.0, end.request) for end in ends.values()):

@@ -1,4 +1,4 @@
-"""Find the requests that a run's settings name."""
+"""Loads the dataset that a run's settings name."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +9,12 @@ from stepscope.errors import InputError
 from stepscope.models.vision.image_files import read_image_file
 from stepscope.workloads.readers.files import read_file
 from stepscope.workloads.sources.builtin import BUILTINS
+from stepscope.workloads.sources.dataset import Dataset, Entry
 from stepscope.workloads.sources.recorded import Original, reads_file
-from stepscope.workloads.sources.source import Entry, Source
 from stepscope.workloads.sources.synthetic import SyntheticLengths
 
 
-def load_source(config: RunConfig, original: Original | None = None) -> Source:
+def load_source(config: RunConfig, original: Original | None = None) -> Dataset:
     """The first `limit` requests of the run's prompts, built-in, synthetic lengths or file.
 
     A repeat takes what its `original` read from files out of that run's record.
@@ -29,23 +29,23 @@ def load_source(config: RunConfig, original: Original | None = None) -> Source:
     return replace(_requests(config, original), images=images)
 
 
-def _requests(config: RunConfig, original: Original | None) -> Source:
+def _requests(config: RunConfig, original: Original | None) -> Dataset:
     name = config.workload
     if not name:
         specs = config.requests or [RequestSpec.parse({"prompt": text}) for text in config.prompts]
         return _numbered("", "prompts", list(specs[: config.limit]))
     if reads_file(config):
-        recorded = original.source(config) if original else None
+        recorded = original.dataset(config) if original else None
         return recorded or read_file(Path(name), config.limit, config.prompt_column)
     if name in BUILTINS:
         return _numbered(name, "built-in", BUILTINS[name].requests()[: config.limit])
-    specs = SyntheticLengths.from_text(name).draw(config.seed, config.limit)
+    specs = SyntheticLengths.from_text(name).sample(config.seed, config.limit)
     return _numbered("", "synthetic lengths", specs)
 
 
-def _numbered(name: str, layout: str, specs: list[RequestSpec]) -> Source:
+def _numbered(name: str, layout: str, specs: list[RequestSpec]) -> Dataset:
     entries = [
         Entry(f"request {number}" if len(specs) > 1 else "", spec, spec.arrival_s)
         for number, spec in enumerate(specs)
     ]
-    return Source(name, layout, entries)
+    return Dataset(name, layout, entries)

@@ -1,4 +1,4 @@
-"""A run's input in its record, from which a repeat takes it: files move, and are edited."""
+"""Records a run's input, and reads it back for a repeat, since files move and are edited."""
 
 import json
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from stepscope.models.vision.image_files import ImageFile
 from stepscope.workloads.encoding import KnownPrompts, prompt_key
 from stepscope.workloads.fitting import min_output_tokens
 from stepscope.workloads.sources.builtin import BUILTINS
+from stepscope.workloads.sources.dataset import Dataset, Entry
 from stepscope.workloads.sources.inferred import inferred_entries
-from stepscope.workloads.sources.source import Entry, Source
 from stepscope.workloads.sources.synthetic import is_synthetic
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file import inputs
@@ -27,22 +27,22 @@ def reads_file(config: RunConfig) -> bool:
     return bool(name and name not in BUILTINS and not is_synthetic(name))
 
 
-def record_input(store: Store, run_id: str, config: RunConfig, source: Source) -> None:
-    """What the settings do not hold: the requests of a file, and the images."""
-    entries = source.entries if reads_file(config) else ()
+def record_input(store: Store, run_id: str, config: RunConfig, dataset: Dataset) -> None:
+    """Record the input that the settings only name: a file's requests, and the images."""
+    entries = dataset.entries if reads_file(config) else ()
     specs = ((e.arrival_s, json.dumps(e.spec.model_dump(exclude_defaults=True))) for e in entries)
-    inputs.write_input(store.run_path(run_id), specs, [image.data for image in source.images])
+    inputs.write_input(store.run_path(run_id), specs, [image.data for image in dataset.images])
 
 
 @dataclass(frozen=True)
 class Original:
-    """A run that another repeats."""
+    """The run that a repeat repeats."""
 
     run: RunInfo
     config: RunConfig
     reader: RunReader
 
-    def source(self, repeat: RunConfig) -> Source | None:
+    def dataset(self, repeat: RunConfig) -> Dataset | None:
         """None if the repeat asks for another file or column, or for more than was kept."""
         changed = any(getattr(repeat, name) != getattr(self.config, name) for name in FILE_SETTINGS)
         if changed or "workload" in repeat.reread:
@@ -51,15 +51,15 @@ class Original:
         if not entries or len(entries) == self.config.limit != repeat.limit:
             return None
         name = f"{Path(str(repeat.workload)).name} as run {self.run.id} read it"
-        return Source(name, f"the record of run {self.run.id}", entries)
+        return Dataset(name, f"the record of run {self.run.id}", entries)
 
     def images(self) -> dict[str, ImageFile]:
-        """By the paths that they had."""
+        """The recorded images, by their original paths."""
         files = map(ImageFile, self.config.image, self.reader.input_images())
         return {file.path: file for file in files}
 
     def prompts(self, repeat: RunConfig, tokenizer_digest: str) -> KnownPrompts:
-        """Its prompts' tokens, if they suit the repeat. A template may write today's date."""
+        """The recorded token ids, if they suit the repeat. A template may write today's date."""
         recorded = self.run.environment.get("tokenizer_digest")
         same = recorded == tokenizer_digest if recorded else repeat.model == self.config.model
         if not (same and (setup := self.run.setup)) or self.config.image or repeat.image:

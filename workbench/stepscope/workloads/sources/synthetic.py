@@ -1,4 +1,4 @@
-"""Made-up lengths, spelled `synthetic:requests=256,input=100-1024,output=100-1024`."""
+"""Random lengths, written `synthetic:requests=256,input=100-1024,output=100-1024`."""
 
 import re
 from typing import Annotated, Any, Self
@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field, model_validator
 from stepscope.config.base import Settings
 from stepscope.config.request import MAX_REQUEST_TOKENS, RequestSpec
 from stepscope.errors import InputError
-from stepscope.workloads.sources.source import MAX_REQUESTS, faults_at
+from stepscope.workloads.sources.dataset import MAX_REQUESTS, errors_at
 
 NAME = "synthetic"
-# Keeps these draws apart from the others that the run's seed feeds.
+# Keeps these samples apart from the others that the run's seed feeds.
 _LENGTH_STREAM = 2
 
 
@@ -36,19 +36,19 @@ class SyntheticLengths(Settings):
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
-        for name, (least, most) in (("input", self.input), ("output", self.output)):
-            if not 1 <= least <= most <= MAX_REQUEST_TOKENS:
+        for name, (low, high) in (("input", self.input), ("output", self.output)):
+            if not 1 <= low <= high <= MAX_REQUEST_TOKENS:
                 raise ValueError(
-                    f"{name} cannot be {least}-{most}. Give lengths from 1 to "
+                    f"{name} cannot be {low}-{high}. Give lengths from 1 to "
                     f"{MAX_REQUEST_TOKENS:,}, the smaller first."
                 )
         return self
 
     @classmethod
-    def from_text(cls, spelling: str) -> Self:
-        parts = spelling.partition(":")[2].replace(" ", "").split(",")
+    def from_text(cls, text: str) -> Self:
+        parts = text.partition(":")[2].replace(" ", "").split(",")
         pairs = [part.partition("=") for part in parts if part]
-        with faults_at(NAME):
+        with errors_at(NAME):
             if not all(name in cls.model_fields and value for name, _, value in pairs):
                 raise InputError(f"Write the lengths like this: {cls().spelling}")
             return cls.parse({name: value for name, _, value in pairs})
@@ -56,8 +56,7 @@ class SyntheticLengths(Settings):
     @property
     def spelling(self) -> str:
         prompts, answers = (
-            least if least == most else f"{least}-{most}"
-            for least, most in (self.input, self.output)
+            low if low == high else f"{low}-{high}" for low, high in (self.input, self.output)
         )
         return f"{NAME}:requests={self.requests},input={prompts},output={answers}"
 
@@ -65,15 +64,15 @@ class SyntheticLengths(Settings):
     def label(self) -> str:
         """For a run's title."""
         prompts, answers = (
-            f"{least:,}" if least == most else f"{least:,}–{most:,}"
-            for least, most in (self.input, self.output)
+            f"{low:,}" if low == high else f"{low:,}–{high:,}"
+            for low, high in (self.input, self.output)
         )
         return f"Synthetic: {self.requests:,} × {prompts} tokens in, {answers} out"
 
-    def draw(self, seed: int, limit: int | None) -> list[RequestSpec]:
-        least, most = zip(self.input, self.output, strict=True)
+    def sample(self, seed: int, limit: int | None) -> list[RequestSpec]:
+        low, high = zip(self.input, self.output, strict=True)
         lengths = np.random.default_rng([seed, _LENGTH_STREAM]).integers(
-            least, most, (self.requests, 2), endpoint=True
+            low, high, (self.requests, 2), endpoint=True
         )
         return [
             RequestSpec(prompt_length=prompt, output_length=output)

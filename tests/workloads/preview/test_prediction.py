@@ -99,7 +99,7 @@ def test_the_reason_is_the_runs(tmp_path, family, changes):
     assert (fit.backend, fit.problem, fit.weight_bytes) == (None, str(refusal.value), None)
 
 
-def test_a_hub_model_is_judged_without_its_weights_or_the_network(tmp_path, monkeypatch):
+def test_a_hub_model_is_inspected_without_its_weights_or_the_network(tmp_path, monkeypatch):
     AutoConfig.for_model("olmo2", **TINY).save_pretrained(tmp_path)
     monkeypatch.setattr(hub, "local_folder", lambda model: tmp_path)
     monkeypatch.setattr(hub, "download", download := mock.Mock())
@@ -143,11 +143,11 @@ def test_a_draft_model_that_a_run_refuses_does_not_fit(tiny_model, tmp_path, dra
 
 
 def test_settings_that_a_run_refuses_do_not_fit(tiny_model):
-    assert not predicted(tiny_model, attention="triton").fits
+    assert "Triton attention cannot run here" in predicted(tiny_model, attention="triton").problem
     with pytest.raises(InputError, match="no text can match stop"):
         predicted("attention-mini", random_weights=True, stop="END")
 
 
 def test_a_prompt_that_was_counted_in_part_is_not_called_exact(tiny_model):
-    seen = preview(RunConfig(model=tiny_model, prompts="word " * 100_000), 2**50, False)
-    assert not (seen.exact or seen.fit.fits) and "counted only in part" in seen.notes[-1]
+    result = preview(RunConfig(model=tiny_model, prompts="word " * 100_000), 2**50, False)
+    assert not (result.exact or result.fit.fits) and "counted only in part" in result.notes[-1]

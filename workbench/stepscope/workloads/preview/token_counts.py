@@ -16,7 +16,7 @@ TEMPLATE_TOKENS_PER_MESSAGE = 8
 class EstimatingTokenizer(ByteTokenizer):
     """Gives as many ids as a text of that size tends to have. The ids mean nothing."""
 
-    makes_text = True  # as the one that it stands for may
+    makes_text = True  # the real tokenizer may, so stop strings are allowed
 
     def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
         return bytes(-(-len(text.encode()) // BYTES_PER_TOKEN))
@@ -27,7 +27,7 @@ class EstimatingTokenizer(ByteTokenizer):
 
 
 def folder_tokenizer(folder: Path) -> Tokenizer:
-    """The one that a run would use; an estimate if that takes a download or a conversion."""
+    """The tokenizer that a run would use, or an estimate if that needs a download or conversion."""
     if not (folder / DEFINITION).exists():
         return EstimatingTokenizer()
     return _loaded(folder, max(file.lstat().st_mtime_ns for file in folder.iterdir()))

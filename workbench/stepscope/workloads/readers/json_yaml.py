@@ -19,14 +19,14 @@ from stepscope.workloads.readers.text import numbered_lines, too_long
 CHUNK_CHARACTERS = 2**20
 MAX_DEPTH = 100
 DEPTH_CHANGES = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
-# It is parsed whole, and slowly.
+# YAML is parsed whole, and slowly.
 MAX_YAML_CHARACTERS = 4_000_000
-# Its C backend is faster, but alters a lone surrogate and refuses a 64-bit hash.
+# ijson's C backend is faster, but alters a lone surrogate and refuses a 64-bit hash.
 _IJSON = ijson.get_backend("python")
 
 Event = tuple[str, Any]
 Items = Iterator[tuple[str, Any]]
-"""Each with its place."""
+"""Items, each after its location."""
 
 
 def read_json_lines(text: TextIO) -> Container:
@@ -48,7 +48,7 @@ def read_yaml(text: TextIO) -> Container:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise _invalid(f"line {line}", "YAML", str(error.problem)) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"It is not valid YAML ({one_line(error)}). Mend it.") from None
+        raise InputError(f"It is not valid YAML ({one_line(error)}). Fix it.") from None
     if any(isinstance(document, str) for document in documents):  # YAML joins such lines into one
         raise InputError("It holds text, and no list. Put '- ' before each prompt.")
     items = (item for each in documents for item in (each if isinstance(each, list) else [each]))
@@ -56,24 +56,26 @@ def read_yaml(text: TextIO) -> Container:
 
 
 def _records(items: Items) -> Iterator[Record]:
-    for place, item in items:
+    for location, item in items:
         if isinstance(item, dict) and len(item) == 1 and _is_wrapper(*item.keys(), *item.values()):
             [wrapped] = item.values()
-            yield from starmap(_record, _numbered(wrapped, f"{place}, entry"))
+            yield from starmap(_record, _numbered(wrapped, f"{location}, entry"))
         else:
-            yield _record(place, item)
+            yield _record(location, item)
 
 
-def _record(place: str, item: Any) -> Record:
+def _record(location: str, item: Any) -> Record:
     if isinstance(item, str):
-        return Record(place, {"prompt": item})
+        return Record(location, {"prompt": item})
     if isinstance(item, dict) and all(isinstance(key, str) for key in item):
-        return Record(place, item)
-    raise InputError(f'{place}: A request must be text or an object, such as {{"prompt": "Hi"}}.')
+        return Record(location, item)
+    raise InputError(
+        f'{location}: A request must be text or an object, such as {{"prompt": "Hi"}}.'
+    )
 
 
 def _is_wrapper(key: Any, value: Any) -> bool:
-    """As in {"data": [...]}. A list of messages, or of token ids, is one request."""
+    """Whether it wraps requests, as {"data": [...]} does. Messages or ids are one request."""
     if not (isinstance(key, str) and isinstance(value, list) and value) or find_layout([key]):
         return False
     if isinstance(value[0], dict):
@@ -88,17 +90,17 @@ def _numbered(items: Iterable[Any], label: str) -> Items:
 def _line_items(text: TextIO) -> Items:
     for number, line in numbered_lines(text):
         if line.strip():
-            place = f"line {number}"
+            location = f"line {number}"
             try:
                 item = json.loads(line.rstrip())
             except json.JSONDecodeError as error:
                 fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-                raise _invalid(place, "JSON", fault) from None
+                raise _invalid(location, "JSON", fault) from None
             except (ValueError, RecursionError):
                 raise _invalid(
-                    place, "JSON", "a number is too long, or the nesting too deep"
+                    location, "JSON", "a number is too long, or the nesting too deep"
                 ) from None
-            yield place, item
+            yield location, item
 
 
 def _streamed_items(text: TextIO, is_array: bool) -> Items:
@@ -141,7 +143,7 @@ def _events(chunks: Iterator[bytes], multiple_values: bool) -> Iterator[Event]:
 
 
 def _shallow(events: Iterator[Event]) -> Iterator[Event]:
-    """ijson's time grows with the square of the depth."""
+    """Refuses deep nesting, since ijson's time grows with the square of the depth."""
     depth = 0
     for event in events:
         if (depth := depth + DEPTH_CHANGES.get(event[0], 0)) > MAX_DEPTH:
@@ -149,5 +151,5 @@ def _shallow(events: Iterator[Event]) -> Iterator[Event]:
         yield event
 
 
-def _invalid(place: str, language: str, cause: str) -> InputError:
-    return InputError(f"{place}: This is not valid {language} ({cause}). Mend or remove it.")
+def _invalid(location: str, language: str, cause: str) -> InputError:
+    return InputError(f"{location}: This is not valid {language} ({cause}). Fix or remove it.")

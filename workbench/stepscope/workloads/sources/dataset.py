@@ -1,4 +1,4 @@
-"""Requests as they were read, before any model is involved."""
+"""A dataset: a run's requests as they were read, before any model is involved."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,8 @@ MAX_REQUESTS = 2_000_000
 
 
 class Entry(NamedTuple):
-    place: str
-    """Where it stands in its file, such as "line 3"."""
+    location: str
+    """Its position in its file, such as "line 3"."""
     spec: RequestSpec
     arrival_s: float | None
 
@@ -25,8 +25,8 @@ class Skip(NamedTuple):
     reason: str
 
 
-class Reading(NamedTuple):
-    """How a file was taken."""
+class FileInfo(NamedTuple):
+    """How a workload file was read."""
 
     format: str
     encoding: str | None
@@ -42,7 +42,7 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class Dataset:
     name: str
     layout: str
     entries: list[Entry]
@@ -50,26 +50,26 @@ class Source:
     """How many records were left out for each reason."""
     unused_columns: Sequence[str] = ()
     images: Sequence[ImageFile] = ()
-    reading: Reading | None = None
+    file_info: FileInfo | None = None
 
     def omissions(self) -> Iterator[str]:
-        """What the file holds and the run will not use, in sentences."""
-        yield from self.reading.choices if self.reading else ()
+        """Sentences on what the file holds that the run will not use."""
+        yield from self.file_info.choices if self.file_info else ()
         for reason, count in self.skipped.items():
             yield f"Skipped {count:,} with {reason}."
         if self.unused_columns:
             yield f"These columns are not used: {', '.join(map(repr, self.unused_columns))}."
 
 
-class faults_at:
-    """Says where an InputError arose. A class, because a file enters it for every line."""
+class errors_at:
+    """Prefixes an InputError with its location. A class, for speed: it runs for every line."""
 
-    def __init__(self, *places: str) -> None:
-        self._places = places
+    def __init__(self, *locations: str) -> None:
+        self._locations = locations
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, InputError) and any(self._places):
-            raise InputError(f"{', '.join(filter(None, self._places))}: {error}") from None
+        if isinstance(error, InputError) and any(self._locations):
+            raise InputError(f"{', '.join(filter(None, self._locations))}: {error}") from None
