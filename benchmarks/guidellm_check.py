@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import product
+import harness
 from serving import serving
 
 from stepscope.analysis.latency.metrics import request_latencies
@@ -47,7 +47,7 @@ def run_guidellm(program: str, model: str, port: int) -> list[dict]:
 
 
 def main(program: str, model: str = FIRST_RUN_MODEL) -> bool:
-    product.use_scratch_home()
+    harness.use_scratch_home()
     with serving("--model", model, "--max-batch", str(STREAMS)) as server:
         theirs = run_guidellm(program, model, server.port)
     ours = request_latencies(open_store().reader(server.run_id))

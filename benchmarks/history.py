@@ -22,7 +22,7 @@ from stepscope.cli import main as command
 from stepscope.config import RunConfig
 from stepscope.config.stored import new_run
 from stepscope.store import open_store
-from stepscope.ui.pages.history.page import USUAL_COLUMNS
+from stepscope.ui.pages.history import USUAL_COLUMNS
 from stepscope_storage.collector import collector_paused
 from stepscope_storage.run_file.rows import RunSetup
 from stepscope_storage.schema import runs

@@ -11,15 +11,16 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
+import harness
 import peers
-import product
 import torch
 from speed import ceilings, row
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from stepscope import RunConfig
 from stepscope.analysis.report import RunReport
-from stepscope.engine.devices import full_device_name, open_device
+from stepscope.engine.devices import open_device
+from stepscope.engine.gpus import choose_device
 from stepscope.worker.setup import describe_environment
 
 SHAPE = "mamba2-2.7b"
@@ -28,12 +29,12 @@ FUSED_PACKAGES = ("mamba_ssm", "causal_conv1d")
 
 
 def repeated(config: RunConfig) -> list[RunReport]:
-    return [product.checked_run(config) for _ in range(product.REPEATS)]
+    return [harness.checked_run(config) for _ in range(harness.REPEATS)]
 
 
 def report_stream(reports: list[RunReport], bandwidth: float | None) -> None:
     """The ceiling counts weights alone, so reading and writing the state lowers the fraction."""
-    rate = statistics.median(map(product.decode_rate, reports))
+    rate = statistics.median(map(harness.decode_rate, reports))
     row("One stream", f"{rate:.0f} tokens/s")
     if bandwidth:
         fraction = rate * reports[0].setup.step_weight_bytes / bandwidth
@@ -66,10 +67,10 @@ def main() -> None:
     if installed := [name for name in FUSED_PACKAGES if find_spec(name)]:
         parser.error(f"transformers would leave its torch path. Uninstall {', '.join(installed)}.")
     model, device = (str(folder.resolve()), "cpu") if folder else (SHAPE, "auto")
-    stream = product.one_stream(model, device=device, logprobs=0)
-    prefill = product.config_for(model, [(PREFILL_TOKENS, 1)], device=device, logprobs=0)
+    stream = harness.one_stream(model, device=device, logprobs=0)
+    prefill = harness.config_for(model, [(PREFILL_TOKENS, 1)], device=device, logprobs=0)
 
-    product.use_scratch_home()
+    harness.use_scratch_home()
     print(f"| {model} | Measured | Target |\n|---|---|---|")
     bandwidth = None if folder else ceilings().bytes_per_s
     streams, prefills = repeated(stream), repeated(prefill)
@@ -81,7 +82,7 @@ def main() -> None:
     peers.check_answer(twin, prefills[0].requests[0])
     agreement = peers.check_answer(twin, streams[0].requests[0])
     row("The stream's tokens that transformers picks too", f"{agreement:.1%}")
-    print(f"\n{describe_environment(open_device(full_device_name(device)))}")
+    print(f"\n{describe_environment(open_device(choose_device(device).name))}")
 
 
 if __name__ == "__main__":

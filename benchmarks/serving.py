@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import product
+import harness
 
 from stepscope import RunConfig
 
@@ -63,7 +63,7 @@ async def rate_over_http(port: int, prompts: list[list[int]]) -> float:
 
 
 def main(model: str = MODEL) -> None:
-    product.use_scratch_home()
+    harness.use_scratch_home()
     choices = random.Random(0).choices
     prompts = [choices(range(256), k=PROMPT_TOKENS) for _ in range(STREAMS)]
     random_weights = "/" not in model
@@ -74,8 +74,8 @@ def main(model: str = MODEL) -> None:
 
     served, direct = [], []
     with serving("--model", model, *flags, *["--random-weights"] * random_weights) as server:
-        for _ in range(1 + product.REPEATS):  # in turns, and the first of each is a warm-up
-            report = product.checked_run(config)
+        for _ in range(1 + harness.REPEATS):  # in turns, and the first of each is a warm-up
+            report = harness.checked_run(config)
             direct.append(report.summary.output_tokens_per_s)
             served.append(asyncio.run(rate_over_http(server.port, prompts)))
 

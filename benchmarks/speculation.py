@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import product
+import harness
 from pandas import DataFrame
 
 import stepscope
@@ -104,16 +104,16 @@ def always_matching(prompt_tokens: int) -> RunConfig:
     At this temperature the noise alone picks tokens, so the output does not depend on the prompt.
     """
     settings = {"temperature": 1e6, "ignore_eos": True}
-    config = product.config_for("llama-3.1-8b", [(prompt_tokens, TIMED_TOKENS)], **settings)
-    first = product.checked_run(config).requests[0]
+    config = harness.config_for("llama-3.1-8b", [(prompt_tokens, TIMED_TOKENS)], **settings)
+    first = harness.checked_run(config).requests[0]
     prompt = (first.prompt_token_ids + first.token_ids[::-1])[-prompt_tokens:]
     return config.changed(requests=[{"prompt_token_ids": prompt, "output_length": TIMED_TOKENS}])
 
 
 def steps_of(config: RunConfig) -> DataFrame:
-    return open_store().reader(product.checked_run(config).id).steps()
+    return open_store().reader(harness.checked_run(config).id).steps()
 
 
 if __name__ == "__main__":
-    product.use_scratch_home()
+    harness.use_scratch_home()
     {"accepted": accepted, "net": net, "cost": cost}[sys.argv[1]](*sys.argv[2:])

@@ -11,13 +11,14 @@ import sys
 import tempfile
 from functools import cache
 
+import harness
 import peers
-import product
 import torch
 import transformers
 
 from stepscope.config.groups import FIRST_RUN_MODEL
-from stepscope.engine.devices import full_device_name, open_device
+from stepscope.engine.devices import open_device
+from stepscope.engine.gpus import choose_device
 from stepscope.models.loading.configs import SHAPES, describe
 from stepscope.worker.setup import describe_environment
 
@@ -39,7 +40,7 @@ def ceilings() -> peers.Ceilings:
 def start() -> None:
     """Comes first: the memory reading needs the GPU to itself."""
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="stepscope-kernels-")
-    cold, warm = product.measure_start(LARGE), product.measure_start(LARGE)
+    cold, warm = harness.measure_start(LARGE), harness.measure_start(LARGE)
     row("8B, weights in memory to first token, cold", f"{cold.first_token_s:.1f} s", "30 s")
     row("8B, the same with a warm kernel cache", f"{warm.first_token_s:.1f} s", "5 s")
     row("8B, memory beyond weights and cache", f"{warm.overhead_bytes / 2**30:.2f} GiB", "2 GiB")
@@ -48,15 +49,15 @@ def start() -> None:
 def stream() -> None:
     on_h200 = "H200" in torch.cuda.get_device_name()
     for model, targets in ((SMALL, ("72%", "65%")), (LARGE, ("88%", "85%"))):
-        bandwidth, config = ceilings().bytes_per_s, product.one_stream(model, logprobs=0)
-        reports = [product.checked_run(config) for _ in range(3)]
-        rate = statistics.median(map(product.decode_rate, reports))
+        bandwidth, config = ceilings().bytes_per_s, harness.one_stream(model, logprobs=0)
+        reports = [harness.checked_run(config) for _ in range(3)]
+        rate = statistics.median(map(harness.decode_rate, reports))
         utilization = rate * reports[0].setup.step_weight_bytes / bandwidth
         row(f"One stream, {model}", f"{rate:.0f} tokens/s, {utilization:.1%}", targets[on_h200])
-        sampled = product.checked_run(config.changed(temperature=0.8, top_k=50, top_p=0.9))
-        row("– sampled with top-k and top-p", f"{product.decode_rate(sampled):.0f} tokens/s")
+        sampled = harness.checked_run(config.changed(temperature=0.8, top_k=50, top_p=0.9))
+        row("– sampled with top-k and top-p", f"{harness.decode_rate(sampled):.0f} tokens/s")
         if model == SMALL:
-            cost, _ = product.recording_cost(config, product.REPEATS)
+            cost, _ = harness.recording_cost(config, harness.REPEATS)
             row("– cost of recording", f"{cost:+.2%}", "2%")
         twin, request = peers.transformers_twin(config), reports[0].requests[0]
         row("– tokens that transformers picks too", f"{peers.check_answer(twin, request):.1%}")
@@ -65,9 +66,9 @@ def stream() -> None:
 
 
 def batch() -> None:
-    lengths, limits = product.batch_lengths(), ceilings()
-    config = product.config_for(BATCHED, lengths, temperature=0.6, logprobs=0)
-    cost, reports = product.recording_cost(config, repeats=2)
+    lengths, limits = harness.batch_lengths(), ceilings()
+    config = harness.config_for(BATCHED, lengths, temperature=0.6, logprobs=0)
+    cost, reports = harness.recording_cost(config, repeats=2)
     report, shape = reports[0], describe(SHAPES[BATCHED])
     twin = peers.transformers_twin(config)
     for request in report.requests[::64]:
@@ -97,9 +98,9 @@ def attention() -> None:
 
 
 def generate() -> None:
-    prompt, tokens = list(range(product.PROMPT_TOKENS)), product.OUTPUT_TOKENS
+    prompt, tokens = list(range(harness.PROMPT_TOKENS)), harness.OUTPUT_TOKENS
     for model in (SMALL, LARGE):
-        twin = peers.transformers_twin(product.one_stream(model))
+        twin = peers.transformers_twin(harness.one_stream(model))
         peers.generate_rate(twin, prompt, 4, 1)
         for call in ("first", "second"):
             eager = peers.generate_rate(twin, prompt, tokens, 1)
@@ -110,14 +111,14 @@ def generate() -> None:
 
 
 def cpu() -> None:
-    config = product.one_stream(FIRST_RUN_MODEL, device="cpu", logprobs=0)
+    config = harness.one_stream(FIRST_RUN_MODEL, device="cpu", logprobs=0)
     twin = transformers.AutoModelForCausalLM.from_pretrained(FIRST_RUN_MODEL, dtype=torch.float32)
     ours, theirs = [], []
     for _ in range(3):
-        report = product.checked_run(config)
-        ours.append(product.decode_rate(report))
+        report = harness.checked_run(config)
+        ours.append(harness.decode_rate(report))
         prompt = report.requests[0].prompt_token_ids
-        theirs.append(peers.generate_rate(twin, prompt, product.OUTPUT_TOKENS, 1))
+        theirs.append(peers.generate_rate(twin, prompt, harness.OUTPUT_TOKENS, 1))
     assert peers.check_answer(twin, report.requests[0]) == 1
     rate, peer = statistics.median(ours), statistics.median(theirs)
     figure = f"{rate / peer:.2f} ({rate:.1f} against {peer:.1f} tokens/s)"
@@ -130,11 +131,11 @@ SECTIONS = {each.__name__: each for each in (start, stream, batch, attention, ge
 def main() -> None:
     on_gpu = torch.cuda.device_count() > 0
     names = sys.argv[1:] or [name for name in SECTIONS if (name == "cpu") != on_gpu]
-    product.use_scratch_home()
+    harness.use_scratch_home()
     print("| Benchmark | Measured | Target |\n|---|---|---|")
     for name in names:
         SECTIONS[name]()
-    device = open_device(full_device_name("cpu" if names == ["cpu"] else "auto"))
+    device = open_device(choose_device("cpu" if names == ["cpu"] else "auto").name)
     print(f"\n{describe_environment(device)}")
 
 

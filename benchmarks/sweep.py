@@ -3,8 +3,8 @@
 python benchmarks/sweep.py    (needs a GPU)
 """
 
+import harness
 import peers
-import product
 import torch
 
 from stepscope.scheduler.sizing import GPU_STEP_TOKENS
@@ -21,7 +21,7 @@ def measure(batch: int, context: int, cache: str, bytes_per_s: float) -> str:
     """The median step with the whole batch decoding, and its fraction of the bandwidth ceiling."""
     prefill_steps = batch * context // (GPU_STEP_TOKENS - batch) + 1
     lengths = [(context, prefill_steps + TIMED_STEPS)] * batch
-    report = product.checked_run(product.config_for(MODEL, lengths, cache=cache))
+    report = harness.checked_run(harness.config_for(MODEL, lengths, cache=cache))
     steps, setup = open_store().reader(report.id).steps(), report.setup
     full = steps[steps["decode_tokens"] == batch]
     step_ms = full["step_ms"].median()
@@ -30,7 +30,7 @@ def measure(batch: int, context: int, cache: str, bytes_per_s: float) -> str:
 
 
 def main() -> None:
-    product.use_scratch_home()
+    harness.use_scratch_home()
     bytes_per_s = peers.measure_ceilings().bytes_per_s
     print(f"{torch.cuda.get_device_name()}, {MODEL}: ms a step (% of ceiling), dynamic / static")
     print("| Batch |", " | ".join(f"{context:,}" for context in CONTEXTS), "|")

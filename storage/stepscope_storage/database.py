@@ -67,10 +67,7 @@ _RETIRED = {"catalog_1": "`stepscope runs`"} | dict.fromkeys(
 # One engine for all files, because an engine keeps the statements that it has compiled.
 _opening: ContextVar[Callable[[], sqlite3.Connection]] = ContextVar("opening")
 _engine = create_engine(
-    "sqlite://",
-    creator=lambda: _opening.get()(),
-    poolclass=NullPool,
-    json_deserializer=from_json,
+    "sqlite://", creator=lambda: _opening.get()(), poolclass=NullPool, json_deserializer=from_json
 )
 
 

@@ -127,7 +127,7 @@ block_events = Table(
     "block_events", run_file, _key("last_step"), *_columns(first_step=Integer, data=LargeBinary)
 )
 drafts = Table("drafts", run_file, _key("step"), *_columns(draft_ms=Float, nodes=LargeBinary))
-spellings = Table("spellings", run_file, _key("token_id"), *_columns(text=Text))
+token_texts = Table("spellings", run_file, _key("token_id"), *_columns(text=Text))
 state_slots = Table("state_slots", run_file, _key("step"), _key("request"), *_columns(slot=Integer))
 images = Table(
     "images",

@@ -12,6 +12,7 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, exists, null, select, update
 
+from stepscope_storage import privacy
 from stepscope_storage.catalog.experiments import Experiments, find_experiment
 from stepscope_storage.catalog.opening import open_catalog
 from stepscope_storage.catalog.queue import INSERTION_ORDER, Queue
@@ -22,13 +23,6 @@ from stepscope_storage.collector import collector_paused
 from stepscope_storage.database import RUN_FILE, Database, cannot_write
 from stepscope_storage.errors import StoreError
 from stepscope_storage.owners import Owners
-from stepscope_storage.privacy import (
-    PRIVATE_FILE,
-    is_exposed,
-    make_home_private,
-    make_private,
-    make_private_folder,
-)
 from stepscope_storage.run_file.description import redescribe, write_description
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.recorder import FLUSH_INTERVAL_S, Recorder
@@ -60,11 +54,11 @@ class Store:
         self._summarize = summarize
         self._on_delete = on_delete
         try:
-            make_private_folder(home)
-            make_home_private(home)
+            privacy.make_private_folder(home)
+            privacy.make_home_private(home)
             with suppress(OSError):  # reading needs neither
-                make_private_folder(home / "runs")
-                make_private_folder(home / "locks")
+                privacy.make_private_folder(home / "runs")
+                privacy.make_private_folder(home / "locks")
             self.catalog = open_catalog(home)
         except OSError as error:
             raise StoreError(
@@ -73,7 +67,7 @@ class Store:
             ) from error
         self.owners = Owners(home / "locks")
         self.queue = Queue(self.catalog, self.owners)
-        self.experiments = Experiments(self.catalog, self._delete_experiment)
+        self.experiments = Experiments(self.catalog)
         self.trainings = Trainings(self.catalog, self.fail_orphans)
         self.workers = Workers(self.catalog, self.owners)
 
@@ -131,8 +125,8 @@ class Store:
         """Create the file of a claimed run, and start its one writer."""
         file = Database(self.run_path(run.id), RUN_FILE)
         try:
-            make_private_folder(self.trace_folder(run.id).parent)
-            self._spare_path(run.id).touch(PRIVATE_FILE)
+            privacy.make_private_folder(self.trace_folder(run.id).parent)
+            self._spare_path(run.id).touch(privacy.PRIVATE_FILE)
             self._spare_path(run.id).write_bytes(bytes(SPARE_BYTES))
         except OSError as error:
             raise cannot_write(file.path, error) from error
@@ -140,7 +134,7 @@ class Store:
             experiment = find_experiment(connection, run.experiment_id)
         with file.creating() as connection:
             write_description(connection, run, experiment)
-        if is_exposed(file.path):
+        if privacy.is_exposed(file.path):
             log.warning(
                 "The file system of %s keeps no permissions, so other users may be able to read "
                 "your runs. Set STEPSCOPE_HOME to another folder.",
@@ -156,7 +150,7 @@ class Store:
             self._spare_path(run_id).unlink()
         if run.ended:
             return
-        make_private(self.trace_folder(run_id))
+        privacy.make_private(self.trace_folder(run_id))
         ending = update(runs).where(runs.c.id == run_id, runs.c.status == "running")
         ending = ending.values(self._final_values(run, status, error))
         with self.catalog.write() as connection:
@@ -222,7 +216,8 @@ class Store:
         if self.trace_folder(run_id).exists():
             shutil.rmtree(self.trace_folder(run_id))
 
-    def _delete_experiment(self, experiment_id: str) -> None:
+    def delete_experiment(self, experiment_id: str) -> None:
+        """Deletes its runs too: a rebuilt catalog would get it back from their files."""
         self._delete([run.id for run in self.runs(experiment_id=experiment_id)], experiment_id)
 
     def _delete(self, run_ids: Sequence[str], experiment_id: str | None = None) -> None:

@@ -9,7 +9,7 @@ from stepscope.analysis.results import Summary
 from stepscope.cli import main
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
-from stepscope.export.tables import encode_table
+from stepscope.export.tables import FORMATS
 from stepscope.store import open_store
 from stepscope.worker.submit import submit
 
@@ -67,7 +67,7 @@ def test_runs_without_the_value_sort_last(runs):
 
 
 def test_every_field_can_be_a_column(runs):
-    assert encode_table(history_table(runs, list(FIELDS)), "parquet")
+    assert FORMATS["parquet"](history_table(runs, list(FIELDS)))
     assert history_table([], list(FIELDS)).empty
 
 

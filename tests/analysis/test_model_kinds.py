@@ -29,7 +29,7 @@ from stepscope.analysis.traces.cache import trace_summary
 from stepscope.analysis.traces.kinds import Kind
 from stepscope.analysis.traces.library import all_traces, rank_of, run_trace
 from stepscope.analysis.traces.timeline import timeline_chunks
-from stepscope.cli.commands.show import print_report
+from stepscope.cli.views.run import print_report
 from stepscope.errors import InputError
 from stepscope.experiments.sides import find_sides
 from stepscope.export import saved_runs

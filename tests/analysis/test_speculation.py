@@ -13,7 +13,7 @@ from stepscope.analysis.latency.timeline import request_phases
 from stepscope.analysis.memory.account import memory_account
 from stepscope.analysis.memory.block_map import block_map_at
 from stepscope.analysis.report import run_report
-from stepscope.cli.commands.show import print_report
+from stepscope.cli.views.run import print_report
 from stepscope.export.tables import TABLES
 from stepscope.store import open_store
 from stepscope.workloads.preview.preview import preview

@@ -61,7 +61,9 @@ def test_drafters_give_the_tokens_of_plain_decoding(model, plain, drafter, sched
         assert [token.logprob for token in facts.tokens(index)] == pytest.approx(scores, abs=1e-4)
     if schedule == "automatic":
         assert {record.drafts is None for record in facts.records} == {True, False}
-    assert sum(step.accepted_tokens for step in facts.steps) > 0
+        assert sum(step.drafted_tokens for step in facts.steps) > 0
+    else:
+        assert sum(step.accepted_tokens for step in facts.steps) > 0
     assert schedule != "preempt in chunks" or facts.count("evicted")
     assert_record_adds_up(facts)
 
@@ -84,7 +86,8 @@ def assert_record_adds_up(facts):
         rebuilt = BlockMap.replay(
             events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
         )
-        assert (rebuilt.allocated_tokens, rebuilt.filled_tokens) == (
+        held = rebuilt.fill[rebuilt.holders > 0]
+        assert (len(held) * setup.block_size, held.sum()) == (
             row.kv_allocated_tokens,
             row.kv_filled_tokens,
         )

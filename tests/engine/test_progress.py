@@ -19,7 +19,7 @@ def test_only_the_step_in_which_a_kernel_was_compiled_says_so(tiny_model):
     class CompilingInStep3(Facts):
         def cancelled(self):
             if len(self.records) == 3:
-                Compilations.note()
+                Compilations.record()
             return False
 
     facts = run_engine(tiny_model, ["Hi"], facts=CompilingInStep3(), max_tokens=6, ignore_eos=True)

@@ -61,7 +61,7 @@ def test_offsets_agree_with_the_text_whatever_is_held_back(api, prompt, stop, te
 
 def test_drafted_token_texts_keep_their_spaces(scripted):
     facts = run_engine(scripted, ["rain falls here rain"], raw=True, speculate="ngram")
-    texts = [each.drafts.spellings for each in facts.records if each.drafts]
+    texts = [each.drafts.token_texts for each in facts.records if each.drafts]
     assert {text for each in texts for text in each.values()} >= {" falls", " here"}
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stepscope
-from stepscope.engine.devices import full_device_name
+from stepscope.engine.gpus import choose_device
 from stepscope.store import open_store
 from stepscope.worker import service, supervisor
 from stepscope.worker.submit import submit
@@ -106,7 +106,7 @@ def test_torch_without_cuda_on_a_machine_with_a_gpu(tiny_model, monkeypatch):
 def test_auto_passes_over_a_busy_gpu_to_a_free_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with mock.patch("stepscope.engine.gpus._run_a_kernel", side_effect=[RuntimeError(), None]):
-        assert full_device_name("auto") == "cuda:1"
+        assert choose_device("auto").name == "cuda:1"
 
 
 def test_the_pages_runs_go_to_the_cpu_and_no_worker_is_restarted(tiny_model, monkeypatch):

@@ -118,7 +118,8 @@ def test_a_t4_defaults_to_float16(gpu, monkeypatch):
     monkeypatch.setattr("stepscope.engine.gpus.why_unusable", lambda _: None)
     assert_falls_back(gpu, "Tesla T4 is older")
     for asked, given in [(None, "float16"), ("bfloat16", "bfloat16")]:
-        assert Executor().resolve(stepscope.RunConfig(prompts=["Hi"], dtype=asked)).dtype == given
+        config = stepscope.RunConfig(prompts=["Hi"], dtype=asked)
+        assert Executor().resolve(config).config.dtype == given
 
 
 @pretended

@@ -6,7 +6,7 @@ from drafted_runs import OFF, chain, record_drafts
 from stepscope.analysis.comparison.comparison import compare
 from stepscope.analysis.comparison.ratio import Ratio
 from stepscope.analysis.comparison.wording import results_table, sentences
-from stepscope.cli.commands.experiments import print_experiment
+from stepscope.cli.views.experiment import print_experiment
 from stepscope.errors import InputError
 from stepscope.experiments.break_even import (
     Curve,

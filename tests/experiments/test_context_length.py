@@ -6,7 +6,7 @@ import pytest
 from recorded_runs import record_run
 from scripted_pages import scripted
 from stepscope.charts.experiments import context_figure
-from stepscope.cli.arguments import ADD_ARGUMENTS
+from stepscope.cli.commands import sweep
 from stepscope.config.flags import settings_from
 from stepscope.experiments import context_length
 from stepscope.experiments.context_length import MEASURES, context_against_models, context_curves
@@ -60,7 +60,7 @@ def test_each_repeat_is_drawn_beside_the_typical():
 
 def test_its_command_line_plans_the_same():
     plan = context_against_models(on_gpu=True)
-    ADD_ARGUMENTS["sweep"](parser := argparse.ArgumentParser())
+    sweep.add_arguments(parser := argparse.ArgumentParser())
     args = parser.parse_args(shlex.split(sweep_command(plan))[2:])
     typed = {"vary": parse_vary(args.vary), "repeats": args.repeats, "warmup": args.warmup}
     assert Plan.parse({"base": settings_from(args), **typed}) == plan

@@ -66,7 +66,7 @@ def test_the_page_predicts_a_split_and_runs_it(page, tiny_model):
     expect(page.get_by_text("Each of the 2 ranks holds")).to_be_visible()
     settled(page)
     choose_model(page, tiny_model)
-    expect(page.get_by_text("one card is enough").first).to_be_visible()
+    expect(page.get_by_text("one GPU is enough").first).to_be_visible()
     enter("Model", "device", "cpu")
     settled(page)
     enter("Output", "max_tokens", "8")

@@ -194,6 +194,6 @@ def test_more_ranks_than_gpus_are_refused(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["dense", "experts"])
 def test_two_ranks_share_a_gpu(models, monkeypatch, kind):
-    monkeypatch.setenv("STEPSCOPE_TEST_SHARE_CARD", "1")
+    monkeypatch.setenv("STEPSCOPE_TEST_SHARE_GPU", "1")
     on_the_gpu = {"device": "cuda", "dtype": "float32", "tp": 2}
     assert_serves_like_one_process(models[kind], on_the_gpu)

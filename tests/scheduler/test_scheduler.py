@@ -110,8 +110,9 @@ class Simulation:
         assert [rebuilt.table(each.index) for each in running] == [each.blocks for each in running]
         assert rebuilt.holders.tolist() == [holders[block] for block in range(blocks)]
         assert set(rebuilt.cached.nonzero()[0]) == cached
-        assert rebuilt.filled_tokens == plan.occupancy.kv_filled_tokens
-        assert rebuilt.allocated_tokens == plan.occupancy.kv_allocated_tokens
+        held = rebuilt.fill[rebuilt.holders > 0]
+        assert held.sum() == plan.occupancy.kv_filled_tokens
+        assert len(held) * size == plan.occupancy.kv_allocated_tokens
 
 
 def groups(flat, size):

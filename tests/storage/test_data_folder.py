@@ -227,8 +227,8 @@ def test_a_damaged_run_file_is_named_and_harms_nothing_else(tmp_path, monkeypatc
     with pytest.raises(StoreError, match=f"{bad}.db: it is damaged"):
         store.reader(bad).steps()
     assert len(store.runs()) == 2
-    for command in ("show", "export", "report", "save"):
-        assert main([command, bad]) == 2
+    for name in ("show", "export", "report", "save"):
+        assert main([name, bad]) == 2
         assert f"{bad}.db: it is damaged" in capsys.readouterr().err
     assert main(["runs", "--json"]) == main(["show", good]) == 0
     store.delete(bad)

@@ -60,7 +60,7 @@ def test_an_experiment_comes_back_exactly_and_can_be_resumed(caplog):
 
 
 def test_a_deleted_experiment_stays_deleted_and_a_new_folder_says_nothing(caplog):
-    open_store().experiments.delete(experiment({}))
+    open_store().delete_experiment(experiment({}))
     assert rebuilt().experiments.all() == [] and not caplog.text
 
 

@@ -138,7 +138,7 @@ def test_the_hook_hears_of_each_record_that_went(tmp_path):
     experiment = store.experiments.create(None, {"workload": "a"}, {}, 1)
     run = store.run(*store.queue.submit([NewRun({}, experiment_id=experiment.id)]))
     training = store.trainings.get(store.trainings.submit(NewRun({}), {"data": "b"}))
-    store.experiments.delete(experiment.id)
+    store.delete_experiment(experiment.id)
     store.delete(training.job.id)
     assert heard == [run, experiment, training.job, training]
 

@@ -8,7 +8,7 @@ from scripted_pages import scripted
 
 def test_the_page_predicts_the_memory_of_a_repeat_with_changes():
     shape = {"model": "llama-3.2-1b", "random_weights": True, "dtype": "bfloat16"}
-    script = "from stepscope.ui.pages.history.actions import again_page; again_page()"
+    script = "from stepscope.ui.pages.again import again_page; again_page()"
     app = scripted(script, id=record_run(**shape)).run()
     (capacity,) = (each for each in app.text_input if each.label == "kv_tokens")
     capacity.set_value("1024").run()
@@ -17,7 +17,7 @@ def test_the_page_predicts_the_memory_of_a_repeat_with_changes():
 
 def test_the_page_explains_its_columns_and_rounds_no_setting():
     record_run(step_ms=0.25, temperature=0.25)
-    app = scripted("from stepscope.ui.pages.history.page import history_page; history_page()").run()
+    app = scripted("from stepscope.ui.pages.history import history_page; history_page()").run()
     (columns,) = (each for each in app.multiselect if each.label == "Columns")
     columns.set_value(["tpot_p50_ms", "steps", "temperature"]).run()
     shown = json.loads(app.dataframe[0].proto.columns)

@@ -57,5 +57,5 @@ def test_an_upload_is_kept_by_a_training_or_by_an_experiments_shared_settings():
     assert workload.exists() and image.exists()
     store.delete(job_id)
     assert not workload.exists() and image.exists()
-    store.experiments.delete(experiment.id)
+    store.delete_experiment(experiment.id)
     assert not image.exists()

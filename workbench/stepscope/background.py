@@ -1,29 +1,34 @@
-"""Work that is repeated in a thread, beside a run."""
+"""Work in a thread that lasts as long as a `with` block."""
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from stepscope_storage.errors import StoreError
 
 
 @contextmanager
-def repeating(action: Callable[[], None], interval_s: float) -> Iterator[None]:
-    """Call `action` every so often while the block lasts.
-
-    A fault of the store or of a stream skips one turn. If it lasts, the block meets it too.
-    """
-    done = threading.Event()
-
-    def repeat() -> None:
-        while not done.wait(interval_s):
-            with suppress(StoreError, OSError):
-                action()
-
-    thread = threading.Thread(target=repeat, name=action.__qualname__, daemon=True)
+def in_thread(work: Callable[[threading.Event], None], name: str) -> Iterator[None]:
+    """Run `work` while the block lasts. It must return once its event is set."""
+    stop = threading.Event()
+    thread = threading.Thread(target=work, args=[stop], name=name, daemon=True)
     thread.start()
     try:
         yield
     finally:
-        done.set()
+        stop.set()
         thread.join()
+
+
+def repeating(action: Callable[[], object], interval_s: float) -> AbstractContextManager[None]:
+    """Call `action` every so often while the block lasts.
+
+    A fault of the store or of a stream skips one turn. If it lasts, the block meets it too.
+    """
+
+    def repeat(stop: threading.Event) -> None:
+        while not stop.wait(interval_s):
+            with suppress(StoreError, OSError):
+                action()
+
+    return in_thread(repeat, action.__qualname__)

@@ -32,13 +32,7 @@ def causal_conv1d(
 
 
 def selective_scan(
-    x: Tensor,
-    dt: Tensor,
-    B: Tensor,
-    C: Tensor,
-    ssm: SsmParams,
-    state: Tensor,
-    layout: StepLayout,
+    x: Tensor, dt: Tensor, B: Tensor, C: Tensor, ssm: SsmParams, state: Tensor, layout: StepLayout
 ) -> Tensor:
     """Mamba's selective scan: h ← exp(Δ·A)·h + Δ·x·B, and the result is h·C + D·x.
 

@@ -1,7 +1,6 @@
 """The catalog's table of experiments."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import Connection, insert, select
@@ -13,8 +12,8 @@ from stepscope_storage.schema import experiments
 
 
 class Experiments:
-    def __init__(self, catalog: Database, delete: Callable[[str], None]) -> None:
-        self._catalog, self._delete = catalog, delete
+    def __init__(self, catalog: Database) -> None:
+        self._catalog = catalog
 
     def create(
         self, name: str | None, config: dict[str, Any], varied: dict[str, list[Any]], repeats: int
@@ -35,10 +34,6 @@ class Experiments:
         query = select(experiments).order_by(experiments.c.created_at.desc())
         with self._catalog.read() as connection:
             return [Experiment(*row) for row in connection.execute(query)]
-
-    def delete(self, experiment_id: str) -> None:
-        """Deletes its runs too: a rebuilt catalog would get it back from their files."""
-        self._delete(experiment_id)
 
 
 def find_experiment(connection: Connection, experiment_id: str | None) -> Experiment | None:

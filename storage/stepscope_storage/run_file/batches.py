@@ -51,7 +51,8 @@ def write_batch(connection: Connection, facts: Iterable[Fact]) -> int:
         describe(connection, run)
     _insert(connection, schema.requests, map(_request_row, by_kind[RequestRow]))
     _insert(connection, schema.request_events, ((None, *event) for event in by_kind[RequestEvent]))
-    _insert(connection, schema.request_ends, map(_end_row, by_kind[RequestEnd]))
+    ends = ((*end[:-1], _json(end.prompt_logprobs)) for end in by_kind[RequestEnd])
+    _insert(connection, schema.request_ends, ends)
     if records := by_kind[StepRecord]:
         _write_steps(connection, records)
         _write_block_events(connection, records)
@@ -69,10 +70,6 @@ def describe(connection: Connection, run: RunInfo) -> None:
 def _request_row(row: RequestRow) -> tuple[Any, ...]:
     ids = row.prompt_token_ids
     return row.request, len(ids), _json(row.settings), row.prompt, _json(row.messages), _int32(ids)
-
-
-def _end_row(end: RequestEnd) -> tuple[Any, ...]:
-    return *end[:-1], _json(end.prompt_logprobs)
 
 
 def _write_steps(connection: Connection, records: list[StepRecord]) -> None:
@@ -98,8 +95,8 @@ def _write_drafts(connection: Connection, records: list[StepRecord]) -> None:
     drafted = {record.row.step: record.drafts for record in records if record.drafts}
     rows = ((step, each.draft_ms, _int32(each.nodes)) for step, each in drafted.items())
     _insert(connection, schema.drafts, rows)
-    spellings = (pair for each in drafted.values() for pair in each.spellings.items())
-    _insert(connection, schema.spellings, spellings)
+    token_texts = (pair for each in drafted.values() for pair in each.token_texts.items())
+    _insert(connection, schema.token_texts, token_texts)
 
 
 def _write_model_facts(connection: Connection, records: list[StepRecord]) -> None:

@@ -206,9 +206,9 @@ class RunReader:
         query = select(drafts.step, drafts.draft_ms).where(_among(drafts.step, steps))
         return self.frame(query.order_by(drafts.step))
 
-    def spellings(self, token_ids: Iterable[int]) -> dict[int, str]:
+    def token_texts(self, token_ids: Iterable[int]) -> dict[int, str]:
         """The text of tokens that were in a draft tree. A model without a tokenizer has none."""
-        table = schema.spellings
+        table = schema.token_texts
         return dict(self._rows(select(table).where(_among(table.c.token_id, token_ids))))
 
     def block_events(self, first: int = 0, end: int | None = None) -> Int32s:

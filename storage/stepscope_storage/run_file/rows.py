@@ -135,7 +135,7 @@ class Drafts(NamedTuple):
     nodes: list[int]
     """Flat (request, parent, token, on the accepted path), tree after tree. A tree begins with its
     root, whose parent is -1; other parents count from that root."""
-    spellings: dict[int, str]
+    token_texts: dict[int, str]
     """The text of each token that no earlier tree had."""
 
 
@@ -227,4 +227,3 @@ class Sink(Protocol):
 
     def add_step(self, record: StepRecord) -> float:
         """Returns the seconds spent waiting for a writer that fell behind, nearly always 0."""
-        ...

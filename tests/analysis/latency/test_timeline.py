@@ -6,7 +6,7 @@ from recorded_runs import record, step_row
 from stepscope.analysis import series
 from stepscope.analysis.causes.step_details import changes, participants
 from stepscope.analysis.latency import throughput as rates
-from stepscope.analysis.latency.queues import queue_lengths
+from stepscope.analysis.latency.load import queue_lengths
 from stepscope.analysis.latency.timeline import explain_phase, request_phases
 from stepscope.analysis.latency.waits import BEHIND, PAUSED, REASONS, wait_causes, waiters
 from stepscope.store import open_store

@@ -94,6 +94,7 @@ OUR_KERNELS = {
 def test_each_kernel_of_ours_has_its_kind():
     modules = Path(str(files("stepscope_kernels") / "fused")).rglob("*.py")
     source = "".join(module.read_text() for module in modules if module.name.endswith(".py"))
-    launched = {name for name in re.findall(r"\ndef (\w+)", source) if f" {name}[" in source}
+    defined = re.findall(r"\ndef (\w+)", source)
+    launched = {name for name in defined if f" {name}[" in source or f"gemv({name}," in source}
     expected = {name: kind for kind, names in OUR_KERNELS.items() for name in names.split()}
     assert {name: kernel_kind(kernel_label(name)) for name in launched} == expected

@@ -3,7 +3,6 @@ import signal
 
 import pytest
 import torch
-from stepscope.worker.training_job import TrainingJob
 
 from engine_runs import random_prompts, run_engine, transformers_model
 from medusa_heads import drafted_trees
@@ -21,7 +20,7 @@ from stepscope.drafters.medusa.training.transcripts import Transcript
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope.worker.in_process import run_here
-from stepscope.worker.jobs import training as worker
+from stepscope.worker.jobs.training import TrainingJob
 from stepscope.worker.submit import submit_training
 from stepscope_storage.errors import StoreError
 from tiny_models import save_tiny_model
@@ -58,7 +57,7 @@ def transcripts(monkeypatch):
         recorded.extend(transcripts)
         return split_examples(transcripts, *args)
 
-    monkeypatch.setattr(worker, "split_examples", split)
+    monkeypatch.setattr("stepscope.drafters.medusa.training.train.split_examples", split)
     return recorded
 
 

@@ -76,8 +76,9 @@ def run_overview(store: Store, run: RunInfo) -> RunOverview:
     """The typed form of `run_json`. Only a running run has its file opened."""
     live = run.status == "running"
     summary = summary_of(run, store.reader(run.id)) if live else Summary.stored(run.summary or {})
-    typed = {"config": known_config(run), "setup": run.setup, "summary": summary}
-    return RunOverview(**run_json(run, vars(summary)) | typed)
+    fields = run_json(run, vars(summary))
+    fields.update(config=known_config(run), setup=run.setup, summary=summary)
+    return RunOverview(**fields)
 
 
 def run_report(store: Store, run_id: str) -> RunReport:

@@ -70,7 +70,7 @@ def trees_at(reader: RunReader, step: int) -> dict[int, list[Node]]:
     """The step's draft trees, by request. Parents come before their children."""
     nodes = reader.draft_nodes_at([step])
     *_, token_ids, _ = nodes.T
-    texts = reader.spellings(np.unique(token_ids)) | {WITHHELD_TOKEN: WITHHELD_TEXT}
+    texts = reader.token_texts(np.unique(token_ids)) | {WITHHELD_TOKEN: WITHHELD_TEXT}
     trees: dict[int, list[Node]] = {}
     for _, request, parent, token, accepted in nodes.tolist():
         node = Node(parent, token, texts.get(token), bool(accepted))

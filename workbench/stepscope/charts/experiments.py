@@ -13,10 +13,7 @@ from stepscope.charts.style import BLUE, GREY, PALETTE, base_figure, chart_text,
 from stepscope.experiments.break_even import Curve
 from stepscope.experiments.context_length import ContextCurve, Point
 from stepscope.experiments.progress import Outcome, Progress
-from stepscope.experiments.results import (
-    best_trade_offs,
-    typical_of,
-)
+from stepscope.experiments.results import best_trade_offs, typical_of
 
 # Values that span this factor were most likely chosen by doubling.
 _LOGARITHMIC_SPAN = 16

@@ -21,11 +21,9 @@ PROGRESS_INTERVAL_S = 0.5
 def following(store: Store, run_id: str, answer_to: TextIO | None) -> Iterator[None]:
     """Show progress on a terminal's standard error, and stream request 0's text to `answer_to`."""
     follower = _Follower(store, run_id, answer_to)
-    try:
-        with repeating(follower.update, TEXT_INTERVAL_S if answer_to else PROGRESS_INTERVAL_S):
-            yield
-    finally:
-        follower.status_line.show("")
+    interval_s = TEXT_INTERVAL_S if answer_to else PROGRESS_INTERVAL_S
+    with follower.status_line, repeating(follower.update, interval_s):
+        yield
     follower.finish()
 
 
@@ -84,8 +82,5 @@ def following_training(store: Store, job_id: str) -> Iterator[None]:
             logged.add(milestone)
             print(status, file=sys.stderr, flush=True)
 
-    try:
-        with repeating(update, PROGRESS_INTERVAL_S):
-            yield
-    finally:
-        line.show("")
+    with line, repeating(update, PROGRESS_INTERVAL_S):
+        yield

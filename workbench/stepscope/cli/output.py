@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from io import TextIOWrapper
 from typing import Any
 
@@ -74,13 +75,17 @@ def _cell(text: str) -> str:
     return text if text.isprintable() else printable(" ".join(text.split()))
 
 
-class StatusLine:
-    def __init__(self) -> None:
-        self._shown = ""
+class StatusLine(AbstractContextManager["StatusLine"]):
+    """Progress on a terminal's standard error, erased as the block ends. A log gets none."""
+
+    _shown = ""
 
     def show(self, status: str) -> None:
         """Rewrites the cursor's line, so it must do nothing once that line holds the answer."""
         line = printable(one_line(status, shutil.get_terminal_size().columns - 1))
-        if line != self._shown:
+        if line != self._shown and sys.stderr.isatty():
             self._shown = line
             print(ERASE_LINE + line, end="", file=sys.stderr, flush=True)
+
+    def __exit__(self, *_: object) -> None:
+        self.show("")

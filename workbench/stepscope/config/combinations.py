@@ -113,7 +113,8 @@ def refuse_missing_gpus(ranks: int, gpus: int) -> None:
         )
 
 
-def refuse_missing_triton(config: RunConfig, why: str) -> None:
-    """`why` says what keeps the device from running Triton kernels."""
+def refuse_missing_triton(config: RunConfig, why: str | None = None) -> None:
+    """`why` says what keeps a GPU from running Triton kernels. Without it, the device is a CPU."""
     if config.attention == "triton":
+        why = why or "It needs an NVIDIA GPU, and the device is the CPU."
         raise InputError(f"Triton attention cannot run here, so set attention to auto. {why}")

@@ -16,13 +16,13 @@ from pydantic import (
 )
 
 from stepscope.config.base import Settings
-from stepscope.config.medusa_choices import parse_choices, spelling
+from stepscope.config.medusa_choices import choices_text, parse_choices
 from stepscope.config.presets import PRESETS
 from stepscope.config.request import (
     MAX_TREE_NODES,
-    AnswerSettings,
     LookaheadSettings,
     RequestSpec,
+    SamplingSettings,
     Texts,
     listed,
 )
@@ -65,8 +65,8 @@ def _absolute_if_path(name: str) -> str:
 NameOrPath = Annotated[PathText, AfterValidator(_absolute_if_path)]
 
 
-def _choices_text(value: Any) -> str:
-    return spelling(parse_choices(value))
+def _canonical_choices(value: Any) -> str:
+    return choices_text(parse_choices(value))
 
 
 def _unset_if_none(value: Any) -> Any:
@@ -206,7 +206,7 @@ class SpeculationSettings(LookaheadSettings):
     medusa_heads: NameOrPath | None = Field(
         None, description="A folder or hub id of Medusa heads, such as train-medusa saves."
     )
-    medusa_choices: Annotated[str, BeforeValidator(_choices_text)] | None = Field(
+    medusa_choices: Annotated[str, BeforeValidator(_canonical_choices)] | None = Field(
         None,
         description="Medusa's tree, as paths of ranks such as [[0],[1],[0,0]] "
         "(default: the heads' own, else a generic one).",
@@ -295,7 +295,7 @@ class LabelSettings(Settings):
 SETTING_GROUPS: tuple[type[Settings], ...] = (
     ModelSettings,
     InputSettings,
-    AnswerSettings,
+    SamplingSettings,
     CacheSettings,
     SchedulingSettings,
     SpeculationSettings,

@@ -18,11 +18,11 @@ def parse_choices(value: Any) -> list[Choice]:
         )
     for choice in choices:
         if choices.count(choice) > 1:
-            raise ValueError(f"medusa_choices has {spelling(choice)} twice. Keep one.")
+            raise ValueError(f"medusa_choices has {choices_text(choice)} twice. Keep one.")
         if len(choice) > 1 and choice[:-1] not in choices:
             raise ValueError(
-                f"medusa_choices has {spelling(choice)} but not its prefix "
-                f"{spelling(choice[:-1])}. Add the prefix, or drop the path."
+                f"medusa_choices has {choices_text(choice)} but not its prefix "
+                f"{choices_text(choice[:-1])}. Add the prefix, or drop the path."
             )
     return in_tree_order(choices)
 
@@ -31,7 +31,7 @@ def in_tree_order(choices: list[Choice]) -> list[Choice]:
     return sorted(choices, key=lambda choice: (len(choice), choice))
 
 
-def spelling(choices: Choice | list[Choice]) -> str:
+def choices_text(choices: Choice | list[Choice]) -> str:
     return json.dumps(choices, separators=(",", ":"))
 
 

@@ -14,8 +14,8 @@ from stepscope.config.request import (
     MAX_LOGPROBS,
     MAX_REQUEST_TOKENS,
     SEEDS,
-    AnswerSettings,
     RequestSpec,
+    SamplingSettings,
 )
 from stepscope.errors import InputError
 
@@ -54,20 +54,20 @@ class FieldError(InputError):
         self.field, self.is_unsupported = field, is_unsupported
 
 
-class Foreign(Settings):
+class Lenient(Settings):
     """Another tool's object, which may have keys that we ignore."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class Part(Foreign):
+class ContentPart(Lenient):
     type: str
     text: str | None = None
 
 
-class OpenAiMessage(Foreign):
+class OpenAiMessage(Lenient):
     role: str
-    content: str | tuple[Part, ...] | None = None
+    content: str | tuple[ContentPart, ...] | None = None
 
     def plain(self) -> dict[str, str]:
         if isinstance(self.content, str):
@@ -79,7 +79,7 @@ class OpenAiMessage(Foreign):
         return {"role": self.role, "content": "\n".join(part.text or "" for part in self.content)}
 
 
-class OpenAiChat(Foreign):
+class OpenAiChat(Lenient):
     messages: tuple[OpenAiMessage, ...]
 
 
@@ -172,7 +172,7 @@ def _without(body: Body, prompt: str) -> Body:
 def _sampling_setting(name: str, value: Any) -> Any:
     if (name, value) == ("top_k", -1):  # vLLM's way to keep all
         return 0
-    value = getattr(AnswerSettings.parse({name: value}), name)
+    value = getattr(SamplingSettings.parse({name: value}), name)
     return 0.0 if name == "temperature" and value < MIN_TEMPERATURE else value
 
 

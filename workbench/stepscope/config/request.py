@@ -68,7 +68,7 @@ class LookaheadSettings(Settings):
     )
 
 
-class AnswerSettings(Settings):
+class SamplingSettings(Settings):
     """Output"""
 
     max_tokens: PositiveInt | None = Field(
@@ -108,7 +108,7 @@ class AnswerSettings(Settings):
         return self
 
 
-class OutputSettings(LookaheadSettings, AnswerSettings):
+class OutputSettings(LookaheadSettings, SamplingSettings):
     """The settings that one request may set apart from its run."""
 
     @property

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from stepscope.config.groups import DType
-from stepscope.engine.gpus import choose_device
 from stepscope.scheduler.sizing import default_dtype
 from stepscope_kernels.requirements import is_before_ampere
 
@@ -133,11 +132,6 @@ def out_of_memory(error: RuntimeError) -> bool:
     """Goes by the message too: the CPU allocator, CUDA and cuBLAS have no error class for it."""
     message = re.search("allocate memory|out of memory|ALLOC_FAILED", str(error))
     return isinstance(error, torch.OutOfMemoryError) or bool(message)
-
-
-def full_device_name(name: str) -> str:
-    """Either "cpu" or "cuda:N", for a device that this machine has."""
-    return choose_device(name).name
 
 
 @cache

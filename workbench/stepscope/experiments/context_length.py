@@ -49,7 +49,7 @@ def context_against_models(on_gpu: bool) -> Plan:
     """The plan. It runs one request at a time, so that a step's time is that of one token."""
     answer = (ANSWER_TOKENS, ANSWER_TOKENS)
     workloads = tuple(
-        SyntheticLengths(requests=1, input=(length, length), output=answer).spelling
+        SyntheticLengths(requests=1, input=(length, length), output=answer).as_text
         for length in (GPU_LENGTHS if on_gpu else CPU_LENGTHS)
     )
     device = "cuda" if on_gpu else "cpu"

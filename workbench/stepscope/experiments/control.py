@@ -66,7 +66,7 @@ def delete(store: Store, experiment_id: str) -> None:
     progress = progress_of(store, experiment_id)
     if progress.pending:
         raise InputError(f"Experiment {experiment_id} is still running. Cancel it first.")
-    store.experiments.delete(experiment_id)
+    store.delete_experiment(experiment_id)
 
 
 def repeat_sides(store: Store, sides: Sequence[Side], count: int) -> list[str]:

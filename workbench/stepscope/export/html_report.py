@@ -16,14 +16,7 @@ from stepscope.analysis.memory.account import fullest_step
 from stepscope.analysis.naming import path_note
 from stepscope.analysis.ranks import mean_times, ranks_table, sampled_rank_steps
 from stepscope.analysis.results import HEADLINE_RESULTS, RESULTS
-from stepscope.charts.comparison import (
-    BLOCKS_KEY,
-    DOTS_KEY,
-    block_map_of,
-    curve_figures,
-    curves_of,
-    dots_figure,
-)
+from stepscope.charts import comparison as charts
 from stepscope.charts.experts import per_expert_figure, per_layer_figure
 from stepscope.charts.ranks import times_figure
 from stepscope.config.flags import command_line
@@ -52,9 +45,9 @@ def run_html(store: Store, run_id: str) -> str:
         results=[["Result", "Value"], *([each.title, text] for each, text in figures.items())],
         settings=_name_value_table("Setting", changed_settings(run)),
         environment=_name_value_table("Environment", run.environment),
-        measures=curves_of(sides),
-        curves=curve_figures(store, sides, "step"),
-        block_map=block_map_of(store, run, None),
+        measures=charts.curves_of(sides),
+        curves=charts.curve_figures(store, sides, "step"),
+        block_map=charts.block_map_of(store, run, None),
         request_count=reader.request_count(),
         requests=[(row, reader.text(row.request)) for row in reader.requests(0, MAX_REQUESTS)],
     )
@@ -71,15 +64,15 @@ def comparison_html(store: Store, comparison: Comparison) -> str:
         sentences=wording.sentences(comparison),
         settings=wording.settings_table(comparison),
         results=wording.results_table(comparison),
-        dots_key=DOTS_KEY,
+        dots_key=charts.DOTS_KEY,
         dots=[
-            dots_figure(comparison, result)
+            charts.dots_figure(comparison, result)
             for result in HEADLINE_RESULTS
             if result in comparison.measurements
         ],
-        measures=curves_of(sides),
-        curves={axis: curve_figures(store, sides, axis) for axis in ("step", "time_s")},
-        block_maps=[(side, block_map_of(store, side.first, None)) for side in sides],
+        measures=charts.curves_of(sides),
+        curves={axis: charts.curve_figures(store, sides, axis) for axis in ("step", "time_s")},
+        block_maps=[(side, charts.block_map_of(store, side.first, None)) for side in sides],
         request_count=len(requests),
         requests=[
             (
@@ -125,5 +118,5 @@ def _render(template: str, **values: Any) -> str:
     )
     environment.filters["plain_data"] = lambda figure: json.loads(figure.to_json())
     return environment.get_template(template).render(
-        plotly_js=get_plotlyjs(), blocks_key=BLOCKS_KEY, **values
+        plotly_js=get_plotlyjs(), blocks_key=charts.BLOCKS_KEY, **values
     )

@@ -83,11 +83,7 @@ FORMATS: dict[str, Callable[[pd.DataFrame], bytes]] = {
 }
 
 
-def encode_table(frame: pd.DataFrame, file_format: str) -> bytes:
-    return FORMATS[file_format](frame)
-
-
 def export_table(store: Store, run_id: str, table: str, file_format: str) -> bytes:
     run = store.run(run_id)
     with store.reader(run.id).connected() as reader:
-        return encode_table(TABLES[table](run, reader), file_format)
+        return FORMATS[file_format](TABLES[table](run, reader))

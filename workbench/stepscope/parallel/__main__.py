@@ -24,13 +24,14 @@ def main(leader: str, store_path: str, rank: str, ranks: str, device: str) -> No
     # After the watchdog: torch loads for seconds.
     from torch._C._distributed_c10d import FileStore
 
-    from stepscope.engine.devices import full_device_name, open_device
+    from stepscope.engine.devices import open_device
+    from stepscope.engine.gpus import choose_device
     from stepscope.errors import InputError
     from stepscope.parallel.follower import Follower
     from stepscope.parallel.world import NO_TIMEOUT, World
 
     try:
-        opened, store = open_device(full_device_name(device)), FileStore(store_path)
+        opened, store = open_device(choose_device(device).name), FileStore(store_path)
     except InputError as error:
         sys.exit(f"stepscope: Rank {rank} cannot start. {error}")
     store.set(f"started {rank}", "yes")

@@ -32,7 +32,7 @@ def ranks_share_gpu() -> bool:
 
     gloo cannot send a GPU's tensors from rank to rank, so this rules out pipelines.
     """
-    return bool(os.environ.get("STEPSCOPE_TEST_SHARE_CARD"))
+    return bool(os.environ.get("STEPSCOPE_TEST_SHARE_GPU"))
 
 
 @contextmanager

@@ -85,7 +85,7 @@ class ServedJob(RunJob):
             access=endpoint.access,
             model_names=[endpoint.model_name, config.model, short_model_name(config.model)],
             max_length=setup.max_length,
-            places=min(setup.max_batch, setup.blocks or setup.max_batch) + config.max_queue,
+            max_requests=min(setup.max_batch, setup.blocks or setup.max_batch) + config.max_queue,
             prefix_cache=config.prefix_cache,
             tokenizer=self._tokenizer,
         )

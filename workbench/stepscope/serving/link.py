@@ -40,7 +40,7 @@ class Ready(NamedTuple):
     model_names: list[str]
     """The first is listed; the others are accepted too."""
     max_length: int
-    places: int
+    max_requests: int
     """The most requests running and waiting together."""
     prefix_cache: bool
     tokenizer: ModelTokenizer | None

@@ -2,10 +2,10 @@
 
 import streamlit as st
 
+from stepscope.ui.pages.again import again_page
 from stepscope.ui.pages.comparison.page import compare_page
 from stepscope.ui.pages.experiments.page import experiments_page
-from stepscope.ui.pages.history.actions import again_page
-from stepscope.ui.pages.history.page import history_page
+from stepscope.ui.pages.history import history_page
 from stepscope.ui.pages.medusa.page import medusa_page
 from stepscope.ui.pages.new_run.page import new_run_page
 from stepscope.ui.pages.run import run_page

@@ -106,7 +106,7 @@ class Worker:
 
 
 class GpuWorker(Worker):
-    """Borrows other workers' GPUs for a sharded run, and lends them its own.
+    """Takes other workers' GPUs for a sharded run, and gives up its own for theirs.
 
     A sharded model stays loaded until another run needs one of its GPUs.
     """

@@ -5,12 +5,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from subprocess import PIPE, Popen
 
 from filelock import FileLock
 
+from stepscope.background import in_thread
 from stepscope.store import open_store
 from stepscope.worker.routing import claim_for, fail_stranded, gpu_names
 from stepscope_storage.catalog.records import WorkerInfo, new_id
@@ -28,23 +29,13 @@ ORDERED_ENDS = (0, -signal.SIGKILL, -signal.SIGTERM)
 STOPPED = "Stepscope was stopped while this run was in progress. Run it again."
 
 
-@contextmanager
-def supervised_workers() -> Iterator[None]:
+def supervised_workers() -> AbstractContextManager[None]:
     """Workers serve the queue while the block lasts.
 
     A data folder has one set of workers. A second Stepscope uses the first's, and starts its own
     when that one ends.
     """
-    stop = threading.Event()
-    thread = threading.Thread(
-        target=_supervise, args=(open_store(), stop), name="supervisor", daemon=True
-    )
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
+    return in_thread(partial(_supervise, open_store()), "supervisor")
 
 
 def _supervise(store: Store, stop: threading.Event) -> None:

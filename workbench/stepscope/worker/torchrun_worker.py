@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import torch
 
-from stepscope.engine.devices import full_device_name, open_device
+from stepscope.engine.devices import open_device
+from stepscope.engine.gpus import choose_device
 from stepscope.errors import InputError, RunError
 from stepscope.parallel import leader
 from stepscope.parallel.follower import Follower
@@ -28,7 +29,7 @@ def run_torchrun_rank(device: str) -> Exception:
     # A rank whose GPU fails does not fall back: the others would wait for it in NCCL.
     on_cpu = device == "cpu" or (device == "auto" and not torch.cuda.device_count())
     own = "cpu" if on_cpu else f"cuda:{os.environ['LOCAL_RANK']}"
-    world = join_torchrun(open_device(full_device_name(own)))
+    world = join_torchrun(open_device(choose_device(own).name))
     if world.rank:
         _follow(world)
     try:

@@ -41,15 +41,11 @@ def rejection(
     size: RequestSize, plan: CachePlan, abridged: bool, *, to_a_client: bool = False
 ) -> str:
     """The error message. A server's client can change its request, but not the run's settings."""
-    prompt = size.prompt_tokens
+    prompt, shorten = size.prompt_tokens, "Shorten the prompt"
     if prompt > plan.max_length:
-        need, shorten = (
-            f"The prompt has {'over ' * abridged}{prompt:,} tokens",
-            "Shorten the prompt",
-        )
+        need = f"The prompt has {'over ' * abridged}{prompt:,} tokens"
     elif size.max_tokens is None:
         need = f"The prompt has {prompt:,} tokens and its answer needs at least one more"
-        shorten = "Shorten the prompt"
     else:
         need = (
             f"The prompt's {prompt:,} tokens and the answer's {size.max_tokens:,} "

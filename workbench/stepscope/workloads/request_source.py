@@ -17,23 +17,18 @@ class RequestSource(Protocol):
 
     def due(self, now_s: float) -> list[PreparedRequest]:
         """The requests to send now, rejected ones included, in order of arrival."""
-        ...
 
     def withdrawn(self) -> Iterable[int]:
         """The requests that nobody waits for any more. They may have ended already."""
-        ...
 
     def wait(self, now_s: float) -> bool:
         """Idle until a request may be due or the run may be cancelled. False if none will come."""
-        ...
 
     def ended(self, index: int, text: str, now_s: float) -> None:
         """Called for every request that ends, however it does."""
-        ...
 
     def drain(self) -> list[PreparedRequest]:
         """Remove and return the requests that were never sent, in input order."""
-        ...
 
 
 class RequestDemand(Protocol):
@@ -44,6 +39,5 @@ class RequestDemand(Protocol):
 
     def values_of(self, setting: str) -> list[Any]:
         """The values that an output setting will take."""
-        ...
 
     def arrivals(self, plan: CachePlan) -> RequestSource: ...

@@ -13,11 +13,7 @@ from stepscope_kernels.fused.spans import SPANS_AT_ONCE, is_chunk, load_span
 
 @triton.jit
 def measure_span(
-    index: tl.tensor,
-    step: tl.tuple,
-    GROUP: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    index: tl.tensor, step: tl.tuple, GROUP: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The number of jobs of one span or many, their first tile of keys, and how many tiles."""
     spans, span_count, nodes, node_width, window = step

@@ -35,13 +35,7 @@ def choose_tiles(columns: int, item_bytes: int) -> Tiles:
 
 
 def selective_scan(
-    x: Tensor,
-    dt: Tensor,
-    B: Tensor,
-    C: Tensor,
-    ssm: SsmParams,
-    state: Tensor,
-    layout: StepLayout,
+    x: Tensor, dt: Tensor, B: Tensor, C: Tensor, ssm: SsmParams, state: Tensor, layout: StepLayout
 ) -> Tensor:
     _, heads, head_size, state_size = state.shape
     groups, a_width = B.shape[1] // state_size, ssm.A.shape[1]

@@ -66,14 +66,6 @@ class BlockMap:
         return ~(self.holders.astype(np.bool_) | self.cached)
 
     @property
-    def allocated_tokens(self) -> int:
-        return int(np.count_nonzero(self.holders)) * self.block_size
-
-    @property
-    def filled_tokens(self) -> int:
-        return int(self.fill[self.holders > 0].sum())
-
-    @property
     def cached_tokens(self) -> int:
         return int(np.count_nonzero(self.cached)) * self.block_size
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,16 +60,8 @@ def _path_of(argument: str, step: int | None, rank: int) -> Path:
 def _read(path: Path, number: int | None) -> TraceSummary:
     from stepscope.analysis.traces.cache import trace_summary
 
-    line = StatusLine()
-
-    def show(done: float) -> None:
-        if sys.stderr.isatty():
-            line.show(f"Reading the trace: {done:.0%}")
-
-    try:
-        trace = trace_summary(path, show)
-    finally:
-        line.show("")
+    with StatusLine() as line:
+        trace = trace_summary(path, lambda done: line.show(f"Reading the trace: {done:.0%}"))
     if number is None:
         return trace
     if step := trace.step(number):

@@ -18,9 +18,9 @@ from stepscope.cli.output import (
 )
 from stepscope.config.flags import add_settings, settings_from
 from stepscope.config.groups import CacheSettings, InputSettings, ModelSettings, SchedulingSettings
-from stepscope.config.request import AnswerSettings
+from stepscope.config.request import SamplingSettings
 from stepscope.drafters.medusa.training.settings import (
-    ANSWER_TOKENS,
+    DEFAULT_MAX_TOKENS,
     Recipe,
     TrainingSettings,
     answering_config,
@@ -28,14 +28,14 @@ from stepscope.drafters.medusa.training.settings import (
 from stepscope.errors import InputError
 from stepscope_storage.catalog.records import Training
 
-GROUPS = (Recipe, ModelSettings, InputSettings, AnswerSettings, CacheSettings, SchedulingSettings)
+GROUPS = (Recipe, ModelSettings, InputSettings, SamplingSettings, CacheSettings, SchedulingSettings)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --output DIR [PROMPT ...] [settings] [--json]"
     parser.epilog = (
         "With no prompt or workload, the model answers a built-in set of prompts. Here "
-        f"--max-tokens is {ANSWER_TOKENS}, --time-scale 0 and --prefix-cache on, unless given."
+        f"--max-tokens is {DEFAULT_MAX_TOKENS}, --time-scale 0 and --prefix-cache on, unless given."
     )
     parser.add_argument("--output", required=True, metavar="DIR", help="A new or empty folder.")
     add_json_flag(parser)

@@ -1,5 +1,6 @@
 """A preview, as text or as JSON."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -7,17 +8,9 @@ import numpy as np
 
 from stepscope.cli.output import print_table, printable
 from stepscope.formatting import MISSING, format_bytes, format_number, one_line
+from stepscope.workloads.preview import wording
 from stepscope.workloads.preview.prediction import Prediction
 from stepscope.workloads.preview.preview import Preview, RequestPreview
-from stepscope.workloads.preview.wording import (
-    NO_PREDICTION,
-    amounts,
-    cache_line,
-    headline,
-    smallest_split_line,
-    smallest_splits_title,
-    too_long_line,
-)
 
 QUANTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "max": 1}
 TEXT_WIDTH = 60
@@ -41,7 +34,7 @@ def preview_json(preview: Preview) -> dict[str, Any]:
 
 
 def print_preview(preview: Preview) -> None:
-    print(printable("\n".join([headline(preview), *preview.notes])), end="\n\n")
+    print(printable("\n".join([wording.headline(preview), *preview.notes])), end="\n\n")
     lengths = {
         "prompt": _quantiles(preview.prompt_tokens),
         "answer": _quantiles(preview.output_tokens),
@@ -54,21 +47,22 @@ def print_preview(preview: Preview) -> None:
     print_table(map(_row, preview.first), ["request", "arrives, s", "prompt", "answer", "text"])
     print()
     if preview.fit:
-        print(
-            printable("\n".join(filter(None, [*_fit_lines(preview.fit), too_long_line(preview)])))
-        )
+        lines = filter(None, [*_fit_lines(preview.fit), wording.too_long_line(preview)])
+        print(printable("\n".join(lines)))
     else:
-        print(NO_PREDICTION, "--download fetches it.")
+        print(wording.NO_PREDICTION, "--download fetches it.")
 
 
 def _row(request: RequestPreview) -> list[object]:
-    request, arrival_s, prompt_tokens, max_tokens, text = request
+    index, arrival_s, prompt_tokens, max_tokens, text = request
     excerpt = one_line(text or MISSING, TEXT_WIDTH)
-    return [request, format_number(arrival_s), f"{prompt_tokens:,}", f"{max_tokens:,}", excerpt]
+    return [index, format_number(arrival_s), f"{prompt_tokens:,}", f"{max_tokens:,}", excerpt]
 
 
-def _fit_lines(fit: Prediction) -> list[str]:
-    sizes = " ".join(f"{name}: {amount}." for name, amount in amounts(fit).items())
-    outcome = fit.problem or f"Fits in the {format_bytes(fit.free_bytes)} that is free."
-    advice = [f"  {smallest_split_line(each)}" for each in fit.smallest_splits]
-    return [sizes, cache_line(fit), outcome, *(advice and [smallest_splits_title(fit), *advice])]
+def _fit_lines(fit: Prediction) -> Iterator[str]:
+    yield " ".join(f"{name}: {amount}." for name, amount in wording.amounts(fit).items())
+    yield wording.cache_line(fit)
+    yield fit.problem or f"Fits in the {format_bytes(fit.free_bytes)} that is free."
+    if fit.smallest_splits:
+        yield wording.smallest_splits_title(fit)
+        yield from (f"  {wording.smallest_split_line(each)}" for each in fit.smallest_splits)

@@ -2,12 +2,11 @@
 
 import time
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Any
 
-from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
 from stepscope.analysis.naming import model_label, run_title
 from stepscope.analysis.results import Summary
+from stepscope.analysis.run_json import run_json
 from stepscope.cli.output import print_table
 from stepscope.formatting import format_number, one_line
 from stepscope_storage.catalog.records import RunInfo
@@ -39,20 +38,7 @@ def _row(store: Store, run: RunInfo) -> tuple[str, ...]:
 
 
 def listed_run_json(store: Store, run: RunInfo) -> dict[str, Any]:
-    """As `run_overview` gives it, but from the stored JSON: to validate it all would be slow."""
-    return {
-        "id": run.id,
-        "status": run.status,
-        "error": run.error,
-        "name": run.name,
-        "notes": run.notes,
-        "tags": run.tags,
-        "created_at": datetime.fromtimestamp(run.created_at, UTC),
-        "config": SETTING_DEFAULTS | run.config | {"name": run.name, "tag": run.tags},
-        "environment": run.environment,
-        "setup": run.setup and vars(run.setup),
-        "summary": _NO_RESULTS | _summary(store, run),
-    }
+    return run_json(run, _summary(store, run))
 
 
 def _summary(store: Store, run: RunInfo) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """A trace's summary, or the difference of two, as text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from stepscope.analysis.traces.difference import TraceDifference
+from stepscope.analysis.traces.difference import Change, TraceDifference
 from stepscope.analysis.traces.headline import (
     OVERLAP_NOTE,
     STEP_NOTES,
@@ -11,7 +11,8 @@ from stepscope.analysis.traces.headline import (
     headline,
     kind_label,
 )
-from stepscope.analysis.traces.records import TraceSummary
+from stepscope.analysis.traces.kinds import Kind
+from stepscope.analysis.traces.records import Step, TraceSummary
 from stepscope.cli.output import print_table, printable
 from stepscope.formatting import format_bytes, format_count, format_ms, one_line
 
@@ -28,24 +29,9 @@ def print_summary(trace: TraceSummary) -> None:
     facts += [f"{c.device} tensors peak at {format_bytes(c.peak_bytes)}" for c in trace.memory]
     print(printable("; ".join(facts)) + f".\n{STEP_NOTES[trace.step_source]}")
     kinds = trace.kinds_us
-    has_batches = any(step.batch for step in trace.steps)
-    _section(
-        [
-            "step",
-            *["batch"] * has_batches,
-            "time",
-            *(kind_label(kind, trace.on_gpu) for kind in kinds),
-        ],
-        [
-            [
-                step.number,
-                *([batch_label(step.batch)] if step.batch else []),
-                _time(step.wall_us),
-                *(_time(step.kinds_us[kind]) for kind in kinds),
-            ]
-            for step in trace.steps
-        ],
-    )
+    batch = ["batch"] if any(step.batch for step in trace.steps) else []
+    header = ["step", *batch, "time", *(kind_label(kind, trace.on_gpu) for kind in kinds)]
+    _section(header, [_step_row(step, kinds) for step in trace.steps])
     _section(
         ["kernel", "kind", "calls", "exclusive", "total"],
         [
@@ -71,17 +57,16 @@ def print_difference(changes: TraceDifference) -> None:
         "operator on the GPU": changes.operators_on_device,
         "operator on the host": changes.operators_on_host,
     }.items():
-        _section(
-            [subject, "change", "first", "second", "difference"],
-            [
-                [
-                    row.label,
-                    row.change,
-                    *map(_time, (row.first_us, row.second_us, row.difference_us)),
-                ]
-                for row in rows
-            ],
-        )
+        _section([subject, "change", "first", "second", "difference"], list(map(_change_row, rows)))
+
+
+def _step_row(step: Step, kinds: Iterable[Kind]) -> list[object]:
+    batch = [batch_label(step.batch)] if step.batch else []
+    return [step.number, *batch, _time(step.wall_us), *(_time(step.kinds_us[k]) for k in kinds)]
+
+
+def _change_row(row: Change) -> list[object]:
+    return [row.label, row.change, *map(_time, (row.first_us, row.second_us, row.difference_us))]
 
 
 def _section(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from stepscope.config import RunConfig
 from stepscope.config.base import Settings
-from stepscope.config.medusa_choices import Choice, parse_choices, spelling
+from stepscope.config.medusa_choices import Choice, choices_text, parse_choices
 from stepscope.drafters.medusa.choices import best_first, best_tree, typical_accuracies
 from stepscope.drafters.medusa.drafter import MedusaDrafter
 from stepscope.drafters.medusa.files import CONFIG_FILE, find_files, read_tensors
@@ -65,7 +65,7 @@ def _choices(
             cause = f"needs rank {choice[-1]}, and the heads know only {tokens} tokens"
         else:
             continue
-        raise InputError(f"The path {spelling(choice)} of medusa_choices {cause}. Drop it.")
+        raise InputError(f"The path {choices_text(choice)} of medusa_choices {cause}. Drop it.")
     measured = saved.medusa_accuracies
     accuracies = measured if len(measured) == len(heads) else typical
     return best_first(given or best_tree(typical, GENERIC_DRAFTS), accuracies)

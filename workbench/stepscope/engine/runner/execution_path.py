@@ -26,11 +26,11 @@ class ExecutionPath:
 
 
 def choose_path(config: RunConfig, device: Device) -> ExecutionPath:
-    if not device.is_gpu:
-        return _torch_path(config, "It needs an NVIDIA GPU, and the device is the CPU.")
-    if why := why_no_triton(device.torch):
-        fallback = f"torch operations are used instead of the faster Triton kernels. {why}"
-        return replace(_torch_path(config, why), fallback=fallback)
+    why = why_no_triton(device.torch) if device.is_gpu else None
+    if why or not device.is_gpu:
+        refuse_missing_triton(config, why)
+        fallback = why and f"torch operations are used instead of the faster Triton kernels. {why}"
+        return ExecutionPath(torch_operations(), "sdpa", False, False, fallback)
     if config.attention == "sdpa":
         # SDPA is told each length by the host, which rules out graphs and overlap.
         ops = triton_operations()._replace(attention=torch_operations().attention)
@@ -39,8 +39,3 @@ def choose_path(config: RunConfig, device: Device) -> ExecutionPath:
         # Each step is a command to the other ranks, and ends with their reports.
         return ExecutionPath(triton_operations(), "triton", graphs=False, overlap=False)
     return ExecutionPath(triton_operations(), "triton", config.graphs, config.overlap)
-
-
-def _torch_path(config: RunConfig, why: str) -> ExecutionPath:
-    refuse_missing_triton(config, why)
-    return ExecutionPath(torch_operations(), "sdpa", graphs=False, overlap=False)

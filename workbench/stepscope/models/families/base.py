@@ -65,8 +65,7 @@ class HfConfig(dict[str, Any]):
         limit = self.size("max_position_embeddings")
         rope = self.section("rope_parameters") or self.section("rope_scaling")
         original = rope.size(
-            "original_max_position_embeddings",
-            self.size("original_max_position_embeddings", limit),
+            "original_max_position_embeddings", self.size("original_max_position_embeddings", limit)
         )
         match rope.get("rope_type", rope.get("type")):
             case "yarn":  # Qwen's long-context recipe leaves max_position_embeddings as it was

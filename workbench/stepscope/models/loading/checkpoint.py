@@ -11,12 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 from stepscope.config.groups import ModelSettings
 from stepscope.errors import InputError
 from stepscope.models.families import FAMILIES, describe
-from stepscope.models.loading import hub
-from stepscope.models.loading.checks import (
-    refuse_side_files,
-    refuse_unloadable,
-    refuse_unsupported,
-)
+from stepscope.models.loading import checks, hub
 from stepscope.models.loading.configs import built_in_config, read_config
 from stepscope.models.loading.pretrained import load_pretrained, loading, quiet
 from stepscope.models.model_config import ModelConfig
@@ -56,15 +51,15 @@ def open_checkpoint(settings: ModelSettings, progress: hub.Progress = lambda _: 
 
 def open_folder(model: str, folder: Path) -> Checkpoint:
     """Open a checkpoint from local files, without the network."""
-    refuse_side_files(model, folder)
+    checks.refuse_side_files(model, folder)
     raw = read_config(folder)
-    refuse_unloadable(model, raw)
+    checks.refuse_unloadable(model, raw)
     is_native = raw["model_type"] in FAMILIES
     if is_native:
         describe(raw)  # names a bad size more plainly than transformers does
     config = load_pretrained(AutoConfig, folder, "config.json")
     if is_native:
-        refuse_unsupported(model, raw, config)
+        checks.refuse_unsupported(model, raw, config)
     # transformers files a Mistral with layer_types under another family, which computes the same.
     completed = config.to_dict() | {"model_type": raw["model_type"]}
     model_config = describe(completed) if is_native else probe_model_config(model, config)

@@ -19,7 +19,7 @@ class EngineClient:
         self.metrics = Metrics(ready)
         self.connected = True
         self._link = link
-        self._free_slots = ready.places
+        self._free_slots = ready.max_requests
         self._pending: deque[ActiveCall] = deque()
         self._by_request: dict[int, ActiveCall] = {}
 
@@ -52,7 +52,7 @@ class EngineClient:
                 active.fail(stopping())
 
     def _check_capacity(self, slots: int) -> None:
-        limit = self.ready.places
+        limit = self.ready.max_requests
         if not self.connected:
             raise stopping()
         if slots > limit:

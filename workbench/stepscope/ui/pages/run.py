@@ -6,6 +6,7 @@ import streamlit as st
 
 from stepscope.analysis.speculation import speculates
 from stepscope.store import open_store
+from stepscope.ui.run import status
 from stepscope.ui.run.actions import replay_button, run_actions
 from stepscope.ui.run.conversation import conversation
 from stepscope.ui.run.feed import FeedQuery
@@ -21,13 +22,6 @@ from stepscope.ui.run.panels.settings import show_settings
 from stepscope.ui.run.panels.speculation import speculation_panel
 from stepscope.ui.run.panels.step import step_panel
 from stepscope.ui.run.panels.timeline import timeline_panel
-from stepscope.ui.run.status import (
-    cancel_button,
-    run_heading,
-    run_outcome,
-    run_path_note,
-    run_progress,
-)
 from stepscope.ui.run.step_charts import charts_key, step_charts
 from stepscope.ui.run.view import RunView, view_of
 from stepscope.ui.widgets.chart import mark_step, zoomed_range
@@ -63,7 +57,7 @@ def run_page() -> None:
         return
     _header(run)  # first, so that a run whose file is missing or damaged can be deleted
     view = view_of(run)
-    run_path_note(run)
+    status.run_path_note(run)
     st.fragment(_overview)(run, view is not None)
     if view:
         st.fragment(_panels)(run, _tab_names(view))
@@ -74,9 +68,9 @@ def run_page() -> None:
 def _header(run: RunInfo) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         with st.container(gap="xsmall"):
-            run_heading(run)
+            status.run_heading(run)
         if not run.ended:
-            cancel_button(run)
+            status.cancel_button(run)
         if run.config.get("served") and run.setup:
             replay_button(run)
         run_actions(run)
@@ -90,9 +84,9 @@ def _overview(before: RunInfo, started: bool) -> None:
             # Only a rerun of the whole page renews the header and stops the refreshing.
             st.rerun()
         if run.ended:
-            run_outcome(run)
+            status.run_outcome(run)
         elif view is None:
-            run_progress(run)
+            status.run_progress(run)
             refresh_again(OVERVIEW_REFRESH_S, key="overview")
         if view:
             _text_and_charts(view)

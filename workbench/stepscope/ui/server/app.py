@@ -40,12 +40,9 @@ def _plotly_js(_: Request) -> FileResponse:
 
 @asynccontextmanager
 async def _background_work(_: st.App) -> AsyncIterator[None]:
-    with supervised_workers(), repeating(_clean_up, CLEAN_UP_EVERY_S):
+    clean_up = repeating(lambda: remove_unused_uploads(open_store()), CLEAN_UP_EVERY_S)
+    with supervised_workers(), clean_up:
         yield
-
-
-def _clean_up() -> None:
-    remove_unused_uploads(open_store())
 
 
 def prepare_app(host: str | None) -> dict[str, Any]:

@@ -9,19 +9,13 @@ import plotly.graph_objects as go
 import plotly.io as pio
 import streamlit as st
 
-from stepscope.ui.widgets.static_files import static_text
+from stepscope.ui.widgets.static_files import component, static_text
 
 PLOTLY_FILE = str(files(plotly) / "package_data" / "plotly.min.js")
 PLOTLY_URL = f"/assets/plotly-{plotly.__version__}.js"  # versioned, so it can be cached for good
 
-_mount = st.components.v2.component(
-    "live_chart",
-    html='<div class="live-chart"></div>',
-    css=static_text("chart.css"),
-    js=static_text("chart.js"),
-    # Plotly puts its styles in the document's head, which a shadow root would not see.
-    isolate_styles=False,
-)
+# Not isolated: Plotly puts its styles in the document's head, which a shadow root would not see.
+_mount = component("chart", "live-chart", static_text("chart.css"))
 _mount_step_mark = st.components.v2.component(
     "step_mark",
     js="""export default function ({ data }) {

@@ -1,25 +1,17 @@
 """An answer coloured by origin, and a draft tree. Tokens reach the browser as text, not HTML."""
 
-from collections.abc import Sequence
-
-import streamlit as st
+from collections.abc import Iterable, Sequence
 
 from stepscope.analysis.speculation import Node, Origin
 from stepscope.charts import style
-from stepscope.ui.widgets.static_files import static_text
+from stepscope.ui.widgets.static_files import component, static_text
 from stepscope_storage.run_file.rows import WITHHELD_TOKEN
 
 _COLOURS = f":host {{ --own: {style.DECODE}; --drafted: {style.DRAFTED}; }}\n"
 _VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\r": "␍", "\t": "⇥"})
-
-
 _CSS = _COLOURS + static_text("speculation.css")
-_answer = st.components.v2.component(
-    "token_origins", html='<div class="answer"></div>', css=_CSS, js=static_text("token_origins.js")
-)
-_tree = st.components.v2.component(
-    "draft_tree", html='<div class="tree"></div>', css=_CSS, js=static_text("draft_tree.js")
-)
+_answer = component("token_origins", "answer", _CSS, isolate=True)
+_tree = component("draft_tree", "tree", _CSS, isolate=True)
 
 
 def coloured_answer(origins: Sequence[Origin], step: int, key: str) -> int | None:
@@ -30,25 +22,13 @@ def coloured_answer(origins: Sequence[Origin], step: int, key: str) -> int | Non
 
 
 def draft_tree(tree: Sequence[Node], show_path: bool, key: str) -> None:
-    nodes = [
-        {
-            "parent": node.parent,
-            "label": _label(node),
-            "tooltip": _tooltip(node),
-            "accepted": show_path and node.accepted,
-        }
-        for node in tree
-    ]
-    _tree(key=key, data={"nodes": nodes})
+    labelled_tree([(n.parent, _label(n), _tooltip(n), show_path and n.accepted) for n in tree], key)
 
 
-def labelled_tree(parents: Sequence[int], labels: Sequence[tuple[str, str]], key: str) -> None:
-    """A tree without tokens: each node has a label and a tooltip."""
-    nodes = [
-        {"parent": parent, "label": label, "tooltip": tooltip, "accepted": False}
-        for parent, (label, tooltip) in zip(parents, labels, strict=True)
-    ]
-    _tree(key=key, data={"nodes": nodes})
+def labelled_tree(nodes: Iterable[tuple[int, str, str, bool]], key: str) -> None:
+    """Each node is its parent's index, a label, a tooltip, and whether it was accepted."""
+    fields = "parent", "label", "tooltip", "accepted"
+    _tree(key=key, data={"nodes": [dict(zip(fields, node, strict=True)) for node in nodes]})
 
 
 def _tooltip(node: Node) -> str:

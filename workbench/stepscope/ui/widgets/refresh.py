@@ -6,16 +6,9 @@ running the model, the browser then falls behind and draws nothing.
 
 import time
 
-import streamlit as st
+from stepscope.ui.widgets.static_files import component
 
-from stepscope.ui.widgets.static_files import static_text
-
-_mount = st.components.v2.component(
-    "refresh",
-    html='<div class="refresh"></div>',
-    js=static_text("refresh.js"),
-    isolate_styles=False,
-)
+_mount = component("refresh", "refresh")
 
 
 def refresh_again(period_s: float, key: str, feed_url: str | None = None) -> None:

@@ -40,7 +40,7 @@ class TrainingJob(Job):
             config: RunConfig, target: Checkpoint, workload: Workload, *_: object
         ) -> TranscriptRecorder:
             recorder.expect(workload)
-            check_memory(recorder.most_tokens, target.model_config.hidden_size, config)
+            check_memory(recorder.expected_tokens, target.model_config.hidden_size, config)
             return recorder
 
         with suppress(Cancelled), explaining_oom(config.device, "Train fewer heads"):

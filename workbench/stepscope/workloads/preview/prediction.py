@@ -159,17 +159,14 @@ def _plan(
     on_gpu: bool,
 ) -> CachePlan:
     sharded = config.model_copy(update={"tp": shard.tp, "pp": shard.pp, "ep": shard.ep})
-    weight_bytes = _max_rank_weight_bytes(
-        model_config, config.dtype or default_dtype(on_gpu), shard
-    )
-    return plan_cache(sharded, model_config, sizes, rank_bytes - weight_bytes, on_gpu)
+    weights = _max_rank_weight_bytes(model_config, config.dtype or default_dtype(on_gpu), shard)
+    return plan_cache(sharded, model_config, sizes, rank_bytes - weights, on_gpu)
 
 
 def _split(model_config: ModelConfig, dtype: DType, shard: Shard, plan: CachePlan | None) -> Split:
     kv_bytes = plan.kv_bytes // shard.ranks if plan else None
-    return Split(
-        shard.tp, shard.pp, shard.ep, _max_rank_weight_bytes(model_config, dtype, shard), kv_bytes
-    )
+    weight_bytes = _max_rank_weight_bytes(model_config, dtype, shard)
+    return Split(shard.tp, shard.pp, shard.ep, weight_bytes, kv_bytes)
 
 
 def _max_rank_weight_bytes(model_config: ModelConfig, dtype: DType, shard: Shard) -> int:

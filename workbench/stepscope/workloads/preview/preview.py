@@ -103,9 +103,11 @@ def preview(
     counted = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or config.image)
     abridged = sum(turn.prompt.abridged for turn in workload.turns)
     fit = predict_fit(config, verdict, workload, free_bytes, on_gpu, gpus) if verdict else None
-    may_be_gpu = on_gpu or free_bytes is None
-    if fit and fit.backend and (problem := _settings_problem(config, may_be_gpu, download)):
-        fit = replace(fit, problem=problem)
+    if fit and fit.backend:
+        try:
+            _check_settings(config, on_gpu or free_bytes is None, download)
+        except InputError as error:
+            fit = replace(fit, problem=str(error))
     file_info, shown = dataset.file_info, range(len(workload.sizes))[:FIRST_REQUESTS]
     return Preview(
         layout=dataset.layout,
@@ -123,30 +125,25 @@ def preview(
     )
 
 
-def _settings_problem(config: RunConfig, on_gpu: bool, download: bool) -> str | None:
-    """Why a run would be refused although its model is supported."""
-    try:
-        if not on_gpu:
-            refuse_missing_triton(config, "It needs an NVIDIA GPU, and the device is the CPU.")
-    except InputError as error:
-        return str(error)
+def _check_settings(config: RunConfig, on_gpu: bool, download: bool) -> None:
+    """Refuse, as a run would, settings that do not work although the model is supported."""
+    if not on_gpu:
+        refuse_missing_triton(config)
     if config.speculate != "draft":
-        return None
+        return
     described = []
     for settings in (config.changed(model=config.draft_model), config):
         verdict = inspect_model(settings, download)
-        if verdict is None or verdict.model_config is None or verdict.problem:
-            return verdict.problem if verdict else None
+        if verdict and verdict.problem:
+            raise InputError(verdict.problem)
+        if verdict is None or verdict.model_config is None:
+            return
         tokenizer = _tokenizer(settings, characters=1)
         if isinstance(tokenizer, EstimatingTokenizer):
-            return None  # the vocabulary is not here to compare
+            return  # the vocabulary is not here to compare
         own = tokenizer if isinstance(tokenizer, ModelTokenizer) else None
         described.append(NamedModel(settings.model, verdict.model_config, vocabulary_of(own)))
-    try:
-        refuse_draft_model(*described)
-    except InputError as error:
-        return str(error)
-    return None
+    refuse_draft_model(*described)
 
 
 def _texts(spec: RequestSpec) -> Iterator[str]:

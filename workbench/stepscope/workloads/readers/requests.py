@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field
 from stepscope.config.openai_bodies import (
     ChatOptions,
     CompletionOptions,
-    Foreign,
+    Lenient,
     Options,
     plain_messages,
     read_chat,
@@ -28,12 +28,12 @@ OUR_SETTINGS = ("prefill_only", "lookahead")
 """The output settings that OpenAI's API lacks."""
 
 
-class ShareGptMessage(Foreign):
+class ShareGptMessage(Lenient):
     speaker: str = Field(validation_alias=AliasChoices("from", "role"))
     text: str | None = Field(None, validation_alias=AliasChoices("value", "content"))
 
 
-class ShareGptRecord(Foreign):
+class ShareGptRecord(Lenient):
     conversations: tuple[ShareGptMessage, ...]
 
 

@@ -50,11 +50,11 @@ class SyntheticLengths(Settings):
         pairs = [part.partition("=") for part in parts if part]
         with errors_at(NAME):
             if not all(name in cls.model_fields and value for name, _, value in pairs):
-                raise InputError(f"Write the lengths like this: {cls().spelling}")
+                raise InputError(f"Write the lengths like this: {cls().as_text}")
             return cls.parse({name: value for name, _, value in pairs})
 
     @property
-    def spelling(self) -> str:
+    def as_text(self) -> str:
         prompts, answers = (
             low if low == high else f"{low}-{high}" for low, high in (self.input, self.output)
         )

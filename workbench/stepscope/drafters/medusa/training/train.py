@@ -1,21 +1,28 @@
 """From the model's own answers to saved heads: fit, measure, choose a tree, save."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import psutil
+import torch
+from safetensors.torch import save
 
 from stepscope.config import RunConfig
+from stepscope.drafters.medusa.files import CONFIG_FILE, HEADS_FILE
+from stepscope.drafters.medusa.formats import original_tensors
+from stepscope.drafters.medusa.heads import Heads
 from stepscope.drafters.medusa.training import measuring
 from stepscope.drafters.medusa.training.examples import split_examples
 from stepscope.drafters.medusa.training.fitting import fit_heads
+from stepscope.drafters.medusa.training.output import save_folder
 from stepscope.drafters.medusa.training.results import TrainingResult
-from stepscope.drafters.medusa.training.saving import save_heads
 from stepscope.drafters.medusa.training.settings import TrainingSettings
 from stepscope.drafters.medusa.training.transcripts import TranscriptRecorder
 from stepscope.engine.loaded_model import Report
 from stepscope.errors import InputError
+from stepscope.models.loading.configs import ModelConfig
 from stepscope.models.model_config import ELEMENT_BYTES
 
 STATE_COPIES = 2  # while the answers' hidden states are joined into one tensor
@@ -64,3 +71,20 @@ def train_heads(
     report("Saving", None)
     save_heads(Path(settings.output), heads, config.model, decoder.model_config, result)
     return result
+
+
+def save_heads(
+    folder: Path, heads: Heads, model: str, model_config: ModelConfig, result: TrainingResult
+) -> None:
+    """In the original trainer's format, with the tree and the accuracies added."""
+    config = {
+        "base_model_name_or_path": model,
+        "hidden_size": model_config.hidden_size,
+        "vocab_size": model_config.vocab_size,
+        "medusa_num_heads": len(heads),
+        "medusa_num_layers": len(heads.weights),
+        "medusa_choices": result.choices,
+        "medusa_accuracies": result.accuracies,
+    }
+    tensors = original_tensors(heads.first(len(heads), torch.device("cpu"), torch.float32))
+    save_folder(folder, {CONFIG_FILE: json.dumps(config).encode(), HEADS_FILE: save(tensors)})

@@ -35,7 +35,7 @@ class TranscriptRecorder(Drafter):
 
     def expect(self, workload: Workload) -> None:
         self._turns = workload.turns
-        self.most_tokens = sum(size.tokens - size.prompt_tokens for size in workload.sizes)
+        self.expected_tokens = sum(size.tokens - size.prompt_tokens for size in workload.sizes)
 
     def warm_up(
         self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress
@@ -50,7 +50,7 @@ class TranscriptRecorder(Drafter):
         for each, state in zip(verified, states, strict=True):
             self._states[each.sequence].append(state)
         self._recorded += len(verified)
-        self._progress(self._recorded / max(self.most_tokens, self._recorded, 1))
+        self._progress(self._recorded / max(self.expected_tokens, self._recorded, 1))
 
     def take_transcripts(self) -> list[Transcript]:
         """Hand over the transcripts, in the workload's order."""

@@ -11,15 +11,7 @@ from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.sides import Side, has_outputs
 from stepscope.analysis.comparison.wording import results_table, settings_table
 from stepscope.analysis.results import HEADLINE_RESULTS
-from stepscope.charts.comparison import (
-    BLOCKS_KEY,
-    DOTS_KEY,
-    CurveAxis,
-    block_map_of,
-    curve_figures,
-    curves_of,
-    dots_figure,
-)
+from stepscope.charts import comparison as charts
 from stepscope.store import open_store
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.links import page_link
@@ -58,8 +50,8 @@ def _results(comparison: Comparison, key: str) -> None:
     for title, cell in zip(chosen, _two_column_grid(), strict=False):
         with cell:
             result = by_title[title]
-            chart(dots_figure(comparison, result), key=f"dots-{result.key}-{key}")
-    st.caption(DOTS_KEY, help=meanings(map(by_title.__getitem__, chosen)) or None)
+            chart(charts.dots_figure(comparison, result), key=f"dots-{result.key}-{key}")
+    st.caption(charts.DOTS_KEY, help=meanings(map(by_title.__getitem__, chosen)) or None)
     with st.expander("All results, with ratios and their intervals"):
         show_table(results_table(comparison))
         explain(comparison.measurements)
@@ -76,12 +68,12 @@ def _curves(sides: Sequence[Side], key: str) -> None:
             required=True,
             label_visibility="collapsed",
         )
-    axis: CurveAxis = "step" if by == "By step" else "time_s"
-    figures = curve_figures(open_store(), sides, axis)
-    for curve, figure, cell in zip(curves_of(sides), figures, _two_column_grid(), strict=False):
+    axis: charts.CurveAxis = "step" if by == "By step" else "time_s"
+    curves, figures = charts.curves_of(sides), charts.curve_figures(open_store(), sides, axis)
+    for curve, figure, cell in zip(curves, figures, _two_column_grid(), strict=False):
         with cell:
             chart(figure, key=f"curve-{curve.key}-{axis}-{key}")
-    explain(curves_of(sides))
+    explain(curves)
     if any(len(side.runs) > 1 for side in sides):
         st.caption("Curves and block maps show the first repeat of each side.")
 
@@ -96,10 +88,10 @@ def _block_maps(sides: Sequence[Side], key: str) -> None:
     for number, (side, cell) in enumerate(zip(sides, _two_column_grid(), strict=False)):
         with cell, st.container(gap="xsmall"):
             page_link("run", f"**{literal(side.label)}**", id=side.first.id, step=step)
-            if found := block_map_of(open_store(), side.first, step):
+            if found := charts.block_map_of(open_store(), side.first, step):
                 st.caption(found[0])
                 chart(found[1], key=f"map-{number}-{key}")
-    st.caption(BLOCKS_KEY)
+    st.caption(charts.BLOCKS_KEY)
 
 
 @st.fragment

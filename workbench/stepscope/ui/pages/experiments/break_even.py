@@ -16,11 +16,9 @@ from stepscope.experiments.break_even import (
     speculation_against_plain,
     speed_up_table,
 )
-from stepscope.experiments.control import start
-from stepscope.store import open_store
 from stepscope.ui.pages.comparison.verdict import offer_repeats, show_warnings
+from stepscope.ui.pages.experiments.form import open_experiment, runs_on_gpu
 from stepscope.ui.widgets.chart import chart
-from stepscope.ui.widgets.links import open_page
 from stepscope.ui.widgets.tables import meanings, show_table
 from stepscope.ui.widgets.text import input_errors_shown, literal
 
@@ -37,11 +35,8 @@ def break_even_button(values: Mapping[str, Any]) -> None:
         else "Runs built-in requests on this model with and without the drafter (n-gram if none is "
         "chosen), at four levels of concurrency, five times over. It takes a few minutes.",
     ):
-        store = open_store()
-        has_gpu = any(worker.gpus for worker in store.workers.alive())
         with input_errors_shown():
-            plan = speculation_against_plain(values, has_gpu and values.get("device") != "cpu")
-            open_page("experiments", id=start(store, plan))
+            open_experiment(speculation_against_plain(values, runs_on_gpu(values.get("device"))))
 
 
 def show_break_even(

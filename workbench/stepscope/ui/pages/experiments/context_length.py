@@ -12,21 +12,18 @@ from stepscope.experiments.context_length import (
     context_against_models,
     context_table,
 )
-from stepscope.experiments.control import start
 from stepscope.experiments.plan import Plan
-from stepscope.store import open_store
+from stepscope.ui.pages.experiments.form import open_experiment, runs_on_gpu
 from stepscope.ui.widgets.chart import chart
-from stepscope.ui.widgets.links import open_page
 from stepscope.ui.widgets.tables import show_table
 from stepscope.ui.widgets.text import input_errors_shown
 
 
 def context_button(device: str) -> None:
-    store = open_store()
-    plan = context_against_models(device != "cpu" and any(w.gpus for w in store.workers.alive()))
+    plan = context_against_models(runs_on_gpu(device))
     if st.button("What does context cost?", icon=":material/trending_up:"):
         with input_errors_shown():
-            open_page("experiments", id=start(store, plan))
+            open_experiment(plan)
     st.caption(
         "Memory and step time against context length, for an attention, a recurrent and a hybrid "
         f"shape with random weights: {', '.join(plan.vary['model'])}."

@@ -1,6 +1,6 @@
 """Starting an experiment: any grid of settings, or the built-in comparison of caches."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import streamlit as st
 
@@ -29,6 +29,14 @@ _SUGGESTED = {
 }
 
 
+def runs_on_gpu(device: str | None) -> bool:
+    return device != "cpu" and any(worker.gpus for worker in open_store().workers.alive())
+
+
+def open_experiment(plan: Plan) -> NoReturn:
+    open_page("experiments", id=start(open_store(), plan))
+
+
 def static_against_dynamic_button(values: dict[str, Any]) -> None:
     """The experiment takes its model and device from the settings in `values`."""
     if st.button(
@@ -39,7 +47,7 @@ def static_against_dynamic_button(values: dict[str, Any]) -> None:
     ):
         model = {name: values[name] for name in ModelSettings.model_fields if name in values}
         with input_errors_shown():
-            open_page("experiments", id=start(open_store(), static_against_dynamic(model)))
+            open_experiment(static_against_dynamic(model))
 
 
 def experiment_form() -> dict[str, Any]:
@@ -82,4 +90,4 @@ def _offer_start(plan: Plan) -> None:
     if st.button(
         f"Start {format_count(runs, 'run')}", type="primary", icon=":material/play_arrow:"
     ):
-        open_page("experiments", id=start(open_store(), plan))
+        open_experiment(plan)

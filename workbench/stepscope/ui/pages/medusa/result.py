@@ -4,7 +4,7 @@ import streamlit as st
 
 from stepscope.config import RunConfig
 from stepscope.config.groups import ModelSettings
-from stepscope.config.medusa_choices import Choice, in_tree_order, spelling
+from stepscope.config.medusa_choices import Choice, choices_text, in_tree_order
 from stepscope.drafters.medusa.choices import Layout, candidates_per_head, worth
 from stepscope.drafters.medusa.training.results import TrainingResult
 from stepscope.formatting import format_percent
@@ -39,10 +39,8 @@ def accuracy_card(result: TrainingResult) -> None:
 def tree_card(result: TrainingResult, job_id: str) -> None:
     def described(choice: Choice) -> tuple[str, str]:
         chance = format_percent(worth(choice, result.accuracies))
-        return (
-            f"{choice[-1]} · {chance}",
-            f"{spelling(choice)}: accepted in about {chance} of steps",
-        )
+        tooltip = f"{choices_text(choice)}: accepted in about {chance} of steps"
+        return f"{choice[-1]} · {chance}", tooltip
 
     choices = in_tree_order(result.choices)
     parents = Layout.of(choices, candidates_per_head(choices)).parents
@@ -51,4 +49,5 @@ def tree_card(result: TrainingResult, job_id: str) -> None:
         st.subheader("Chosen tree", anchor=False)
         st.markdown(result.estimate())
         st.caption("Each draft shows its rank, from 0, and its chance of being accepted.")
-        labelled_tree(parents, labels, key=f"choices-{job_id}")
+        nodes = ((parent, *label, False) for parent, label in zip(parents, labels, strict=True))
+        labelled_tree(nodes, key=f"choices-{job_id}")

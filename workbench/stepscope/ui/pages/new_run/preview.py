@@ -4,25 +4,17 @@ import pandas as pd
 import streamlit as st
 
 from stepscope.charts import style
-from stepscope.charts.workload import lengths_figure
+from stepscope.charts.distributions import lengths_figure
 from stepscope.config import RunConfig
 from stepscope.config.groups import TORCHRUN
-from stepscope.models.loading.support import inspect_model
+from stepscope.models.loading.verdict import inspect_model
 from stepscope.repeats import original_of
 from stepscope.store import open_store
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.text import literal, show_error
 from stepscope.worker.routing import gpu_names, torchrun_worker
+from stepscope.workloads.preview import wording
 from stepscope.workloads.preview.preview import Preview, preview
-from stepscope.workloads.preview.wording import (
-    NO_PREDICTION,
-    amounts,
-    cache_line,
-    headline,
-    smallest_split_line,
-    smallest_splits_title,
-    too_long_line,
-)
 from stepscope_storage.catalog.records import WorkerInfo
 
 # Free memory changes all the time; reading a large file again for each change would be slow.
@@ -37,8 +29,8 @@ ABOUT_AMOUNTS = {
 def predict(config: RunConfig) -> Preview:
     """The preview on the device that the run would get. Memory is checked once its worker is up."""
     with st.spinner("Checking the model"):
-        support = inspect_model(config)
-    cache_key = repr(config), repr(support)  # the model's files may change under the same settings
+        verdict = inspect_model(config)
+    cache_key = repr(config), repr(verdict)  # the model's files may change under the same settings
     worker = _likely_worker(config)
     if worker is None:
         return _preview(cache_key, config.device.startswith("cuda"), None, None, config, None)
@@ -71,27 +63,27 @@ def _preview(
 def show_fit(preview: Preview) -> None:
     fit = preview.fit
     if fit is None:
-        st.caption(NO_PREDICTION)
+        st.caption(wording.NO_PREDICTION)
         return
-    if sizes := amounts(fit):
+    if sizes := wording.amounts(fit):
         with st.container(horizontal=True, gap="medium"):
             for name, amount in sizes.items():
                 st.metric(name, amount, help=ABOUT_AMOUNTS[name], width="content")
-        st.caption(literal(cache_line(fit)))
+        st.caption(literal(wording.cache_line(fit)))
     if fit.problem:
         show_error(fit.problem)
     elif fit.free_bytes is not None:
         st.success("Fits in the device's free memory.", icon=":material/check_circle:")
-    if line := too_long_line(preview):
+    if line := wording.too_long_line(preview):
         (st.info if preview.clip else st.warning)(literal(line), icon=":material/content_cut:")
     if fit.smallest_splits:
-        items = (f"- {literal(smallest_split_line(each))}" for each in fit.smallest_splits)
-        st.caption("\n".join([smallest_splits_title(fit), *items]))
+        items = (f"- {literal(wording.smallest_split_line(each))}" for each in fit.smallest_splits)
+        st.caption("\n".join([wording.smallest_splits_title(fit), *items]))
 
 
 def show_preview(preview: Preview) -> None:
     with st.container(border=True):
-        st.markdown(f"**{literal(headline(preview))}**")
+        st.markdown(f"**{literal(wording.headline(preview))}**")
         prompts, answers = st.columns(2)
         with prompts:
             figure = lengths_figure("Prompt", preview.prompt_tokens, style.PREFILL)

@@ -9,7 +9,6 @@ import streamlit as st
 
 from stepscope.analysis.traces.difference import SAME_WITHIN, difference
 from stepscope.analysis.traces.headline import (
-    OVERLAP_NOTE,
     STEP_NOTES,
     batch_label,
     busy_label,
@@ -20,12 +19,7 @@ from stepscope.analysis.traces.library import key_of, run_of
 from stepscope.analysis.traces.records import Step, Tables, TraceSummary
 from stepscope.charts.traces import mean_steps_figure, memory_figure, steps_figure
 from stepscope.formatting import format_bytes, format_count, format_ms, format_percent
-from stepscope.ui.pages.traces.picker import (
-    choose_traces,
-    discard_upload,
-    summary_when_ready,
-    trace_label,
-)
+from stepscope.ui.pages.traces import picker
 from stepscope.ui.pages.traces.tables import (
     changes_table,
     kernels_table,
@@ -48,15 +42,15 @@ ABOUT_MEMORY = "Allocated: bytes in tensors. Reserved: those that the allocator 
 
 def trace_page() -> None:
     st.title("Traces", anchor=False)
-    first, second = choose_traces()
+    first, second = picker.choose_traces()
     if first is None:
         st.info(
             "A trace shows the kernels and operators behind each step. Upload one, or open a "
             "run, pick a step and use its **Profile** tab."
         )
         return
-    trace = summary_when_ready(first)
-    other = summary_when_ready(second) if second and trace else None
+    trace = picker.summary_when_ready(first)
+    other = picker.summary_when_ready(second) if second and trace else None
     if trace and second and other:
         _side_by_side((first, trace), (second, other))
     elif trace and not second:
@@ -112,7 +106,7 @@ def _actions(path: Path, step: Step | None) -> None:
         if st.button("Open the run", icon=":material/arrow_back:"):
             open_page("run", id=run_id, step=step.number if step else None)
     elif st.button("Delete this upload", icon=":material/delete:"):
-        discard_upload(path)
+        picker.discard_upload(path)
     download_button("Download", path.name, path.read_bytes)
 
 
@@ -168,9 +162,9 @@ def _host_times(steps: list[Step]) -> None:
 def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
     tables: Tables = step or trace
     panels: dict[str, Callable[[], None]] = {
-        "Kernels": lambda: _kernels(tables),
+        "Kernels": lambda: kernels_table(tables.kernels),
         "Operators": lambda: _operators(tables, trace.on_gpu),
-        "Timeline": lambda: _timeline(path, trace, step),
+        "Timeline": lambda: timeline(path, trace, step),
         "Memory": lambda: _memory(trace, step),
     }
     if not trace.on_gpu:
@@ -182,11 +176,6 @@ def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
                 panel()
 
 
-def _kernels(tables: Tables) -> None:
-    kernels_table(tables.kernels)
-    st.caption(OVERLAP_NOTE)
-
-
 def _operators(tables: Tables, on_gpu: bool) -> None:
     by_shape = st.toggle("Split by input shapes")
     operators_table(tables.operators_by_shape if by_shape else tables.operators, on_gpu)
@@ -194,11 +183,6 @@ def _operators(tables: Tables, on_gpu: bool) -> None:
     if on_gpu:
         note += " Kernels of CUDA or HIP graphs and direct Triton launches belong to no operator."
     st.caption(note)
-
-
-def _timeline(path: Path, trace: TraceSummary, step: Step | None) -> None:
-    timeline(path, trace, step)
-    st.caption("Click the timeline, then zoom with W and S and pan with A and D.")
 
 
 def _memory(trace: TraceSummary, step: Step | None) -> None:
@@ -222,7 +206,7 @@ def _side_by_side(first: tuple[Path, TraceSummary], second: tuple[Path, TraceSum
     sides = {"First": first, "Second": second}
     for column, (which, (path, trace)) in zip(st.columns(2), sides.items(), strict=True):
         with column.container(border=True, height="stretch"):
-            st.markdown(f"**{which}** · {literal(trace_label(path))}")
+            st.markdown(f"**{which}** · {literal(picker.trace_label(path))}")
             st.markdown(literal(headline(trace)))
             st.caption(literal(f"{format_count(len(trace.steps), 'step')}, {device_label(trace)}"))
     chart(mean_steps_figure(first[1], second[1]), key="trace_means")

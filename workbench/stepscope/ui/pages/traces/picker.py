@@ -6,20 +6,9 @@ from pathlib import Path
 import streamlit as st
 
 from stepscope.analysis.naming import run_title, window_text
+from stepscope.analysis.traces import library
 from stepscope.analysis.traces.background import Parse
 from stepscope.analysis.traces.cache import read_summary, summary_path
-from stepscope.analysis.traces.library import (
-    all_traces,
-    find_trace,
-    keep_upload,
-    key_of,
-    rank_of,
-    remove_upload,
-    run_of,
-    run_trace,
-    stem_of,
-    window_of,
-)
 from stepscope.analysis.traces.reading import LIMIT_TEXT, MAX_TRACE_BYTES
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope.errors import InputError
@@ -42,7 +31,7 @@ def choose_traces() -> tuple[Path | None, Path | None]:
     first_column, second_column, upload_column = st.columns(3)
     with upload_column:
         _upload()
-    traces = all_traces()
+    traces = library.all_traces()
     first = _trace_in_url(FIRST, default=next(iter(traces.values()), None))
     second = _trace_in_url(SECOND, default=None)
     labels = {key: trace_label(path) for key, path in traces.items()}
@@ -56,17 +45,17 @@ def choose_traces() -> tuple[Path | None, Path | None]:
 
 
 def trace_label(path: Path) -> str:
-    if (run_id := run_of(path)) and window_of(path):
+    if (run_id := library.run_of(path)) and library.window_of(path):
         with suppress(StoreError):
             run = open_store().run(run_id)
             return f"{run_id} · {coverage_text(path, run)} · {run_title(run)}"
-    return f"{stem_of(path.name)} · {path.parent.name}"
+    return f"{library.stem_of(path.name)} · {path.parent.name}"
 
 
 def coverage_text(path: Path, run: RunInfo) -> str:
     """The steps in a run's trace, and the rank if the run has several."""
-    sharded = run.setup and run.setup.rank_devices
-    return window_text(window_of(path)) + (f", rank {rank_of(path)}" if sharded else "")
+    rank = f", rank {library.rank_of(path)}" if run.setup and run.setup.rank_devices else ""
+    return window_text(library.window_of(path)) + rank
 
 
 def summary_when_ready(path: Path) -> TraceSummary | None:
@@ -80,7 +69,7 @@ def summary_when_ready(path: Path) -> TraceSummary | None:
         _progress(parse, path.name)
         return None
     _parses.pop(cache_path, None)
-    if parse.error and run_of(path) is None:
+    if parse.error and library.run_of(path) is None:
         st.session_state["trace_refusal"] = parse.error
         discard_upload(path)
     if parse.error:
@@ -89,9 +78,9 @@ def summary_when_ready(path: Path) -> TraceSummary | None:
 
 
 def discard_upload(path: Path) -> None:
-    remove_upload(path)
+    library.remove_upload(path)
     for side in (FIRST, SECOND):
-        if st.query_params.get(f"{side}file") == key_of(path):
+        if st.query_params.get(f"{side}file") == library.key_of(path):
             _put_in_url(side, None)
     st.rerun()
 
@@ -106,9 +95,9 @@ def _progress(parse: Parse, name: str) -> None:
 def _trace_in_url(side: str, default: Path | None) -> Path | None:
     try:
         if key := st.query_params.get(f"{side}file"):
-            return find_trace(key)
+            return library.find_trace(key)
         if run_id := st.query_params.get(f"{side}run"):
-            return run_trace(open_store(), run_id, selected_step())
+            return library.run_trace(open_store(), run_id, selected_step())
     except (InputError, StoreError) as error:
         st.session_state["trace_refusal"] = str(error)
         return None
@@ -125,7 +114,7 @@ def _put_in_url(side: str, key: str | None) -> None:
 def _select(
     label: str, side: str, chosen: Path | None, labels: dict[str, str], placeholder: str
 ) -> None:
-    shown = key_of(chosen) if chosen else None
+    shown = library.key_of(chosen) if chosen else None
     widget = f"{side}trace-{shown}"
     st.selectbox(
         label,
@@ -149,5 +138,5 @@ def _upload() -> None:
     )
     if file:
         st.session_state["trace_uploads"] += 1
-        _put_in_url(FIRST, key_of(keep_upload(file.name, file.getbuffer())))
+        _put_in_url(FIRST, library.key_of(library.keep_upload(file.name, file.getbuffer())))
         st.rerun()

@@ -7,7 +7,7 @@ import pandas as pd
 import streamlit as st
 
 from stepscope.analysis.traces.difference import Change
-from stepscope.analysis.traces.headline import kind_label
+from stepscope.analysis.traces.headline import OVERLAP_NOTE, kind_label
 from stepscope.analysis.traces.kinds import Kind
 from stepscope.analysis.traces.records import KernelRow, OperatorRow
 
@@ -37,13 +37,8 @@ MEANINGS = {
 
 def kinds_table(kinds_us: dict[Kind, float], on_gpu: bool) -> None:
     times = {kind_label(kind, on_gpu): time for kind, time in kinds_us.items() if time}
-    _show(
-        {
-            "Kind": list(times),
-            "µs a step": list(times.values()),
-            "Fraction": _percentages(times.values()),
-        }
-    )
+    means = list(times.values())
+    _show({"Kind": list(times), "µs a step": means, "Fraction": _percentages(means)})
 
 
 def kernels_table(rows: Sequence[KernelRow]) -> None:
@@ -62,6 +57,7 @@ def kernels_table(rows: Sequence[KernelRow]) -> None:
             "Full name": [row.name for row in rows],
         }
     )
+    st.caption(OVERLAP_NOTE)
 
 
 def operators_table(rows: Sequence[OperatorRow], on_gpu: bool) -> None:

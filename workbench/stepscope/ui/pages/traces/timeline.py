@@ -8,17 +8,11 @@ import streamlit as st
 
 from stepscope.analysis.traces.library import key_of
 from stepscope.analysis.traces.records import Step, TraceSummary
-from stepscope.ui.widgets.static_files import static_text
+from stepscope.ui.widgets.static_files import component
 
 HEIGHT = 760
 STARTUP_COMMANDS = [{"id": "dev.perfetto.ExpandTracksByRegex", "args": [".*"]}]
-
-_mount = st.components.v2.component(
-    "timeline",
-    html='<div class="timeline"></div>',
-    js=static_text("timeline.js"),
-    isolate_styles=False,
-)
+_mount = component("timeline", "timeline")
 
 
 def timeline(path: Path, trace: TraceSummary, step: Step | None) -> None:
@@ -35,3 +29,4 @@ def timeline(path: Path, trace: TraceSummary, step: Step | None) -> None:
             "height": HEIGHT,
         },
     )
+    st.caption("Click the timeline, then zoom with W and S and pan with A and D.")

@@ -5,16 +5,10 @@ from dataclasses import astuple
 import pandas as pd
 import streamlit as st
 
-from stepscope.analysis.latency.metrics import (
-    LatencyLimits,
-    goodput,
-    percentiles,
-    request_latencies,
-    without_profiling,
-)
+from stepscope.analysis.latency import metrics
 from stepscope.analysis.results import MAX_ITL
 from stepscope.charts import style
-from stepscope.charts.latency import cdf_figure
+from stepscope.charts.distributions import cdf_figure
 from stepscope.formatting import format_count, format_ms, format_number, format_percent
 from stepscope.ui.run.metrics import current_summary
 from stepscope.ui.run.view import RunView
@@ -33,13 +27,13 @@ ABOUT_SPREAD = (
 
 
 def latency_panel(view: RunView) -> None:
-    latencies = request_latencies(view.reader)
-    timed = without_profiling(latencies, view.reader)
+    latencies = metrics.request_latencies(view.reader)
+    timed = metrics.without_profiling(latencies, view.reader)
     limits = {}
     for column, metric in zip(st.columns(len(METRICS), gap="large"), METRICS, strict=True):
         with column, st.container(key=metric):
             limits[metric] = _metric(view, metric, timed[metric].dropna())
-    _goodput(view, latencies, LatencyLimits(**limits))
+    _goodput(view, latencies, metrics.LatencyLimits(**limits))
 
 
 def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | None:
@@ -59,7 +53,7 @@ def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | N
         persist_state="session",
     )
     with shown:
-        if spread := percentiles(values):
+        if spread := metrics.percentiles(values):
             figures_row = " | ".join(map(format_ms, astuple(spread)))
             st.markdown(f"| Mean | Median | p90 | p99 |\n|-|-|-|-|\n| {figures_row} |")
             chart(cdf_figure(values, colour, limit), key=f"{metric}-{view.run.id}")
@@ -68,11 +62,11 @@ def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | N
     return limit
 
 
-def _goodput(view: RunView, latencies: pd.DataFrame, limits: LatencyLimits) -> None:
+def _goodput(view: RunView, latencies: pd.DataFrame, limits: metrics.LatencyLimits) -> None:
     last = view.reader.last_step()
     duration_s = last.time_s if last else 0.0
-    good = goodput(latencies, duration_s, limits)
-    completed = goodput(latencies, duration_s, LatencyLimits())
+    good = metrics.goodput(latencies, duration_s, limits)
+    completed = metrics.goodput(latencies, duration_s, metrics.LatencyLimits())
     ended = int(latencies["finish_reason"].notna().sum())
     readouts = [
         Readout(

@@ -4,9 +4,7 @@ import streamlit as st
 from sqlalchemy import func, select
 
 from stepscope.analysis.latency.metrics import request_latencies
-from stepscope.ui.run.conversation import (
-    request_key,
-)
+from stepscope.ui.run.conversation import request_key
 from stepscope.ui.run.view import RunView
 from stepscope_storage import schema
 

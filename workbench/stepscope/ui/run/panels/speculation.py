@@ -8,18 +8,8 @@ import streamlit as st
 from stepscope.analysis import speculation
 from stepscope.analysis.results import TOKENS_PER_STEP
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, Origin, withholds_acceptance
-from stepscope.charts.speculation import (
-    MAX_POINTS,
-    depth_figure,
-    time_figure,
-    tokens_figure,
-)
-from stepscope.formatting import (
-    format_bytes,
-    format_count,
-    format_ms,
-    format_number,
-)
+from stepscope.charts.speculation import MAX_POINTS, depth_figure, time_figure, tokens_figure
+from stepscope.formatting import format_bytes, format_count, format_ms, format_number
 from stepscope.ui.pages.experiments.break_even import break_even_button
 from stepscope.ui.run.metrics import current_summary
 from stepscope.ui.run.scrubber import scrubber, show_step

@@ -2,14 +2,9 @@
 
 import streamlit as st
 
-from stepscope.analysis.latency.queues import queue_lengths
-from stepscope.analysis.latency.throughput import throughput
+from stepscope.analysis.latency.load import queue_lengths, throughput
 from stepscope.analysis.latency.timeline import Phase, explain_phase, request_phases
-from stepscope.charts.timeline import (
-    queues_figure,
-    throughput_figure,
-    timeline_figure,
-)
+from stepscope.charts.timeline import queues_figure, throughput_figure, timeline_figure
 from stepscope.formatting import format_ms
 from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.chart import chart

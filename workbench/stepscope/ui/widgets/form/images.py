@@ -10,12 +10,7 @@ from stepscope.config.groups import MAX_IMAGES
 from stepscope.errors import InputError
 from stepscope.formatting import format_bytes
 from stepscope.models.model_config import ModelConfig
-from stepscope.models.vision.image_files import (
-    FORMATS,
-    MAX_IMAGE_BYTES,
-    open_image,
-    read_image_file,
-)
+from stepscope.models.vision import image_files
 from stepscope.repeats import find_original
 from stepscope.store import open_store
 from stepscope.ui.widgets.text import literal, show_error
@@ -51,7 +46,7 @@ def _uploader(key: str) -> None:
     uploader = f"{key}.upload.{st.session_state.get(f'{key}.uploads', 0)}"
     st.file_uploader(
         f"For a LLaVA or Qwen2.5-VL model, with every prompt: up to {MAX_IMAGES} files of "
-        f"{format_bytes(MAX_IMAGE_BYTES)} in {', '.join(FORMATS)}.",
+        f"{format_bytes(image_files.MAX_IMAGE_BYTES)} in {', '.join(image_files.FORMATS)}.",
         accept_multiple_files=True,
         key=uploader,
         on_change=_attach,
@@ -116,7 +111,7 @@ def _thumbnail(path: str, run_id: str | None) -> bytes:
     """A PNG of the copy that run `run_id` recorded, or else of the file."""
     original = find_original(run_id)
     recorded = original and original.images().get(path)
-    picture, file = open_image(recorded or read_image_file(path)), BytesIO()
+    picture, file = image_files.open_image(recorded or image_files.read_image_file(path)), BytesIO()
     picture.thumbnail((2 * THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
     picture.save(file, "PNG")
     return file.getvalue()

@@ -72,7 +72,7 @@ class Start(NamedTuple):
 
 def measure_start(model: str) -> Start:
     """In a new process, with the largest default batch and step, so with every graph."""
-    code = "import product, sys; product._print_start(sys.argv[1])"
+    code = "import harness, sys; harness._print_start(sys.argv[1])"
     process = [sys.executable, "-c", code, model]
     output = subprocess.check_output(process, cwd=Path(__file__).parent)
     return Start(*json.loads(output.splitlines()[-1]))

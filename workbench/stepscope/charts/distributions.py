@@ -1,4 +1,4 @@
-"""The distribution of a latency over a run's requests."""
+"""Distributions over requests: of a latency in a run, and of lengths in a workload."""
 
 import numpy as np
 import pandas as pd
@@ -7,6 +7,8 @@ import plotly.graph_objects as go
 from stepscope.charts import style
 
 MAX_POINTS = 400
+MAX_BARS = 40
+FEW_REQUESTS = 4  # below this, Plotly would put ticks at halves
 
 
 def cdf_figure(values: "pd.Series[float]", colour: str, limit: float | None) -> go.Figure:
@@ -32,3 +34,21 @@ def cdf_figure(values: "pd.Series[float]", colour: str, limit: float | None) -> 
     if limit is not None:
         figure.add_vline(limit / unit_ms, line={"color": style.RED, "dash": "dash", "width": 1.5})
     return figure
+
+
+def lengths_figure(subject: str, lengths: list[int], colour: str) -> go.Figure:
+    """A histogram with its own scale: a trace's prompts can be a hundred times its answers."""
+    width = max(lengths) // MAX_BARS + 1
+    counts = np.bincount(np.array(lengths) // width)
+    starts = np.arange(len(counts)) * width
+    figure = style.base_figure(
+        170, margin={"t": 8}, xaxis_title=f"{subject} tokens", yaxis_title="Requests"
+    )
+    figure.add_bar(
+        x=(starts + (width - 1) / 2).tolist(),
+        y=counts.tolist(),
+        customdata=np.stack([starts, starts + width - 1], axis=1).tolist(),
+        marker_color=colour,
+        hovertemplate="%{y:,} of %{customdata[0]:,} to %{customdata[1]:,} tokens<extra></extra>",
+    )
+    return figure.update_yaxes(dtick=1) if counts.max() < FEW_REQUESTS else figure
