@@ -5,8 +5,9 @@ CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 # One thread a process: the tests run side by side, and their tensors are tiny.
 PYTEST := OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest
+SPREAD := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test test-page test-rest lint style types test-install test-lowest bench pins
+.PHONY: run test test-quick test-page test-rest lint style types test-install test-lowest bench pins
 
 run: $(VENV)/.run
 	$(BIN)/stepscope $(ARGS)
@@ -15,11 +16,14 @@ run: $(VENV)/.run
 test: style
 	$(MAKE) --jobs 3 --keep-going --output-sync types test-page test-rest
 
+test-quick: style
+	$(PYTEST) -m "not (slow or browser or hub)" $(SPREAD)
+
 test-page: $(VENV)/.dev
 	$(PYTEST) -m browser
 
 test-rest: $(VENV)/.dev
-	$(PYTEST) -m "not browser" --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not browser" $(SPREAD)
 
 lint: style types
 

@@ -23,7 +23,7 @@ from tiny_models import CHAT_TEMPLATE
 from tiny_vision import save_picture, save_vision_model
 from warm_processes import command
 
-pytestmark = OLD_ENDPOINT
+pytestmark = [pytest.mark.slow, OLD_ENDPOINT]
 LINES = [
     {"prompt": "First", "max_tokens": 3, "later_turns": ["And then?"]},
     {"prompt": "Second", "raw": True, "temperature": 0.9, "seed": 5, "arrival_s": 0.02},

@@ -42,6 +42,8 @@ from tiny_models import save_tiny_model
 from tiny_vision import save_picture, save_vision_model
 from warm_processes import forked_children
 
+pytestmark = pytest.mark.slow
+
 ANSWERS = (3, 12, 12, 12, 8, 8)
 REQUESTS = [
     {"prompt_token_ids": [index] * 17, "output": {"max_tokens": tokens}}

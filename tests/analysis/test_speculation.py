@@ -4,7 +4,7 @@ import pytest
 
 import stepscope
 from drafted_runs import NO_DRAFT, OFF, chain, record_drafts
-from recorded_runs import SETUP, step_row
+from recorded_runs import SETUP, held_tokens, step_row
 from stepscope.analysis import speculation
 from stepscope.analysis.causes.explanations import step_causes
 from stepscope.analysis.causes.spans import span_work
@@ -168,8 +168,7 @@ def test_every_view_of_a_real_run_tells_drafts_from_prompts(tiny_model, drafter)
         assert sum(each.drafts for each in ran) == row.drafted_tokens
         assert sum(each.accepted for each in ran) == row.accepted_tokens
         blocks = block_map_at(reader, run.setup, row)
-        assert blocks.filled_tokens == row.kv_filled_tokens
-        assert blocks.allocated_tokens == row.kv_allocated_tokens
+        assert held_tokens(blocks) == (row.kv_allocated_tokens, row.kv_filled_tokens)
 
     origins = [speculation.token_origins(reader, request) for request in range(3)]
     assert ["".join(o.text for o in each) for each in origins] == [r.text for r in report.requests]

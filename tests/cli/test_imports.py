@@ -3,8 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from recorded_runs import record_run
 from stepscope.cli import COMMANDS, main
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import contextlib, sys

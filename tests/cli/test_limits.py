@@ -9,6 +9,8 @@ import pytest
 from small_machine import cap_memory
 from warm_processes import command, other_process
 
+pytestmark = pytest.mark.slow
+
 
 def padded(start, size):
     """Sparse, so that it costs no disk."""

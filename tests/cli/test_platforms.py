@@ -12,6 +12,8 @@ from stepscope.cli import COMMANDS
 from stepscope.store import open_store
 from warm_processes import command
 
+pytestmark = pytest.mark.slow
+
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 # The standard library is loaded first, since it would look for Windows' own modules.
 WINDOWS = """

@@ -27,6 +27,8 @@ from stepscope_storage.run_file.rows import StepRecord
 from waiting import eventually
 from warm_processes import command, other_process
 
+pytestmark = pytest.mark.slow
+
 WRITERS = ("save", "report", "export")
 
 

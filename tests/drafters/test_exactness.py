@@ -4,10 +4,13 @@ import pytest
 
 from engine_runs import random_prompts, run_engine
 from medusa_heads import save_trainer_heads
+from recorded_runs import held_tokens
 from stepscope.analysis.memory.block_map import BlockMap
 from stepscope.engine.speculation.switch import AutoSwitch
 from stepscope.engine.speculation.verifier import DRAFT_ACCEPTED, DRAFT_FIELDS, DRAFT_PARENT
 from tiny_models import save_tiny_model
+
+pytestmark = pytest.mark.slow
 
 SHARED = random_prompts(16, seed=1)[0]
 PROMPTS = [SHARED + rest for rest in random_prompts(3, 12, vocab_size=6)] + [[7], [1, 2, 3] * 6]
@@ -86,11 +89,7 @@ def assert_record_adds_up(facts):
         rebuilt = BlockMap.replay(
             events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
         )
-        held = rebuilt.fill[rebuilt.holders > 0]
-        assert (len(held) * setup.block_size, held.sum()) == (
-            row.kv_allocated_tokens,
-            row.kv_filled_tokens,
-        )
+        assert held_tokens(rebuilt) == (row.kv_allocated_tokens, row.kv_filled_tokens)
         holders = row.running + row.paused
         assert row.kv_allocated_tokens - row.kv_filled_tokens < holders * setup.block_size
         assert sum(spans[2::3]) <= setup.step_tokens

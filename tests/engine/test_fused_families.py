@@ -26,6 +26,8 @@ from stepscope_kernels.operations import triton_operations
 from tiny_models import save_tiny_model
 from tiny_vision import FAMILIES, save_picture, save_vision_model, seen_logits
 
+pytestmark = pytest.mark.slow
+
 NATIVE = ["mamba", "mamba2", "bamba", "recurrent_gemma", "mixtral", "qwen3_moe", *FAMILIES]
 TRANSFORMERS_BACKEND = ["gpt2", "gemma3_text", "phi3", "olmo2"]
 # One layer of each kind: the interpreter takes a second for it.

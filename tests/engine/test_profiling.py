@@ -11,6 +11,8 @@ from stepscope.analysis.traces.library import traces_in
 from stepscope.store import open_store
 from tiny_models import save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 def profiled_run(**settings):
     """The run, the path of its one trace, and that trace's summary."""

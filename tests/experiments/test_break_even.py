@@ -20,6 +20,8 @@ from stepscope.experiments.sides import find_sides
 from stepscope.store import open_store
 from stepscope.workloads.preview.preview import preview
 
+pytestmark = pytest.mark.slow
+
 JITTER = (0.995, 1.0, 1.005)
 ONE_AND_A_HALF = [chain(4, 1), chain(4, 0)] * 100
 INTERVALS = {"+": (1.2, 1.4), "-": (0.7, 0.9), "=": (0.99, 1.01), "?": (0.8, 1.3)}

@@ -17,6 +17,8 @@ from stepscope.experiments.sides import find_sides
 from stepscope.store import open_store
 from stepscope.worker.submit import submit
 
+pytestmark = pytest.mark.slow
+
 CACHES = {"cache": ("static", "dynamic")}
 
 

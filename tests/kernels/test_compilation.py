@@ -8,6 +8,8 @@ import pytest
 
 import kernel_compiler
 
+pytestmark = pytest.mark.slow
+
 KERNELS = {
     "add_shares",
     "convolve_batch",

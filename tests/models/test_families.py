@@ -17,6 +17,8 @@ from engine_runs import (
 )
 from tiny_models import save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 MODELS = {
     "mamba": ("mamba", {}),
     "mamba2": ("mamba2", {}),

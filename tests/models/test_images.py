@@ -24,6 +24,8 @@ from stepscope.models.vision.image_files import open_image, read_image_file
 from stepscope.scheduler.sizing import FIXED_WORKSPACE_BYTES
 from tiny_vision import FAMILIES, IMAGE, save_picture, save_vision_model, seen_logits
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["What is this?", "Hm", "Tell them apart."]
 
 

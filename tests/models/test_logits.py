@@ -6,6 +6,8 @@ from engine_runs import assert_follows_transformers, expected_logits, random_pro
 from stepscope.config.groups import FIRST_RUN_MODEL
 from tiny_models import save_tiny_model
 
+pytestmark = pytest.mark.slow
+
 CACHES = ["dynamic", "static", "none"]
 
 

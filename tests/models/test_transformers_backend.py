@@ -20,6 +20,8 @@ from stepscope.workloads.preview.preview import preview
 from tiny_models import TINY, randomized, save_tiny_model
 from tiny_vision import CLIP
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = ["The capital of France is", "A list of colours: red, green, blue, yellow, and then", "1"]
 
 

@@ -10,6 +10,8 @@ from stepscope.store import open_store
 from waiting import eventually
 from warm_processes import command, gone, new_forks, start_stepscope
 
+pytestmark = pytest.mark.slow
+
 
 def answer_in(output):
     return json.loads(output)["requests"][0]

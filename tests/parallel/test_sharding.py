@@ -26,6 +26,8 @@ from stepscope.parallel.launch import local_devices
 from tiny_models import save_tiny_model
 from warm_processes import forked_children, new_forks
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = random_prompts(23, 1, 40, 2, 17)
 TWO = {
     "tp": ("dense", {"tp": 2}),

@@ -17,6 +17,8 @@ from stepscope.worker.submit import submit
 from waiting import eventually
 from warm_processes import command, gone, new_forks, start_torchrun
 
+pytestmark = pytest.mark.slow
+
 WORKER = ("-m", "stepscope", "worker", "--device=cpu")
 ENDLESS = {"prompts": "Hi", "max_tokens": 8000, "ignore_eos": True, "cache": "none"}
 

@@ -11,7 +11,7 @@ from api_servers import MODEL, OLD_ENDPOINT, api_server
 from engine_runs import expected_logits
 from tiny_models import EOS
 
-pytestmark = OLD_ENDPOINT
+pytestmark = [pytest.mark.slow, OLD_ENDPOINT]
 MAX_LENGTH = 64
 THROUGH_EOS = {"extra_body": {"ignore_eos": True}}
 CHAT = [{"role": "user", "content": "Hello"}]

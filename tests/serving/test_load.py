@@ -20,7 +20,7 @@ from stepscope_storage.run_file.rows import BlockChange
 from tiny_models import save_tiny_model
 from waiting import eventually
 
-pytestmark = OLD_ENDPOINT
+pytestmark = [pytest.mark.slow, OLD_ENDPOINT]
 STREAMS, MAX_REQUESTS, BLOCK = 200, 208, 16
 # Far more than a test waits for, so that a request which is dropped never ends by itself.
 ENDLESS = {"max_tokens": 7000, "extra_body": {"ignore_eos": True}}

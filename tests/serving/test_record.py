@@ -25,7 +25,7 @@ from tiny_models import save_tiny_model
 from waiting import PATIENCE_S, eventually
 from warm_processes import command, gone
 
-pytestmark = OLD_ENDPOINT
+pytestmark = [pytest.mark.slow, OLD_ENDPOINT]
 THROUGH_EOS = {"extra_body": {"ignore_eos": True}}
 SECRET, KEY = "the-eagle-lands-at-dawn", "a-key-of-the-users"
 

@@ -23,6 +23,8 @@ from stepscope_storage.run_file.rows import (
 )
 from waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = "ż🦊語 '; DROP TABLE steps; --\x00\r\n"
 
 

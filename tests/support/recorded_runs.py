@@ -182,3 +182,9 @@ class _FakeEngine:
         text, times = "".join(map(_word, ids)), (*self.times[request], self.now)
         self.sink.add_event(RequestEvent(request, "finished", step, self.now))
         self.sink.end_request(RequestEnd(request, "length", None, text, len(ids), *times, None))
+
+
+def held_tokens(blocks):
+    """A block map's allocated and filled tokens, which a step's row records too."""
+    fills = blocks.fill[blocks.holders > 0]
+    return len(fills) * blocks.block_size, fills.sum()

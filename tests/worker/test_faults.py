@@ -23,6 +23,8 @@ from stepscope.worker.supervisor import STOPPED
 from waiting import PATIENCE_S, eventually
 from warm_processes import OFFLINE, command, new_forks, other_process, start_stepscope
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = 8000
 
 

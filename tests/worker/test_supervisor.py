@@ -15,6 +15,8 @@ from stepscope_storage.catalog.records import NewRun
 from waiting import eventually
 from warm_processes import ForkedPython, gone, new_forks
 
+pytestmark = pytest.mark.slow
+
 IDLER = """
 import os, sys, time
 from stepscope.store import open_store

@@ -14,6 +14,8 @@ from stepscope.worker.supervisor import supervised_workers
 from waiting import eventually
 from warm_processes import forked_children
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"max_tokens": 8000, "cache": "none"}
 
 

@@ -15,7 +15,7 @@ from waiting import eventually
 from warm_processes import command, other_process
 from workload_helpers import requests_of
 
-pytestmark = OLD_ENDPOINT
+pytestmark = [pytest.mark.slow, OLD_ENDPOINT]
 SENTENCE = "Four and 20 words go by. "
 
 

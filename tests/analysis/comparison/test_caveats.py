@@ -15,6 +15,8 @@ from stepscope_storage.catalog.records import NewRun
 from waiting import eventually
 from warm_processes import command, start_stepscope
 
+pytestmark = pytest.mark.slow
+
 SHARED = "shared its device with another run"
 
 

@@ -22,6 +22,8 @@ from stepscope_storage.run_file.rows import (
     TokenRow,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def compared(*references):
     return compare(open_store(), find_sides(open_store(), references))

@@ -5,7 +5,7 @@ import pytest
 from recorded_runs import record, step_row
 from stepscope.analysis import series
 from stepscope.analysis.causes.step_details import changes, participants
-from stepscope.analysis.latency import throughput as rates
+from stepscope.analysis.latency import load
 from stepscope.analysis.latency.load import queue_lengths
 from stepscope.analysis.latency.timeline import explain_phase, request_phases
 from stepscope.analysis.latency.waits import BEHIND, PAUSED, REASONS, wait_causes, waiters
@@ -149,6 +149,6 @@ def test_throughput_is_nothing_while_the_engine_is_idle(monkeypatch, max_steps_r
             row = step_row(step, time_s=time_s, step_ms=1000 / 128, output_tokens=2)
             sink.add_step(StepRecord(row, [], [], []))
 
-    monkeypatch.setattr(rates, "MAX_STEPS_READ", max_steps_read)
-    output = rates.throughput(open_store().reader(record(write)))["output_tokens"]
+    monkeypatch.setattr(load, "MAX_STEPS_READ", max_steps_read)
+    output = load.throughput(open_store().reader(record(write)))["output_tokens"]
     assert output.tolist() == pytest.approx([256] * 16 + [0] * 32 + [256] * 16)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from recorded_runs import held_tokens
 from stepscope.analysis.memory import block_map
 from stepscope.analysis.memory.block_map import BlockMap, block_map_at
 from stepscope.charts.block_map import block_map_figure
@@ -25,7 +26,7 @@ def test_the_map_shows_owners_fill_sharing_and_the_cached():
     assert SHARING.fill.tolist() == [16, 2, 3, 16, 0]
     assert SHARING.cached.tolist() == [False, False, False, True, False]
     assert SHARING.free.tolist() == [False, False, False, False, True]
-    assert (SHARING.allocated_tokens, SHARING.filled_tokens, SHARING.cached_tokens) == (48, 21, 16)
+    assert (*held_tokens(SHARING), SHARING.cached_tokens) == (48, 21, 16)
 
 
 def test_a_block_is_cached_only_while_nobody_holds_it():
@@ -57,8 +58,7 @@ def test_reading_back_part_of_the_events_gives_the_whole_map(run_tiny, monkeypat
         )
         np.testing.assert_array_equal(blocks.holdings, whole.holdings)
         np.testing.assert_array_equal(blocks.cached, whole.cached)
-        assert blocks.allocated_tokens == row.kv_allocated_tokens
-        assert blocks.filled_tokens == row.kv_filled_tokens
+        assert held_tokens(blocks) == (row.kv_allocated_tokens, row.kv_filled_tokens)
         assert blocks.cached_tokens == row.kv_cached_tokens
 
 

@@ -14,6 +14,8 @@ from stepscope.export.tables import export_table
 from stepscope.store import open_store
 from waiting import PATIENCE_S
 
+pytestmark = pytest.mark.slow
+
 AXIS = "inference/inference_step"
 BLOCK, HEAD, ENDS_A_RECORD = 2**15, 7, (1, 4)
 

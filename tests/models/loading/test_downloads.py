@@ -20,6 +20,8 @@ from stepscope.worker.supervisor import supervised_workers
 from waiting import PATIENCE_S, eventually
 from warm_processes import gone
 
+pytestmark = pytest.mark.slow
+
 CONFIG = RunConfig(model=MODEL, device="cpu", prompts="Hi", max_tokens=3, ignore_eos=True)
 FOR_EVER_S = 10 * PATIENCE_S
 

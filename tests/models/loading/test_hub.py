@@ -16,6 +16,8 @@ from stepscope.models.loading.hub import fetch_description, local_folder, pinned
 from stepscope.store import open_store
 from stepscope.workloads.preview.preview import preview
 
+pytestmark = pytest.mark.slow
+
 BRANCH, OTHER = "release/v2", "b" * 40
 CONFIG = RunConfig(model=MODEL, device="cpu", dtype="float32", prompts="Hi", prefill_only=True)
 

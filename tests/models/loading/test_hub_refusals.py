@@ -10,6 +10,8 @@ from mock_hub import COMMIT, MODEL, WEIGHTS, fetch, files_of
 from stepscope.errors import InputError
 from waiting import PATIENCE_S
 
+pytestmark = pytest.mark.slow
+
 BRANCH, LISTING, HEAD, BODY = "/revision/", "/tree/", "HEAD", f"GET /{MODEL}/resolve/"
 AT_ONCE = {"Retry-After": 0}
 EXPIRED = {"X-Error-Message": "The token is expired"}

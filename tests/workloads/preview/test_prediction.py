@@ -19,6 +19,8 @@ from stepscope.workloads.preview.preview import preview
 from tiny_models import TINY, save_tiny_model
 from tiny_vision import save_vision_model
 
+pytestmark = pytest.mark.slow
+
 ASKED = {"requests": [{"prompt_token_ids": [1, 2, 3]}], "max_tokens": 2}
 
 

@@ -27,6 +27,8 @@ from stepscope_storage import schema
 from stepscope_storage.run_file.reader import RunReader
 from workload_files import WRITERS
 
+pytestmark = pytest.mark.slow
+
 
 def seeded(examples):
     return settings(
