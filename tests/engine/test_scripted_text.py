@@ -6,7 +6,7 @@ from api_servers import OLD_ENDPOINT, api_server
 from engine_runs import run_engine
 from scripted_model import ID, save_scripted_model
 
-pytestmark = OLD_ENDPOINT
+pytestmark = [pytest.mark.slow, OLD_ENDPOINT]
 
 
 @pytest.fixture(scope="module")

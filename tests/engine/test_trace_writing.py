@@ -19,6 +19,8 @@ from stepscope.store import open_store
 from waiting import PATIENCE_S, eventually
 from warm_processes import forked_children
 
+pytestmark = pytest.mark.slow
+
 HOUR_S = 3600
 PROMPTS, SETTINGS = random_prompts(5), {"max_tokens": 6, "ignore_eos": True, "profile": "1:3"}
 

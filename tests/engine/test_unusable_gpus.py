@@ -15,7 +15,10 @@ from stepscope.worker.submit import submit
 from waiting import eventually
 from warm_processes import ForkedPython, command, new_forks
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA starts here")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA starts here"),
+]
 
 OLD_DRIVER = (
     "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU "

@@ -25,6 +25,8 @@ from stepscope.worker.executor import Executor
 from stepscope_kernels.operations import torch_operations
 from warm_processes import command
 
+pytestmark = pytest.mark.slow
+
 pretended = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton starts here")
 
 

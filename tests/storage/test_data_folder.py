@@ -25,6 +25,8 @@ from stepscope_storage.store import Store
 from stepscope_storage.transfer import adopt, copy_run_file
 from warm_processes import command
 
+pytestmark = pytest.mark.slow
+
 FORMATS = pytest.mark.parametrize("file_format", [CATALOG, RUN_FILE], ids=lambda each: each.name)
 
 

@@ -16,6 +16,8 @@ from stepscope.experiments.progress import progress_of
 from stepscope.store import open_store
 from warm_processes import command
 
+pytestmark = pytest.mark.slow
+
 GRID = {"cache": ("static", "dynamic"), "system": ("Be brief, please", "default", "x=1")}
 
 

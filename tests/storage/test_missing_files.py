@@ -19,6 +19,8 @@ from stepscope_storage.errors import StoreError
 from stepscope_storage.run_file.rows import StepRecord
 from warm_processes import command
 
+pytestmark = pytest.mark.slow
+
 TRACE = "steps-10-13.1.pt.trace.json"
 
 

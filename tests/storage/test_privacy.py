@@ -21,6 +21,8 @@ from stepscope_storage.catalog.records import NewRun
 from stepscope_storage.store import Store
 from warm_processes import command
 
+pytestmark = pytest.mark.slow
+
 SECRET = "the-word-is-swordfish"
 TRACE = "steps-10-13.1.pt.trace.json"
 

@@ -14,6 +14,8 @@ from stepscope_storage.store import DIED
 from waiting import eventually
 from warm_processes import ForkedPython
 
+pytestmark = pytest.mark.slow
+
 RUN = NewRun({})
 CLAIM_ALL = """
 import json, sys

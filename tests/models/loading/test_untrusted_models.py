@@ -10,6 +10,8 @@ import torch
 from tiny_models import save_tiny_model
 from warm_processes import command
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def sign(tmp_path):
