@@ -10,6 +10,7 @@ from stepscope.ui.pages.medusa.page import medusa_page
 from stepscope.ui.pages.new_run.page import new_run_page
 from stepscope.ui.pages.run import run_page
 from stepscope.ui.pages.traces.page import trace_page
+from stepscope.ui.widgets.chart import preload_plotly
 from stepscope.ui.widgets.links import register_pages
 from stepscope.ui.widgets.static_files import STATIC
 from stepscope.ui.widgets.text import input_errors_shown
@@ -35,3 +36,4 @@ def show_current_page() -> None:
     st.set_page_config(page_title=f"{page.title} · Stepscope")
     with input_errors_shown():
         page.run()
+    preload_plotly()

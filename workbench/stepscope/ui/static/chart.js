@@ -153,6 +153,7 @@ class Chart {
 
 export default function (component) {
   const element = component.parentElement.querySelector(".live-chart");
+  if (!element) return void loadPlotly(component.data.plotly_url);
   element.chart ??= new Chart(element);
   element.chart.update(component);
   return () => {

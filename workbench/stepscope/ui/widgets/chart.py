@@ -16,6 +16,7 @@ PLOTLY_URL = f"/assets/plotly-{plotly.__version__}.js"  # versioned, so it can b
 
 # Not isolated: Plotly puts its styles in the document's head, which a shadow root would not see.
 _mount = component("chart", "live-chart", static_text("chart.css"))
+_mount_loader = st.components.v2.component("plotly", js=static_text("chart.js"))
 _mount_step_mark = st.components.v2.component(
     "step_mark",
     js="""export default function ({ data }) {
@@ -69,6 +70,11 @@ def chart(
         on_zoom_change=lambda: None,
     )
     return Click(**events.click) if events.click else None
+
+
+def preload_plotly() -> None:
+    """Its 5 MB take the browser half a second, better spent before a chart is waiting for them."""
+    _mount_loader(key="plotly", data={"plotly_url": PLOTLY_URL})
 
 
 def mark_step(step: int | None) -> None:
