@@ -23,7 +23,7 @@ from stepscope.config import RunConfig
 from stepscope.config.stored import new_run
 from stepscope.store import open_store
 from stepscope.ui.pages.history import USUAL_COLUMNS
-from stepscope_storage.collector import collector_paused
+from stepscope_storage.gc_pause import gc_paused
 from stepscope_storage.run_file.rows import RunSetup
 from stepscope_storage.schema import runs
 
@@ -57,7 +57,7 @@ def fill_catalog(count: int) -> None:
         )
 
 
-@collector_paused()
+@gc_paused()
 def page_table(**query: object) -> None:
     history_table(find_runs(open_store().runs(with_setups=False), **query), USUAL_COLUMNS)
 

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stepscope.config import RunConfig
-from stepscope.workloads.sources.loading import load_source
+from stepscope.workloads.sources.loading import load_dataset
 
 Records = Iterable[dict[str, Any]]
 
@@ -100,7 +100,7 @@ def read(path: Path, limit: int | None) -> tuple[float, int]:
     """CPU seconds, and the bytes by which the process's peak grew."""
     config, before = RunConfig(workload=str(path), limit=limit), peak_bytes()
     began = time.process_time()
-    load_source(config)
+    load_dataset(config)
     return time.process_time() - began, peak_bytes() - before
 
 

@@ -19,9 +19,9 @@ from stepscope_storage.catalog.queue import INSERTION_ORDER, Queue
 from stepscope_storage.catalog.records import Deleted, Experiment, RunInfo, Status
 from stepscope_storage.catalog.trainings import Trainings
 from stepscope_storage.catalog.workers import Workers
-from stepscope_storage.collector import collector_paused
 from stepscope_storage.database import RUN_FILE, Database, cannot_write
 from stepscope_storage.errors import StoreError
+from stepscope_storage.gc_pause import gc_paused
 from stepscope_storage.owners import Owners
 from stepscope_storage.run_file.description import redescribe, write_description
 from stepscope_storage.run_file.reader import RunReader
@@ -107,7 +107,7 @@ class Store:
             query = query.where(recorded | runs.c.id.in_(also))
         if experiment_id is not None:
             query = query.where(runs.c.experiment_id == experiment_id)
-        with self.catalog.read() as connection, collector_paused():
+        with self.catalog.read() as connection, gc_paused():
             rows = connection.execute(query.limit(limit)).all()
             return [unrecorded.get(run.id, run) for run in map(RunInfo._make, rows)]
 

@@ -95,7 +95,7 @@ def test_a_request_whose_logits_are_not_numbers_fails_alone(
     with pytest.raises(InputError, match="not numbers in step 0"):
         run_engine(folder, prompts, **settings)
 
-    monkeypatch.setattr(Arrivals, "outlives_failures", True)
+    monkeypatch.setattr(Arrivals, "continues_after_failure", True)
     facts = run_engine(folder, prompts, **settings)
     assert facts.ends[0].finish_reason == "failed" and "not numbers" in facts.ends[0].error
     assert facts.outputs == [[], *run_engine(folder, [other, *prompts[1:]], **settings).outputs[1:]]

@@ -1,4 +1,4 @@
-"""Recurrent, hybrid and MoE families, and the Transformers backend, against transformers."""
+"""Families on both backends, against transformers. Llama and Qwen are in test_logits.py."""
 
 from functools import cache
 
@@ -49,6 +49,8 @@ VARIANTS = {
     "olmo2 with a window that it ignores": ("olmo2", {"sliding_window": 8}),
     "granite with scaled logits": ("granite", {"logits_scaling": 3.0}),
 }
+# Any other must run natively: a family that is not registered would fall back, and pass.
+ON_TRANSFORMERS = {"gpt2", "gemma3_text", "phi3", "olmo2", "gpt_neox", "olmoe", "granite"}
 PROMPTS = random_prompts(23, 1, 40, 2, 17)
 
 
@@ -73,6 +75,8 @@ def test_generation(saved, name, circumstance):
 @pytest.mark.parametrize("name", MODELS | VARIANTS)
 def test_every_logit_of_long_prompts(saved, name):
     facts = run_engine(saved(name), random_prompts(150, 3, 70), prefill_only=True, step_tokens=100)
+    family, _ = (MODELS | VARIANTS)[name]
+    assert facts.setup.backend == ("transformers" if family in ON_TRANSFORMERS else "native")
     assert_scores_like_transformers(saved(name), facts)
 
 

@@ -87,7 +87,7 @@ def test_mrope_is_qwens_and_must_cover_half_a_head(tmp_path, family, sections):
         {"model.norm.weight": torch.zeros(96, dtype=torch.int8)},
     ],
 )
-def test_a_missing_foreign_or_quantised_tensor_is_named(folder, changes):
+def test_a_missing_foreign_or_quantized_tensor_is_named(folder, changes):
     edit_tensors(folder, changes)
     with pytest.raises(InputError, match=next(iter(changes))):
         run_engine(folder, ["hello"])

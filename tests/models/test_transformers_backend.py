@@ -60,7 +60,7 @@ def test_a_real_checkpoint(model):
         ("bloom", {}, "does not take another attention"),
         ("qwen3_next", {}, "linear_attention layers"),
         ("deepseek_v3", {"num_hidden_layers": 1}, "differ in shape"),
-        ("gpt2", {"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ("gpt2", {"quantization_config": {"quant_method": "gptq"}}, "quantized"),
         ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "architectures"),
     ],
 )

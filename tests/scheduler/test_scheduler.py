@@ -69,7 +69,7 @@ class Simulation:
         self._check_blocks(plan)
 
         self._rows |= {sequence.row: list(sequence.tokens) for sequence in plan.admitted}
-        self._table |= {(row, index): block for row, index, block in groups(plan.grants, 3)}
+        self._table |= {(row, index): block for row, index, block in groups(plan.table_updates, 3)}
         spans = groups(plan.spans, 4)
         for row, start, count, _ in spans:
             for position in range(start, start + count):

@@ -15,7 +15,7 @@ from stepscope.worker.executor import Executor
 
 @dataclass
 class Facts:
-    """A job, and its own sink."""
+    """The executor's hooks and sink for one run, which keep all that it records in memory."""
 
     trace_folder: Path | None = None
     cancel_after: int | None = None

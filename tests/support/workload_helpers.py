@@ -3,7 +3,7 @@
 from stepscope.config import RunConfig
 from stepscope.scheduler.sizing import CachePlan
 from stepscope.workloads.encoding import ByteTokenizer
-from stepscope.workloads.sources.loading import load_source
+from stepscope.workloads.sources.loading import load_dataset
 from stepscope.workloads.workload import Workload, stand_in_tokenizer
 
 BYTES = ByteTokenizer()
@@ -14,7 +14,7 @@ def arrivals_of(capacity=4096, tokenizer=BYTES, vocab_size=258, **settings):
     plan = CachePlan(1, capacity, capacity, 256, 512, 4, f"the cache holds {capacity} tokens")
     config = RunConfig.parse(settings)
     tokenizer = tokenizer or stand_in_tokenizer(config)
-    return Workload(config, load_source(config), tokenizer, vocab_size, None, capacity).arrivals(
+    return Workload(config, load_dataset(config), tokenizer, vocab_size, None, capacity).arrivals(
         plan
     )
 

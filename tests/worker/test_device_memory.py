@@ -11,7 +11,7 @@ import torch
 
 from stepscope import RunConfig, run
 from stepscope.engine import loaded_model
-from stepscope_storage.collector import collector_paused
+from stepscope_storage.gc_pause import gc_paused
 from stepscope_storage.run_file.recorder import Recorder
 from tiny_models import save_tiny_model
 
@@ -42,7 +42,7 @@ def bytes_held(monkeypatch):
 
     for name in ("freeze", "unfreeze"):  # so that all that is made from here on is listed
         monkeypatch.setattr(gc, name, lambda: None)
-    with collector_paused():  # a run must give its memory back without a lucky collection
+    with gc_paused():  # a run must give its memory back without a lucky collection
         yield measure
 
 

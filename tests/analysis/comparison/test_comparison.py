@@ -81,7 +81,7 @@ def test_more_tokens_a_step_yet_slower():
 
 def test_a_max_itl_that_changed_beyond_doubt_is_named():
     said = sentences(compared(repeats("whole", 100), repeats("chunked", 10)))
-    assert any(each.startswith("Longest gap between tokens: ") for each in said)
+    assert any(each.startswith("Longest inter-token latency: ") for each in said)
 
 
 def test_one_run_a_side_gives_the_ratio_and_no_verdict():

@@ -4,8 +4,8 @@ import pytest
 
 from recorded_runs import SETUP, step_row
 from stepscope.analysis.memory.account import (
+    bandwidth_utilization,
     cache_usage,
-    ceiling_fraction,
     fullest_step,
     memory_account,
 )
@@ -56,12 +56,12 @@ def test_the_ceiling_is_the_time_to_read_weights_and_cache_and_to_rewrite_the_st
         SETUP, step_weight_bytes=9e8, kv_bytes_per_token=1e5, bandwidth_bytes_per_s=1e12
     )
     row = step_row(step_ms=4.0, kv_read_tokens=1000)
-    assert ceiling_fraction(setup, row, requests=5) == pytest.approx(0.25)
+    assert bandwidth_utilization(setup, row, requests=5) == pytest.approx(0.25)
     hybrid = replace(setup, state_bytes_per_slot=1e8)
-    assert ceiling_fraction(hybrid, row, requests=5) == pytest.approx(0.5)
+    assert bandwidth_utilization(hybrid, row, requests=5) == pytest.approx(0.5)
 
 
 def test_a_step_that_the_device_began_early_does_not_beat_the_ceiling():
     setup = replace(SETUP, step_weight_bytes=1e9, bandwidth_bytes_per_s=1e12)
     row = step_row(step_ms=0.5, device_ms=1.25, kv_read_tokens=0)
-    assert ceiling_fraction(setup, row, requests=1) == pytest.approx(0.8)
+    assert bandwidth_utilization(setup, row, requests=1) == pytest.approx(0.8)

@@ -142,7 +142,7 @@ def test_beside_tokenizer_json_the_older_files_are_not_missed(hub):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("pytorch_model.bin", f"{MODEL} has no {WEIGHTS}"), ("quant_config.json", "quantised")],
+    [("pytorch_model.bin", f"{MODEL} has no {WEIGHTS}"), ("quant_config.json", "quantized")],
 )
 def test_a_preview_knows_what_the_hub_lacks_or_has_beside_the_weights(hub, name, reason):
     hub.files[name] = hub.files.pop(WEIGHTS) if name.endswith(".bin") else b"{}"

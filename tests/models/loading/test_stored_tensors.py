@@ -45,9 +45,9 @@ def test_a_modelopt_checkpoint_is_refused_with_or_without_its_description(tmp_pa
     weight = stored(save_tiny_model(tmp_path, "phi3"))[DOWN]
     scale = weight.abs().max() / 448
     edit_tensors(tmp_path, {DOWN: (weight / scale).to(FLOAT8), f"{DOWN}_scale": scale})
-    assert_refused(tmp_path, f"quantised: it stores {DOWN} as F8_E4M3")
+    assert_refused(tmp_path, f"quantized: it stores {DOWN} as F8_E4M3")
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    assert_refused(tmp_path, r"quantised \(hf_quant_config.json\)")
+    assert_refused(tmp_path, r"quantized \(hf_quant_config.json\)")
 
 
 @each_backend

@@ -90,7 +90,7 @@ MEANINGS = {
         for metric, meaning in _LATENCIES.items()
         for rank, percentile in _PERCENTILES.items()
     },
-    "longest_gap_ms": "The largest inter-token latency (ITL) of any request.",
+    "longest_gap_ms": "The longest inter-token latency (ITL) of any request.",
     "peak_kv_allocated_bytes": "The most cache memory that requests held, filled or not.",
     "peak_kv_filled_bytes": "The most cache memory that requests had really written.",
     "kv_capacity_bytes": "The whole KV cache.",
@@ -147,7 +147,7 @@ KV_ALLOCATED = Result("peak_kv_allocated_bytes", "Peak KV allocated", "bytes")
 KV_FILLED = Result("peak_kv_filled_bytes", "Peak KV filled", "bytes")
 STATE = Result("peak_state_bytes", "Peak recurrent state", "bytes")
 TPOT_P50 = Result("tpot_p50_ms", "Median time per token", "ms")
-MAX_ITL = Result("longest_gap_ms", "Longest gap between tokens", "ms")
+MAX_ITL = Result("longest_gap_ms", "Longest inter-token latency", "ms")
 OUTPUT_TOKENS = Result("output_tokens", "Output tokens")
 TOKENS_PER_STEP = Result("tokens_per_step", "Tokens per decode step")
 

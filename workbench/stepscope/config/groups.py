@@ -268,7 +268,7 @@ class RepeatSettings(Settings):
         description="Until it begins: the run whose recorded input and starting state it takes.",
     )
     reread: tuple[Literal["workload", "image"], ...] = Field(
-        (), description="The settings whose files are read all the same."
+        (), description="Inputs to read from their files, and not from the record."
     )
 
 

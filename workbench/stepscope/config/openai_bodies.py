@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, StrictBool
 from stepscope.config.base import Settings
 from stepscope.config.request import (
     MAX_LOGPROBS,
-    MAX_REQUEST_TOKENS,
+    MAX_REQUEST_LENGTH,
     SEEDS,
     RequestSpec,
     SamplingSettings,
@@ -93,8 +93,8 @@ class Options(Settings):
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = None
-    max_tokens: int | None = Field(None, ge=1, le=MAX_REQUEST_TOKENS)
-    max_completion_tokens: int | None = Field(None, ge=1, le=MAX_REQUEST_TOKENS)
+    max_tokens: int | None = Field(None, ge=1, le=MAX_REQUEST_LENGTH)
+    max_completion_tokens: int | None = Field(None, ge=1, le=MAX_REQUEST_LENGTH)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

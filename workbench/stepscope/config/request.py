@@ -19,7 +19,7 @@ DEFAULT_MAX_TOKENS = 128
 MAX_LOGPROBS = 20
 MAX_TREE_NODES = 256
 SEEDS = 2**63
-MAX_REQUEST_TOKENS = 16_000_000
+MAX_REQUEST_LENGTH = 16_000_000
 MAX_ARRIVAL_S = 365 * 24 * 3600
 PREFIX_ID_TOKENS = 512
 ROLES = ("system", "user", "assistant", "tool")
@@ -136,7 +136,7 @@ class RequestSpec(Settings):
     prompt: str | None = None
     messages: tuple[Message, ...] | None = None
     prompt_token_ids: tuple[NonNegativeInt, ...] | None = None
-    prompt_length: int | None = Field(None, gt=0, le=MAX_REQUEST_TOKENS)
+    prompt_length: int | None = Field(None, gt=0, le=MAX_REQUEST_LENGTH)
     """For traces without text: a prompt of this many arbitrary tokens."""
     prefix_ids: tuple[int, ...] = ()
     """With `prompt_length`, an id for each block of it. Equal leading ids mean a shared prefix."""
@@ -145,7 +145,7 @@ class RequestSpec(Settings):
     """Use `prompt` with no chat template, whatever the run's setting."""
     later_turns: tuple[str, ...] = ()
     """The user's next messages, each sent after the model's answer to the one before."""
-    output_length: int | None = Field(None, gt=0, le=MAX_REQUEST_TOKENS)
+    output_length: int | None = Field(None, gt=0, le=MAX_REQUEST_LENGTH)
     """Generate this many tokens, through any EOS. The run's `max_tokens` caps it."""
     recorded_answer: str | None = None
     """An answer whose length in tokens serves as `output_length`."""

@@ -16,7 +16,7 @@ from stepscope.engine.runner.execution_path import ExecutionPath
 from stepscope.engine.speculation.drafter import Drafter
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.models.text.tokenizer import vocabulary_of
-from stepscope.workloads.request_source import RequestDemand
+from stepscope.workloads.request_source import ExpectedRequests
 
 ONE_RANK = ShardingSettings().model_dump()
 
@@ -24,7 +24,7 @@ ONE_RANK = ShardingSettings().model_dump()
 def open_drafter(
     config: RunConfig,
     target: Checkpoint,
-    workload: RequestDemand,
+    workload: ExpectedRequests,
     device: Device,
     path: ExecutionPath,
     report: Report,

@@ -77,7 +77,7 @@ class ActiveRequests:
             if state.error:
                 # NaN spreads to a chunk's earlier tokens too, and a later prompt could share them.
                 self._scheduler.pool.forget(state.sequence.keys)
-                if not self._request_source.outlives_failures:
+                if not self._request_source.continues_after_failure:
                     raise InputError(state.error)
 
     def cancel(self, now_s: float) -> None:

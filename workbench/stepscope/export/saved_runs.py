@@ -32,7 +32,7 @@ from stepscope_storage.errors import DiskError, StoreError
 from stepscope_storage.run_file.batches import describe
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestEnd, RequestEvent, RequestRow, RunSetup
-from stepscope_storage.run_file.soundness import check_run_file
+from stepscope_storage.run_file.validation import check_run_file
 from stepscope_storage.store import Store
 from stepscope_storage.transfer import adopt, copy_run_file
 

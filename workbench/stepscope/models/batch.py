@@ -36,7 +36,7 @@ class Batch:
     images: ImageRows | None = None
 
     def token_ids(self, vocab_size: int) -> Tensor:
-        """The step's tokens, with 0 for padding. Like any embedding, it fills in the layout."""
+        """The step's tokens, 0 for padding. `embed` also sets the layout's positions and slots."""
         ids = torch.empty(len(self.layout.slots), 1, device=self.tokens.device)
         self.ops.embed(self.tokens, _id_table(vocab_size, ids.device), self.layout, ids)
         return ids.flatten().long()

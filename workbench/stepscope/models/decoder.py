@@ -58,7 +58,7 @@ class NativeDecoder(Decoder):
         if outer.tensors:
             self.embedding, self._norm = outer.tensors["embedding"], outer.norm()
             self._head = outer.tensors.get("head", self.embedding)
-        # Gemma was trained with this rounded to bfloat16, and transformers keeps to that.
+        # Rounded to bfloat16 whatever the dtype, as transformers does for RecurrentGemma.
         self._embedding_scale = torch.tensor(self.model_config.hidden_size**0.5).bfloat16().item()
 
     def allocate(self, sizes: MemorySizes) -> Memory:

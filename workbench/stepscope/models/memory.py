@@ -33,8 +33,7 @@ class Memory:
     states: list[LayerState]
     expert_tokens: Tensor
     """int64 [layers with experts, experts]: the tokens sent to each in the last step."""
-    rotary: Tensor
-    """The RoPE table."""
+    rope_table: Tensor
 
     def __post_init__(self) -> None:
         self.caches = [LayerCache(keys, values) for keys, values in self.kv]

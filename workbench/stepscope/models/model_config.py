@@ -41,7 +41,7 @@ class ModelConfig:
     transformers_parameters: int = 0
     """Parameters in transformers' modules: the whole model on that backend, or a vision tower.
     `open_checkpoint` counts them; a plain config.json does not give them."""
-    idle_parameters: int = 0
+    inactive_parameters: int = 0
     """On the Transformers backend, the parameters of experts that one token is not routed to."""
 
     def untied(self) -> "ModelConfig":
@@ -134,7 +134,9 @@ class ModelConfig:
     def step_weight_bytes(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
         """The bytes that every step reads: no vision tower or untied embedding, top-k experts."""
         size = ELEMENT_BYTES[dtype]
-        idle = self.idle_parameters if self.transformers_backend else self.transformers_parameters
+        idle = (
+            self.inactive_parameters if self.transformers_backend else self.transformers_parameters
+        )
         unread = idle * size
         if "head" in (outer := self.outer_weights(shard)):
             unread += outer["embedding"].nbytes(size)

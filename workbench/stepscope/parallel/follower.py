@@ -89,7 +89,7 @@ class Follower:
         dist.broadcast(packed := sizes.empty(decoder.device), 0)
         ids, layout = unpack(packed, sizes)
         self._memory.expert_tokens.zero_()
-        batch = Batch(self._ops, ids, layout, self._memory, self._memory.rotary)
+        batch = Batch(self._ops, ids, layout, self._memory, self._memory.rope_table)
         with label("forward"):
             hidden = decoder.zeros(len(ids), decoder.model_config.hidden_size)
             self._stage.forward(batch, ids, hidden)

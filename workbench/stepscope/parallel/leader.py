@@ -127,7 +127,7 @@ class ShardedDecoder(Decoder, OtherRanks):
             self._stage = Stage(self._world, self._local, self._sequence_parallel)
             local = self._local.allocate(sizes)
         self._memory = ShardedMemory(
-            local.kv, local.states, local.expert_tokens, local.rotary, self._world
+            local.kv, local.states, local.expert_tokens, local.rope_table, self._world
         )
         return self._memory
 

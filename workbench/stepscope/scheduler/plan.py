@@ -15,9 +15,9 @@ def flat_fields(width: int) -> list[slice]:
     return [slice(first, None, width) for first in range(width)]
 
 
-SPAN_FIELDS, GRANT_FIELDS = 4, 3
+SPAN_FIELDS, UPDATE_FIELDS = 4, 3
 ROW, START, LENGTH, OFFSET = flat_fields(SPAN_FIELDS)  # the kernels read them in this order too
-GRANT_ROW, GRANT_INDEX, GRANT_BLOCK = flat_fields(GRANT_FIELDS)
+UPDATE_ROW, UPDATE_INDEX, UPDATE_BLOCK = flat_fields(UPDATE_FIELDS)
 IDLE_REQUEST, IDLE_START, IDLE_LENGTH = flat_fields(3)
 
 
@@ -73,7 +73,7 @@ class Plan:
     trees: dict[int, Tree] = field(default_factory=dict)
     """Draft trees by index. If any has drafts, every sampling span of one token has a tree."""
     admitted: list[Sequence] = field(default_factory=list)
-    grants: list[int] = field(default_factory=list)
+    table_updates: list[int] = field(default_factory=list)
     """Flat (row, index, block) for each new entry of the block table."""
 
     idle: list[int] = field(default_factory=list)

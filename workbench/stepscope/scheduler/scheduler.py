@@ -122,7 +122,7 @@ class Scheduler:
             return False
         index = full // self._cache.block_size
         self.pool.take(sequence, index + 1)
-        plan.grants += (sequence.row, index, sequence.blocks[index])
+        plan.table_updates += (sequence.row, index, sequence.blocks[index])
         sequence.decodes_until = min(full + self._cache.block_size, last)
         return True
 
@@ -220,7 +220,7 @@ class Scheduler:
     def _take_blocks(self, plan: Plan, sequence: Sequence, tokens: int, first_new: int) -> None:
         self.pool.take(sequence, self._cache.blocks_for(tokens))
         for index in range(first_new, len(sequence.blocks)):
-            plan.grants += (sequence.row, index, sequence.blocks[index])
+            plan.table_updates += (sequence.row, index, sequence.blocks[index])
 
     def _publish(self, sequence: Sequence) -> None:
         """Add full blocks to the prefix cache, even in this step: layers write, then attend.

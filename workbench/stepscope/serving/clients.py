@@ -23,11 +23,11 @@ class Arrival(NamedTuple):
 
 class Clients:
     all_rejected: str | None = None
-    outlives_failures = True
+    continues_after_failure = True
 
     def __init__(self, link: LinkToApi) -> None:
         self._link = link
-        # One queue for both, so that no withdrawal overtakes its request. None only wakes.
+        # One queue for both, so that no withdrawal overtakes its request. None ends a wait.
         self._inbox: SimpleQueue[Arrival | Withdrawal | None] = SimpleQueue()
         self._arrivals: list[Arrival] = []
         self._withdrawn: list[int] = []
@@ -43,7 +43,7 @@ class Clients:
         self._inbox.put(None)
 
     def due(self, now_s: float) -> list[PreparedRequest]:
-        # The least, because a switch of threads can come between the two readings.
+        # A thread switch between the two clock readings can only make this estimate too late.
         self._clock_origin = min(self._clock_origin, time.perf_counter() - now_s)
         while not self._inbox.empty():
             self._take()

@@ -29,14 +29,14 @@ from stepscope.repeats import original_of
 from stepscope.scheduler.sizing import CachePlan, plan_cache
 from stepscope.worker.placement import Placement, ShardedPlacement
 from stepscope.worker.setup import describe_environment, describe_setup
-from stepscope.workloads.request_source import RequestDemand, RequestSource
-from stepscope.workloads.sources.loading import load_source
+from stepscope.workloads.request_source import ExpectedRequests, RequestSource
+from stepscope.workloads.sources.loading import load_dataset
 from stepscope.workloads.workload import Workload, stand_in_tokenizer
 from stepscope_storage.run_file.rows import RunSetup, Sink
 
 MakeDrafter = Callable[..., Drafter | None]
 """Takes what `open_drafter` takes."""
-ReadDemand = Callable[[RunConfig, Checkpoint], RequestDemand]
+ReadDemand = Callable[[RunConfig, Checkpoint], ExpectedRequests]
 
 
 class RunHooks(Protocol):
@@ -84,7 +84,7 @@ class Cancelled(BaseException):
 def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Workload:
     original = original_of(config)
     source, model_config, tokenizer = (
-        load_source(config, original),
+        load_dataset(config, original),
         checkpoint.model_config,
         checkpoint.tokenizer,
     )
@@ -250,7 +250,7 @@ def _plan_cache(
     config: RunConfig,
     model: LoadedModel,
     placement: Placement,
-    demand: RequestDemand,
+    demand: ExpectedRequests,
     drafter: Drafter | None,
     hooks: RunHooks,
 ) -> tuple[CachePlan, RequestSource]:

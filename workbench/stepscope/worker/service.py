@@ -133,7 +133,7 @@ class GpuWorker(Worker):
             self._locks.hold(mine, wait=False)
         if self._locks.held:
             super()._idle()
-        else:  # another worker's weights would leave on request, so the last reading stands
+        else:  # the worker that holds the GPU would free it for a run, so do not measure it
             time.sleep(IDLE_POLL_S)
 
     def _vacate(self) -> None:

@@ -27,7 +27,7 @@ _ARRIVAL_STREAM = 1
 class Arrivals:
     """A workload's RequestSource. A conversation holds one concurrency slot for all its turns."""
 
-    outlives_failures = False
+    continues_after_failure = False
 
     def __init__(self, workload: Workload, plan: CachePlan, concurrency: int | None) -> None:
         self._workload = workload

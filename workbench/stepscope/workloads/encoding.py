@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from stepscope.config import RunConfig
-from stepscope.config.request import MAX_REQUEST_TOKENS, RequestSpec
+from stepscope.config.request import MAX_REQUEST_LENGTH, RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.vision.image_files import ImageFile
 from stepscope.models.vision.images import ImageReader, PlacedImage, place_images, with_image_marks
@@ -141,9 +141,9 @@ class PromptEncoder:
 
     def _abridged(self, text: str) -> str:
         """Leaves out text that could never fit: tokenizing takes 100 times a text's memory."""
-        if len(text) > MAX_REQUEST_TOKENS:
+        if len(text) > MAX_REQUEST_LENGTH:
             raise InputError(
-                f"The prompt is over the limit of {MAX_REQUEST_TOKENS:,} characters. Shorten it."
+                f"The prompt is over the limit of {MAX_REQUEST_LENGTH:,} characters. Shorten it."
             )
         if len(text) > min(CHARACTERS_PER_TOKEN * self._max_tokens_read, MAX_UNMEASURED_CHARACTERS):
             ends = range(CHUNK_CHARACTERS, len(text) - CHUNK_CHARACTERS, CHUNK_CHARACTERS)

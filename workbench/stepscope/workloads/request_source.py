@@ -12,7 +12,7 @@ class RequestSource(Protocol):
 
     all_rejected: str | None
     """The message, if no request fits."""
-    outlives_failures: bool
+    continues_after_failure: bool
     """Whether the run goes on after a request has failed."""
 
     def due(self, now_s: float) -> list[PreparedRequest]:
@@ -31,7 +31,7 @@ class RequestSource(Protocol):
         """Remove and return the requests that were never sent, in input order."""
 
 
-class RequestDemand(Protocol):
+class ExpectedRequests(Protocol):
     """The requests that a run must be ready for, known before its cache is sized."""
 
     @property

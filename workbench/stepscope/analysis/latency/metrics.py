@@ -132,7 +132,7 @@ def without_profiling(latencies: pd.DataFrame, reader: RunReader) -> pd.DataFram
 
 
 def max_itl_ms(reader: RunReader) -> float | None:
-    """The largest inter-token latency of any request. It reads every token."""
+    """The longest inter-token latency of any request. It reads every token."""
     longest = select(func.max(_inter_token_latencies().c.ms).label("ms"))
     return next(iter(reader.frame(longest)["ms"].dropna()), None)
 

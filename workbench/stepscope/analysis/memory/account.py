@@ -86,7 +86,7 @@ def bytes_moved(setup: RunSetup, row: StepRow, requests: int) -> int:
     return setup.step_weight_bytes + row.kv_read_tokens * setup.kv_bytes_per_token + state
 
 
-def ceiling_fraction(setup: RunSetup, row: StepRow, requests: int) -> float:
+def bandwidth_utilization(setup: RunSetup, row: StepRow, requests: int) -> float:
     """Memory bandwidth utilization (MBU): `bytes_moved` a second over the measured bandwidth."""
     # Where steps overlap, the device may have begun this one within the step before.
     taken_s = max(row.step_ms, row.device_ms) / 1000

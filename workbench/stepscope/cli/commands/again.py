@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from stepscope.repeats import original_of, repeatable_config
     from stepscope.store import open_store
-    from stepscope.workloads.sources.loading import load_source
+    from stepscope.workloads.sources.loading import load_dataset
 
     store = open_store()
     before, changes = repeatable_config(store, store.run(args.run)), settings_from(args)
@@ -37,5 +37,5 @@ def execute(args: argparse.Namespace) -> int:
         print(printable(command_line(config)))
         return DONE
     # A file that is needed and gone starts no run.
-    load_source(config.changed(limit=1), original_of(config))
+    load_dataset(config.changed(limit=1), original_of(config))
     return run_and_report(config, args.json)

@@ -6,7 +6,7 @@ from typing import get_args
 from stepscope.cli.output import DONE, add_json_flag, print_json
 from stepscope.errors import InputError
 from stepscope_storage.catalog.records import Status
-from stepscope_storage.collector import collector_paused
+from stepscope_storage.gc_pause import gc_paused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_flag(parser)
 
 
-@collector_paused()
+@gc_paused()
 def execute(args: argparse.Namespace) -> int:
     from stepscope.analysis.history import find_runs
     from stepscope.cli.views.run_list import listed_run_json, print_runs

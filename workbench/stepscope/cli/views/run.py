@@ -106,7 +106,7 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Speculation", run.config.speculate and _acceptance(run.config.speculate, summary)),
         ("First token (TTFT)", percentiles("ttft")),
         ("Per token (TPOT)", percentiles("tpot")),
-        ("Max inter-token latency", None if max_itl is None else format_ms(max_itl)),
+        ("Longest inter-token latency", None if max_itl is None else format_ms(max_itl)),
         ("Whole request (E2E)", percentiles("e2e")),
         *_cache(summary),
         ("Preemptions", f"{summary.evictions:,}"),

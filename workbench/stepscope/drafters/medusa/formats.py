@@ -73,8 +73,8 @@ class SavedHeads:
         for name in sorted(self.tensors.keys() - {"token_map"}):
             if (dtype := self.tensors[name].dtype) not in _FLOAT_TYPES:
                 raise InputError(
-                    f"The Medusa heads in {self.source} are quantised: they store {name} as "
-                    f"{dtype}. Use unquantised heads."
+                    f"The Medusa heads in {self.source} are quantized: they store {name} as "
+                    f"{dtype}. Use unquantized heads."
                 )
             if not _KNOWN.fullmatch(name):
                 self._refuse(f"they have a tensor {name}, which Stepscope does not implement")

@@ -10,7 +10,7 @@ from stepscope.engine.devices import Device
 from stepscope.engine.runner.staging import host_ints, upload_table
 from stepscope.models.decoder import Decoder
 from stepscope.models.memory import MemorySizes
-from stepscope.scheduler.plan import GRANT_BLOCK, GRANT_INDEX, GRANT_ROW
+from stepscope.scheduler.plan import UPDATE_BLOCK, UPDATE_INDEX, UPDATE_ROW
 from stepscope.scheduler.sequence import Sequence
 from stepscope.scheduler.sizing import CachePlan
 from stepscope_kernels.inputs import SamplingTable
@@ -47,14 +47,18 @@ class DeviceState:
             host.numpy()[rows] = [getattr(sequence.settings, name) for sequence in sequences]
             self._device.upload(host, column)
 
-    def grant(self, grants: list[int]) -> None:
+    def update_block_table(self, updates: list[int]) -> None:
         """Enter flat (row, index, block) triples in the block table."""
         # A block that held rejected drafts usually comes straight back to the same entry.
-        rows, indices, blocks = grants[GRANT_ROW], grants[GRANT_INDEX], grants[GRANT_BLOCK]
+        rows, indices, blocks = (
+            updates[UPDATE_ROW],
+            updates[UPDATE_INDEX],
+            updates[UPDATE_BLOCK],
+        )
         entries = zip(rows, indices, blocks, strict=True)
         if any(self._host_table[row, index] != block for row, index, block in entries):
             self._host_table[rows, indices] = blocks
-            self._scatter(self.block_table, grants)
+            self._scatter(self.block_table, updates)
 
     def write_tokens(self, entries: list[int]) -> None:
         """Enter flat (row, position, token) triples in the token table."""

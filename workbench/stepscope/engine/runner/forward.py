@@ -164,7 +164,7 @@ class Forward:
         memory, images = state.memory, self.images.rows(size.tokens) if self.images else None
         if memory.expert_tokens.numel():
             memory.expert_tokens.zero_()
-        batch = Batch(self._ops, state.tokens, layout, memory, memory.rotary, images)
+        batch = Batch(self._ops, state.tokens, layout, memory, memory.rope_table, images)
         self.decoder.forward(batch, hidden)
         if size.tree_samples:
             hidden = hidden[self._tree_samples[: size.tree_samples].view(-1)[OFFSET]]

@@ -41,7 +41,7 @@ class Runner:
         self.forward.warm_up(progress)
         row = index = block = slot = 0
         self._state.admit([Sequence(0, [0], OutputSettings(), row=row)])
-        self._state.grant([row, index, block])
+        self._state.update_block_table([row, index, block])
         if self._layers_by_window:
             self._state.move([slot, slot])
         logprobs.top_logprobs(self.forward.logits[:1], MAX_LOGPROBS)
@@ -50,8 +50,8 @@ class Runner:
         """Update the device's tables with the plan's new requests and blocks."""
         if plan.admitted:
             self._admit(plan.admitted)
-        if plan.grants:
-            self._state.grant(plan.grants)
+        if plan.table_updates:
+            self._state.update_block_table(plan.table_updates)
         if self._unwritten and not plan.trees:
             self._state.write_tokens([n for entry in self._unwritten.values() for n in entry])
             self._unwritten.clear()

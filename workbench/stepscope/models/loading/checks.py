@@ -53,7 +53,7 @@ def refuse(model: str, name: str, value: Any) -> NoReturn:
 def refuse_side_files(model: str, folder: Path) -> None:
     """Refuse files beside the weights that change what the weights mean."""
     for name in (name for name in QUANTIZATION_FILES if (folder / name).exists()):
-        raise InputError(f"{model} is quantised ({name}). Use its unquantised checkpoint.")
+        raise InputError(f"{model} is quantized ({name}). Use its unquantized checkpoint.")
     for name in (name for name in ADAPTER_FILES if (folder / name).exists()):
         raise InputError(
             f"{model} holds a LoRA or other adapter ({name}), which Stepscope does not apply. "
@@ -75,7 +75,7 @@ def refuse_unloadable(model: str, raw: Mapping[str, Any]) -> None:
             "know. Check config.json, or upgrade transformers."
         )
     for name in filter(raw.get, ("quantization_config", "quantization", "compression_config")):
-        raise InputError(f"{model} is quantised ({name}). Use its unquantised checkpoint.")
+        raise InputError(f"{model} is quantized ({name}). Use its unquantized checkpoint.")
 
 
 def refuse_unsupported(model: str, raw: Mapping[str, Any], config: PreTrainedConfig) -> None:

@@ -8,7 +8,7 @@ from stepscope.config.groups import FIRST_RUN_MODEL, ModelSettings
 from stepscope.errors import InputError
 from stepscope.models.families import FAMILIES, describe
 from stepscope.models.loading import hub
-from stepscope.models.model_config import ModelConfig as ModelConfig
+from stepscope.models.model_config import ModelConfig
 
 _LLAMA_3 = {
     "model_type": "llama",

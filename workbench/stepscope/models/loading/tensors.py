@@ -69,8 +69,8 @@ class StoredTensors(Tensors):
             dtype = self._slice(name).get_dtype()
             if dtype not in FLOAT_TYPES and not BUFFERS.fullmatch(name):
                 raise InputError(
-                    f"{self._model} is quantised: it stores {name} as {dtype}. "
-                    "Use its unquantised checkpoint."
+                    f"{self._model} is quantized: it stores {name} as {dtype}. "
+                    "Use its unquantized checkpoint."
                 )
 
     def fill(self, piece: Piece, out: Tensor) -> None:

@@ -75,7 +75,7 @@ def probe_model_config(model: str, config: PreTrainedConfig) -> ModelConfig:
         embedding=probe.names[modules.body.get_input_embeddings()],
         transformers_backend=True,
         transformers_parameters=sum(weight.numel() for weight in modules.parameters()),
-        idle_parameters=probe.idle_parameters,
+        inactive_parameters=probe.inactive_parameters,
     )
 
 
@@ -83,7 +83,7 @@ class _Probe:
     def __init__(self, model: str, family: str, hf_config: HfConfig) -> None:
         self._model, self._family, self._hf_config = model, family, hf_config
         self.specs: list[AttentionSpec] = []
-        self.idle_parameters = 0
+        self.inactive_parameters = 0
 
     def reject(self, reason: str) -> NoReturn:
         raise InputError(
@@ -146,7 +146,7 @@ class _Probe:
         """Count idle parameters. transformers stacks its experts, and passes them top-k ids."""
         if len(inputs) > 1 and getattr(inputs[1], "dtype", None) == torch.int64:
             stacks, top_k = experts.parameters(recurse=False), inputs[1].shape[-1]
-            self.idle_parameters += sum(stack[top_k:].numel() for stack in stacks)
+            self.inactive_parameters += sum(stack[top_k:].numel() for stack in stacks)
 
     def _attend(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]

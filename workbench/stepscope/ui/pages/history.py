@@ -20,7 +20,7 @@ from stepscope.ui.run.actions import delete_button, run_actions
 from stepscope.ui.widgets.links import download_button, open_page, page_url
 from stepscope.ui.widgets.text import input_errors_shown, literal
 from stepscope_storage.catalog.records import RunInfo
-from stepscope_storage.collector import collector_paused
+from stepscope_storage.gc_pause import gc_paused
 
 USUAL_COLUMNS = ("created", "status", "tag", "cache", *(r.key for r in HEADLINE_RESULTS), "model")
 SUGGESTED_FILTERS = (
@@ -35,7 +35,7 @@ CHARACTER_WIDTH = 7
 MAX_ROWS_IN_VIEW = 16
 
 
-@collector_paused()
+@gc_paused()
 def history_page() -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         st.title("History", anchor=False)

@@ -10,7 +10,7 @@ from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.models.text.tokenizer import ModelTokenizer
 from stepscope.worker.executor import Executor, read_workload
 from stepscope.worker.jobs.job import Job
-from stepscope.workloads.request_source import RequestDemand
+from stepscope.workloads.request_source import ExpectedRequests
 from stepscope.workloads.sources.recorded import record_input
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.rows import RunSetup
@@ -34,7 +34,7 @@ class RunJob(Job):
             read_demand=self._read_demand,
         )
 
-    def _read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> RequestDemand:
+    def _read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> ExpectedRequests:
         self._tokenizer = checkpoint.tokenizer
         workload = read_workload(config, checkpoint)
         record_input(self._store, self._run.id, config, workload.source)

@@ -12,7 +12,7 @@ from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.repeats import original_of
 from stepscope.worker.executor import Executor, NullSink, RunHooks, read_workload
-from stepscope.workloads.request_source import RequestDemand
+from stepscope.workloads.request_source import ExpectedRequests
 from stepscope.workloads.sources.recorded import FILE_SETTINGS
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.inputs import warm_prefixes
@@ -54,7 +54,7 @@ def _first_with_same_input(store: Store, run: RunInfo) -> str | None:
 def _prefill(
     prefixes: dict[int, list[int]], executor: Executor, config: RunConfig, hooks: RunHooks
 ) -> None:
-    def read_demand(config: RunConfig, checkpoint: Checkpoint) -> RequestDemand:
+    def read_demand(config: RunConfig, checkpoint: Checkpoint) -> ExpectedRequests:
         return read_workload(config, checkpoint).only_prefixes(prefixes)
 
     plain = config.changed(speculate=None, profile=None)

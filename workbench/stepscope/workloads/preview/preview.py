@@ -28,7 +28,7 @@ from stepscope.workloads.preview.token_counts import (
     folder_tokenizer,
 )
 from stepscope.workloads.sources.dataset import Dataset
-from stepscope.workloads.sources.loading import load_source
+from stepscope.workloads.sources.loading import load_dataset
 from stepscope.workloads.sources.recorded import Original
 from stepscope.workloads.workload import Workload, stand_in_tokenizer
 
@@ -85,7 +85,7 @@ def preview(
     `gpus` is how many such GPUs a sharded run could have. A repeat needs its `original`. Faulty
     input raises an InputError. A refused model, or a run that would not fit, is reported in `fit`.
     """
-    dataset = load_source(config, original)
+    dataset = load_dataset(config, original)
     verdict = inspect_model(config, download)
     if model_config := verdict.model_config if verdict else None:
         refuse_combinations(config, model_config)

@@ -8,7 +8,7 @@ from io import StringIO
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from stepscope.config.request import MAX_REQUEST_TOKENS
+from stepscope.config.request import MAX_REQUEST_LENGTH
 from stepscope.errors import InputError
 from stepscope.workloads.readers.cells import find_decimal_mark
 from stepscope.workloads.readers.layouts import key_of
@@ -106,7 +106,7 @@ def _known_cells(head: str, table: Table) -> Iterator[str]:
 
 
 def _rows(lines: Iterator[tuple[int, str]], dialect: Dialect) -> Rows:
-    csv.field_size_limit(MAX_REQUEST_TOKENS)
+    csv.field_size_limit(MAX_REQUEST_LENGTH)
     for number, line in lines:
         if _NO_DATA.fullmatch(line):
             continue

@@ -23,7 +23,7 @@ from stepscope.workloads.sources.dataset import (
     Skip,
     errors_at,
 )
-from stepscope_storage.collector import collector_paused
+from stepscope_storage.gc_pause import gc_paused
 
 MAX_NAMES_SHOWN = 12
 _NOT_LITERAL = re.compile(r'\\[nt]|^\[".*"\]$')
@@ -96,7 +96,7 @@ def _collect(name: str, container: Container, layout: Layout, limit: int | None)
             else:
                 yield Entry(record.location, spec, spec.arrival_s if time is None else time)
 
-    with collector_paused():
+    with gc_paused():
         entries = list(islice(usable(), limit))
     if len(entries) > MAX_REQUESTS:
         raise too_many("requests")

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import ijson
 import yaml
 
-from stepscope.config.request import MAX_REQUEST_TOKENS
+from stepscope.config.request import MAX_REQUEST_LENGTH
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
 from stepscope.workloads.readers.layouts import find_layout
@@ -109,7 +109,7 @@ def _streamed_items(text: TextIO, is_array: bool) -> Items:
     def chunks() -> Iterator[bytes]:
         nonlocal characters
         while chunk := text.read(CHUNK_CHARACTERS):
-            if characters > MAX_REQUEST_TOKENS:
+            if characters > MAX_REQUEST_LENGTH:
                 raise too_long(f"item {number}")
             characters += len(chunk)
             yield chunk.encode()

@@ -9,7 +9,7 @@ from typing import IO, TextIO
 
 from charset_normalizer import from_bytes
 
-from stepscope.config.request import MAX_REQUEST_TOKENS
+from stepscope.config.request import MAX_REQUEST_LENGTH
 from stepscope.errors import InputError
 from stepscope.workloads.readers.records import Container, Record
 
@@ -51,15 +51,15 @@ def encoding_name(text: TextIO) -> str:
 
 
 def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(partial(text.readline, MAX_REQUEST_TOKENS + 2), ""), 1):
-        if len(line) > MAX_REQUEST_TOKENS and len(line.rstrip("\r\n")) > MAX_REQUEST_TOKENS:
+    for number, line in enumerate(iter(partial(text.readline, MAX_REQUEST_LENGTH + 2), ""), 1):
+        if len(line) > MAX_REQUEST_LENGTH and len(line.rstrip("\r\n")) > MAX_REQUEST_LENGTH:
             raise too_long(f"line {number}")
         yield number, line
 
 
 def too_long(location: str) -> InputError:
     return InputError(
-        f"{location}: A request is over the limit of {MAX_REQUEST_TOKENS:,} characters. "
+        f"{location}: A request is over the limit of {MAX_REQUEST_LENGTH:,} characters. "
         "Shorten it, or give each request a line of its own."
     )
 
@@ -70,8 +70,8 @@ def read_lines(text: TextIO) -> Container:
 
 
 def read_markdown(text: TextIO) -> Container:
-    prompt = text.read(MAX_REQUEST_TOKENS + 1)
-    if len(prompt) > MAX_REQUEST_TOKENS:
+    prompt = text.read(MAX_REQUEST_LENGTH + 1)
+    if len(prompt) > MAX_REQUEST_LENGTH:
         raise too_long("line 1")
     record = Record("line 1", {"prompt": re.sub(r"\r\n?", "\n", prompt).strip("\n")})
     note = "The whole file is one prompt. For a prompt on each line, name it .txt."

@@ -14,7 +14,7 @@ from stepscope.workloads.sources.recorded import Original, reads_file
 from stepscope.workloads.sources.synthetic import SyntheticLengths
 
 
-def load_source(config: RunConfig, original: Original | None = None) -> Dataset:
+def load_dataset(config: RunConfig, original: Original | None = None) -> Dataset:
     """The first `limit` requests of the run's prompts, built-in, synthetic lengths or file.
 
     A repeat takes what its `original` read from files out of that run's record.

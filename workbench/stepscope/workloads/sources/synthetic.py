@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from stepscope.config.base import Settings
-from stepscope.config.request import MAX_REQUEST_TOKENS, RequestSpec
+from stepscope.config.request import MAX_REQUEST_LENGTH, RequestSpec
 from stepscope.errors import InputError
 from stepscope.workloads.sources.dataset import MAX_REQUESTS, errors_at
 
@@ -37,10 +37,10 @@ class SyntheticLengths(Settings):
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
         for name, (low, high) in (("input", self.input), ("output", self.output)):
-            if not 1 <= low <= high <= MAX_REQUEST_TOKENS:
+            if not 1 <= low <= high <= MAX_REQUEST_LENGTH:
                 raise ValueError(
                     f"{name} cannot be {low}-{high}. Give lengths from 1 to "
-                    f"{MAX_REQUEST_TOKENS:,}, the smaller first."
+                    f"{MAX_REQUEST_LENGTH:,}, the smaller first."
                 )
         return self
 

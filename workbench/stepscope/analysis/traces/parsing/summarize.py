@@ -19,7 +19,7 @@ from stepscope.analysis.traces.parsing.steps import (
 )
 from stepscope.analysis.traces.reading import OnProgress, no_progress
 from stepscope.analysis.traces.records import KernelRow, MemoryCurve, Step, TraceSummary
-from stepscope_storage.collector import collector_paused
+from stepscope_storage.gc_pause import gc_paused
 
 PROGRESS_AFTER_READING = 0.5
 PROGRESS_AFTER_ATTRIBUTION = 0.85
@@ -29,7 +29,7 @@ MAX_LAUNCH_LATENCY_NS = 1_000_000
 """An idle GPU starts a kernel within tens of microseconds."""
 
 
-@collector_paused()
+@gc_paused()
 def summarize(path: Path, progress: OnProgress = no_progress) -> TraceSummary:
     events = read_events(path, lambda done: progress(done * PROGRESS_AFTER_READING))
     source, ranges = find_steps(events)

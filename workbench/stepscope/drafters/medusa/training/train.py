@@ -22,8 +22,7 @@ from stepscope.drafters.medusa.training.settings import TrainingSettings
 from stepscope.drafters.medusa.training.transcripts import TranscriptRecorder
 from stepscope.engine.loaded_model import Report
 from stepscope.errors import InputError
-from stepscope.models.loading.configs import ModelConfig
-from stepscope.models.model_config import ELEMENT_BYTES
+from stepscope.models.model_config import ELEMENT_BYTES, ModelConfig
 
 STATE_COPIES = 2  # while the answers' hidden states are joined into one tensor
 

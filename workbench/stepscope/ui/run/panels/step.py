@@ -9,7 +9,7 @@ from stepscope.analysis.causes.baseline import Baseline
 from stepscope.analysis.causes.explanations import step_causes
 from stepscope.analysis.causes.step_details import Participant, changes, participants
 from stepscope.analysis.latency.waits import waiters
-from stepscope.analysis.memory.account import bytes_moved, ceiling_fraction
+from stepscope.analysis.memory.account import bandwidth_utilization, bytes_moved
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, withholds_acceptance
 from stepscope.formatting import format_bytes, format_ms, format_percent
 from stepscope.ui.run.scrubber import scrubber, show_step
@@ -82,7 +82,7 @@ def _times(setup: RunSetup, row: StepRow, baseline: Baseline, requests: int) -> 
         ),
         Readout(
             "Bandwidth ceiling",
-            format_percent(ceiling_fraction(setup, row, requests)),
+            format_percent(bandwidth_utilization(setup, row, requests)),
             f"The step had to move {moved} of {what}, and the memory was measured "
             f"at {bandwidth}. At 100% it did nothing but wait for memory. Prefill is far lower, "
             "since arithmetic limits it.",

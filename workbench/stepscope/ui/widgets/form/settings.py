@@ -19,7 +19,8 @@ from stepscope.config.groups import (
 from stepscope.config.presets import with_builtin_settings
 from stepscope.config.run import SOURCES
 from stepscope.errors import InputError
-from stepscope.models.loading.configs import SHAPES, ModelConfig, find_model_config
+from stepscope.models.loading.configs import SHAPES, find_model_config
+from stepscope.models.model_config import ModelConfig
 from stepscope.store import open_store
 from stepscope.ui.widgets.form.fields import default_of, setting_field, widget_options
 from stepscope.ui.widgets.form.images import choose_images

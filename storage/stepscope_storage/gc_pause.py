@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """For making many objects of which none is garbage: collections would only cost time."""
     if not gc.isenabled():  # whoever paused it, perhaps in another thread, will resume it
         yield

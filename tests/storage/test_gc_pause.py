@@ -2,12 +2,12 @@ import gc
 
 import pytest
 
-from stepscope_storage.collector import collector_paused
+from stepscope_storage.gc_pause import gc_paused
 
 
 def test_the_outermost_pause_resumes_the_collector_even_after_a_fault():
-    with pytest.raises(KeyError), collector_paused():
-        with collector_paused():
+    with pytest.raises(KeyError), gc_paused():
+        with gc_paused():
             pass
         assert not gc.isenabled()
         raise KeyError
