@@ -60,7 +60,8 @@ RUN_FILE = Format("run_file", schema.run_file, ("run_file_3", "run_file_4"), "WA
 # Formats from before the first release, and how that release upgrades each.
 _RETIRED = {"catalog_1": "`stepscope runs`"} | dict.fromkeys(
     ("run_file_1", "run_file_2"),
-    "`stepscope show RUN`. CHANGELOG.md has the steps for a saved run, or one that is not listed",
+    "`stepscope show RUN` (if the run is not listed, first move catalog.db away), or for a saved "
+    "run `stepscope open FILE` and then `stepscope save RUN`",
 )
 
 
