@@ -14,6 +14,7 @@ import stepscope
 from stepscope import RunConfig
 from stepscope.analysis.report import RunReport
 from stepscope.store import open_store
+from stepscope.worker.executor import NullSink
 from stepscope.worker.in_process import _executor
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 128, 256
@@ -85,14 +86,13 @@ def _print_start(model: str) -> None:
     print(json.dumps([summary.warmup_s + report.requests[0].ttft_ms / 1000, overhead]))
 
 
-class _Unrecorded:
-    """A job, and a sink, that keeps only the time of the last step."""
+class _Unrecorded(NullSink):
+    """The executor's hooks and its sink, which keep only the time of the last step."""
 
     trace_folder = Path()
 
     def __init__(self) -> None:
         self.sink = self
-        self.add_request = self.add_event = self.end_request = lambda _: None
         self.report = self.begin = lambda *_: None
         self.cancelled = self.take_profile_request = lambda: 0
 

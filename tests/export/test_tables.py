@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from recorded_runs import SETUP, record, record_run, step_row
+from stepscope.cli.commands.export import FORMAT_NAMES, TABLE_NAMES
 from stepscope.export.tables import FORMATS, TABLES, export_table
 from stepscope.store import open_store
 from stepscope_storage.run_file.rows import RequestRow, StepRecord
@@ -88,3 +89,7 @@ def test_megatron_keys_have_megatrons_meaning():
         "inference/waiting_queue_len": 3,
         "inference/total_requests_dict_size": 5,
     }
+
+
+def test_the_command_offers_every_table_and_format():
+    assert (tuple(TABLES), tuple(FORMATS)) == (TABLE_NAMES, FORMAT_NAMES)

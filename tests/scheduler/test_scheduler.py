@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from recorded_runs import held_tokens
 from stepscope.analysis.memory.block_map import BlockMap
 from stepscope.config import RunConfig
 from stepscope.config.request import OutputSettings
@@ -110,9 +111,9 @@ class Simulation:
         assert [rebuilt.table(each.index) for each in running] == [each.blocks for each in running]
         assert rebuilt.holders.tolist() == [holders[block] for block in range(blocks)]
         assert set(rebuilt.cached.nonzero()[0]) == cached
-        held = rebuilt.fill[rebuilt.holders > 0]
-        assert held.sum() == plan.occupancy.kv_filled_tokens
-        assert len(held) * size == plan.occupancy.kv_allocated_tokens
+        allocated_tokens, filled_tokens = held_tokens(rebuilt)
+        assert filled_tokens == plan.occupancy.kv_filled_tokens
+        assert allocated_tokens == plan.occupancy.kv_allocated_tokens
 
 
 def groups(flat, size):

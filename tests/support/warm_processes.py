@@ -185,8 +185,8 @@ class ForkedPython:
 
 def _popen(args, **options):
     """CUDA does not survive a fork."""
-    on_a_card = any(word.startswith("cuda") for word in args)
-    return (subprocess.Popen if on_a_card else ForkedPython)(args, **options)
+    on_gpu = any(word.startswith("cuda") for word in args)
+    return (subprocess.Popen if on_gpu else ForkedPython)(args, **options)
 
 
 class _Descriptor(int):

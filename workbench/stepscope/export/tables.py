@@ -58,7 +58,7 @@ def _csv_cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-def _csv(frame: pd.DataFrame) -> bytes:
+def csv_bytes(frame: pd.DataFrame) -> bytes:
     texts = frame.select_dtypes(exclude=["number", "bool"])
     safe = frame.assign(**{name: texts[name].map(_csv_cell) for name in texts.columns})
     return safe.to_csv(index=False, lineterminator="\r\n").encode()
@@ -77,7 +77,7 @@ TABLES: dict[str, Callable[[RunInfo, RunReader], pd.DataFrame]] = {
     "images": lambda run, reader: reader.images(),
 }
 FORMATS: dict[str, Callable[[pd.DataFrame], bytes]] = {
-    "csv": _csv,
+    "csv": csv_bytes,
     "jsonl": _json_lines,
     "parquet": lambda frame: frame.to_parquet(index=False),
 }

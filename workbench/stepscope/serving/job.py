@@ -41,7 +41,7 @@ class AsLongAsFits(RequestSize):
 
 
 @dataclass(frozen=True)
-class UnknownDemand:
+class UnknownRequests:
     config: RunConfig
     checkpoint: Checkpoint
     clients: Clients
@@ -73,9 +73,9 @@ class ServedJob(RunJob):
         self._endpoint = endpoint
         self._clients = Clients(endpoint.link)
 
-    def _read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> UnknownDemand:
+    def _read_requests(self, config: RunConfig, checkpoint: Checkpoint) -> UnknownRequests:
         self._tokenizer = checkpoint.tokenizer
-        self._demand = UnknownDemand(config, checkpoint, self._clients)
+        self._demand = UnknownRequests(config, checkpoint, self._clients)
         return self._demand
 
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:

@@ -36,7 +36,7 @@ from stepscope_storage.run_file.rows import RunSetup, Sink
 
 MakeDrafter = Callable[..., Drafter | None]
 """Takes what `open_drafter` takes."""
-ReadDemand = Callable[[RunConfig, Checkpoint], ExpectedRequests]
+ReadRequests = Callable[[RunConfig, Checkpoint], ExpectedRequests]
 
 
 class RunHooks(Protocol):
@@ -83,16 +83,13 @@ class Cancelled(BaseException):
 
 def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Workload:
     original = original_of(config)
-    source, model_config, tokenizer = (
-        load_dataset(config, original),
-        checkpoint.model_config,
-        checkpoint.tokenizer,
-    )
-    for omission in source.omissions():
-        logging.getLogger(__name__).warning("%s: %s", source.name, omission)
+    dataset = load_dataset(config, original)
+    model_config, tokenizer = checkpoint.model_config, checkpoint.tokenizer
+    for omission in dataset.omissions():
+        logging.getLogger(__name__).warning("%s: %s", dataset.name, omission)
     return Workload(
         config,
-        source,
+        dataset,
         tokenizer or stand_in_tokenizer(config),
         model_config.vocab_size,
         checkpoint.vision,
@@ -144,7 +141,7 @@ class Executor:
         keep_logits: bool = False,
         why_cpu: str | None = None,
         make_drafter: MakeDrafter = open_drafter,
-        read_demand: ReadDemand = read_workload,
+        read_requests: ReadRequests = read_workload,
     ) -> dict[int, Tensor]:
         """Returns when the run has finished or was cancelled; bad input raises InputError.
 
@@ -156,7 +153,7 @@ class Executor:
         remedy = "Lower kv_tokens, step_tokens or max_batch"
         remedy += ", scale the images down" if config.image else ""
         with suppress(Cancelled), explaining_oom(config.device, remedy):
-            return self._execute(config, hooks, keep_logits, make_drafter, read_demand, why_cpu)
+            return self._execute(config, hooks, keep_logits, make_drafter, read_requests, why_cpu)
         return {}
 
     def _execute(
@@ -165,7 +162,7 @@ class Executor:
         hooks: RunHooks,
         keep_logits: bool,
         make_drafter: MakeDrafter,
-        read_demand: ReadDemand,
+        read_requests: ReadRequests,
         why_cpu: str | None,
     ) -> dict[int, Tensor]:
         device, report = open_device(config.device), partial(report_or_stop, hooks)
@@ -181,10 +178,10 @@ class Executor:
         _ = device.bandwidth
         device.activate()  # after the probe, whose buffer the weights would otherwise pin
         report("Reading the workload")
-        demand = read_demand(config, model.checkpoint)
-        drafter = make_drafter(config, model.checkpoint, demand, device, path, report)
+        requests = read_requests(config, model.checkpoint)
+        drafter = make_drafter(config, model.checkpoint, requests, device, path, report)
         with closing(self._place(config, model, device, report)) as placement:
-            cache, request_source = _plan_cache(config, model, placement, demand, drafter, hooks)
+            cache, request_source = _plan_cache(config, model, placement, requests, drafter, hooks)
             decoder, other_ranks = placement.load(report)
             loaded = time.perf_counter()
             report("Warming up", 0.0)
@@ -250,15 +247,15 @@ def _plan_cache(
     config: RunConfig,
     model: LoadedModel,
     placement: Placement,
-    demand: ExpectedRequests,
+    requests: ExpectedRequests,
     drafter: Drafter | None,
     hooks: RunHooks,
 ) -> tuple[CachePlan, RequestSource]:
     """The last check that can refuse a run, before its weights are downloaded."""
     drafting = (drafter.max_nodes - 1, drafter.kv_bytes_per_token) if drafter else (0, 0)
     free_bytes, on_gpu = placement.free_bytes(), config.device != "cpu"
-    cache = plan_cache(config, model.model_config, demand.sizes, free_bytes, on_gpu, *drafting)
-    request_source = demand.arrivals(cache)
+    cache = plan_cache(config, model.model_config, requests.sizes, free_bytes, on_gpu, *drafting)
+    request_source = requests.arrivals(cache)
     if request_source.all_rejected:
         record_rejections(request_source, hooks.sink)
         raise InputError(request_source.all_rejected)

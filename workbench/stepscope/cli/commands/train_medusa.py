@@ -20,7 +20,7 @@ from stepscope.config.flags import add_settings, settings_from
 from stepscope.config.groups import CacheSettings, InputSettings, ModelSettings, SchedulingSettings
 from stepscope.config.request import SamplingSettings
 from stepscope.drafters.medusa.training.settings import (
-    DEFAULT_MAX_TOKENS,
+    TRAINING_MAX_TOKENS,
     Recipe,
     TrainingSettings,
     answering_config,
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --output DIR [PROMPT ...] [settings] [--json]"
     parser.epilog = (
         "With no prompt or workload, the model answers a built-in set of prompts. Here "
-        f"--max-tokens is {DEFAULT_MAX_TOKENS}, --time-scale 0 and --prefix-cache on, unless given."
+        f"--max-tokens is {TRAINING_MAX_TOKENS}, --time-scale 0 and --prefix-cache on, "
+        "unless given."
     )
     parser.add_argument("--output", required=True, metavar="DIR", help="A new or empty folder.")
     add_json_flag(parser)

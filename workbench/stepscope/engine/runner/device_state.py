@@ -50,7 +50,8 @@ class DeviceState:
     def update_block_table(self, updates: list[int]) -> None:
         """Enter flat (row, index, block) triples in the block table."""
         # A block that held rejected drafts usually comes straight back to the same entry.
-        rows, indices, blocks = (updates[f] for f in (UPDATE_ROW, UPDATE_INDEX, UPDATE_BLOCK))
+        rows, indices = updates[UPDATE_ROW], updates[UPDATE_INDEX]
+        blocks = updates[UPDATE_BLOCK]
         entries = zip(rows, indices, blocks, strict=True)
         if any(self._host_table[row, index] != block for row, index, block in entries):
             self._host_table[rows, indices] = blocks

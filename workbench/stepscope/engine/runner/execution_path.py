@@ -30,7 +30,9 @@ def choose_path(config: RunConfig, device: Device) -> ExecutionPath:
     if why or not device.is_gpu:
         refuse_missing_triton(config, why)
         fallback = why and f"torch operations are used instead of the faster Triton kernels. {why}"
-        return ExecutionPath(torch_operations(), "sdpa", False, False, fallback)
+        return ExecutionPath(
+            torch_operations(), "sdpa", graphs=False, overlap=False, fallback=fallback
+        )
     if config.attention == "sdpa":
         # SDPA is told each length by the host, which rules out graphs and overlap.
         ops = triton_operations()._replace(attention=torch_operations().attention)

@@ -5,7 +5,7 @@ import streamlit as st
 from stepscope.analysis.naming import run_title
 from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
-from stepscope.ui.pages.new_run.page import fit_card, start_or_predict
+from stepscope.ui.pages.new_run.page import prediction_panel, start_or_predict
 from stepscope.ui.run.actions import again_key
 from stepscope.ui.widgets.form.settings import run_form
 
@@ -20,8 +20,8 @@ def again_page() -> None:
     st.text(run_title(run))
     form_column, side_column = st.columns([2, 1], gap="medium")
     with side_column:
-        card = fit_card()
+        panel = prediction_panel()
     with form_column, st.container(border=True):
         values = run_form(before.changed(name=None, tag=()), key=f"again-{run.id}")
         generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
-        start_or_predict(values | {"repeat_of": before.repeat_of}, generate, card)
+        start_or_predict(values | {"repeat_of": before.repeat_of}, generate, panel)

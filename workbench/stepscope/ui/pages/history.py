@@ -12,7 +12,7 @@ from stepscope.analysis.history_table import history_table, meaning_of
 from stepscope.analysis.naming import MAX_TITLE_LENGTH
 from stepscope.analysis.results import HEADLINE_RESULTS, MEANINGS
 from stepscope.export import saved_runs
-from stepscope.export.tables import FORMATS
+from stepscope.export.tables import csv_bytes
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.page import open_comparison
@@ -54,9 +54,7 @@ def history_page() -> None:
         if selected:
             _selection_actions(selected)
             return
-        download_button(
-            "CSV", "runs.csv", lambda: FORMATS["csv"](history_table(runs, ["id", *columns]))
-        )
+        download_button("CSV", "runs.csv", lambda: csv_bytes(history_table(runs, ["id", *columns])))
 
 
 def _search_and_filter(runs: Sequence[RunInfo]) -> tuple[list[RunInfo], list[str]]:

@@ -153,7 +153,7 @@ class Chart {
 
 export default function (component) {
   const element = component.parentElement.querySelector(".live-chart");
-  if (!element) return void loadPlotly(component.data.plotly_url);
+  if (!element) return void loadPlotly(component.data.plotly_url); // preload_plotly
   element.chart ??= new Chart(element);
   element.chart.update(component);
   return () => {

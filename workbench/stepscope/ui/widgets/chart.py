@@ -73,7 +73,7 @@ def chart(
 
 
 def preload_plotly() -> None:
-    """Its 5 MB take the browser half a second, better spent before a chart is waiting for them."""
+    """Have the browser load Plotly's 5 MB before a chart is waiting for them."""
     _mount_loader(key="plotly", data={"plotly_url": PLOTLY_URL})
 
 

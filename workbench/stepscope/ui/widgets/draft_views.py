@@ -1,6 +1,7 @@
 """An answer coloured by origin, and a draft tree. Tokens reach the browser as text, not HTML."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from stepscope.analysis.speculation import Node, Origin
 from stepscope.charts import style
@@ -14,6 +15,13 @@ _answer = component("token_origins", "answer", _CSS, isolate=True)
 _tree = component("draft_tree", "tree", _CSS, isolate=True)
 
 
+class TreeNode(NamedTuple):
+    parent: int
+    label: str
+    tooltip: str
+    accepted: bool = False
+
+
 def coloured_answer(origins: Sequence[Origin], step: int, key: str) -> int | None:
     """Show the answer with the tokens of `step` marked. Returns a clicked token's step, once."""
     data = {"tokens": origins, "step": step}
@@ -22,13 +30,12 @@ def coloured_answer(origins: Sequence[Origin], step: int, key: str) -> int | Non
 
 
 def draft_tree(tree: Sequence[Node], show_path: bool, key: str) -> None:
-    labelled_tree([(n.parent, _label(n), _tooltip(n), show_path and n.accepted) for n in tree], key)
+    nodes = (TreeNode(n.parent, _label(n), _tooltip(n), show_path and n.accepted) for n in tree)
+    labelled_tree(nodes, key)
 
 
-def labelled_tree(nodes: Iterable[tuple[int, str, str, bool]], key: str) -> None:
-    """Each node is its parent's index, a label, a tooltip, and whether it was accepted."""
-    fields = "parent", "label", "tooltip", "accepted"
-    _tree(key=key, data={"nodes": [dict(zip(fields, node, strict=True)) for node in nodes]})
+def labelled_tree(nodes: Iterable[TreeNode], key: str) -> None:
+    _tree(key=key, data={"nodes": [node._asdict() for node in nodes]})
 
 
 def _tooltip(node: Node) -> str:

@@ -31,10 +31,10 @@ class RunJob(Job):
             self,
             keep_logits=keep_logits,
             why_cpu=self._why_cpu,
-            read_demand=self._read_demand,
+            read_requests=self._read_requests,
         )
 
-    def _read_demand(self, config: RunConfig, checkpoint: Checkpoint) -> ExpectedRequests:
+    def _read_requests(self, config: RunConfig, checkpoint: Checkpoint) -> ExpectedRequests:
         self._tokenizer = checkpoint.tokenizer
         workload = read_workload(config, checkpoint)
         record_input(self._store, self._run.id, config, workload.source)

@@ -54,13 +54,13 @@ def _first_with_same_input(store: Store, run: RunInfo) -> str | None:
 def _prefill(
     prefixes: dict[int, list[int]], executor: Executor, config: RunConfig, hooks: RunHooks
 ) -> None:
-    def read_demand(config: RunConfig, checkpoint: Checkpoint) -> ExpectedRequests:
+    def read_requests(config: RunConfig, checkpoint: Checkpoint) -> ExpectedRequests:
         return read_workload(config, checkpoint).only_prefixes(prefixes)
 
     plain = config.changed(speculate=None, profile=None)
     # The prefixes may not fit changed settings. Any fault of the input, the run itself will meet.
     with suppress(InputError):
-        executor.execute(plain, _UnrecordedHooks(hooks), read_demand=read_demand)
+        executor.execute(plain, _UnrecordedHooks(hooks), read_requests=read_requests)
 
 
 class _UnrecordedHooks:

@@ -14,7 +14,7 @@ from stepscope.config.presets import with_builtin_settings
 from stepscope.config.request import MAX_TREE_NODES
 from stepscope.errors import InputError
 
-DEFAULT_MAX_TOKENS = 160
+TRAINING_MAX_TOKENS = 160
 MAX_HEADS = 8
 
 
@@ -47,7 +47,7 @@ def default_prompts() -> list[str]:
 
 def answering_config(given: Mapping[str, Any]) -> RunConfig:
     """The run that generates the training data. Its defaults favour throughput."""
-    values = {"max_tokens": DEFAULT_MAX_TOKENS, "time_scale": 0, **with_builtin_settings(given)}
+    values = {"max_tokens": TRAINING_MAX_TOKENS, "time_scale": 0, **with_builtin_settings(given)}
     if not any(values.get(source) for source in ("prompts", "requests", "workload")):
         values["prompts"] = default_prompts()
     if values.get("cache", "dynamic") == "dynamic":

@@ -12,7 +12,7 @@ from stepscope.experiments.context_length import context_curves
 from stepscope.experiments.progress import Progress, progress_of
 from stepscope.experiments.results import outcomes_table, repeats_frame
 from stepscope.experiments.sides import combination_sides
-from stepscope.export.tables import FORMATS
+from stepscope.export.tables import csv_bytes
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.details import show_details
@@ -109,7 +109,7 @@ def _header(progress: Progress) -> None:
             label = "Resume" if progress.state == "stopped" else "Retry the failures"
             st.button(label, type="primary", on_click=control.resume, args=[store, experiment_id])
         name = f"experiment-{experiment_id}.csv"
-        download_button("CSV", name, lambda: FORMATS["csv"](repeats_frame(progress)))
+        download_button("CSV", name, lambda: csv_bytes(repeats_frame(progress)))
         if st.button("Delete", icon=":material/delete:"):
             _confirm_deletion(progress)
 

@@ -8,7 +8,7 @@ import streamlit as st
 from stepscope.analysis.naming import run_title
 from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.drafters.medusa.training.settings import (
-    DEFAULT_MAX_TOKENS,
+    TRAINING_MAX_TOKENS,
     Recipe,
     TrainingSettings,
     answering_config,
@@ -67,7 +67,9 @@ def _run_fields() -> dict[str, Any]:
             f"{len(default_prompts())} varied prompts. Heads guess best on text like that which "
             "they learned from, so use a workload of your own if you have one."
         )
-    initial = {"max_tokens": DEFAULT_MAX_TOKENS} | {name: default_of(name) for name in RUN_SETTINGS}
+    initial = {"max_tokens": TRAINING_MAX_TOKENS} | {
+        name: default_of(name) for name in RUN_SETTINGS
+    }
     for name, column in zip(initial, st.columns(len(initial)), strict=True):
         with column:
             values[name] = setting_field(name, initial[name], FORM)

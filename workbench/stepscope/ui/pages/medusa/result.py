@@ -8,7 +8,7 @@ from stepscope.config.medusa_choices import Choice, choices_text, in_tree_order
 from stepscope.drafters.medusa.choices import Layout, candidates_per_head, worth
 from stepscope.drafters.medusa.training.results import TrainingResult
 from stepscope.formatting import format_percent
-from stepscope.ui.widgets.draft_views import labelled_tree
+from stepscope.ui.widgets.draft_views import TreeNode, labelled_tree
 from stepscope.ui.widgets.form.settings import FIRST_PROMPT
 from stepscope.ui.widgets.links import open_page
 from stepscope.ui.widgets.tables import show_table
@@ -49,5 +49,5 @@ def tree_card(result: TrainingResult, job_id: str) -> None:
         st.subheader("Chosen tree", anchor=False)
         st.markdown(result.estimate())
         st.caption("Each draft shows its rank, from 0, and its chance of being accepted.")
-        nodes = ((parent, *label, False) for parent, label in zip(parents, labels, strict=True))
+        nodes = (TreeNode(parent, *label) for parent, label in zip(parents, labels, strict=True))
         labelled_tree(nodes, key=f"choices-{job_id}")

@@ -25,7 +25,7 @@ def new_run_page() -> None:
     st.caption("Watch a language model answer, and see where its memory and its time go.")
     form_column, side_column = st.columns([2, 1], gap="medium")
     with side_column:
-        card = fit_card()
+        panel = prediction_panel()
         with st.container(border=True, key="devices"):
             _devices(known=_device_names())
     with form_column, st.container(border=True):
@@ -34,19 +34,19 @@ def new_run_page() -> None:
             generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
             static_against_dynamic_button(values)
             break_even_button(values)
-        start_or_predict(values, generate, card)
+        start_or_predict(values, generate, panel)
     with st.container(gap="xsmall", key="recent"):
         st.fragment(show_recent_runs, run_every=ACTIVITY_REFRESH_S)()
 
 
-def fit_card() -> DeltaGenerator:
-    card = st.container(border=True, key="fit")
-    card.subheader("Predicted memory", anchor=False)
-    return card
+def prediction_panel() -> DeltaGenerator:
+    panel = st.container(border=True, key="fit")
+    panel.subheader("Predicted memory", anchor=False)
+    return panel
 
 
-def start_or_predict(values: dict[str, Any], start: bool, card: DeltaGenerator) -> None:
-    """With `start`, submit the run and open its page. Else show its preview, and fill `card`."""
+def start_or_predict(values: dict[str, Any], start: bool, panel: DeltaGenerator) -> None:
+    """With `start`, submit the run and open its page. Else show its preview, and fill `panel`."""
     if not (start or any(values.get(source) for source in SOURCES)):
         return  # until a file is uploaded there is nothing to predict, and nothing wrong yet
     with input_errors_shown():
@@ -56,7 +56,7 @@ def start_or_predict(values: dict[str, Any], start: bool, card: DeltaGenerator) 
             open_page("run", id=submit(without_unsupported_prefix_cache(config)))
         if config.workload:
             show_preview(preview)
-        with card:
+        with panel:
             show_fit(preview)
 
 
