@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from recorded_runs import SETUP, step_row
+from recorded_runs import SETUP, record_run, step_row
 from stepscope.analysis.memory.account import (
     bandwidth_utilization,
     cache_usage,
@@ -12,6 +12,7 @@ from stepscope.analysis.memory.account import (
 from stepscope.config import RunConfig
 from stepscope.formatting import format_bytes, format_percent
 from stepscope.models.loading.configs import find_model_config
+from stepscope.store import open_store
 
 
 def test_usage_does_not_hide_the_empty_slots_of_blocks(run_tiny):
@@ -46,9 +47,15 @@ def test_the_account_adds_up_to_what_was_measured(run_tiny):
     assert account[1:5] == (25 * token, 7 * token, 32 * token, 192 * token)
 
 
-def test_the_fullest_step_is_where_the_last_block_was_taken(run_tiny):
+def test_the_fullest_step_is_the_last_that_both_requests_share(run_tiny):
     reader, _ = run_tiny((10, 9), (20, 12))
-    assert fullest_step(reader) == 7
+    assert fullest_step(reader) == 8
+
+
+def test_a_static_slot_is_fullest_when_it_is_filled_not_when_it_is_taken():
+    reader = open_store().reader(record_run([5], tokens=140, cache="static"))
+    assert reader.step(0).kv_allocated_tokens == reader.last_step().kv_allocated_tokens
+    assert fullest_step(reader) == 139
 
 
 def test_the_ceiling_is_the_time_to_read_weights_and_cache_and_to_rewrite_the_state():

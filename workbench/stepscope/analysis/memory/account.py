@@ -69,9 +69,12 @@ def state_fraction(setup: RunSetup, row: StepRow) -> float:
 
 
 def fullest_step(reader: RunReader) -> int:
-    """The first step with the most KV cache allocated, or without a cache, the most slots."""
+    """The first step with the most KV cache filled, or without a cache, the most slots held.
+
+    Not the most allocated: a static cache allocates whole slots at once, and fills them later.
+    """
     setup = reader.setup()
-    held = "state_slots_used" if setup and not setup.kv_bytes_per_token else "kv_allocated_tokens"
+    held = "state_slots_used" if setup and not setup.kv_bytes_per_token else "kv_filled_tokens"
     rollups = reader.rollups(measures=[held])
     first = int(rollups["first_step"].iloc[rollups[f"{held}_max"].argmax()])
     return first + int(reader.steps(first, first + ROLLUP_STEPS, [held])[held].argmax())
