@@ -1,11 +1,13 @@
 """A comparison's figures. A side has the same colour in all of them."""
 
+import textwrap
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import plotly.graph_objects as go
 
 from stepscope.analysis.comparison.comparison import Comparison
+from stepscope.analysis.comparison.labels import shortened
 from stepscope.analysis.comparison.ratio import CONFIDENCE, SAME_WITHIN
 from stepscope.analysis.comparison.sides import Side
 from stepscope.analysis.comparison.wording import ratio_text
@@ -42,17 +44,19 @@ _CURVES = (
     Result("memory_bytes", "Memory", "bytes", "Measured on the GPU; on a CPU, the process's."),
 )
 CurveAxis = Literal["step", "time_s"]
-_MAX_LABEL_CHARS = 32
+LINE_CHARS = 28  # what a phone has room for, beside a legend's symbol or a row of dots
+_LINE_HEIGHT = 19
+_MAX_LEGEND_HEIGHT = 400
 
 
 def dots_figure(comparison: Comparison, result: Result) -> go.Figure:
     measured = comparison.measurements[result]
     largest = max(max(each.values, default=0) for each in measured)
     title, size = result.axis(largest)
-    labels = [_short_label(side.label) for side in comparison.sides]
+    labels = chart_labels([side.label for side in comparison.sides])
     rows = {"tickvals": [*range(len(labels))], "ticktext": labels, "showgrid": False}
     figure = base_figure(
-        height=70 + 52 * len(labels),
+        height=70 + max(52, *map(_text_height, labels)) * len(labels),
         showlegend=False,
         margin={"t": 4},
         xaxis={"title": title},
@@ -102,23 +106,25 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
     measures = [curve.key for curve in _CURVES]
     series = [step_series(store.reader(side.first.id), measures) for side in sides]
     steps = [step for each in series for step in each["step"]]
+    names = chart_labels([side.label for side in sides])
     figures = []
     for curve in curves_of(sides):
         title, size = curve.axis(max(max(each[curve.key], default=0) for each in series))
-        figure = base_figure(
-            height=260,
+        figure = figure_with_legend(
+            240,
+            names,
             showlegend=len(sides) > 1,
             hovermode="x unified",
             xaxis=step_axis(steps) if axis == "step" else {"title": "Time (s)"},
             yaxis={"title": title, "rangemode": "tozero"},
         )
-        for side, each, colour in zip(sides, series, PALETTE, strict=False):
+        for side, name, each, colour in zip(sides, names, series, PALETTE, strict=False):
             if not _has(side.first, curve):
                 continue
             figure.add_scatter(
                 x=each[axis],
                 y=each[curve.key] / size,
-                name=_short_label(side.label),
+                name=name,
                 mode="lines" if len(each) > 1 else "markers",
                 line={"color": colour, "width": 1.5},
             )
@@ -127,7 +133,7 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
 
 
 def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.Figure] | None:
-    """A caption and the map at `step`, by default the first at which most was allocated."""
+    """A caption and the map at `step`, by default the first at which most was filled."""
     reader = store.reader(run.id)
     if run.setup is None or not (count := reader.step_count()):
         return None
@@ -150,6 +156,21 @@ def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.
     return caption, figure.update_layout(showlegend=False, margin_t=4)
 
 
-def _short_label(label: str) -> str:
-    """Labels tend to differ at their ends, so a long one loses its start."""
-    return chart_text(label if len(label) <= _MAX_LABEL_CHARS else f"…{label[-_MAX_LABEL_CHARS:]}")
+def chart_labels(labels: Sequence[str]) -> list[str]:
+    """Escaped, and cut to what tells them apart. One or two have room for several lines."""
+    if len(labels) > 2:
+        return list(map(chart_text, shortened(labels, LINE_CHARS)))
+    wrapper = textwrap.TextWrapper(LINE_CHARS, drop_whitespace=False)
+    wrapped = map(wrapper.wrap, shortened(labels, 3 * LINE_CHARS))
+    return ["<br>".join(map(chart_text, lines)) for lines in wrapped]
+
+
+def figure_with_legend(height: int, names: Sequence[str], **layout: Any) -> go.Figure:
+    """A figure with room above `height` for a legend of `names`, even at one to a row."""
+    room = min(sum(map(_text_height, names)), _MAX_LEGEND_HEIGHT) if layout["showlegend"] else 0
+    legend = {"maxheight": room + _LINE_HEIGHT, "tracegroupgap": 0}
+    return base_figure(height + room, legend=legend, **layout)
+
+
+def _text_height(label: str) -> int:
+    return _LINE_HEIGHT * (label.count("<br>") + 1)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from stepscope.analysis.comparison.labels import shortened
 from stepscope.config import RunConfig
 from stepscope.config.groups import LabelSettings, RepeatSettings
 from stepscope.formatting import format_bytes
@@ -37,6 +38,15 @@ def changed_settings(run: RunInfo) -> dict[str, Any]:
 
 
 def setting_text(name: str, value: Any) -> str:
+    return setting_texts(name, [value])[0]
+
+
+def setting_texts(name: str, values: Sequence[Any]) -> list[str]:
+    """Values that stand side by side. Long ones keep the part in which they differ."""
+    return shortened([_whole_text(name, value) for value in values], MAX_TEXT_LENGTH)
+
+
+def _whole_text(name: str, value: Any) -> str:
     if value is None or value == []:
         return "default" if value is None and name != "speculate" else "none"
     if isinstance(value, bool):
@@ -45,5 +55,4 @@ def setting_text(name: str, value: Any) -> str:
         return format_bytes(value)
     if name == "profile":
         return ":".join(map(str, value))
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= MAX_TEXT_LENGTH else f"{text[:MAX_TEXT_LENGTH]}…"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
