@@ -41,6 +41,12 @@ def test_the_text_leads_with_the_verdict(groups, capsys):
     assert "request 2, token 1" in printed
 
 
+def test_the_text_shows_the_tokens_that_differ_even_in_whitespace(monkeypatch, capsys):
+    monkeypatch.setattr("recorded_runs._word", ["\n", "  "].__getitem__)
+    assert main(["compare", *(record_run([5], outputs=[[token]]) for token in (0, 1))]) == 0
+    assert r"'\n' → '  '" in capsys.readouterr().out
+
+
 def test_the_exit_status_can_fail_a_build(groups):
     assert main(["compare", "tag:before", "tag:after", "--fail-on-slowdown"]) == 1
     assert main(["compare", "tag:after", "tag:before", "--fail-on-slowdown"]) == 0

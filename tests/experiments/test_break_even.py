@@ -43,7 +43,7 @@ def compared(**settings):
 def planted_sweep(step_ms, **base):
     """`step_ms` is that of speculating by concurrency; a plain step takes 10 ms."""
     vary = {"speculate": ["ngram", "none"], "concurrency": list(step_ms)}
-    base |= {"prompts": ["Hello"]}
+    base |= {} if "workload" in base else {"prompts": ["Hello"]}
     experiment = open_store().experiments.create(None, base, vary, len(JITTER))
     for index, combination in enumerate(Plan(base=base, vary=vary).combinations()):
         config = combination.config
@@ -79,6 +79,25 @@ def test_a_sweep_names_the_break_even_point(capsys):
     assert "(ngram) breaks even between concurrency 2 and 4" in capsys.readouterr().out
     print_experiment(open_store(), progress, as_json=True)
     assert json.loads(capsys.readouterr().out)["speculation"][0]["break_even"] == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("base", "words"),
+    [
+        (
+            {"workload": "copy-and-answer"},
+            "with the built-in workload copy-and-answer. Every other",
+        ),
+        ({"workload": "mine.txt"}, "on Test CPU, with mine.txt. Other prompts may"),
+        ({"workload": "synthetic"}, "Its prompts are random tokens"),
+    ],
+)
+def test_the_verdict_names_the_workload_that_ran_and_what_it_favours(capsys, base, words):
+    progress = planted_sweep({"1": 10}, **base)
+    print_experiment(open_store(), progress, as_json=False)
+    printed = capsys.readouterr().out
+    assert words in printed
+    assert ("favours n-gram lookup" in printed) == (base["workload"] == "copy-and-answer")
 
 
 def test_a_sweep_on_random_weights_gives_no_speed_up():

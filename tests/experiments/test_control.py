@@ -14,7 +14,9 @@ from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import progress_of
 from stepscope.experiments.results import best_trade_offs
 from stepscope.experiments.sides import find_sides
+from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
+from stepscope.worker.in_process import run_here
 from stepscope.worker.submit import submit
 
 pytestmark = pytest.mark.slow
@@ -32,11 +34,11 @@ def queued():
     return [(run.config["cache"], run.repeat) for run in runs]
 
 
-def finish_next(count):
+def finish_next(count, status="finished", error=None):
     store = open_store()
     with store.owners.hold() as owner:
         for _ in range(count):
-            store.finish(store.queue.claim(owner).id, "finished")
+            store.finish(store.queue.claim(owner).id, status, error)
 
 
 def test_warm_ups_come_first_and_repeats_are_interleaved():
@@ -82,6 +84,41 @@ def test_resume_makes_good_a_run_whose_process_died():
     assert queued() == [("static", None), ("static", 0)]
     finish_next(2)
     assert progress_of(store, experiment).errors == []
+    assert not any(side.left_out for side in find_sides(store, [f"experiment:{experiment}"]))
+
+
+def with_more_repeats(store):
+    """A finished experiment, whose two added repeats of each side are next in the queue."""
+    experiment = start()
+    finish_next(6)
+    control.repeat_sides(store, find_sides(store, [f"experiment:{experiment}"]), 2)
+    finish_next(2)
+    return experiment
+
+
+@pytest.mark.parametrize("on_its_page", [True, False])
+def test_cancelling_added_repeats_leaves_an_experiment_finished(on_its_page):
+    experiment = with_more_repeats(store := open_store())
+    finish_next(1)
+    finish_next(1, "cancelled")
+    if on_its_page:
+        control.cancel(store, experiment)
+    else:
+        store.queue.cancel(*store.queue.waiting())
+    assert progress_of(store, experiment).standing == "Finished: 5 of 5 repeats done"
+
+
+def test_added_repeats_that_fail_are_reported_and_can_be_retried(capsys):
+    experiment = with_more_repeats(store := open_store())
+    finish_next(4, "failed", "Out of memory.")
+    assert progress_of(store, experiment).standing == "Finished: 4 of 8 repeats done, 4 failed"
+    assert main(["experiments", experiment, "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert [run["error"] for run in printed["combinations"][0]["failed"]] == ["Out of memory."] * 2
+    assert printed["comparison"]["warnings"][0].startswith("cache=static leaves out 2 runs, failed")
+    control.resume(store, experiment)
+    finish_next(6)
+    assert progress_of(store, experiment).standing == "Finished: 8 of 8 repeats done"
 
 
 def test_deleting_an_experiment_takes_its_runs_and_no_others():
@@ -90,6 +127,9 @@ def test_deleting_an_experiment_takes_its_runs_and_no_others():
         control.delete(store, experiment)
     finish_next(6)
     control.delete(store, experiment)
+    assert [run.id for run in store.runs()] == [other]
+    for again_from_another_tab in (control.cancel, control.delete):
+        again_from_another_tab(store, experiment)
     assert [run.id for run in store.runs()] == [other]
 
 
@@ -199,6 +239,30 @@ def test_an_interrupted_sweep_resumes(tiny_model, capsys, monkeypatch):
     assert progress_of(open_store(), experiment.id).standing == "Stopped: 1 of 4 repeats done"
     status, printed = sweep(capsys, "--resume", experiment.id)
     assert (status, [len(each["runs"]) for each in printed["combinations"]]) == (0, [2, 2])
+
+
+def test_an_experiment_on_a_runs_record_outlives_the_file_and_that_run(tiny_model, tmp_path):
+    def carry_out(count=None):
+        with store.owners.hold() as owner:
+            return [run_here(each, owner).error for each in store.queue.waiting()[:count]]
+
+    store, file = open_store(), tmp_path / "prompts.txt"
+    file.write_text("One\nTwo\n")
+    original = submit(RunConfig(model=tiny_model, workload=file, max_tokens=1))
+    carry_out()
+    file.unlink()
+    base = dict(repeatable_config(store, store.run(original)))
+    experiment = control.start(store, Plan(base=base, vary=CACHES, repeats=1, warmup=False))
+    assert carry_out(1) == [None]
+    control.cancel(store, experiment)
+    store.delete(original)
+    control.resume(store, experiment)
+    assert carry_out() == [None]
+    control.repeat_sides(store, find_sides(store, [f"experiment:{experiment}"]), 1)
+    assert carry_out() == [None] * 4
+    assert progress_of(store, experiment).standing == "Finished: 4 of 4 repeats done"
+    for run in store.runs():
+        assert [row.prompt for row in store.reader(run.id).requests()] == ["One", "Two"]
 
 
 @pytest.mark.parametrize("setting", ["workload", "model", "draft_model", "medusa_heads", "image"])

@@ -6,8 +6,8 @@ from recorded_runs import SETUP, record, record_run, step_row
 from stepscope.analysis.comparison.answers import marked_answers, requests_to_show
 from stepscope.analysis.comparison.comparison import compare
 from stepscope.analysis.comparison.sides import group_repeats
-from stepscope.analysis.comparison.wording import sentences
-from stepscope.analysis.results import SPEED
+from stepscope.analysis.comparison.wording import result_sentences, sentences
+from stepscope.analysis.results import RESULTS, SPEED
 from stepscope.charts.comparison import dots_figure
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
@@ -82,6 +82,29 @@ def test_more_tokens_a_step_yet_slower():
 def test_a_max_itl_that_changed_beyond_doubt_is_named():
     said = sentences(compared(repeats("whole", 100), repeats("chunked", 10)))
     assert any(each.startswith("Longest inter-token latency: ") for each in said)
+
+
+def result(key):
+    return next(each for each in RESULTS if each.key == key)
+
+
+def test_a_sentence_on_any_result_claims_no_more_than_the_repeats_show():
+    noisy = "+".join(record_run(step_ms=ms, name="noisy") for ms in (60, 100, 150))
+    steady = [repeats(tag, ms, 3) for tag, ms in {"a": 100, "b": 80, "c": 200, "d": 100}.items()]
+    found = compared(*steady, noisy, record_run(name="single", step_ms=50))
+    lower, higher, same, unknown, single = result_sentences(found, result("ttft_p99_ms"))
+    assert lower == (
+        "p99 time to first token is lower with b than with a: 240 ms against 301 ms, "
+        "0.80× (99% interval 0.79–0.81, 3 repeats each)."
+    )
+    assert "is higher with c than with a: 601 ms against 301 ms, 2.00× (" in higher
+    assert "is about the same with d as with a" in same
+    assert "may or may not differ between noisy and a: 290 ms against 301 ms, 0.96× (" in unknown
+    assert single.endswith("301 ms with a, 0.50×; a single run cannot tell a change from noise.")
+    assert (
+        "0 with b and 0 with a (3 repeats each" in result_sentences(found, result("evictions"))[0]
+    )
+    assert "was not measured with b or a" in result_sentences(found, result("image_tokens"))[0]
 
 
 def test_one_run_a_side_gives_the_ratio_and_no_verdict():
@@ -187,6 +210,23 @@ def test_the_first_differing_token_is_marked_on_each_side():
 
 
 @pytest.mark.parametrize(
+    ("words", "marks"),
+    [
+        (["\n", " "], ["↵\n", "␣"]),
+        ([".\n\n", ".\n"], [".↵\n↵\n", ".↵\n"]),
+        ([" end", "end"], ["␣end", "end"]),
+        (["\t", "\xa0"], ["⇥", "⟨U+00A0⟩"]),
+        ([" one", " two"], [" one", " two"]),
+    ],
+)
+def test_a_difference_in_whitespace_can_be_seen(monkeypatch, words, marks):
+    monkeypatch.setattr("recorded_runs._word", words.__getitem__)
+    found = compared(*(record_run([5], outputs=[[0, token]]) for token in (0, 1)))
+    answers = marked_answers(open_store(), found.sides, found.differences, 0)
+    assert [each.marked for each in answers] == marks
+
+
+@pytest.mark.parametrize(
     ("change", "warning"),
     [
         ({"prompt": (5, 6)}, "different prompts"),
@@ -237,11 +277,15 @@ def test_arrivals_that_cap_the_speed_get_a_warning(arrival_s, settings, warned):
 
 def test_a_tag_leaves_out_failures_and_warm_ups_and_warns_of_mixed_settings():
     kept = [record_run(tag="a"), record_run(tag="a", max_batch=2)]
-    record_run(tag="a", status="failed")
-    record_run(tag="a", placement={"warmup": True})
+    failed = record_run(tag="a", status="failed", error="Out of memory.")
+    warmup = record_run(tag="a", placement={"warmup": True})
     found = compared("tag:a", record_run())
     assert [run.id for run in found.sides[0].runs] == kept
-    assert found.warnings == ["The runs of a are not true repeats: they differ in max_batch."]
+    assert found.warnings == [
+        f"a leaves out 1 run, failed ({failed}): Out of memory.",
+        f"a leaves out 1 run, for warm-up ({warmup}).",
+        "The runs of a are not true repeats: they differ in max_batch.",
+    ]
 
 
 def test_chosen_runs_with_the_same_settings_become_one_side():

@@ -7,6 +7,7 @@ from typing import Any
 
 from stepscope.analysis.comparison.comparison import typical
 from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, Verdict, ratio_of, speed_verdict
+from stepscope.analysis.comparison.subject import subject_of
 from stepscope.analysis.comparison.wording import ratio_text
 from stepscope.analysis.results import SPEED, TOKENS_PER_STEP
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
@@ -15,6 +16,8 @@ from stepscope.errors import InputError
 from stepscope.experiments.plan import Plan
 from stepscope.experiments.progress import Outcome, Progress
 from stepscope.formatting import MISSING, format_number
+from stepscope.workloads.sources.synthetic import is_synthetic
+from stepscope_storage.catalog.records import RunInfo
 
 _PAYS: dict[Verdict, str] = {
     "faster": "yes",
@@ -23,6 +26,8 @@ _PAYS: dict[Verdict, str] = {
     "unknown": "cannot tell",
 }
 
+WORKLOAD = "copy-and-answer"
+WORKLOAD_BIAS = "Every other request copies its prompt, which favours n-gram lookup."
 # A CPU is busy with a few requests, where a GPU takes dozens at no cost.
 CPU_LEVELS, GPU_LEVELS = (1, 2, 4, 8), (1, 8, 32, 128)
 SPEED_UP_WITHHELD = f"{ACCEPTANCE_WITHHELD} So is the speed-up, which rests on it."
@@ -35,8 +40,7 @@ def speculation_against_plain(settings: Mapping[str, Any], on_gpu: bool) -> Plan
     drafter = base.pop("speculate", None) or "ngram"
     levels = GPU_LEVELS if on_gpu else CPU_LEVELS
     plan = Plan(
-        base=base
-        | {"workload": "copy-and-answer", "limit": levels[-1], "name": "When speculation pays"},
+        base=base | {"workload": WORKLOAD, "limit": levels[-1], "name": "When speculation pays"},
         vary={"concurrency": tuple(map(str, levels)), "speculate": ("none", drafter)},
     )
     if error := plan.combinations()[-1].error:
@@ -68,6 +72,8 @@ class Curve:
     label: str
     levels: list[Level]
     """In order of concurrency. Empty if the speed-up is withheld."""
+    scope: str = ""
+    """What it was measured on, and so holds for."""
 
     @property
     def break_even(self) -> tuple[int, int] | None:
@@ -121,15 +127,26 @@ def speed_up_curves(progress: Progress) -> list[Curve]:
 
 
 def _curve(label: str, pairs: Sequence[tuple[Outcome, Outcome]]) -> Curve:
+    scope = _scope([run for pair in pairs for outcome in pair for run in outcome.finished])
     if withholds_acceptance(pairs[0][1].finished[0]):
-        return Curve(label, [])
+        return Curve(label, [], scope)
     # Settings beyond the number of requests are one load, so their repeats go together.
     loads: dict[int, list[tuple[Outcome, Outcome]]] = defaultdict(list)
     for pair in pairs:
         run = pair[1].finished[0]
         requests = (run.summary or {})["requests"]
         loads[min(run.config["concurrency"] or requests, requests)].append(pair)
-    return Curve(label, [_level(load, loads[load]) for load in sorted(loads)])
+    return Curve(label, [_level(load, loads[load]) for load in sorted(loads)], scope)
+
+
+def _scope(runs: Sequence[RunInfo]) -> str:
+    measured = "Measured for {model} on {hardware}, with {workload}.".format_map(subject_of(runs))
+    workload = runs[0].config["workload"] or ""
+    if workload == WORKLOAD:
+        return f"{measured} {WORKLOAD_BIAS} Your own prompts may gain less."
+    if is_synthetic(workload):
+        return f"{measured} Its prompts are random tokens, which say little about real text."
+    return f"{measured} Other prompts may gain more or less."
 
 
 def _level(concurrency: int, pairs: Sequence[tuple[Outcome, Outcome]]) -> Level:
@@ -165,6 +182,7 @@ def curve_document(curve: Curve) -> dict[str, Any]:
     return {
         "label": curve.label,
         "sentence": curve.sentence,
+        "scope": curve.scope,
         "break_even": curve.break_even,
         "levels": [asdict(level) | {"verdict": level.verdict} for level in curve.levels],
     }

@@ -11,11 +11,12 @@ from stepscope.config import RunConfig
 from stepscope.config.stored import new_run
 from stepscope.errors import InputError
 from stepscope.experiments.plan import Plan
-from stepscope.experiments.progress import Progress, progress_of
+from stepscope.experiments.progress import Outcome, Progress, progress_of
 from stepscope.experiments.sides import EXPERIMENT, TAG
 from stepscope.repeats import repeatable_config
 from stepscope.workloads.sources.builtin import QUICK_MIXED_LENGTHS
 from stepscope_storage.catalog.records import NewRun, Priority
+from stepscope_storage.run_file.inputs import has_run
 from stepscope_storage.store import Store
 
 MORE_REPEATS = 5
@@ -57,16 +58,18 @@ def resume(store: Store, experiment_id: str, owner: str | None = None) -> None:
 
 
 def cancel(store: Store, experiment_id: str) -> None:
-    pending = [run.id for run in progress_of(store, experiment_id).pending]
-    _withdraw(store, experiment_id, pending)
+    _withdraw(store, experiment_id, _pending_ids(store, experiment_id))
 
 
 def delete(store: Store, experiment_id: str) -> None:
-    """Remove the experiment and its runs."""
-    progress = progress_of(store, experiment_id)
-    if progress.pending:
+    """Remove the experiment and its runs. If another tab was quicker, there is nothing to do."""
+    if _pending_ids(store, experiment_id):
         raise InputError(f"Experiment {experiment_id} is still running. Cancel it first.")
     store.delete_experiment(experiment_id)
+
+
+def _pending_ids(store: Store, experiment_id: str) -> list[str]:
+    return [run.id for run in store.runs(experiment_id=experiment_id) if not run.ended]
 
 
 def repeat_sides(store: Store, sides: Sequence[Side], count: int) -> list[str]:
@@ -96,6 +99,8 @@ def _queue_missing(store: Store, progress: Progress, warmup: bool, owner: str | 
     repeats = []
     for outcome in progress.outcomes:
         if (config := outcome.combination.config) and outcome.missing:
+            if config.repeat_of and not has_run(store, config.repeat_of):
+                config = config.changed(repeat_of=_stand_in(progress, outcome) or config.repeat_of)
             label = outcome.combination.label if outcome.combination.values else None
             run = replace(
                 _background_run(config),
@@ -105,6 +110,13 @@ def _queue_missing(store: Store, progress: Progress, warmup: bool, owner: str | 
             )
             repeats.append([replace(run, repeat=repeat) for repeat in outcome.missing])
     store.queue.submit(_interleaved(repeats, warmup), owner)
+
+
+def _stand_in(progress: Progress, outcome: Outcome) -> str | None:
+    """For an original that was deleted: any run that finished has recorded the same input."""
+    return next(
+        (run.id for run in (*outcome.runs, *progress.runs) if run.status == "finished"), None
+    )
 
 
 def _background_run(config: RunConfig) -> NewRun:

@@ -20,8 +20,18 @@ class Outcome:
     combination: Combination
     runs: tuple[RunInfo, ...]
     """Oldest first, with warm-ups and failures."""
-    repeats: int
-    """The number asked for, or 0 if the combination is invalid."""
+    planned: int
+    """The repeats in the plan, or 0 if the combination is invalid. More may have been added."""
+
+    @property
+    def repeats(self) -> int:
+        return len(self._wanted)
+
+    @property
+    def _wanted(self) -> set[int]:
+        """The planned repeats, and those added since. To cancel an added one takes it back."""
+        added = (run.repeat for run in self.runs if run.status != "cancelled")
+        return {*range(self.planned), *(repeat for repeat in added if repeat is not None)}
 
     @property
     def finished(self) -> tuple[RunInfo, ...]:
@@ -35,7 +45,18 @@ class Outcome:
     def missing(self) -> list[int]:
         """The repeats that are neither finished, running nor queued."""
         have = {run.repeat for run in (*self.finished, *self.pending) if not run.warmup}
-        return [repeat for repeat in range(self.repeats) if repeat not in have]
+        return sorted(repeat for repeat in self._wanted if repeat not in have)
+
+    @property
+    def current(self) -> list[RunInfo]:
+        """The pending runs, and each repeat's latest run: a retry replaces the failure."""
+        latest = {run.repeat: run for run in self.runs if not run.warmup}.values()
+        ids = {run.id for run in (*latest, *self.finished, *self.pending)}
+        return [run for run in self.runs if run.id in ids]
+
+    @property
+    def failed(self) -> list[RunInfo]:
+        return [run for run in self.current if run.status == "failed"]
 
     @property
     def error(self) -> str | None:
@@ -57,7 +78,9 @@ class Progress:
 
     @property
     def standing(self) -> str:
-        return f"{self.state.capitalize()}: {self.finished:,} of {self.planned:,} repeats done"
+        done = f"{self.state.capitalize()}: {self.finished:,} of {self.planned:,} repeats done"
+        failed = sum(len(outcome.failed) for outcome in self.outcomes)
+        return f"{done}, {failed:,} failed" if failed else done
 
     @property
     def models(self) -> str:
@@ -100,7 +123,7 @@ def title_of(experiment: Experiment) -> str:
 
 def _was_cut_short(outcome: Outcome) -> bool:
     always_fails = outcome.runs and all(run.status == "failed" for run in outcome.runs)
-    return bool(outcome.missing) and not always_fails
+    return any(repeat < outcome.planned for repeat in outcome.missing) and not always_fails
 
 
 def progress_of(store: Store, experiment_id: str) -> Progress:
@@ -109,10 +132,8 @@ def progress_of(store: Store, experiment_id: str) -> Progress:
     runs: dict[int | None, list[RunInfo]] = defaultdict(list)
     for run in reversed(store.runs(experiment_id=experiment_id)):
         runs[run.combination].append(run)
-    outcomes = []
-    for index, combination in enumerate(plan.combinations()):
-        # Repeats may have been added since the experiment was planned.
-        added = (run.repeat + 1 for run in runs[index] if run.repeat is not None)
-        repeats = max([experiment.repeats, *added]) if combination.config else 0
-        outcomes.append(Outcome(index, combination, tuple(runs[index]), repeats))
+    outcomes = [
+        Outcome(index, each, tuple(runs[index]), experiment.repeats if each.config else 0)
+        for index, each in enumerate(plan.combinations())
+    ]
     return Progress(experiment, outcomes)

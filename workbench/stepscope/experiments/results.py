@@ -48,6 +48,7 @@ def experiment_document(progress: Progress) -> dict[str, Any]:
                 "values": outcome.combination.values,
                 "error": outcome.error,
                 "runs": [run.id for run in outcome.finished],
+                "failed": [{"run": run.id, "error": run.error} for run in outcome.failed],
                 "results": {result.key: typical_of(outcome, result) for result in RESULTS},
             }
             for outcome in progress.outcomes

@@ -1,14 +1,19 @@
 """Resolving references into a comparison's sides: RUN, RUN+RUN, tag:NAME, experiment:ID[/N]."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stepscope.analysis.comparison.caveats import omissions
 from stepscope.analysis.comparison.settings import differing_settings, setting_text
-from stepscope.analysis.comparison.sides import MAX_SIDES, Side
+from stepscope.analysis.comparison.sides import MAX_SIDES, Side, side_of
 from stepscope.errors import InputError
 from stepscope.experiments.progress import Progress, progress_of
-from stepscope_storage.catalog.records import RunInfo
+from stepscope.store import open_store
+from stepscope_storage.catalog.records import ID_PATTERN, RunInfo
+from stepscope_storage.errors import StoreError
+from stepscope_storage.run_file.inputs import has_run
 from stepscope_storage.store import Store
 
 TAG = "tag:"
@@ -28,53 +33,89 @@ def find_sides(store: Store, references: Sequence[str]) -> list[Side]:
 
 def combination_sides(progress: Progress) -> list[Side]:
     """A side for each of the experiment's combinations that has results."""
-    return [
-        Side(
-            f"{EXPERIMENT}{progress.experiment.id}/{outcome.index}",
-            outcome.combination.label,
-            outcome.finished,
-            outcome.pending,
-        )
-        for outcome in progress.outcomes
-        if outcome.finished
-    ]
+    return [side for side in _combinations(open_store(), progress) if side.runs]
+
+
+def group_label(store: Store, reference: str) -> str:
+    """RUN+RUN as its first id and the runs that count. Any other reference stays as it is."""
+    if "+" not in reference or reference.startswith((TAG, EXPERIMENT)):
+        return reference
+    try:
+        return f"{reference.partition('+')[0]}+… ({_listed_side(store, reference).standing})"
+    except StoreError:  # `find_sides` will say what is wrong with it
+        return reference
+
+
+def check_unambiguous(sides: Sequence[Side]) -> None:
+    """Refuse sides that may not be what was meant. A gate has no reader for their warnings."""
+    for side in sides:
+        doubts = tuple(each for each in side.left_out if each.reason in ("gone", "other_input"))
+        for omission in omissions(replace(side, left_out=doubts)):
+            raise InputError(
+                f"{side.reference} names {omission} A check that can fail a build takes true "
+                "repeats only. Correct the side, or drop the --fail-on flags."
+            )
 
 
 def _resolve(store: Store, reference: str) -> list[Side]:
     if reference.startswith(EXPERIMENT):
-        return _experiment_sides(store, reference)
-    if reference.startswith(TAG):
+        named = _experiment_sides(store, reference)
+    elif reference.startswith(TAG):
         tag = reference.removeprefix(TAG)
-        tagged = [run for run in reversed(store.runs()) if tag in run.tags and not run.warmup]
-        return [_group_side(reference, tag, tagged)]
-    runs = [store.run(run_id) for run_id in dict.fromkeys(reference.split("+"))]
-    if len(runs) == 1:
-        return [_single_run_side(runs[0])]
-    return [_group_side(reference, runs[0].name or "", runs)]
+        tagged = [run for run in reversed(store.runs()) if tag in run.tags]
+        named = [side_of(store, reference, tag, tagged)]
+    elif len(run_ids := set(reference.split("+"))) == 1:
+        named = [_single_run_side(store.run(*run_ids))]
+    else:
+        named = [_listed_side(store, reference)]
+    if sides := [side for side in named if side.runs]:
+        return sides
+    raise InputError(f"{reference} has no finished run. {_why_empty(reference, named)}")
+
+
+def _why_empty(reference: str, sides: Sequence[Side]) -> str:
+    if any(side.pending for side in sides):
+        return "Compare it once one has ended."
+    if omission := next((each for side in sides for each in omissions(side)), None):
+        return f"It has {omission}"
+    if reference.startswith(EXPERIMENT):
+        return "`stepscope experiments` lists them."
+    return "`stepscope runs` lists runs and tags."
 
 
 def _experiment_sides(store: Store, reference: str) -> list[Side]:
     experiment_id, slash, _ = reference.removeprefix(EXPERIMENT).partition("/")
-    sides = combination_sides(progress_of(store, experiment_id))
-    if chosen := [side for side in sides if not slash or side.reference == reference]:
-        return chosen
-    raise InputError(f"{reference} has no finished run. `stepscope experiments` lists them.")
+    sides = _combinations(store, progress_of(store, experiment_id))
+    return [side for side in sides if not slash or side.reference == reference]
+
+
+def _combinations(store: Store, progress: Progress) -> list[Side]:
+    prefix = f"{EXPERIMENT}{progress.experiment.id}"
+    return [
+        side_of(store, f"{prefix}/{each.index}", each.combination.label, each.current)
+        for each in progress.outcomes
+    ]
 
 
 def _single_run_side(run: RunInfo) -> Side:
     if not run.ended:
         raise InputError(f"Run {run.id} is still {run.status}. Compare it once it has ended.")
-    if run.status == "failed" or run.setup is None:
-        ending = "failed" if run.status == "failed" else "was cancelled before it began"
-        raise InputError(f"Run {run.id} has no results: it {ending}. Run it again.")
+    if run.status == "failed":
+        raise InputError(f"Run {run.id} has no results: it failed. {run.error or 'Run it again.'}")
+    if run.setup is None:
+        raise InputError(
+            f"Run {run.id} has no results: it was cancelled before it began. Run it again."
+        )
     return Side(run.id, run.name or "", (run,))
 
 
-def _group_side(reference: str, label: str, runs: Sequence[RunInfo]) -> Side:
-    finished = tuple(run for run in runs if run.status == "finished")
-    if not finished:
-        raise InputError(f"{reference} has no finished run. `stepscope runs` lists runs and tags.")
-    return Side(reference, label, finished, tuple(run for run in runs if not run.ended))
+def _listed_side(store: Store, reference: str) -> Side:
+    ids = dict.fromkeys(reference.split("+"))
+    gone = [each for each in ids if re.fullmatch(ID_PATTERN, each) and not has_run(store, each)]
+    side = side_of(
+        store, reference, "", [store.run(each) for each in ids if each not in gone], gone
+    )
+    return replace(side, label=side.first.name or "") if side.runs else side
 
 
 def _with_unique_labels(sides: Sequence[Side]) -> list[Side]:

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from stepscope.analysis.comparison import wording
-from stepscope.analysis.comparison.answers import marked_answers, requests_to_show
+from stepscope.analysis.comparison.answers import marked_answers, requests_to_show, shared_prompt
 from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.settings import changed_settings, setting_text
 from stepscope.analysis.comparison.sides import Side, hardware
@@ -55,13 +55,14 @@ def run_html(store: Store, run_id: str) -> str:
 
 def comparison_html(store: Store, comparison: Comparison) -> str:
     sides, differences = comparison.sides, comparison.differences
-    reader = store.reader(sides[0].first.id)
     requests = requests_to_show(store, sides, differences)
+    answers = {n: marked_answers(store, sides, differences, n) for n in requests[:MAX_REQUESTS]}
     return _render(
         "comparison.html",
         title=" against ".join(side.label for side in reversed(sides)),
         comparison=comparison,
         sentences=wording.sentences(comparison),
+        sides=wording.sides_table(comparison),
         settings=wording.settings_table(comparison),
         results=wording.results_table(comparison),
         dots_key=charts.DOTS_KEY,
@@ -74,14 +75,7 @@ def comparison_html(store: Store, comparison: Comparison) -> str:
         curves={axis: charts.curve_figures(store, sides, axis) for axis in ("step", "time_s")},
         block_maps=[(side, charts.block_map_of(store, side.first, None)) for side in sides],
         request_count=len(requests),
-        requests=[
-            (
-                request,
-                reader.requests(request, request + 1),
-                marked_answers(store, sides, differences, request),
-            )
-            for request in requests[:MAX_REQUESTS]
-        ],
+        requests=[(request, shared_prompt(each), each) for request, each in answers.items()],
     )
 
 

@@ -4,15 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
+from stepscope.analysis.comparison.inputs import prompts_digest
 from stepscope.analysis.comparison.settings import differing_settings
-from stepscope.analysis.comparison.sides import Side, hardware, has_outputs
+from stepscope.analysis.comparison.sides import REASONS, Reason, Side, hardware, has_outputs
 from stepscope.analysis.naming import on_cpu
 from stepscope.analysis.results import OUTPUT_TOKENS, result_reader
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
+from stepscope.formatting import format_count, one_line
 from stepscope_storage.catalog.device_sharing import SHARED_WITH
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
 
+_MAX_LISTED_IDS = 5
 _SIDE_CAVEATS: dict[str, Callable[[RunInfo], object]] = {
     "{} shared its device with another run, server or training, which may have slowed it.": (
         lambda run: run.environment.get(SHARED_WITH)
@@ -43,6 +46,7 @@ _SIDE_CAVEATS: dict[str, Callable[[RunInfo], object]] = {
     ),
     "{} had requests rejected, so it did less work.": result_reader("rejected_requests"),
     "{} was cancelled before its end.": lambda run: run.status == "cancelled",
+    "{} was a warm-up, which may have paid for what later runs find ready.": lambda run: run.warmup,
 }
 _PACED = "{} got its requests by the clock, which caps tokens/s. Look at its latencies."
 
@@ -57,14 +61,31 @@ _SOFTWARE = {
 
 
 def caveats(store: Store, sides: Sequence[Side]) -> list[str]:
-    return [*_between_sides(store, sides), *_software(sides), *_within_sides(store, sides)]
+    left_out = (f"{side.label} leaves out {each}" for side in sides for each in omissions(side))
+    return [
+        *left_out,
+        *_between_sides(store, sides),
+        *_software(sides),
+        *_within_sides(store, sides),
+    ]
+
+
+def omissions(side: Side) -> Iterator[str]:
+    """The runs that do not count, by reason and error: "2 runs, failed (a, b): Out of memory."."""
+    alike: defaultdict[tuple[Reason, str | None], list[str]] = defaultdict(list)
+    for each in side.left_out:
+        alike[each.reason, each.error].append(each.run)
+    for (reason, error), ids in alike.items():
+        listed = ", ".join(ids[:_MAX_LISTED_IDS]) + ", …" * (len(ids) > _MAX_LISTED_IDS)
+        ending = f": {one_line(error, 600)}" if error else "."
+        yield f"{format_count(len(ids), 'run')}, {REASONS[reason]} ({listed}){ending}"
 
 
 def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
     runs = [run for side in sides for run in side.runs]
     if len(devices := dict.fromkeys(map(hardware, runs))) > 1:
         yield f"The runs used different hardware: {' and '.join(devices)}."
-    if has_outputs(sides) and len({_prompts_digest(store, side.first) for side in sides}) > 1:
+    if has_outputs(sides) and len({prompts_digest(store, side.first) for side in sides}) > 1:
         yield "The runs had different prompts."
     if len({tuple(run.config.get("image", ())) for run in runs}) > 1:
         yield "The runs had different images."
@@ -124,7 +145,3 @@ def _was_paced(store: Store, run: RunInfo) -> bool:
     half_s = run.summary["duration_s"] / 2
     events = store.reader(run.id).request_events()
     return any(event.kind == "arrived" and event.time_s > half_s > 0 for event in events)
-
-
-def _prompts_digest(store: Store, run: RunInfo) -> int:
-    return hash(tuple(tuple(row.prompt_token_ids) for row in store.reader(run.id).requests()))

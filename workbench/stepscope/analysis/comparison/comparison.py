@@ -58,7 +58,7 @@ class Comparison:
 
 def compare(store: Store, sides: Sequence[Side]) -> Comparison:
     check_files(store, sides)
-    measured = {result: _measure(result, sides) for result in RESULTS}
+    measured = {result: measure(result, sides) for result in RESULTS}
     differences, scored = compare_outputs(store, sides) if has_outputs(sides) else ([], False)
     return Comparison(
         sides,
@@ -89,7 +89,7 @@ def typical(values: Sequence[float]) -> float | None:
     return geometric_mean(values) if min(values) > 0 else fmean(values)
 
 
-def _measure(result: Result, sides: Sequence[Side]) -> list[Measurement]:
+def measure(result: Result, sides: Sequence[Side]) -> list[Measurement]:
     baseline, *others = (result.values(side.runs) for side in sides)
     return [
         Measurement(baseline, None),

@@ -5,6 +5,7 @@ from typing import Any
 
 from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.ratio import Ratio, speed_verdict
+from stepscope.analysis.comparison.subject import subject_of
 from stepscope.analysis.comparison.wording import sentences
 from stepscope.analysis.results import SPEED
 
@@ -19,6 +20,9 @@ def comparison_document(comparison: Comparison) -> dict[str, Any]:
                 "label": side.label,
                 "reference": side.reference,
                 "runs": [run.id for run in side.runs],
+                "pending": [run.id for run in side.pending],
+                "left_out": list(map(asdict, side.left_out)),
+                **subject_of(side.runs),
                 "speed": speed,
             }
             for side, speed in zip(comparison.sides, [None, *speeds], strict=True)

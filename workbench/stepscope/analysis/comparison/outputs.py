@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -34,6 +34,9 @@ class Difference:
     kind: Kind
     in_prompt: bool = False
     """Whether prompt logprobs differ, not tokens. `position` is then in the prompt."""
+    text: str | None = None
+    """The text of the first side's token; None if it had ended, or `in_prompt`."""
+    other_text: str | None = None
 
     @property
     def place(self) -> str:
@@ -80,7 +83,7 @@ class _RunOutputs:
         self.run = run
         self._reader = store.reader(run.id)
         with self._reader.connected() as reader:
-            self.tokens = reader.token_table(("request", "position", "token_id", "gap"))
+            self.tokens = reader.token_table(("request", "position", "token_id", "gap", "text"))
             ends = reader.request_ends().values()
         self.scores = {end.request: end.prompt_logprobs for end in ends if end.prompt_logprobs}
 
@@ -124,7 +127,9 @@ def _token_differences(
             # A tie on one side only means that the logits themselves moved.
             kind = "near_tie" if all(margin <= tie for margin in margins) else "investigate"
         ours, theirs = (margin if math.isfinite(margin) else None for margin in margins)
-        yield Difference(side, other.run.id, request, row["position"], ours, theirs, kind)
+        found = Difference(side, other.run.id, request, row["position"], ours, theirs, kind)
+        texts = [None if pd.isna(text) else text for text in (row["text_x"], row["text_y"])]
+        yield replace(found, text=texts[0], other_text=texts[1])
 
 
 def _score_differences(

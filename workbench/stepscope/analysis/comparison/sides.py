@@ -1,12 +1,35 @@
-"""The sides of a comparison: each is one run, or a group of repeats."""
+"""The sides of a comparison: each is one run, or a group of repeats of which some may not count."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from stepscope.analysis.comparison.inputs import input_digest
 from stepscope.analysis.comparison.settings import differing_settings
+from stepscope.formatting import format_count
 from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.store import Store
 
 MAX_SIDES = 8
+
+Reason = Literal["failed", "cancelled", "gone", "warmup", "other_input"]
+REASONS: dict[Reason, str] = {
+    "failed": "failed",
+    "cancelled": "cancelled",
+    "gone": "deleted or mistyped",
+    "warmup": "for warm-up",
+    "other_input": "with other prompts or images",
+}
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A run that a side names, and that is no repeat of it."""
+
+    run: str
+    reason: Reason
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -15,39 +38,86 @@ class Side:
     """RUN, RUN+RUN, tag:NAME or experiment:ID/N, where N counts combinations from 0."""
     label: str
     runs: tuple[RunInfo, ...]
-    """The runs with results, oldest first. Never empty."""
+    """The runs that count, oldest first. Never empty in a comparison."""
     pending: tuple[RunInfo, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
 
     @property
     def first(self) -> RunInfo:
         """The run that stands for the side in curves and block maps."""
         return self.runs[0]
 
+    @property
+    def standing(self) -> str:
+        """Such as "5 runs", or "1 of 6 runs: 3 failed, 2 to come"."""
+        others = Counter(REASONS[each.reason] for each in self.left_out)
+        others.update("to come" for run in self.pending if not run.warmup)
+        total = format_count(len(self.runs) + others.total(), "run")
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in others.items())
+        return f"{len(self.runs):,} of {total}: {reasons}" if others else total
 
-def group_repeats(runs: Sequence[RunInfo]) -> list[str]:
-    """References in which the runs with the same settings and hardware make one side.
+
+def side_of(
+    store: Store, reference: str, label: str, runs: Sequence[RunInfo], gone: Sequence[str] = ()
+) -> Side:
+    """The one rule on what is a repeat: a finished run, no warm-up, on the side's usual input."""
+    finished = [run for run in runs if run.status == "finished" and not run.warmup]
+    inputs = {run.id: input_digest(store, run) for run in finished} if finished[1:] else {}
+    uses = Counter(digest for digest in inputs.values() if digest is not None)
+    usual = max(uses, key=uses.__getitem__, default=None)
+
+    def reason_against(run: RunInfo) -> Reason | None:
+        if run.status == "failed" or run.status == "cancelled":
+            return run.status
+        if run.warmup:
+            return "warmup"
+        return None if inputs.get(run.id) in (usual, None) else "other_input"
+
+    ended = [(run, reason_against(run)) for run in runs if run.ended]
+    left_out = [LeftOut(run.id, reason, run.error) for run, reason in ended if reason]
+    return Side(
+        reference,
+        label,
+        runs=tuple(run for run, reason in ended if not reason),
+        pending=tuple(run for run in runs if not run.ended),
+        left_out=(*left_out, *(LeftOut(run_id, "gone") for run_id in gone)),
+    )
+
+
+def group_repeats(runs: Sequence[RunInfo], store: Store | None = None) -> list[str]:
+    """References in which the runs with the same settings, input and hardware make one side.
 
     If all are alike, as before and after a change of code, their tags tell the sides apart.
     Failing that, the user wants to see them against each other, so each stays a side.
+    The inputs are read from `store`; without it, the settings stand for them.
     """
-    for same in (_same_settings, _same_tags):
+    measured = [run for run in runs if not run.warmup]
+
+    def same_work(one: RunInfo, other: RunInfo) -> bool:
+        if hardware(one) != hardware(other) or differing_settings([one, other]):
+            return False
+        return not store or len({input_digest(store, run) for run in (one, other)} - {None}) < 2
+
+    for same in (same_work, _same_tags):
         groups: list[list[RunInfo]] = []
-        for run in runs:
-            if group := next((group for group in groups if same(group[0], run)), None):
+        for run in measured:
+            matching = (group for group in groups if same(_typical_run(group), run))
+            if group := next(matching, None):
                 group.append(run)
             else:
                 groups.append([run])
         if len(groups) > 1:
             return ["+".join(run.id for run in group) for group in groups]
-    return [run.id for run in runs]
+    return [run.id for run in (measured if len(measured) > 1 else runs)]
+
+
+def _typical_run(group: Sequence[RunInfo]) -> RunInfo:
+    """Only a run that finished has all of its input on record."""
+    return next((run for run in group if run.status == "finished"), group[0])
 
 
 def _same_tags(one: RunInfo, other: RunInfo) -> bool:
     return set(one.tags) == set(other.tags)
-
-
-def _same_settings(one: RunInfo, other: RunInfo) -> bool:
-    return hardware(one) == hardware(other) and not differing_settings([one, other])
 
 
 def has_outputs(sides: Sequence[Side]) -> bool:

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from stepscope.analysis.comparison.comparison import Comparison, Measurement
+from stepscope.analysis.comparison.comparison import Comparison, Measurement, measure
 from stepscope.analysis.comparison.outputs import Kind
-from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, speed_verdict
-from stepscope.analysis.comparison.settings import setting_text
+from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, Verdict, speed_verdict
+from stepscope.analysis.comparison.settings import setting_texts
 from stepscope.analysis.comparison.sides import has_outputs
+from stepscope.analysis.comparison.subject import subject_of
 from stepscope.analysis.results import (
     KV_ALLOCATED,
     MAX_ITL,
@@ -28,10 +29,54 @@ _KINDS: dict[Kind, str] = {
     "length": "in length only",
     "input": "with another prompt, model or sampling",
 }
+_CHANGES: dict[Verdict, str] = {
+    "faster": "is higher with {} than with {}",
+    "slower": "is lower with {} than with {}",
+    "same": "is about the same with {} as with {}",
+    "unknown": "may or may not differ between {} and {}",
+}
 
 
 def sentences(comparison: Comparison) -> list[str]:
     return [*_speed(comparison), *_notable_changes(comparison), outputs_sentence(comparison)]
+
+
+def result_sentences(comparison: Comparison, result: Result) -> list[str]:
+    """For each side after the first, what became of `result`, by the rule for speed's verdict."""
+    first, *others = (side.label for side in comparison.sides)
+    baseline, *measured = measure(result, comparison.sides)
+    return [
+        f"{result.title} {_change(result, label, side, first, baseline)}."
+        for label, side in zip(others, measured, strict=True)
+    ]
+
+
+def _change(
+    result: Result, label: str, side: Measurement, first: str, baseline: Measurement
+) -> str:
+    if lacking := [name for name, each in ((label, side), (first, baseline)) if not each.values]:
+        return f"was not measured with {' or '.join(lacking)}"
+    after, before = result.format(side.typical), result.format(baseline.typical)
+    values = f"was {after} with {label} and {before} with {first}"
+    if side.ratio is None:
+        return f"{values} ({_repeats(baseline, side)}; a value of zero gives no ratio)"
+    if side.ratio.interval is None:
+        return f"{values}, {ratio_text(side.ratio)}; a single run cannot tell a change from noise"
+    claim = _CHANGES[speed_verdict(side.ratio)].format(label, first)
+    ratio = f"{_format_ratio(side.ratio.value)}× {_evidence(side.ratio, baseline, side)}"
+    return f"{claim}: {after} against {before}, {ratio}"
+
+
+def _evidence(ratio: Ratio, baseline: Measurement, side: Measurement) -> str:
+    interval = _interval_text(ratio) or "of no width"
+    return f"({CONFIDENCE:.0%} interval {interval}, {_repeats(baseline, side)})"
+
+
+def _repeats(baseline: Measurement, side: Measurement) -> str:
+    before, after = len(baseline.values), len(side.values)
+    if before == after:
+        return f"{format_count(after, 'repeat')} each"
+    return f"{before} and {after} repeats"
 
 
 def ratio_text(ratio: Ratio) -> str:
@@ -47,12 +92,17 @@ def _interval_text(ratio: Ratio) -> str | None:
     return "–".join(bounds) if len(bounds) == 2 else None
 
 
+def sides_table(comparison: Comparison) -> list[list[str]]:
+    """A header, then each side's model, hardware and workload, and the runs that count."""
+    subjects = [subject_of(side.runs) for side in comparison.sides]
+    rows = ([name.capitalize(), *(each[name] for each in subjects)] for name in subjects[0])
+    counted = ["Counted", *(side.standing for side in comparison.sides)]
+    return [_header("Side", comparison), *rows, counted]
+
+
 def settings_table(comparison: Comparison) -> list[list[str]]:
     """A header, then a row for each setting that differs."""
-    rows = (
-        [name, *(setting_text(name, value) for value in each)]
-        for name, each in comparison.settings.items()
-    )
+    rows = ([name, *setting_texts(name, each)] for name, each in comparison.settings.items())
     return [_header("Setting", comparison), *rows]
 
 
@@ -81,8 +131,6 @@ def _speed(comparison: Comparison) -> Iterator[str]:
     first, *others = (side.label for side in comparison.sides)
     baseline, *speeds = comparison.measurements[SPEED]
     for label, speed in zip(others, speeds, strict=True):
-        before, after = len(baseline.values), len(speed.values)
-        repeats = f"{after} repeats each" if before == after else f"{before} and {after} repeats"
         verdict, ratio = speed_verdict(speed.ratio), speed.ratio
         if ratio is None:
             yield f"The speed of {label} against {first} is unknown: one has no output tokens/s."
@@ -93,12 +141,10 @@ def _speed(comparison: Comparison) -> Iterator[str]:
             )
         elif verdict == "same":
             between = f" between {first} and {label}" if len(others) > 1 else ""
-            yield f"No measurable difference in speed{between} ({repeats})."
+            yield f"No measurable difference in speed{between} ({_repeats(baseline, speed)})."
         else:
-            figures = (
-                f"{_format_ratio(ratio.value)}× the output tokens/s "
-                f"({CONFIDENCE:.0%} interval {_interval_text(ratio) or 'of no width'}, {repeats})"
-            )
+            evidence = _evidence(ratio, baseline, speed)
+            figures = f"{_format_ratio(ratio.value)}× the output tokens/s {evidence}"
             if verdict == "unknown":
                 yield f"Whether {label} is faster than {first} is unknown: {figures}."
             else:

@@ -27,11 +27,14 @@ def execute(args: argparse.Namespace) -> int:
     from stepscope.analysis.comparison.comparison import compare
     from stepscope.analysis.comparison.document import comparison_document
     from stepscope.cli.views.comparison import print_conclusions, print_details
-    from stepscope.experiments.sides import find_sides
+    from stepscope.experiments.sides import check_unambiguous, find_sides
     from stepscope.store import open_store
 
     store = open_store()
-    comparison = compare(store, find_sides(store, args.sides))
+    sides = find_sides(store, args.sides)
+    if args.fail_on_slowdown or args.fail_on_unknown or args.fail_on_output_change:
+        check_unambiguous(sides)
+    comparison = compare(store, sides)
     if args.json:
         print_json(comparison_document(comparison))
     else:

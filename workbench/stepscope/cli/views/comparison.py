@@ -2,8 +2,9 @@
 
 from stepscope.analysis.comparison import wording
 from stepscope.analysis.comparison.comparison import Comparison
+from stepscope.analysis.comparison.labels import shortened
+from stepscope.analysis.comparison.outputs import Difference
 from stepscope.cli.output import print_table, printable
-from stepscope.formatting import one_line
 
 MAX_DIFFERENCES = 10
 CELL_WIDTH = 48
@@ -27,19 +28,27 @@ def _print_lines(lines: list[str]) -> None:
 
 
 def print_details(comparison: Comparison) -> None:
-    for table in (wording.settings_table(comparison), wording.results_table(comparison)):
-        if table[1:]:
+    for table_of in (wording.sides_table, wording.settings_table, wording.results_table):
+        if (table := table_of(comparison))[1:]:
             print()
-            print_table([one_line(cell, CELL_WIDTH) for cell in row] for row in table)
+            print_table([name, *shortened(cells, CELL_WIDTH)] for name, *cells in table)
     if differences := comparison.differences:
         print()
         print_table(
             (
                 comparison.sides[each.side].label,
                 f"request {each.request}, {each.place}",
+                _tokens(each),
                 each.explanation,
             )
             for each in differences[:MAX_DIFFERENCES]
         )
         if more := differences[MAX_DIFFERENCES:]:
             print(f"{len(more):,} more are listed with --json.")
+
+
+def _tokens(difference: Difference) -> str:
+    """The baseline's token and the side's, quoted and escaped so that whitespace shows."""
+    texts = difference.text, difference.other_text
+    quoted = ("end" if text is None else repr(text) for text in texts)
+    return "" if difference.in_prompt else " → ".join(quoted)

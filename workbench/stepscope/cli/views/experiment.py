@@ -41,5 +41,6 @@ def print_experiment(store: Store, progress: Progress, as_json: bool) -> None:
 
 def _print_curve(curve: Curve) -> None:
     print(printable(f"\n{curve.sentence}"))
+    print(printable(curve.scope))
     if curve.levels:
         print_table(speed_up_table(curve))

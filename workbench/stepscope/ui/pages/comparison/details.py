@@ -6,10 +6,16 @@ from html import escape
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from stepscope.analysis.comparison.answers import MarkedAnswer, marked_answers, requests_to_show
+from stepscope.analysis.comparison.answers import (
+    MarkedAnswer,
+    marked_answers,
+    requests_to_show,
+    shared_prompt,
+)
 from stepscope.analysis.comparison.comparison import Comparison
+from stepscope.analysis.comparison.labels import shortened
 from stepscope.analysis.comparison.sides import Side, has_outputs
-from stepscope.analysis.comparison.wording import results_table, settings_table
+from stepscope.analysis.comparison.wording import results_table, settings_table, sides_table
 from stepscope.analysis.results import HEADLINE_RESULTS
 from stepscope.charts import comparison as charts
 from stepscope.store import open_store
@@ -24,6 +30,8 @@ MAX_LISTED_REQUESTS = 2000
 
 def show_details(comparison: Comparison) -> None:
     key = "-".join(side.first.id for side in comparison.sides)
+    st.subheader("What ran", anchor=False)
+    show_table(sides_table(comparison))
     st.subheader("Settings that differ", anchor=False)
     if comparison.settings:
         show_table(settings_table(comparison))
@@ -110,13 +118,15 @@ def _outputs(comparison: Comparison, key: str) -> None:
         )
     if request is None:
         return
-    for row in store.reader(sides[0].first.id).requests(request, request + 1):
-        if row.prompt:
-            st.text(row.prompt[:MAX_PROMPT_CHARS] + "…" * (len(row.prompt) > MAX_PROMPT_CHARS))
     answers = marked_answers(store, sides, differences, request)
-    for answer, cell in zip(answers, _two_column_grid(), strict=False):
+    prompts = shortened([answer.prompt for answer in answers], MAX_PROMPT_CHARS)
+    if shared := shared_prompt(answers):
+        st.text(prompts[0])
+    for answer, prompt, cell in zip(answers, prompts, _two_column_grid(), strict=False):
         with cell.container(border=True, gap="xsmall"):
             st.markdown(f"**{literal(answer.label)}**")
+            if not shared:
+                st.text(f"Prompt: {prompt}")
             st.html(_answer_html(answer))
             if answer.note:
                 st.caption(literal(answer.note))

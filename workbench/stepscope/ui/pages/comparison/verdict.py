@@ -26,7 +26,10 @@ def sides_parameter(references: Sequence[str]) -> str:
 
 def cached_comparison(sides: Sequence[Side]) -> Comparison:
     check_files(open_store(), sides)  # one may have gone since the comparison was cached
-    identity = [(side.reference, side.label, [run.id for run in side.runs]) for side in sides]
+    identity = [
+        (side.reference, side.label, [run.id for run in side.runs], side.standing, side.left_out)
+        for side in sides
+    ]
     return _cached_comparison(identity, sides)
 
 

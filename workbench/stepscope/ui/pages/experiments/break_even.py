@@ -12,6 +12,8 @@ from stepscope.analysis.results import SPEED, TOKENS_PER_STEP
 from stepscope.charts.experiments import speed_up_figure
 from stepscope.experiments.break_even import (
     SPEED_UP_WITHHELD,
+    WORKLOAD,
+    WORKLOAD_BIAS,
     Curve,
     speculation_against_plain,
     speed_up_table,
@@ -32,8 +34,9 @@ def break_even_button(values: Mapping[str, Any]) -> None:
         disabled=random_weights,
         help=SPEED_UP_WITHHELD
         if random_weights
-        else "Runs built-in requests on this model with and without the drafter (n-gram if none is "
-        "chosen), at four levels of concurrency, five times over. It takes a few minutes.",
+        else f"Runs the built-in workload {WORKLOAD} on this model with and without the drafter "
+        "(n-gram if none is chosen), at four levels of concurrency, five times over. "
+        f"{WORKLOAD_BIAS} It takes a few minutes.",
     ):
         with input_errors_shown():
             open_experiment(speculation_against_plain(values, runs_on_gpu(values.get("device"))))
@@ -46,6 +49,8 @@ def show_break_even(
     with st.container(border=True, gap="xsmall", key="break-even"):
         for sentence in dict.fromkeys(curve.sentence for curve in curves):
             st.markdown(f"**{literal(sentence)}**")
+        for scope in dict.fromkeys(curve.scope for curve in measured):
+            st.markdown(literal(scope))
         if comparison:
             st.markdown(literal(outputs_sentence(comparison)))
         if any(level.verdict == "unknown" for curve in measured for level in curve.levels):
@@ -63,7 +68,6 @@ def show_break_even(
                 st.markdown(f"**{literal(curve.label)}**")
             show_table(speed_up_table(curve))
         st.caption(
-            "Output tokens/s with the drafter over those without, prefill and drafting included. "
-            "It holds for this model, device and workload.",
+            "Output tokens/s with the drafter over those without, prefill and drafting included.",
             help=meanings([SPEED, TOKENS_PER_STEP]),
         )

@@ -1,0 +1,36 @@
+"""Digests of what a run was given. Settings cannot tell: a file may be edited between two runs."""
+
+from collections.abc import Hashable
+from functools import lru_cache
+
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.rows import RequestRow
+from stepscope_storage.store import Store
+
+
+def input_digest(store: Store, run: RunInfo) -> int | None:
+    """Of the prompts and the images. None unless the run finished and recorded its requests."""
+    if run.status != "finished" or (prompts := prompts_digest(store, run)) is None:
+        return None
+    return hash(
+        (prompts, *(store.reader(run.id).input_images() if run.config.get("image") else ()))
+    )
+
+
+def prompts_digest(store: Store, run: RunInfo) -> int | None:
+    """For a run that has ended. None if it recorded no request."""
+    return _prompts_digest(store, run.id, run.config.get("turns", 1) > 1)
+
+
+@lru_cache(maxsize=4096)  # a trace's prompts are millions of tokens, and a page asks on each redraw
+def _prompts_digest(store: Store, run_id: str, has_turns: bool) -> int | None:
+    rows = store.reader(run_id).requests()
+    return hash(tuple(_prompt_of(row, has_turns) for row in rows)) if rows else None
+
+
+def _prompt_of(row: RequestRow, has_turns: bool) -> Hashable:
+    chat = row.messages or []
+    given = tuple(message["content"] for message in chat if message["role"] != "assistant")
+    if has_turns and len(given) < len(chat):
+        return given  # a later turn holds the model's own answers, which rounding may change
+    return None if row.settings.get("clipped") else row.prompt, tuple(row.prompt_token_ids)
