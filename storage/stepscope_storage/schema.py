@@ -18,6 +18,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
+from stepscope_storage.catalog.labels import clean_tags
 from stepscope_storage.run_file.rows import RunSetup, StepRow
 
 ROLLUP_STEPS = 128
@@ -42,6 +43,18 @@ class SetupJson(TypeDecorator[RunSetup]):
         return RunSetup(**{key: value[key] for key in _SETUP_KEYS if key in value})
 
 
+class TagsJson(TypeDecorator[list[str]]):
+    """Cleaned when read too, since release 0.1 kept the spaces around a tag."""
+
+    impl = Json
+    cache_ok = True
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Any:
+        return clean_tags(value) if value and isinstance(value, list) else value
+
+    process_bind_param = process_result_value
+
+
 def _key(name: str, kind: Any = Integer) -> Column[Any]:
     return Column(name, kind, primary_key=True, autoincrement=False)
 
@@ -56,7 +69,7 @@ runs = Table(
     "runs",
     catalog,
     _key("id", Text),
-    *_columns(status=Text, error=Text, name=Text, notes=Text, tags=Json, device=Text),
+    *_columns(status=Text, error=Text, name=Text, notes=Text, tags=TagsJson, device=Text),
     *_columns(config=Json, environment=Json, setup=SetupJson, summary=Json),
     *_columns(created_at=Float, started_at=Float, ended_at=Float),
     *_columns(experiment_id=Text, combination=Integer, repeat=Integer, warmup=Boolean),

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
@@ -14,6 +14,7 @@ from sqlalchemy import Connection, delete, exists, null, select, update
 
 from stepscope_storage import privacy
 from stepscope_storage.catalog.experiments import Experiments, find_experiment
+from stepscope_storage.catalog.labels import clean_tags, merged_notes
 from stepscope_storage.catalog.opening import open_catalog
 from stepscope_storage.catalog.queue import INSERTION_ORDER, Queue
 from stepscope_storage.catalog.records import Deleted, Experiment, RunInfo, Status
@@ -22,6 +23,7 @@ from stepscope_storage.catalog.workers import Workers
 from stepscope_storage.database import RUN_FILE, Database, cannot_write
 from stepscope_storage.errors import StoreError
 from stepscope_storage.gc_pause import gc_paused
+from stepscope_storage.home import run_path, runs_folder
 from stepscope_storage.owners import Owners
 from stepscope_storage.run_file.description import redescribe, write_description
 from stepscope_storage.run_file.reader import RunReader
@@ -57,7 +59,7 @@ class Store:
             privacy.make_private_folder(home)
             privacy.make_home_private(home)
             with suppress(OSError):  # reading needs neither
-                privacy.make_private_folder(home / "runs")
+                privacy.make_private_folder(runs_folder(home))
                 privacy.make_private_folder(home / "locks")
             self.catalog = open_catalog(home)
         except OSError as error:
@@ -72,7 +74,7 @@ class Store:
         self.workers = Workers(self.catalog, self.owners)
 
     def run_path(self, run_id: str) -> Path:
-        return self.home / "runs" / f"{run_id}.db"
+        return run_path(self.home, run_id)
 
     def trace_folder(self, run_id: str) -> Path:
         """The folder exists only once the run has a trace."""
@@ -191,6 +193,32 @@ class Store:
         for run_id in run_ids:
             self._update(run_id, error=reason)
 
+    def edit_labels(
+        self,
+        run_id: str,
+        *,
+        name: str | None = None,
+        notes: str | None = None,
+        notes_before: str | None = None,
+        add_tags: Iterable[str] = (),
+        remove_tags: Iterable[str] = (),
+    ) -> RunInfo:
+        """Change only what is given, in one transaction. An empty name removes the name.
+
+        `notes_before` is what the editor started from. If the notes have changed since, both texts
+        are kept. Returns the run as it now is.
+        """
+        with self.catalog.write() as connection:
+            run, removed = _fetch_run(connection, run_id), clean_tags(remove_tags)
+            tags = [tag for tag in clean_tags([*run.tags, *add_tags]) if tag not in removed]
+            values: dict[str, Any] = {"tags": tags}
+            if name is not None:
+                values["name"] = name.strip() or None
+            if notes is not None:
+                before = run.notes if notes_before is None else notes_before
+                values["notes"] = merged_notes(before, notes, run.notes)
+            return self._update_in(connection, run_id, values)
+
     def rename(self, run_id: str, name: str | None) -> None:
         self._update(run_id, name=name or None)
 
@@ -198,7 +226,7 @@ class Store:
         self._update(run_id, notes=notes)
 
     def set_tags(self, run_id: str, tags: Sequence[str]) -> None:
-        self._update(run_id, tags=list(dict.fromkeys(tags)))
+        self._update(run_id, tags=list(tags))
 
     def delete(self, *run_ids: str) -> None:
         """Remove runs, and every copy of their text; none if any of them is running.
@@ -268,10 +296,14 @@ class Store:
 
     def _update(self, run_id: str, **values: Any) -> None:
         with self.catalog.write() as connection:
-            connection.execute(update(runs).where(runs.c.id == run_id).values(values))
-            run = _fetch_run(connection, run_id)
-            if run.ended:  # otherwise the recorder is the file's writer, and `finish` copies them
-                self._copy_to_file(connection, run)
+            self._update_in(connection, run_id, values)
+
+    def _update_in(self, catalog: Connection, run_id: str, values: dict[str, Any]) -> RunInfo:
+        catalog.execute(update(runs).where(runs.c.id == run_id).values(values))
+        run = _fetch_run(catalog, run_id)
+        if run.ended:  # otherwise the recorder is the file's writer, and `finish` copies them
+            self._copy_to_file(catalog, run)
+        return run
 
     def _copy_to_file(self, catalog: Connection, run: RunInfo) -> None:
         """Called under the catalog's write lock, which keeps the file to one writer."""

@@ -164,9 +164,8 @@ def test_a_run_with_a_newer_versions_setting_can_be_read_but_not_repeated():
 
 def test_a_run_file_describes_itself_with_later_labels_too():
     run_id, store = record_run(name="first", tag=["a"]), open_store()
-    store.rename(run_id, "second")
-    store.set_notes(run_id, "Slow at step 3.")
-    store.set_tags(run_id, ["b", "c", "b"])
+    store.edit_labels(run_id, name="second", notes="Slow at step 3.")
+    store.edit_labels(run_id, add_tags=["b", "c", "b"], remove_tags=["a"])
     run = store.run(run_id)
     assert (run.name, run.notes, run.tags) == ("second", "Slow at step 3.", ["b", "c"])
     assert store.reader(run_id).description() == run
@@ -177,7 +176,7 @@ def test_a_run_labelled_while_running_keeps_the_label_and_cannot_be_deleted():
 
     def meddle(sink):
         (run,) = store.runs(status="running")
-        store.rename(run.id, "live")
+        store.edit_labels(run.id, name="live")
         with pytest.raises(StoreError, match="Cancel it first"):
             store.delete(run.id)
 

@@ -87,7 +87,7 @@ def test_a_folder_of_the_last_release_gets_its_experiment_back(stepscope_home):
 def test_the_plan_is_inferred_from_older_files_though_their_runs_were_renamed(stepscope_home, plan):
     experiment_id = experiment(**plan)
     for run in open_store().runs():
-        open_store().rename(run.id, "Renamed")
+        open_store().edit_labels(run.id, name="Renamed")
     expected, title = grid(experiment_id), progress_of(open_store(), experiment_id).title
     as_last_release(stepscope_home)
     assert progress_of(rebuilt(), experiment_id).title == title

@@ -151,7 +151,7 @@ def test_lost_traces_fail_a_save_and_a_saved_copy_brings_lost_files_back(tiny_mo
     store, saved = open_store(), tmp_path / "saved"
     run_id = run(RunConfig(model=tiny_model, prompts="Hi", max_tokens=2, profile="0:1")).id
     assert command("save", run_id, "--output", saved)[0] == 0
-    store.rename(run_id, "Renamed since")
+    store.edit_labels(run_id, name="Renamed since")
     shutil.rmtree(store.trace_folder(run_id))
     status, _, errors = command("save", run_id, "--output", saved)
     assert status == 2 and str(store.trace_folder(run_id)) in errors

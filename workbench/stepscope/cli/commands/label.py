@@ -20,15 +20,15 @@ def execute(args: argparse.Namespace) -> int:
     texts = [text for text in (args.name, args.notes, *args.tag, *args.untag) if text is not None]
     if not texts:
         raise InputError("There is nothing to change. Give --name, --notes, --tag or --untag.")
+    if not all(map(str.strip, args.tag)):
+        raise InputError("A tag is empty. Give it some text, or leave it out.")
     try:
         "".join(texts).encode()
     except UnicodeEncodeError:
         raise InputError("A label is not valid text. Give it in UTF-8.") from None
     store = open_store()
     for run in [store.run(run_id) for run_id in args.runs]:
-        if args.name is not None:
-            store.rename(run.id, args.name)
-        if args.notes is not None:
-            store.set_notes(run.id, args.notes)
-        store.set_tags(run.id, [tag for tag in (*run.tags, *args.tag) if tag not in args.untag])
+        store.edit_labels(
+            run.id, name=args.name, notes=args.notes, add_tags=args.tag, remove_tags=args.untag
+        )
     return DONE
