@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 Backend = Literal["native", "transformers"]
 FinishReason = Literal["eos", "stop", "length", "rejected", "cancelled", "failed"]
+LengthLimit = Literal["max_tokens", "output_length", "max_length", "cache", "model"]
 WaitReason = Literal["no_blocks", "no_slot", "step_budget", "static_batch"]
 RequestEventKind = Literal["arrived", "admitted", "paused", "resumed", "evicted", "finished"]
 
@@ -188,7 +189,8 @@ class RequestRow(NamedTuple):
     """The raw prompt or the chat's last message; None if only token ids were given."""
     prompt_token_ids: list[int]
     settings: dict[str, Any]
-    """Its output settings, with `max_tokens` worked out; and `clipped`, if it was cut to fit."""
+    """Its output settings, with `max_tokens` worked out; `length_limit`, the LengthLimit that set
+    it; `clipped`, if it was shortened to fit; and `cut`, if its prompt was."""
 
 
 class RequestEvent(NamedTuple):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from stepscope.analysis.endings import ending_sentence, length_limit
+from stepscope.analysis.given_prompt import clipping_sentence
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.results import Summary
 from stepscope.analysis.run_json import run_json
@@ -13,7 +15,14 @@ from stepscope.config import RunConfig
 from stepscope.config.stored import known_config
 from stepscope_storage.catalog.records import RunInfo, Status
 from stepscope_storage.run_file.reader import RunReader
-from stepscope_storage.run_file.rows import FinishReason, RequestEnd, RequestRow, RunSetup, TokenRow
+from stepscope_storage.run_file.rows import (
+    FinishReason,
+    LengthLimit,
+    RequestEnd,
+    RequestRow,
+    RunSetup,
+    TokenRow,
+)
 from stepscope_storage.store import Store
 
 
@@ -31,6 +40,8 @@ class RequestReport:
     prompt_token_ids: list[int]
     clipped: bool
     """Whether the prompt or the output was shortened to fit. `prompt` is still the whole text."""
+    clipping: str | None
+    """What was shortened, in words."""
     token_ids: list[int]
     """The output, with its final end-of-sequence token if it has one."""
     text: str
@@ -41,6 +52,10 @@ class RequestReport:
     """With prefill_only: one for each prompt token but the first."""
     finish_reason: FinishReason | None
     """None while the request is in flight, or if the run failed before it ended."""
+    length_limit: LengthLimit | None
+    """Which limit a finish reason of `length` stands for, if the record says."""
+    ending: str | None
+    """Why it ended, in words."""
     error: str | None
     ttft_ms: float | None
     tpot_ms: float | None
@@ -107,12 +122,15 @@ def _report(
         prompt=row.prompt,
         prompt_token_ids=row.prompt_token_ids,
         clipped=row.settings.get("clipped", False),
+        clipping=clipping_sentence(row),
         token_ids=[token.token_id for token in tokens],
         text=end.text if end else "".join(token.text for token in tokens),
         logprobs=[token.logprob for token in tokens] if has_logprobs else None,
         top_logprobs=list(top) if has_logprobs else None,
         prompt_logprobs=end.prompt_logprobs if end else None,
         finish_reason=end.finish_reason if end else None,
+        length_limit=length_limit(row, end) if end else None,
+        ending=ending_sentence(row, end) if end else None,
         error=end.error if end else None,
         **{name: None if math.isnan(value) else value for name, value in latencies.items()},
     )

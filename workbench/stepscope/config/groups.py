@@ -26,6 +26,7 @@ from stepscope.config.request import (
     Texts,
     listed,
 )
+from stepscope_storage.catalog.labels import clean_tags
 from stepscope_storage.catalog.records import ID_PATTERN
 
 FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,6 +37,7 @@ MAX_RANKS = 256
 TORCHRUN = "torchrun"
 
 CacheKind = Literal["dynamic", "static", "none"]
+ClipSide = Literal["end", "start"]
 DrafterKind = Literal["lookahead", "medusa", "ngram", "draft"]
 DType = Literal["float32", "bfloat16", "float16"]
 PathText = Annotated[str, BeforeValidator(str)]
@@ -119,6 +121,9 @@ class InputSettings(Settings):
         1, description="Turns of each conversation to send, each after the model's own answer."
     )
     clip: bool = Field(False, description="Shorten requests that do not fit; do not reject them.")
+    clip_side: ClipSide = Field(
+        "end", description="The side that clip cuts from a raw prompt or a chat's last message."
+    )
     rate: PositiveFloat | None = Field(None, description="Poisson arrivals, in requests a second.")
     concurrency: PositiveInt | None = Field(
         None, description="Most requests in flight; the next is sent when one ends."
@@ -288,7 +293,9 @@ class LabelSettings(Settings):
     """Labels"""
 
     name: str | None = Field(None, description="A name for the run.")
-    tag: Texts = Field((), description="A tag; repeats that share one can be compared as a group.")
+    tag: Annotated[Texts, AfterValidator(lambda tags: tuple(clean_tags(tags)))] = Field(
+        (), description="A tag; repeats that share one can be compared as a group."
+    )
 
 
 # Those that any run takes. ServingSettings are for `serve` alone, RepeatSettings for `again`.

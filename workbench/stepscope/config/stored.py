@@ -12,7 +12,7 @@ Group = TypeVar("Group", bound=Settings)
 
 def new_run(config: RunConfig) -> NewRun:
     """What `store.queue.submit` takes."""
-    return NewRun(stored_config(config), config.device, config.name, [*dict.fromkeys(config.tag)])
+    return NewRun(stored_config(config), config.device, config.name, list(config.tag))
 
 
 def stored_config(config: RunConfig) -> dict[str, Any]:

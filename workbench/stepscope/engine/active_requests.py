@@ -136,7 +136,9 @@ def record_rejections(request_source: RequestSource, sink: Sink) -> None:
 
 
 def _row_of(request: PreparedRequest) -> RequestRow:
-    settings = dict(request.settings, clipped=request.clipped)
+    settings = dict(request.settings, clipped=request.clipped, length_limit=request.length_limit)
+    if request.cut:
+        settings["cut"] = request.cut._asdict()
     return RequestRow(
         request.index, request.messages, request.prompt, request.prompt_token_ids, settings
     )

@@ -13,6 +13,7 @@ from stepscope.errors import InputError
 from stepscope.formatting import format_bytes
 from stepscope.models.model_config import ELEMENT_BYTES, ModelConfig
 from stepscope.models.sharding import Shard
+from stepscope_storage.run_file.rows import LengthLimit
 
 # A step on a CPU should stay short enough to watch, and to cancel.
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 4096
@@ -31,6 +32,8 @@ class RequestSize(NamedTuple):
     """None for the default, 0 for a request that generates nothing."""
     image_tokens: tuple[int, ...] = ()
     """The token count of each image in the prompt, if a worker has read them."""
+    spare_tokens: int = 0
+    """Room to leave, where there is any, for a prompt whose length is only an estimate."""
 
     @property
     def tokens(self) -> int:
@@ -54,6 +57,8 @@ class CachePlan:
     limit: str
     """The bound on a request's length, as a clause: "the cache holds 64 tokens"."""
     state_bytes_per_slot: int = 0
+    limited_by: LengthLimit = "cache"
+    """What set `max_length`."""
 
     @property
     def max_step_tokens(self) -> int:
@@ -120,11 +125,13 @@ def plan_cache(
     capacity = configured or int(max_capacity * memory_fraction)
     if config.cache != "static":
         capacity = _whole_blocks(capacity, config.block_size)
-    length_limit, limit = _length_limit(config, model_config, capacity)
+    length_limit, limited_by, limit = _length_limit(config, model_config, capacity)
     # A request that will be rejected must not lengthen the others' slots.
     served = [size for size in sizes if config.clip or size.fewest_tokens <= length_limit]
-    needs = [size.tokens + drafts for size in served or sizes]
+    needs = [size.tokens + size.spare_tokens + drafts for size in served or sizes]
     max_length = length_limit if config.max_length else min(length_limit, max(needs))
+    if max_length < length_limit:
+        limited_by = "max_length"
 
     block_size = max_length if config.cache == "static" else config.block_size
     blocks = capacity // block_size
@@ -138,7 +145,15 @@ def plan_cache(
         )
         blocks = max(blocks, -(-max_length // block_size))
     return CachePlan(
-        block_size, blocks, max_length, max_batch, step_tokens, token_bytes, limit, slot_bytes
+        block_size,
+        blocks,
+        max_length,
+        max_batch,
+        step_tokens,
+        token_bytes,
+        limit,
+        slot_bytes,
+        limited_by,
     )
 
 
@@ -189,15 +204,18 @@ def _whole_blocks(capacity: int, block_size: int) -> int:
     return capacity - capacity % block_size
 
 
-def _length_limit(config: RunConfig, model_config: ModelConfig, capacity: int) -> tuple[int, str]:
-    limits = [
-        (model_config.max_positions, f"the model's limit is {model_config.max_positions:,} tokens"),
-        (capacity, f"the cache holds {capacity:,} tokens"),
+def _length_limit(
+    config: RunConfig, model_config: ModelConfig, capacity: int
+) -> tuple[int, LengthLimit, str]:
+    positions, given = model_config.max_positions, config.max_length
+    limits: list[tuple[int, LengthLimit, str]] = [
+        (positions, "model", f"the model's limit is {positions:,} tokens"),
+        (capacity, "cache", f"the cache holds {capacity:,} tokens"),
     ]
-    if config.max_length:
+    if given:
         # A static slot is max_length long; a paged (dynamic) cache merely stops short of it.
-        for tokens, clause in limits if config.cache == "static" else limits[:1]:
-            if config.max_length > tokens:
-                raise InputError(f"max_length is {config.max_length:,}, but {clause}. Lower it.")
-        limits.insert(0, (config.max_length, f"max_length is {config.max_length:,} tokens"))
+        for tokens, _, clause in limits if config.cache == "static" else limits[:1]:
+            if given > tokens:
+                raise InputError(f"max_length is {given:,}, but {clause}. Lower it.")
+        limits.insert(0, (given, "max_length", f"max_length is {given:,} tokens"))
     return min(limits, key=lambda limit: limit[0])

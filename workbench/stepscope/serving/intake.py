@@ -7,8 +7,9 @@ from stepscope.errors import InputError
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.scheduler.sizing import CachePlan, RequestSize
 from stepscope.serving.link import Accepted, Call, Refused
+from stepscope.workloads.clipping import clip_prompt
 from stepscope.workloads.encoding import MARGIN_TOKENS, Prompt, PromptEncoder
-from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
+from stepscope.workloads.fitting import answer_room, fit, fits, rejection, wanted_output
 from stepscope.workloads.prepared import PreparedRequest
 from stepscope.workloads.workload import stand_in_tokenizer
 
@@ -40,10 +41,10 @@ class Intake:
         for prompt in map(self._encoder.encode, call.prompts):
             size = self._size(call, prompt)
             if not fit(size, self._plan.max_length, self._config.clip):
-                return [self._request(prompt, size, settings)]
+                return [self._request(call, prompt, size, settings)]
             fitting.append((prompt, size))
         return [
-            self._request(prompt, size, self._seeded(settings, call, choice))
+            self._request(call, prompt, size, self._seeded(settings, call, choice))
             for prompt, size in fitting
             for choice in range(call.choices)
         ]
@@ -63,8 +64,14 @@ class Intake:
         """The client's max_tokens must fit. A default shrinks to the space that is left."""
         length = len(prompt.token_ids)
         space = self._plan.max_length - length
-        default = min(self._defaults.max_tokens or call.default_max_tokens or space, space)
-        return RequestSize(length, call.output.get("max_tokens", default if space > 0 else None))
+        asked = self._max_tokens(call)
+        if "max_tokens" in call.output or (space <= 0 and self._config.clip):
+            return RequestSize(length, asked)
+        return RequestSize(length, min(asked or space, space) if space > 0 else None)
+
+    def _max_tokens(self, call: Call) -> int | None:
+        """None if the answer may take whatever room there is."""
+        return call.output.get("max_tokens") or self._defaults.max_tokens or call.default_max_tokens
 
     def _seeded(self, settings: OutputSettings, call: Call, choice: int) -> OutputSettings:
         """Unless the client gives a seed, asking again samples another output."""
@@ -72,18 +79,22 @@ class Intake:
         return settings.model_copy(update={"seed": (settings.seed + offset) % SEEDS})
 
     def _request(
-        self, prompt: Prompt, size: RequestSize, settings: OutputSettings
+        self, call: Call, prompt: Prompt, size: RequestSize, settings: OutputSettings
     ) -> PreparedRequest:
         lengths = fit(size, self._plan.max_length, self._config.clip)
         error = None if lengths else rejection(size, self._plan, prompt.abridged, to_a_client=True)
         is_huge = size.prompt_tokens >= self._plan.max_length + MARGIN_TOKENS
         token_ids = [] if is_huge else list(prompt.token_ids)
-        if lengths and lengths.prompt_tokens < size.prompt_tokens:
-            token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
-        max_tokens = lengths.max_tokens if lengths else wanted_output(size)
+        cut, max_tokens, max_length = None, wanted_output(size), self._plan.max_length
+        if lengths:
+            if (room := lengths.prompt_tokens) < size.prompt_tokens:
+                token_ids, cut = clip_prompt(self._encoder, prompt, room, self._config.clip_side)
+            max_tokens = answer_room(size, len(token_ids), max_length)
+        lacks_room = max_length - len(token_ids) == max_tokens != self._max_tokens(call)
         if is_huge:  # or a client could fill the disk with requests that cost it nothing
             excerpt = prompt.text and f"{prompt.text[:EXCERPT_CHARACTERS]}…"
             prompt = prompt._replace(text=excerpt, chat=None)
+            cut = cut and cut._replace(kept=None)
         self._count += 1
         return PreparedRequest(
             index=self._count - 1,
@@ -93,5 +104,7 @@ class Intake:
             messages=prompt.chat,
             arrival_s=0.0,
             error=error,
-            clipped=bool(lengths) and not fits(size, self._plan.max_length),
+            clipped=bool(lengths) and not fits(size, max_length),
+            length_limit=self._plan.limited_by if lacks_room else "max_tokens",
+            cut=cut,
         )

@@ -52,6 +52,8 @@ class Private:
     def add_request(self, request: RequestRow) -> None:
         token_ids = [WITHHELD_TOKEN] * len(request.prompt_token_ids)
         settings = request.settings | {"stop": (), "logprobs": None}
+        if cut := settings.get("cut"):  # it would give the length of each message
+            settings["cut"] = cut | {"kept": None}
         self._record.add_request(RequestRow(request.request, None, None, token_ids, settings))
 
     def add_event(self, event: RequestEvent) -> None:

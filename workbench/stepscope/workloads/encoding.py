@@ -6,11 +6,12 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from stepscope.config import RunConfig
+from stepscope.config.groups import ClipSide
 from stepscope.config.request import MAX_REQUEST_LENGTH, RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.vision.image_files import ImageFile
 from stepscope.models.vision.images import ImageReader, PlacedImage, place_images, with_image_marks
-from stepscope.workloads.prepared import Chat
+from stepscope.workloads.prepared import Chat, Cut
 
 # A text that seems too long is first measured in chunks, which take little memory.
 CHARACTERS_PER_TOKEN = 6  # more than prose or code has, so that a prompt that fits is read once
@@ -59,9 +60,14 @@ class Prompt(NamedTuple):
     """Far too long to fit, so its ids are only those that clipping could keep, and some more."""
 
 
+class KnownPrompt(NamedTuple):
+    token_ids: list[int]
+    cut: Cut | None
+
+
 NO_PROMPT = Prompt(())
-KnownPrompts = Mapping[tuple[Hashable, int | None], list[int]]
-"""Token ids by `prompt_key`, and by their length if they were clipped to it."""
+KnownPrompts = Mapping[tuple[Hashable, int | None], KnownPrompt]
+"""By `prompt_key`, and by their room if they were clipped."""
 
 
 def prompt_key(prompt: Chat | str) -> Hashable:
@@ -92,15 +98,20 @@ class PromptEncoder:
         """The prompt of a request that has text or token ids."""
         if given := spec.prompt_token_ids:
             abridged = len(given) > self._max_tokens_read + CHUNK_CHARACTERS
-            token_ids = self.checked(given[: self._max_tokens_read] if abridged else given)
-            return self._with_images(Prompt(token_ids, abridged=abridged))
+            if abridged:
+                read = self._max_tokens_read
+                given = given[:read] if self._config.clip_side == "end" else given[-read:]
+            return self._with_images(Prompt(self.checked(given), abridged=abridged))
         if spec.messages:
             return self.encode_chat([message.model_dump() for message in spec.messages])
         assert spec.prompt is not None
         wants_chat = self._tokenizer.chat_template or self._config.system is not None
         if wants_chat and not (spec.raw or self._config.raw):
             return self.encode_chat([{"role": "user", "content": spec.prompt}])
-        return self._encoded(Prompt((), spec.prompt))
+        return self.encode_text(spec.prompt)
+
+    def encode_text(self, text: str) -> Prompt:
+        return self._encoded(Prompt((), text))
 
     def encode_chat(self, chat: Chat) -> Prompt:
         if self._config.system is not None and chat[0]["role"] != "system":
@@ -111,22 +122,23 @@ class PromptEncoder:
         """The text's tokens, give or take one or two for each chunk after the first."""
         return sum(self._chunk_counts(text))
 
-    def clipped(self, prompt: Prompt, length: int) -> list[int]:
-        """Keeps the prefix, which others may share, and a chat's generation prompt at the end."""
-        if known := self._recorded(prompt, length):
-            return known
-        ending = self._chat_ending if prompt.chat and 2 * self._chat_ending <= length else 0
+    def cut_tokens(self, prompt: Prompt, length: int, side: ClipSide) -> list[int]:
+        """A chat keeps its generation prompt, whichever side is cut."""
         token_ids = prompt.token_ids
+        if side == "start":
+            return list(token_ids[-length:])
+        ending = self._chat_ending if prompt.chat and 2 * self._chat_ending <= length else 0
         return [*token_ids[: length - ending], *token_ids[len(token_ids) - ending :]]
 
-    def _recorded(self, prompt: Prompt, clipped_to: int | None = None) -> list[int] | None:
+    def recorded(self, prompt: Prompt, room: int | None = None) -> KnownPrompt | None:
+        """The prompt as the original of a repeat sent it: whole, or clipped to `room` tokens."""
         given = prompt.chat or prompt.text
-        token_ids = given and self._known and self._known.get((prompt_key(given), clipped_to))
-        return list(self.checked(token_ids)) if token_ids else None
+        known = self._known.get((prompt_key(given), room)) if given and self._known else None
+        return known and known._replace(token_ids=list(self.checked(known.token_ids)))
 
     def _encoded(self, prompt: Prompt) -> Prompt:
-        if known := self._recorded(prompt):
-            return prompt._replace(token_ids=known)
+        if known := self.recorded(prompt):
+            return prompt._replace(token_ids=known.token_ids)
         text = self._render(prompt.chat) if prompt.chat else str(prompt.text)
         kept = self._abridged(text)
         # A template writes its own special tokens, but LLaVA's leave the BOS to the tokenizer.

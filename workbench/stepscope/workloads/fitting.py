@@ -37,6 +37,11 @@ def fit(size: RequestSize, max_length: int, clip: bool) -> Fit | None:
     return Fit(max_length - output, output) if clip and output < max_length else None
 
 
+def answer_room(size: RequestSize, prompt_tokens: int, max_length: int) -> int:
+    """`max_tokens` beside the prompt as it is sent. Dropped turns can leave more than `fit` did."""
+    return min(wanted_output(size), max_length - prompt_tokens)
+
+
 def rejection(
     size: RequestSize, plan: CachePlan, abridged: bool, *, to_a_client: bool = False
 ) -> str:

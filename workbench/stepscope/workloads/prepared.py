@@ -1,11 +1,24 @@
 """A request as the engine receives it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stepscope.config.request import OutputSettings
 from stepscope.models.vision.images import PlacedImage
+from stepscope_storage.run_file.rows import LengthLimit
 
 Chat = list[dict[str, str]]
+Kept = list[tuple[int, int] | None]
+"""For each message, or for a raw prompt: the range of its characters that was kept, if any."""
+
+
+class Cut(NamedTuple):
+    """How a prompt was clipped."""
+
+    room: int
+    """The most tokens that it could keep."""
+    kept: Kept | None
+    """None if its token ids were cut, and not its text."""
 
 
 def continued(chat: Chat, answer: str, message: str) -> Chat:
@@ -32,3 +45,6 @@ class PreparedRequest:
     clipped: bool = False
     """Its prompt or its answer was shortened to fit."""
     images: tuple[PlacedImage, ...] = ()
+    length_limit: LengthLimit = "max_tokens"
+    """What set `max_tokens`."""
+    cut: Cut | None = None

@@ -13,6 +13,7 @@ from stepscope.errors import InputError
 from stepscope.models.vision.images import ImageReader
 from stepscope.scheduler.sizing import CachePlan, RequestSize
 from stepscope.workloads.arrivals import Arrivals, arrival_times
+from stepscope.workloads.clipping import clip_prompt
 from stepscope.workloads.encoding import (
     NO_PROMPT,
     ByteTokenizer,
@@ -21,14 +22,17 @@ from stepscope.workloads.encoding import (
     PromptEncoder,
     Tokenizer,
 )
-from stepscope.workloads.fitting import fit, fits, rejection, wanted_output
-from stepscope.workloads.prepared import PreparedRequest, continued
+from stepscope.workloads.fitting import Fit, answer_room, fit, fits, rejection, wanted_output
+from stepscope.workloads.prepared import Cut, PreparedRequest, continued
 from stepscope.workloads.random_prompts import RandomPrompts, Segment
 from stepscope.workloads.sources.builtin import BUILTINS
 from stepscope.workloads.sources.dataset import Dataset, errors_at
+from stepscope_storage.run_file.rows import LengthLimit
 
 # 2**63 over the golden ratio. Runs whose seeds are near each other then share no request's seed.
 SEED_STRIDE = 0x4F1BBCDCBFA53E0B
+# Read back as text, an answer can take a few more tokens. That should not cost a chat a turn.
+SPARE_TOKENS_PER_ANSWER = 16
 
 
 class Turn(NamedTuple):
@@ -60,6 +64,7 @@ class Workload:
         )
         self._random_prompts = RandomPrompts(config.seed, vocab_size)
         self._segments: dict[int, tuple[Segment, ...]] = {}
+        self._clipped: dict[int, tuple[list[int], Cut | None]] = {}
         self.turns: list[Turn] = []
         self.sizes: list[RequestSize] = []
         """The size of every request, in input order. `max_tokens` is 0 for a prefill-only one."""
@@ -81,6 +86,12 @@ class Workload:
             for index, turn in enumerate(self.turns)
             if turn.spec.prompt_length
         }
+        # Here, since clipping tokenizes again, which would hold up the steps.
+        self._clipped = {
+            index: self._clip(self.turns[index].prompt, lengths)
+            for index, lengths in self._fits(plan)
+            if lengths.prompt_tokens < len(self.turns[index].prompt.token_ids)
+        }
         return Arrivals(self, plan, self._config.concurrency)
 
     def values_of(self, setting: str) -> list[Any]:
@@ -96,6 +107,17 @@ class Workload:
         shortest = min(self.times, key=lambda index: sizes[index].tokens)
         reason = rejection(sizes[shortest], plan, self.turns[shortest].prompt.abridged)
         return reason if count == 1 else f"None of the {count:,} requests fits. Shortest: {reason}"
+
+    def shortened_answers(self, plan: CachePlan) -> list[int]:
+        """The `max_tokens` of each request whose answer gets less room than it wants."""
+        rooms = []
+        for index, lengths in self._fits(plan):
+            size, prompt, room = self.sizes[index], self.turns[index].prompt, lengths.max_tokens
+            if room < wanted_output(size) and lengths.prompt_tokens < len(prompt.token_ids):
+                room = answer_room(size, len(self._clip(prompt, lengths)[0]), plan.max_length)
+            if room < wanted_output(size):
+                rooms.append(room)
+        return rooms
 
     def only_prefixes(self, prefixes: Mapping[int, list[int]]) -> "Workload":
         """A workload that only leaves these prefixes, given by request, in the prefix cache."""
@@ -153,14 +175,16 @@ class Workload:
         self.turns.append(Turn(spec, prompt))
         image_tokens = tuple(placed.image.tokens for placed in prompt.images)
         self.sizes.append(RequestSize(len(prompt.token_ids), max_tokens, image_tokens))
-        answer_tokens = 0
+        answer_tokens = spare = 0
         for message in spec.later_turns[: self._config.turns - 1]:
             if prompt.chat is None:
                 raise InputError("Later turns need a chat template. Drop raw, or set turns to 1.")
             prompt = self._encoder.encode_chat(continued(prompt.chat, "", message))
             answer_tokens += wanted_output(self.sizes[-1])
             self.turns.append(Turn(spec, Prompt((), message), is_later=True))
-            self.sizes.append(RequestSize(len(prompt.token_ids) + answer_tokens, max_tokens))
+            spare += SPARE_TOKENS_PER_ANSWER
+            length = len(prompt.token_ids) + answer_tokens
+            self.sizes.append(RequestSize(length, max_tokens, spare_tokens=spare))
 
     def _max_tokens(self, spec: RequestSpec) -> int | None:
         if spec.output.get("prefill_only", self._settings.prefill_only):
@@ -185,26 +209,45 @@ class Workload:
         if lengths is None:
             error = rejection(size, plan, prompt.abridged)
             return self._not_running(index, prompt, arrival_s, error)
+        is_cut = lengths.prompt_tokens < size.prompt_tokens
         if segments := self._segments.get(index):
             segment_tokens = self.turns[index].spec.prefix_id_tokens
             token_ids = self._random_prompts.tokens(segments, lengths.prompt_tokens, segment_tokens)
-        elif lengths.prompt_tokens < size.prompt_tokens:
-            token_ids = self._encoder.clipped(prompt, lengths.prompt_tokens)
+            cut = Cut(lengths.prompt_tokens, None) if is_cut else None
+        elif is_cut:
+            token_ids, cut = self._clipped.get(index) or self._clip(prompt, lengths)
         else:
-            token_ids = list(prompt.token_ids)
-        settings = self._settings_of(index, lengths.max_tokens)
-        clipped = not fits(size, plan.max_length)
+            token_ids, cut = list(prompt.token_ids), None
+        max_tokens = answer_room(size, len(token_ids), plan.max_length)
+        has_room = max_tokens == wanted_output(size)
         return PreparedRequest(
-            index,
-            token_ids,
-            settings,
-            prompt.text,
-            prompt.chat,
-            arrival_s,
-            None,
-            clipped,
-            prompt.images,
+            index=index,
+            prompt_token_ids=token_ids,
+            settings=self._settings_of(index, max_tokens),
+            prompt=prompt.text,
+            messages=prompt.chat,
+            arrival_s=arrival_s,
+            error=None,
+            clipped=not fits(size, plan.max_length),
+            images=prompt.images,
+            length_limit=self._own_limit(index) if has_room else plan.limited_by,
+            cut=cut,
         )
+
+    def _own_limit(self, index: int) -> LengthLimit:
+        spec = self.turns[index].spec
+        max_tokens = spec.output.get("max_tokens") or self._settings.max_tokens
+        has_set_length = spec.output_length or spec.recorded_answer
+        is_capped = self.sizes[index].max_tokens == max_tokens
+        return "output_length" if has_set_length and not is_capped else "max_tokens"
+
+    def _clip(self, prompt: Prompt, lengths: Fit) -> tuple[list[int], Cut | None]:
+        return clip_prompt(self._encoder, prompt, lengths.prompt_tokens, self._config.clip_side)
+
+    def _fits(self, plan: CachePlan) -> Iterator[tuple[int, Fit]]:
+        for index, size in enumerate(self.sizes):
+            if lengths := fit(size, plan.max_length, self._config.clip):
+                yield index, lengths
 
     def _not_running(
         self, index: int, prompt: Prompt, arrival_s: float, error: str | None = None

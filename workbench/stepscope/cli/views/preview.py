@@ -47,7 +47,8 @@ def print_preview(preview: Preview) -> None:
     print_table(map(_row, preview.first), ["request", "arrives, s", "prompt", "answer", "text"])
     print()
     if preview.fit:
-        lines = filter(None, [*_fit_lines(preview.fit), wording.too_long_line(preview)])
+        warnings = wording.too_long_line(preview), wording.cut_short_line(preview)
+        lines = filter(None, [*_fit_lines(preview.fit), *warnings])
         print(printable("\n".join(lines)))
     else:
         print(wording.NO_PREDICTION, "--download fetches it.")

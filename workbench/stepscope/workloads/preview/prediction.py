@@ -68,6 +68,10 @@ class Prediction:
     """None if the model and its cache do not fit."""
     too_long: int = 0
     """Requests that will be rejected or, with `clip`, shortened."""
+    cut_short: int = 0
+    """Answers that have room for less than their `max_tokens`."""
+    cut_short_at: tuple[int, int] | None = None
+    """The least and the most room that those have, in tokens."""
 
     @property
     def fits(self) -> bool:
@@ -95,10 +99,11 @@ def predict_fit(
         return Prediction(None, verdict.problem, dtype, free_bytes)
     ranks_per_device = 1 if on_gpu or config.device == TORCHRUN else shard.ranks
     rank_bytes = UNBOUNDED if free_bytes is None else free_bytes // ranks_per_device
-    plan, too_long = None, 0
+    plan, too_long, rooms = None, 0, []
     try:
         plan = _plan(config, model_config, workload.sizes, shard, rank_bytes, on_gpu)
         too_long = sum(not fits(size, plan.max_length) for size in workload.sizes)
+        rooms = workload.shortened_answers(plan)
         refuse_missing_gpus(shard.ranks, gpus or shard.ranks)
         problem = workload.why_nothing_fits(plan)
     except InputError as error:
@@ -120,6 +125,8 @@ def predict_fit(
         smallest_splits=splits,
         plan=plan,
         too_long=too_long,
+        cut_short=len(rooms),
+        cut_short_at=(min(rooms), max(rooms)) if rooms else None,
     )
 
 

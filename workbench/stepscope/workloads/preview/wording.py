@@ -91,6 +91,20 @@ def too_long_line(preview: Preview) -> str | None:
     return f"{which} will be rejected, because {fit.plan.limit}. Turn on clip to shorten them."
 
 
+def cut_short_line(preview: Preview) -> str | None:
+    """A warning, if some answers have less room than they may want and the run goes ahead."""
+    fit = preview.fit
+    if not (fit and fit.plan and fit.cut_short_at and fit.fits):
+        return None
+    which = f"{fit.cut_short:,} of {preview.requests:,} answers"
+    least, most = fit.cut_short_at
+    span = f"{least:,} to " * (least < most) + format_count(most, "token")
+    return (
+        f"{which if preview.requests > 1 else 'The answer'} may be cut short at "
+        f"{'about ' * (not preview.exact)}{span}, because {fit.plan.limit}."
+    )
+
+
 def _precision(dtype: str) -> str:
     """Only a GPU's worker knows its default 16-bit type, and both take the same bytes."""
     return dtype if dtype == "float32" else "16 bits"

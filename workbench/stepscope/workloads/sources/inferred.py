@@ -11,7 +11,16 @@ from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestEnd, RequestRow
 
 # These shaped the recorded requests, which do not show what another value would have given.
-SHAPING_SETTINGS = ("model", "raw", "system", "turns", "clip", "ignore_eos", "prefill_only")
+SHAPING_SETTINGS = (
+    "model",
+    "raw",
+    "system",
+    "turns",
+    "clip",
+    "clip_side",
+    "ignore_eos",
+    "prefill_only",
+)
 CAPACITY_SETTINGS = ("max_length", "kv_tokens", "kv_memory")
 
 

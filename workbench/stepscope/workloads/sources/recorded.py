@@ -8,8 +8,9 @@ from stepscope.config import RunConfig
 from stepscope.config.request import RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.vision.image_files import ImageFile
-from stepscope.workloads.encoding import KnownPrompts, prompt_key
+from stepscope.workloads.encoding import KnownPrompt, KnownPrompts, prompt_key
 from stepscope.workloads.fitting import min_output_tokens
+from stepscope.workloads.prepared import Cut
 from stepscope.workloads.sources.builtin import BUILTINS
 from stepscope.workloads.sources.dataset import Dataset, Entry
 from stepscope.workloads.sources.inferred import inferred_entries
@@ -17,6 +18,7 @@ from stepscope.workloads.sources.synthetic import is_synthetic
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file import inputs
 from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import RequestRow
 from stepscope_storage.store import Store
 
 FILE_SETTINGS = ("workload", "prompt_column")
@@ -64,11 +66,12 @@ class Original:
         same = recorded == tokenizer_digest if recorded else repeat.model == self.config.model
         if not (same and (setup := self.run.setup)) or self.config.image or repeat.image:
             return {}
-        known, shortest_answer = {}, min_output_tokens(setup.max_length)
+        known, same_side = {}, repeat.clip_side == self.config.clip_side
         for row in self.reader.requests_with_text():
-            ids, settings = row.prompt_token_ids, row.settings
-            was_cut = settings.get("clipped") and settings["max_tokens"] <= shortest_answer
-            known[prompt_key(row.messages or str(row.prompt)), len(ids) if was_cut else None] = ids
+            cut = _cut_of(row, setup.max_length)
+            if same_side or not cut:
+                key = prompt_key(row.messages or str(row.prompt)), cut.room if cut else None
+                known[key] = KnownPrompt(row.prompt_token_ids, cut)
         return known
 
     def _entries(self, repeat: RunConfig) -> list[Entry]:
@@ -84,3 +87,12 @@ class Original:
             raise InputError(
                 f"The requests that run {self.run.id} recorded are damaged. Give its workload anew."
             ) from None
+
+
+def _cut_of(row: RequestRow, max_length: int) -> Cut | None:
+    settings = row.settings
+    if "length_limit" in settings:
+        return Cut(settings["cut"]["room"], settings["cut"]["kept"]) if "cut" in settings else None
+    # Release 0.1 recorded no cut, but made none while the answer could still be shortened.
+    was_cut = settings.get("clipped") and settings["max_tokens"] <= min_output_tokens(max_length)
+    return Cut(len(row.prompt_token_ids), None) if was_cut else None
