@@ -2,10 +2,11 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic_core import from_json
 from sqlalchemy import (
@@ -116,7 +117,7 @@ class Database:
             with _engine.connect() as connection:
                 yield connection
         except DBAPIError as error:
-            raise _store_error(self.path, error) from error
+            raise _store_error(self.path, error.orig) from error
         except UnicodeEncodeError as error:  # a terminal in another encoding leaves such arguments
             raise StoreError(
                 f"{error.object[:40]!a} is not valid text. Give it in UTF-8."
@@ -128,6 +129,18 @@ class Database:
         with self.connect(to_read=True) as connection:
             connection.exec_driver_sql("BEGIN")
             yield connection
+
+    def fetch(self, query: str, *, at_rest: bool) -> list[Any]:
+        """One query on the bare driver. A file `at_rest` is read with no lock and no WAL files."""
+        try:
+            if at_rest and not Path(f"{self.path}-wal").exists():
+                connection = self._connect("mode=ro&immutable=1")
+            else:
+                connection = self._connect_to_read()
+            with closing(connection):
+                return connection.execute(query).fetchall()
+        except sqlite3.Error as error:
+            raise _store_error(self.path, error) from error
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
@@ -206,12 +219,12 @@ def missing_file(path: Path) -> StoreError:
     )
 
 
-def _store_error(path: Path, error: DBAPIError) -> StoreError:
-    code = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
+def _store_error(path: Path, cause: BaseException | None) -> StoreError:
+    code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
     if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-        return DamagedError(f"Cannot use {path}: {DAMAGED} ({error.orig}).")
+        return DamagedError(f"Cannot use {path}: {DAMAGED} ({cause}).")
     if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-        return DiskError(f"Cannot use {path}: {error.orig}. {DISK_FULL_REMEDY}")
+        return DiskError(f"Cannot use {path}: {cause}. {DISK_FULL_REMEDY}")
     if code == sqlite3.SQLITE_READONLY:
         return StoreError(
             f"Cannot change {path}: it is read-only. Set STEPSCOPE_HOME to a folder that you can "
@@ -219,4 +232,4 @@ def _store_error(path: Path, error: DBAPIError) -> StoreError:
         )
     if code == sqlite3.SQLITE_CANTOPEN and not path.exists():
         return missing_file(path)
-    return StoreError(f"Cannot use {path}: {error.orig}.")
+    return StoreError(f"Cannot use {path}: {cause}.")

@@ -1,4 +1,7 @@
 import json
+import sqlite3
+from contextlib import closing
+from datetime import datetime
 
 import pytest
 
@@ -48,6 +51,59 @@ def test_filters_reach_any_setting_tag_or_result(runs):
     assert names(runs, conditions=["cache=dynamic", "steps>0"]) == ["fast"]
 
 
+def test_in_free_text_no_word_is_special_and_an_empty_value_asks_for_none(runs):
+    submit(RunConfig(name="none", prompts=["hi"], tag="default", system="none"))
+    for condition, expected in {
+        "tag=default": ["none"],
+        "tag=none": [],
+        "name=none": ["none"],
+        "system=none": ["none"],
+        "notes=none": [],
+        "tag=": ["waiting", "fast"],
+        "tag!=": ["none", "slow"],
+        "kv_memory!=": ["slow"],
+    }.items():
+        assert names(open_store().runs(), conditions=[condition]) == expected, condition
+
+
+@pytest.mark.parametrize(
+    ("written", "first", "end"),
+    [
+        ("2026-03-01", "2026-03-01 00:00", "2026-03-02 00:00"),
+        ("2026-03-01T14", "2026-03-01 14:00", "2026-03-01 15:00"),
+        ("2026-03-01 14:05", "2026-03-01 14:05", "2026-03-01 14:06"),
+        ("2026-03-01T14:05+05:30", "2026-03-01 08:35Z", "2026-03-01 08:36Z"),
+        ("2026-03-01 14:05:09", "2026-03-01 14:05:09", "2026-03-01 14:05:10"),
+    ],
+)
+def test_a_date_or_a_time_is_a_span(written, first, end):
+    first, end = (datetime.fromisoformat(text).timestamp() for text in (first, end))
+    run = open_store().run(submit(RunConfig(prompts="hi")))
+    times = {"a": first - 0.5, "b": first, "c": end - 0.5, "d": end}
+    runs = [run._replace(name=name, created_at=time) for name, time in times.items()]
+    for sign, expected in {
+        "=": "cb",
+        "!=": "da",
+        "<": "a",
+        "<=": "cba",
+        ">": "d",
+        ">=": "dcb",
+    }.items():
+        assert names(runs, conditions=[f"created{sign}{written}"]) == list(expected), sign
+
+
+def test_spaces_around_a_tag_are_dropped_even_from_older_data(capsys):
+    store, run_id = open_store(), record_run(name="spaced", tag=[" a b ", "a b", " "])
+    assert store.run(run_id).config["tag"] == store.run(run_id).tags == ["a b"]
+    with closing(sqlite3.connect(store.catalog.path)) as catalog, catalog:
+        catalog.execute("UPDATE runs SET tags = ?", [json.dumps([" old "])])
+    assert names(store.runs(), conditions=["tag=old"]) == ["spaced"]
+    assert main(["runs", "--tag", "old "]) == 0 and run_id in capsys.readouterr().out
+    assert main(["label", run_id, "--tag", " new", "--untag", "old "]) == 0
+    assert store.run(run_id).tags == ["new"]
+    assert main(["label", run_id, "--tag", " "]) == 2
+
+
 def test_search_wants_every_word_in_any_case(runs):
     assert names(runs, search="ŻÓŁW dynamic") == ["fast"]
     assert names(runs, search="żółw static") == []
@@ -84,6 +140,7 @@ def test_every_result_has_a_meaning():
         ("steps>1,000", "needs a number"),
         ("kv_memory<1,5GiB", "needs a number"),
         ("created>2026-13-01", "needs a number or a date"),
+        ("created=yesterday", "needs a number or a date"),
     ],
 )
 def test_a_bad_filter_is_explained(condition, message):

@@ -79,6 +79,8 @@ def test_reading_needs_no_writing(fault, stepscope_home, tmp_path, monkeypatch):
         assert [there(command, *words) for words in readings] == expected
         (run,) = json.loads(there(command, "runs", "--status", "failed", "--json")[1])
         assert (run["id"], run["summary"]["steps"]) == (crashed, 1)
+        (run,) = json.loads(there(command, "runs", "--search", "values blocks", "--json")[1])
+        assert run["id"] == new
         for run_id in (old, new, crashed):
             for name in WRITERS:
                 output = tmp_path / f"{name}-{run_id}"

@@ -2,15 +2,17 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
-from datetime import datetime
+from datetime import datetime, timedelta
+from math import inf
 from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
+from stepscope.analysis.history_search import search_runs
 from stepscope.analysis.results import Summary, result_reader
 from stepscope.errors import InputError
 from stepscope_storage.catalog.records import RunInfo
@@ -40,7 +42,21 @@ _NUMBER = int | float
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(!=|>=|<=|=|>|<|~)\s*(.*?)\s*", re.DOTALL)
 _WORDS = {"on": True, "true": True, "off": False, "false": False, "default": None, "none": None}
-_DATE = re.compile(r"\d{4}-\d\d-\d\d.*")
+# In these, the words above are text like any other. `tag=` asks for no value, in any field.
+_FREE_TEXT = {
+    *("name", "notes", "tag", "prompts", "system", "stop"),
+    *("prompt_column", "wandb_project", "wandb_run"),
+}
+_DATE = re.compile(
+    r"\d{4}-\d\d-\d\d(?P<hour>.\d\d)?(?P<minute>:?\d\d)?(?P<second>:?\d\d)?(?P<instant>[.,]\d+)?.*"
+)
+_SPAN_LENGTHS = {
+    None: timedelta(days=1),
+    "hour": timedelta(hours=1),
+    "minute": timedelta(minutes=1),
+    "second": timedelta(seconds=1),
+    "instant": timedelta(microseconds=1),
+}
 # pydantic would take the leading digits of any other text for a size: 1,000 for one byte.
 _QUANTITY = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)? ?[a-z]*", re.IGNORECASE)
 
@@ -54,13 +70,10 @@ def find_runs(
     descending: bool = True,
 ) -> list[RunInfo]:
     """The runs that hold every word of `search` and meet every condition, such as `steps>100`."""
-    tests = [_condition(text) for text in conditions]
-    if words := search.casefold().split():
-        tests.append(lambda run: all(map(_searched_text(run).__contains__, words)))
-    found = list(runs)
+    tests, read = [_condition(text) for text in conditions], field_reader(sort)
     for test in tests:
-        found = list(filter(test, found))
-    return _sorted(found, field_reader(sort), descending)
+        runs = filter(test, runs)
+    return _sorted(search_runs(runs, search), read, descending)  # last, as it may open files
 
 
 def field_reader(name: str) -> FieldReader:
@@ -69,20 +82,6 @@ def field_reader(name: str) -> FieldReader:
     except KeyError:
         known = ", ".join(sorted(FIELDS))
         raise InputError(f"Runs have nothing called {name!r}. Choose from {known}.") from None
-
-
-def _searched_text(run: RunInfo) -> str:
-    settings = [value for value in run.config.values() if isinstance(value, str)]
-    labels = [run.id, run.name or "", run.notes, run.status, *run.tags]
-    hardware = str(run.environment.get("device_name", ""))
-    return "\n".join([*labels, hardware, *settings, *_prompts(run)]).casefold()
-
-
-def _prompts(run: RunInfo) -> Iterator[str]:
-    yield from run.config.get("prompts", ())
-    for request in run.config.get("requests", ()):
-        yield request.get("prompt") or ""
-        yield from (str(message["content"]) for message in request.get("messages") or ())
 
 
 def _condition(text: str) -> Callable[[RunInfo], bool]:
@@ -94,7 +93,7 @@ def _condition(text: str) -> Callable[[RunInfo], bool]:
         )
     name, sign, wanted = match.groups()
     read = field_reader(name)
-    test = _value_test(sign.removeprefix("!"), wanted)
+    test = _value_test(name.replace("-", "_"), sign.removeprefix("!"), wanted)
 
     def holds(run: RunInfo) -> bool:
         value = read(run)
@@ -104,27 +103,51 @@ def _condition(text: str) -> Callable[[RunInfo], bool]:
     return holds
 
 
-def _value_test(sign: str, wanted: str) -> Callable[[Any], bool]:
-    number = _number(wanted)
+def _value_test(name: str, sign: str, wanted: str) -> Callable[[Any], bool]:
     if sign == "~":
         return lambda value: value is not None and wanted.casefold() in str(value).casefold()
-    if sign == "=":
+    if sign == "=" and not wanted:
+        return lambda value: value in (None, "")
+    if sign == "=" and name in _FREE_TEXT:
+        return lambda value: value == wanted
+    if name == "created" and (span := _time_span(wanted)):
+        return _span_test(sign, *span)
+    number = _number(wanted)
+    if sign == "=" and (number is not None or name != "created"):
         candidates = [wanted, _WORDS.get(wanted, wanted), wanted if number is None else number]
         return candidates.__contains__
     if number is None:
         raise InputError(
-            f"{sign} needs a number or a date, such as 1500, 2GiB or 2026-03-01, "
-            f"and {wanted!r} is neither."
+            f"{name}{sign} needs a number or a date, such as 1500, 2GiB or, for created, "
+            f"2026-03-01. It cannot take {wanted!r}."
         )
     return lambda value: isinstance(value, _NUMBER) and _COMPARISONS[sign](value, number)
 
 
-def _number(text: str) -> float | None:
-    """The number, size or date in `text`. A date is Unix seconds, local unless it names a zone."""
-    if _DATE.fullmatch(text):
+def _span_test(sign: str, start: float, end: float) -> Callable[[float], bool]:
+    first, stop = {
+        "<": (-inf, start),
+        "<=": (-inf, end),
+        "=": (start, end),
+        ">=": (start, inf),
+        ">": (end, inf),
+    }[sign]
+    return lambda time: first <= time < stop
+
+
+def _time_span(text: str) -> tuple[float, float] | None:
+    """The day, hour, minute or second in `text`, as Unix seconds. Local unless it names a zone."""
+    if match := _DATE.fullmatch(text):
+        length = _SPAN_LENGTHS[match.lastgroup]
         with suppress(ValueError, OverflowError):
-            return datetime.fromisoformat(text).timestamp()
-    elif _QUANTITY.fullmatch(text):
+            start = datetime.fromisoformat(text)
+            return start.timestamp(), (start + length).timestamp()
+    return None
+
+
+def _number(text: str) -> float | None:
+    """The number or the size in `text`."""
+    if _QUANTITY.fullmatch(text):
         for kind in (int, float, ByteSize):
             with suppress(ValidationError):
                 number: float = TypeAdapter(kind).validate_python(text)

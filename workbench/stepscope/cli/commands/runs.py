@@ -11,14 +11,17 @@ from stepscope_storage.gc_pause import gc_paused
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--status", choices=get_args(Status), help="Only runs in this state.")
-    parser.add_argument("--tag", help="Only runs with this tag.")
-    parser.add_argument("--search", default="", help="Words in the name, notes, prompts or model.")
+    parser.add_argument("--tag", type=str.strip, help="Only runs with this tag.")
+    parser.add_argument(
+        "--search", default="", help="Words in the labels, settings, prompts or answers."
+    )
     parser.add_argument(
         "--where",
         action="append",
         default=[],
         metavar="FILTER",
-        help="On any setting or result: cache=static, model~llama, 'steps>100'. May be repeated.",
+        help="On any setting or result: cache=static, model~llama, 'steps>100', or tag= for no "
+        "tag. May be repeated.",
     )
     parser.add_argument("--sort", default="created", metavar="NAME", help="A setting or a result.")
     parser.add_argument("--ascending", action="store_true", help="Smallest first.")
