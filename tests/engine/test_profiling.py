@@ -4,10 +4,11 @@ import pytest
 from pytest import approx
 
 import stepscope
+from engine_runs import Facts, run_engine
 from made_traces import raw_events, raw_kernels_of_step, time_by_name
 from stepscope.analysis.traces.cache import trace_summary
 from stepscope.analysis.traces.kinds import Kind
-from stepscope.analysis.traces.library import traces_in
+from stepscope.analysis.traces.library import traces_in, window_of
 from stepscope.store import open_store
 from tiny_models import save_tiny_model
 
@@ -48,6 +49,31 @@ def test_of_2000_steps_five_are_captured_marked_and_left_out_of_speed_figures(tm
         assert set(step.host_parts_us) == {"schedule", "forward", "sample", "collect"}
         assert sum(step.kinds_us.values()) == approx(step.wall_us)
     assert {Kind.MATRIX, Kind.ATTENTION, Kind.CACHE, Kind.SAMPLING} <= set(trace.kinds_us)
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_a_request_waits_for_the_trace_before_it_and_ends_with_the_steps(
+    tiny_model, tmp_path, run_ahead
+):
+    class Asking(Facts):
+        asked = False
+
+        def take_profile_request(self):
+            if self.asked or len(self.records) < 2:
+                return 0
+            self.asked = True
+            return 30
+
+    settings = {"max_tokens": 6, "ignore_eos": True, "profile": "1:4", "run_ahead": run_ahead}
+    run_engine(tiny_model, ["Hi"], facts=Asking(tmp_path), **settings)
+    assert list(map(window_of, traces_in(tmp_path))) == [range(1, 4), range(4, 6)]
+
+
+def test_a_run_that_is_stopped_inside_a_window_keeps_the_steps_that_ran(tiny_model, tmp_path):
+    facts = Facts(tmp_path, cancel_after=3)
+    run_engine(tiny_model, ["Hi"], facts=facts, ignore_eos=True, profile="1:40")
+    (trace,) = traces_in(tmp_path)
+    assert [step.number for step in trace_summary(trace).steps] == [1, 2]
 
 
 @pytest.mark.gpu

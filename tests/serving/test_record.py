@@ -16,7 +16,10 @@ from safetensors.torch import load_file
 from api_servers import OLD_ENDPOINT, api_server
 from edited_models import edit_tensors
 from stepscope import InputError, RunConfig, run
+from stepscope.analysis.history import find_runs
 from stepscope.analysis.report import run_report
+from stepscope.analysis.traces.cache import trace_summary
+from stepscope.analysis.traces.library import traces_in, window_of
 from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
 from stepscope.workloads.sources import replay
@@ -126,6 +129,41 @@ def test_a_private_record_has_lengths_and_nothing_else(private):
         assert not file.execute("SELECT * FROM alternatives").fetchall()
         kept = file.execute("SELECT DISTINCT logprob, gap, text FROM tokens").fetchall()
         assert kept == [(None, None, "")]
+
+
+def test_a_search_finds_nothing_in_a_private_record(private, monkeypatch):
+    api, *_ = private
+    monkeypatch.setenv("STEPSCOPE_HOME", str(api.store.home))
+    assert find_runs([api.run], search=SECRET) == []
+    assert find_runs([api.run], search=api.run_id) == [api.run]
+
+
+def test_a_requested_trace_is_written_when_the_server_goes_idle_or_stops(tiny_model, tmp_path):
+    with api_server(tmp_path, tiny_model, "--max-length", 64) as api:
+
+        def ask_to_profile(steps):
+            api.store.queue.request_profile(api.run_id, steps)
+            eventually(lambda: api.run.profile_steps < 0)
+
+        ask_to_profile(20)
+        with pytest.raises(openai.BadRequestError):
+            api.complete(max_tokens=99)
+        assert eventually(api.reader.request_ends)[0].finish_reason == "rejected"
+        assert (api.reader.step_count(), api.run.steps_to_profile) == (0, 20)
+        api.complete(max_tokens=3, **THROUGH_EOS)
+        eventually(lambda: not api.run.steps_to_profile)
+        (trace,) = traces_in(api.store.trace_folder(api.run_id))
+        assert [step.number for step in trace_summary(trace).steps] == [0, 1, 2]
+
+        ask_to_profile(50)
+        api.chat(**THROUGH_EOS)
+        api.process.terminate()
+        assert api.exit_status() == 0
+    windows = list(map(window_of, traces_in(api.store.trace_folder(api.run_id))))
+    assert windows == [range(3), range(3, api.reader.step_count())]
+    assert api.run.steps_to_profile == 0
+    limits = [request.length_limit for request in run_report(api.store, api.run_id).requests]
+    assert limits == [None, "max_tokens", "max_length"]
 
 
 def test_a_key_is_demanded(private):

@@ -106,6 +106,12 @@ def test_a_profile_request_is_returned_once_and_late_progress_is_dropped(store):
         assert store.run(run_id).stage is None
         store.queue.request_profile(run_id, 5)
         assert [store.queue.take_requests(run_id) for _ in "ab"] == [(False, 5), (False, 0)]
+        assert store.run(run_id).steps_to_profile == 5
+        store.queue.request_profile(run_id, 7)
+        store.queue.profile_written(run_id)
+        assert store.queue.take_requests(run_id) == (False, 7)
+        store.queue.profile_written(run_id)
+        assert store.run(run_id).steps_to_profile == 0
 
 
 def test_a_stopped_process_is_alive_and_a_killed_one_leaves_a_failed_run(store):

@@ -90,9 +90,21 @@ class Queue:
         query = select(runs.c.cancel_requested, runs.c.profile_steps).where(runs.c.id == run_id)
         with self._catalog.read() as connection:
             cancel, profile_steps = connection.execute(query).first() or (True, 0)
-        if profile_steps:
-            self._update_running(run_id, profile_steps=0)
-        return cancel, profile_steps
+        if profile_steps > 0:
+            self._replace_profile_steps(
+                run_id, runs.c.profile_steps == profile_steps, -profile_steps
+            )
+        return cancel, max(profile_steps, 0)
+
+    def profile_written(self, run_id: str) -> None:
+        """Record that the request that was taken has its trace. A newer one stays."""
+        self._replace_profile_steps(run_id, runs.c.profile_steps < 0, 0)
+
+    def _replace_profile_steps(self, run_id: str, old: ColumnElement[bool], new: int) -> None:
+        with self._catalog.write() as connection:
+            connection.execute(
+                update(runs).where(runs.c.id == run_id, old).values(profile_steps=new)
+            )
 
     def report(self, run_id: str, stage: str, fraction: float | None = None) -> None:
         """Record progress before the first step. A report that comes after `begin` is dropped."""

@@ -67,7 +67,15 @@ class RunInfo(NamedTuple):
     fraction: float | None
     cancel_requested: bool
     profile_steps: int
-    """Steps that the user asked to profile and the run has not yet taken up."""
+    """Steps that the user asked to profile. Negated once the run has taken the request up."""
+
+    @property
+    def steps_to_profile(self) -> int:
+        """Steps that the user asked to profile, until their trace is written.
+
+        In a run that has ended, no step came after the request.
+        """
+        return abs(self.profile_steps)
 
     @property
     def ended(self) -> bool:

@@ -20,7 +20,7 @@ class Recorder:
     def __init__(self, file: Database) -> None:
         self._file = file
         self._buffer: deque[Fact] = deque()
-        self._steps_added = 0
+        self.steps_added = 0
         self._steps_written = 0
         self._failure: Exception | None = None
         self._closing = self._asleep = False
@@ -43,7 +43,7 @@ class Recorder:
 
     def add_step(self, record: StepRecord) -> float:
         self._add(record)
-        self._steps_added += 1
+        self.steps_added += 1
         if self._failure is None and self._has_capacity():
             return 0.0
         start = time.perf_counter()
@@ -66,7 +66,7 @@ class Recorder:
             self._wake.set()
 
     def _has_capacity(self) -> bool:
-        return self._steps_added - self._steps_written < MAX_BUFFERED_STEPS
+        return self.steps_added - self._steps_written < MAX_BUFFERED_STEPS
 
     def _raise_failure(self) -> None:
         if self._failure is not None:

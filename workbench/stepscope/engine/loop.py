@@ -51,7 +51,7 @@ class Loop:
     ) -> None:
         in_flight: LaunchedStep | None = None
         while not cancelled():
-            self.profiler.request(self.scheduler.step, steps_to_profile())
+            self.profiler.take_request(self.scheduler.step, steps_to_profile)
             if in_flight and not self._may_overlap():
                 self._collect(in_flight)
                 in_flight = None
@@ -137,6 +137,9 @@ class Loop:
 
     def _wait_for_requests(self) -> bool:
         """Idle until a request may be due. Returns False if none will come."""
+        if self.profiler.ends_when_idle:
+            with self.clock.between_steps():
+                self.profiler.stop(self.scheduler.step)
         with label("wait for requests"):
             more = self.request_source.wait(self.clock.now())
         self.clock.restart()

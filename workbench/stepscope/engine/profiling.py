@@ -3,6 +3,7 @@
 import gzip
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -54,6 +55,7 @@ class StepProfiler:
     ) -> None:
         self._device, self._other_ranks, self._folder = device, other_ranks, folder
         self._windows = [range(*window)] if window else []
+        self._requested: range | None = None
         self._profile: torch.profiler.profile | None = None
         self._writer = ThreadPoolExecutor(1, "trace writer")
         self._writes: list[Future[None]] = []
@@ -62,10 +64,18 @@ class StepProfiler:
     def active(self) -> bool:
         return self._profile is not None
 
-    def request(self, next_step: int, count: int) -> None:
-        """Trace the next `count` steps too. A planned window that they overlap is dropped."""
-        if count and not self.active:
-            window = range(next_step, next_step + min(count, MAX_PROFILED_STEPS))
+    @property
+    def ends_when_idle(self) -> bool:
+        """The user waits for a requested trace, and no more steps may ever come."""
+        return self.active and self._windows[0] is self._requested
+
+    def take_request(self, next_step: int, steps_to_profile: Callable[[], int]) -> None:
+        """Trace the next steps too, if asked. A planned window that they overlap is dropped.
+
+        A request waits while a trace is being taken.
+        """
+        if self._profile is None and (count := steps_to_profile()):
+            window = self._requested = range(next_step, next_step + min(count, MAX_PROFILED_STEPS))
             self._windows = [window, *(w for w in self._windows if w.start >= window.stop)]
 
     def has_edge_before(self, step: int) -> bool:

@@ -16,6 +16,7 @@ from stepscope.background import repeating
 from stepscope.config import RunConfig
 from stepscope.config.stored import stored_config
 from stepscope.worker.executor import Executor, NullSink
+from stepscope.worker.jobs.profile_requests import ProfileRequests
 from stepscope.worker.jobs.starting_state import restore_starting_state
 from stepscope.worker.routing import worker_name
 from stepscope_storage.catalog.records import RunInfo
@@ -39,7 +40,7 @@ class Job(ABC):
         self._store, self._run, self._config = store, run, config
         self._why_cpu: str | None = None
         self._cancelled_at: float | None = None
-        self._profile_requests: deque[int] = deque(maxlen=1)
+        self._profile_requests = ProfileRequests(store, run.id, self._steps_done)
         self._progress: deque[tuple[str, float | None]] = deque(maxlen=1)
 
     def execute(self, executor: Executor, keep_logits: bool) -> dict[int, Tensor]:
@@ -65,7 +66,7 @@ class Job(ABC):
         return self._cancelled_at is not None
 
     def take_profile_request(self) -> int:
-        return self._profile_requests.pop() if self._profile_requests else 0
+        return self._profile_requests.take()
 
     def report(self, stage: str, fraction: float | None = None) -> None:
         self._progress.append((stage, fraction))
@@ -90,10 +91,12 @@ class Job(ABC):
         cancel, profile_steps = self._store.queue.take_requests(self._run.id)
         if cancel:
             self.cancel()
-        if profile_steps:
-            self._profile_requests.append(profile_steps)
+        self._profile_requests.sync(profile_steps)
         if self._progress:
             self._store.queue.report(self._run.id, *self._progress.pop())
+
+    def _steps_done(self) -> int:
+        return 0
 
     def _stuck(self) -> bool:
         grace = GRACE_AFTER_BEGIN_S if self.begun else GRACE_BEFORE_BEGIN_S

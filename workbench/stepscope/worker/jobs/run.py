@@ -1,5 +1,6 @@
 """The job of a run: it records the input, the setup and every step."""
 
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from stepscope.worker.jobs.job import Job
 from stepscope.workloads.request_source import ExpectedRequests
 from stepscope.workloads.sources.recorded import record_input
 from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.errors import StoreError
 from stepscope_storage.run_file.rows import RunSetup
 from stepscope_storage.store import Store
 
@@ -52,3 +54,8 @@ class RunJob(Job):
 
     def close(self) -> None:
         self._recorder.close()
+        with suppress(StoreError):  # the run's end matters more, and will meet the same fault
+            self._profile_requests.sync()
+
+    def _steps_done(self) -> int:
+        return self._recorder.steps_added
