@@ -33,6 +33,7 @@ def test_a_runs_step_is_summarised_alone(trace):
     engine_trace().save(open_store().trace_folder(run_id) / "steps-10-13.1.pt.trace.json.gz")
     assert json.loads(trace(run_id, "--json")[1])["kernel_count"] == 9
     assert json.loads(trace(run_id, "--step", 11, "--json")[1])["kernel_time_us"] == 711
+    assert trace(run_id, "--step", 11)[1].startswith("GPU busy 100%, 2 launches in step 11: ")
     status, _, err = trace(run_id, "--step", 3)
     assert status == 2 and "from 10 to 12" in err
 

@@ -1,6 +1,8 @@
 import gzip
 import json
+import os
 from dataclasses import replace
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +20,7 @@ from stepscope.analysis.traces.library import (
     keep_upload,
     run_trace,
     traces_folder,
+    upload_label,
     window_of,
 )
 from stepscope.analysis.traces.parsing import summarize
@@ -263,3 +266,12 @@ def test_a_vast_window_in_an_opened_runs_trace_name_does_no_harm():
         (store.trace_folder(run_id) / f"steps-0-{'9' * digits}.1.pt.trace.json").touch()
     assert run_trace(store, run_id).parent.name == run_id
     assert sorted(len(window_of(path)) for path in all_traces().values()) == [0, 10**18 - 1]
+
+
+def test_uploads_of_one_name_are_labelled_by_time_and_size():
+    first, second = (keep_upload("run.pt.trace.json", b" " * size) for size in (100, 2048))
+    os.utime(first, (0, datetime.fromisoformat("2026-03-01 14:05:09").timestamp()))
+    assert upload_label(first) == "run, uploaded 2026-03-01 14:05:09, 100 B"
+    assert upload_label(second).endswith(", 2 KiB")
+    second.unlink()
+    assert upload_label(second) == "run, deleted"

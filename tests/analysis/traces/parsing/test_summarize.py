@@ -154,7 +154,7 @@ def test_a_cpu_trace_is_told_from_operators_own_time(summary):
     trace = summary(made)
     assert trace.kinds_us == {Kind.MATRIX: 50, Kind.ATTENTION: 30, Kind.IDLE: 20}
     assert headline(trace) == (
-        "CPU in operators 80% of the time, 4 calls a step: 62% of its work is matrix products."
+        "CPU in operators 80% of the time, 4 calls in step 0: 62% of its work is matrix products."
     )
 
 

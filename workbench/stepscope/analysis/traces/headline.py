@@ -26,7 +26,7 @@ OVERLAP_NOTE = (
 
 
 def headline(trace: TraceSummary) -> str:
-    per = "in all" if trace.step_source == "none" else "a step"
+    per = _scope(trace)
     if not trace.on_gpu:
         calls = fmean(step.operator_calls for step in trace.steps)
         facts = (
@@ -62,6 +62,12 @@ def batch_label(batch: Batch) -> str:
 
 def device_label(trace: TraceSummary) -> str:
     return ", ".join(trace.gpus.values()) or "CPU"
+
+
+def _scope(trace: TraceSummary) -> str:
+    if trace.step_source == "none":
+        return "in all"
+    return f"in step {trace.steps[0].number}" if len(trace.steps) == 1 else "a step"
 
 
 def _largest_kind(trace: TraceSummary) -> str:

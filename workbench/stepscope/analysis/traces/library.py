@@ -4,12 +4,14 @@ import hashlib
 import re
 import shutil
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepscope.analysis.traces.reading import GZIP_MAGIC
 from stepscope.atomic_files import write_atomically
 from stepscope.errors import InputError
+from stepscope.formatting import format_bytes
 from stepscope_storage.home import default_home
 
 if TYPE_CHECKING:  # reading a file needs no database, whose libraries take a second to load
@@ -119,6 +121,16 @@ def keep_upload(name: str, data: bytes | memoryview) -> Path:
     path = folder / f"{stem}.pt.trace.json{'.gz' if packed else ''}"
     write_atomically(path, data)
     return path
+
+
+def upload_label(path: Path) -> str:
+    """Tells uploads of one name apart: "trace, uploaded 2026-03-01 14:05:09, 1.2 MiB"."""
+    try:
+        file = path.stat()
+    except FileNotFoundError:  # another tab deleted it meanwhile
+        return f"{stem_of(path.name)}, deleted"
+    uploaded = f"{datetime.fromtimestamp(file.st_mtime).astimezone():%Y-%m-%d %H:%M:%S}"
+    return f"{stem_of(path.name)}, uploaded {uploaded}, {format_bytes(file.st_size)}"
 
 
 def remove_upload(path: Path) -> None:
