@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 
 import pytest
@@ -81,6 +82,15 @@ def test_trained_heads_do_in_the_engine_what_was_estimated(model, tmp_path, caps
     assert measured == pytest.approx(report["estimated_tokens_per_step"])
     assert measured > 1.3
     assert_paths_off_the_first_branch_leave_the_cache_right(model, heads)
+
+
+def test_the_result_promises_no_speed_and_gives_a_command_that_measures_it(model, tmp_path, capsys):
+    assert train(model, tmp_path / "heads", "--epochs", "1", "--drafts", "3") == 0
+    out = capsys.readouterr().out
+    assert "Speed was not measured" in out and "speed-up" not in out
+    _, *words = shlex.split(out.partition("To measure their speed:")[2])
+    assert main([*words, "--repeats=1", "--no-warmup", "--max-tokens=2", "--device=cpu"]) == 0
+    assert {run.config["speculate"] for run in open_store().runs()} == {None, "medusa"}
 
 
 def assert_paths_off_the_first_branch_leave_the_cache_right(model, heads):

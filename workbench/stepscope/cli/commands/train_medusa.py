@@ -84,6 +84,9 @@ def _print_result(training: Training, as_json: bool) -> None:
     print(result.basis())
     print_table(result.accuracy_table())
     print(result.estimate())
-    flags = ["--model", training.job.config["model"], "--speculate", "medusa"]
-    command = shlex.join(["stepscope", "run", "PROMPT", *flags, "--medusa-heads", output])
-    print(printable(f"Saved. To use them: {command}"))
+    heads = ["--model", training.job.config["model"], "--medusa-heads", output]
+    use = shlex.join(["stepscope", "run", "PROMPT", *heads, "--speculate", "medusa"])
+    measure = shlex.join(
+        ["stepscope", "sweep", "PROMPT", *heads, "--vary", "speculate=none,medusa"]
+    )
+    print(printable(f"Saved. To use them: {use}\nTo measure their speed: {measure}"))

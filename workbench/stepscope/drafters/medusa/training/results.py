@@ -38,5 +38,6 @@ class TrainingResult(Settings):
         return (
             f"A tree of {format_count(len(self.choices), 'draft')} gives an estimated "
             f"{self.estimated_tokens_per_step:.2f} tokens a step on the held-out outputs. "
-            "The speed-up is less, because a wider step costs more."
+            "Speed was not measured: a step that verifies a tree costs more, so a run with the "
+            "heads can be slower than one without. To find out, compare the two on your prompts."
         )
