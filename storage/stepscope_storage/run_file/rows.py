@@ -56,6 +56,8 @@ class RunSetup:
     """The commit of a model from the hub."""
     fallback: str | None = None
     """Why the run did not get the GPU or the Triton kernels that its machine seems to offer."""
+    plain_step_ms: list[list[float]] = field(default_factory=list)
+    """With a drafter: pairs of a batch size and the time of a forward pass with no drafts."""
 
 
 class StepRow(NamedTuple):

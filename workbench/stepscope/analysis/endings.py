@@ -13,7 +13,7 @@ _ASKED_FOR: dict[LengthLimit | None, str] = {
     "max_tokens": "Reached max_tokens",
     "output_length": "Reached the length that the workload sets",
 }
-_IMPOSED: dict[LengthLimit | None, tuple[str, str]] = {
+IMPOSED_LIMITS: dict[LengthLimit | None, tuple[str, str]] = {
     "cache": ("all that the cache holds", "Use a larger cache"),
     "max_length": ("the run's max_length", "Raise it"),
     "model": ("the model's limit", "Shorten the prompt"),
@@ -27,8 +27,8 @@ def ending_sentence(request: RequestRow, end: RequestEnd) -> str:
     if end.prompt_logprobs is not None:
         return "Scored the prompt, and generated nothing."
     limit, length = length_limit(request, end), format_count(end.output_tokens, "token")
-    if limit in _IMPOSED:
-        bound, remedy = _IMPOSED[limit]
+    if limit in IMPOSED_LIMITS:
+        bound, remedy = IMPOSED_LIMITS[limit]
         total = len(request.prompt_token_ids) + end.output_tokens
         return f"Cut short after {length}: with the prompt that is {total:,}, {bound}. {remedy}."
     reason = _ASKED_FOR.get(limit) or _REASONS.get(end.finish_reason, "Ended")
@@ -44,4 +44,4 @@ def length_limit(request: RequestRow, end: RequestEnd) -> LengthLimit | None:
 
 def was_cut_short(request: RequestRow, end: RequestEnd) -> bool:
     """Whether the answer ended at a limit that the request did not ask for."""
-    return length_limit(request, end) in _IMPOSED
+    return length_limit(request, end) in IMPOSED_LIMITS

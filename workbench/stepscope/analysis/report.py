@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from stepscope.analysis.endings import ending_sentence, length_limit
+from stepscope.analysis.findings.diagnosis import Diagnosis, diagnose
 from stepscope.analysis.given_prompt import clipping_sentence
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.results import Summary
@@ -83,6 +84,7 @@ class RunOverview:
 class RunReport(RunOverview):
     requests: list[RequestReport]
     """In input order. A live or crashed run has only those that had arrived."""
+    diagnosis: Diagnosis
     logits: dict[int, Any] = field(default_factory=dict, repr=False, compare=False)
     """From `run(config, logits=True)`: a [prompt tokens, vocabulary] tensor by request."""
 
@@ -97,9 +99,11 @@ def run_overview(store: Store, run: RunInfo) -> RunOverview:
 
 
 def run_report(store: Store, run_id: str) -> RunReport:
-    overview = run_overview(store, store.run(run_id))
+    run = store.run(run_id)
+    overview = run_overview(store, run)
     with store.reader(run_id).connected() as reader:
-        return RunReport(**vars(overview), requests=request_reports(reader))
+        requests, diagnosis = request_reports(reader), diagnose(run, reader)
+        return RunReport(**vars(overview), requests=requests, diagnosis=diagnosis)
 
 
 def request_reports(reader: RunReader) -> list[RequestReport]:

@@ -94,10 +94,14 @@ def command_line(config: RunConfig) -> str:
     """The shell command that runs `config`, with no flag that changes nothing."""
     settings = _non_defaults(config)
     command = ["stepscope", "serve" if settings.pop("served", False) else "run"]
-    flags = [word for name, value in settings.items() for word in _words(name, value)]
+    flags = flag_words(settings)
     if any(prompt.startswith("-") for prompt in config.prompts):
         return shlex.join([*command, *flags, "--", *config.prompts])
     return shlex.join([*command, *config.prompts, *flags])
+
+
+def flag_words(settings: dict[str, Any]) -> list[str]:
+    return [word for name, value in settings.items() for word in _words(name, value)]
 
 
 def _non_defaults(config: RunConfig) -> dict[str, Any]:

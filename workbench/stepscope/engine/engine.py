@@ -53,11 +53,14 @@ class Engine:
         nodes = self.drafter.max_nodes if self.drafter else 0
         forward = forward_class(self.path)(device, decoder, ops, self._state, cache, nodes, images)
         self._runner = Runner(forward, self.keep_logits)
+        self.plain_step_ms: list[list[float]] = []
 
     @torch.inference_mode()
     def warm_up(self, progress: Progress, warm_prefix: CachedBlocks | None) -> None:
         self._runner.warm_up(progress)
         if self.drafter:
+            # Every step of the run may verify drafts, and leave nothing to judge their cost by.
+            self.plain_step_ms = self._runner.time_plain_steps()
             self.drafter.warm_up(self.decoder, self._state, self.cache, progress)
         if warm_prefix:
             warm_prefix.restore(self.scheduler.pool, self._state)

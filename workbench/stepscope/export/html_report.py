@@ -12,6 +12,7 @@ from stepscope.analysis.comparison.answers import marked_answers, requests_to_sh
 from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.settings import changed_settings, setting_text
 from stepscope.analysis.comparison.sides import Side, hardware
+from stepscope.analysis.findings.diagnosis import ABOUT_COSTS, NOTHING_FOUND, diagnose
 from stepscope.analysis.memory.account import fullest_step
 from stepscope.analysis.naming import path_note
 from stepscope.analysis.ranks import mean_times, ranks_table, sampled_rank_steps
@@ -36,6 +37,9 @@ def run_html(store: Store, run_id: str) -> str:
         "run.html",
         title=run.name or f"Run {run.id}",
         run=run,
+        diagnosis=diagnose(run, reader),
+        nothing_found=NOTHING_FOUND,
+        about_costs=ABOUT_COSTS,
         hardware=hardware(run),
         path_note=run.setup and path_note(run.setup),
         ranks=_ranks(run, reader),

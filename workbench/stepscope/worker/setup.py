@@ -61,6 +61,7 @@ def describe_setup(
         rank_weight_bytes=weight_bytes if rank_devices else [],
         revision=model.checkpoint.revision,
         fallback=fallback,
+        plain_step_ms=engine.plain_step_ms,
     )
 
 

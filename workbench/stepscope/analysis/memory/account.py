@@ -1,10 +1,14 @@
 """One step's memory by use, and how much of the memory bandwidth the step reached."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
+
+import pandas as pd
 
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RunSetup, StepRow
 from stepscope_storage.schema import ROLLUP_STEPS
+
+Counts = TypeVar("Counts", int, "pd.Series[int]")
 
 
 class MemoryAccount(NamedTuple):
@@ -44,6 +48,14 @@ def memory_account(setup: RunSetup, row: StepRow) -> MemoryAccount:
     )
 
 
+def account_series(setup: RunSetup, steps: pd.DataFrame) -> pd.DataFrame:
+    """The account of each of `steps`, with a column for each of its fields."""
+    # A bucket's highest and lowest values are of different steps, and must still fit the pool.
+    room = steps["kv_capacity_tokens"] - steps["kv_allocated_tokens"]
+    columns = steps.assign(kv_cached_tokens=steps["kv_cached_tokens"].clip(upper=room))
+    return pd.DataFrame(memory_account(setup, cast(StepRow, columns))._asdict())
+
+
 class CacheUsage(NamedTuple):
     allocated_fraction: float
     """Allocated over capacity, which other engines call KV cache usage."""
@@ -80,17 +92,17 @@ def fullest_step(reader: RunReader) -> int:
     return first + int(reader.steps(first, first + ROLLUP_STEPS, [held])[held].argmax())
 
 
-def bytes_moved(setup: RunSetup, row: StepRow, requests: int) -> int:
-    """The least memory traffic for a step that ran `requests` requests.
+def bytes_moved(setup: RunSetup, kv_read_tokens: Counts, requests: Counts) -> Counts:
+    """The least memory traffic for a step that ran `requests` requests, or for each of many.
 
     The step reads the weights once and the requests' KV entries, and rewrites their state.
     """
     state = 2 * requests * setup.state_bytes_per_slot
-    return setup.step_weight_bytes + row.kv_read_tokens * setup.kv_bytes_per_token + state
+    return setup.step_weight_bytes + kv_read_tokens * setup.kv_bytes_per_token + state
 
 
 def bandwidth_utilization(setup: RunSetup, row: StepRow, requests: int) -> float:
     """Memory bandwidth utilization (MBU): `bytes_moved` a second over the measured bandwidth."""
     # Where steps overlap, the device may have begun this one within the step before.
     taken_s = max(row.step_ms, row.device_ms) / 1000
-    return bytes_moved(setup, row, requests) / setup.bandwidth_bytes_per_s / taken_s
+    return bytes_moved(setup, row.kv_read_tokens, requests) / setup.bandwidth_bytes_per_s / taken_s

@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Iterator
 from statistics import fmean
 
+from stepscope.analysis.endings import IMPOSED_LIMITS
+from stepscope.analysis.findings.diagnosis import NOTHING_FOUND
 from stepscope.analysis.naming import model_label, path_note, split_label
 from stepscope.analysis.report import RequestReport, RunOverview, RunReport
 from stepscope.analysis.results import Summary
@@ -43,6 +45,21 @@ def print_report(report: RunReport) -> None:
         print(f"…and {more:,} more: stepscope export {report.id} --table requests\n")
     rows = _identity(report) + (_figures(report) if report.summary.steps else [])
     print_table([(label, text) for label, text in rows if text])
+    for paragraph in _diagnosis(report):
+        print(f"\n{paragraph}")
+
+
+def _diagnosis(report: RunReport) -> Iterator[str]:
+    """Last, where a terminal leaves it in view."""
+    findings, limit = report.diagnosis.findings, report.diagnosis.hardware_limit
+    for rank, finding in enumerate(findings, start=1):
+        lines = [f"{rank}. {finding.title}. {finding.cost}", finding.evidence]
+        lines.append(f"See {finding.place}.")
+        if cure := finding.cure:
+            lines[-1] += f" Try {cure.label}: {cure.command(report.id)}"
+        yield "\n   ".join(lines)
+    if limit and not findings:
+        yield f"{NOTHING_FOUND}. {limit}"
 
 
 def _request_text(request: RequestReport) -> str:
@@ -54,7 +71,10 @@ def _request_text(request: RequestReport) -> str:
             request.error or request.text or f"({format_count(len(request.token_ids), 'token')})"
         )
     ending = (request.finish_reason or "unfinished") + (", clipped" if request.clipped else "")
-    return f"[{request.request}, {ending}] {one_line(prompt, PROMPT_WIDTH)}\n{answer}"
+    cut_short = request.length_limit in IMPOSED_LIMITS
+    notes = filter(None, [request.clipping, request.ending if cut_short else None])
+    heading = f"[{request.request}, {ending}] {one_line(prompt, PROMPT_WIDTH)}"
+    return "\n".join([heading, answer, *(f"({note})" for note in notes)])
 
 
 def _identity(run: RunOverview) -> list[tuple[str, str | None]]:

@@ -1,5 +1,6 @@
 """The model runner: launches a plan on the device, and never waits for it."""
 
+import time
 from collections import Counter
 from itertools import accumulate
 
@@ -18,6 +19,7 @@ from stepscope.scheduler.plan import LENGTH, ROW, START, Plan, single_token_span
 from stepscope.scheduler.sequence import Sequence
 
 STEPS_IN_FLIGHT = 2
+TIMED_BATCHES, TIMINGS = (1, 2, 4, 16, 64), 3
 
 
 class Runner:
@@ -45,6 +47,19 @@ class Runner:
         if self._layers_by_window:
             self._state.move([slot, slot])
         logprobs.top_logprobs(self.forward.logits[:1], MAX_LOGPROBS)
+
+    def time_plain_steps(self) -> list[list[float]]:
+        """Batch sizes, each with the least time that a decode step with no context took."""
+        forward, largest = self.forward, self.forward.largest.spans
+
+        def timed_ms(batch: int) -> float:
+            began = time.perf_counter()
+            forward.run(single_token_spans([0] * batch, [0] * batch, list(range(batch))), batch)
+            forward.device.synchronize()
+            return 1000 * (time.perf_counter() - began)
+
+        batches = [*(batch for batch in TIMED_BATCHES if batch < largest), largest]
+        return [[batch, min(timed_ms(batch) for _ in range(TIMINGS))] for batch in batches]
 
     def prepare(self, plan: Plan) -> None:
         """Update the device's tables with the plan's new requests and blocks."""

@@ -1,0 +1,1 @@
+"""What cost a run the most time, and the change of one setting that would test it."""

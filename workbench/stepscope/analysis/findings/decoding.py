@@ -1,0 +1,133 @@
+"""Findings about decode steps: a host-bound loop, speculation that loses, and the limit."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from stepscope.analysis.causes.baseline import MIN_SIMILAR_STEPS, busy_ms, outside_device_ms
+from stepscope.analysis.findings.evidence import Evidence, peak
+from stepscope.analysis.findings.finding import Cure, Finding
+from stepscope.analysis.memory.account import bytes_moved
+from stepscope.analysis.naming import on_cpu
+from stepscope.formatting import format_bytes, format_ms, format_number
+
+MIN_COST = 0.1
+# CUDA events count the gaps between launches as device time, so a host that cannot launch fast
+# enough shows as one that never rests, in steps far longer than their memory traffic.
+BUSY_HOST, SLOW_AGAINST_BANDWIDTH = 0.85, 2
+_PER_TOKEN = "tpot_p50_ms"
+
+
+def host_bound(run: Evidence) -> Iterator[Finding]:
+    steps = run.decode_steps[run.decode_steps["draft_ms"] == 0]
+    if on_cpu(run.setup) or len(steps) < MIN_SIMILAR_STEPS:
+        return
+    step_ms, floor_ms = busy_ms(steps), _bandwidth_floor_ms(run, steps)
+    host = steps["host_cpu_ms"].sum() / step_ms.sum()
+    launching = host > BUSY_HOST and step_ms.sum() > SLOW_AGAINST_BANDWIDTH * floor_ms.sum()
+    idle_ms = (step_ms - (floor_ms if launching else steps["device_ms"])).clip(lower=0)
+    # The median, since a few long steps are a disturbance and not the loop's pace.
+    typical = (idle_ms / step_ms).median()
+    cost_s = run.seconds(typical * step_ms * steps["present"])
+    if run.fraction(cost_s) < MIN_COST:
+        return
+    evidence = (
+        f"The host was busy for {min(host, 1):.0%} of each decode step. The step took "
+        f"{format_ms(step_ms.median())}, and its memory traffic needs "
+        f"{format_ms(floor_ms.median())}."
+        if launching
+        else f"The GPU stood idle for {typical:.0%} of each decode step, between launches."
+    )
+    yield run.finding(
+        "host_bound",
+        "The GPU waited for the host",
+        evidence,
+        cost_s=cost_s,
+        step=peak(-(step_ms - step_ms.median()).abs()),
+        cure=_lighter_host(run),
+        estimated=bool(launching),
+    )
+
+
+def _lighter_host(run: Evidence) -> Cure | None:
+    """Only where a setting is what kept the run off the fast path."""
+    config, setup = run.config, run.setup
+    if config.attention == "sdpa":
+        return Cure("Triton attention", "attention", "sdpa", "auto", _PER_TOKEN)
+    if setup.attention != "triton" or setup.rank_devices:
+        return None
+    if not config.graphs and setup.backend == "native":
+        return Cure("CUDA graphs", "graphs", False, True, _PER_TOKEN)
+    return None if config.overlap else Cure("overlapped steps", "overlap", False, True, _PER_TOKEN)
+
+
+def losing_speculation(run: Evidence) -> Iterator[Finding]:
+    steps = run.decode_steps
+    # Acceptance on random weights says nothing, so neither does a loss.
+    if not run.config.speculate or run.config.random_weights or len(steps) < MIN_SIMILAR_STEPS:
+        return
+    step_ms, plain_ms = busy_ms(steps), _plain_step_ms(run, steps)
+    tokens = steps["decode_tokens"] + steps["accepted_tokens"]
+    lost_ms = step_ms * steps["decode_tokens"] - plain_ms * tokens
+    if run.fraction(cost_s := run.seconds(lost_ms)) < MIN_COST:
+        return
+    per_step = round(tokens.sum() / steps["decode_tokens"].sum(), 2)
+    evidence = (
+        f"A step gave {format_number(per_step)} tokens a request in {format_ms(step_ms.mean())}. "
+        f"A plain step gives one in about {format_ms(plain_ms.mean())}."
+    )
+    yield run.finding(
+        "losing_speculation",
+        "Speculation cost more than it saved",
+        evidence,
+        cost_s=cost_s,
+        step=peak(lost_ms),
+        cure=plain_decoding(run.config.speculate),
+        estimated=True,
+    )
+
+
+def plain_decoding(drafter: str) -> Cure:
+    return Cure("plain decoding", "speculate", drafter, "none", "output_tokens_per_s")
+
+
+def _plain_step_ms(run: Evidence, steps: pd.DataFrame) -> "pd.Series[float]":
+    """Each step's time without drafts: by the run's own plain steps, or else by the warm-up's."""
+    batch, verifying_ms = steps["decode_tokens"], busy_ms(steps) - steps["draft_ms"]
+    plain = steps["drafted_tokens"] == 0
+    own = verifying_ms[plain].groupby(batch[plain]).agg(["median", "size"])
+    estimate = batch.map(own.loc[own["size"] >= MIN_SIMILAR_STEPS, "median"]).astype(float)
+    if timed := run.setup.plain_step_ms:
+        # The warm-up timed the forward pass alone, with no context to read.
+        context = steps["kv_read_tokens"] - steps["drafted_tokens"]
+        reading_ms = 1000 * context * run.setup.kv_bytes_per_token / run.setup.bandwidth_bytes_per_s
+        forward_ms = np.interp(batch, *np.transpose(timed)) + reading_ms
+        estimate = estimate.fillna(forward_ms + outside_device_ms(steps).clip(lower=0))
+    return pd.Series(np.fmin(estimate.mask(plain), verifying_ms), steps.index, float)
+
+
+def hardware_limit(run: Evidence) -> str:
+    """How close the run came to the one limit that is measured: the memory's bandwidth."""
+    steps, decoding, sentences = run.steps, run.decode_steps, []
+    if len(decoding):
+        reached = _bandwidth_floor_ms(run, decoding).sum() / decoding["step_ms"].sum()
+        bandwidth = f"{format_bytes(run.setup.bandwidth_bytes_per_s)}/s"
+        sentences.append(
+            f"Decode steps reached {reached:.0%} of the limit that memory bandwidth sets, "
+            f"measured at {bandwidth}."
+        )
+    prefill_ms = steps.loc[steps["prefill_tokens"] > 0, "step_ms"].sum()
+    if (fraction := prefill_ms / steps["step_ms"].sum()) >= MIN_COST:
+        rate = 1000 * steps["prefill_tokens"].sum() / prefill_ms
+        sentences.append(
+            f"Steps with prefill took {fraction:.0%} of the busy time, and read "
+            f"{format_number(rate)} prompt tokens/s."
+        )
+    return " ".join(sentences)
+
+
+def _bandwidth_floor_ms(run: Evidence, steps: pd.DataFrame) -> "pd.Series[float]":
+    setup = run.setup
+    moved = bytes_moved(setup, steps["kv_read_tokens"], steps["decode_tokens"])
+    return 1000 * moved / setup.bandwidth_bytes_per_s

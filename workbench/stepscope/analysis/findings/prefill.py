@@ -1,0 +1,144 @@
+"""Findings about prompt tokens: those that stalled decoding, and those computed needlessly."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from stepscope.analysis.causes.baseline import busy_ms
+from stepscope.analysis.causes.spans import span_work
+from stepscope.analysis.findings.evidence import Evidence, peak
+from stepscope.analysis.findings.finding import Cure, Finding
+from stepscope.formatting import format_count, format_ms
+
+MIN_STALL_COST = 0.05
+MIN_PREFIX_COST = 0.1
+STALL_FACTOR = 5
+"""A step stalls decoding when it takes this many times as long as one that only decodes."""
+MIN_LONG_PREFILL = 128
+MIN_STEP_TOKENS = 32
+MAX_PROMPT_TOKENS_READ = 1_000_000
+
+
+def stalls(run: Evidence) -> Iterator[Finding]:
+    steps, prefill_ms = run.steps, run.ms_spent_on("prefill_tokens")
+    stalled = (steps["decode_tokens"] > 0) & (steps["prefill_tokens"] >= MIN_LONG_PREFILL)
+    stalled &= run.decode_ms + prefill_ms > STALL_FACTOR * run.decode_ms
+    cost_s = run.seconds((prefill_ms * steps["decode_tokens"])[stalled])
+    if run.fraction(cost_s) < MIN_STALL_COST:
+        return
+    step = peak(prefill_ms[stalled])
+    worst = run.reader.step(step)
+    assert worst, "it was just read"
+    work = span_work(run.reader, [step]).set_index("request")
+    evidence = (
+        f"Step {step:,} read {worst.prefill_tokens:,} prompt tokens, and held up "
+        f"{format_count(worst.decode_tokens, 'answer')} for {format_ms(worst.step_ms)}. "
+        f"A decode step takes {format_ms(run.decode_ms)}."
+    )
+    ms_per_token = prefill_ms[stalled].sum() / steps.loc[stalled, "prefill_tokens"].sum()
+    yield run.finding(
+        "prefill_stalls",
+        "Long prefills stalled decoding",
+        evidence,
+        cost_s=cost_s,
+        step=step,
+        request=peak(work["prefill"]),
+        cure=_smaller_chunks(run, ms_per_token),
+    )
+
+
+def _smaller_chunks(run: Evidence, ms_per_token: float) -> Cure | None:
+    """A budget whose prefill takes about two decode steps, and that every running request fits."""
+    chunk = 2 ** round(math.log2(2 * run.decode_ms / ms_per_token))
+    budget = max(chunk, MIN_STEP_TOKENS, 2 ** int(run.steps["running"].max()).bit_length())
+    if budget >= run.setup.step_tokens:
+        return None
+    label = f"chunks of {budget:,} tokens"
+    return Cure(label, "step_tokens", run.setup.step_tokens, budget, "longest_gap_ms")
+
+
+def unshared_prefixes(run: Evidence) -> Iterator[Finding]:
+    config = run.config
+    can_share = config.cache == "dynamic" and not run.setup.state_bytes_per_slot
+    if not can_share or config.prefix_cache or config.private:
+        return
+    # Everyone in the engine, and in its queue, waits while a prompt is read.
+    prefill_s = run.seconds(run.ms_spent_on("prefill_tokens") * run.steps["present"])
+    if run.fraction(prefill_s) < MIN_PREFIX_COST:
+        return
+    prompts = _prefix_hits(run)
+    shared = prompts["hits"].sum() / max(prompts["tokens"].sum(), 1)
+    if run.fraction(shared * prefill_s) < MIN_PREFIX_COST:
+        return
+    request = peak(prompts["hits"])
+    evidence = (
+        f"{shared:.0%} of the prompt tokens repeat the start of an earlier prompt. Request "
+        f"{request:,} could have reused {prompts['hits'][request]:,} of its "
+        f"{prompts['tokens'][request]:,}."
+    )
+    yield run.finding(
+        "unshared_prefixes",
+        "Shared prefixes were computed again",
+        evidence,
+        cost_s=shared * prefill_s,
+        step=int(prompts["step"][request]),
+        request=request,
+        cure=Cure("the prefix cache", "prefix_cache", False, True, "ttft_p50_ms"),
+        estimated=True,
+    )
+
+
+def _prefix_hits(run: Evidence) -> pd.DataFrame:
+    """By request: its step of admission, its tokens, and its hits in an LRU prefix cache."""
+    size, config = run.setup.block_size, run.config
+    # A cache of no given size grows to hold every prompt once the prefix cache is on.
+    capacity = run.setup.blocks if config.kv_tokens or config.kv_memory else math.inf
+    cached: OrderedDict[int, None] = OrderedDict()
+    rows = []
+    for request, step, tokens in _first_prompts(run):
+        keys = [0]
+        for start in range(0, len(tokens) - size + 1, size):
+            keys.append(hash((keys[-1], *tokens[start : start + size])))
+        # The last token is always computed, for its logits.
+        reusable = keys[1 : 1 + (len(tokens) - 1) // size]
+        rows.append((request, step, len(tokens), size * sum(key in cached for key in reusable)))
+        for key in reversed(keys[1:]):  # so that a prompt's end leaves the cache before its start
+            cached[key] = None
+            cached.move_to_end(key)
+        while len(cached) > capacity:
+            cached.popitem(last=False)
+    return pd.DataFrame(rows, columns=["request", "step", "tokens", "hits"]).set_index("request")
+
+
+def _first_prompts(run: Evidence) -> Iterator[tuple[int, int, list[int]]]:
+    """The requests that were admitted first, in order, each with its step and its tokens."""
+    admissions = run.waits("arrived").sort_values("end", kind="stable")
+    admissions = admissions[admissions["end"] < run.reader.step_count()]
+    read = 0
+    for request, step in admissions[["request", "end"]].to_numpy(np.int64).tolist():
+        (row,) = run.reader.requests(request, request + 1)
+        if not row.settings.get("prefill_only"):  # scoring needs every token's logits
+            yield request, step, row.prompt_token_ids
+        if (read := read + max(len(row.prompt_token_ids), 1000)) > MAX_PROMPT_TOKENS_READ:
+            return
+
+
+def no_cache(run: Evidence) -> Iterator[Finding]:
+    steps = run.steps[run.steps["recomputed_tokens"] > 0]
+    if run.config.cache != "none" or steps.empty:
+        return
+    # With a cache, no step would have taken longer than the quickest did without one.
+    lost_ms = (busy_ms(steps) - busy_ms(run.steps).min()) * steps["running"]
+    step = peak(steps["recomputed_tokens"])
+    evidence = (
+        f"With no cache, each token takes a pass over all before it. Step {step:,} computed "
+        f"{format_count(steps['recomputed_tokens'].max(), 'token')} again."
+    )
+    cure = Cure("the paged cache", "cache", "none", "dynamic", "tpot_p50_ms")
+    title, cost_s = "Every token was computed again", run.seconds(lost_ms)
+    yield run.finding(
+        "no_cache", title, evidence, cost_s=cost_s, step=step, cure=cure, estimated=True
+    )

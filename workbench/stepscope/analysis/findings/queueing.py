@@ -1,0 +1,183 @@
+"""Findings about requests that could not run: a full cache or batch, and preemption."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+from stepscope.analysis.findings.evidence import Evidence, peak
+from stepscope.analysis.findings.finding import Cure, Finding
+from stepscope.formatting import format_count, format_ms, format_number
+
+MIN_COST = 0.05
+# A preemption halts one answer midway, which a user notices long before the sum is large.
+MIN_PREEMPTION_COST = 0.01
+MIN_STATIC_WASTE = 0.4
+SPARE_MEMORY_FRACTION = 0.5
+MIN_CACHE_GROWTH = 1.25
+_FIRST_TOKEN = "ttft_p99_ms"
+
+
+class _Blockage(NamedTuple):
+    """The waiting that one obstacle caused, before requests were first admitted."""
+
+    steps: pd.DataFrame
+    by_request: "pd.Series[float]"
+    cost_s: float
+    of_all_waiting: float
+
+    def sentence(self, obstacle: str) -> str:
+        spent = f"Requests spent {self.of_all_waiting:.0%} of their waiting time on {obstacle}."
+        if self.request is None:
+            return spent
+        longest = format_ms(1000 * self.by_request.max())
+        return f"{spent} Request {self.request:,} waited {longest} for it."
+
+    @property
+    def request(self) -> int | None:
+        return peak(self.by_request) if self.by_request.any() else None
+
+    @property
+    def step(self) -> int:
+        return peak(self.steps["waiting"] + self.steps["paused"])
+
+
+def _blockage(run: Evidence, blocked: "pd.Series[bool]", paused_s: float = 0) -> _Blockage | None:
+    if not blocked.any():
+        return None
+    waits = run.waits("arrived")
+    by_request = run.waited_s(waits, blocked)
+    cost_s = float(by_request.sum()) + paused_s
+    if run.fraction(cost_s) < MIN_COST:
+        return None
+    all_waiting_s = run.waited_s(waits, True).sum() + paused_s
+    return _Blockage(run.steps[blocked], by_request, cost_s, cost_s / all_waiting_s)
+
+
+def _finding(
+    run: Evidence, blockage: _Blockage, kind: str, title: str, evidence: str, cure: Cure | None
+) -> Finding:
+    cost_s, step, request = blockage.cost_s, blockage.step, blockage.request
+    return run.finding(kind, title, evidence, cost_s=cost_s, step=step, request=request, cure=cure)
+
+
+def full_cache(run: Evidence) -> Iterator[Finding]:
+    """A cache with no room. A static one that has room, but in the wrong places, is wasteful."""
+    steps = run.steps
+    no_static_slot = (steps["wait_reason"] == "no_slot") & ~_batch_is_full(run)
+    blocked = (steps["wait_reason"] == "no_blocks") | (steps["paused"] > 0) | no_static_slot
+    blockage = _blockage(run, blocked, run.seconds(steps["step_ms"] * steps["paused"]))
+    if run.config.cache == "static" and (waste := _static_waste(run, blockage)):
+        yield waste
+    elif blockage:
+        evidence, cure = blockage.sentence("a full cache"), _larger_cache(run, _FIRST_TOKEN)
+        if paused := blockage.steps["paused"].max():
+            evidence += f" Up to {paused:,} were paused for a block."
+        if cure is None:
+            evidence += " The device has no memory for a larger one."
+        yield _finding(run, blockage, "full_cache", "The cache was full", evidence, cure)
+
+
+def _static_waste(run: Evidence, blockage: _Blockage | None) -> Finding | None:
+    setup = run.setup
+    if not setup.kv_bytes_per_token:
+        return None
+    fullest = peak(run.steps["kv_filled_tokens"])
+    steps = blockage.steps if blockage else run.steps.loc[[fullest]]
+    waste = 1 - steps["kv_filled_tokens"].sum() / steps["kv_allocated_tokens"].sum()
+    if waste < MIN_STATIC_WASTE:
+        return None
+    kind, title = "static_waste", "The static cache held empty slots"
+    empty = f"the {setup.block_size:,}-token slots in use were {waste:.0%} empty"
+    # In whole blocks, or the paged cache would be the smaller.
+    capacity = math.ceil(_capacity(run) / run.config.block_size) * run.config.block_size
+    result = _FIRST_TOKEN if blockage else "peak_kv_allocated_bytes"
+    held = {"kv_tokens": capacity, "max_length": setup.max_length}
+    cure = Cure("the paged cache", "cache", "static", "dynamic", result, held)
+    if blockage:
+        evidence = f"{blockage.sentence('a slot')} Meanwhile {empty}."
+        return _finding(run, blockage, kind, title, evidence, cure)
+    return run.finding(
+        kind, title, f"At their fullest, {empty}.", cost_s=0, step=fullest, cure=cure
+    )
+
+
+def full_batch(run: Evidence) -> Iterator[Finding]:
+    blockage = _blockage(run, (run.steps["wait_reason"] == "no_slot") & _batch_is_full(run))
+    if blockage is None:
+        return
+    size = run.setup.max_batch
+    evidence, cure = blockage.sentence(f"a full batch of {size:,}"), None
+    if size == run.config.max_batch:
+        larger = min(int(run.steps["present"].max()), 4 * size)
+        cure = Cure(f"a batch of {larger:,}", "max_batch", size, larger, _FIRST_TOKEN)
+    else:
+        evidence += " The device has no memory for more recurrent state."
+    yield _finding(run, blockage, "full_batch", "The batch was full", evidence, cure)
+
+
+def static_batching(run: Evidence) -> Iterator[Finding]:
+    if blockage := _blockage(run, run.steps["wait_reason"] == "static_batch"):
+        evidence = blockage.sentence("the end of the batch before")
+        cure = Cure("continuous batching", "batching", "static", "continuous", _FIRST_TOKEN)
+        yield _finding(run, blockage, "static_batching", "Nobody joined a batch", evidence, cure)
+
+
+def preemption(run: Evidence) -> Iterator[Finding]:
+    waits = run.waits("evicted")
+    if waits.empty:
+        return
+    halted_s = run.waited_s(waits, True)
+    recomputing_s = run.seconds(run.ms_spent_on("recomputed_tokens") * run.steps["running"])
+    cost_s = float(halted_s.sum()) + recomputing_s
+    if run.fraction(cost_s) < MIN_PREEMPTION_COST:
+        return
+    request = peak(halted_s)
+    tokens = run.reader.rollups(measures=["recomputed_tokens"])["recomputed_tokens_sum"].sum()
+    evidence = (
+        f"{format_count(len(waits), 'preemption')} of {format_count(len(halted_s), 'request')} "
+        f"had {format_count(int(tokens), 'token')} computed again. Request {request:,} stood "
+        f"still for {format_ms(1000 * halted_s.max())}."
+    )
+    step = int(waits.loc[waits["request"] == request, "first"].iloc[0])
+    cure = _larger_cache(run, "longest_gap_ms") or _smaller_batch(run)
+    title = "Requests were preempted"
+    yield run.finding(
+        "preemption", title, evidence, cost_s=cost_s, step=step, request=request, cure=cure
+    )
+
+
+def _batch_is_full(run: Evidence) -> "pd.Series[bool]":
+    return run.steps["running"] + run.steps["paused"] >= run.setup.max_batch
+
+
+def _capacity(run: Evidence) -> int:
+    return run.setup.blocks * run.setup.block_size
+
+
+def _larger_cache(run: Evidence, result: str) -> Cure | None:
+    """Room for everyone who was there at once, at least twice as much, as far as memory allows."""
+    steps, capacity, per_token = run.steps, _capacity(run), run.setup.kv_bytes_per_token
+    admitted = (steps["present"] - steps["waiting"]).clip(lower=1)
+    demand = (steps["kv_allocated_tokens"] * steps["present"] / admitted).max()
+    larger = 2 * capacity if demand < 2 * capacity else 4 * capacity
+    if per_token:
+        spare = SPARE_MEMORY_FRACTION * steps["memory_free_bytes"].min() // per_token
+        larger = min(larger, capacity + int(spare))
+    larger -= larger % run.setup.block_size
+    if larger < MIN_CACHE_GROWTH * capacity:
+        return None
+    label = f"a cache {format_number(round(larger / capacity, 1))}× as large"
+    # A longer limit would clip or reject fewer requests, and the two would do different work.
+    return Cure(label, "kv_tokens", capacity, larger, result, {"max_length": run.setup.max_length})
+
+
+def _smaller_batch(run: Evidence) -> Cure | None:
+    """No more requests at once than the cache could still hold when it was short."""
+    when_short = run.steps.loc[run.steps["wait_reason"] == "no_blocks", "running"]
+    if not 0 < when_short.min() < run.setup.max_batch:
+        return None
+    running = int(when_short.min())
+    label = f"a batch of {running:,}"
+    return Cure(label, "max_batch", run.config.max_batch, running, "longest_gap_ms")
