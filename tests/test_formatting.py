@@ -50,3 +50,7 @@ def test_counts_agree_with_their_noun():
         "1 token",
         "2,048 tokens",
     ]
+
+
+def test_a_size_that_rounds_up_takes_the_next_unit():
+    assert (format_bytes(2**30 - 1000), format_bytes(1023)) == ("1 GiB", "1,023 B")

@@ -78,3 +78,12 @@ def test_every_command_is_listed_and_has_help(capsys, command):
 def test_export_offers_every_table_and_format(capsys):
     for names in (TABLES, FORMATS):
         assert f"{{{','.join(names)}}}" in help_text(capsys, "export")
+
+
+def test_a_number_may_have_commas_between_its_thousands():
+    config = RunConfig(prompts="1,000", name="2,000", kv_tokens="1,024", rate="1,000.5")
+    assert (config.prompts, config.name) == (("1,000",), "2,000")
+    assert (config.kv_tokens, config.rate) == (1024, 1000.5)
+    for decimal_comma in "0,500", "1,5":
+        with pytest.raises(InputError, match="temperature cannot be"):
+            config.changed(temperature=decimal_comma)

@@ -1,6 +1,7 @@
 """Quantities and excerpts as people read them: the same on the page, in terminals and reports."""
 
 import math
+from datetime import datetime
 
 MISSING = "–"
 BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
@@ -18,7 +19,7 @@ def format_number(value: float | None) -> str:
 def format_bytes(count: float | None) -> str:
     if count is None or not math.isfinite(count):
         return MISSING
-    unit, size = byte_unit(count)
+    unit, size = byte_unit(1.0005 * count)  # what rounds to 1,024 MiB is 1 GiB
     return f"{format_number(count / size)} {unit}"
 
 
@@ -42,6 +43,11 @@ def format_ms(milliseconds: float | None) -> str:
     if minutes < 60:
         return f"{minutes} min {seconds} s"
     return f"{minutes // 60} h {minutes % 60} min"
+
+
+def format_time(unix_s: float) -> str:
+    """Local time, to the second, which tells things of one name apart."""
+    return f"{datetime.fromtimestamp(unix_s).astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def format_percent(fraction: float | None) -> str:

@@ -1,17 +1,28 @@
 """The base of all validated input: frozen, strict about names, with one-sentence errors."""
 
+import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from stepscope.errors import InputError
 
 MAX_QUOTED_LENGTH = 60
+_GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_thousands(cls, value: Any, info: ValidationInfo) -> Any:
+        """1,000 is a number, as we print it. 0,5 and 1,5 are not."""
+        grouped = isinstance(value, str) and _GROUPED_NUMBER.fullmatch(value)
+        if grouped and _is_number(cls.model_fields[str(info.field_name)].annotation):
+            return value.replace(",", "")
+        return value
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -24,6 +35,12 @@ class Settings(BaseModel):
     def changed(self, **changes: Any) -> Self:
         """A validated copy with some settings replaced."""
         return self.parse({**dict(self), **changes})
+
+
+def _is_number(kind: Any) -> bool:
+    return kind in (int, float) or (
+        get_origin(kind) is not tuple and any(map(_is_number, get_args(kind)))
+    )
 
 
 def _first_fault(error: ValidationError) -> str:

@@ -4,14 +4,13 @@ import hashlib
 import re
 import shutil
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepscope.analysis.traces.reading import GZIP_MAGIC
 from stepscope.atomic_files import write_atomically
 from stepscope.errors import InputError
-from stepscope.formatting import format_bytes
+from stepscope.formatting import format_bytes, format_time
 from stepscope_storage.home import default_home
 
 if TYPE_CHECKING:  # reading a file needs no database, whose libraries take a second to load
@@ -129,7 +128,7 @@ def upload_label(path: Path) -> str:
         file = path.stat()
     except FileNotFoundError:  # another tab deleted it meanwhile
         return f"{stem_of(path.name)}, deleted"
-    uploaded = f"{datetime.fromtimestamp(file.st_mtime).astimezone():%Y-%m-%d %H:%M:%S}"
+    uploaded = format_time(file.st_mtime)
     return f"{stem_of(path.name)}, uploaded {uploaded}, {format_bytes(file.st_size)}"
 
 
