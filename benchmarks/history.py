@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 
 from sqlalchemy import bindparam, update
 
-from stepscope.analysis.history import find_runs
-from stepscope.analysis.history_table import history_table
+from stepscope.analysis.history.filters import find_runs
+from stepscope.analysis.history.table import history_table
 from stepscope.analysis.results import Summary
 from stepscope.cli import main as command
 from stepscope.config import RunConfig

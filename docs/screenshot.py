@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from browser import serving, visiting
 
 PICTURE = Path(__file__).parent / "images" / "run.png"
-WINDOW = {"viewport": {"width": 1400, "height": 1250}, "device_scale_factor": 1.5}
+WINDOW = {"viewport": {"width": 1400, "height": 1080}, "device_scale_factor": 1.5}
 
 with (
     tempfile.TemporaryDirectory() as folder,
@@ -25,6 +25,10 @@ with (
     visiting(chromium, server.url, **WINDOW) as page,
 ):
     page.goto("/")
+    page.get_by_role("radio", name="Workload").click()
+    page.get_by_role("combobox", name="Built-in workload").click()
+    page.get_by_role("option", name="Cache under pressure").click()
+    page.get_by_text("Six answers outgrow").wait_for()
     page.get_by_role("button", name="Generate").click()
     page.wait_for_url("**/run?id=*")
     # Drawing a live run would take processor time from the model, and show in its step times.

@@ -219,15 +219,6 @@ class Store:
                 values["notes"] = merged_notes(before, notes, run.notes)
             return self._update_in(connection, run_id, values)
 
-    def rename(self, run_id: str, name: str | None) -> None:
-        self._update(run_id, name=name or None)
-
-    def set_notes(self, run_id: str, notes: str) -> None:
-        self._update(run_id, notes=notes)
-
-    def set_tags(self, run_id: str, tags: Sequence[str]) -> None:
-        self._update(run_id, tags=list(tags))
-
     def delete(self, *run_ids: str) -> None:
         """Remove runs, and every copy of their text; none if any of them is running.
 

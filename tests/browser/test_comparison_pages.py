@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 from playwright.sync_api import expect
 
-from browser import choose_model, settled, visiting
+from browser import choose_model, press, settled, visiting
 from late_refreshes import refresh_before_tidying_up
 from recorded_runs import record_run
 from stepscope.cli import main
@@ -16,10 +16,6 @@ from stepscope.store import open_store
 pytestmark = pytest.mark.browser
 
 MARKUP = '=1+1 **b** ![i](/planted.png) <img src="/planted.png"></script> $x$ :red[r] `c`'
-
-
-def press(page, name):
-    page.get_by_role("button", name=name).click()
 
 
 def downloaded(page, name):

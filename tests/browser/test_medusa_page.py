@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from playwright.sync_api import expect
 
@@ -35,6 +37,11 @@ def test_a_training_outlives_the_page_and_its_heads_start_a_run(page, tiny_model
     assert newest.setup.drafter_bytes > 0
     assert job_id not in [run.id for run in open_store().runs()]
 
+    page.go_back()
+    expect(page.get_by_text("Speed was not measured")).to_be_visible()
+    page.get_by_role("link", name="Medusa", exact=True).click()
+    expect(page.get_by_text(f"in {Path(training.settings['output']).name}")).to_be_visible()
+
 
 def test_the_loss_curve_grows_until_cancel(page, tiny_model, tmp_path):
     output = tmp_path / "heads"
@@ -45,3 +52,5 @@ def test_the_loss_curve_grows_until_cancel(page, tiny_model, tmp_path):
     page.get_by_role("button", name="Cancel").click()
     expect(page.get_by_text("cancelled, and nothing was saved")).to_be_visible()
     assert not output.exists()
+    page.get_by_role("button", name="Delete").click()
+    expect(page.get_by_role("dialog")).to_contain_text(job_id)

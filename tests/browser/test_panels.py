@@ -50,12 +50,12 @@ def click_on(page, mark):
 
 def test_scrubbing_redraws_the_map(page):
     page.goto(f"/run?id={record_run(prompt_lengths=(17, 17), tokens=4)}")
-    expect(page.get_by_text("Blocks at step 1")).to_be_visible()
+    expect(page.get_by_text("Blocks at step 3")).to_be_visible()
     full = ["request 0: 16/16", "request 1: 16/16"]
-    expect_labels(page, *full, "request 0: 2/16", "request 1: 1/16")
+    expect_labels(page, *full, "request 0: 4/16", "request 1: 3/16")
 
     slider = page.get_by_role("slider")
-    slider.press("ArrowRight")
+    slider.press("ArrowLeft")
     expect_labels(page, *full, "request 0: 3/16", "request 1: 2/16")
     expect(page.locator(".st-key-cache-usage")).to_contain_text("27 slots")
 
@@ -64,7 +64,7 @@ def test_scrubbing_redraws_the_map(page):
     assert "step=4" in page.url
 
     page.get_by_role("button", name="Fullest step").click()
-    expect(page.get_by_text("Blocks at step 1")).to_be_visible()
+    expect(page.get_by_text("Blocks at step 3")).to_be_visible()
 
 
 def test_a_large_map_names_the_block_under_the_pointer(page):
@@ -87,10 +87,12 @@ def test_a_large_map_names_the_block_under_the_pointer(page):
 
 
 def test_clicking_a_step_gives_its_cause(page):
-    page.goto(f"/run?id={record_run()}")
+    page.goto(f"/run?id={record_run()}&axis=steps")
     expect(page.get_by_text("Blocks at step")).to_be_visible()
     prefills = plot(page, "steps").locator(".subplot.xy .trace").nth(1).locator(".point")
     click_on(page, prefills.nth(1))
+    expect(page.locator(".step-bar")).to_contain_text("Step 1 took 30 ms")
+    page.get_by_role("link", name="Details").click()
     inspector = page.locator(".st-key-inspector")
     expect(inspector).to_contain_text("Step 1 took 30 ms")
     expect(inspector).to_contain_text("Shared with request 1's 40-token prefill.")
@@ -102,12 +104,12 @@ def test_clicking_a_step_gives_its_cause(page):
 
 def test_a_chart_follows_its_width_but_not_under_a_click(page):
     page.goto(f"/run?id={record_run()}&tab=Settings")
-    chart = plot(page, "steps")
+    chart = plot(page, "time")
     press_on(page, chart.locator(".point").first)
     width = chart.evaluate(NARROWED)
     assert width > 600
     page.mouse.up()
-    expect(page.locator(".st-key-inspector")).to_contain_text("took")
+    expect(page.locator(".step-bar")).to_contain_text("took")
     expect(chart.locator(".main-svg").first).to_have_attribute("width", "600")
 
 

@@ -1,12 +1,11 @@
 """The page in Chromium, against a real worker."""
 
 import re
-from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
-from browser import choose_model
+from browser import ENDLESS, choose_model, shown_run
 from recorded_runs import record, record_run, step_row
 from stepscope.config import RunConfig
 from stepscope.store import open_store
@@ -17,18 +16,11 @@ from stepscope_storage.run_file.rows import RequestRow, StepRecord, TokenRow
 pytestmark = pytest.mark.browser
 
 CHART = "[class*=st-key-steps] .live-chart"
-# Without a cache, this takes the tiny model far longer than any test.
-ENDLESS = {"cache": "none", "max_tokens": 8000, "ignore_eos": True}
 MARKUP = "![x](/leak.png) <img src=/leak.png> **b** [l](/leak) :smile: $x$ www.a.invalid a -> b"
 # Longer than any rest between refreshes.
 SLOW_CLICKS = """addEventListener("click", () => {
     for (const end = performance.now() + 2100; performance.now() < end; );
 }, true)"""
-
-
-def shown_run(page):
-    page.wait_for_url(re.compile(r"/run\?.*id="))
-    return open_store().run(parse_qs(urlsplit(page.url).query)["id"][0])
 
 
 def expect_status(page, status):
@@ -135,7 +127,7 @@ def test_a_live_run_grows_keeps_its_zoom_survives_a_reload_and_cancels(page, tin
     assert len(sent) <= 1, "an ended run asks for no refreshes"
 
 
-def test_text_and_charts_grow_without_the_script_until_the_page_lacks_a_part(page):
+def test_text_and_charts_grow_without_the_script(page):
     def add_step(sink, step, text):
         token = TokenRow(0, step, step, 7, -0.5, 2.0, text, None)
         sink.add_step(StepRecord(step_row(step, time_s=step + 1.0), [], [], [token]))
@@ -153,10 +145,6 @@ def test_text_and_charts_grow_without_the_script_until_the_page_lacks_a_part(pag
         wait_for_chart(page, "trace.filled.x.at(-1) === 1")
         page.wait_for_function("document.querySelector('.st-key-conversation').scrollTop > 500")
         page.evaluate("() => { WebSocket.prototype.send = window.send }")
-
-        sink.add_request(RequestRow(1, None, "And you?", [1], {}))
-        expect(page.get_by_text("0 to 1", exact=True)).to_be_visible()
-        expect(page.locator(".turn p").first).to_have_text("Hello")
 
     record(watch)
     expect_status(page, "Finished")
@@ -181,7 +169,7 @@ def test_zooming_fetches_detail_and_a_click_selects_a_step(page):
             row = step_row(step, step_ms=50.0 if step == 1234 else 5.0, profiled=10 <= step < 14)
             sink.add_step(StepRecord(row, [], [], []))
 
-    page.goto(f"/run?id={record(write)}&tab=Settings")
+    page.goto(f"/run?id={record(write)}&tab=Step")
     assert wait_for_chart(page, "trace.decode.x[trace.decode.y.indexOf(50)]") == 1234
     assert wait_for_chart(page, "chart.layout.shapes.map(shape => shape.name)") == ["profiled"]
 
@@ -202,6 +190,8 @@ def test_zooming_fetches_detail_and_a_click_selects_a_step(page):
     page.locator(CHART).scroll_into_view_if_needed()
     page.mouse.dblclick(*point_at(page, 1200))
     wait_for_chart(page, "trace.filled.x.at(-1) > 2990 && chart.layout.xaxis.range[1] > 2990")
+    page.wait_for_timeout(600)
+    assert "step=1235" in page.url, "a double click chooses no step"
 
 
 def test_any_of_many_requests_can_be_read(page):

@@ -1,4 +1,5 @@
 import pytest
+from openai import BadRequestError
 from playwright.sync_api import expect
 
 from api_servers import api_server
@@ -9,14 +10,23 @@ pytestmark = pytest.mark.browser
 
 def test_a_server_is_watched_cancelled_and_replayed(page, server, tiny_model):
     with api_server(server.home.parent, tiny_model) as api:
-        page.goto(f"/run?id={api.run_id}")
+        page.goto(f"/run?id={api.run_id}&tab=Outputs")
         expect(page.get_by_text("Waiting for a request")).to_be_visible()
         expect(page.get_by_test_id("stCode")).to_have_text(f"{api.url}/v1")
+        with pytest.raises(BadRequestError):
+            api.chat("Far too long", max_tokens=10**6)
+        expect(page.get_by_role("alert")).to_contain_text("Rejected 1 request")
         reply = api.chat("From **a client**", max_tokens=12)
-        expect(page.get_by_text("From **a client**")).to_be_visible()
+        expect(page.locator(".turn").get_by_text("From **a client**")).to_be_visible()
         api.chat("The newest is shown", max_tokens=1)
-        expect(page.get_by_text("The newest is shown")).to_be_visible()
-        expect(page.locator(f".st-key-steps-{api.run_id} .live-chart")).to_be_visible()
+        expect(page.locator(".turn").get_by_text("The newest is shown")).to_be_visible()
+        expect(page.locator(f".st-key-time-{api.run_id} .live-chart")).to_be_visible()
+
+        page.get_by_role("tab", name="Profile").click()
+        page.get_by_role("button", name="Profile the next steps").click()
+        expect(page.get_by_text("Waiting to trace up to 5 steps")).to_be_visible()
+        api.chat("Fewer steps than were asked for", max_tokens=2)
+        expect(page.get_by_role("link", name="Trace of steps")).to_be_visible()
         page.get_by_role("button", name="Cancel").click()
         assert api.exit_status() == 0
 
@@ -25,8 +35,9 @@ def test_a_server_is_watched_cancelled_and_replayed(page, server, tiny_model):
     page.get_by_role("button", name="Replay").click()
     expect(page.get_by_role("heading", name=f"replay-of-{api.run_id}")).to_be_visible()
     (replay,) = api.store.runs(limit=1)
-    ends = eventually(api.store.reader(replay.id).request_ends)
-    assert ends[0].text == reply.choices[0].message.content
+    eventually(lambda: api.store.run(replay.id).ended)
+    texts = [end.text for end in api.store.reader(replay.id).request_ends().values()]
+    assert reply.choices[0].message.content in texts
 
 
 def test_a_private_run_says_so_in_place_of_its_tokens(page, server, tiny_model):
@@ -35,6 +46,7 @@ def test_a_private_run_says_so_in_place_of_its_tokens(page, server, tiny_model):
         api.chat(max_tokens=12, extra_body={"ignore_eos": True})
     page.goto(f"/run?id={api.run_id}&step=2")
     expect(page.get_by_role("heading", name="Private server")).to_be_visible()
-    expect(page.locator(".st-key-conversation")).to_contain_text("The prompt had 24 tokens")
     expect(page.locator(".answer span")).to_have_text(["•"] * 12)
     expect(page.locator(".tree .root")).to_have_text("•")
+    page.get_by_role("tab", name="Outputs").click()
+    expect(page.locator(".st-key-conversation")).to_contain_text("The prompt had 24 tokens")

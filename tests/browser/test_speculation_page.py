@@ -46,7 +46,7 @@ def test_random_weights_show_drafts_and_no_acceptance(page):
     expect(page.get_by_text("Acceptance by depth")).to_have_count(0)
 
 
-def test_a_live_run_colours_its_text_and_offers_the_experiment(page, tiny_model):
+def test_a_live_run_colours_its_text_and_is_compared_with_plain_decoding(page, tiny_model):
     store = open_store()
     settings = {"speculate": "lookahead", "max_tokens": 8000, "ignore_eos": True}
     run_id = submit(RunConfig(model=tiny_model, prompts=["Hello"], device="cpu", **settings))
@@ -59,8 +59,9 @@ def test_a_live_run_colours_its_text_and_offers_the_experiment(page, tiny_model)
         store.queue.cancel(run_id)
     expect(page.get_by_role("button", name="Most accepted")).to_be_visible()
 
-    page.get_by_role("button", name="When does speculation pay?").click()
-    expect(page.get_by_role("heading", name="When speculation pays")).to_be_visible()
+    page.get_by_role("button", name="Compare with plain decoding").click()
+    expect(page.get_by_role("heading", name="Trying plain decoding on Hello")).to_be_visible()
     experiment = store.experiments.all()[0]
     control.cancel(store, experiment.id)
-    assert experiment.varied["speculate"] == ["none", "lookahead"]
+    assert experiment.varied["speculate"] == ["lookahead", "none"]
+    assert experiment.config["prompts"] == ["Hello"]

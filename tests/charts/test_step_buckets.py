@@ -3,7 +3,8 @@
 import pytest
 
 from recorded_runs import record, step_row
-from stepscope.analysis.series import MAX_POINTS, MAX_STEPS_READ
+from scheduled_runs import record_schedule, traffic
+from stepscope.analysis.series import MAX_POINTS, MAX_STEPS_READ, step_at
 from stepscope.charts.steps import step_figure
 from stepscope.store import open_store
 from stepscope_storage.run_file.rows import StepRecord
@@ -48,3 +49,29 @@ def test_buckets_show_no_waste_that_was_not_there():
 )
 def test_an_ample_capacity_does_not_flatten_the_use(capacity, name, visible):
     assert cache_traces(5, capacity, lambda step: 150 + step)[name].get("visible", True) == visible
+
+
+@pytest.mark.parametrize("by_time", [False, True])
+def test_many_requests_get_their_queue_their_preemptions_and_the_stacked_account(by_time):
+    reader = open_store().reader(record_schedule(traffic(8, prompt=50, output=78), kv_tokens=512))
+    steps = reader.steps().set_index("step")
+    figure = step_figure(reader, 0, len(steps), by_time, many_requests=True)
+    traces = {trace["name"]: trace for trace in figure["data"]}
+    assert traces["waiting"]["y"][-len(steps) :] == steps["waiting"].tolist()
+
+    preempted = sorted({e.step for e in reader.request_events() if e.kind == "evicted"})
+    places = steps["time_s"][preempted].tolist() if by_time else preempted
+    assert places and traces["preemption"]["x"] == pytest.approx(places, abs=1e-6)
+
+    layers = [trace["y"] for trace in figure["data"] if "stackgroup" in trace]
+    assert list(map(sum, zip(*layers, strict=True))) == pytest.approx(traces["measured"]["y"], 1e-5)
+    assert len(set(traces["filled KV"]["y"])) > 10
+
+
+def test_a_time_is_found_among_the_steps():
+    def write(sink):
+        for step in range(300):
+            sink.add_step(StepRecord(step_row(step, time_s=step / 2), [], [], []))
+
+    reader = open_store().reader(record(write))
+    assert [step_at(reader, s) for s in (-1, 0.1, 64, 64.2, 1e9)] == [0, 1, 128, 129, 300]

@@ -25,7 +25,7 @@ def saved_once(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPSCOPE_HOME", str(folder))
         store, run_id = open_store(), record_run(name="far away", tag="gpu")
-        store.set_notes(run_id, "worth keeping")
+        store.edit_labels(run_id, notes="worth keeping")
         store.trace_folder(run_id).mkdir(parents=True)
         (store.trace_folder(run_id) / TRACE).write_bytes(gzip.compress(b"{}"))
         assert main(["save", run_id, "--output", str(folder / "run.stepscope")]) == 0
@@ -69,7 +69,7 @@ def test_a_saved_run_opens_whole_elsewhere(saved):
 def test_opening_twice_loses_nothing(saved):
     (path, report), store = saved, open_store()
     assert saved_runs.open_run(store, path, "it") == (report.id, True)
-    store.set_notes(report.id, "added here")
+    store.edit_labels(report.id, notes="added here")
     assert saved_runs.open_run(store, path, "it") == (report.id, False)
     assert [run.notes for run in store.runs()] == ["added here"]
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from api_servers import OLD_ENDPOINT, api_server
 from edited_models import edit_tensors
 from stepscope import InputError, RunConfig, run
-from stepscope.analysis.history import find_runs
+from stepscope.analysis.history.filters import find_runs
 from stepscope.analysis.report import run_report
 from stepscope.analysis.traces.cache import trace_summary
 from stepscope.analysis.traces.library import traces_in, window_of

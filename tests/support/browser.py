@@ -7,8 +7,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from unittest import mock
+from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
@@ -17,10 +19,15 @@ from waiting import eventually
 
 PATIENCE_S = 60
 VIEWPORT = {"width": 1400, "height": 1000}
+LAPTOP = {"width": 1366, "height": 768}
+# Without a cache, this takes the tiny model far longer than any test.
+ENDLESS = {"cache": "none", "max_tokens": 8000, "ignore_eos": True}
 STEPSCOPE = [sys.executable, "-m", "stepscope", "--port", "0"]
 # These nearly halve the cost of opening a tab: it joins a process that has the scripts compiled,
 # and code that runs for seconds is not worth optimising.
 CHROMIUM_FLAGS = ["--process-per-site", "--js-flags=--max-lazy --no-maglev --no-turbofan"]
+
+_words = count()
 
 
 @dataclass(frozen=True)
@@ -161,6 +168,35 @@ def settled(page):
 
 
 def choose_model(page, model):
-    """A model that an earlier run used is listed already; any other is offered to be added."""
-    page.get_by_role("combobox", name="Model").fill(str(model))
-    page.get_by_role("option", name=str(model)).first.click()
+    """Typed, and left without Enter."""
+    field = page.get_by_role("textbox", name="Model", exact=True)
+    field.fill(str(model))
+    field.blur()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name).click()
+
+
+def tick(page, row):
+    """A table is drawn on a canvas. Its header is row -1."""
+    settled(page)
+    page.get_by_test_id("stDataFrame").click(position={"x": 15, "y": 35 * row + 52})
+
+
+def unique():
+    """A word that no other test's runs hold: they all share one server."""
+    return f"word{next(_words)}x"
+
+
+def query_of(page):
+    return dict(parse_qsl(urlsplit(page.url).query))
+
+
+def shown_run(page):
+    page.wait_for_url(re.compile(r"/run\?.*id="))
+    return open_store().run(query_of(page)["id"])
+
+
+def expect_heading(page, text):
+    page.get_by_role("heading", level=1).filter(has_text=text).wait_for()

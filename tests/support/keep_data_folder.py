@@ -37,7 +37,7 @@ def facts(store):
 def record_runs(model):
     common = {"model": model, "device": "cpu", "max_tokens": 6, "ignore_eos": True}
     first = run(RunConfig(**common, prompts=["Żółw", "x" * 99], kv_tokens=64, logprobs=2, tag="a"))
-    open_store().set_notes(first.id, "One request is rejected.")
+    open_store().edit_labels(first.id, notes="One request is rejected.")
     run(RunConfig(**common, prompts="abab", speculate="lookahead", name="Drafted"))
     flags = ["--model", model, "--device", "cpu", "--max-tokens", "2", "--no-warmup"]
     assert main(["sweep", "Hi", *flags, "--vary", "cache=static,dynamic", "--repeats", "1"]) == 0

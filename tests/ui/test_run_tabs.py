@@ -51,4 +51,4 @@ def test_outputs_have_text_columns_only_if_there_is_text():
 
 def test_a_prompt_of_token_ids_leaves_room_for_the_answer():
     view = view_of(open_store().run(run_of_token_ids()))
-    assert " 10 11 [976 more] 988 989 " in conversation_parts(view, 0, 0)["prompt"]
+    assert " 10 11 [976 more] 988 989 " in conversation_parts(view, 0)["prompt"]

@@ -29,7 +29,9 @@ def charts_and_inspector(run_id, status):
     from stepscope.ui.run.panels.step import step_panel
     from stepscope.ui.run.step_charts import step_charts
     from stepscope.ui.run.view import view_of
+    from stepscope.ui.widgets.address import keep_choice
 
+    keep_choice()
     view = view_of(open_store().run(run_id)._replace(status=status))
     step_charts(view)
     step_panel(view)
@@ -42,8 +44,8 @@ def inspector(monkeypatch, status, *clicks):
 
 
 def test_a_late_refresh_does_not_lose_a_clicked_step(monkeypatch):
-    monkeypatch.setattr("stepscope.ui.run.scrubber.LATE_REFRESH_S", 3600)
-    app = inspector(monkeypatch, "running", Click(4, 0, 0, None)).run()
+    monkeypatch.setattr("stepscope.ui.widgets.address.LATE_REFRESH_S", 3600)
+    app = inspector(monkeypatch, "running", Click(4, 0, 0, 4)).run()
     app.query_params.clear()
     assert app.run().subheader[0].value.startswith("Step 4 took")
 

@@ -17,9 +17,10 @@ from stepscope_storage.run_file.rows import RequestRow
 def form_script(initial):
     import streamlit as st
 
+    from stepscope.ui.widgets.form.draft import open_draft
     from stepscope.ui.widgets.form.settings import run_form
 
-    st.session_state["entered"] = run_form(initial, "form")
+    st.session_state["entered"] = run_form(open_draft("form"), initial)
 
 
 def form(initial=None):
@@ -73,11 +74,9 @@ def test_the_static_cache_drops_the_dynamic_caches_settings():
     assert config_in(app) == RunConfig(prompts="Hi", cache="static")
 
 
-def test_a_built_in_shape_is_labelled_and_gets_random_weights():
+def test_a_built_in_shape_gets_random_weights():
     app = form()
-    model = labelled(app.selectbox, "Model")
-    assert "llama-3.2-1b (random weights)" in model.options
-    model.set_value("llama-3.2-1b").run()
+    labelled(app.text_input, "Model").set_value(" llama-3.2-1b ").run()
     assert config_in(app).random_weights
 
 
@@ -85,7 +84,7 @@ def test_a_built_in_shape_is_labelled_and_gets_random_weights():
 @pytest.mark.parametrize("before", [None, RunConfig(prompts="Hi", prefix_cache=True)])
 def test_a_recurrent_model_gets_no_prefix_cache(model, before):
     app = form(before)
-    labelled(app.selectbox, "Model").set_value(model).run()
+    labelled(app.text_input, "Model").set_value(model).run()
     assert config_in(app).model == model and not config_in(app).prefix_cache
 
 
@@ -96,9 +95,7 @@ def test_a_model_that_is_not_downloaded_gets_the_prefix_cache_if_it_can(
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
     monkeypatch.setattr(hub, "fetch_description", lambda model: tmp_path)
     app = form()
-    choice = labelled(app.selectbox, "Model")
-    choice.options.append("someone/not-here-yet")
-    choice.set_value("someone/not-here-yet").run()
+    labelled(app.text_input, "Model").set_value("someone/not-here-yet").run()
     assert without_unsupported_prefix_cache(config_in(app)).prefix_cache == cached
 
 
@@ -115,6 +112,44 @@ def test_a_built_in_workload_brings_its_settings():
     app = form()
     labelled(app.button_group, "Input").set_value("Workload").run()
     assert config_in(app) == RunConfig(workload="mixed-lengths")
+
+
+@pytest.mark.parametrize("kind", ["Built-in", "Synthetic"])
+def test_an_entry_outlives_its_field_and_a_workloads_suggestion(kind):
+    app = form()
+    labelled(app.text_input, "kv_tokens").set_value("4,096")
+    labelled(app.text_area, "Prompt").set_value("Typed just before the click")
+    labelled(app.button_group, "Input").set_value("Workload").run()
+    labelled(app.radio, "Kind of workload").set_value(kind).run()
+    assert config_in(app).kv_tokens == 4096 and config_in(app).max_length is None
+    labelled(app.button_group, "Input").set_value("Prompt").run()
+    assert config_in(app).prompts == ("Typed just before the click",)
+
+
+def test_folded_settings_are_named_and_can_be_undone():
+    app = form(RunConfig(prompts="Hi", seed=3))
+    labelled(app.text_input, "max_batch").set_value("7")
+    labelled(app.text_area, "stop").set_value(" is\n\\n").run()
+    assert config_in(app).stop == (" is", "\n")
+    named = app.caption[-1].value.replace("\\", "")
+    assert "seed=3" in named and "max_batch=7" in named
+    labelled(app.button, "Undo my changes").click().run()
+    assert config_in(app) == RunConfig(prompts="Hi", seed=3)
+
+
+def test_a_field_that_is_ruled_out_shows_what_will_run_and_keeps_its_entry():
+    app = form(RunConfig(prompts="Hi"))
+    labelled(app.checkbox, "prefix_cache").check().run()
+    labelled(app.button_group, "Cache").set_value("static").run()
+    assert not labelled(app.checkbox, "prefix_cache").value
+    labelled(app.button_group, "Cache").set_value("dynamic").run()
+    assert labelled(app.checkbox, "prefix_cache").value and config_in(app).prefix_cache
+
+
+def test_an_answer_that_the_cache_will_cut_is_not_said_to_fit():
+    app = first_screen()
+    labelled(app.text_input, "kv_tokens").set_value("64").run()
+    assert "may be cut short" in app.warning[0].value and not app.success
 
 
 @pytest.mark.parametrize(
@@ -143,4 +178,6 @@ def test_a_prompt_that_will_not_fit_is_reported_before_generate():
 def test_a_raw_prompts_follow_up_continues_the_text():
     config = RunConfig(prompts="One,", raw=True, name="First", profile="0:1")
     turn = follow_up(config, RequestRow(0, None, "One,", [1], {}), " two,", " three,")
-    assert turn == RunConfig(requests=[{"prompt": "One, two, three,", "raw": True}], raw=True)
+    assert turn == RunConfig(
+        requests=[{"prompt": "One, two, three,", "raw": True}], raw=True, clip_side="start"
+    )

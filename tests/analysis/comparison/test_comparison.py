@@ -291,15 +291,15 @@ def test_a_tag_leaves_out_failures_and_warm_ups_and_warns_of_mixed_settings():
 def test_chosen_runs_with_the_same_settings_become_one_side():
     a, b, c = record_run(), record_run(cache="static"), record_run(name="again")
     runs = [open_store().run(run_id) for run_id in (a, b, c)]
-    assert group_repeats(runs) == [f"{a}+{c}", b]
-    assert group_repeats([runs[0], runs[2]]) == [a, c]
-    assert [len(side.runs) for side in compared(*group_repeats(runs)).sides] == [2, 1]
+    assert group_repeats(runs, open_store()) == [f"{a}+{c}", b]
+    assert group_repeats([runs[0], runs[2]], open_store()) == [a, c]
+    assert [len(side.runs) for side in compared(*group_repeats(runs, open_store())).sides] == [2, 1]
 
 
 def test_chosen_runs_that_differ_only_in_their_tags_are_grouped_by_those():
     a, b, c, d = (record_run(tag=tag) for tag in ("before", "before", "after", "after"))
     runs = [open_store().run(run_id) for run_id in (a, b, c, d)]
-    assert group_repeats(runs) == [f"{a}+{b}", f"{c}+{d}"]
+    assert group_repeats(runs, open_store()) == [f"{a}+{b}", f"{c}+{d}"]
 
 
 def test_a_profile_window_is_shown_as_it_is_typed():

@@ -6,7 +6,7 @@ from recorded_runs import record, step_row
 from stepscope.analysis import series
 from stepscope.analysis.causes.step_details import changes, participants
 from stepscope.analysis.latency import load
-from stepscope.analysis.latency.load import queue_lengths
+from stepscope.analysis.latency.load import over_time
 from stepscope.analysis.latency.timeline import explain_phase, request_phases
 from stepscope.analysis.latency.waits import BEHIND, PAUSED, REASONS, wait_causes, waiters
 from stepscope.store import open_store
@@ -136,7 +136,8 @@ def test_nobody_runs_while_the_engine_is_idle(monkeypatch, max_points):
             sink.end_request(RequestEnd(request, "length", None, "", 10, *times, None))
 
     monkeypatch.setattr(series, "MAX_POINTS", max_points)
-    counts = queue_lengths(open_store().reader(record(write)))
+    reader = open_store().reader(record(write))
+    counts = over_time(reader, series.step_series(reader, ["running"]))
     held_at = counts["time_s"].searchsorted([0, 1, 2.55, 3.05, 9, 10.05, 10.95])
     assert counts["running"][held_at].tolist() == [0, 0, 1, 0, 0, 1, 1]
 

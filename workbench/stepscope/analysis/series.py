@@ -4,16 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from sqlalchemy import func, select
 
 from stepscope.analysis.causes.baseline import bulk_tokens
 from stepscope.analysis.downsampling import bucket_width
+from stepscope_storage import schema
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.schema import ROLLUP_STEPS
 
 MAX_POINTS = 1000
 # Past this, the rollups make enough buckets by themselves, and no step need be read.
 MAX_STEPS_READ = 150 * ROLLUP_STEPS
-_BY_KIND = ("prefill_step_ms", "decode_step_ms")
+BY_KIND = ("prefill_step_ms", "decode_step_ms")
 # The band between these two is read as waste, so it must not pair one's low with the other's high.
 _ORDERED_LIKE = {"kv_allocated_tokens": "kv_filled_tokens"}
 
@@ -39,8 +41,17 @@ def step_series(
     return series[list(dict.fromkeys(["step", "time_s", "bucket_steps", *measures]))]
 
 
+def step_at(reader: RunReader, time_s: float) -> int:
+    """The first step that ended at `time_s` or later, or else the number of steps."""
+    steps, rollups = schema.steps.c, schema.rollups.c
+    near = select(func.min(rollups.first_step)).where(rollups.time_s_max >= time_s)
+    query = select(steps.step).where(steps.step >= near.scalar_subquery(), steps.time_s >= time_s)
+    found = reader.frame(query.order_by(steps.step).limit(1))["step"]
+    return int(found.iloc[0]) if len(found) else reader.step_count()
+
+
 def _steps(reader: RunReader, measures: list[str], first: int, end: int) -> pd.DataFrame:
-    stored = {"step", "prefill_tokens", "recomputed_tokens", *measures}.difference(_BY_KIND)
+    stored = {"step", "prefill_tokens", "recomputed_tokens", *measures}.difference(BY_KIND)
     steps = reader.steps(first, end, sorted(stored))
     prefill = bulk_tokens(steps) > 0
     return steps.assign(

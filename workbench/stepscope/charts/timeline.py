@@ -1,4 +1,4 @@
-"""A run over time: its requests' phases, its queue lengths and its throughput."""
+"""A run over time: its requests' phases and its throughput."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,6 @@ PHASE_COLOURS: dict[PhaseName, str] = {
     "evicted": style.RED,
     "recompute": style.VIOLET,
 }
-QUEUES = {"running": style.DECODE, "paused": style.YELLOW, "waiting": style.GREY}
 RATES = {
     "output_tokens": ("output", style.DECODE),
     "prefill_tokens": ("prefill", style.PREFILL),
@@ -66,25 +65,15 @@ def timeline_figure(phases: Sequence[Phase]) -> go.Figure:
     return figure
 
 
-def queues_figure(series: pd.DataFrame) -> go.Figure:
-    """`series` is as `queue_lengths` gives it."""
-    figure = _over_time("Requests")
-    if series[list(QUEUES)].to_numpy().max() < 6:
-        figure.update_yaxes(dtick=1)
-    for name, colour in QUEUES.items():
-        if name != "paused" or series[name].any():
-            figure.add_scatter(
-                name=name,
-                x=series["time_s"].to_numpy(),
-                y=series[name].to_numpy(),
-                mode="lines",
-                line={"color": colour, "shape": "vh"},
-            )
-    return figure
-
-
 def throughput_figure(rates: pd.DataFrame) -> go.Figure:
-    figure = _over_time("Tokens a second")
+    figure = base_figure(
+        260,
+        hovermode="x unified",
+        showlegend=True,
+        legend={"traceorder": "normal"},
+        xaxis=_CLOCK,
+        yaxis={"title": {"text": "Tokens a second"}, "rangemode": "tozero", "fixedrange": True},
+    )
     edges = np.append(rates["start_s"], rates["end_s"].iloc[-1])
     for column, (name, colour) in RATES.items():
         if rates[column].any():
@@ -99,14 +88,3 @@ def throughput_figure(rates: pd.DataFrame) -> go.Figure:
                 hovertemplate="%{y:,.3~r}",
             )
     return figure
-
-
-def _over_time(quantity: str) -> go.Figure:
-    return base_figure(
-        260,
-        hovermode="x unified",
-        showlegend=True,
-        legend={"traceorder": "normal"},
-        xaxis=_CLOCK,
-        yaxis={"title": {"text": quantity}, "rangemode": "tozero", "fixedrange": True},
-    )

@@ -10,8 +10,9 @@ from stepscope.ui.pages.medusa.page import medusa_page
 from stepscope.ui.pages.new_run.page import new_run_page
 from stepscope.ui.pages.run import run_page
 from stepscope.ui.pages.traces.page import trace_page
+from stepscope.ui.widgets.address import arrive
+from stepscope.ui.widgets.buttons import show_open_dialog
 from stepscope.ui.widgets.chart import preload_plotly
-from stepscope.ui.widgets.links import register_pages
 from stepscope.ui.widgets.static_files import STATIC
 from stepscope.ui.widgets.text import input_errors_shown
 
@@ -31,9 +32,10 @@ def show_current_page() -> None:
         st.Page(trace_page, title="Traces", url_path="trace"),
         st.Page(medusa_page, title="Medusa", url_path="medusa"),
     ]
-    register_pages(pages)
     page = st.navigation(pages, position="top")
     st.set_page_config(page_title=f"{page.title} · Stepscope")
+    arrive(page, pages)
     with input_errors_shown():
         page.run()
+    show_open_dialog()
     preload_plotly()

@@ -84,19 +84,18 @@ def side_of(
     )
 
 
-def group_repeats(runs: Sequence[RunInfo], store: Store | None = None) -> list[str]:
+def group_repeats(runs: Sequence[RunInfo], store: Store) -> list[str]:
     """References in which the runs with the same settings, input and hardware make one side.
 
     If all are alike, as before and after a change of code, their tags tell the sides apart.
     Failing that, the user wants to see them against each other, so each stays a side.
-    The inputs are read from `store`; without it, the settings stand for them.
     """
     measured = [run for run in runs if not run.warmup]
 
     def same_work(one: RunInfo, other: RunInfo) -> bool:
         if hardware(one) != hardware(other) or differing_settings([one, other]):
             return False
-        return not store or len({input_digest(store, run) for run in (one, other)} - {None}) < 2
+        return len({input_digest(store, run) for run in (one, other)} - {None}) < 2
 
     for same in (same_work, _same_tags):
         groups: list[list[RunInfo]] = []

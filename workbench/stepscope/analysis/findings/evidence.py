@@ -117,4 +117,4 @@ class Evidence:
 
 def peak(values: "pd.Series[float] | pd.Series[int]") -> int:
     """The step, or the request, that has the highest value."""
-    return int(values.index[values.argmax()])
+    return int(values.index[int(values.argmax())])

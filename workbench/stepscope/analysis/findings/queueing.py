@@ -157,10 +157,10 @@ def _capacity(run: Evidence) -> int:
 
 
 def _larger_cache(run: Evidence, result: str) -> Cure | None:
-    """Room for everyone who was there at once, at least twice as much, as far as memory allows."""
+    """Twice as large, or four times for a longer queue, as far as memory allows."""
     steps, capacity, per_token = run.steps, _capacity(run), run.setup.kv_bytes_per_token
-    admitted = (steps["present"] - steps["waiting"]).clip(lower=1)
-    demand = (steps["kv_allocated_tokens"] * steps["present"] / admitted).max()
+    mean_length = steps["kv_allocated_tokens"].sum() / (steps["running"] + steps["paused"]).sum()
+    demand = mean_length * steps["present"].max()
     larger = 2 * capacity if demand < 2 * capacity else 4 * capacity
     if per_token:
         spare = SPARE_MEMORY_FRACTION * steps["memory_free_bytes"].min() // per_token

@@ -1,33 +1,63 @@
-"""The engine's load over time: queue lengths, and throughput in tokens a second."""
+"""The engine's load over time: idle spells, preemptions, and throughput in tokens a second."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from sqlalchemy import select
 
+from stepscope.analysis.downsampling import evenly
 from stepscope.analysis.latency.metrics import request_latencies
-from stepscope.analysis.series import MAX_POINTS, MAX_STEPS_READ, step_series
+from stepscope.analysis.series import BY_KIND, MAX_POINTS, MAX_STEPS_READ
+from stepscope_storage import schema
 from stepscope_storage.run_file.reader import RunReader
 
-COUNTS = ["running", "paused", "waiting"]
+_OCCUPANCY = [
+    *("running", "paused", "waiting"),
+    *("kv_allocated_tokens", "kv_filled_tokens", "state_slots_used"),
+]
 KINDS = ("output_tokens", "prefill_tokens", "recomputed_tokens")
 MAX_INTERVALS = 120
 STEPS_PER_INTERVAL = 4
 
 
-def queue_lengths(reader: RunReader) -> pd.DataFrame:
-    """time_s, and each of COUNTS as it was from the row before until then.
+def over_time(reader: RunReader, series: pd.DataFrame) -> pd.DataFrame:
+    """A `step_series` in which each row holds from the row before until its time_s.
 
-    An idle engine records no step, so its zeros are put in from the requests' times.
+    An idle engine records no step, so its rows are put in from the requests' times.
     """
-    steps = step_series(reader, COUNTS).set_index("time_s")[COUNTS]
-    steps = steps[~steps.index.duplicated()].sort_index()
+    if series.empty:
+        return series
+    from_the_start = series["step"].iloc[0] < series["bucket_steps"].iloc[0]
+    began = 0.0 if from_the_start else series["time_s"].iloc[0]
     periods = _idle_periods(reader)
-    periods = periods[periods["end_s"] < steps.index[-1]]
-    before = steps.reindex(np.union1d(periods["start_s"], [0.0]), method="bfill")
-    idle = pd.DataFrame(0, periods["end_s"], COUNTS)
-    counts = pd.concat([before, steps, idle]).sort_index(kind="stable")
-    if len(periods) and periods["start_s"].min() == 0:
-        counts.iloc[0] = 0
-    return counts.rename_axis("time_s").reset_index()
+    periods = periods[periods["end_s"].between(began, series["time_s"].iloc[-1])]
+    no_step = dict.fromkeys(series.columns.intersection([*BY_KIND]), np.nan)
+    nobody = dict.fromkeys(series.columns.intersection(_OCCUPANCY), 0)
+
+    def rows_at(times: Sequence[float], **values: float) -> pd.DataFrame:
+        following = series.take(np.searchsorted(series["time_s"], times))
+        return following.assign(time_s=times, **no_step, **values)
+
+    opens_idle = (periods["start_s"] <= began).any()
+    rows = pd.concat(
+        [
+            rows_at([began], **nobody if opens_idle else {}),
+            rows_at([start for start in periods["start_s"] if start > began]),
+            series,
+            rows_at(periods["end_s"].tolist(), **nobody),
+        ]
+    )
+    return rows.sort_values("time_s", kind="stable", ignore_index=True)
+
+
+def preemptions(reader: RunReader, first: int, end: int) -> pd.DataFrame:
+    """The step, time_s and running of the steps that preempted. Of very many, an even sample."""
+    events = schema.request_events.c
+    query = select(events.step).where(events.kind == "evicted", events.step.between(first, end - 1))
+    steps = reader.frame(query.distinct().order_by(events.step))["step"]
+    sample = steps.take([*evenly(0, len(steps), len(steps) / MAX_POINTS)])
+    return reader.steps_at(sample, ["step", "time_s", "running"])
 
 
 def _idle_periods(reader: RunReader) -> pd.DataFrame:

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @gc_paused()
 def execute(args: argparse.Namespace) -> int:
-    from stepscope.analysis.history import find_runs
+    from stepscope.analysis.history.filters import find_runs
     from stepscope.cli.views.run_list import listed_run_json, print_runs
     from stepscope.store import open_store
 

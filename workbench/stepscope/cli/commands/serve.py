@@ -13,7 +13,8 @@ from stepscope.config.groups import InputSettings, ServingSettings
 from stepscope.errors import InputError
 
 DEFAULT_PORT = 8000
-LEFT_TO_CLIENTS = {*InputSettings.model_fields, "logprobs", "prefill_only"} - {"system", "clip"}
+_SERVERS_OWN = {"system", "clip", "clip_side"}
+LEFT_TO_CLIENTS = {*InputSettings.model_fields, "logprobs", "prefill_only"} - _SERVERS_OWN
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

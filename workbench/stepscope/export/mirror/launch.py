@@ -74,4 +74,5 @@ def _note_failure(store: Store, run_id: str, reason: str) -> None:
     message = f"The Weights & Biases mirror failed; the run itself is whole. {reason}"
     log.warning(message)
     with suppress(StoreError):
-        store.set_notes(run_id, f"{store.run(run_id).notes}\n{message}".strip())
+        notes = store.run(run_id).notes
+        store.edit_labels(run_id, notes=f"{notes}\n{message}".strip(), notes_before=notes)

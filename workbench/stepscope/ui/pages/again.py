@@ -6,22 +6,26 @@ from stepscope.analysis.naming import run_title
 from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
 from stepscope.ui.pages.new_run.page import prediction_panel, start_or_predict
-from stepscope.ui.run.actions import again_key
+from stepscope.ui.run.actions import again_form
+from stepscope.ui.widgets.address import open_page
+from stepscope.ui.widgets.form.draft import discard_draft, open_draft
 from stepscope.ui.widgets.form.settings import run_form
 
 
 def again_page() -> None:
     run = open_store().run(st.query_params.get("id", ""))
-    # A server's traffic takes long to read, and would grow under the form.
-    if again_key(run) not in st.session_state:
-        st.session_state[again_key(run)] = repeatable_config(open_store(), run)
-    before = st.session_state[again_key(run)]
+    draft = open_draft(again_form(run.id))
+    if "original" not in draft.entries:  # a server's traffic is slow to read, and would grow
+        draft.entries["original"] = repeatable_config(open_store(), run)
+    before = draft.entries["original"]
     st.title("Run again with changes", anchor=False)
-    st.text(run_title(run))
+    st.text(f"{run_title(run)} · run {run.id}")
     form_column, side_column = st.columns([2, 1], gap="medium")
     with side_column:
         panel = prediction_panel()
     with form_column, st.container(border=True):
-        values = run_form(before.changed(name=None, tag=()), key=f"again-{run.id}")
-        generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
-        start_or_predict(values | {"repeat_of": before.repeat_of}, generate, panel)
+        values = run_form(draft, before.changed(name=None, tag=()))
+        generate = st.button("Generate", draft.name, type="primary", icon=":material/play_arrow:")
+        if run_id := start_or_predict(values | {"repeat_of": before.repeat_of}, generate, panel):
+            discard_draft(draft.name)
+            open_page("run", id=run_id)

@@ -1,14 +1,15 @@
 """The History page: every run in a table, to search, filter, sort and select from."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import streamlit as st
 
 from stepscope.analysis.comparison.sides import MAX_SIDES, group_repeats
-from stepscope.analysis.history import FIELDS, find_runs
-from stepscope.analysis.history_table import history_table, meaning_of
+from stepscope.analysis.history.filters import FIELDS, find_runs
+from stepscope.analysis.history.table import history_table, meaning_of
 from stepscope.analysis.naming import MAX_TITLE_LENGTH
 from stepscope.analysis.results import HEADLINE_RESULTS, MEANINGS
 from stepscope.export import saved_runs
@@ -16,9 +17,11 @@ from stepscope.export.tables import csv_bytes
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.page import open_comparison
-from stepscope.ui.run.actions import delete_button, run_actions
-from stepscope.ui.widgets.links import download_button, open_page, page_url
-from stepscope.ui.widgets.text import input_errors_shown, literal
+from stepscope.ui.run.actions import delete_runs_button, run_actions
+from stepscope.ui.widgets.address import open_page, page_url
+from stepscope.ui.widgets.bindings import bind_choice, bind_list, bind_text
+from stepscope.ui.widgets.buttons import close_dialog, dialog_button, download_button
+from stepscope.ui.widgets.text import literal
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.gc_pause import gc_paused
 
@@ -39,8 +42,8 @@ MAX_ROWS_IN_VIEW = 16
 def history_page() -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         st.title("History", anchor=False)
-        if st.button("Open a saved run", icon=":material/upload:"):
-            _open_saved_run()
+        title = "Open a saved run"
+        dialog_button(title, ":material/upload:", target="", title=title, show=_open_saved_run)
     everything = open_store().runs(with_setups=False)
     if not everything:
         st.caption("No runs yet. Every run that you start is kept here.")
@@ -59,28 +62,41 @@ def history_page() -> None:
 
 def _search_and_filter(runs: Sequence[RunInfo]) -> tuple[list[RunInfo], list[str]]:
     search_cell, filter_cell, view_cell = st.columns([3, 5, 2], vertical_alignment="bottom")
-    search = search_cell.text_input(
-        "Search", placeholder="Name, prompt, note, model…", key="search", bind="query-params"
-    )
+    search, _, options = bind_text("search")
+    hint = "Name, prompt, answer, note, model…"
+    search_cell.text_input("Search", search, placeholder=hint, **options)
     tags = sorted({f"tag={tag}" for run in runs for tag in run.tags})
-    conditions = filter_cell.multiselect(
+    conditions, _, options = bind_list("filters", ["warmup=off"])
+    filter_cell.multiselect(
         "Filters",
-        [*SUGGESTED_FILTERS, *tags],
-        ["warmup=off"],
+        dict.fromkeys([*SUGGESTED_FILTERS, *tags, *conditions]),
+        conditions,
         accept_new_options=True,
         select_all=False,
         placeholder="Such as max_batch>=8 or model~llama",
         help="Choose one, or type your own on any setting or result with `=`, `!=`, `<`, `<=`, "
         "`>`, `>=` or `~` (contains): `output_tokens_per_s>50`, `peak_memory_bytes<2GiB`.",
-        key="filters",
-        persist_state="session",
+        **options,
     )
     with view_cell.popover("Sort and columns", icon=":material/sort:", width="stretch"):
-        sort = st.selectbox("Sort by", FIELDS, [*FIELDS].index("created"))
-        descending = st.toggle("Largest first", True)
-        columns = st.multiselect("Columns", FIELDS, USUAL_COLUMNS, width=420)
-    found = find_runs(runs, search=search, conditions=conditions, sort=sort, descending=descending)
+        sort, descending, columns = _sort_and_columns()
+    with st.spinner("Searching the prompts and answers"):
+        found = find_runs(
+            runs, search=search, conditions=conditions, sort=sort, descending=descending
+        )
     return found, list(dict.fromkeys([*columns, sort]))
+
+
+def _sort_and_columns() -> tuple[str, bool, list[str]]:
+    fields, orders = list(FIELDS), ("descending", "ascending")
+    sort, _, options = bind_choice("sort", fields, "created")
+    st.selectbox("Sort by", fields, fields.index(sort), **options)
+    order, _, options = bind_choice("order", orders)
+    st.radio("Order", orders, orders.index(order), horizontal=True, **options)
+    named, _, options = bind_list("columns", USUAL_COLUMNS)
+    columns = [name for name in named if name in FIELDS]
+    st.multiselect("Columns", fields, columns, width=420, **options)
+    return sort, order == "descending", columns
 
 
 def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
@@ -90,7 +106,8 @@ def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
     explained = {title: _column(name, table[title]) for name, title in titled}
     link = page_url("run", id="")
     table.insert(0, "open", [link + run_id for run_id in ids])
-    event = st.dataframe(
+    ticked, key = _ticks(ids)
+    st.dataframe(
         table,
         hide_index=True,
         height=ROW_HEIGHT * (min(len(runs), MAX_ROWS_IN_VIEW) + 1) + 3,
@@ -106,10 +123,24 @@ def _table(runs: Sequence[RunInfo], columns: Sequence[str]) -> list[RunInfo]:
             "created": st.column_config.DatetimeColumn(format="distance"),
         },
         on_select="rerun",
-        # Ticks are kept by position, so they must not outlive the list in which they were made.
-        key=f"history-{hash(ids)}",
+        selection_default={"selection": {"rows": ticked}},
+        key=key,
     )
-    return [runs[row] for row in event.selection.rows]
+    return [runs[row] for row in ticked]
+
+
+def _ticks(ids: tuple[str, ...]) -> tuple[list[int], str]:
+    """The ticked rows, and the table's key.
+
+    A table keeps its ticks by position. So each list has a table of its own, which takes them
+    over by id from the one before.
+    """
+    state = st.session_state
+    listed, serial = state.get("history-table", ((), 0))
+    rows = state.get(f"history-{serial}", {}).get("selection", {}).get("rows", ())
+    ticked = {listed[row] for row in rows}
+    state["history-table"] = ids, (serial := serial + (ids != listed))
+    return [row for row, run_id in enumerate(ids) if run_id in ticked], f"history-{serial}"
 
 
 def _title_width(runs: Sequence[RunInfo]) -> int:
@@ -129,7 +160,7 @@ def _column(name: str, values: "pd.Series[Any]") -> Any:
 
 def _selection_actions(runs: Sequence[RunInfo]) -> None:
     if len(runs) == 1:
-        run_actions(open_store().run(runs[0].id))  # with its setup
+        run_actions(open_store().run(runs[0].id), after_deletion=None)  # with its setup
         return
     if st.button(
         "Compare",
@@ -137,19 +168,25 @@ def _selection_actions(runs: Sequence[RunInfo]) -> None:
         icon=":material/compare_arrows:",
         help=f"Up to {MAX_SIDES} sides. Runs with the same settings count as repeats of one side.",
     ):
-        open_comparison(group_repeats(sorted(runs, key=lambda run: run.started_at or 0)))
-    with st.popover("Tag", icon=":material/sell:"), st.form("tag", border=False):
-        tag = st.text_input("Add this tag to each").strip()
-        if st.form_submit_button("Add") and tag:
-            for run in runs:
-                open_store().set_tags(run.id, [*run.tags, tag])
-            st.rerun()
-    delete_button(runs)
+        open_comparison(
+            group_repeats(sorted(runs, key=lambda run: run.started_at or 0), open_store())
+        )
+    ids = tuple(run.id for run in runs)
+    title, show = f"Tag {format_count(len(ids), 'run')}", partial(_tag, ids)
+    dialog_button("Tag", ":material/sell:", target=str(hash(ids)), title=title, show=show)
+    delete_runs_button(runs)
 
 
-@st.dialog("Open a saved run")
+def _tag(run_ids: Sequence[str]) -> None:
+    with st.form("tag", border=False):
+        tag = st.text_input("Add this tag to each")
+        if st.form_submit_button("Add", type="primary"):
+            for run_id in run_ids:
+                open_store().edit_labels(run_id, add_tags=[tag])
+            close_dialog()
+
+
 def _open_saved_run() -> None:
     st.caption("It needs neither a GPU nor the model. A run that is here already stays as it is.")
     if file := st.file_uploader(f"A {saved_runs.SUFFIX} file"):
-        with input_errors_shown():
-            open_page("run", id=saved_runs.open_run(open_store(), file, file.name).run_id)
+        open_page("run", id=saved_runs.open_run(open_store(), file, file.name).run_id)

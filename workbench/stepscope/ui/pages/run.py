@@ -1,15 +1,17 @@
-"""The page of one run, live or ended: its metrics, text and step charts, and a tab per panel."""
+"""The page of one run, live or ended: its diagnosis, metrics and charts, and a tab per panel."""
 
 from collections.abc import Callable
 
 import streamlit as st
 
+from stepscope.analysis.naming import run_title
 from stepscope.analysis.speculation import speculates
 from stepscope.store import open_store
 from stepscope.ui.run import status
 from stepscope.ui.run.actions import replay_button, run_actions
 from stepscope.ui.run.conversation import conversation
 from stepscope.ui.run.feed import FeedQuery
+from stepscope.ui.run.findings import show_diagnosis
 from stepscope.ui.run.live_html import show_parts
 from stepscope.ui.run.metrics import metrics_parts
 from stepscope.ui.run.panels.experts import experts_panel
@@ -22,18 +24,21 @@ from stepscope.ui.run.panels.settings import show_settings
 from stepscope.ui.run.panels.speculation import speculation_panel
 from stepscope.ui.run.panels.step import step_panel
 from stepscope.ui.run.panels.timeline import timeline_panel
+from stepscope.ui.run.step_bar import step_bar
 from stepscope.ui.run.step_charts import charts_key, step_charts
 from stepscope.ui.run.view import RunView, view_of
+from stepscope.ui.widgets.address import chosen, keep_choice, page_link
+from stepscope.ui.widgets.bindings import address_tabs
 from stepscope.ui.widgets.chart import mark_step, zoomed_range
-from stepscope.ui.widgets.links import page_link, selected_step
-from stepscope.ui.widgets.refresh import refresh_again
-from stepscope.ui.widgets.text import input_errors_shown, show_error
+from stepscope.ui.widgets.refresh import refresh_again, renew_page
+from stepscope.ui.widgets.text import input_errors_shown, literal, show_error
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.errors import StoreError
 from stepscope_storage.run_file.reader import RunReader
 
 OVERVIEW_REFRESH_S = 0.25
 PANEL_REFRESH_S = 1.0
+DIAGNOSIS_REFRESH_S = 10.0
 PANELS: dict[str, Callable[[RunView], None]] = {
     "Speculation": speculation_panel,
     "Memory": memory_panel,
@@ -52,12 +57,16 @@ def run_page() -> None:
     try:
         run = open_store().run(st.query_params.get("id", ""))
     except StoreError as error:
-        show_error(error)
-        page_link("", "Start a new run", icon=":material/add:")
+        show_error(error if "id" in st.query_params else "This address names no run.")
+        page_link("history", "See all runs", icon=":material/history:")
         return
     _header(run)  # first, so that a run whose file is missing or damaged can be deleted
     view = view_of(run)
     status.run_path_note(run)
+    # A workload's diagnosis waits for its end. A server has none to wait for.
+    with st.container():  # always present, or the charts below would be rebuilt
+        if view and (run.ended or view.config.served):
+            st.fragment(_diagnosis)(run)
     st.fragment(_overview)(run, view is not None)
     if view:
         st.fragment(_panels)(run, _tab_names(view))
@@ -66,41 +75,55 @@ def run_page() -> None:
 
 
 def _header(run: RunInfo) -> None:
-    with st.container(horizontal=True, vertical_alignment="center"):
-        with st.container(gap="xsmall"):
-            status.run_heading(run)
-        if not run.ended:
-            status.cancel_button(run)
-        if run.config.get("served") and run.setup:
-            replay_button(run)
-        run_actions(run)
+    with st.container(gap="xsmall", key="run-header"):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.title(literal(run_title(run)), anchor=False)
+            if not run.ended:
+                status.cancel_button(run)
+            if run.config.get("served") and run.setup:
+                replay_button(run)
+            run_actions(run, after_deletion="history")
+        status.run_facts(run)
+
+
+def _diagnosis(before: RunInfo) -> None:
+    with input_errors_shown():
+        if view := view_of(open_store().run(before.id)):
+            show_diagnosis(view)
+    if not before.ended:
+        refresh_again(DIAGNOSIS_REFRESH_S, key="diagnosis")
 
 
 def _overview(before: RunInfo, started: bool) -> None:
+    keep_choice()
     with input_errors_shown():
         run = open_store().run(before.id)
         view = view_of(run)
         if run.status != before.status or (view is not None) != started:
-            # Only a rerun of the whole page renews the header and stops the refreshing.
-            st.rerun()
+            renew_page()  # for its header, and to stop the refreshing
         if run.ended:
             status.run_outcome(run)
         elif view is None:
             status.run_progress(run)
-            refresh_again(OVERVIEW_REFRESH_S, key="overview")
         if view:
             _text_and_charts(view)
+            return
+        status.rejections(run)
+        if not run.ended:
+            refresh_again(OVERVIEW_REFRESH_S, key="overview")
 
 
 def _text_and_charts(view: RunView) -> None:
     show_parts(view, metrics_parts(view))
-    text_column, chart_column = st.columns([1, 2], gap="medium")
-    with text_column:
-        request = conversation(view)
-    with chart_column:
-        step_charts(view)
+    if view.one_prompt:
+        text_column, chart_column = st.columns([1, 2], gap="medium")
+        with text_column:
+            conversation(view, 0)
+    with chart_column if view.one_prompt else st.container(), st.container(gap=None):
+        by_time = step_charts(view)
     if view.live:
-        query = FeedQuery(id=view.run.id, request=request, zoom=zoomed_range(charts_key(view)))
+        zoom = zoomed_range(charts_key(view, by_time))
+        query = FeedQuery(id=view.run.id, by_time=by_time, zoom=zoom)
         refresh_again(OVERVIEW_REFRESH_S, key="overview", feed_url=query.url)
 
 
@@ -114,11 +137,18 @@ def _tab_names(view: RunView) -> list[str]:
 
 
 def _panels(run: RunInfo, names: list[str]) -> None:
-    for name, tab in zip(names, st.tabs(names, key="tab", bind="query-params"), strict=True):
-        if tab.open:
-            with tab, input_errors_shown():
-                if view := view_of(open_store().run(run.id)):
-                    PANELS[name](view)
-                    mark_step(None if selected_step() is None else view.step)
+    keep_choice()
+    with input_errors_shown():
+        view = view_of(open_store().run(run.id))
+        assert view, "a run never loses its steps"
+        row = None if chosen("step") is None else view.reader.step(view.step)
+        with st.container(key="step-bar"):
+            if row:
+                step_bar(view, row)
+        mark_step(row)
+        with st.container(key="details"):
+            name, tab = address_tabs(names)
+        with tab, input_errors_shown():
+            PANELS[name](view)
     if not run.ended:
         refresh_again(PANEL_REFRESH_S, key="panels")

@@ -1,6 +1,7 @@
 """The buttons that act on runs: run again, replay, edit, export and delete."""
 
 from collections.abc import Sequence
+from functools import partial
 from io import BytesIO
 
 import streamlit as st
@@ -14,26 +15,29 @@ from stepscope.export.tables import FORMATS, TABLES, export_table
 from stepscope.formatting import format_count
 from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
-from stepscope.ui.widgets.links import download_button, open_page
+from stepscope.ui.widgets.address import open_page
+from stepscope.ui.widgets.buttons import close_dialog, delete_button, dialog_button, download_button
+from stepscope.ui.widgets.form.draft import discard_draft
 from stepscope.ui.widgets.text import input_errors_shown
 from stepscope.worker.submit import submit
+from stepscope_storage.catalog.labels import clean_tags
 from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.inputs import has_run
 
 MAX_LISTED_RUNS = 10
 _FORMAT_NAMES = {"csv": "CSV", "jsonl": "JSON Lines", "parquet": "Parquet"}
 
 
-def run_actions(run: RunInfo) -> None:
+def run_actions(run: RunInfo, after_deletion: str | None) -> None:
     """Show one run's buttons, in the caller's horizontal container."""
-    if st.button("Run again", icon=":material/replay:"):
-        st.session_state.pop(again_key(run), None)
+    if st.button("Run again", f"again-{run.id}", icon=":material/replay:"):
+        discard_draft(again_form(run.id))
         open_page("again", id=run.id)
-    if st.button("Edit", icon=":material/edit:", help="Name, tags and notes"):
-        _edit(run)
-    if st.button("Export", icon=":material/download:"):
-        _exports(run)
+    edit, export = partial(_edit, run), partial(_exports, run)
+    dialog_button("Edit", ":material/edit:", target=run.id, title="Name, tags and notes", show=edit)
+    dialog_button("Export", ":material/download:", target=run.id, title="Export", show=export)
     if run.status != "running":
-        delete_button([run])
+        delete_runs_button([run], after_deletion)
 
 
 def replay_button(run: RunInfo) -> None:
@@ -41,50 +45,52 @@ def replay_button(run: RunInfo) -> None:
     hint = "Send the same requests at the same times. Run again does so with other settings."
     if not run.ended:
         hint += " On a GPU, stop the server first: it holds most of the memory."
-    if st.button("Replay", icon=":material/history:", help=hint):
+    if st.button("Replay", f"replay-{run.id}", icon=":material/history:", help=hint):
         with input_errors_shown():
             open_page("run", id=submit(repeatable_config(open_store(), run)))
 
 
-def delete_button(runs: Sequence[RunInfo]) -> None:
-    if st.button("Delete", icon=":material/delete:"):
-        _confirm_deletion(runs)
-
-
-def again_key(run: RunInfo) -> str:
-    """The session key under which the Run again page keeps this run's settings."""
-    return f"repeated-{run.id}"
-
-
-@st.dialog("Name, tags and notes")
-def _edit(run: RunInfo) -> None:
-    with st.form("labels", border=False):
-        name = st.text_input("Name", run.name or "")
-        tags = st.multiselect(
-            "Tags", run.tags, run.tags, accept_new_options=True, placeholder="Type, then Enter"
-        )
-        notes = st.text_area("Notes", run.notes)
-        if st.form_submit_button("Save", type="primary"):
-            with input_errors_shown():
-                store = open_store()
-                store.rename(run.id, name.strip())
-                store.set_tags(run.id, tags)
-                store.set_notes(run.id, notes)
-                st.rerun()
-
-
-@st.dialog("Delete for good?")
-def _confirm_deletion(runs: Sequence[RunInfo]) -> None:
-    st.markdown(f"{format_count(len(runs), 'run')} will be removed from the disk, traces too:")
+def delete_runs_button(runs: Sequence[RunInfo], then_open: str | None = None) -> None:
+    ids = [run.id for run in runs]
     names = [f"{run.id}  {run_title(run)}" for run in runs[:MAX_LISTED_RUNS]]
-    st.text("\n".join(names) + "\n…" * (len(runs) > MAX_LISTED_RUNS))
-    if st.button("Delete for good", type="primary"):
-        with input_errors_shown():
-            open_store().delete(*(run.id for run in runs))
-            open_page("history")
+    lines = [f"{format_count(len(runs), 'run')} will be removed from the disk, traces too:", *names]
+    delete_button(
+        target=str(hash(tuple(ids))),
+        consequence="\n".join(lines + ["…"] * (len(runs) > MAX_LISTED_RUNS)),
+        delete=partial(_delete, ids),
+        then_open=then_open,
+    )
 
 
-@st.dialog("Export")
+def _delete(run_ids: Sequence[str]) -> None:
+    store = open_store()
+    store.delete(*(each for each in run_ids if has_run(store, each)))  # another tab may be first
+
+
+def again_form(run_id: str) -> str:
+    """The name of the draft that the Run again page keeps for a run."""
+    return f"again-{run_id}"
+
+
+def _edit(before: RunInfo) -> None:
+    """Saves only what was changed here, so that what was added elsewhere meanwhile stays."""
+    with st.form("labels", border=False):
+        name = st.text_input("Name", before.name or "")
+        lines = st.text_area("Tags", "\n".join(before.tags), 68, placeholder="One on each line")
+        notes = st.text_area("Notes", before.notes)
+        if st.form_submit_button("Save", type="primary"):
+            tags = clean_tags(lines.split("\n"))
+            open_store().edit_labels(
+                before.id,
+                name=None if name == (before.name or "") else name,
+                notes=notes,
+                notes_before=before.notes,
+                add_tags=[tag for tag in tags if tag not in before.tags],
+                remove_tags=[tag for tag in before.tags if tag not in tags],
+            )
+            close_dialog()
+
+
 def _exports(run: RunInfo) -> None:
     store = open_store()
     with st.container(horizontal=True):

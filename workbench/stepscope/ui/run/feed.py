@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.ui.run.conversation import conversation_parts, request_range_parts
+from stepscope.ui.run.conversation import conversation_parts
 from stepscope.ui.run.metrics import metrics_parts
 from stepscope.ui.run.step_charts import charts_key, zoomed_step_figure
 from stepscope.ui.run.view import RunView, view_of
@@ -23,16 +23,15 @@ from stepscope.ui.widgets.chart import figure_json
 from stepscope_storage.errors import StoreError
 
 PATH = "/feed"
-_SqliteInt = Annotated[int, Field(gt=-(2**62), lt=2**62)]
+_Position = Annotated[float, Field(gt=-(2**62), lt=2**62)]  # within SQLite's integers
 
 
 class FeedQuery(BaseModel):
-    """The run, request and range of steps that one browser tab is showing."""
+    """The run, the axis and the range of it that one browser tab is showing."""
 
     id: str
-    request: _SqliteInt | None = None
-    """None for the newest."""
-    zoom: tuple[_SqliteInt, _SqliteInt] | None = None
+    by_time: bool = False
+    zoom: tuple[_Position, _Position] | None = None
 
     @property
     def url(self) -> str:
@@ -59,10 +58,9 @@ def _respond(request: Request) -> Response:
 
 
 def _update(view: RunView, query: FeedQuery) -> dict[str, object]:
-    last = view.reader.last_request()
-    text = request_range_parts(last) | conversation_parts(view, last, query.request)
+    figure = zoomed_step_figure(view, query.by_time, query.zoom)
     return {
         "run": view.run.id,
-        "parts": metrics_parts(view) | text,
-        "figures": {charts_key(view): figure_json(zoomed_step_figure(view, query.zoom))},
+        "parts": metrics_parts(view) | (conversation_parts(view, 0) if view.one_prompt else {}),
+        "figures": {charts_key(view, query.by_time): figure_json(figure)},
     }

@@ -8,9 +8,9 @@ Parts = dict[str, str]
 """HTML by name."""
 
 
-def show_parts(view: RunView, parts: Parts, *, fit: bool = False) -> None:
-    """Show each part in an element that the feed can find. `fit` shrinks them to their text."""
+def show_parts(view: RunView, parts: Parts) -> None:
+    """Show each part in an element that the feed can find."""
     # Once the run has ended, a late response of the feed finds nothing to replace.
     run = f' data-run="{view.run.id}"' if view.live else ""
     html = "".join(f'<div data-part="{name}"{run}>{part}</div>' for name, part in parts.items())
-    st.html(html, width="content" if fit else "stretch")
+    st.html(html)

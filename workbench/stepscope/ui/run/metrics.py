@@ -1,6 +1,7 @@
-"""The metrics at the top of a run's page: TTFT, TPOT, throughput and peak memory."""
+"""The metrics at the top of a run's page: latencies, throughput and peak memory."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -20,58 +21,58 @@ from stepscope_storage.run_file.rows import RunSetup
 
 # A summary costs more as requests pile up. A live one may take this fraction of a core.
 MAX_SUMMARY_CPU_FRACTION = 0.05
+LATENCIES = {"ttft": "Time to first token", "tpot": "Time per output token", "e2e": "Whole request"}
 
 
 def metrics_parts(view: RunView) -> Parts:
     summary = current_summary(view)
     unprofiled = " Profiled steps are left out." if summary.profiled_steps else ""
     idle = " A server's idle time is left out." if view.run.config.get("served") else ""
-    metrics = {
-        "Time to first token": (
-            format_ms(summary.ttft_p50_ms),
-            MEANINGS["ttft_p50_ms"] + unprofiled,
-        ),
-        "Time per output token": (
-            format_ms(summary.tpot_p50_ms),
-            MEANINGS["tpot_p50_ms"] + unprofiled,
-        ),
-        "Output tokens/s": (
+    generated = (
+        f"Generated in {format_count(summary.steps, 'step')}, from "
+        f"{format_count(summary.prompt_tokens, 'prompt token')}."
+    )
+    latencies = [name for name in LATENCIES if name != "e2e" or not view.one_prompt]
+    readouts = [
+        *(_latency(summary, name, view.one_prompt, unprofiled) for name in latencies),
+        Readout(
+            "Output tokens/s",
             format_number(summary.output_tokens_per_s),
             MEANINGS["output_tokens_per_s"] + idle + unprofiled,
         ),
-        "Output tokens": (
-            f"{summary.output_tokens:,}",
-            f"Generated in {format_count(summary.steps, 'step')}, from "
-            f"{format_count(summary.prompt_tokens, 'prompt token')}.",
-        ),
-        **_memory_metrics(view.setup, summary),
-    }
-    row = readouts_html(Readout(label, *shown) for label, shown in metrics.items())
-    return {"metrics": row, "notes": _rejections(summary) + "".join(map(note, _notes(summary)))}
+        Readout("Output tokens", f"{summary.output_tokens:,}", generated)
+        if view.one_prompt
+        else Readout("Requests", f"{summary.requests:,}", MEANINGS["requests"]),
+        *_memory(view.setup, summary),
+    ]
+    notes = _rejections(summary) + "".join(map(note, _notes(summary)))
+    return {"metrics": readouts_html(readouts), "notes": notes}
 
 
-def _memory_metrics(setup: RunSetup, summary: Summary) -> dict[str, tuple[str, str]]:
-    metrics = {}
+def _latency(summary: Summary, name: str, one_prompt: bool, caveat: str) -> Readout:
+    label, meaning = LATENCIES[name], MEANINGS[f"{name}_p50_ms"]
+    median, p99 = (format_ms(getattr(summary, f"{name}_{rank}_ms")) for rank in ("p50", "p99"))
+    if one_prompt:
+        return Readout(label, median, meaning + caveat)
+    meaning += " 99% of them took at most the second figure."
+    return Readout(label, f"{median} / {p99}", meaning + caveat, "median / p99")
+
+
+def _memory(setup: RunSetup, summary: Summary) -> Iterator[Readout]:
     if setup.kv_bytes_per_token:
-        metrics["Peak KV allocated"] = (
-            format_bytes(summary.peak_kv_allocated_bytes),
-            f"{MEANINGS['peak_kv_allocated_bytes']} {_capacity_note(summary.kv_capacity_bytes)}",
+        yield _peak(
+            "Peak KV allocated", summary, "peak_kv_allocated_bytes", summary.kv_capacity_bytes
         )
     if setup.state_bytes_per_slot:
-        metrics["Peak state"] = (
-            format_bytes(summary.peak_state_bytes),
-            f"{MEANINGS['peak_state_bytes']} {_capacity_note(summary.state_capacity_bytes)}",
-        )
+        yield _peak("Peak state", summary, "peak_state_bytes", summary.state_capacity_bytes)
     summed = " Summed over the ranks." if setup.rank_devices else ""
-    metrics["Peak memory"] = (
-        format_bytes(summary.peak_memory_bytes),
-        MEANINGS["peak_memory_bytes"] + summed,
-    )
-    return metrics
+    meaning = MEANINGS["peak_memory_bytes"] + summed
+    yield Readout("Peak memory", format_bytes(summary.peak_memory_bytes), meaning)
 
 
-def _capacity_note(capacity_bytes: int | None) -> str:
-    return f"The capacity is {format_bytes(capacity_bytes)}."
+def _peak(label: str, summary: Summary, key: str, capacity_bytes: int | None) -> Readout:
+    peak, capacity = map(format_bytes, (getattr(summary, key), capacity_bytes))
+    return Readout(label, peak, MEANINGS[key], f"of {capacity}")
 
 
 def _rejections(summary: Summary) -> str:

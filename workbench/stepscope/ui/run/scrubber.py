@@ -1,16 +1,14 @@
-"""The scrubber: a slider that selects the step which the panels show."""
+"""The controls that choose the step, and the request, which the panels show."""
 
-import time
 from collections.abc import Callable
+from functools import partial
 
 import streamlit as st
 
 from stepscope.ui.run.view import RunView
-from stepscope.ui.widgets.edits import when_edited
-from stepscope.ui.widgets.links import select_step, selected_step
+from stepscope.ui.widgets.address import choose, chosen
+from stepscope.ui.widgets.bindings import bind
 from stepscope_storage.run_file.rows import StepRow
-
-LATE_REFRESH_S = 10.0
 
 
 def scrubber(view: RunView, name: str, landmark: str, find_landmark: Callable[[], int]) -> StepRow:
@@ -19,17 +17,15 @@ def scrubber(view: RunView, name: str, landmark: str, find_landmark: Callable[[]
     With no selection, that is a live run's newest step, or an ended run's landmark: a notable
     step, such as the slowest, which `find_landmark` finds and `landmark` names.
     """
-    if view.live:
-        _restore_choice()
-    chosen = selected_step() is not None
-    step = view.step if chosen or view.live else find_landmark()
+    is_chosen = chosen("step") is not None
+    step = view.step if is_chosen or view.live else find_landmark()
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
-        _controls(view, name, step if chosen or not view.live else None)
+        _controls(view, name, step if is_chosen or not view.live else None)
         st.button(
             "Follow the newest" if view.live else landmark,
             icon=":material/fast_forward:" if view.live else ":material/my_location:",
             key=f"{name}-landmark",
-            disabled=not chosen,
+            disabled=not is_chosen,
             on_click=show_step,
             args=[None],
         )
@@ -45,9 +41,8 @@ def _controls(view: RunView, name: str, step: int | None) -> None:
     leap = 1 << max(last.bit_length() - 3, 4)
     end = (last // leap + 1) * leap if view.live else max(last, 1)
     position = end if step is None else step
-    slider, typed = _key(f"{name}-scrubber", position), _key(f"{name}-step", step)
 
-    def choose(value: int | None) -> None:
+    def move_to(value: int | None) -> None:
         show_step(None if value is None else min(value, last))
 
     st.slider(
@@ -55,47 +50,30 @@ def _controls(view: RunView, name: str, step: int | None) -> None:
         0,
         end,
         position,
-        key=slider,
-        on_change=when_edited(slider, position, choose),
         format="step %d",
         label_visibility="collapsed",
+        **bind(f"{name}-scrubber", position, move_to).options,
     )
     st.number_input(
         "Step",
         0,
         value=step,
         placeholder="Newest",
-        key=typed,
-        on_change=when_edited(typed, step, choose),
         width=150,
         label_visibility="collapsed",
+        **bind(f"{name}-step", step, move_to).options,
     )
 
 
-def _key(name: str, value: int | None) -> str:
-    """A widget's key, renewed when the widget must move to `value` from elsewhere."""
-    generation = st.session_state.get(name, 0)
-    if st.session_state.get(f"{name}-{generation}", value) != value:
-        st.session_state[name] = generation = generation + 1
-    return f"{name}-{generation}"
-
-
 def show_step(step: int | None) -> None:
-    """Select `step` for the user, and remember that, so that a late refresh cannot undo it."""
-    st.session_state["step-choice"] = dict(st.query_params), step, time.monotonic()
-    _set_step_in_url(step)
+    choose("step", step)
 
 
-def _restore_choice() -> None:
-    """A refresh that left the browser just before a choice brings the old URL back."""
-    if choice := st.session_state.get("step-choice"):
-        old_query, step, made_at = choice
-        if dict(st.query_params) == old_query and time.monotonic() < made_at + LATE_REFRESH_S:
-            _set_step_in_url(step)
-
-
-def _set_step_in_url(step: int | None) -> None:
-    if step is None:
-        st.query_params.pop("step", None)
-    else:
-        select_step(step)
+def request_field(name: str, newest: int | None = None) -> int:
+    """The request that the address names, in a field. With none, it is `newest` or the first."""
+    request = chosen("request")
+    if request is None and newest is None:
+        request = 0
+    options = bind(f"{name}-request", request, partial(choose, "request")).options
+    st.number_input("Request", 0, value=request, placeholder="Newest", width=140, **options)
+    return (newest or 0) if request is None else request

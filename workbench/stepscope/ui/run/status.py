@@ -1,4 +1,4 @@
-"""A run's status: its heading, its progress before the first step, and how it ended."""
+"""A run's status: what ran it, its progress before the first step, and how it ended."""
 
 from typing import Literal
 
@@ -11,8 +11,9 @@ from stepscope.analysis.naming import (
     run_title,
     technique_labels,
 )
+from stepscope.formatting import format_count
 from stepscope.store import open_store
-from stepscope.ui.widgets.links import page_link
+from stepscope.ui.widgets.address import page_link
 from stepscope.ui.widgets.text import literal, show_error
 from stepscope.worker.routing import devices_of
 from stepscope_storage.catalog.records import RunInfo, Status
@@ -34,6 +35,7 @@ def status_badge(run: RunInfo) -> None:
 def cancel_button(run: RunInfo) -> None:
     st.button(
         "Cancel",
+        f"cancel-{run.id}",
         icon=":material/stop_circle:",
         disabled=run.cancel_requested,
         on_click=open_store().queue.cancel,
@@ -41,14 +43,15 @@ def cancel_button(run: RunInfo) -> None:
     )
 
 
-def run_heading(run: RunInfo) -> None:
-    st.title(literal(run_title(run)), anchor=False)
+def run_facts(run: RunInfo) -> None:
     facts = [model_label(run.config), _cache_label(run), *technique_labels(run.config)]
     if run.setup:
         facts += [run.setup.dtype, path_label(run.setup)]
+    hardware = run.environment.get("device_name")
+    lead = f"**{literal(str(hardware))}** · " if hardware else ""
     with st.container(horizontal=True, vertical_alignment="center", key="run-status"):
         status_badge(run)
-        st.caption(literal(" · ".join([*facts, f"run {run.id}"])))
+        st.caption(lead + literal(" · ".join([*facts, f"run {run.id}"])))
 
 
 def _cache_label(run: RunInfo) -> str:
@@ -105,6 +108,13 @@ def busy_device_link(run: RunInfo) -> None:
 def page_of(job: RunInfo) -> str:
     """The path of the page that shows this job, which may be a training."""
     return "medusa" if open_store().trainings.find(job.id) else "run"
+
+
+def rejections(run: RunInfo) -> None:
+    """Before the first step, when there is no Outputs tab to list them."""
+    ends = open_store().reader(run.id).request_ends() if run.setup else {}
+    if errors := [end.error for end in ends.values() if end.error]:
+        show_error(f"Rejected {format_count(len(errors), 'request')}. The latest: {errors[-1]}")
 
 
 def run_outcome(run: RunInfo) -> None:

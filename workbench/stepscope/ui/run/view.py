@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar, TypeVarTuple, cast
 from stepscope.config import RunConfig
 from stepscope.config.stored import known_config
 from stepscope.store import open_store
-from stepscope.ui.widgets.links import selected_step
+from stepscope.ui.widgets.address import chosen
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RunSetup
@@ -35,8 +35,15 @@ class RunView:
     @property
     def step(self) -> int:
         """The step that the user selected, or else the latest."""
-        selected = selected_step()
+        selected = chosen("step")
         return self.steps - 1 if selected is None else min(selected, self.steps - 1)
+
+    @property
+    def one_prompt(self) -> bool:
+        """A workload's size is known only once it has ended."""
+        config = self.config
+        typed = len(config.prompts) + len(config.requests) == 1
+        return typed or (not config.served and (self.run.summary or {}).get("requests") == 1)
 
     @cached_property
     def config(self) -> RunConfig:

@@ -6,8 +6,10 @@ const CONFIG = {
   showSendToCloud: false,
   modeBarButtons: [["zoom2d", "pan2d", "autoScale2d", "toImage"]],
   doubleClick: "autosize",
+  doubleClickDelay: 300,
   showTips: false,
 };
+const NARROW_PX = 600;
 
 function loadPlotly(src) {
   window.plotlyLoaded ??= new Promise((onload, onerror) => {
@@ -44,13 +46,36 @@ function withText(trace) {
   return codes ? { ...trace, text: codes.map((row) => row.map((code) => values[code])) } : trace;
 }
 
+// Plotly counts its axes and legends "", "2", "3".
+const suffixesOf = ({ meta }) => Array.from({ length: meta?.rows ?? 0 }, (_, i) => (i ? i + 1 : ""));
+
+// In a figure of rows, moves each row down by as much as the legends above it have wrapped.
+function withRoomForLegends(layout, legendHeights) {
+  const suffixes = suffixesOf(layout);
+  if (!suffixes.length) return layout;
+  const extras = suffixes.map((_, i) => Math.max((legendHeights[i] ?? 0) - layout.meta.legend_height, 0));
+  const sum = (count) => extras.slice(0, count).reduce((a, b) => a + b, 0);
+  const before = layout.height - layout.margin.t - layout.margin.b;
+  const after = before + sum(suffixes.length - 1);
+  suffixes.forEach((suffix, i) => {
+    const [axis, legend] = [layout[`yaxis${suffix}`], layout[`legend${suffix}`]];
+    axis.domain = axis.domain.map((y) => Math.min((y * before + sum(i)) / after, 1));
+    legend.y = axis.domain[1];
+    if (layout.width < NARROW_PX) legend.title.side = "top";
+  });
+  layout.margin.t += extras.at(-1);
+  layout.height += sum(suffixes.length);
+  return layout;
+}
+
 class Chart {
   constructor(element) {
     this.element = element;
     this.zoom = null;
+    this.legendHeights = [];
     this.listeners = new AbortController();
     const options = { signal: this.listeners.signal, capture: true };
-    element.addEventListener("pointerdown", () => (this.held = true), options);
+    element.addEventListener("pointerdown", (event) => this.press(event), options);
     window.addEventListener("pointerup", () => this.release(), options);
     window.addEventListener("pointercancel", () => this.release(), options);
     window.addEventListener("stepmarked", () => this.markStep(), options);
@@ -70,13 +95,20 @@ class Chart {
     const { figure, height } = component.data;
     if (figure !== this.component?.data.figure || !component.data.fed_as) this.figure = figure;
     this.component = component;
-    this.element.style.height = `${height}px`;
+    if (!this.drawn) this.element.style.height = `${height}px`;
     this.schedule();
   }
 
   takeFrom(figures) {
     this.figure = figures[this.component.data.fed_as] ?? this.figure;
     this.schedule();
+  }
+
+  press({ timeStamp }) {
+    this.held = true;
+    this.pressedTwice = timeStamp - this.pressedAt < CONFIG.doubleClickDelay;
+    this.pressedAt = timeStamp;
+    clearTimeout(this.click);
   }
 
   // A redraw under the pointer would abort the drag or click that Plotly is about to report.
@@ -100,25 +132,37 @@ class Chart {
     const [figure, lazy] = [this.figure, this.component.data.lazy];
     if (this.held || this.listeners.signal.aborted || (lazy && !this.inView)) return;
     const [width, theme] = [this.element.offsetWidth, themeOf(this.element)];
-    const wanted = width + theme.color + figure;
+    const wanted = width + theme.color + this.legendHeights + figure;
     if (!width || this.drawn === wanted) return;
-    const { data, layout } = JSON.parse(figure);
-    Plotly.react(this.element, data.map(withText), themed({ ...layout, width }, theme), CONFIG);
+    const parsed = JSON.parse(figure);
+    const layout = withRoomForLegends({ ...parsed.layout, width }, this.legendHeights);
+    this.element.style.height = `${layout.height}px`;
+    Plotly.react(this.element, parsed.data.map(withText), themed(layout, theme), CONFIG);
     if (!this.drawn) {
-      this.element.on("plotly_click", ({ points }) => this.reportClick(points[0]));
+      this.element.on("plotly_click", ({ points }) => this.reportClick(points));
       this.element.on("plotly_relayout", () => this.reportZoom());
       this.element.on("plotly_afterplot", () => this.markStep());
     }
     this.drawn = wanted;
     this.markStep();
+    this.measureLegends(layout);
+  }
+
+  measureLegends(layout) {
+    const heights = suffixesOf(layout).map((s) => this.element._fullLayout[`legend${s}`]?._height);
+    const wrapped = heights.map((height) => (height > layout.meta.legend_height ? height : 0));
+    const changed = wrapped.some((height, i) => height !== (this.legendHeights[i] ?? 0));
+    if (!changed) return;
+    this.legendHeights = wrapped;
+    this.schedule();
   }
 
   // Not one of Plotly's shapes: to move those, it draws every trace again.
   markStep() {
     if (!this.drawn || !this.component.data.marks_step) return;
     for (const mark of this.element.querySelectorAll(".step-mark")) mark.remove();
-    const { xaxis, _plots } = this.element._fullLayout;
-    const x = xaxis.l2p(window.markedStep ?? NaN);
+    const { xaxis, meta, _plots } = this.element._fullLayout;
+    const x = xaxis.l2p(window.markedStep?.[meta?.x ?? "step"] ?? NaN);
     if (!(x >= 0 && x <= xaxis._length)) return;
     // A piece in each row, so that it does not cross the legends.
     for (const { yaxis } of Object.values(_plots)) {
@@ -130,9 +174,13 @@ class Chart {
     }
   }
 
-  reportClick({ x, y, curveNumber, customdata }) {
-    if (!this.component.data.clicks) return;
-    this.component.setTriggerValue("click", { x, y, trace: curveNumber, data: customdata ?? null });
+  // It waits, since the first half of a double click, which undoes a zoom, is a click too.
+  reportClick(points) {
+    if (!this.component.data.clicks || this.pressedTwice) return;
+    const { x, y, curveNumber, customdata } = points.findLast((p) => "customdata" in p) ?? points[0];
+    const click = { x, y, trace: curveNumber, data: customdata ?? null };
+    const report = () => this.component.setTriggerValue("click", click);
+    this.click = setTimeout(report, CONFIG.doubleClickDelay);
   }
 
   reportZoom() {
@@ -145,6 +193,7 @@ class Chart {
 
   remove() {
     this.listeners.abort();
+    clearTimeout(this.click);
     this.resizing.disconnect();
     this.scrolling.disconnect();
     if (this.drawn) Plotly.purge(this.element);

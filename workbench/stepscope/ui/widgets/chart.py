@@ -1,6 +1,5 @@
 """A Plotly chart that redraws in place: it never blanks, keeps its zoom and follows the theme."""
 
-import math
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import plotly.io as pio
 import streamlit as st
 
 from stepscope.ui.widgets.static_files import component, static_text
+from stepscope_storage.run_file.rows import StepRow
 
 PLOTLY_FILE = str(files(plotly) / "package_data" / "plotly.min.js")
 PLOTLY_URL = f"/assets/plotly-{plotly.__version__}.js"  # versioned, so it can be cached for good
@@ -49,7 +49,7 @@ def chart(
 
     With `clicks`, a click on a point reruns the script and is returned, once.
     With `zooms`, zooming reruns it too, so that it can draw what `zoomed_range` asks for.
-    With `marks_step`, its x axis counts steps, and shows the one given to `mark_step`.
+    With `marks_step`, it marks the step given to `mark_step`, by number or by `layout.meta.x`.
     With `lazy`, it is drawn only while it is in view.
     With `fed`, it also draws what a feed sends for its `key`; see `refresh_again`.
     A heatmap's `text` may be `{"values": [...], "codes": rows of indices into that list}`.
@@ -77,16 +77,18 @@ def preload_plotly() -> None:
     _mount_loader(key="plotly", data={"plotly_url": PLOTLY_URL})
 
 
-def mark_step(step: int | None) -> None:
-    """Mark `step` with a line in every chart that has `marks_step`, without redrawing any."""
-    _mount_step_mark(key="step-mark", data={"step": step})
+def mark_step(row: StepRow | None) -> None:
+    """Mark a step with a line in every chart that has `marks_step`, without redrawing any."""
+    _mount_step_mark(
+        key="step-mark", data={"step": row and {"step": row.step, "time_s": row.time_s}}
+    )
 
 
 def figure_json(figure: go.Figure | dict[str, Any]) -> str:
     return str(pio.to_json(figure, validate=False))
 
 
-def zoomed_range(key: str) -> tuple[int, int] | None:
-    """The x range that the user has zoomed in on, if any, widened to whole numbers."""
+def zoomed_range(key: str) -> tuple[float, float] | None:
+    """The x range that the user has zoomed in on, if any."""
     zoom = st.session_state.get(key, {}).get("zoom")
-    return (math.floor(zoom[0]), math.ceil(zoom[1])) if zoom else None
+    return (zoom[0], zoom[1]) if zoom else None

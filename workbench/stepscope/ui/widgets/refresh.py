@@ -6,6 +6,9 @@ running the model, the browser then falls behind and draws nothing.
 
 import time
 
+import streamlit as st
+
+from stepscope.ui.widgets.buttons import dialog_is_open
 from stepscope.ui.widgets.static_files import component
 
 _mount = component("refresh", "refresh")
@@ -20,3 +23,12 @@ def refresh_again(period_s: float, key: str, feed_url: str | None = None) -> Non
     # `sent_at` changes the data, or Streamlit would not call the component again.
     data = {"period_ms": 1000 * period_s, "feed_url": feed_url, "sent_at": time.monotonic()}
     _mount(key=f"refresh-{key}", data=data, on_due_change=lambda: None)
+
+
+def renew_page() -> None:
+    """From a refresh, run the whole script. That would take the focus from a dialog, so it waits.
+
+    Closing the dialog runs the script anyway.
+    """
+    if not dialog_is_open():
+        st.rerun()

@@ -1,6 +1,7 @@
 """A comparison's details: settings, results, curves, block maps and outputs."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from html import escape
 
 import streamlit as st
@@ -19,8 +20,9 @@ from stepscope.analysis.comparison.wording import results_table, settings_table,
 from stepscope.analysis.results import HEADLINE_RESULTS
 from stepscope.charts import comparison as charts
 from stepscope.store import open_store
+from stepscope.ui.widgets.address import choose, chosen, page_link
+from stepscope.ui.widgets.bindings import axis_switch, bind
 from stepscope.ui.widgets.chart import chart
-from stepscope.ui.widgets.links import page_link
 from stepscope.ui.widgets.tables import explain, meanings, show_table
 from stepscope.ui.widgets.text import literal
 
@@ -69,14 +71,7 @@ def _results(comparison: Comparison, key: str) -> None:
 def _curves(sides: Sequence[Side], key: str) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         st.subheader("Curves", anchor=False)
-        by = st.segmented_control(
-            "Axis",
-            ["By step", "By time"],
-            default="By step",
-            required=True,
-            label_visibility="collapsed",
-        )
-    axis: charts.CurveAxis = "step" if by == "By step" else "time_s"
+        axis: charts.CurveAxis = "time_s" if axis_switch("steps") else "step"
     curves, figures = charts.curves_of(sides), charts.curve_figures(open_store(), sides, axis)
     for curve, figure, cell in zip(curves, figures, _two_column_grid(), strict=False):
         with cell:
@@ -106,18 +101,20 @@ def _block_maps(sides: Sequence[Side], key: str) -> None:
 def _outputs(comparison: Comparison, key: str) -> None:
     store, sides, differences = open_store(), comparison.sides, comparison.differences
     differing = {difference.request for difference in differences}
+    if not (requests := requests_to_show(store, sides, differences)[:MAX_LISTED_REQUESTS]):
+        return
+    request = named if (named := chosen("request")) in requests else requests[0]
     with st.container(horizontal=True, vertical_alignment="center"):
         st.subheader("Outputs", anchor=False)
-        request = st.selectbox(
+        st.selectbox(
             "Request",
-            requests_to_show(store, sides, differences)[:MAX_LISTED_REQUESTS],
-            format_func=lambda n: f"Request {n}: {'differs' if n in differing else 'identical'}",
-            key=f"request-{key}",
+            requests,
+            requests.index(request),
+            lambda n: f"Request {n}: {'differs' if n in differing else 'identical'}",
             label_visibility="collapsed",
             width=260,
+            **bind(f"request-{key}", request, partial(choose, "request")).options,
         )
-    if request is None:
-        return
     answers = marked_answers(store, sides, differences, request)
     prompts = shortened([answer.prompt for answer in answers], MAX_PROMPT_CHARS)
     if shared := shared_prompt(answers):

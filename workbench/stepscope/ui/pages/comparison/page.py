@@ -9,13 +9,14 @@ from stepscope.analysis.comparison.sides import MAX_SIDES
 from stepscope.analysis.naming import run_title
 from stepscope.experiments.plan import split_values
 from stepscope.experiments.progress import title_of
-from stepscope.experiments.sides import EXPERIMENT, TAG, find_sides
+from stepscope.experiments.sides import EXPERIMENT, TAG, find_sides, group_label
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.details import show_details
 from stepscope.ui.pages.comparison.verdict import cached_comparison, show_verdict, sides_parameter
-from stepscope.ui.widgets.edits import when_edited
-from stepscope.ui.widgets.links import open_page
+from stepscope.ui.widgets.address import choose, open_page
+from stepscope.ui.widgets.bindings import bind
+from stepscope.ui.widgets.refresh import renew_page
 
 MAX_LISTED_RUNS = 500
 PENDING_REFRESH_S = 2
@@ -46,7 +47,7 @@ def _choose(current: Sequence[str]) -> list[str]:
     store = open_store()
     runs = store.runs(status="finished", limit=MAX_LISTED_RUNS)
     options = {
-        **{each: _group_label(each) for each in current},
+        **{each: group_label(store, each) for each in current},
         **{TAG + tag: f"Tag: {tag}" for run in runs for tag in run.tags},
         **{
             EXPERIMENT + e.id: f"Experiment: {title_of(e)} ({e.id})"
@@ -54,26 +55,20 @@ def _choose(current: Sequence[str]) -> list[str]:
         },
         **{run.id: f"{run_title(run)} ({run.id})" for run in runs if not run.warmup},
     }
-    key, shown = f"sides-{sides_parameter(current)}", list(dict.fromkeys(current))
-    return st.multiselect(
+    shown = list(dict.fromkeys(current))
+    binding = bind("sides", shown, lambda new: choose("sides", sides_parameter(new) or None))
+    st.multiselect(
         "Sides",
         options,
         shown,
         lambda reference: options.get(reference, reference),
-        key=key,
-        on_change=when_edited(
-            key, shown, lambda new: st.query_params.update(sides=sides_parameter(new))
-        ),
         accept_new_options=True,
         select_all=False,
         placeholder="Choose runs, tags or experiments, or type a run's id",
         label_visibility="collapsed",
+        **binding.options,
     )
-
-
-def _group_label(reference: str) -> str:
-    first, *others = reference.split("+")
-    return f"{first} and {format_count(len(others), 'repeat')}" if others else reference
+    return shown
 
 
 @st.fragment(run_every=PENDING_REFRESH_S)
@@ -83,7 +78,7 @@ def _await_repeats(run_ids: list[str]) -> None:
     busy = {*store.queue.waiting(), *(run.id for run in store.runs(status="running"))}
     left = busy.intersection(run_ids)
     if not left:
-        st.rerun()
+        renew_page()
     with st.container(horizontal=True, vertical_alignment="center"):
         st.progress(1 - len(left) / len(run_ids), f"{format_count(len(left), 'run')} to go")
-        st.button("Cancel", on_click=store.queue.cancel, args=list(left))
+        st.button("Cancel", f"cancel-{run_ids[0]}", on_click=store.queue.cancel, args=list(left))

@@ -6,12 +6,14 @@ import streamlit as st
 
 from stepscope.analysis.comparison.comparison import Comparison, check_files, compare
 from stepscope.analysis.comparison.sides import Side
-from stepscope.analysis.comparison.wording import sentences
+from stepscope.analysis.comparison.wording import result_sentences, sentences
+from stepscope.analysis.results import RESULTS, SPEED
 from stepscope.analysis.traces.library import traces_in
 from stepscope.experiments.control import MORE_REPEATS, repeat_sides
 from stepscope.export.html_report import comparison_html
 from stepscope.store import open_store
-from stepscope.ui.widgets.links import download_button, page_link
+from stepscope.ui.widgets.address import page_link, redirect
+from stepscope.ui.widgets.buttons import download_button
 from stepscope.ui.widgets.text import literal
 
 
@@ -39,9 +41,12 @@ def _cached_comparison(identity: object, _sides: Sequence[Side]) -> Comparison:
 
 
 def show_verdict(comparison: Comparison, waiting: bool) -> None:
+    """It leads with the result that the address names, which a cure was meant to improve."""
     with st.container(border=True, gap="xsmall", key="verdict"):
-        count = len(comparison.verdicts)
-        for number, sentence in enumerate(map(literal, sentences(comparison))):
+        named = [each for each in RESULTS if each.key == st.query_params.get("result")]
+        lead = [s for each in named if each != SPEED for s in result_sentences(comparison, each)]
+        count = len(lead) + len(comparison.verdicts)
+        for number, sentence in enumerate(map(literal, [*lead, *sentences(comparison)])):
             st.markdown(f"**{sentence}**" if number < count else sentence)
         st.space("xxsmall")
         with st.container(horizontal=True, vertical_alignment="center"):
@@ -64,6 +69,7 @@ def offer_repeats(sides: Sequence[Side]) -> None:
     absent = {side.runs[-1].device for side in sides} - {w.device for w in store.workers.alive()}
     if st.button(
         f"Run {MORE_REPEATS} more repeats of each",
+        f"repeat-{sides_parameter([side.reference for side in sides])}",
         type="primary",
         icon=":material/replay:",
         disabled=bool(absent),
@@ -71,7 +77,7 @@ def offer_repeats(sides: Sequence[Side]) -> None:
     ):
         references = repeat_sides(store, sides, MORE_REPEATS)
         if "sides" in st.query_params:
-            st.query_params["sides"] = sides_parameter(references)
+            redirect(sides=sides_parameter(references))
         st.rerun()
 
 

@@ -5,14 +5,16 @@ from typing import Any, NoReturn
 import streamlit as st
 
 from stepscope.config import RunConfig
-from stepscope.config.groups import ModelSettings
+from stepscope.config.groups import LabelSettings, ModelSettings
 from stepscope.errors import InputError
 from stepscope.experiments.control import start, static_against_dynamic
 from stepscope.experiments.plan import DEFAULT, VARIABLE_SETTINGS, Plan, split_values
 from stepscope.formatting import format_count
 from stepscope.store import open_store
+from stepscope.ui.widgets.address import open_page
+from stepscope.ui.widgets.form.draft import Draft, open_draft
+from stepscope.ui.widgets.form.fields import check_field, help_of, text_field
 from stepscope.ui.widgets.form.settings import FIRST_PROMPT, run_form
-from stepscope.ui.widgets.links import open_page
 from stepscope.ui.widgets.text import input_errors_shown, literal
 
 _SUGGESTED = {
@@ -52,33 +54,47 @@ def static_against_dynamic_button(values: dict[str, Any]) -> None:
 
 def experiment_form() -> dict[str, Any]:
     """Show the form, and return the settings that the runs would share."""
-    base = run_form(RunConfig(prompts=(FIRST_PROMPT,)), key="experiment")
+    draft = open_draft("experiment")
+    base = run_form(draft, RunConfig(prompts=(FIRST_PROMPT,)))
     names_column, repeats_column = st.columns([4, 1])
-    names = names_column.multiselect(
-        "Settings to vary", VARIABLE_SETTINGS, ["cache"], select_all=False, key="vary"
+    names, key = draft.field("vary", ["cache"])
+    names_column.multiselect(
+        "Settings to vary", VARIABLE_SETTINGS, names, select_all=False, key=key
     )
-    repeats = repeats_column.number_input("Repeats", min_value=1, value=5)
-    texts = {name: _values_field(name) for name in names}
-    warmup = st.checkbox("Warm up: run each combination once first, uncounted", True)
+    with repeats_column:
+        repeats = text_field(draft, "repeats", "Repeats", "5")
+    texts = {name: _values_field(draft, name) for name in names}
+    label = "Warm up: run each combination once first, uncounted"
+    warmup = check_field(draft, "warmup", label, True)
+    # Always there, with one label: a button that changed under a click would lose it.
+    with st.container(horizontal=True, vertical_alignment="center"):
+        clicked = st.button("Start", "start", type="primary", icon=":material/play_arrow:")
+        size = st.empty()
     with input_errors_shown():
         vary = {name: split_values(text) for name, text in texts.items()}
         plan = Plan.parse({"base": base, "vary": vary, "repeats": repeats, "warmup": warmup})
-        _offer_start(plan)
+        size.caption(format_count(_valid_runs(plan), "run"))
+        if clicked:
+            experiment_id = start(open_store(), plan)
+            draft.forget(*LabelSettings.model_fields)
+            open_page("experiments", id=experiment_id)
     return base
 
 
-def _values_field(name: str) -> str:
-    field = RunConfig.model_fields[name]
-    return st.text_input(
+def _values_field(draft: Draft, name: str) -> str:
+    is_switch = RunConfig.model_fields[name].annotation is bool
+    return text_field(
+        draft,
+        f"vary.{name}",
         literal(f"Values of {name}"),
-        "off, on" if field.annotation is bool else _SUGGESTED.get(name, ""),
+        "off, on" if is_switch else _SUGGESTED.get(name, ""),
         placeholder=f'With commas between; "quote" a value that has one; {DEFAULT} leaves it unset',
-        help=literal(field.description or ""),
-        key=f"vary.{name}",
+        help=help_of(name),
     )
 
 
-def _offer_start(plan: Plan) -> None:
+def _valid_runs(plan: Plan) -> int:
+    """Warns of the combinations that cannot run."""
     combinations = plan.combinations()
     invalid = [combination for combination in combinations if combination.error]
     if len(invalid) == len(combinations):
@@ -86,8 +102,4 @@ def _offer_start(plan: Plan) -> None:
     if invalid:
         skipped = f"{format_count(len(invalid), 'combination')} will be skipped."
         st.warning(literal(f"{skipped} {invalid[0].label}: {invalid[0].error}"))
-    runs = (len(combinations) - len(invalid)) * (plan.repeats + plan.warmup)
-    if st.button(
-        f"Start {format_count(runs, 'run')}", type="primary", icon=":material/play_arrow:"
-    ):
-        open_experiment(plan)
+    return (len(combinations) - len(invalid)) * (plan.repeats + plan.warmup)

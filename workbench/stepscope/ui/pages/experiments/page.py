@@ -1,5 +1,8 @@
 """The Experiments page: the form and the list, or with ?id= one experiment."""
 
+from collections.abc import Callable
+from functools import partial
+
 import streamlit as st
 
 from stepscope.analysis.comparison.sides import MAX_SIDES
@@ -9,11 +12,11 @@ from stepscope.charts.experiments import setting_figure, trade_off_figure
 from stepscope.experiments import control
 from stepscope.experiments.break_even import speed_up_curves
 from stepscope.experiments.context_length import context_curves
-from stepscope.experiments.progress import Progress, progress_of
+from stepscope.experiments.progress import Progress, progress_of, title_of
 from stepscope.experiments.results import outcomes_table, repeats_frame
 from stepscope.experiments.sides import combination_sides
 from stepscope.export.tables import csv_bytes
-from stepscope.formatting import format_count
+from stepscope.formatting import format_count, format_time
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.details import show_details
 from stepscope.ui.pages.comparison.page import open_comparison
@@ -22,10 +25,15 @@ from stepscope.ui.pages.experiments.break_even import break_even_button, show_br
 from stepscope.ui.pages.experiments.context_length import context_button, show_context_curves
 from stepscope.ui.pages.experiments.form import experiment_form
 from stepscope.ui.run.status import page_of
+from stepscope.ui.widgets.address import choose, chosen, page_link
+from stepscope.ui.widgets.bindings import bind_choice, bind_text
+from stepscope.ui.widgets.buttons import delete_button, download_button
 from stepscope.ui.widgets.chart import chart
-from stepscope.ui.widgets.links import download_button, open_page, page_link
+from stepscope.ui.widgets.refresh import renew_page
 from stepscope.ui.widgets.tables import explain, show_table
-from stepscope.ui.widgets.text import literal, show_error
+from stepscope.ui.widgets.text import input_errors_shown, literal, show_error
+from stepscope_storage.catalog.records import Experiment
+from stepscope_storage.store import Store
 
 REFRESH_S = 2
 MAX_LISTED = 30
@@ -51,16 +59,36 @@ def experiments_page() -> None:
         _list_experiments()
 
 
+@st.fragment
 def _list_experiments() -> None:
     store = open_store()
-    st.subheader("Recent experiments", anchor=False)
-    experiments = store.experiments.all()[:MAX_LISTED]
-    if not experiments:
+    st.subheader("Past experiments", anchor=False)
+    if not (experiments := store.experiments.all()):
         st.caption("None yet.")
-    for experiment in experiments:
+        return
+    search, _, options = bind_text("search")
+    hint = "Search by name, setting, model, date or id"
+    st.text_input("Search", search, placeholder=hint, label_visibility="collapsed", **options)
+    words = search.casefold().split()
+    found = [each for each in experiments if all(map(_searched_text(each).__contains__, words))]
+    listed = chosen("listed") or MAX_LISTED
+    for experiment in found[:listed]:
         progress = progress_of(store, experiment.id)
         page_link("experiments", literal(progress.title), id=experiment.id)
-        st.caption(progress.standing)
+        facts = format_time(experiment.created_at), progress.models, progress.standing
+        st.caption(literal(" · ".join(facts)))
+    if len(found) > listed:
+        label = f"Show more: {listed:,} of {len(found):,} are listed"
+        st.button(label, "more", type="tertiary", on_click=choose, args=["listed", 2 * listed])
+    elif not found:
+        st.caption("None matches.")
+
+
+def _searched_text(experiment: Experiment) -> str:
+    values = [value for value in experiment.config.values() if isinstance(value, str)]
+    varied = (f"{name}={value}" for name, each in experiment.varied.items() for value in each)
+    facts = title_of(experiment), experiment.id, format_time(experiment.created_at)
+    return "\n".join([*facts, *values, *varied, *experiment.config.get("prompts", ())]).casefold()
 
 
 def _experiment(progress: Progress) -> None:
@@ -90,9 +118,9 @@ def _experiment(progress: Progress) -> None:
             show_details(comparison)
     elif len(sides) > MAX_SIDES:
         references = {side.label: side.reference for side in sides}
-        chosen = st.multiselect("Combinations to compare", references, max_selections=MAX_SIDES)
-        if st.button("Compare", disabled=len(chosen) < 2):
-            open_comparison([references[label] for label in chosen])
+        labels = st.multiselect("Combinations to compare", references, max_selections=MAX_SIDES)
+        if st.button("Compare", disabled=len(labels) < 2):
+            open_comparison([references[label] for label in labels])
 
 
 def _header(progress: Progress) -> None:
@@ -103,30 +131,37 @@ def _header(progress: Progress) -> None:
             standing = "" if progress.pending else f" · {progress.standing}"
             st.caption(literal(f"Experiment {experiment_id} · {progress.models}{standing}"))
         if progress.pending:
-            st.button("Cancel", on_click=control.cancel, args=[store, experiment_id])
+            _control_button("Cancel", control.cancel, experiment_id)
             return
         if progress.finished < progress.planned:
             label = "Resume" if progress.state == "stopped" else "Retry the failures"
-            st.button(label, type="primary", on_click=control.resume, args=[store, experiment_id])
+            _control_button(label, control.resume, experiment_id)
         name = f"experiment-{experiment_id}.csv"
         download_button("CSV", name, lambda: csv_bytes(repeats_frame(progress)))
-        if st.button("Delete", icon=":material/delete:"):
-            _confirm_deletion(progress)
+        runs = format_count(len(progress.runs), "run")
+        delete_button(
+            target=experiment_id,
+            consequence=f"{progress.title} ({experiment_id}) will be removed, with its {runs}.",
+            delete=partial(control.delete, store, experiment_id),
+            then_open="experiments",
+        )
 
 
-@st.dialog("Delete this experiment?")
-def _confirm_deletion(progress: Progress) -> None:
-    st.markdown(f"Its {format_count(len(progress.runs), 'run')} will go with it, for good.")
-    if st.button("Delete for good", type="primary"):
-        control.delete(open_store(), progress.experiment.id)
-        open_page("experiments")
+def _control_button(label: str, act: Callable[[Store, str], None], experiment_id: str) -> None:
+    if st.button(label, f"{label}-{experiment_id}"):
+        act(open_store(), experiment_id)
+        st.rerun()
 
 
 @st.fragment(run_every=REFRESH_S)
 def _follow(experiment_id: str) -> None:
-    progress = progress_of(open_store(), experiment_id)
+    with input_errors_shown():
+        _show_pending(progress_of(open_store(), experiment_id))
+
+
+def _show_pending(progress: Progress) -> None:
     if not progress.pending:
-        st.rerun()
+        renew_page()
     st.progress(1 - len(progress.pending) / len(progress.runs), progress.standing)
     for run in open_store().device_holders():
         doing = "Warming up" if run.warmup else "Running"
@@ -156,7 +191,10 @@ def _plots(progress: Progress) -> None:
     with left:
         if varied:
             pick_result, pick_setting = st.columns(2)
-            result = pick_result.selectbox("Plot", RESULTS, format_func=lambda each: each.title)
+            results = {each.key: each for each in RESULTS}
+            name, _, options = bind_choice("result", list(results))
+            index, result = list(results).index(name), results[name]
+            pick_result.selectbox("Plot", results, index, lambda n: results[n].title, **options)
             setting = pick_setting.selectbox("Against", varied)
             figure = setting_figure(progress, setting, result)
             chart(figure, key=f"by-setting-{key}-{setting}-{result.key}")

@@ -14,18 +14,20 @@ from stepscope.drafters.medusa.training.settings import (
     answering_config,
     default_prompts,
 )
+from stepscope.errors import InputError
+from stepscope.formatting import format_time
 from stepscope.store import open_store
 from stepscope.ui.pages.medusa.training import training_view
 from stepscope.ui.run.status import status_badge
-from stepscope.ui.widgets.form.fields import default_of, setting_field
-from stepscope.ui.widgets.form.settings import model_field
+from stepscope.ui.widgets.address import open_page, page_link
+from stepscope.ui.widgets.form.draft import Draft, open_draft
+from stepscope.ui.widgets.form.fields import default_of, setting_field, text_field
+from stepscope.ui.widgets.form.settings import input_field, model_field
 from stepscope.ui.widgets.form.workload import choose_workload
-from stepscope.ui.widgets.links import open_page, page_link
 from stepscope.ui.widgets.text import input_errors_shown, literal
 from stepscope.worker.submit import submit_training
 from stepscope_storage.catalog.records import Training, new_id
 
-FORM = "medusa"
 BUILT_IN_PROMPTS, WORKLOAD = "Built-in prompts", "Workload"
 RUN_SETTINGS = ("limit", "temperature", "max_batch", "device", "dtype")
 
@@ -41,27 +43,25 @@ def medusa_page() -> None:
     )
     form_column, list_column = st.columns([2, 1], gap="medium")
     with form_column, st.container(border=True):
-        run_values, values = _run_fields(), _training_fields()
-        no_file_yet = run_values.get("workload", "") is None
-        if st.button("Train", type="primary", icon=":material/play_arrow:", disabled=no_file_yet):
+        draft = open_draft("medusa")
+        run_values, values = _run_fields(draft), _training_fields(draft)
+        if st.button("Train", type="primary", icon=":material/play_arrow:"):
             with input_errors_shown():
+                if run_values.get("workload", "") is None:
+                    raise InputError("There is no file yet. Upload one, or choose other prompts.")
                 config = answering_config(run_values)
-                open_page("medusa", id=submit_training(config, _settings(values, config.model)))
-    with list_column, st.container(border=True):
+                job_id = submit_training(config, _settings(values, config.model))
+                draft.forget("output")  # it now belongs to that training
+                open_page("medusa", id=job_id)
+    with list_column, st.container(border=True, gap="xsmall"):
         _list(open_store().trainings.all())
 
 
-def _run_fields() -> dict[str, Any]:
-    values = model_field(FIRST_RUN_MODEL, FORM)
-    source = st.segmented_control(
-        "Input",
-        [BUILT_IN_PROMPTS, WORKLOAD],
-        default=BUILT_IN_PROMPTS,
-        required=True,
-        label_visibility="collapsed",
-    )
+def _run_fields(draft: Draft) -> dict[str, Any]:
+    values = model_field(draft, FIRST_RUN_MODEL)
+    source = input_field(draft, [BUILT_IN_PROMPTS, WORKLOAD])
     if source == WORKLOAD:
-        values |= choose_workload(f"{FORM}.workload", None)
+        values |= choose_workload(draft, None)
     else:
         st.caption(
             f"{len(default_prompts())} varied prompts. Heads guess best on text like that which "
@@ -72,16 +72,21 @@ def _run_fields() -> dict[str, Any]:
     }
     for name, column in zip(initial, st.columns(len(initial)), strict=True):
         with column:
-            values[name] = setting_field(name, initial[name], FORM)
-    return values | {"raw": setting_field("raw", False, FORM)}
+            values[name] = setting_field(draft, name, initial[name])
+    return values | {"raw": setting_field(draft, "raw", False)}
 
 
-def _training_fields() -> dict[str, Any]:
+def _training_fields(draft: Draft) -> dict[str, Any]:
     fields, values = Recipe.model_fields, {}
     for (name, field), column in zip(fields.items(), st.columns(len(fields)), strict=True):
-        text = column.text_input(name, placeholder=str(field.default), help=field.description)
-        values[name] = text or field.default
-    output = st.text_input(
+        with column:
+            text = text_field(
+                draft, name, name, placeholder=str(field.default), help=field.description
+            )
+        values[name] = text.strip() or field.default
+    output = text_field(
+        draft,
+        "output",
         "output",
         placeholder="A new folder under heads/ in the data folder",
         help="A new or empty folder on the machine that runs Stepscope.",
@@ -98,7 +103,12 @@ def _list(trainings: list[Training]) -> None:
     st.subheader("Trainings", anchor=False)
     if not trainings:
         st.caption("None yet.")
-    for job, *_ in trainings:
+    for job, settings, *_ in trainings:
         with st.container(horizontal=True, vertical_alignment="center"):
             page_link("medusa", literal(run_title(job)), id=job.id)
             status_badge(job)
+        prompts = (
+            Path(job.config["workload"]).name if job.config["workload"] else "built-in prompts"
+        )
+        facts = format_time(job.created_at), prompts, f"in {Path(settings['output']).name}"
+        st.caption(literal(" · ".join(facts)))

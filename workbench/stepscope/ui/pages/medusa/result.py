@@ -1,4 +1,4 @@
-"""A finished training's accuracy and draft tree, and a first run with its heads."""
+"""A finished training's accuracy and draft tree, and first runs with its heads."""
 
 import streamlit as st
 
@@ -7,10 +7,14 @@ from stepscope.config.groups import ModelSettings
 from stepscope.config.medusa_choices import Choice, choices_text, in_tree_order
 from stepscope.drafters.medusa.choices import Layout, candidates_per_head, worth
 from stepscope.drafters.medusa.training.results import TrainingResult
+from stepscope.experiments.plan import Plan
 from stepscope.formatting import format_percent
+from stepscope.ui.pages.experiments.form import open_experiment
+from stepscope.ui.widgets.address import open_page
 from stepscope.ui.widgets.draft_views import TreeNode, labelled_tree
+from stepscope.ui.widgets.form.draft import open_draft
+from stepscope.ui.widgets.form.fields import text_field
 from stepscope.ui.widgets.form.settings import FIRST_PROMPT
-from stepscope.ui.widgets.links import open_page
 from stepscope.ui.widgets.tables import show_table
 from stepscope.ui.widgets.text import input_errors_shown
 from stepscope.worker.submit import submit
@@ -20,13 +24,25 @@ from stepscope_storage.catalog.records import Training
 def first_run_card(training: Training) -> None:
     kept = {name: training.job.config[name] for name in (*ModelSettings.model_fields, "raw")}
     heads = {"speculate": "medusa", "medusa_heads": training.settings["output"]}
-    with st.container(border=True):
-        with st.container(horizontal=True, vertical_alignment="bottom"):
-            prompt = st.text_input("Prompt", FIRST_PROMPT)
-            start = st.button("Run with these heads", type="primary", icon=":material/play_arrow:")
-        if start:
-            with input_errors_shown():
-                open_page("run", id=submit(RunConfig.parse(kept | heads | {"prompts": [prompt]})))
+    job_id = training.job.id
+    with st.container(border=True), input_errors_shown():
+        prompt = text_field(open_draft(f"heads-{job_id}"), "prompt", "Prompt", FIRST_PROMPT)
+        settings = kept | heads | {"prompts": [prompt]}
+        with st.container(horizontal=True):
+            run = st.button(
+                "Run with these heads",
+                f"run-{job_id}",
+                type="primary",
+                icon=":material/play_arrow:",
+            )
+            compare = st.button(
+                "Compare with plain decoding", f"compare-{job_id}", icon=":material/compare_arrows:"
+            )
+        if run:
+            open_page("run", id=submit(RunConfig.parse(settings)))
+        if compare:
+            base = settings | {"name": f"Plain decoding and the heads of {job_id}"}
+            open_experiment(Plan(base=base, vary={"speculate": ("none", "medusa")}, repeats=3))
 
 
 def accuracy_card(result: TrainingResult) -> None:

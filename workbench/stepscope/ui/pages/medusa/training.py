@@ -1,5 +1,7 @@
 """One training of Medusa heads, live or ended."""
 
+from functools import partial
+
 import streamlit as st
 
 from stepscope.analysis.naming import run_title
@@ -8,9 +10,9 @@ from stepscope.drafters.medusa.training.results import TrainingResult
 from stepscope.store import open_store
 from stepscope.ui.pages.medusa.result import accuracy_card, first_run_card, tree_card
 from stepscope.ui.run.status import cancel_button, run_progress, status_badge
+from stepscope.ui.widgets.buttons import delete_button
 from stepscope.ui.widgets.chart import chart
-from stepscope.ui.widgets.links import open_page
-from stepscope.ui.widgets.refresh import refresh_again
+from stepscope.ui.widgets.refresh import refresh_again, renew_page
 from stepscope.ui.widgets.text import input_errors_shown, literal, show_error
 from stepscope_storage.catalog.records import RunInfo, Training
 
@@ -43,16 +45,21 @@ def _header(training: Training) -> None:
                 st.caption(literal(f"{job.device} · output: {training.settings['output']}"))
         if not job.ended:
             cancel_button(job)
-        elif st.button("Remove from the list", help="Saved heads stay in their folder."):
-            open_store().delete(job.id)
-            open_page("medusa")
+            return
+        delete_button(
+            target=job.id,
+            consequence=f"The record of the training {job.id} will be removed. Any saved heads "
+            f"stay in {training.settings['output']}.",
+            delete=partial(open_store().delete, job.id),
+            then_open="medusa",
+        )
 
 
 def _follow(before: RunInfo) -> None:
     with input_errors_shown():
         training = open_store().trainings.get(before.id)
         if training.job.status != before.status:
-            st.rerun()
+            renew_page()
         run_progress(training.job)
         if not training.losses:
             st.caption("The loss curve begins when the model has answered the prompts.")

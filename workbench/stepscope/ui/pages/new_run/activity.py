@@ -3,10 +3,10 @@
 import streamlit as st
 
 from stepscope.analysis.naming import model_label, run_title, technique_labels
-from stepscope.formatting import format_bytes, format_number
+from stepscope.formatting import format_bytes, format_number, format_time
 from stepscope.store import open_store
 from stepscope.ui.run.status import busy_device_link, status_badge
-from stepscope.ui.widgets.links import page_link
+from stepscope.ui.widgets.address import page_link
 from stepscope.ui.widgets.text import literal
 from stepscope.worker.routing import devices_of
 from stepscope_storage.catalog.records import RunInfo
@@ -52,6 +52,6 @@ def show_recent_runs() -> None:
 
 def _facts(run: RunInfo) -> list[str]:
     rate = (run.summary or {}).get("output_tokens_per_s")
-    facts = [model_label(run.config), f"cache: {run.config['cache']}"]
+    facts = [format_time(run.created_at), model_label(run.config), f"cache: {run.config['cache']}"]
     facts += technique_labels(run.config)
     return [*facts, f"{format_number(rate)} tokens/s"] if rate else facts

@@ -72,6 +72,8 @@ def show_fit(preview: Preview) -> None:
         st.caption(literal(wording.cache_line(fit)))
     if fit.problem:
         show_error(fit.problem)
+    elif line := wording.cut_short_line(preview):
+        st.warning(literal(line), icon=":material/content_cut:")
     elif fit.free_bytes is not None:
         st.success("Fits in the device's free memory.", icon=":material/check_circle:")
     if line := wording.too_long_line(preview):

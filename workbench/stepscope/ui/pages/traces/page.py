@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -15,7 +16,7 @@ from stepscope.analysis.traces.headline import (
     device_label,
     headline,
 )
-from stepscope.analysis.traces.library import key_of, run_of
+from stepscope.analysis.traces.library import key_of, remove_upload, run_of, upload_label
 from stepscope.analysis.traces.records import Step, Tables, TraceSummary
 from stepscope.charts.traces import mean_steps_figure, memory_figure, steps_figure
 from stepscope.formatting import format_bytes, format_count, format_ms, format_percent
@@ -27,9 +28,10 @@ from stepscope.ui.pages.traces.tables import (
     operators_table,
 )
 from stepscope.ui.pages.traces.timeline import timeline
+from stepscope.ui.widgets.address import choose, chosen, open_page, page_link
+from stepscope.ui.widgets.bindings import address_tabs, bind
+from stepscope.ui.widgets.buttons import delete_button, download_button
 from stepscope.ui.widgets.chart import chart
-from stepscope.ui.widgets.edits import when_edited
-from stepscope.ui.widgets.links import download_button, open_page, select_step, selected_step
 from stepscope.ui.widgets.readouts import Readout, readout_row
 from stepscope.ui.widgets.text import literal
 
@@ -58,19 +60,19 @@ def trace_page() -> None:
 
 
 def _one_trace(path: Path, trace: TraceSummary) -> None:
-    step = trace.step(selected_step())
-    st.header(literal(headline(trace)), anchor=False)
+    step = trace.step(chosen("step"))
+    shown = trace.only(step) if step else trace
+    st.header(literal(headline(shown)), anchor=False)
     st.caption(literal(f"{device_label(trace)}. {STEP_NOTES[trace.step_source]} {OVERHEAD_NOTE}"))
     with st.container(horizontal=True, vertical_alignment="bottom"):
         _step_choice(path, trace, step)
         st.space("stretch")
         _actions(path, step)
-    shown = trace.only(step) if step else trace
     _readouts(shown)
     chart_column, table_column = st.columns([3, 2], gap="large")
     with chart_column:
         if click := chart(steps_figure(trace, step), key="trace_steps", clicks=True):
-            select_step(int(click.x))
+            choose("step", int(click.x))
             st.rerun()
     with table_column:
         kinds_table(shown.kinds_us, trace.on_gpu)
@@ -82,19 +84,15 @@ def _one_trace(path: Path, trace: TraceSummary) -> None:
 def _step_choice(path: Path, trace: TraceSummary, step: Step | None) -> None:
     numbers = {"All steps": None} | {_step_label(step): step.number for step in trace.steps}
 
-    def choose(label: str) -> None:
-        number = numbers[label]
-        if number is None:
-            st.query_params.pop("step", None)
-            st.query_params["file"] = key_of(path)  # the step may have chosen among a run's traces
-        else:
-            select_step(number)
+    def open_step(label: str) -> None:
+        if numbers[label] is None and "file" not in st.query_params:
+            open_page("trace", file=key_of(path))  # the step chose this one among a run's traces
+        choose("step", numbers[label])
 
     shown = _step_label(step) if step else "All steps"
-    key, labels = f"trace-step-{shown}", list(numbers)
-    edited = when_edited(key, shown, choose)
+    labels, options = list(numbers), bind("trace-step", shown, open_step).options
     width = 380 if trace.steps[0].batch else 220
-    st.selectbox("Step", labels, labels.index(shown), key=key, on_change=edited, width=width)
+    st.selectbox("Step", labels, labels.index(shown), width=width, **options)
 
 
 def _step_label(step: Step) -> str:
@@ -105,8 +103,14 @@ def _actions(path: Path, step: Step | None) -> None:
     if run_id := run_of(path):
         if st.button("Open the run", icon=":material/arrow_back:"):
             open_page("run", id=run_id, step=step.number if step else None)
-    elif st.button("Delete this upload", icon=":material/delete:"):
-        picker.discard_upload(path)
+    else:
+        delete_button(
+            label="Delete this upload",
+            target=path.parent.name,
+            consequence=f"{upload_label(path)} will be removed from the data folder.",
+            delete=partial(remove_upload, path),
+            then_open="trace",
+        )
     download_button("Download", path.name, path.read_bytes)
 
 
@@ -169,11 +173,9 @@ def _details(path: Path, trace: TraceSummary, step: Step | None) -> None:
     }
     if not trace.on_gpu:
         del panels["Kernels"]
-    tabs = st.tabs(list(panels), key=f"trace_tabs_{len(panels)}", on_change="rerun")
-    for tab, panel in zip(tabs, panels.values(), strict=True):
-        if tab.open:
-            with tab:
-                panel()
+    name, tab = address_tabs(list(panels))
+    with tab:
+        panels[name]()
 
 
 def _operators(tables: Tables, on_gpu: bool) -> None:
@@ -208,6 +210,7 @@ def _side_by_side(first: tuple[Path, TraceSummary], second: tuple[Path, TraceSum
         with column.container(border=True, height="stretch"):
             st.markdown(f"**{which}** · {literal(picker.trace_label(path))}")
             st.markdown(literal(headline(trace)))
+            page_link("trace", "Open it alone", file=key_of(path))
             st.caption(literal(f"{format_count(len(trace.steps), 'step')}, {device_label(trace)}"))
     chart(mean_steps_figure(first[1], second[1]), key="trace_means")
     tables = {

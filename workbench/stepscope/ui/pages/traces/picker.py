@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import streamlit as st
 
@@ -13,8 +14,9 @@ from stepscope.analysis.traces.reading import LIMIT_TEXT, MAX_TRACE_BYTES
 from stepscope.analysis.traces.records import TraceSummary
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.ui.widgets.edits import when_edited
-from stepscope.ui.widgets.links import selected_step
+from stepscope.ui.widgets.address import chosen, open_page, redirect
+from stepscope.ui.widgets.bindings import bind
+from stepscope.ui.widgets.refresh import renew_page
 from stepscope.ui.widgets.text import literal, show_error
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.errors import StoreError
@@ -32,8 +34,9 @@ def choose_traces() -> tuple[Path | None, Path | None]:
     with upload_column:
         _upload()
     traces = library.all_traces()
-    first = _trace_in_url(FIRST, default=next(iter(traces.values()), None))
-    second = _trace_in_url(SECOND, default=None)
+    if traces and not {"file", "run"} & set(st.query_params):
+        redirect(file=next(iter(traces)))  # the newest would change under the page's buttons
+    first, second = _trace_in_url(FIRST), _trace_in_url(SECOND)
     labels = {key: trace_label(path) for key, path in traces.items()}
     with first_column:
         _select("Trace", FIRST, first, labels, placeholder="None yet")
@@ -49,7 +52,9 @@ def trace_label(path: Path) -> str:
         with suppress(StoreError):
             run = open_store().run(run_id)
             return f"{run_id} · {coverage_text(path, run)} · {run_title(run)}"
-    return f"{library.stem_of(path.name)} · {path.parent.name}"
+    if run_id:
+        return f"{run_id} · {library.stem_of(path.name)}"
+    return library.upload_label(path)
 
 
 def coverage_text(path: Path, run: RunInfo) -> str:
@@ -71,59 +76,50 @@ def summary_when_ready(path: Path) -> TraceSummary | None:
     _parses.pop(cache_path, None)
     if parse.error and library.run_of(path) is None:
         st.session_state["trace_refusal"] = parse.error
-        discard_upload(path)
+        library.remove_upload(path)
+        names = (f"{side}file" for side in (FIRST, SECOND))
+        redirect(
+            **{name: None for name in names if st.query_params.get(name) == library.key_of(path)}
+        )
     if parse.error:
         raise InputError(parse.error)
     return read_summary(cache_path)
 
 
-def discard_upload(path: Path) -> None:
-    library.remove_upload(path)
-    for side in (FIRST, SECOND):
-        if st.query_params.get(f"{side}file") == library.key_of(path):
-            _put_in_url(side, None)
-    st.rerun()
-
-
 @st.fragment(run_every=POLL_S)
 def _progress(parse: Parse, name: str) -> None:
     if parse.ended:
-        st.rerun()
+        renew_page()
     st.progress(parse.done, text=literal(f"Reading {name}"))
 
 
-def _trace_in_url(side: str, default: Path | None) -> Path | None:
+def _trace_in_url(side: str) -> Path | None:
     try:
         if key := st.query_params.get(f"{side}file"):
             return library.find_trace(key)
         if run_id := st.query_params.get(f"{side}run"):
-            return library.run_trace(open_store(), run_id, selected_step())
+            return library.run_trace(open_store(), run_id, chosen("step"))
     except (InputError, StoreError) as error:
         st.session_state["trace_refusal"] = str(error)
-        return None
-    return default
+    return None
 
 
-def _put_in_url(side: str, key: str | None) -> None:
-    for name in (f"{side}run", f"{side}file", "step"):
-        st.query_params.pop(name, None)
-    if key:
-        st.query_params[f"{side}file"] = key
+def _open(side: str, key: str | None) -> NoReturn:
+    changes = {f"{side}run": None, f"{side}file": key, "step": None}
+    open_page("trace", **st.query_params.to_dict() | changes)
 
 
 def _select(
-    label: str, side: str, chosen: Path | None, labels: dict[str, str], placeholder: str
+    label: str, side: str, path: Path | None, labels: dict[str, str], placeholder: str
 ) -> None:
-    shown = library.key_of(chosen) if chosen else None
-    widget = f"{side}trace-{shown}"
+    shown = library.key_of(path) if path else None
     st.selectbox(
         label,
         list(labels),
         index=list(labels).index(shown) if shown in labels else None,
         format_func=labels.__getitem__,
-        key=widget,
         placeholder=placeholder,
-        on_change=when_edited(widget, shown, lambda key: _put_in_url(side, key)),
+        **bind(f"{side}trace", shown, lambda key: _open(side, key)).options,
     )
 
 
@@ -138,5 +134,4 @@ def _upload() -> None:
     )
     if file:
         st.session_state["trace_uploads"] += 1
-        _put_in_url(FIRST, library.key_of(library.keep_upload(file.name, file.getbuffer())))
-        st.rerun()
+        _open(FIRST, library.key_of(library.keep_upload(file.name, file.getbuffer())))

@@ -1,6 +1,8 @@
 """The Latency tab: TTFT, TPOT, end-to-end latency, ITL, and goodput within the user's limits."""
 
+import re
 from dataclasses import astuple
+from functools import partial
 
 import pandas as pd
 import streamlit as st
@@ -12,6 +14,8 @@ from stepscope.charts.distributions import cdf_figure
 from stepscope.formatting import format_count, format_ms, format_number, format_percent
 from stepscope.ui.run.metrics import current_summary
 from stepscope.ui.run.view import RunView
+from stepscope.ui.widgets.address import choose
+from stepscope.ui.widgets.bindings import bind
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.readouts import Readout, readout_row
 
@@ -42,23 +46,31 @@ def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | N
     st.subheader(title, anchor=False)
     st.caption(meaning, help=ABOUT_SPREAD)
     shown = st.container()
-    limit = st.number_input(
-        f"{title} limit, ms",
-        min_value=0.0,
-        value=None,
-        step=10.0,
-        format="%g",
-        placeholder="No limit",
-        key=f"limit-{metric}",
-        persist_state="session",
-    )
+    limit = _limit_field(title, f"max_{metric}")
     with shown:
         if spread := metrics.percentiles(values):
             figures_row = " | ".join(map(format_ms, astuple(spread)))
             st.markdown(f"| Mean | Median | p90 | p99 |\n|-|-|-|-|\n| {figures_row} |")
             chart(cdf_figure(values, colour, limit), key=f"{metric}-{view.run.id}")
+        elif current_summary(view).profiled_steps:
+            st.caption("None that the profiler did not slow.")
         else:
             st.caption("No request has one yet." if view.live else "No request has one.")
+    return limit
+
+
+def _limit_field(title: str, name: str) -> float | None:
+    text = st.query_params.get(name, "")
+    limit = float(text) if re.fullmatch(r"\d{1,15}(\.\d+)?(e-\d+)?", text) else None
+    st.number_input(
+        f"{title} limit, ms",
+        min_value=0.0,
+        value=limit,
+        step=10.0,
+        format="%g",
+        placeholder="No limit",
+        **bind(name, limit, partial(choose, name)).options,
+    )
     return limit
 
 

@@ -1,17 +1,32 @@
-"""The Outputs tab: a table of every request, its answer and its latencies."""
+"""The Outputs tab: a table of every request with its latencies, and the text of one."""
 
 import streamlit as st
 from sqlalchemy import func, select
 
 from stepscope.analysis.latency.metrics import request_latencies
-from stepscope.ui.run.conversation import request_key
+from stepscope.ui.run.conversation import conversation
+from stepscope.ui.run.scrubber import request_field
 from stepscope.ui.run.view import RunView
+from stepscope.ui.widgets.address import choose
 from stepscope_storage import schema
 
 MAX_EXCERPT_CHARS = 120
 
 
 def outputs_panel(view: RunView) -> None:
+    if view.one_prompt:  # its conversation is above
+        _table(view)
+        return
+    table, reading = st.columns([2, 1], gap="medium")
+    with table:
+        _table(view)
+        st.caption("Tick a row to read that request.")
+    with reading:
+        newest = view.reader.last_request() if view.config.served else None
+        conversation(view, request_field("outputs", newest))
+
+
+def _table(view: RunView) -> None:
     requests, ends = schema.requests, schema.request_ends
     excerpts = select(
         requests.c.request,
@@ -43,8 +58,7 @@ def outputs_panel(view: RunView) -> None:
 
     def show_chosen() -> None:
         for row in st.session_state[key].selection.rows:
-            st.session_state[request_key(view)] = int(table.index[row])
-        st.rerun()
+            choose("request", int(table.index[row]))
 
     st.dataframe(
         table.reset_index()[list(columns)],
@@ -55,4 +69,3 @@ def outputs_panel(view: RunView) -> None:
         on_select=show_chosen,
         selection_mode="single-row",
     )
-    st.caption("Tick a row to read that request above.")

@@ -30,6 +30,7 @@ SETUP_TITLES = {
     "backend": "Backend",
     "revision": "Model's commit",
     "fallback": "Fell back because",
+    "plain_step_ms": "Forward pass with no drafts",
     "rank_devices": "Each rank's device",
     "rank_weight_bytes": "Each rank's weights",
 }
@@ -61,6 +62,8 @@ def _section(title: str, facts: Mapping[str, Any] | None) -> None:
 def _as_text(name: str, value: Any) -> str:
     if name == "rank_weight_bytes":
         return ", ".join(map(format_bytes, value))
+    if name == "plain_step_ms":
+        return ", ".join(f"{format_ms(ms)} for {batch:,}" for batch, ms in value)
     if name.endswith("bytes_per_s"):
         return f"{format_bytes(value)}/s"
     if "bytes" in name or name == "kv_memory":

@@ -6,13 +6,14 @@ import pandas as pd
 import streamlit as st
 
 from stepscope.analysis import speculation
+from stepscope.analysis.findings.decoding import plain_decoding
 from stepscope.analysis.results import TOKENS_PER_STEP
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, Origin, withholds_acceptance
 from stepscope.charts.speculation import MAX_POINTS, depth_figure, time_figure, tokens_figure
 from stepscope.formatting import format_bytes, format_count, format_ms, format_number
-from stepscope.ui.pages.experiments.break_even import break_even_button
+from stepscope.ui.run.findings import cure_button
 from stepscope.ui.run.metrics import current_summary
-from stepscope.ui.run.scrubber import scrubber, show_step
+from stepscope.ui.run.scrubber import request_field, scrubber, show_step
 from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.draft_views import coloured_answer, draft_tree
@@ -44,15 +45,20 @@ def speculation_panel(view: RunView) -> None:
     _readouts(view, decoding)
     if withholds_acceptance(view.run):
         st.info(ACCEPTANCE_WITHHELD, icon=":material/visibility_off:")
+    else:
+        _comparisons(view)
     _answer_and_tree(view)
     _charts(view, sample, decoding)
-    if not (withholds_acceptance(view.run) or view.config.served):
-        with st.container(horizontal=True, vertical_alignment="center"):
-            break_even_button(dict(view.config))
-            st.caption(
-                "Tokens per step is not a speed-up: a step that verifies drafts takes longer, and "
-                "more so the more requests share it."
-            )
+
+
+def _comparisons(view: RunView) -> None:
+    with st.container(horizontal=True, vertical_alignment="center"):
+        cure = plain_decoding(str(view.config.speculate))
+        cure_button(view.run, cure, "Compare with plain decoding", "speculation")
+        st.caption(
+            "On this run's own prompts. Tokens per step is not a speed-up: a step that verifies "
+            "drafts takes longer, and more so the more requests share it."
+        )
 
 
 def _readouts(view: RunView, decoding: pd.DataFrame) -> None:
@@ -84,7 +90,7 @@ def _readouts(view: RunView, decoding: pd.DataFrame) -> None:
 
 def _answer_and_tree(view: RunView) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
-        request = _choose_request(view) if view.reader.last_request() else 0
+        request = request_field("speculation") if view.reader.last_request() else 0
         origins = speculation.token_origins(view.reader, request)
         row = _choose_step(view, origins)
     if withholds_acceptance(view.run):
@@ -95,11 +101,6 @@ def _answer_and_tree(view: RunView) -> None:
         _answer(view, request, origins, row.step)
     with tree_column:
         _tree(view, request, row)
-
-
-def _choose_request(view: RunView) -> int:
-    key = f"speculation-request-{view.run.id}"
-    return int(st.number_input("Request", 0, key=key, width=140, persist_state="session"))
 
 
 def _choose_step(view: RunView, origins: Sequence[Origin]) -> StepRow:

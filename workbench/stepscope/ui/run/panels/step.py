@@ -14,7 +14,7 @@ from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, withholds_accept
 from stepscope.formatting import format_bytes, format_ms, format_percent
 from stepscope.ui.run.scrubber import scrubber, show_step
 from stepscope.ui.run.view import RunView
-from stepscope.ui.widgets.links import page_link
+from stepscope.ui.widgets.address import page_link
 from stepscope.ui.widgets.readouts import Readout, readout_row
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RunSetup, StepRow
@@ -54,7 +54,7 @@ def step_panel(view: RunView) -> None:
 
 
 def _times(setup: RunSetup, row: StepRow, baseline: Baseline, requests: int) -> None:
-    moved = format_bytes(bytes_moved(setup, row, requests))
+    moved = format_bytes(bytes_moved(setup, row.kv_read_tokens, requests))
     what = "weights and cache" if setup.kv_bytes_per_token else "weights"
     what += ", with state read and written" if setup.state_bytes_per_slot else ""
     bandwidth = f"{format_bytes(setup.bandwidth_bytes_per_s)}/s"

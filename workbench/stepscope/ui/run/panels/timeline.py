@@ -1,12 +1,14 @@
-"""The Timeline tab: each request's phases over time, queue lengths and throughput."""
+"""The Timeline tab: each request's phases over time, and throughput."""
 
 import streamlit as st
 
-from stepscope.analysis.latency.load import queue_lengths, throughput
+from stepscope.analysis.latency.load import throughput
 from stepscope.analysis.latency.timeline import Phase, explain_phase, request_phases
-from stepscope.charts.timeline import queues_figure, throughput_figure, timeline_figure
+from stepscope.charts.timeline import throughput_figure, timeline_figure
 from stepscope.formatting import format_ms
+from stepscope.ui.run.scrubber import request_field
 from stepscope.ui.run.view import RunView
+from stepscope.ui.widgets.address import choose
 from stepscope.ui.widgets.chart import chart
 
 MAX_ROWS = 2000
@@ -23,28 +25,26 @@ ABOUT_PHASES = """\
 
 def timeline_panel(view: RunView) -> None:
     reader, run_id = view.reader, view.run.id
-    st.subheader("Requests", anchor=False)
-    first = _first_request(reader.last_request() + 1)
-    phases = request_phases(reader, first, first + MAX_ROWS)
-    chosen = f"chosen-request-{run_id}"
-    if click := chart(timeline_figure(phases), key=f"timeline-{run_id}-{first}", clicks=True):
-        st.session_state[chosen] = int(click.y)
-    st.caption(
-        "Click a request to see why it waited. Drag to zoom; double-click to see all.",
-        help=ABOUT_PHASES,
-    )
-    if selected := [phase for phase in phases if phase.request == st.session_state.get(chosen)]:
-        _phase_table(view, selected)
-
-    queues, rates = st.columns(2, gap="large")
-    with queues:
-        st.subheader("Queue lengths", anchor=False)
-        chart(queues_figure(view.read(queue_lengths)), key=f"queues-{run_id}")
-        st.caption("Running: in the batch. Paused: short of a block. Waiting: queued or preempted.")
-    with rates:
-        st.subheader("Throughput", anchor=False)
-        chart(throughput_figure(view.read(throughput)), key=f"throughput-{run_id}")
-        st.caption("Tokens of each kind, in equal intervals of time. Idle time counts.")
+    requests, phases_of_one = st.columns([3, 2], gap="large")
+    with requests:
+        st.subheader("Requests", anchor=False)
+        first = _first_request(reader.last_request() + 1)
+        figure = timeline_figure(request_phases(reader, first, first + MAX_ROWS))
+        if click := chart(figure, key=f"timeline-{run_id}-{first}", clicks=True):
+            choose("request", int(click.y))
+        st.caption(
+            "Click a request to see why it waited. Drag to zoom; double-click to see all.",
+            help=ABOUT_PHASES,
+        )
+    with phases_of_one:
+        request = request_field("timeline")
+        if phases := request_phases(reader, request, request + 1):
+            _phase_table(view, phases)
+        else:
+            st.caption(f"Request {request:,} has not run.")
+    st.subheader("Throughput", anchor=False)
+    chart(throughput_figure(view.read(throughput)), key=f"throughput-{run_id}")
+    st.caption("Tokens of each kind, in equal intervals of time. Idle time counts.")
 
 
 def _first_request(requests: int) -> int:

@@ -1,47 +1,81 @@
-"""A widget for any setting, made from its type and description in RunConfig."""
+"""The fields of a form, and one for any setting, made from its type and description.
 
-from typing import Any, Literal, get_args, get_origin
+None needs Enter: a text field reports its text when it loses the focus, which a selectbox with
+new options does not.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import streamlit as st
 
 from stepscope.config import RunConfig
+from stepscope.ui.widgets.form.draft import Draft
 from stepscope.ui.widgets.text import literal
+
+Option = TypeVar("Option")
+
+
+def text_field(draft: Draft, name: str, label: str, suggested: str = "", **options: Any) -> str:
+    text, key = draft.field(name, suggested)
+    (st.text_area if "height" in options else st.text_input)(label, text, key=key, **options)
+    return text
+
+
+def check_field(draft: Draft, name: str, label: str, suggested: bool, **options: Any) -> bool:
+    checked, key = draft.field(name, suggested)
+    st.checkbox(label, checked, key=key, **options)
+    return checked
+
+
+def choice_field(
+    draft: Draft,
+    name: str,
+    label: str,
+    choices: Sequence[Option],
+    suggested: Option,
+    format_func: Callable[[Option], str] = str,
+    widget: Callable[..., Any] = st.selectbox,
+    **options: Any,
+) -> Option:
+    """`widget` is `st.selectbox`, `st.radio` or `segments`."""
+    if draft.entries.get(name, suggested) not in choices:
+        draft.forget(name)
+    choice, key = draft.field(name, suggested)
+    widget(label, choices, choices.index(choice), format_func=format_func, key=key, **options)
+    return choice
+
+
+def segments(label: str, choices: Sequence[Any], index: int, **options: Any) -> None:
+    st.segmented_control(label, choices, default=choices[index], required=True, **options)
 
 
 def default_of(name: str) -> Any:
     return RunConfig.model_fields[name].get_default(call_default_factory=True)
 
 
-def widget_options(name: str, initial: Any, form: str) -> dict[str, Any]:
-    """A setting's widget options. The key includes `initial`, so a new one resets the widget."""
-    return {
-        "key": f"{form}.{name}.{hash(repr(initial))}",
-        "help": literal(RunConfig.model_fields[name].description or ""),
-        "persist_state": "session",
-    }
+def help_of(name: str) -> str:
+    return literal(RunConfig.model_fields[name].description or "")
 
 
-def setting_field(name: str, initial: Any, form: str, disabled: bool = False) -> Any:
-    """Show a setting's widget. Numbers stay text, so that RunConfig validates them like flags."""
+def setting_field(draft: Draft, name: str, suggested: Any, disabled: bool = False) -> Any:
+    """Show a setting's field. Numbers stay text, so that RunConfig validates them like flags."""
     kind, default = RunConfig.model_fields[name].annotation, default_of(name)
-    options: dict[str, Any] = widget_options(name, initial, form) | {"disabled": disabled}
-    value: Any
+    options: dict[str, Any] = {"help": help_of(name), "disabled": disabled}
+    if disabled:  # it shows the default, which will run, and the entry waits
+        draft, suggested = Draft(f"{draft.name}.disabled"), default
     if kind is bool:
-        value = st.checkbox(name, initial, **options)
-    elif choices := _choices(kind):
+        return check_field(draft, name, name, suggested, **options)
+    if choices := _choices(kind):
         choices = choices if default else (None, *choices)
         unset = "none" if name == "speculate" else "auto"
-        value = st.selectbox(
-            name, choices, choices.index(initial), lambda choice: choice or unset, **options
-        )
-    elif isinstance(default, tuple):
-        value = _string_list(name, initial, options)
-    else:
-        entry = st.text_area if name == "system" else st.text_input
-        shown = "" if initial == default else _as_text(initial)
-        text = entry(name, shown, placeholder=_as_text(default), **options)
-        value = initial if text == shown else text or default
-    return default if disabled else value
+        return choice_field(draft, name, name, choices, suggested, lambda c: c or unset, **options)
+    if isinstance(default, tuple):
+        return _lines_field(draft, name, suggested, options)
+    shown = "" if suggested == default else _as_text(suggested)
+    options |= {"placeholder": _as_text(default)} | ({"height": 68} if name == "system" else {})
+    text = text_field(draft, name, name, shown, **options)
+    return suggested if text == shown else (text if name == "system" else text.strip()) or default
 
 
 def _choices(kind: Any) -> tuple[Any, ...]:
@@ -55,10 +89,11 @@ def _as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _string_list(name: str, initial: tuple[str, ...], options: dict[str, Any]) -> list[str]:
-    known = {text.replace("\n", r"\n"): text for text in initial}
-    entered = st.multiselect(
-        name, known, list(known), accept_new_options=True, placeholder="Type, then Enter", **options
-    )
-    # A line break cannot be typed here, and is the commonest stop string.
-    return [known.get(text, text.replace(r"\n", "\n")) for text in entered]
+def _lines_field(
+    draft: Draft, name: str, suggested: Sequence[str], options: dict[str, Any]
+) -> list[str]:
+    # A line break is the commonest stop string, and is written \n.
+    known = {text.replace("\n", r"\n"): text for text in suggested}
+    options = options | {"height": 68, "placeholder": "One on each line"}
+    lines = text_field(draft, name, name, "\n".join(known), **options).split("\n")
+    return [known.get(line, line.replace(r"\n", "\n")) for line in lines if line]

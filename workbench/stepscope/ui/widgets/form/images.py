@@ -13,6 +13,7 @@ from stepscope.models.model_config import ModelConfig
 from stepscope.models.vision import image_files
 from stepscope.repeats import find_original
 from stepscope.store import open_store
+from stepscope.ui.widgets.form.draft import Draft
 from stepscope.ui.widgets.text import literal, show_error
 from stepscope.workloads.sources.uploads import store_image
 
@@ -20,76 +21,55 @@ THUMBNAIL_PIXELS = 96
 
 
 def choose_images(
-    initial: Sequence[str], run_id: str | None, key: str, model_config: ModelConfig | None
+    draft: Draft, initial: Sequence[str], run_id: str | None, model_config: ModelConfig | None
 ) -> list[str]:
     """The `image` setting. It is also offered with no `model_config`: the model may take images."""
-    attached: list[str] = st.session_state.setdefault(f"{key}.attached", list(initial))
+    attached: list[str] = draft.entries.setdefault("image", list(dict.fromkeys(initial)))
     expected = bool(model_config and model_config.takes_images)
     if model_config and not expected and not attached:
         return []
     field = st.expander(
         "Images",
         expected or bool(attached),
-        key=f"{key}.open.{expected}",
+        key=f"{draft.name}.images.{expected}",
         icon=":material/image:",
         on_change="rerun",
     )
     if field.open:
         with field, st.container(key="image-picker"):
-            _uploader(key)
-            _attached_images(attached, run_id, key)
+            _uploader(draft, attached)
+            _attached_images(attached, run_id)
     return list(attached)
 
 
-def _uploader(key: str) -> None:
-    # A new key empties the widget: what it brought is stored by then, or refused.
-    uploader = f"{key}.upload.{st.session_state.get(f'{key}.uploads', 0)}"
-    st.file_uploader(
-        f"For a LLaVA or Qwen2.5-VL model, with every prompt: up to {MAX_IMAGES} files of "
-        f"{format_bytes(image_files.MAX_IMAGE_BYTES)} in {', '.join(image_files.FORMATS)}.",
-        accept_multiple_files=True,
-        key=uploader,
-        on_change=_attach,
-        args=[uploader, key],
-    )
-    for refusal in st.session_state.get(f"{key}.refusals", ()):
-        show_error(refusal)
-
-
-def _attached_images(attached: Sequence[str], run_id: str | None, key: str) -> None:
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        for index, path in enumerate(attached):
-            with st.container(width="content", gap="xxsmall"):
-                _show_image(path, run_id)
-                st.button(
-                    "Remove",
-                    key=f"{key}.remove.{index}",
-                    type="tertiary",
-                    icon=":material/close:",
-                    on_click=_detach,
-                    args=[path, key],
-                )
-
-
-def _attach(uploader: str, key: str) -> None:
-    if not (files := st.session_state.get(uploader)):
-        return
-    attached, refusals = st.session_state[f"{key}.attached"], []
+def _uploader(draft: Draft, attached: list[str]) -> None:
+    files, key = draft.uploader("image")
+    refusals = []
     for file in files:
         try:
             path = str(store_image(open_store().home, file.name, file.getvalue()))
         except InputError as error:
-            refusals.append(str(error))
+            refusals.append(error)
         else:
             attached += [path] * (path not in attached)
-    st.session_state[f"{key}.refusals"] = refusals
-    st.session_state[f"{key}.uploads"] = st.session_state.get(f"{key}.uploads", 0) + 1
+    st.file_uploader(
+        f"For a LLaVA or Qwen2.5-VL model, with every prompt: up to {MAX_IMAGES} files of "
+        f"{format_bytes(image_files.MAX_IMAGE_BYTES)} in {', '.join(image_files.FORMATS)}.",
+        accept_multiple_files=True,
+        key=key,
+    )
+    for refusal in refusals:
+        show_error(refusal)
 
 
-def _detach(path: str, key: str) -> None:
-    state = st.session_state
-    state[f"{key}.attached"] = [each for each in state[f"{key}.attached"] if each != path]
-    state[f"{key}.refusals"] = []
+def _attached_images(attached: list[str], run_id: str | None) -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        for path in attached:
+            with st.container(width="content", gap="xxsmall"):
+                _show_image(path, run_id)
+                if st.button("Remove", f"remove-{path}", type="tertiary", icon=":material/close:"):
+                    attached.remove(path)
+                    st.rerun()
 
 
 def show_images(paths: Sequence[str], run_id: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import streamlit as st
 
+from stepscope.analysis.comparison.settings import setting_text
 from stepscope.config import RunConfig
 from stepscope.config.base import Settings
 from stepscope.config.combinations import PARALLEL_SIZES, PREFIX_SETTINGS, ruled_out
@@ -19,38 +20,72 @@ from stepscope.config.groups import (
 from stepscope.config.presets import with_builtin_settings
 from stepscope.config.run import SOURCES
 from stepscope.errors import InputError
+from stepscope.formatting import one_line
 from stepscope.models.loading.configs import SHAPES, find_model_config
 from stepscope.models.model_config import ModelConfig
 from stepscope.store import open_store
-from stepscope.ui.widgets.form.fields import default_of, setting_field, widget_options
+from stepscope.ui.widgets.form.draft import Draft, open_draft
+from stepscope.ui.widgets.form.fields import (
+    choice_field,
+    default_of,
+    help_of,
+    segments,
+    setting_field,
+    text_field,
+)
 from stepscope.ui.widgets.form.images import choose_images
 from stepscope.ui.widgets.form.workload import choose_workload
+from stepscope.ui.widgets.text import literal
 
 FIRST_PROMPT = "Explain in a few sentences why the sky is blue."
 INPUT_SETTINGS = (*SOURCES, "prompt_column")
 ARRIVAL_SETTINGS = ("limit", "turns", "rate", "concurrency", "time_scale")
+CAPACITIES = ("kv_tokens", "kv_memory")
 FIELDS_IN_A_ROW = 3
 RECENT_RUNS_FOR_MODELS = 50
 
 
-def run_form(initial: RunConfig | None, key: str) -> dict[str, Any]:
+def run_form(draft: Draft, initial: RunConfig | None) -> dict[str, Any]:
     """Show the form, and return values for `RunConfig.parse`."""
     start = {name: default_of(name) for name in RunConfig.model_fields} | dict(initial or {})
     start["random_weights"] &= start["model"] not in SHAPES  # choosing a real model turns it off
     model_column, cache_column = st.columns([3, 2])
     with model_column:
-        values = model_field(start["model"], key)
+        values = model_field(draft, start["model"])
     with cache_column:
-        values["cache"] = _cache(start["cache"], key)
-    entered, suggested = _input(initial, key)
+        values["cache"] = _cache(draft, start["cache"])
+    entered, suggested = _input(draft, initial)
     values |= entered
     model_config = _local_model_config(values)
     with st.container():  # always present, or the widgets below would be rebuilt
-        values["image"] = choose_images(
-            start["image"], start["repeat_of"], f"{key}.image", model_config
-        )
+        values["image"] = choose_images(draft, start["image"], start["repeat_of"], model_config)
     with st.expander("More settings", icon=":material/tune:"):
-        return _other_settings(start | suggested, values, model_config, key) | values
+        folded = _other_settings(draft, start | suggested, values, model_config)
+    _show_folded(draft, folded)
+    return folded | values
+
+
+def _show_folded(draft: Draft, folded: dict[str, Any]) -> None:
+    """Name every folded setting that is not at its default, so that nothing runs unseen."""
+    changed = {
+        name: value
+        for name, value in folded.items()
+        if (tuple(value) if isinstance(value, list) else value) != default_of(name)
+    }
+    listed = ", ".join(f"{k}={one_line(setting_text(k, v), 40)}" for k, v in changed.items())
+    with st.container(horizontal=True, vertical_alignment="center", key="folded-settings"):
+        st.caption(literal(f"Among them: {listed}." if listed else "All are at their defaults."))
+        st.button(
+            "Undo my changes",
+            type="tertiary",
+            disabled=draft.entries.keys().isdisjoint(folded),
+            on_click=_undo,
+            args=[draft.name, list(folded)],
+        )
+
+
+def _undo(form: str, names: list[str]) -> None:
+    open_draft(form).forget(*names)
 
 
 def without_unsupported_prefix_cache(config: RunConfig) -> RunConfig:
@@ -73,92 +108,88 @@ def _local_model_config(values: dict[str, Any]) -> ModelConfig | None:
         return None
 
 
-def model_field(initial: str, key: str) -> dict[str, Any]:
+def model_field(draft: Draft, initial: str) -> dict[str, Any]:
     recent = [
         run.config["model"] for run in open_store().runs(limit=RECENT_RUNS_FOR_MODELS) if run.setup
     ]
     models = list(dict.fromkeys([initial, FIRST_RUN_MODEL, *sorted(recent), *SHAPES]))
-    hint = "Choose one, or type a hub id or the path of a folder and press Enter."
-    options: dict[str, Any] = widget_options("model", initial, key) | {"help": hint}
-    chosen = st.selectbox(
-        "Model",
-        models,
-        format_func=lambda name: f"{name} (random weights)" if name in SHAPES else name,
-        accept_new_options=True,
-        **options,
-    )
-    model = (chosen or "").strip()
+    with st.container(horizontal=True, vertical_alignment="bottom", gap="xsmall"):
+        field = st.container()
+        if chosen := st.menu_button("Choose", models, format_func=_model_label, key="models"):
+            draft.entries["model"] = chosen
+    with field:
+        hint = "A hub id, the path of a folder, or a built-in shape, which has random weights."
+        model = text_field(draft, "model", "Model", initial, help=hint).strip()
     return {"model": model, "random_weights": True} if model in SHAPES else {"model": model}
 
 
-def _cache(initial: str, key: str) -> Any:
-    return st.segmented_control(
+def _model_label(name: str) -> str:
+    return literal(f"{name} (random weights)" if name in SHAPES else name)
+
+
+def _cache(draft: Draft, initial: str) -> str:
+    return choice_field(
+        draft,
+        "cache",
         "Cache",
         get_args(CacheKind),
-        format_func=lambda kind: "dynamic (paged)" if kind == "dynamic" else kind,
-        default=initial,
-        required=True,
+        initial,
+        lambda kind: "dynamic (paged)" if kind == "dynamic" else kind,
+        segments,
         width="stretch",
-        **widget_options("cache", initial, key),
+        help=help_of("cache"),
     )
 
 
-def _input(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings that were entered here, and initial values that suit them for the others."""
+def input_field(draft: Draft, kinds: list[str]) -> str:
+    return choice_field(
+        draft, "input", "Input", kinds, kinds[0], widget=segments, label_visibility="collapsed"
+    )
+
+
+def _input(draft: Draft, initial: RunConfig | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that were entered here, and suggestions that suit them for the others."""
     defaults = {name: default_of(name) for name in INPUT_SETTINGS}
     typed = initial is None or len(initial.prompts) == 1
-    kinds = ["Prompt", "Workload"] if typed else ["Same requests", "Prompt", "Workload"]
-    kind = st.segmented_control(
-        "Input",
-        kinds,
-        default=kinds[0],
-        required=True,
-        label_visibility="collapsed",
-        key=f"{key}.input",
-        persist_state="session",
-    )
+    kind = input_field(draft, ["Same requests"] * (not typed) + ["Prompt", "Workload"])
     if kind == "Workload":
-        entered, suggested = _workload(initial, key)
+        entered, suggested = _workload(draft, initial)
         return defaults | entered, suggested
     if kind == "Same requests":
         return {name: getattr(initial, name) for name in INPUT_SETTINGS}, {}
     first = initial.prompts[0] if initial and initial.prompts else FIRST_PROMPT
-    prompt = st.text_area(
-        "Prompt",
-        first,
-        height=130,
-        label_visibility="collapsed",
-        **widget_options("prompts", first, key),
-    )
+    prompt = text_field(draft, "prompt", "Prompt", first, height=130, label_visibility="collapsed")
     # A follow-up can reuse the history only if this turn leaves it in the prefix cache.
     return defaults | {"prompts": [prompt]}, {} if initial else {"prefix_cache": True}
 
 
-def _workload(initial: RunConfig | None, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    entered = choose_workload(f"{key}.workload", initial)
+def _workload(draft: Draft, initial: RunConfig | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    entered = choose_workload(draft, initial)
     as_before = initial and entered["workload"] == initial.workload
-    suggested = dict(initial or {}) if as_before else with_builtin_settings(entered)
+    capacity = {name: draft.entries[name] for name in CAPACITIES if draft.entries.get(name)}
+    suggested = dict(initial or {}) if as_before else with_builtin_settings(entered | capacity)
+    suggested = {name: value for name, value in suggested.items() if name not in capacity}
     names = (*ARRIVAL_SETTINGS, "clip")
     for name, column in zip(
         names, st.columns(len(names), vertical_alignment="bottom"), strict=True
     ):
         with column:
-            entered[name] = setting_field(name, suggested.get(name, default_of(name)), key)
+            entered[name] = setting_field(draft, name, suggested.get(name, default_of(name)))
     return entered, suggested
 
 
 def _other_settings(
-    start: dict[str, Any], shown: dict[str, Any], model_config: ModelConfig | None, key: str
+    draft: Draft, start: dict[str, Any], shown: dict[str, Any], model_config: ModelConfig | None
 ) -> dict[str, Any]:
     titles = [str(group.__doc__) for group in SETTING_GROUPS]
     tabs = dict(zip(SETTING_GROUPS, st.tabs(titles), strict=True))
     with tabs.pop(ShardingSettings):  # first, since the sizes rule other settings out
-        values = _group_fields(ShardingSettings, start, shown, (), key)
+        values = _group_fields(draft, ShardingSettings, start, shown, ())
         st.caption(_about_sharding(model_config))
     unused = ruled_out(shown | values, model_config)
     for group, tab in tabs.items():
         with tab:
-            values |= _group_fields(group, start, shown, unused, key)
+            values |= _group_fields(draft, group, start, shown, unused)
     return values
 
 
@@ -177,11 +208,11 @@ def _about_sharding(model_config: ModelConfig | None) -> str:
 
 
 def _group_fields(
+    draft: Draft,
     group: type[Settings],
     start: dict[str, Any],
     shown: Collection[str],
     unused: Collection[str],
-    key: str,
 ) -> dict[str, Any]:
     values = {}
     names = [name for name in group.model_fields if name not in shown]
@@ -191,8 +222,8 @@ def _group_fields(
         if index % FIELDS_IN_A_ROW == 0:
             row = st.columns(FIELDS_IN_A_ROW)
         with row[index % FIELDS_IN_A_ROW]:
-            values[name] = setting_field(name, start[name], key, name in unused)
+            values[name] = setting_field(draft, name, start[name], name in unused)
     with st.container(horizontal=True, gap="medium"):
         for name in switches:
-            values[name] = setting_field(name, start[name], key, name in unused)
+            values[name] = setting_field(draft, name, start[name], name in unused)
     return values

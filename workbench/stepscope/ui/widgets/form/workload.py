@@ -1,5 +1,6 @@
 """Choosing a workload: a built-in, a file or synthetic lengths."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ import streamlit as st
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.store import open_store
-from stepscope.ui.widgets.form.fields import widget_options
+from stepscope.ui.widgets.form.draft import Draft
+from stepscope.ui.widgets.form.fields import choice_field, help_of, text_field
 from stepscope.ui.widgets.text import input_errors_shown, literal
 from stepscope.workloads.readers.files import column_choices
 from stepscope.workloads.readers.tables import is_column_number
@@ -25,24 +27,38 @@ LAYOUTS = (
 )
 
 
-def choose_workload(key: str, initial: RunConfig | None) -> dict[str, Any]:
+@dataclass
+class _Upload:
+    name: str
+    data: bytes
+    path: Path | None = None
+
+    def stored(self) -> str:
+        """The copy is deleted with the last run that used it, so it may have to be made again."""
+        if not (self.path and self.path.exists()):
+            self.path = store_upload(open_store().home, self.name, self.data)
+        return str(self.path)
+
+
+def choose_workload(draft: Draft, initial: RunConfig | None) -> dict[str, Any]:
     """The values of `prompt_column` and `workload`, which is None until a file is uploaded."""
     before, column = (initial.workload, initial.prompt_column) if initial else (None, None)
     first_kind = _kind(before)
-    kind = st.radio(
+    kind = choice_field(
+        draft,
+        "workload.kind",
         "Kind of workload",
         KINDS,
-        KINDS.index(first_kind),
+        first_kind,
+        widget=st.radio,
         horizontal=True,
         label_visibility="collapsed",
-        key=f"{key}.kind",
-        persist_state="session",
     )
     choose = {BUILT_IN: _built_in, FILE: _file, SYNTHETIC: _synthetic}[kind]
-    workload = choose(before if kind == first_kind else None, key)
+    workload = choose(draft, before if kind == first_kind else None)
     if kind != FILE or workload is None:
         return {"workload": workload, "prompt_column": None}
-    column = _prompt_column(workload, column if workload == before else None, key)
+    column = _prompt_column(draft, workload, column if workload == before else None)
     return {"workload": workload, "prompt_column": column}
 
 
@@ -52,46 +68,47 @@ def _kind(workload: str | None) -> str:
     return SYNTHETIC if is_synthetic(workload) else FILE
 
 
-def _built_in(before: str | None, key: str) -> str:
+def _built_in(draft: Draft, before: str | None) -> str:
     names = list(BUILTINS)
-    name = st.selectbox(
+    name = choice_field(
+        draft,
+        "workload.built_in",
         "Built-in workload",
         names,
-        names.index(before) if before else 0,
+        before or names[0],
         lambda name: BUILTINS[name].title,
         label_visibility="collapsed",
-        key=f"{key}.built_in",
-        persist_state="session",
     )
     st.caption(literal(f"{BUILTINS[name].point} {BUILTINS[name].then_try}"))
     return name
 
 
-def _file(before: str | None, key: str) -> str | None:
-    upload = st.file_uploader(LAYOUTS, key=f"{key}.upload")
-    # The uploader forgets its file when the user visits another page; the stored copy stays.
-    upload_id, path = st.session_state.get(f"{key}.stored", (None, before))
-    # The copy is deleted with the last run that used it, so it may have to be stored again.
-    if upload and (upload.file_id != upload_id or not Path(str(path)).exists()):
-        path = None
-        with input_errors_shown():
-            path = str(store_upload(open_store().home, upload.name, upload.getvalue()))
-            st.session_state[f"{key}.stored"] = upload.file_id, path
-    if path and not upload:
-        st.caption(literal(f"Using {Path(path).name}, until you upload another file."))
-    return str(path) if path else None
+def _file(draft: Draft, before: str | None) -> str | None:
+    files, key = draft.uploader("workload")
+    for file in files:
+        draft.entries["workload.file"] = _Upload(file.name, file.getvalue())
+        draft.forget("prompt_column")
+    st.file_uploader(LAYOUTS, key=key)
+    chosen: _Upload | str | None = draft.entries.get("workload.file", before)
+    if chosen is None:
+        return None
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.text(f"Using {Path(chosen).name if isinstance(chosen, str) else chosen.name}")
+        if st.button("Remove", "remove-workload", type="tertiary", icon=":material/close:"):
+            draft.entries["workload.file"] = None
+            st.rerun()
+    with input_errors_shown():
+        return chosen if isinstance(chosen, str) else chosen.stored()
+    return None
 
 
-def _prompt_column(path: str, before: str | None, key: str) -> str | None:
+def _prompt_column(draft: Draft, path: str, before: str | None) -> str | None:
     choices = [None, *dict.fromkeys(filter(None, [*_columns(path), before]))]
     if len(choices) == 1:
         return None
-    return st.selectbox(
-        "Prompt column",
-        choices,
-        choices.index(before),
-        _column_label,
-        **widget_options("prompt_column", (path, before), key),
+    name = "prompt_column"
+    return choice_field(
+        draft, name, "Prompt column", choices, before, _column_label, help=help_of(name)
     )
 
 
@@ -109,7 +126,7 @@ def _column_label(column: str | None) -> str:
     return f"Column {column}, with no header" if is_column_number(column) else column
 
 
-def _synthetic(before: str | None, key: str) -> str:
+def _synthetic(draft: Draft, before: str | None) -> str:
     start = SyntheticLengths.from_text(before) if before else DEFAULT_LENGTHS
     fields = {
         "requests": ("Requests", str(start.requests)),
@@ -118,7 +135,8 @@ def _synthetic(before: str | None, key: str) -> str:
     }
     parts = []
     for column, (name, (label, value)) in zip(st.columns(len(fields)), fields.items(), strict=True):
-        entered = column.text_input(label, value, key=f"{key}.{name}", persist_state="session")
+        with column:
+            entered = text_field(draft, f"workload.{name}", label, value)
         parts.append(f"{name}={entered.replace(',', '')}")
     st.caption("Give a length, or a range from which lengths are sampled uniformly.")
     return f"{NAME}:{','.join(parts)}"

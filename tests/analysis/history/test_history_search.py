@@ -6,8 +6,8 @@ import pytest
 
 from keep_data_folder import KEPT
 from recorded_runs import record, step_row
-from stepscope.analysis import history_search
-from stepscope.analysis.history import find_runs
+from stepscope.analysis.history import search as history_search
+from stepscope.analysis.history.filters import find_runs
 from stepscope.cli import main
 from stepscope.store import open_store
 from stepscope_storage.run_file.rows import RequestEnd, RequestRow, StepRecord, TokenRow

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from stepscope.analysis.history import field_reader
+from stepscope.analysis.history.filters import field_reader
 from stepscope.analysis.naming import run_title
 from stepscope.analysis.results import MEANINGS, RESULTS
 from stepscope.config import RunConfig

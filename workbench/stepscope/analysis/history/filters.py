@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
-from stepscope.analysis.history_search import search_runs
+from stepscope.analysis.history.search import search_runs
 from stepscope.analysis.results import Summary, result_reader
 from stepscope.errors import InputError
 from stepscope_storage.catalog.records import RunInfo

@@ -6,8 +6,8 @@ from datetime import datetime
 import pytest
 
 from recorded_runs import record_run
-from stepscope.analysis.history import FIELDS, find_runs
-from stepscope.analysis.history_table import history_table, meaning_of
+from stepscope.analysis.history.filters import FIELDS, find_runs
+from stepscope.analysis.history.table import history_table, meaning_of
 from stepscope.analysis.results import Summary
 from stepscope.cli import main
 from stepscope.config import RunConfig

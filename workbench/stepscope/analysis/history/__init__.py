@@ -1,0 +1,1 @@
+"""Past runs as a list: filters, search and the table."""

@@ -1,0 +1,45 @@
+// Every move between pages is made here, as Back makes it: the address changes, and Streamlit
+// follows. Left to itself, Streamlit writes the query and the path as two entries of the history,
+// and carries one page's query over to the next.
+
+function go(href, replace) {
+  const url = new URL(href, location.href);
+  const [part, query] = [url.hash.slice(1), url.searchParams];
+  url.hash = "";
+  const sameThing =
+    url.pathname === location.pathname &&
+    query.get("id") === new URLSearchParams(location.search).get("id");
+  history[replace || url.href === location.href ? "replaceState" : "pushState"]({}, "", url);
+  dispatchEvent(new PopStateEvent("popstate"));
+  if (part) document.querySelector(`.st-key-${CSS.escape(part)}`)?.scrollIntoView();
+  else if (!sameThing) document.querySelector('[data-testid="stMain"]')?.scrollTo(0, 0);
+}
+
+function withChanges(link) {
+  const url = Object.assign(new URL(location.href), { hash: link.hash });
+  for (const [name, value] of Object.entries(JSON.parse(link.dataset.changes))) {
+    if (value === null) url.searchParams.delete(name);
+    else url.searchParams.set(name, value);
+  }
+  return url;
+}
+
+function followLink(event) {
+  const link = event.target.closest?.("a[href]");
+  const inNewTab = event.ctrlKey || event.metaKey || event.shiftKey;
+  if (inNewTab || link?.origin !== location.origin) return;
+  if (!window.address.paths.includes(link.pathname)) return;
+  event.preventDefault();
+  event.stopPropagation();
+  // On a phone the top bar is a drawer, which covers the page.
+  const drawer = link.closest('[data-testid="stSidebar"]');
+  drawer?.querySelector('[data-testid="stSidebarCollapseButton"] button')?.click();
+  go(link.dataset.changes ? withChanges(link) : link.href);
+}
+
+export default function ({ data: { paths, move } }) {
+  if (!window.address) addEventListener("click", followLink, true);
+  const made = window.address?.made;
+  window.address = { paths, made: move?.id ?? made };
+  if (move && move.id !== made) go(move.url, move.replace);
+}
