@@ -138,7 +138,7 @@ def seconds_until(page, action, condition):
     return time.perf_counter() - began
 
 
-DRAWN = f"{plot('steps')}?.data && {plot('block-map')}?.data"
+DRAWN = f"{plot('time')}?.data && {plot('block-map')}?.data"
 
 
 def open_run(page, run_id):
@@ -151,7 +151,7 @@ def follow_link(page, steps):
     page.get_by_role("link", name="New run").click()
     link = page.get_by_role("link", name=f"{steps:,} steps", exact=True)
     link.wait_for()
-    page.wait_for_function(f"!{plot('steps')} && !{plot('block-map')}")
+    page.wait_for_function(f"!{plot('time')} && !{plot('block-map')}")
     link.hover()
     return seconds_until(page, link.click, DRAWN)
 
@@ -168,8 +168,9 @@ def scrub(page, step):
 
 
 def drawn_spikes(page):
-    traces = page.evaluate(f"{plot('steps')}.data.filter(trace => trace.yaxis === 'y')")
-    return {x: y for t in traces for x, y in zip(t["x"], t["y"], strict=True) if y >= SPIKE_MS}
+    (times,) = page.evaluate(f"{plot('time')}.data.filter(trace => trace.customdata)")
+    steps = zip(times["customdata"], times["y"], strict=True)
+    return {step: ms for step, ms in steps if ms >= SPIKE_MS}
 
 
 def report(what, seconds):

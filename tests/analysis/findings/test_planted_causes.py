@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 
 from drafted_runs import NO_DRAFT, chain, record_drafts
-from recorded_runs import SETUP, record
+from recorded_runs import SETUP, record, step_row
 from scheduled_runs import TOKEN_MS, WEIGHTS_MS, record_schedule, traffic
 from stepscope.analysis.findings import evidence
 from stepscope.analysis.findings.diagnosis import Diagnosis, diagnose
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.store import open_store
+from stepscope_storage.run_file.rows import Drafts, StepRecord
 
 CALM = traffic(12, prompt=60, output=30, every_s=0.02)
 SHORT_ANSWERS = traffic(12, prompt=118, output=10)
@@ -186,3 +187,19 @@ def test_a_runs_own_plain_steps_show_that_speculation_lost():
     (finding,) = diagnosis_of(run_id).findings
     assert finding.cost_s == pytest.approx((10 * (10 - 4) + 5 * 0.5) / 1000)
     assert (finding.cure.setting, finding.cure.after) == ("speculate", "none")
+
+
+@pytest.mark.parametrize(("accepted", "loses"), [(2, True), (4, False)])
+def test_one_requests_gain_makes_up_for_anothers_loss_only_if_it_is_far_larger(accepted, loses):
+    def write(sink):
+        for step in range(10):
+            row = step_row(step, step_ms=10.0, device_ms=10.0, running=2, decode_tokens=2)
+            trees = [(0, node - 1, 7, node == 0) for node in range(5)]
+            trees += [(1, node - 1, 7, node <= accepted) for node in range(5)]
+            drafts = Drafts(0.0, [value for node in trees for value in node], {})
+            row = row._replace(drafted_tokens=8, kv_read_tokens=8)
+            sink.add_step(StepRecord(row, [0, step, 5, 1, step, 5], [], [], drafts))
+
+    run_id = record(write, speculate="ngram", setup=replace(SETUP, plain_step_ms=[[2, 5.0]]))
+    findings = diagnosis_of(run_id).findings
+    assert [(each.request, each.cost_s) for each in findings] == [(0, 0.05)] * loses

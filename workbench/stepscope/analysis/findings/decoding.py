@@ -1,11 +1,10 @@
-"""Findings about decode steps: a host-bound loop, speculation that loses, and the limit."""
+"""Findings about decode steps: a host-bound loop, and how close they came to the limit."""
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
-from stepscope.analysis.causes.baseline import MIN_SIMILAR_STEPS, busy_ms, outside_device_ms
+from stepscope.analysis.causes.baseline import MIN_SIMILAR_STEPS, busy_ms
 from stepscope.analysis.findings.evidence import Evidence, peak
 from stepscope.analysis.findings.finding import Cure, Finding
 from stepscope.analysis.memory.account import bytes_moved
@@ -60,51 +59,6 @@ def _lighter_host(run: Evidence) -> Cure | None:
     if not config.graphs and setup.backend == "native":
         return Cure("CUDA graphs", "graphs", False, True, _PER_TOKEN)
     return None if config.overlap else Cure("overlapped steps", "overlap", False, True, _PER_TOKEN)
-
-
-def losing_speculation(run: Evidence) -> Iterator[Finding]:
-    steps = run.decode_steps
-    # Acceptance on random weights says nothing, so neither does a loss.
-    if not run.config.speculate or run.config.random_weights or len(steps) < MIN_SIMILAR_STEPS:
-        return
-    step_ms, plain_ms = busy_ms(steps), _plain_step_ms(run, steps)
-    tokens = steps["decode_tokens"] + steps["accepted_tokens"]
-    lost_ms = step_ms * steps["decode_tokens"] - plain_ms * tokens
-    if run.fraction(cost_s := run.seconds(lost_ms)) < MIN_COST:
-        return
-    per_step = round(tokens.sum() / steps["decode_tokens"].sum(), 2)
-    evidence = (
-        f"A step gave {format_number(per_step)} tokens a request in {format_ms(step_ms.mean())}. "
-        f"A plain step gives one in about {format_ms(plain_ms.mean())}."
-    )
-    yield run.finding(
-        "losing_speculation",
-        "Speculation cost more than it saved",
-        evidence,
-        cost_s=cost_s,
-        step=peak(lost_ms),
-        cure=plain_decoding(run.config.speculate),
-        estimated=True,
-    )
-
-
-def plain_decoding(drafter: str) -> Cure:
-    return Cure("plain decoding", "speculate", drafter, "none", "output_tokens_per_s")
-
-
-def _plain_step_ms(run: Evidence, steps: pd.DataFrame) -> "pd.Series[float]":
-    """Each step's time without drafts: by the run's own plain steps, or else by the warm-up's."""
-    batch, verifying_ms = steps["decode_tokens"], busy_ms(steps) - steps["draft_ms"]
-    plain = steps["drafted_tokens"] == 0
-    own = verifying_ms[plain].groupby(batch[plain]).agg(["median", "size"])
-    estimate = batch.map(own.loc[own["size"] >= MIN_SIMILAR_STEPS, "median"]).astype(float)
-    if timed := run.setup.plain_step_ms:
-        # The warm-up timed the forward pass alone, with no context to read.
-        context = steps["kv_read_tokens"] - steps["drafted_tokens"]
-        reading_ms = 1000 * context * run.setup.kv_bytes_per_token / run.setup.bandwidth_bytes_per_s
-        forward_ms = np.interp(batch, *np.transpose(timed)) + reading_ms
-        estimate = estimate.fillna(forward_ms + outside_device_ms(steps).clip(lower=0))
-    return pd.Series(np.fmin(estimate.mask(plain), verifying_ms), steps.index, float)
 
 
 def hardware_limit(run: Evidence) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stepscope.analysis.findings import decoding, prefill, queueing
+from stepscope.analysis.findings import decoding, drafting, prefill, queueing
 from stepscope.analysis.findings.evidence import Evidence
 from stepscope.analysis.findings.finding import Finding
 from stepscope_storage.catalog.records import RunInfo
@@ -23,7 +23,7 @@ DETECTORS = (
     prefill.unshared_prefixes,
     prefill.no_cache,
     decoding.host_bound,
-    decoding.losing_speculation,
+    drafting.losing_speculation,
 )
 
 

@@ -41,9 +41,9 @@ class RunView:
     @property
     def one_prompt(self) -> bool:
         """A workload's size is known only once it has ended."""
-        config = self.config
-        typed = len(config.prompts) + len(config.requests) == 1
-        return typed or (not config.served and (self.run.summary or {}).get("requests") == 1)
+        typed = len(self.config.prompts) + len(self.config.requests)
+        recorded = (self.run.summary or {}).get("requests")
+        return not self.config.served and (recorded or typed) == 1
 
     @cached_property
     def config(self) -> RunConfig:

@@ -6,7 +6,7 @@ import pandas as pd
 import streamlit as st
 
 from stepscope.analysis import speculation
-from stepscope.analysis.findings.decoding import plain_decoding
+from stepscope.analysis.findings.drafting import plain_decoding
 from stepscope.analysis.results import TOKENS_PER_STEP
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, Origin, withholds_acceptance
 from stepscope.charts.speculation import MAX_POINTS, depth_figure, time_figure, tokens_figure

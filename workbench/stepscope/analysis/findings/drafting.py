@@ -1,0 +1,86 @@
+"""The finding that speculative decoding lost, against an estimate of plain decoding."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from stepscope.analysis.causes.baseline import MIN_SIMILAR_STEPS, busy_ms, outside_device_ms
+from stepscope.analysis.findings.evidence import Evidence, peak
+from stepscope.analysis.findings.finding import Cure, Finding
+from stepscope.analysis.speculation import MAX_SAMPLED_NODES, ROOT
+from stepscope.formatting import format_ms, format_number
+
+MIN_COST = 0.1
+# The requests that it slowed end last, and set the throughput and the tail. So others must gain
+# more than they lose, to make up for it.
+GAIN_THAT_MAKES_UP = 2
+_SPAN = ["step", "request"]
+
+
+def losing_speculation(run: Evidence) -> Iterator[Finding]:
+    steps = run.decode_steps
+    # Acceptance on random weights says nothing, so neither does a loss.
+    if not run.config.speculate or run.config.random_weights or len(steps) < MIN_SIMILAR_STEPS:
+        return
+    thinning = math.ceil(
+        (steps["decode_tokens"] + steps["drafted_tokens"]).sum() / MAX_SAMPLED_NODES
+    )
+    steps = steps.assign(plain_ms=_plain_step_ms(run, steps)).iloc[::thinning]
+    spans = _losses(run, steps)
+    by_request = thinning * spans.groupby("request")["lost_ms"].sum()
+    slowed = by_request[by_request > 0]
+    cost_s, gain_s = run.seconds(slowed), run.seconds(-by_request[by_request < 0])
+    if run.fraction(cost_s) < MIN_COST or gain_s > GAIN_THAT_MAKES_UP * cost_s:
+        return
+    theirs = spans[spans["request"].isin(slowed.index)]
+    evidence = (
+        f"It slowed {len(slowed):,} of {len(by_request):,} requests. "
+        * (len(by_request) > 1)
+        + f"A step gave {'each' if len(slowed) > 1 else 'the request'} "
+        f"{format_number(round(theirs['tokens'].mean(), 2))} tokens in "
+        f"{format_ms(theirs['step_ms'].mean())}. A plain step gives one in about "
+        f"{format_ms(theirs['plain_ms'].mean())}."
+    )
+    yield run.finding(
+        "losing_speculation",
+        "Speculation slowed decoding",
+        evidence,
+        cost_s=cost_s,
+        step=peak(theirs.set_index("step")["lost_ms"]),
+        request=peak(slowed),
+        cure=plain_decoding(run.config.speculate),
+        estimated=True,
+    )
+
+
+def _losses(run: Evidence, steps: pd.DataFrame) -> pd.DataFrame:
+    """For each request in each step: its tokens, and the time beyond plain steps for as many."""
+    spans = pd.DataFrame(run.reader.spans_at(steps.index), columns=[*_SPAN, "start", "count"])
+    nodes = run.reader.draft_nodes_at(steps.index)
+    drafts = pd.DataFrame(nodes, columns=[*_SPAN, "parent", "token", "accepted"])
+    accepted = drafts[drafts["parent"] != ROOT].groupby(_SPAN)["accepted"].sum()
+    times = pd.DataFrame({"step_ms": busy_ms(steps), "plain_ms": steps["plain_ms"]})
+    spans = spans[spans["count"] > 0].join(accepted, on=_SPAN).join(times, on="step")
+    tokens = 1 + spans["accepted"].fillna(0)
+    return spans.assign(tokens=tokens, lost_ms=spans["step_ms"] - tokens * spans["plain_ms"])
+
+
+def plain_decoding(drafter: str) -> Cure:
+    return Cure("plain decoding", "speculate", drafter, "none", "output_tokens_per_s")
+
+
+def _plain_step_ms(run: Evidence, steps: pd.DataFrame) -> "pd.Series[float]":
+    """Each step's time without drafts: by the run's own plain steps, or else by the warm-up's."""
+    batch, verifying_ms = steps["decode_tokens"], busy_ms(steps) - steps["draft_ms"]
+    plain = steps["drafted_tokens"] == 0
+    own = verifying_ms[plain].groupby(batch[plain]).agg(["median", "size"])
+    estimate = batch.map(own.loc[own["size"] >= MIN_SIMILAR_STEPS, "median"]).astype(float)
+    if timed := run.setup.plain_step_ms:
+        # The warm-up timed the forward pass alone, with no context to read.
+        context = steps["kv_read_tokens"] - steps["drafted_tokens"]
+        reading_ms = 1000 * context * run.setup.kv_bytes_per_token / run.setup.bandwidth_bytes_per_s
+        forward_ms = np.interp(batch, *np.transpose(timed)) + reading_ms
+        estimate = estimate.fillna(forward_ms + outside_device_ms(steps).clip(lower=0))
+    return pd.Series(np.fmin(estimate.mask(plain), verifying_ms), steps.index, float)
