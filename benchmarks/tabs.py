@@ -52,7 +52,7 @@ SMALL_MODEL = {
     "max_position_embeddings": 2048,
 }
 STEADY = {"workload": "synthetic:requests=5000,input=16,output=256", "concurrency": 1}
-CHART = "[class*=st-key-steps] .live-chart"
+CHART = "[class*=st-key-time-] .live-chart"
 REQUESTS = f"""
 import sys, time, urllib.request
 while True:

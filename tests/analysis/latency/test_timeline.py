@@ -11,9 +11,7 @@ from stepscope.analysis.latency.timeline import explain_phase, request_phases
 from stepscope.analysis.latency.waits import BEHIND, PAUSED, REASONS, wait_causes, waiters
 from stepscope.store import open_store
 from stepscope_storage.run_file.rows import (
-    RequestEnd,
     RequestEvent,
-    RequestRow,
     StepRecord,
     TokenRow,
 )
@@ -127,17 +125,14 @@ def test_phases_hold_when_a_step_is_planned_before_the_last_is_read():
 @pytest.mark.parametrize("max_points", [1000, 8], ids=["from steps", "from buckets"])
 def test_nobody_runs_while_the_engine_is_idle(monkeypatch, max_points):
     def write(sink):
-        for request, arrival_s in enumerate([2.0, 10.0]):
-            sink.add_request(RequestRow(request, None, "Hi", [1], {}))
-            for tick in range(1, 11):
-                row = step_row(10 * request + tick - 1, time_s=arrival_s + tick / 10, running=1)
-                sink.add_step(StepRecord(row, [], [], []))
-            times = arrival_s, arrival_s + 0.1, arrival_s + 1
-            sink.end_request(RequestEnd(request, "length", None, "", 10, *times, None))
+        for step in range(256):  # a second's work, a rest, and another second's
+            time_s = 2 + (step + 1) / 128 + 7 * (step >= 128)
+            row = step_row(step, time_s=time_s, step_ms=1000 / 128, running=1)
+            sink.add_step(StepRecord(row, [], [], []))
 
     monkeypatch.setattr(series, "MAX_POINTS", max_points)
     reader = open_store().reader(record(write))
-    counts = over_time(reader, series.step_series(reader, ["running"]))
+    counts = over_time(reader, series.step_series(reader, ["running"]), 0, 256)
     held_at = counts["time_s"].searchsorted([0, 1, 2.55, 3.05, 9, 10.05, 10.95])
     assert counts["running"][held_at].tolist() == [0, 0, 1, 0, 0, 1, 1]
 

@@ -28,7 +28,7 @@ def step_figure(
     assert run and run.setup, "a run with steps has been set up"
     measures = (*step_rows.MEASURES, *step_rows.QUEUES) if many_requests else step_rows.MEASURES
     steps = step_series(reader, measures, first, end)
-    series = over_time(reader, steps) if by_time else steps
+    series = over_time(reader, steps, first, end) if by_time else steps
     points = step_rows.Points(series, by_time)
     memory = step_rows.memory(points, run.setup)
     caches = filter(None, [step_rows.cache(points, run.setup), step_rows.state(points, run.setup)])

@@ -7,7 +7,6 @@ import pandas as pd
 from sqlalchemy import select
 
 from stepscope.analysis.downsampling import evenly
-from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.series import BY_KIND, MAX_POINTS, MAX_STEPS_READ
 from stepscope_storage import schema
 from stepscope_storage.run_file.reader import RunReader
@@ -17,21 +16,21 @@ _OCCUPANCY = [
     *("kv_allocated_tokens", "kv_filled_tokens", "state_slots_used"),
 ]
 KINDS = ("output_tokens", "prefill_tokens", "recomputed_tokens")
+MAX_IDLE_ROLLUPS = 200
 MAX_INTERVALS = 120
 STEPS_PER_INTERVAL = 4
 
 
-def over_time(reader: RunReader, series: pd.DataFrame) -> pd.DataFrame:
-    """A `step_series` in which each row holds from the row before until its time_s.
+def over_time(reader: RunReader, series: pd.DataFrame, first: int, end: int) -> pd.DataFrame:
+    """The `step_series` of these steps, where each row holds from the one before until its time.
 
-    An idle engine records no step, so its rows are put in from the requests' times.
+    An idle engine records no step, so rows are put in for the spells that a chart could show.
     """
     if series.empty:
         return series
-    from_the_start = series["step"].iloc[0] < series["bucket_steps"].iloc[0]
-    began = 0.0 if from_the_start else series["time_s"].iloc[0]
-    periods = _idle_periods(reader)
-    periods = periods[periods["end_s"].between(began, series["time_s"].iloc[-1])]
+    began, ended = series["time_s"].iloc[0] if first > 0 else 0.0, series["time_s"].iloc[-1]
+    periods = _idle_periods(reader, max(first, 0), end, (ended - began) / (2 * MAX_POINTS))
+    periods = periods[periods["end_s"].between(began, ended)]
     no_step = dict.fromkeys(series.columns.intersection([*BY_KIND]), np.nan)
     nobody = dict.fromkeys(series.columns.intersection(_OCCUPANCY), 0)
 
@@ -60,15 +59,20 @@ def preemptions(reader: RunReader, first: int, end: int) -> pd.DataFrame:
     return reader.steps_at(sample, ["step", "time_s", "running"])
 
 
-def _idle_periods(reader: RunReader) -> pd.DataFrame:
-    """The longest stretches with no request under way: start_s and end_s."""
-    requests = request_latencies(reader).dropna(subset="arrival_s").sort_values("arrival_s")
-    arrivals = requests["arrival_s"]
-    ends = requests[["arrival_s", "first_token_s", "last_token_s"]].max(axis="columns")
-    busy_until = ends.where(requests["finish_reason"].notna(), np.inf).cummax()
-    periods = pd.DataFrame({"start_s": busy_until.shift(fill_value=0), "end_s": arrivals})
+def _idle_periods(reader: RunReader, first: int, end: int, min_s: float) -> pd.DataFrame:
+    """The longest stretches before one of these steps in which none ran: start_s and end_s."""
+    rollups = reader.rollups(first, end, ["time_s", "step_ms"])
+    before = reader.step(int(rollups["first_step"].iloc[0]) - 1)
+    took_s = np.diff(rollups["time_s_max"], prepend=before.time_s if before else 0)
+    idle_s = took_s - rollups["step_ms_sum"] / 1000
+    starts = rollups["first_step"][idle_s[idle_s > min_s].nlargest(MAX_IDLE_ROLLUPS).index]
+    wanted = (step for start in starts for step in range(start - 1, start + schema.ROLLUP_STEPS))
+    steps = reader.steps_at(wanted, ["step", "time_s", "step_ms"])
+    follows = steps["step"].diff().eq(1) | steps["step"].eq(0)
+    ends = steps["time_s"] - steps["step_ms"] / 1000
+    periods = pd.DataFrame({"start_s": steps["time_s"].shift(fill_value=0), "end_s": ends})[follows]
     lengths = periods["end_s"] - periods["start_s"]
-    return periods.loc[lengths[lengths > 0].nlargest(MAX_POINTS).index]
+    return periods.loc[lengths[lengths > min_s].nlargest(MAX_POINTS).index]
 
 
 def throughput(reader: RunReader) -> pd.DataFrame:
