@@ -59,3 +59,12 @@ def test_a_run_with_a_drafter_times_plain_steps(tiny_model):
     timed = run(config.changed(speculate="ngram")).setup.plain_step_ms
     assert [batch for batch, ms in timed if ms > 0] == [1, 2, 3]
     assert run(config).setup.plain_step_ms == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_gpu_waits_for_the_host_without_cuda_graphs(graphs):
+    shape = {"model": "llama-3.2-1b", "random_weights": True, "device": "cuda"}
+    workload = "synthetic:requests=1,input=32,output=64"
+    findings = run(RunConfig(**shape, workload=workload, graphs=graphs)).diagnosis.findings
+    assert [each.cure.setting for each in findings] == ["graphs"] * (not graphs)

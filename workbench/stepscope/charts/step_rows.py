@@ -93,6 +93,7 @@ def memory(points: Points, setup: RunSetup) -> Row:
         for name in sorted(present, key=lambda name: name not in _STEADY)
     ]
     total = points.trace(measured / size, "measured", style.GREY, tooltip, showlegend=False)
+    total["line"]["width"] = 0.5  # a thicker one would hide a small cache
     summed = ", all ranks" if setup.rank_devices else ""
     return Row(f"<b>Memory</b>, {unit}{summed}", 105, [*traces, total])
 
