@@ -34,7 +34,6 @@ def test_a_tight_run_leads_with_its_findings_and_a_click_shows_in_the_window(pag
     expect(page.locator(".st-key-run-status")).to_contain_text("Made-up GPU")
     expect(page.get_by_text("median / p99")).to_have_count(3)
     expect(page.locator(".st-key-conversation")).to_have_count(0)
-    expect(page.get_by_role("button", name="Try a cache").first).to_be_disabled()  # no GPU here
     chart = page.locator(CHART)
     expect(chart.get_by_text("preemption")).to_be_in_viewport()
     settled(page)
@@ -59,6 +58,10 @@ def test_a_tight_run_leads_with_its_findings_and_a_click_shows_in_the_window(pag
     request.click()
     expect(page.locator(".st-key-request-phases").get_by_text(name)).to_be_in_viewport()
     assert query_of(page).keys() == {"id", "step", "axis", "request", "tab"}
+
+    if not any(worker.gpus for worker in open_store().workers.alive()):
+        page.get_by_role("button", name="Try a cache").first.click()
+        expect(page.get_by_role("alert")).to_contain_text("used cuda:0, and no worker here")
 
     page.set_viewport_size({"width": 390, "height": 844})
     page.wait_for_function(

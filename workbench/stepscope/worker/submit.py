@@ -9,6 +9,8 @@ from stepscope.drafters.medusa.training.output import check_output
 from stepscope.drafters.medusa.training.settings import TrainingSettings
 from stepscope.errors import InputError
 from stepscope.store import open_store
+from stepscope.worker.routing import usable_gpus
+from stepscope_storage.catalog.records import RunInfo
 
 
 def submit(config: RunConfig) -> str:
@@ -25,3 +27,15 @@ def submit_training(config: RunConfig, settings: TrainingSettings, owner: str | 
             raise InputError(f"Another training will save to {settings.output}. Choose another.")
     job = new_run(config.changed(name=f"Medusa heads for {short_model_name(config.model)}"))
     return trainings.submit(job, settings.model_dump(), owner)
+
+
+def require_device(run: RunInfo) -> None:
+    """Refuse to repeat a run whose device is not here. Until a worker is up, none is ruled out."""
+    workers = open_store().workers.alive()
+    devices = {"cpu", *(worker.device for worker in workers)}
+    devices.update(*(usable_gpus(worker.gpus, workers) for worker in workers))
+    if workers and run.device not in devices:
+        raise InputError(
+            f"Run {run.id} used {run.device}, and no worker here has that. Open it on such a "
+            "machine, or use Run again with another device."
+        )

@@ -49,7 +49,7 @@ def losing_speculation(run: Evidence) -> Iterator[Finding]:
         evidence,
         cost_s=cost_s,
         step=peak(theirs.set_index("step")["lost_ms"]),
-        request=peak(slowed),
+        request=peak(slowed) if len(by_request) > 1 else None,
         cure=plain_decoding(run.config.speculate),
         estimated=True,
     )

@@ -14,6 +14,7 @@ from stepscope.store import open_store
 from stepscope.ui.run.view import RunView
 from stepscope.ui.widgets.address import link_here, open_page
 from stepscope.ui.widgets.text import input_errors_shown, literal
+from stepscope.worker.submit import require_device
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import RunReader
 
@@ -53,27 +54,20 @@ def _card(run: RunInfo, finding: Finding) -> None:
 
 def cure_button(run: RunInfo, cure: Cure, label: str, key: str) -> None:
     """Runs the run's own requests with and without the change, and opens their comparison."""
-    store, obstacle = open_store(), _obstacle(run)
-    what = (
+    hint = (
         f"Runs these requests with {cure.setting} at {cure.before} and at {cure.after}, "
         f"{format_count(trial_repeats(run), 'time')} each, and compares them."
     )
     if st.button(
         literal(label),
         f"try-{key}-{run.id}",
-        literal(f"{obstacle} {what}" if obstacle else what),
+        literal(hint if run.ended else f"The run must end first. {hint}"),
         icon=":material/compare_arrows:",
-        disabled=bool(obstacle),
+        disabled=not run.ended,
         size="small",
     ):
         with input_errors_shown():
+            require_device(run)
+            store = open_store()
             experiment_id = start(store, trial_plan(store, run, cure))
             open_page("experiments", id=experiment_id, result=cure.result)
-
-
-def _obstacle(run: RunInfo) -> str | None:
-    if not run.ended:
-        return "The run must end first."
-    if run.device not in {worker.device for worker in open_store().workers.alive()}:
-        return f"No worker here has {run.device}, which this run used."
-    return None

@@ -14,7 +14,8 @@ from stepscope.export.html_report import comparison_html
 from stepscope.store import open_store
 from stepscope.ui.widgets.address import page_link, redirect
 from stepscope.ui.widgets.buttons import download_button
-from stepscope.ui.widgets.text import literal
+from stepscope.ui.widgets.text import input_errors_shown, literal
+from stepscope.worker.submit import require_device
 
 
 def sides_parameter(references: Sequence[str]) -> str:
@@ -65,20 +66,16 @@ def show_warnings(comparison: Comparison) -> None:
 
 
 def offer_repeats(sides: Sequence[Side]) -> None:
-    store = open_store()
-    absent = {side.runs[-1].device for side in sides} - {w.device for w in store.workers.alive()}
-    if st.button(
-        f"Run {MORE_REPEATS} more repeats of each",
-        f"repeat-{sides_parameter([side.reference for side in sides])}",
-        type="primary",
-        icon=":material/replay:",
-        disabled=bool(absent),
-        help=literal(f"No worker here has {', '.join(absent)}.") if absent else None,
-    ):
-        references = repeat_sides(store, sides, MORE_REPEATS)
-        if "sides" in st.query_params:
-            redirect(sides=sides_parameter(references))
-        st.rerun()
+    key = f"repeat-{sides_parameter([side.reference for side in sides])}"
+    label = f"Run {MORE_REPEATS} more repeats of each"
+    if st.button(label, key, type="primary", icon=":material/replay:"):
+        with input_errors_shown():
+            for side in sides:
+                require_device(side.runs[-1])
+            references = repeat_sides(open_store(), sides, MORE_REPEATS)
+            if "sides" in st.query_params:
+                redirect(sides=sides_parameter(references))
+            st.rerun()
 
 
 def _link_traces(sides: Sequence[Side]) -> None:

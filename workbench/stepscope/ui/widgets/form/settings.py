@@ -119,8 +119,10 @@ def model_field(draft: Draft, initial: str) -> dict[str, Any]:
             draft.entries["model"] = chosen
     with field:
         hint = "A hub id, the path of a folder, or a built-in shape, which has random weights."
-        model = text_field(draft, "model", "Model", initial, help=hint).strip()
-    return {"model": model, "random_weights": True} if model in SHAPES else {"model": model}
+        is_shape = draft.entries.get("model", initial).strip() in SHAPES
+        label = "Model (random weights)" if is_shape else "Model"
+        model = text_field(draft, "model", label, initial, help=hint).strip()
+    return {"model": model, "random_weights": True} if is_shape else {"model": model}
 
 
 def _model_label(name: str) -> str:
