@@ -54,6 +54,13 @@ def test_a_cure_runs_the_same_requests_without_the_fault(capsys, tiny_model):
     assert before.repeat_of == tight.id
 
 
+def test_a_streamed_answer_is_followed_by_its_limit_and_its_findings(capsys, tiny_model):
+    flags = ["--device", "cpu", "--ignore-eos", "--cache", "none", "--kv-tokens", "32"]
+    assert main(["run", "Hi", "--model", str(tiny_model), *flags]) == 0
+    said = capsys.readouterr().err
+    assert "all that the cache holds" in said and "Try the paged cache" in said
+
+
 def test_a_run_with_a_drafter_times_plain_steps(tiny_model):
     config = RunConfig(model=tiny_model, device="cpu", prompts=["a", "b", "c"], max_tokens=4)
     timed = run(config.changed(speculate="ngram")).setup.plain_step_ms

@@ -11,7 +11,7 @@ from stepscope.analysis.findings import evidence
 from stepscope.analysis.findings.diagnosis import Diagnosis, diagnose
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.store import open_store
-from stepscope_storage.run_file.rows import Drafts, StepRecord
+from stepscope_storage.run_file.rows import Drafts, RequestEvent, StepRecord
 
 CALM = traffic(12, prompt=60, output=30, every_s=0.02)
 SHORT_ANSWERS = traffic(12, prompt=118, output=10)
@@ -24,6 +24,9 @@ CAUSES = {
     "static_waste": (CALM, {"cache": "static", "kv_tokens": 2048, "max_length": 1024}),
     "full_batch": (SHORT_ANSWERS, {"max_batch": 4}),
     "static_batching": (CALM, {"batching": "static"}),
+    "full_batch/static": (SHORT_ANSWERS, {"batching": "static", "max_batch": 4}),
+    "full_cache/static": (SHORT_ANSWERS, {"batching": "static", "kv_tokens": 512}),
+    "step_budget": (traffic(8, prompt=512, output=8), {"step_tokens": 32}),
     "prefill_stalls": (WITH_A_LONG_PROMPT, {}),
     "unshared_prefixes": (ONE_SYSTEM_PROMPT, {}),
     "no_cache": (CALM, {"cache": "none"}),
@@ -160,6 +163,34 @@ def test_a_sample_of_a_long_run_gives_about_the_same_cost(monkeypatch):
     assert sampled.estimated and not whole.estimated
 
 
+def test_a_sample_does_not_fall_into_step_with_steady_traffic(monkeypatch):
+    requests = [(0, [0], 1000), *traffic(50, prompt=1500, output=1, every_s=0.118)]
+    run_id = record_schedule(requests)  # a prefill in every twentieth step
+    (whole,) = diagnosis_of(run_id).findings
+    monkeypatch.setattr(evidence, "MAX_STEPS", 200)
+    (sampled,) = diagnosis_of(run_id).findings
+    assert sampled.cost_s == pytest.approx(whole.cost_s, rel=0.35)
+
+
+def test_prompts_that_queue_for_a_busy_device_are_no_fault_and_are_named():
+    diagnosis = diagnosis_of(record_schedule(traffic(40, prompt=2000, output=1)))
+    assert diagnosis.findings == [] and "Queueing for prefill was 86%" in diagnosis.hardware_limit
+
+
+def test_a_request_that_left_before_any_step_waited_no_time():
+    def write(sink):
+        for request, end in enumerate([("admitted", 3), ("finished", 0)]):
+            sink.add_event(RequestEvent(request, "arrived", request, 0.0))
+            sink.add_event(RequestEvent(request, *end, 0.03))
+        for step in range(3):
+            reason = "no_blocks" if step else "step_budget"
+            row = step_row(step, step_ms=10.0, running=1, waiting=1, wait_reason=reason)
+            sink.add_step(StepRecord(row, [], [], []))
+
+    (finding,) = diagnosis_of(record(write)).findings
+    assert finding.evidence.startswith("Requests spent 67% of their waiting time")
+
+
 def test_a_run_with_no_step_has_no_diagnosis():
     assert diagnosis_of(record(lambda sink: None)) == Diagnosis()
 
@@ -203,3 +234,9 @@ def test_one_requests_gain_makes_up_for_anothers_loss_only_if_it_is_far_larger(a
     run_id = record(write, speculate="ngram", setup=replace(SETUP, plain_step_ms=[[2, 5.0]]))
     findings = diagnosis_of(run_id).findings
     assert [(each.request, each.cost_s) for each in findings] == [(0, 0.05)] * loses
+
+
+def test_a_drafter_with_no_guess_is_charged_the_overlap_that_it_prevents():
+    setup = replace(SETUP, overlap=True, plain_step_ms=[[1, 7.0]], kv_bytes_per_token=0)
+    (finding,) = diagnosis_of(record_drafts([NO_DRAFT] * 10, step_ms=10.0, setup=setup)).findings
+    assert finding.cost_s == pytest.approx(10 * (10 - 7) / 1000)

@@ -6,15 +6,16 @@ import pandas as pd
 
 from stepscope.analysis.causes.baseline import MIN_SIMILAR_STEPS, busy_ms
 from stepscope.analysis.findings.evidence import Evidence, peak
-from stepscope.analysis.findings.finding import Cure, Finding
+from stepscope.analysis.findings.finding import Cure, Finding, whole_percent
 from stepscope.analysis.memory.account import bytes_moved
 from stepscope.analysis.naming import on_cpu
 from stepscope.formatting import format_bytes, format_ms, format_number
 
-MIN_COST = 0.1
+MIN_COST = 0.05
+WORTH_NAMING = 0.1
 # CUDA events count the gaps between launches as device time, so a host that cannot launch fast
 # enough shows as one that never rests, in steps far longer than their memory traffic.
-BUSY_HOST, SLOW_AGAINST_BANDWIDTH = 0.85, 2
+BUSY_HOST, SLOW_AGAINST_BANDWIDTH = 0.85, 1.5
 _PER_TOKEN = "tpot_p50_ms"
 
 
@@ -68,16 +69,19 @@ def hardware_limit(run: Evidence) -> str:
         reached = _bandwidth_floor_ms(run, decoding).sum() / decoding["step_ms"].sum()
         bandwidth = f"{format_bytes(run.setup.bandwidth_bytes_per_s)}/s"
         sentences.append(
-            f"Decode steps reached {reached:.0%} of the limit that memory bandwidth sets, "
-            f"measured at {bandwidth}."
+            f"Decode steps reached {whole_percent(reached)} of the limit that memory bandwidth "
+            f"sets, measured at {bandwidth}."
         )
     prefill_ms = steps.loc[steps["prefill_tokens"] > 0, "step_ms"].sum()
-    if (fraction := prefill_ms / steps["step_ms"].sum()) >= MIN_COST:
+    if (fraction := prefill_ms / steps["step_ms"].sum()) >= WORTH_NAMING:
         rate = 1000 * steps["prefill_tokens"].sum() / prefill_ms
         sentences.append(
             f"Steps with prefill took {fraction:.0%} of the busy time, and read "
             f"{format_number(rate)} prompt tokens/s."
         )
+    queued_ms = (steps["step_ms"] * steps["waiting"])[steps["wait_reason"] == "step_budget"]
+    if (queued := run.fraction(run.seconds(queued_ms))) >= WORTH_NAMING:
+        sentences.append(f"Queueing for prefill was {queued:.0%} of request time.")
     return " ".join(sentences)
 
 

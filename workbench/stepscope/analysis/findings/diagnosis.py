@@ -18,6 +18,7 @@ DETECTORS = (
     queueing.full_cache,
     queueing.full_batch,
     queueing.static_batching,
+    queueing.small_step_budget,
     queueing.preemption,
     prefill.stalls,
     prefill.unshared_prefixes,
@@ -40,7 +41,7 @@ def diagnose(run: RunInfo, reader: RunReader) -> Diagnosis:
         return Diagnosis()
     with reader.connected() as connected:
         evidence = Evidence.of(run, run.setup, connected)
-        if evidence.steps.empty:
+        if not evidence.steps["step_ms"].any():
             return Diagnosis()
         findings = [finding for detect in DETECTORS for finding in detect(evidence)]
         findings.sort(key=lambda finding: -finding.cost_s)

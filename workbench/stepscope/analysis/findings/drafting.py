@@ -10,7 +10,7 @@ from stepscope.analysis.causes.baseline import MIN_SIMILAR_STEPS, busy_ms, outsi
 from stepscope.analysis.findings.evidence import Evidence, peak
 from stepscope.analysis.findings.finding import Cure, Finding
 from stepscope.analysis.speculation import MAX_SAMPLED_NODES, ROOT
-from stepscope.formatting import format_ms, format_number
+from stepscope.formatting import format_ms
 
 MIN_COST = 0.1
 # The requests that it slowed end last, and set the throughput and the tail. So others must gain
@@ -36,20 +36,19 @@ def losing_speculation(run: Evidence) -> Iterator[Finding]:
         return
     theirs = spans[spans["request"].isin(slowed.index)]
     evidence = (
-        f"It slowed {len(slowed):,} of {len(by_request):,} requests. "
-        * (len(by_request) > 1)
-        + f"A step gave {'each' if len(slowed) > 1 else 'the request'} "
-        f"{format_number(round(theirs['tokens'].mean(), 2))} tokens in "
-        f"{format_ms(theirs['step_ms'].mean())}. A plain step gives one in about "
+        f"A step took {format_ms(theirs['step_ms'].mean())}, and gave a request "
+        f"{theirs['tokens'].mean():.2f} tokens. A plain step gives one in about "
         f"{format_ms(theirs['plain_ms'].mean())}."
     )
+    if several := len(by_request) > 1:
+        evidence = f"It slowed {len(slowed):,} of {len(by_request):,} requests. {evidence}"
     yield run.finding(
         "losing_speculation",
         "Speculation slowed decoding",
         evidence,
         cost_s=cost_s,
         step=peak(theirs.set_index("step")["lost_ms"]),
-        request=peak(slowed) if len(by_request) > 1 else None,
+        request=peak(slowed) if several else None,
         cure=plain_decoding(run.config.speculate),
         estimated=True,
     )
@@ -72,15 +71,23 @@ def plain_decoding(drafter: str) -> Cure:
 
 
 def _plain_step_ms(run: Evidence, steps: pd.DataFrame) -> "pd.Series[float]":
-    """Each step's time without drafts: by the run's own plain steps, or else by the warm-up's."""
+    """Each step's time in a run with no drafter. It is never more than verifying took."""
     batch, verifying_ms = steps["decode_tokens"], busy_ms(steps) - steps["draft_ms"]
-    plain = steps["drafted_tokens"] == 0
-    own = verifying_ms[plain].groupby(batch[plain]).agg(["median", "size"])
-    estimate = batch.map(own.loc[own["size"] >= MIN_SIMILAR_STEPS, "median"]).astype(float)
-    if timed := run.setup.plain_step_ms:
-        # The warm-up timed the forward pass alone, with no context to read.
-        context = steps["kv_read_tokens"] - steps["drafted_tokens"]
-        reading_ms = 1000 * context * run.setup.kv_bytes_per_token / run.setup.bandwidth_bytes_per_s
-        forward_ms = np.interp(batch, *np.transpose(timed)) + reading_ms
-        estimate = estimate.fillna(forward_ms + outside_device_ms(steps).clip(lower=0))
-    return pd.Series(np.fmin(estimate.mask(plain), verifying_ms), steps.index, float)
+    if run.setup.overlap and run.setup.plain_step_ms:
+        # A drafter keeps the host's work from overlapping the GPU's, even in a step with no draft.
+        estimate = _timed_forward_ms(run, steps).mask(steps["draft_ms"] == 0)
+    else:
+        plain = steps["drafted_tokens"] == 0
+        own = verifying_ms[plain].groupby(batch[plain]).agg(["median", "size"])
+        estimate = batch.map(own.loc[own["size"] >= MIN_SIMILAR_STEPS, "median"]).astype(float)
+        timed_ms = _timed_forward_ms(run, steps) + outside_device_ms(steps).clip(lower=0)
+        estimate = estimate.fillna(timed_ms).mask(plain)
+    return pd.Series(np.fmin(estimate, verifying_ms), steps.index, float)
+
+
+def _timed_forward_ms(run: Evidence, steps: pd.DataFrame) -> "pd.Series[float]":
+    """The warm-up's forward passes, which had no context, and the time to read the steps' own."""
+    setup, context = run.setup, steps["kv_read_tokens"] - steps["drafted_tokens"]
+    batches, times_ms = np.transpose(setup.plain_step_ms or [[1, np.nan]])
+    reading_ms = 1000 * context * setup.kv_bytes_per_token / setup.bandwidth_bytes_per_s
+    return pd.Series(reading_ms + np.interp(steps["decode_tokens"], batches, times_ms), dtype=float)

@@ -1,5 +1,6 @@
 """What findings are drawn from: a run's steps and events, and sums of time over them."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 from sqlalchemy import select
 
 from stepscope.analysis.causes.baseline import MIN_SIMILAR_STEPS, bulk_tokens, busy_ms
-from stepscope.analysis.downsampling import evenly
 from stepscope.analysis.findings.finding import Cure, Finding
 from stepscope.analysis.speculation import with_draft_ms
 from stepscope.config import RunConfig
@@ -42,11 +42,14 @@ class Evidence:
     @classmethod
     def of(cls, run: RunInfo, setup: RunSetup, reader: RunReader) -> Self:
         count = reader.step_count()
-        sample = evenly(0, count, count / MAX_STEPS)
+        stride = max(math.ceil(count / MAX_STEPS), 1)
+        # One at random from each stride: steady traffic has periods that a fixed one would meet.
+        firsts = np.arange(0, count, stride)
+        sample = firsts + np.random.default_rng(0).integers(stride, size=len(firsts))
         steps = with_draft_ms(reader, reader.steps_at(sample, _COLUMNS)).set_index("step")
         steps = steps[~(steps["profiled"] | steps["compiled"])]
         present = steps["running"] + steps["paused"] + steps["waiting"]
-        return cls(known_config(run), setup, reader, steps.assign(present=present), sample.step)
+        return cls(known_config(run), setup, reader, steps.assign(present=present), stride)
 
     @cached_property
     def decode_steps(self) -> pd.DataFrame:
@@ -59,6 +62,10 @@ class Evidence:
         enough = len(self.decode_steps) >= MIN_SIMILAR_STEPS
         return float(busy_ms(self.decode_steps).median()) if enough else np.nan
 
+    def budget_for_two_decodes(self, ms_per_token: float) -> int:
+        """A `step_tokens` whose prefill takes as long as about two decode steps."""
+        return int(2 ** round(math.log2(2 * self.decode_ms / ms_per_token)))
+
     def ms_spent_on(self, tokens: str) -> "pd.Series[float]":
         """What its prefill_tokens, or its recomputed_tokens, added to each step's time."""
         beyond_decoding = (busy_ms(self.steps) - np.nan_to_num(self.decode_ms)).clip(lower=0)
@@ -69,12 +76,13 @@ class Evidence:
         return float(ms_by_step.sum()) * self.stride / 1000
 
     def waits(self, since: RequestEventKind) -> pd.DataFrame:
-        """A row for each wait in the queue after such an event: request, and first and end step."""
-        events = self._events
-        begins = events[events["kind"] == since]
+        """A row for each wait in the queue after such an event: request, first, end, seconds."""
+        begins, last = self._events[self._events["kind"] == since], self.reader.last_step()
+        assert last, "a run with no step has no evidence"
         # A request that was never admitted waited to the end, or until it was cancelled.
-        end = begins["next_step"].fillna(self.reader.step_count())
-        return pd.DataFrame({"request": begins["request"], "first": begins["step"], "end": end})
+        end = begins["next_step"].fillna(last.step + 1).clip(lower=begins["step"])
+        seconds = begins["next_s"].fillna(last.time_s) - begins["time_s"]
+        return begins[["request"]].assign(first=begins["step"], end=end, seconds=seconds)
 
     def waited_s(self, waits: pd.DataFrame, during: "pd.Series[bool] | bool") -> "pd.Series[float]":
         """By request: the time of its `waits` that passed in the steps that `during` marks."""
@@ -110,9 +118,12 @@ class Evidence:
     def _events(self) -> pd.DataFrame:
         events, ends = schema.request_events.c, schema.request_ends.c
         rejected = select(ends.request).where(ends.finish_reason == "rejected")
-        query = select(events.request, events.kind, events.step).order_by(events.event)
-        frame = self.reader.frame(query.where(events.request.not_in(rejected)))
-        return frame.assign(next_step=frame.groupby("request")["step"].shift(-1))
+        query = select(events.request, events.kind, events.step, events.time_s)
+        frame = self.reader.frame(
+            query.where(events.request.not_in(rejected)).order_by(events.event)
+        )
+        following = frame.groupby("request")[["step", "time_s"]].shift(-1)
+        return frame.assign(next_step=following["step"], next_s=following["time_s"])
 
 
 def peak(values: "pd.Series[float] | pd.Series[int]") -> int:

@@ -54,6 +54,10 @@ class Finding:
     def cost(self) -> str:
         if not self.cost_s:
             return "It cost memory, and no time."
-        percent = format_percent(round(self.cost_fraction, 2) or self.cost_fraction)
-        summed = format_ms(1000 * self.cost_s)
+        percent, summed = whole_percent(self.cost_fraction), format_ms(1000 * self.cost_s)
         return f"It cost {'about ' * self.estimated}{percent} of request time ({summed} in all)."
+
+
+def whole_percent(fraction: float) -> str:
+    """With decimals only where it would read as nothing."""
+    return format_percent(round(fraction, 2) or fraction)

@@ -51,9 +51,8 @@ def stalls(run: Evidence) -> Iterator[Finding]:
 
 
 def _smaller_chunks(run: Evidence, ms_per_token: float) -> Cure | None:
-    """A budget whose prefill takes about two decode steps, and that every running request fits."""
-    chunk = 2 ** round(math.log2(2 * run.decode_ms / ms_per_token))
-    budget = max(chunk, MIN_STEP_TOKENS, 2 ** int(run.steps["running"].max()).bit_length())
+    fits_the_batch = 2 ** int(run.steps["running"].max()).bit_length()
+    budget = max(run.budget_for_two_decodes(ms_per_token), MIN_STEP_TOKENS, fits_the_batch)
     if budget >= run.setup.step_tokens:
         return None
     label = f"chunks of {budget:,} tokens"

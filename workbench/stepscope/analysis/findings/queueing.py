@@ -1,7 +1,8 @@
-"""Findings about requests that could not run: a full cache or batch, and preemption."""
+"""Findings about requests that could not run: a full cache, batch or step, and preemption."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import pandas as pd
@@ -14,6 +15,7 @@ MIN_COST = 0.05
 # A preemption halts one answer midway, which a user notices long before the sum is large.
 MIN_PREEMPTION_COST = 0.01
 MIN_STATIC_WASTE = 0.4
+MAX_FIXED_COST = 0.6
 SPARE_MEMORY_FRACTION = 0.5
 MIN_CACHE_GROWTH = 1.25
 _FIRST_TOKEN = "ttft_p99_ms"
@@ -23,36 +25,50 @@ class _Blockage(NamedTuple):
     """The waiting that one obstacle caused, before requests were first admitted."""
 
     steps: pd.DataFrame
-    by_request: "pd.Series[float]"
     cost_s: float
     of_all_waiting: float
+    request: int | None
+    """The one that it held up longest, which was then queued for `queued_s` in all."""
+    queued_s: float
 
     def sentence(self, obstacle: str) -> str:
         spent = f"Requests spent {self.of_all_waiting:.0%} of their waiting time on {obstacle}."
         if self.request is None:
             return spent
-        longest = format_ms(1000 * self.by_request.max())
-        return f"{spent} Request {self.request:,} waited {longest} for it."
-
-    @property
-    def request(self) -> int | None:
-        return peak(self.by_request) if self.by_request.any() else None
+        return f"{spent} Request {self.request:,} queued for {format_ms(1000 * self.queued_s)}."
 
     @property
     def step(self) -> int:
         return peak(self.steps["waiting"] + self.steps["paused"])
 
 
-def _blockage(run: Evidence, blocked: "pd.Series[bool]", paused_s: float = 0) -> _Blockage | None:
+def _blockage(run: Evidence, obstacle: str) -> _Blockage | None:
+    steps, blocked = run.steps, _obstacles(run) == obstacle
     if not blocked.any():
         return None
-    waits = run.waits("arrived")
+    waits, paused_ms = run.waits("arrived"), steps["step_ms"] * steps["paused"]
     by_request = run.waited_s(waits, blocked)
-    cost_s = float(by_request.sum()) + paused_s
+    cost_s = float(by_request.sum()) + run.seconds(paused_ms[blocked])
     if run.fraction(cost_s) < MIN_COST:
         return None
-    all_waiting_s = run.waited_s(waits, True).sum() + paused_s
-    return _Blockage(run.steps[blocked], by_request, cost_s, cost_s / all_waiting_s)
+    all_waiting_s = run.waited_s(waits, True).sum() + run.seconds(paused_ms)
+    request = peak(by_request) if by_request.any() else None
+    queued_s = waits.loc[waits["request"] == request, "seconds"].sum()
+    return _Blockage(steps[blocked], cost_s, cost_s / all_waiting_s, request, queued_s)
+
+
+def _obstacles(run: Evidence) -> "pd.Series[str]":
+    """What held up the queue at each step: cache, batch, static_batch or step_budget.
+
+    The scheduler names static batching first, even when there would be no room without it.
+    """
+    steps, reason = run.steps, run.steps["wait_reason"]
+    lacks_a_slot, awaits_the_batch = reason == "no_slot", reason == "static_batch"
+    batch_is_full = steps["running"] + steps["paused"] >= run.setup.max_batch
+    cache_is_full = _capacity(run) - steps["kv_allocated_tokens"] < _mean_length(run)
+    cache = lacks_a_slot | (awaits_the_batch & cache_is_full) | (reason == "no_blocks")
+    batch = (lacks_a_slot | awaits_the_batch) & batch_is_full
+    return reason.mask(cache, "cache").mask(batch, "batch").mask(steps["paused"] > 0, "cache")
 
 
 def _finding(
@@ -64,10 +80,7 @@ def _finding(
 
 def full_cache(run: Evidence) -> Iterator[Finding]:
     """A cache with no room. A static one that has room, but in the wrong places, is wasteful."""
-    steps = run.steps
-    no_static_slot = (steps["wait_reason"] == "no_slot") & ~_batch_is_full(run)
-    blocked = (steps["wait_reason"] == "no_blocks") | (steps["paused"] > 0) | no_static_slot
-    blockage = _blockage(run, blocked, run.seconds(steps["step_ms"] * steps["paused"]))
+    blockage = _blockage(run, "cache")
     if run.config.cache == "static" and (waste := _static_waste(run, blockage)):
         yield waste
     elif blockage:
@@ -104,7 +117,7 @@ def _static_waste(run: Evidence, blockage: _Blockage | None) -> Finding | None:
 
 
 def full_batch(run: Evidence) -> Iterator[Finding]:
-    blockage = _blockage(run, (run.steps["wait_reason"] == "no_slot") & _batch_is_full(run))
+    blockage = _blockage(run, "batch")
     if blockage is None:
         return
     size = run.setup.max_batch
@@ -118,10 +131,35 @@ def full_batch(run: Evidence) -> Iterator[Finding]:
 
 
 def static_batching(run: Evidence) -> Iterator[Finding]:
-    if blockage := _blockage(run, run.steps["wait_reason"] == "static_batch"):
+    if blockage := _blockage(run, "static_batch"):
         evidence = blockage.sentence("the end of the batch before")
         cure = Cure("continuous batching", "batching", "static", "continuous", _FIRST_TOKEN)
-        yield _finding(run, blockage, "static_batching", "Nobody joined a batch", evidence, cure)
+        yield _finding(
+            run, blockage, "static_batching", "Requests waited for a static batch", evidence, cure
+        )
+
+
+def small_step_budget(run: Evidence) -> Iterator[Finding]:
+    """Prompts that queue for steps whose time goes mostly to what any step costs."""
+    if (blockage := _blockage(run, "step_budget")) is None:
+        return
+    steps, budget = blockage.steps, run.setup.step_tokens
+    step_ms = steps["step_ms"].median()
+    fixed = min(run.decode_ms / step_ms, 1)
+    if not fixed > MAX_FIXED_COST:  # the device is busy with their tokens
+        return
+    ms_per_token = max(step_ms - run.decode_ms, run.decode_ms / 8) / budget
+    larger = run.budget_for_two_decodes(ms_per_token)
+    evidence = (
+        f"{blockage.sentence(f'a budget of {budget:,} tokens a step')} Such a step took "
+        f"{format_ms(step_ms)}, and one with no prefill {format_ms(run.decode_ms)}."
+    )
+    cure = Cure(f"chunks of {larger:,} tokens", "step_tokens", budget, larger, _FIRST_TOKEN)
+    blockage = blockage._replace(cost_s=fixed * blockage.cost_s)
+    finding = _finding(
+        run, blockage, "step_budget", "The step budget was too small", evidence, cure
+    )
+    yield replace(finding, estimated=True)
 
 
 def preemption(run: Evidence) -> Iterator[Finding]:
@@ -133,14 +171,14 @@ def preemption(run: Evidence) -> Iterator[Finding]:
     cost_s = float(halted_s.sum()) + recomputing_s
     if run.fraction(cost_s) < MIN_PREEMPTION_COST:
         return
-    request = peak(halted_s)
+    longest = waits.loc[peak(waits["seconds"])].to_dict()
+    request, step = int(longest["request"]), int(longest["first"])
     tokens = run.reader.rollups(measures=["recomputed_tokens"])["recomputed_tokens_sum"].sum()
     evidence = (
         f"{format_count(len(waits), 'preemption')} of {format_count(len(halted_s), 'request')} "
         f"had {format_count(int(tokens), 'token')} computed again. Request {request:,} stood "
-        f"still for {format_ms(1000 * halted_s.max())}."
+        f"still for {format_ms(1000 * longest['seconds'])}."
     )
-    step = int(waits.loc[waits["request"] == request, "first"].iloc[0])
     cure = _larger_cache(run, "longest_gap_ms") or _smaller_batch(run)
     title = "Requests were preempted"
     yield run.finding(
@@ -148,8 +186,12 @@ def preemption(run: Evidence) -> Iterator[Finding]:
     )
 
 
-def _batch_is_full(run: Evidence) -> "pd.Series[bool]":
-    return run.steps["running"] + run.steps["paused"] >= run.setup.max_batch
+def _mean_length(run: Evidence) -> float:
+    """The tokens allocated to a request, over all steps."""
+    steps = run.steps
+    return float(
+        steps["kv_allocated_tokens"].sum() / max((steps["present"] - steps["waiting"]).sum(), 1)
+    )
 
 
 def _capacity(run: Evidence) -> int:
@@ -159,8 +201,7 @@ def _capacity(run: Evidence) -> int:
 def _larger_cache(run: Evidence, result: str) -> Cure | None:
     """Twice as large, or four times for a longer queue, as far as memory allows."""
     steps, capacity, per_token = run.steps, _capacity(run), run.setup.kv_bytes_per_token
-    mean_length = steps["kv_allocated_tokens"].sum() / (steps["running"] + steps["paused"]).sum()
-    demand = mean_length * steps["present"].max()
+    demand = _mean_length(run) * steps["present"].max()
     larger = 2 * capacity if demand < 2 * capacity else 4 * capacity
     if per_token:
         spare = SPARE_MEMORY_FRACTION * steps["memory_free_bytes"].min() // per_token

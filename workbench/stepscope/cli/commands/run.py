@@ -32,7 +32,7 @@ def run_and_report(config: RunConfig, as_json: bool) -> int:
     from stepscope.analysis.naming import missed_profile
     from stepscope.analysis.report import run_report
     from stepscope.cli.follow import following
-    from stepscope.cli.views.run import closing_line, print_report
+    from stepscope.cli.views.run import closing_lines, print_report
     from stepscope.store import open_store
     from stepscope.worker.in_process import reserved_run, run_here
 
@@ -51,7 +51,7 @@ def run_and_report(config: RunConfig, as_json: bool) -> int:
     if as_json and (report.requests or not refused):
         print_json(report, exclude={"logits"})
     elif streams and not refused:
-        print(closing_line(report), file=sys.stderr)
+        print(closing_lines(report), file=sys.stderr)
     elif not refused:
         print_report(report)
     if report.error:

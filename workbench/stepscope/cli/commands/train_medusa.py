@@ -84,9 +84,7 @@ def _print_result(training: Training, as_json: bool) -> None:
     print(result.basis())
     print_table(result.accuracy_table())
     print(result.estimate())
-    heads = ["--model", training.job.config["model"], "--medusa-heads", output]
-    use = shlex.join(["stepscope", "run", "PROMPT", *heads, "--speculate", "medusa"])
-    measure = shlex.join(
-        ["stepscope", "sweep", "PROMPT", *heads, "--vary", "speculate=none,medusa"]
-    )
+    prompt, heads = ["PROMPT", "--model", training.job.config["model"]], ["--medusa-heads", output]
+    use = shlex.join(["stepscope", "run", *prompt, "--speculate", "medusa", *heads])
+    measure = shlex.join(["stepscope", "sweep", *prompt, *heads, "--vary", "speculate=none,medusa"])
     print(printable(f"Saved. To use them: {use}\nTo measure their speed: {measure}"))

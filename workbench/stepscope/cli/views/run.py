@@ -45,21 +45,31 @@ def print_report(report: RunReport) -> None:
         print(f"…and {more:,} more: stepscope export {report.id} --table requests\n")
     rows = _identity(report) + (_figures(report) if report.summary.steps else [])
     print_table([(label, text) for label, text in rows if text])
-    for paragraph in _diagnosis(report):
+    # Last, where a terminal leaves them in view.
+    for paragraph in _findings(report):
         print(f"\n{paragraph}")
+    if report.diagnosis.hardware_limit and not report.diagnosis.findings:
+        print(f"\n{NOTHING_FOUND}. {report.diagnosis.hardware_limit}")
 
 
-def _diagnosis(report: RunReport) -> Iterator[str]:
-    """Last, where a terminal leaves it in view."""
-    findings, limit = report.diagnosis.findings, report.diagnosis.hardware_limit
-    for rank, finding in enumerate(findings, start=1):
+def closing_lines(report: RunReport) -> str:
+    """What follows an answer that was streamed."""
+    notes = [note for request in report.requests for note in _shortenings(request)]
+    return "\n".join([*notes, *_findings(report), closing_line(report)])
+
+
+def _findings(report: RunReport) -> Iterator[str]:
+    for rank, finding in enumerate(report.diagnosis.findings, start=1):
         lines = [f"{rank}. {finding.title}. {finding.cost}", finding.evidence]
         lines.append(f"See {finding.place}.")
         if cure := finding.cure:
             lines[-1] += f" Try {cure.label}: {cure.command(report.id)}"
         yield "\n   ".join(lines)
-    if limit and not findings:
-        yield f"{NOTHING_FOUND}. {limit}"
+
+
+def _shortenings(request: RequestReport) -> list[str]:
+    cut_short = request.ending if request.length_limit in IMPOSED_LIMITS else None
+    return [f"({note})" for note in (request.clipping, cut_short) if note]
 
 
 def _request_text(request: RequestReport) -> str:
@@ -71,10 +81,8 @@ def _request_text(request: RequestReport) -> str:
             request.error or request.text or f"({format_count(len(request.token_ids), 'token')})"
         )
     ending = (request.finish_reason or "unfinished") + (", clipped" if request.clipped else "")
-    cut_short = request.length_limit in IMPOSED_LIMITS
-    notes = filter(None, [request.clipping, request.ending if cut_short else None])
     heading = f"[{request.request}, {ending}] {one_line(prompt, PROMPT_WIDTH)}"
-    return "\n".join([heading, answer, *(f"({note})" for note in notes)])
+    return "\n".join([heading, answer, *_shortenings(request)])
 
 
 def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
