@@ -15,7 +15,7 @@ from recorded_runs import SETUP, record, step_row
 from scripted_pages import scripted
 from stepscope.analysis.causes.explanations import step_causes
 from stepscope.analysis.comparison.comparison import compare
-from stepscope.analysis.latency.waits import BEHIND, NO_STATE_SLOT, wait_causes, waiters
+from stepscope.analysis.latency.waits import NO_STATE_SLOT, behind, wait_causes, waiters
 from stepscope.analysis.memory.account import (
     cache_usage,
     fullest_step,
@@ -118,7 +118,7 @@ def test_a_slot_passes_to_the_request_that_waited_for_it(runs):
     ]
     assert [each[:2] for each in waiters(reader, reader.step(0))] == [
         (4, NO_STATE_SLOT),
-        (5, BEHIND),
+        (5, behind(NO_STATE_SLOT)),
     ]
     assert list(wait_causes(reader, 4, 0, 3)) == [NO_STATE_SLOT]
     assert fullest_step(reader) == 0

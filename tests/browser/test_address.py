@@ -31,6 +31,7 @@ def test_historys_filters_outlive_a_button_back_and_a_reload(page):
     page.go_back()
     expect(listed).to_be_visible()
     assert page.url == address
+    expect(listed).to_contain_text("2 ticked")
     page.reload()
     expect(listed).to_be_visible()
     page.get_by_role("link", name="History").click()

@@ -28,7 +28,7 @@ def test_the_upload_that_is_shown_is_deleted_and_not_the_newest(page):
     assert key_of(shown).partition("/")[0] in page.url
     newest = upload(3)
     settled(page)
-    page.get_by_role("button", name="Delete this upload").dblclick()
+    page.get_by_role("button", name="Delete this upload").dblclick(delay=150)
     expect(page.get_by_role("dialog")).to_contain_text("same, uploaded")
     assert shown.exists()
     page.get_by_role("button", name="Delete for good").dblclick()

@@ -28,10 +28,13 @@ CONTRAST = """element => {
 
 def test_repeats_that_fail_are_said_to_have_failed(page, tmp_path):
     settings = {"model": tmp_path, "prompt_lengths": [5], "tokens": 2}  # the folder has no model
-    page.goto(f"/compare?sides={record_run(**settings)},{record_run(**settings, cache='none')}")
+    sides = ",".join(record_run(**settings, system=system) for system in ("A b", "A  b"))
+    page.goto(f"/compare?sides={sides}")
+    expect(page.get_by_role("columnheader", name="system=A␣␣b").first).to_be_visible()
     press(page, "Run 5 more repeats of each")
     expect(page.get_by_role("alert").filter(has_text="config.json").first).to_be_visible()
     expect(page.get_by_role("cell", name="1 of 6 runs: 5 failed")).to_have_count(2)
+    expect(page.get_by_test_id("stMultiSelect").first).to_contain_text("5 failed")
 
 
 def test_a_cut_answer_names_its_limit_and_a_clipped_chat_keeps_its_newest_turn(page, tiny_model):

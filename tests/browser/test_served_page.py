@@ -27,7 +27,8 @@ def test_a_server_is_watched_cancelled_and_replayed(page, server, tiny_model):
         expect(page.get_by_text("Waiting to trace up to 5 steps")).to_be_visible()
         api.chat("Fewer steps than were asked for", max_tokens=2)
         expect(page.get_by_role("link", name="Trace of steps")).to_be_visible()
-        page.get_by_role("button", name="Cancel").click()
+        page.get_by_role("button", name="Stop the server").click()
+        page.get_by_role("button", name="Stop it").click()
         assert api.exit_status() == 0
 
     expect(page.locator(".st-key-run-status")).to_contain_text("Cancelled")

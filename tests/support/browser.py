@@ -169,7 +169,7 @@ def settled(page):
 
 def choose_model(page, model):
     """Typed, and left without Enter."""
-    field = page.get_by_role("textbox", name="Model", exact=True)
+    field = page.get_by_role("textbox", name=re.compile("^Model"))
     field.fill(str(model))
     field.blur()
 

@@ -74,3 +74,19 @@ def test_a_setting_of_a_later_release_is_listed():
     run = open_store().run(record_run())
     later = run._replace(config=run.config | {"kv_bits": 8})
     assert changed_settings(later) == changed_settings(run) | {"kv_bits": 8}
+
+
+def test_a_second_click_starts_nothing_while_the_first_one_opens_its_page():
+    def page():
+        import streamlit as st
+
+        from stepscope.ui.widgets.address import start_and_open
+
+        started = st.session_state.setdefault("started", [])
+        if st.button("Start"):
+            start_and_open("run", lambda: started.append(1) or "id")
+
+    app = scripted(page).run()
+    for _ in range(2):
+        app.button[0].click().run()
+    assert app.session_state["started"] == [1]

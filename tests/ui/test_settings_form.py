@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import streamlit as st
 
 from scripted_pages import scripted
 from stepscope.config import RunConfig
@@ -181,3 +182,16 @@ def test_a_raw_prompts_follow_up_continues_the_text():
     assert turn == RunConfig(
         requests=[{"prompt": "One, two, three,", "raw": True}], raw=True, clip_side="start"
     )
+
+
+def test_a_click_on_generate_outlives_a_rerun_and_an_error_spends_it(monkeypatch):
+    app = first_screen()
+    labelled(app.text_area, "Prompt").set_value("")
+    labelled(app.button, "Generate").click().run()
+    labelled(app.text_area, "Prompt").set_value("Mended").run()
+    assert open_store().runs() == []
+
+    reruns = iter([st.rerun])
+    monkeypatch.setattr("stepscope.ui.pages.new_run.page.predict", lambda _: next(reruns, str)())
+    labelled(app.button, "Generate").click().run()
+    assert [run.config["prompts"] for run in open_store().runs()] == [["Mended"]]

@@ -134,3 +134,12 @@ def test_a_report_names_what_ran_and_shows_each_sides_prompt():
     assert "<td>Model</td><td>one</td>" in body
     assert "<td>Hardware</td><td>Test CPU</td><td>H200</td>" in body
     assert [body.count(text) for text in ("Shared", "Apples", "Pears", "Be kind")] == [1] * 4
+
+
+def test_a_template_that_writes_the_date_leaves_runs_repeats():
+    def on_day(day):
+        chat = [{"role": "user", "content": "Hi"}]
+        return record(lambda sink: sink.add_request(RequestRow(0, chat, "Hi", [day, 1], {})))
+
+    side, _ = compared(f"{on_day(1)}+{on_day(2)}", on_day(2)).sides
+    assert len(side.runs) == 2

@@ -159,4 +159,4 @@ def test_the_list_tells_of_each_run_what_show_tells(runs, capsys):
     for listed in json.loads(capsys.readouterr().out):
         main(["show", listed["id"], "--json"])
         shown = json.loads(capsys.readouterr().out)
-        assert listed | {"requests": shown["requests"]} == shown
+        assert listed | {key: shown[key] for key in ("requests", "diagnosis")} == shown

@@ -8,7 +8,7 @@ from stepscope.analysis.causes.step_details import changes, participants
 from stepscope.analysis.latency import load
 from stepscope.analysis.latency.load import over_time
 from stepscope.analysis.latency.timeline import explain_phase, request_phases
-from stepscope.analysis.latency.waits import BEHIND, PAUSED, REASONS, wait_causes, waiters
+from stepscope.analysis.latency.waits import PAUSED, REASONS, behind, wait_causes, waiters
 from stepscope.store import open_store
 from stepscope_storage.run_file.rows import (
     RequestEvent,
@@ -39,7 +39,7 @@ def test_the_head_of_the_queue_has_the_reason_and_the_rest_wait_behind(
     run_tiny, settings, step, reason
 ):
     reader, _ = run_tiny((20, 4), (20, 4), (20, 4), **settings)
-    assert waiting_at(reader, step) == [(1, REASONS[reason]), (2, BEHIND)]
+    assert waiting_at(reader, step) == [(1, REASONS[reason]), (2, behind(REASONS[reason]))]
 
 
 def test_a_rejected_request_never_waits(run_tiny):
@@ -65,7 +65,7 @@ def test_a_wait_is_split_between_its_causes(run_tiny):
     reader, _ = run_tiny((5, 3), (5, 4), (5, 2), max_batch=1)
     queued, ms = phases_of(reader, 2)[0], reader.steps()["step_ms"]
     assert wait_causes(reader, 2, queued.first_step, queued.end_step) == pytest.approx(
-        {BEHIND: ms[:3].sum(), REASONS["no_slot"]: ms[3:7].sum()}
+        {"behind others in the queue: no slot": ms[:3].sum(), REASONS["no_slot"]: ms[3:7].sum()}
     )
 
 
@@ -79,7 +79,7 @@ def test_a_request_heads_the_queue_once_the_one_ahead_is_withdrawn():
             sink.add_step(StepRecord(row, [], [], []))
 
     reader = open_store().reader(record(write))
-    assert wait_causes(reader, 2, 0, 5) == {REASONS["no_slot"]: 30, BEHIND: 20}
+    assert wait_causes(reader, 2, 0, 5) == {REASONS["no_slot"]: 30, behind("no slot"): 20}
 
 
 def test_a_preempted_request_waits_and_then_recomputes(run_tiny):

@@ -56,7 +56,7 @@ def _losses(request: RequestRow, kept: list[list[int] | None]) -> str:
             side = "first" if message.dropped_before else "last"
             name = "prompt" if request.messages is None else f"{message.role} message"
             losses.append(f"the {side} {format_count(len(lost), 'character')} of the {name}")
-    return ", or ".join(losses)
+    return ", nor ".join(losses)
 
 
 def _messages(request: RequestRow) -> list[tuple[str, str]]:

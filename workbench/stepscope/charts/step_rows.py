@@ -146,7 +146,9 @@ def step_time(points: Points) -> Row:
     prefill_name = "prefill or recomputing" if series["recomputed_tokens"].any() else "prefill"
     # In either trace's gaps Plotly would quote a distant step. A hidden trace has both tooltips.
     hidden: Spec = {"mode": "none", "showlegend": False, "customdata": series["step"].tolist()}
-    tooltip = "%{y:.3~r} ms" + " (step %{customdata:,})" * points.by_time
+    # A bucket's rows carry the number of its slowest step, and not all of them its time.
+    names_step = points.by_time and series["bucket_steps"].eq(1).all()
+    tooltip = "%{y:.3~r} ms (step %{customdata:,})" if names_step else "%{y:.3~r} ms"
     traces = [
         points.trace(series["decode_step_ms"], "decode", style.DECODE, "") | decode | NO_TOOLTIP,
         points.trace(series["prefill_step_ms"], prefill_name, style.PREFILL, "")

@@ -94,13 +94,16 @@ def _row_layout(row: Row, suffix: str, domain: tuple[float, float]) -> Spec:
 
 def _x_axis(series: pd.DataFrame, by_time: bool) -> Spec:
     axis = style.step_axis(series["step"]) | FIXED_LABELS
-    title = "Seconds into the run" if by_time else "Step"
+    bucket = max(series["bucket_steps"], default=1)
     if by_time:
-        axis |= {"tickformat": "", "dtick": None, "unifiedhovertitle": {"text": "%{x:,.3f} s"}}
         times = series["time_s"]
+        axis |= {"tickformat": "", "dtick": None, "unifiedhovertitle": {"text": "%{x:,.3f} s"}}
         axis["autorangeoptions"] = {"clipmin": times.min(), "clipmax": times.max()}
-    if (bucket := max(series["bucket_steps"], default=1)) > 1:
-        title += f" (the lowest and highest of every {bucket:,} steps)"
+    elif bucket > 1:
+        axis["unifiedhovertitle"] = {"text": "Near step %{x:,d}"}
+    title = "Seconds" if by_time else "Step"
+    if bucket > 1:
+        title += f" (low and high of {bucket:,} steps)"
     return axis | {"title": {"text": title}}
 
 

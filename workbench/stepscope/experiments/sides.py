@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stepscope.analysis.comparison.caveats import omissions
+from stepscope.analysis.comparison.labels import legible
 from stepscope.analysis.comparison.settings import differing_settings, setting_text
 from stepscope.analysis.comparison.sides import MAX_SIDES, Side, side_of
 from stepscope.errors import InputError
@@ -91,9 +92,10 @@ def _experiment_sides(store: Store, reference: str) -> list[Side]:
 
 def _combinations(store: Store, progress: Progress) -> list[Side]:
     prefix = f"{EXPERIMENT}{progress.experiment.id}"
+    labels = legible([each.combination.label for each in progress.outcomes])
     return [
-        side_of(store, f"{prefix}/{each.index}", each.combination.label, each.current)
-        for each in progress.outcomes
+        side_of(store, f"{prefix}/{each.index}", label, each.current)
+        for each, label in zip(progress.outcomes, labels, strict=True)
     ]
 
 
@@ -126,7 +128,7 @@ def _with_unique_labels(sides: Sequence[Side]) -> list[Side]:
         apart = ", ".join(f"{k}={setting_text(k, each[index])}" for k, each in settings.items())
         brief = apart if len(apart) <= _MAX_LABEL_LENGTH else ""
         labels.append(side.label or brief or side.first.id)
-    uses = Counter(labels)
+    uses = Counter(labels := legible(labels))
     return [
         replace(side, label=label if uses[label] == 1 else f"{label} ({number})")
         for number, (side, label) in enumerate(zip(sides, labels, strict=True), start=1)

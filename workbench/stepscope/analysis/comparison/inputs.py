@@ -29,8 +29,11 @@ def _prompts_digest(store: Store, run_id: str, has_turns: bool) -> int | None:
 
 
 def _prompt_of(row: RequestRow, has_turns: bool) -> Hashable:
+    """By its text where it has one, since a chat template may write today's date."""
     chat = row.messages or []
     given = tuple(message["content"] for message in chat if message["role"] != "assistant")
     if has_turns and len(given) < len(chat):
         return given  # a later turn holds the model's own answers, which rounding may change
+    if chat and not row.settings.get("clipped"):
+        return tuple((message["role"], message["content"]) for message in chat)
     return None if row.settings.get("clipped") else row.prompt, tuple(row.prompt_token_ids)

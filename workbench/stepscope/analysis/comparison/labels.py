@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
+_WHITESPACE = str.maketrans({" ": "␣", "\n": "↵", "\r": "␍", "\t": "⇥"})
+
 
 def shortened(labels: Sequence[str], width: int) -> list[str]:
     """Each label in about `width` characters: those around where it departs from the others."""
+    labels = legible(labels)
     distinct = list(dict.fromkeys(labels))
     excerpts = {label: _excerpt(label, distinct, width) for label in distinct}
     uses = Counter(excerpts.values())
@@ -14,6 +17,12 @@ def shortened(labels: Sequence[str], width: int) -> list[str]:
         if uses[excerpt] > 1:
             excerpts[label] = f"{excerpt} ({number})"
     return [excerpts[label] for label in labels]
+
+
+def legible(labels: Sequence[str]) -> list[str]:
+    """With their whitespace drawn, if two differ in nothing else."""
+    alike = len({" ".join(label.split()) for label in labels}) < len(set(labels))
+    return [label.translate(_WHITESPACE) if alike else label for label in labels]
 
 
 def _fork(one: str, other: str) -> int:

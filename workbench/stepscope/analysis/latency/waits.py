@@ -47,7 +47,7 @@ def waiters(reader: RunReader, row: StepRow) -> list[WaitingRequest]:
     ]
     if row.wait_reason:
         (cause,) = _causes(reader, row.step, row.step + 1)["cause"]
-        found += listed(_queue(reader, row.step), chain([cause], repeat(BEHIND)))
+        found += listed(_queue(reader, row.step), chain([cause], repeat(behind(cause))))
     return found
 
 
@@ -58,9 +58,14 @@ def wait_causes(reader: RunReader, request: int, first: int, end: int) -> dict[s
         return {}
     steps = _causes(reader, first, end)
     ahead = _count_ahead(reader, set(queue[: queue.index(request)]), first, first + len(steps))
-    causes = steps["cause"].where(ahead == 0, BEHIND)
+    causes = steps["cause"].where(ahead == 0, steps["cause"].map(behind, na_action="ignore"))
     totals = steps["step_ms"].groupby(causes).sum().sort_values(ascending=False)
     return dict(zip(totals.index, totals, strict=True))
+
+
+def behind(cause: str) -> str:
+    """For a request behind one that waits for `cause`."""
+    return f"{BEHIND}: {cause.partition(':')[0]}"
 
 
 def _count_ahead(reader: RunReader, ahead: set[int], first: int, end: int) -> "pd.Series[int]":

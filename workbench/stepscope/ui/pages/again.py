@@ -7,13 +7,15 @@ from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
 from stepscope.ui.pages.new_run.page import prediction_panel, start_or_predict
 from stepscope.ui.run.actions import again_form
-from stepscope.ui.widgets.address import open_page
-from stepscope.ui.widgets.form.draft import discard_draft, open_draft
+from stepscope.ui.run.status import run_in_address
+from stepscope.ui.widgets.form.draft import open_draft
+from stepscope.ui.widgets.form.fields import submit_button
 from stepscope.ui.widgets.form.settings import run_form
 
 
 def again_page() -> None:
-    run = open_store().run(st.query_params.get("id", ""))
+    if (run := run_in_address()) is None:
+        return
     draft = open_draft(again_form(run.id))
     if "original" not in draft.entries:  # a server's traffic is slow to read, and would grow
         draft.entries["original"] = repeatable_config(open_store(), run)
@@ -25,7 +27,6 @@ def again_page() -> None:
         panel = prediction_panel()
     with form_column, st.container(border=True):
         values = run_form(draft, before.changed(name=None, tag=()))
-        generate = st.button("Generate", draft.name, type="primary", icon=":material/play_arrow:")
-        if run_id := start_or_predict(values | {"repeat_of": before.repeat_of}, generate, panel):
-            discard_draft(draft.name)
-            open_page("run", id=run_id)
+        submit_button(draft, "Generate")
+        values["repeat_of"] = before.repeat_of
+        start_or_predict(draft, values, panel, spent=draft.entries)

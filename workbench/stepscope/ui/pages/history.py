@@ -136,10 +136,10 @@ def _ticks(ids: tuple[str, ...]) -> tuple[list[int], str]:
     over by id from the one before.
     """
     state = st.session_state
-    listed, serial = state.get("history-table", ((), 0))
-    rows = state.get(f"history-{serial}", {}).get("selection", {}).get("rows", ())
-    ticked = {listed[row] for row in rows}
-    state["history-table"] = ids, (serial := serial + (ids != listed))
+    listed, serial, ticked = state.get("history-table", ((), 0, set()))
+    if table := state.get(f"history-{serial}"):  # or else it left the page with its ticks
+        ticked = {listed[row] for row in table["selection"]["rows"]}
+    state["history-table"] = ids, (serial := serial + (ids != listed)), ticked
     return [row for row, run_id in enumerate(ids) if run_id in ticked], f"history-{serial}"
 
 

@@ -27,13 +27,12 @@ from stepscope.ui.run.panels.timeline import timeline_panel
 from stepscope.ui.run.step_bar import step_bar
 from stepscope.ui.run.step_charts import charts_key, step_charts
 from stepscope.ui.run.view import RunView, view_of
-from stepscope.ui.widgets.address import chosen, keep_choice, page_link
+from stepscope.ui.widgets.address import chosen, keep_choice
 from stepscope.ui.widgets.bindings import address_tabs
 from stepscope.ui.widgets.chart import mark_step, zoomed_range
 from stepscope.ui.widgets.refresh import refresh_again, renew_page
-from stepscope.ui.widgets.text import input_errors_shown, literal, show_error
+from stepscope.ui.widgets.text import input_errors_shown, literal
 from stepscope_storage.catalog.records import RunInfo
-from stepscope_storage.errors import StoreError
 from stepscope_storage.run_file.reader import RunReader
 
 OVERVIEW_REFRESH_S = 0.25
@@ -54,11 +53,7 @@ PANELS: dict[str, Callable[[RunView], None]] = {
 
 
 def run_page() -> None:
-    try:
-        run = open_store().run(st.query_params.get("id", ""))
-    except StoreError as error:
-        show_error(error if "id" in st.query_params else "This address names no run.")
-        page_link("history", "See all runs", icon=":material/history:")
+    if (run := status.run_in_address()) is None:
         return
     _header(run)  # first, so that a run whose file is missing or damaged can be deleted
     view = view_of(run)

@@ -15,7 +15,7 @@ from stepscope.export.tables import FORMATS, TABLES, export_table
 from stepscope.formatting import format_count
 from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
-from stepscope.ui.widgets.address import open_page
+from stepscope.ui.widgets.address import open_page, start_and_open
 from stepscope.ui.widgets.buttons import close_dialog, delete_button, dialog_button, download_button
 from stepscope.ui.widgets.form.draft import discard_draft
 from stepscope.ui.widgets.text import input_errors_shown
@@ -47,7 +47,7 @@ def replay_button(run: RunInfo) -> None:
         hint += " On a GPU, stop the server first: it holds most of the memory."
     if st.button("Replay", f"replay-{run.id}", icon=":material/history:", help=hint):
         with input_errors_shown():
-            open_page("run", id=submit(repeatable_config(open_store(), run)))
+            start_and_open("run", lambda: submit(repeatable_config(open_store(), run)))
 
 
 def delete_runs_button(runs: Sequence[RunInfo], then_open: str | None = None) -> None:
@@ -55,9 +55,10 @@ def delete_runs_button(runs: Sequence[RunInfo], then_open: str | None = None) ->
     names = [f"{run.id}  {run_title(run)}" for run in runs[:MAX_LISTED_RUNS]]
     lines = [f"{format_count(len(runs), 'run')} will be removed from the disk, traces too:", *names]
     delete_button(
+        "Delete",
         target=str(hash(tuple(ids))),
         consequence="\n".join(lines + ["…"] * (len(runs) > MAX_LISTED_RUNS)),
-        delete=partial(_delete, ids),
+        act=partial(_delete, ids),
         then_open=then_open,
     )
 

@@ -12,7 +12,7 @@ from stepscope.config.stored import config_of
 from stepscope.formatting import format_count
 from stepscope.ui.run.live_html import Parts, show_parts
 from stepscope.ui.run.view import RunView
-from stepscope.ui.widgets.address import open_page
+from stepscope.ui.widgets.address import start_and_open
 from stepscope.ui.widgets.form.images import show_images
 from stepscope.ui.widgets.readouts import note
 from stepscope.worker.submit import submit
@@ -42,7 +42,7 @@ def _offer_follow_up(view: RunView, request: RequestRow) -> None:
         return
     if turn := st.chat_input("Ask a follow-up", disabled=view.live, key=f"follow-up-{view.run.id}"):
         config = follow_up(config_of(view.run), request, view.reader.text(request.request), turn)
-        open_page("run", id=submit(config))
+        start_and_open("run", lambda: submit(config))
 
 
 def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) -> RunConfig:

@@ -12,7 +12,7 @@ from stepscope.experiments.trial import trial_plan, trial_repeats
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.run.view import RunView
-from stepscope.ui.widgets.address import link_here, open_page
+from stepscope.ui.widgets.address import link_here, start_and_open
 from stepscope.ui.widgets.text import input_errors_shown, literal
 from stepscope.worker.submit import require_device
 from stepscope_storage.catalog.records import RunInfo
@@ -68,6 +68,5 @@ def cure_button(run: RunInfo, cure: Cure, label: str, key: str) -> None:
     ):
         with input_errors_shown():
             require_device(run)
-            store = open_store()
-            experiment_id = start(store, trial_plan(store, run, cure))
-            open_page("experiments", id=experiment_id, result=cure.result)
+            plan = trial_plan(open_store(), run, cure)
+            start_and_open("experiments", lambda: start(open_store(), plan), result=cure.result)

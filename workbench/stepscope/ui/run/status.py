@@ -14,9 +14,11 @@ from stepscope.analysis.naming import (
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.widgets.address import page_link
+from stepscope.ui.widgets.buttons import confirm_button
 from stepscope.ui.widgets.text import literal, show_error
 from stepscope.worker.routing import devices_of
 from stepscope_storage.catalog.records import RunInfo, Status
+from stepscope_storage.errors import StoreError
 
 Colour = Literal["gray", "blue", "green", "orange", "red"]
 STATUS_COLOURS: dict[Status, Colour] = {
@@ -28,11 +30,31 @@ STATUS_COLOURS: dict[Status, Colour] = {
 }
 
 
+def run_in_address() -> RunInfo | None:
+    """None, with a way on, if the address names no run that there is."""
+    try:
+        return open_store().run(st.query_params.get("id", ""))
+    except StoreError as error:
+        show_error(error if "id" in st.query_params else "This address names no run.")
+        page_link("history", "See all runs", icon=":material/history:")
+        return None
+
+
 def status_badge(run: RunInfo) -> None:
     st.badge(run.status.capitalize(), color=STATUS_COLOURS[run.status])
 
 
 def cancel_button(run: RunInfo) -> None:
+    if run.config.get("served") and not run.cancel_requested:
+        confirm_button(
+            "Stop the server",
+            ":material/stop_circle:",
+            target=run.id,
+            answer="Stop it",
+            consequence="Requests in flight are cut off, and the page cannot start it again.",
+            act=lambda: open_store().queue.cancel(run.id),
+        )
+        return
     st.button(
         "Cancel",
         f"cancel-{run.id}",

@@ -2,6 +2,9 @@
 // follows. Left to itself, Streamlit writes the query and the path as two entries of the history,
 // and carries one page's query over to the next.
 
+const REPORT_MS = 100;
+let [blurredAt, clickedButton] = [0, null];
+
 function go(href, replace) {
   const url = new URL(href, location.href);
   const [part, query] = [url.hash.slice(1), url.searchParams];
@@ -34,11 +37,28 @@ function followLink(event) {
   // On a phone the top bar is a drawer, which covers the page.
   const drawer = link.closest('[data-testid="stSidebar"]');
   drawer?.querySelector('[data-testid="stSidebarCollapseButton"] button')?.click();
-  go(link.dataset.changes ? withChanges(link) : link.href);
+  const href = link.dataset.changes ? withChanges(link) : link.href;
+  // A tap ends as it takes the focus from a field, whose text must reach this page first.
+  if (performance.now() - blurredAt < REPORT_MS) setTimeout(() => go(href), REPORT_MS);
+  else go(href);
+}
+
+// The second half of a double click would press a button twice, or close the dialog that it opened.
+function dropSecondClick(event) {
+  if (event.detail > 1 && clickedButton) return event.stopImmediatePropagation();
+  clickedButton = event.target.closest?.(".stButton, .stFormSubmitButton");
+}
+
+function listen() {
+  addEventListener("click", dropSecondClick, true);
+  addEventListener("click", followLink, true);
+  addEventListener("focusout", ({ target }) => {
+    if (target.matches("input, textarea")) blurredAt = performance.now();
+  });
 }
 
 export default function ({ data: { paths, move } }) {
-  if (!window.address) addEventListener("click", followLink, true);
+  if (!window.address) listen();
   const made = window.address?.made;
   window.address = { paths, made: move?.id ?? made };
   if (move && move.id !== made) go(move.url, move.replace);

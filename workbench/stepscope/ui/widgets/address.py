@@ -5,8 +5,10 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from html import escape
+from threading import Lock
 from typing import NamedTuple, NoReturn
 from urllib.parse import urlencode
 
@@ -18,12 +20,11 @@ from stepscope_storage.catalog.records import new_id
 
 LATE_REFRESH_S = 10.0
 MAX_DIGITS = 15
-_PAGES, _PATH, _MOVE, _CHOICE = "pages", "path", "move", "choice"
 
 _mount = component("address", "address")
 
 
-class Move(NamedTuple):
+class _Move(NamedTuple):
     id: str
     url: str
     replace: bool
@@ -37,16 +38,31 @@ class _Choice(NamedTuple):
     made_at: float
 
 
+@dataclass
+class _Navigation:
+    """Not kept as keys of the session: Streamlit may stop a script whenever it touches those."""
+
+    pages: dict[str, Page] = field(default_factory=dict)
+    path: str = ""
+    move: _Move | None = None
+    choice: _Choice | None = None
+    starting: Lock = field(default_factory=Lock)
+
+
+def _navigation() -> _Navigation:
+    navigation: _Navigation = st.session_state.setdefault("navigation", _Navigation())
+    return navigation
+
+
 def arrive(page: Page, pages: Sequence[Page]) -> None:
     """Call before `page` runs. While the browser has a move to make, the script stops here."""
-    state = st.session_state
-    state[_PAGES], state[_PATH] = {each.url_path: each for each in pages}, page.url_path
-    if _MOVE in state and state[_MOVE].origin != here():
-        del state[_MOVE]
-    if _CHOICE in state and state[_CHOICE].origin == here():
-        del state[_CHOICE]  # no refresh runs the whole script, so the user went Back
-    move = state.get(_MOVE)
-    paths = [f"/{each.url_path}" for each in pages]
+    state = _navigation()
+    state.pages, state.path = {each.url_path: each for each in pages}, page.url_path
+    if state.move and state.move.origin != here():
+        state.move = None
+    if state.choice and state.choice.origin == here():
+        state.choice = None  # no refresh runs the whole script, so the user went Back
+    move, paths = state.move, [f"/{path}" for path in state.pages]
     _mount(key="address", data={"paths": paths, "move": move and move._asdict()})
     if move:
         st.stop()
@@ -61,7 +77,7 @@ def page_url(path: str, **query: object) -> str:
 def here(**changes: object) -> str:
     """This page's URL, with some of its query changed."""
     query = {name: st.query_params.get_all(name) for name in st.query_params}
-    return page_url(st.session_state.get(_PATH, ""), **query | changes)
+    return page_url(_navigation().path, **query | changes)
 
 
 def open_page(path: str, **query: object) -> NoReturn:
@@ -75,14 +91,30 @@ def redirect(**changes: object) -> NoReturn:
 
 def _move(url: str, replace: bool) -> NoReturn:
     if url != here():
-        st.session_state[_MOVE] = Move(new_id(), url, replace, here())
+        _navigation().move = _Move(new_id(), url, replace, here())
     st.rerun()
+
+
+def start_and_open(path: str, start: Callable[[], str], **query: object) -> NoReturn:
+    """Open the page of what `start` starts, by the id that it returns. It must not call Streamlit.
+
+    A second click runs beside the first, and starts nothing.
+    """
+    state, origin = _navigation(), here()
+    with state.starting:
+        if state.move is None:
+            state.move = _Move(new_id(), page_url(path, id=start(), **query), False, origin)
+    st.rerun()
+
+
+def is_leaving() -> bool:
+    return _navigation().move is not None
 
 
 def page_link(path: str, label: str, *, icon: str | None = None, **query: object) -> None:
     """`label` is Markdown: pass users' text through `literal`."""
     known = {name: str(value) for name, value in query.items() if value is not None}
-    st.page_link(st.session_state[_PAGES][path], label=label, icon=icon, query_params=known)
+    st.page_link(_navigation().pages[path], label=label, icon=icon, query_params=known)
 
 
 def link_here(text: str, scroll_to: str = "", **changes: object) -> str:
@@ -103,13 +135,13 @@ def chosen(name: str) -> int | None:
 
 def choose(name: str, value: object) -> None:
     """Put the user's choice into the address, or with None take it out."""
-    st.session_state[_CHOICE] = _Choice(name, value, here(), time.monotonic())
+    _navigation().choice = _Choice(name, value, here(), time.monotonic())
     _set(name, value)
 
 
 def keep_choice() -> None:
     """Call on a refresh: one that left the browser just before a choice has the old address."""
-    choice = st.session_state.get(_CHOICE)
+    choice = _navigation().choice
     if choice and choice.origin == here() and time.monotonic() < choice.made_at + LATE_REFRESH_S:
         _set(choice.name, choice.value)
 

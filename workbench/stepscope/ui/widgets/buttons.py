@@ -41,27 +41,32 @@ def dialog_button(
         st.rerun()
 
 
-def delete_button(
+def confirm_button(
+    label: str,
+    icon: str,
     *,
     target: str,
+    answer: str,
     consequence: str,
-    delete: Callable[[], None],
+    act: Callable[[], object],
     then_open: str | None = None,
-    label: str = "Delete",
 ) -> None:
     """Asks first. `consequence` is plain text that names what will go; `then_open` is a page."""
-    show = partial(_ask, consequence, delete, then_open)
-    dialog_button(label, ":material/delete:", target=target, title="Delete for good?", show=show)
+    show = partial(_ask, answer, consequence, act, then_open)
+    dialog_button(label, icon, target=target, title=f"{label}?", show=show)
 
 
-def _ask(consequence: str, delete: Callable[[], None], then_open: str | None) -> None:
+delete_button = partial(confirm_button, icon=":material/delete:", answer="Delete for good")
+
+
+def _ask(answer: str, consequence: str, act: Callable[[], object], then_open: str | None) -> None:
     st.text(consequence)
     with st.container(horizontal=True):
-        confirmed = st.button("Delete for good", type="primary")
+        confirmed = st.button(answer, type="primary")
         if st.button("Keep"):
             close_dialog()
     if confirmed:
-        delete()
+        act()
         _forget_dialog()
         if then_open is not None:
             open_page(then_open)

@@ -11,9 +11,9 @@ from stepscope.ui.widgets.text import literal
 
 def show_table(rows: Sequence[Sequence[str]]) -> None:
     """The first row is the header."""
-    (corner, *header), *body = ([literal(cell) for cell in row] for row in rows)
-    # The space keeps the corner's name apart from that of any side.
-    table = pd.DataFrame(body, columns=[f"{corner} ", *header])
+    header, *body = ([literal(cell) for cell in row] for row in rows)
+    # The spaces keep apart names that read alike, since no two columns may share one.
+    table = pd.DataFrame(body, columns=[name + " " * n for n, name in enumerate(header)])
     st.table(table, border="horizontal", hide_index=True)
 
 

@@ -56,7 +56,8 @@ def _choose(current: Sequence[str]) -> list[str]:
         **{run.id: f"{run_title(run)} ({run.id})" for run in runs if not run.warmup},
     }
     shown = list(dict.fromkeys(current))
-    binding = bind("sides", shown, lambda new: choose("sides", sides_parameter(new) or None))
+    name = f"sides-{hash(tuple(map(options.get, shown)))}"  # a chip keeps its first label
+    binding = bind(name, shown, lambda new: choose("sides", sides_parameter(new) or None))
     st.multiselect(
         "Sides",
         options,

@@ -1,5 +1,6 @@
 """Starting an experiment: any grid of settings, or the built-in comparison of caches."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 import streamlit as st
@@ -11,9 +12,9 @@ from stepscope.experiments.control import start, static_against_dynamic
 from stepscope.experiments.plan import DEFAULT, VARIABLE_SETTINGS, Plan, split_values
 from stepscope.formatting import format_count
 from stepscope.store import open_store
-from stepscope.ui.widgets.address import open_page
+from stepscope.ui.widgets.address import start_and_open
 from stepscope.ui.widgets.form.draft import Draft, open_draft
-from stepscope.ui.widgets.form.fields import check_field, help_of, text_field
+from stepscope.ui.widgets.form.fields import check_field, help_of, submit_button, text_field
 from stepscope.ui.widgets.form.settings import FIRST_PROMPT, run_form
 from stepscope.ui.widgets.text import input_errors_shown, literal
 
@@ -36,7 +37,7 @@ def runs_on_gpu(device: str | None) -> bool:
 
 
 def open_experiment(plan: Plan) -> NoReturn:
-    open_page("experiments", id=start(open_store(), plan))
+    start_and_open("experiments", partial(start, open_store(), plan))
 
 
 def static_against_dynamic_button(values: dict[str, Any]) -> None:
@@ -68,16 +69,15 @@ def experiment_form() -> dict[str, Any]:
     warmup = check_field(draft, "warmup", label, True)
     # Always there, with one label: a button that changed under a click would lose it.
     with st.container(horizontal=True, vertical_alignment="center"):
-        clicked = st.button("Start", "start", type="primary", icon=":material/play_arrow:")
+        submit_button(draft, "Start")
         size = st.empty()
-    with input_errors_shown():
+    with draft.submission() as submitted:
         vary = {name: split_values(text) for name, text in texts.items()}
         plan = Plan.parse({"base": base, "vary": vary, "repeats": repeats, "warmup": warmup})
         size.caption(format_count(_valid_runs(plan), "run"))
-        if clicked:
-            experiment_id = start(open_store(), plan)
-            draft.forget(*LabelSettings.model_fields)
-            open_page("experiments", id=experiment_id)
+        if submitted:
+            begin = partial(start, open_store(), plan)
+            start_and_open("experiments", draft.spending(begin, *LabelSettings.model_fields))
     return base
 
 

@@ -140,9 +140,10 @@ def _header(progress: Progress) -> None:
         download_button("CSV", name, lambda: csv_bytes(repeats_frame(progress)))
         runs = format_count(len(progress.runs), "run")
         delete_button(
+            "Delete",
             target=experiment_id,
             consequence=f"{progress.title} ({experiment_id}) will be removed, with its {runs}.",
-            delete=partial(control.delete, store, experiment_id),
+            act=partial(control.delete, store, experiment_id),
             then_open="experiments",
         )
 

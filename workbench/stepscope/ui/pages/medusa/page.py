@@ -1,5 +1,6 @@
 """The Medusa page: the form and the list of trainings, or with ?id= one training."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,12 @@ from stepscope.formatting import format_time
 from stepscope.store import open_store
 from stepscope.ui.pages.medusa.training import training_view
 from stepscope.ui.run.status import status_badge
-from stepscope.ui.widgets.address import open_page, page_link
+from stepscope.ui.widgets.address import page_link, start_and_open
 from stepscope.ui.widgets.form.draft import Draft, open_draft
-from stepscope.ui.widgets.form.fields import default_of, setting_field, text_field
+from stepscope.ui.widgets.form.fields import default_of, setting_field, submit_button, text_field
 from stepscope.ui.widgets.form.settings import input_field, model_field
 from stepscope.ui.widgets.form.workload import choose_workload
-from stepscope.ui.widgets.text import input_errors_shown, literal
+from stepscope.ui.widgets.text import literal
 from stepscope.worker.submit import submit_training
 from stepscope_storage.catalog.records import Training, new_id
 
@@ -45,14 +46,14 @@ def medusa_page() -> None:
     with form_column, st.container(border=True):
         draft = open_draft("medusa")
         run_values, values = _run_fields(draft), _training_fields(draft)
-        if st.button("Train", type="primary", icon=":material/play_arrow:"):
-            with input_errors_shown():
+        submit_button(draft, "Train")
+        with draft.submission() as submitted:
+            if submitted:
                 if run_values.get("workload", "") is None:
                     raise InputError("There is no file yet. Upload one, or choose other prompts.")
                 config = answering_config(run_values)
-                job_id = submit_training(config, _settings(values, config.model))
-                draft.forget("output")  # it now belongs to that training
-                open_page("medusa", id=job_id)
+                train = partial(submit_training, config, _settings(values, config.model))
+                start_and_open("medusa", draft.spending(train, "output"))
     with list_column, st.container(border=True, gap="xsmall"):
         _list(open_store().trainings.all())
 

@@ -10,7 +10,7 @@ from stepscope.drafters.medusa.training.results import TrainingResult
 from stepscope.experiments.plan import Plan
 from stepscope.formatting import format_percent
 from stepscope.ui.pages.experiments.form import open_experiment
-from stepscope.ui.widgets.address import open_page
+from stepscope.ui.widgets.address import start_and_open
 from stepscope.ui.widgets.draft_views import TreeNode, labelled_tree
 from stepscope.ui.widgets.form.draft import open_draft
 from stepscope.ui.widgets.form.fields import text_field
@@ -39,7 +39,7 @@ def first_run_card(training: Training) -> None:
                 "Compare with plain decoding", f"compare-{job_id}", icon=":material/compare_arrows:"
             )
         if run:
-            open_page("run", id=submit(RunConfig.parse(settings)))
+            start_and_open("run", lambda: submit(RunConfig.parse(settings)))
         if compare:
             base = settings | {"name": f"Plain decoding and the heads of {job_id}"}
             open_experiment(Plan(base=base, vary={"speculate": ("none", "medusa")}, repeats=3))

@@ -47,10 +47,11 @@ def _header(training: Training) -> None:
             cancel_button(job)
             return
         delete_button(
+            "Delete",
             target=job.id,
             consequence=f"The record of the training {job.id} will be removed. Any saved heads "
             f"stay in {training.settings['output']}.",
-            delete=partial(open_store().delete, job.id),
+            act=partial(open_store().delete, job.id),
             then_open="medusa",
         )
 

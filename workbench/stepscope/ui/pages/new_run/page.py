@@ -1,5 +1,7 @@
 """The New run page: a form that is filled in and ready to submit."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import streamlit as st
@@ -13,11 +15,11 @@ from stepscope.ui.pages.experiments.break_even import break_even_button
 from stepscope.ui.pages.experiments.form import static_against_dynamic_button
 from stepscope.ui.pages.new_run.activity import show_devices, show_recent_runs
 from stepscope.ui.pages.new_run.preview import predict, show_fit, show_preview
-from stepscope.ui.widgets.address import open_page
-from stepscope.ui.widgets.form.draft import open_draft
+from stepscope.ui.widgets.address import start_and_open
+from stepscope.ui.widgets.form.draft import Draft, open_draft
+from stepscope.ui.widgets.form.fields import submit_button
 from stepscope.ui.widgets.form.settings import run_form, without_unsupported_prefix_cache
 from stepscope.ui.widgets.refresh import renew_page
-from stepscope.ui.widgets.text import input_errors_shown
 from stepscope.worker.submit import submit
 
 ACTIVITY_REFRESH_S = 2
@@ -35,12 +37,10 @@ def new_run_page() -> None:
         draft = open_draft("new")
         values = run_form(draft, None)
         with st.container(horizontal=True):
-            generate = st.button("Generate", type="primary", icon=":material/play_arrow:")
+            submit_button(draft, "Generate")
             static_against_dynamic_button(values)
             break_even_button(values)
-        if run_id := start_or_predict(values, generate, panel):
-            draft.forget(*LabelSettings.model_fields)  # they were this run's, not the next one's
-            open_page("run", id=run_id)
+        start_or_predict(draft, values, panel, spent=LabelSettings.model_fields)
     with st.container(gap="xsmall", key="recent"):
         st.fragment(show_recent_runs, run_every=ACTIVITY_REFRESH_S)()
 
@@ -51,20 +51,22 @@ def prediction_panel() -> DeltaGenerator:
     return panel
 
 
-def start_or_predict(values: dict[str, Any], start: bool, panel: DeltaGenerator) -> str | None:
-    """With `start`, submit the run and return its id. Else show its preview, and fill `panel`."""
-    if not (start or any(values.get(source) for source in SOURCES)):
-        return None  # until a file is uploaded there is nothing to predict, and nothing wrong yet
-    with input_errors_shown():
+def start_or_predict(
+    draft: Draft, values: dict[str, Any], panel: DeltaGenerator, spent: Iterable[str]
+) -> None:
+    """Once submitted, open a new run, which takes the entries `spent` with it. Else preview it."""
+    with draft.submission() as start:
+        if not (start or any(values.get(source) for source in SOURCES)):
+            return  # until a file is uploaded there is nothing to predict, and nothing wrong yet
         config = RunConfig.parse(values)
         preview = predict(config)
         if start:  # even against the prediction, which may rest on estimates: the worker decides
-            return submit(without_unsupported_prefix_cache(config))
+            run = partial(submit, without_unsupported_prefix_cache(config))
+            start_and_open("run", draft.spending(run, *spent))
         if config.workload:
             show_preview(preview)
         with panel:
             show_fit(preview)
-    return None
 
 
 @st.fragment(run_every=ACTIVITY_REFRESH_S)

@@ -62,6 +62,8 @@ def trace_page() -> None:
 def _one_trace(path: Path, trace: TraceSummary) -> None:
     step = trace.step(chosen("step"))
     shown = trace.only(step) if step else trace
+    if step is None and (asked := chosen("step")) is not None:
+        st.info(f"Step {asked:,} is not in this trace, so all of its steps are shown.")
     st.header(literal(headline(shown)), anchor=False)
     st.caption(literal(f"{device_label(trace)}. {STEP_NOTES[trace.step_source]} {OVERHEAD_NOTE}"))
     with st.container(horizontal=True, vertical_alignment="bottom"):
@@ -105,10 +107,10 @@ def _actions(path: Path, step: Step | None) -> None:
             open_page("run", id=run_id, step=step.number if step else None)
     else:
         delete_button(
-            label="Delete this upload",
+            "Delete this upload",
             target=path.parent.name,
             consequence=f"{upload_label(path)} will be removed from the data folder.",
-            delete=partial(remove_upload, path),
+            act=partial(remove_upload, path),
             then_open="trace",
         )
     download_button("Download", path.name, path.read_bytes)

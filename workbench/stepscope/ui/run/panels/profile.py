@@ -10,7 +10,7 @@ from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
 from stepscope.ui.pages.traces.picker import coverage_text
 from stepscope.ui.run.view import RunView
-from stepscope.ui.widgets.address import open_page, page_link
+from stepscope.ui.widgets.address import open_page, page_link, start_and_open
 from stepscope.worker.submit import submit
 
 DEFAULT_STEPS = 5
@@ -59,8 +59,8 @@ def _profile_again(view: RunView) -> None:
     label = f"Run again and profile step {view.step}"
     if st.button(label, f"profile-{view.run.id}-{view.step}", icon=":material/replay:"):
         # Without tags, so that the slower run joins no group of repeats.
-        run_id = submit(repeatable_config(open_store(), view.run).changed(profile=window, tag=()))
-        open_page("run", id=run_id, step=view.step, tab="Profile")
+        config = repeatable_config(open_store(), view.run).changed(profile=window, tag=())
+        start_and_open("run", lambda: submit(config), step=view.step, tab="Profile")
     st.caption(
         f"Click a step on the charts to choose it. A new run with the same settings will trace "
         f"{window_text(range(*window))}. Where requests arrive by the clock, a step may hold "

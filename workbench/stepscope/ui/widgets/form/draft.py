@@ -1,11 +1,20 @@
 """A form's draft: the one owner of all that the user has entered. Widgets only show it."""
 
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar, cast
 
 import streamlit as st
 from streamlit.runtime.uploaded_file_manager import UploadedFile
+
+from stepscope.ui.widgets.address import is_leaving
+from stepscope.ui.widgets.text import input_errors_shown
+
+SUBMISSION_LASTS_S = 10
 
 Value = TypeVar("Value")
 
@@ -24,6 +33,7 @@ class Draft:
 
     name: str
     entries: dict[str, Any] = field(default_factory=dict)
+    _submitted_at: float = -math.inf
     _widgets: dict[str, _Widget] = field(default_factory=dict)
 
     def field(self, name: str, suggested: Value) -> tuple[Value, str]:
@@ -45,6 +55,32 @@ class Draft:
     def forget(self, *names: str) -> None:
         for name in names:
             self.entries.pop(name, None)
+
+    def submit(self) -> None:
+        """The `on_click` of the form's button. A second click would start a run after Back."""
+        if not is_leaving():
+            self._submitted_at = time.monotonic()
+
+    @contextmanager
+    def submission(self) -> Iterator[bool]:
+        """Whether the form was submitted. A rerun that cuts the block short leaves that true.
+
+        A button's own value lasts for one run of the script, which any edit may stop.
+        """
+        with input_errors_shown():
+            yield time.monotonic() < self._submitted_at + SUBMISSION_LASTS_S
+        self._submitted_at = -math.inf
+
+    def spending(self, start: Callable[[], str], *names: str) -> Callable[[], str]:
+        """`start`, after which these entries are gone: they belong to what it started."""
+
+        def start_and_forget() -> str:
+            started = start()
+            self.forget(*names)
+            self._submitted_at = -math.inf
+            return started
+
+        return start_and_forget
 
     def _renew(self, name: str, value: Any) -> _Widget:
         """A new key moves a widget to `value`. The old one's late reports then go unread."""

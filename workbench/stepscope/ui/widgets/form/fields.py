@@ -50,6 +50,12 @@ def segments(label: str, choices: Sequence[Any], index: int, **options: Any) -> 
     st.segmented_control(label, choices, default=choices[index], required=True, **options)
 
 
+def submit_button(draft: Draft, label: str) -> None:
+    """`draft.submission` tells of the click."""
+    icon = ":material/play_arrow:"
+    st.button(label, f"{draft.name}.submit", on_click=draft.submit, type="primary", icon=icon)
+
+
 def default_of(name: str) -> Any:
     return RunConfig.model_fields[name].get_default(call_default_factory=True)
 
