@@ -9,7 +9,6 @@ const CONFIG = {
   doubleClickDelay: 300,
   showTips: false,
 };
-const NARROW_PX = 600;
 
 function loadPlotly(src) {
   window.plotlyLoaded ??= new Promise((onload, onerror) => {
@@ -47,24 +46,24 @@ function withText(trace) {
 }
 
 // Plotly counts its axes and legends "", "2", "3".
-const suffixesOf = ({ meta }) => Array.from({ length: meta?.rows ?? 0 }, (_, i) => (i ? i + 1 : ""));
+function suffixesOf({ meta }) {
+  return Array.from({ length: meta?.rows ?? 0 }, (_, i) => (i ? i + 1 : ""));
+}
 
 // In a figure of rows, moves each row down by as much as the legends above it have wrapped.
-function withRoomForLegends(layout, legendHeights) {
-  const suffixes = suffixesOf(layout);
-  if (!suffixes.length) return layout;
-  const extras = suffixes.map((_, i) => Math.max((legendHeights[i] ?? 0) - layout.meta.legend_height, 0));
-  const sum = (count) => extras.slice(0, count).reduce((a, b) => a + b, 0);
+function withRoomForLegends(layout, legends) {
+  if (!legends.length) return layout;
+  const extra = (count) => legends.slice(0, count).reduce((sum, each) => sum + each.extra, 0);
   const before = layout.height - layout.margin.t - layout.margin.b;
-  const after = before + sum(suffixes.length - 1);
-  suffixes.forEach((suffix, i) => {
+  const after = before + extra(legends.length - 1);
+  suffixesOf(layout).forEach((suffix, i) => {
     const [axis, legend] = [layout[`yaxis${suffix}`], layout[`legend${suffix}`]];
-    axis.domain = axis.domain.map((y) => Math.min((y * before + sum(i)) / after, 1));
+    axis.domain = axis.domain.map((y) => Math.min((y * before + extra(i)) / after, 1));
     legend.y = axis.domain[1];
-    if (layout.width < NARROW_PX) legend.title.side = "top";
+    if (legends[i]?.titleOnTop) legend.title.side = "top";
   });
-  layout.margin.t += extras.at(-1);
-  layout.height += sum(suffixes.length);
+  layout.margin.t += legends.at(-1).extra;
+  layout.height += extra(legends.length);
   return layout;
 }
 
@@ -72,7 +71,7 @@ class Chart {
   constructor(element) {
     this.element = element;
     this.zoom = null;
-    this.legendHeights = [];
+    this.legends = [];
     this.listeners = new AbortController();
     const options = { signal: this.listeners.signal, capture: true };
     element.addEventListener("pointerdown", (event) => this.press(event), options);
@@ -132,10 +131,11 @@ class Chart {
     const [figure, lazy] = [this.figure, this.component.data.lazy];
     if (this.held || this.listeners.signal.aborted || (lazy && !this.inView)) return;
     const [width, theme] = [this.element.offsetWidth, themeOf(this.element)];
-    const wanted = width + theme.color + this.legendHeights + figure;
+    if (width !== this.width) [this.width, this.legends] = [width, []];
+    const wanted = width + theme.color + JSON.stringify(this.legends) + figure;
     if (!width || this.drawn === wanted) return;
     const parsed = JSON.parse(figure);
-    const layout = withRoomForLegends({ ...parsed.layout, width }, this.legendHeights);
+    const layout = withRoomForLegends({ ...parsed.layout, width }, this.legends);
     this.element.style.height = `${layout.height}px`;
     Plotly.react(this.element, parsed.data.map(withText), themed(layout, theme), CONFIG);
     if (!this.drawn) {
@@ -148,12 +148,17 @@ class Chart {
     this.measureLegends(layout);
   }
 
+  // Plotly wraps a legend as if it had no title beside it, so a wide one gets its title above.
   measureLegends(layout) {
-    const heights = suffixesOf(layout).map((s) => this.element._fullLayout[`legend${s}`]?._height);
-    const wrapped = heights.map((height) => (height > layout.meta.legend_height ? height : 0));
-    const changed = wrapped.some((height, i) => height !== (this.legendHeights[i] ?? 0));
-    if (!changed) return;
-    this.legendHeights = wrapped;
+    const legends = suffixesOf(layout).map((suffix, i) => {
+      const { _width = 0, _height = 0 } = this.element._fullLayout[`legend${suffix}`] ?? {};
+      return {
+        extra: Math.max(_height - layout.meta.legend_height, 0),
+        titleOnTop: this.legends[i]?.titleOnTop || layout.margin.l + _width > layout.width,
+      };
+    });
+    const needsRoom = legends.some(({ extra, titleOnTop }) => extra || titleOnTop);
+    this.legends = needsRoom ? legends : [];
     this.schedule();
   }
 
@@ -177,7 +182,8 @@ class Chart {
   // It waits, since the first half of a double click, which undoes a zoom, is a click too.
   reportClick(points) {
     if (!this.component.data.clicks || this.pressedTwice) return;
-    const { x, y, curveNumber, customdata } = points.findLast((p) => "customdata" in p) ?? points[0];
+    const point = points.findLast((each) => "customdata" in each) ?? points[0];
+    const { x, y, curveNumber, customdata } = point;
     const click = { x, y, trace: curveNumber, data: customdata ?? null };
     const report = () => this.component.setTriggerValue("click", click);
     this.click = setTimeout(report, CONFIG.doubleClickDelay);
