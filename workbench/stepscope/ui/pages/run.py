@@ -114,7 +114,9 @@ def _text_and_charts(view: RunView) -> None:
         text_column, chart_column = st.columns([1, 2], gap="medium")
         with text_column:
             conversation(view, 0)
-    with chart_column if view.one_prompt else st.container(), st.container(gap=None):
+    else:
+        chart_column = st.container()
+    with chart_column, st.container(gap=None):
         by_time = step_charts(view)
     if view.live:
         zoom = zoomed_range(charts_key(view, by_time))
