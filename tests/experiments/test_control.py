@@ -242,24 +242,24 @@ def test_an_interrupted_sweep_resumes(tiny_model, capsys, monkeypatch):
 
 
 def test_an_experiment_on_a_runs_record_outlives_the_file_and_that_run(tiny_model, tmp_path):
-    def carry_out(count=None):
+    def execute(count=None):
         with store.owners.hold() as owner:
             return [run_here(each, owner).error for each in store.queue.waiting()[:count]]
 
     store, file = open_store(), tmp_path / "prompts.txt"
     file.write_text("One\nTwo\n")
     original = submit(RunConfig(model=tiny_model, workload=file, max_tokens=1))
-    carry_out()
+    execute()
     file.unlink()
     base = dict(repeatable_config(store, store.run(original)))
     experiment = control.start(store, Plan(base=base, vary=CACHES, repeats=1, warmup=False))
-    assert carry_out(1) == [None]
+    assert execute(1) == [None]
     control.cancel(store, experiment)
     store.delete(original)
     control.resume(store, experiment)
-    assert carry_out() == [None]
+    assert execute() == [None]
     control.repeat_sides(store, find_sides(store, [f"experiment:{experiment}"]), 1)
-    assert carry_out() == [None] * 4
+    assert execute() == [None] * 4
     assert progress_of(store, experiment).standing == "Finished: 4 of 4 repeats done"
     for run in store.runs():
         assert [row.prompt for row in store.reader(run.id).requests()] == ["One", "Two"]

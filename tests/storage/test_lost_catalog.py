@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from keep_data_folder import KEPT
-from recorded_runs import carry_out_queued
+from recorded_runs import execute_queued
 from stepscope import store as stores
 from stepscope.experiments import control
 from stepscope.experiments.plan import Plan
@@ -21,10 +21,10 @@ pytestmark = pytest.mark.slow
 GRID = {"cache": ("static", "dynamic"), "system": ("Be brief, please", "default", "x=1")}
 
 
-def experiment(vary=GRID, carried_out=None, **base):
+def experiment(vary=GRID, executed=None, **base):
     base = base or {"prompts": ["hi"], "name": "Mine"}
     experiment_id = control.start(open_store(), Plan(base=base, vary=vary, repeats=1, warmup=False))
-    carry_out_queued(carried_out)
+    execute_queued(executed)
     return experiment_id
 
 
@@ -52,7 +52,7 @@ def grid(experiment_id):
 
 
 def test_an_experiment_comes_back_exactly_and_can_be_resumed(caplog):
-    experiment_id = experiment(carried_out=2)
+    experiment_id = experiment(executed=2)
     before = open_store().experiments.all()
     assert rebuilt().experiments.all() == before
     assert "was missing" in caplog.text and "2 run(s) and 1 experiment(s)" in caplog.text

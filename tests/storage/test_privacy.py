@@ -10,7 +10,7 @@ import pytest
 
 from keep_data_folder import KEPT
 from made_traces import engine_trace
-from recorded_runs import carry_out_queued, record, record_run
+from recorded_runs import execute_queued, record, record_run
 from stepscope.analysis.traces.library import keep_upload
 from stepscope.drafters.medusa.training.output import save_folder
 from stepscope.experiments import control
@@ -113,11 +113,11 @@ def test_a_deletion_keeps_the_order_of_the_queue():
     assert store.queue.waiting() == others
 
 
-@pytest.mark.parametrize("carried_out", [0, 2])
-def test_an_experiment_goes_with_its_last_run(stepscope_home, carried_out):
+@pytest.mark.parametrize("executed", [0, 2])
+def test_an_experiment_goes_with_its_last_run(stepscope_home, executed):
     store, vary = open_store(), {"cache": ("static", "dynamic")}
     control.start(store, Plan(base={"prompts": [SECRET]}, vary=vary, repeats=1, warmup=False))
-    carry_out_queued(carried_out)
+    execute_queued(executed)
     first, last = store.runs()
     store.delete(first.id)
     assert len(store.experiments.all()) == 1

@@ -106,7 +106,7 @@ def record_run(
     return record(write, setup=setup, **{"max_tokens": longest} | options)
 
 
-def carry_out_queued(count=None):
+def execute_queued(count=None):
     """Finish queued runs as a worker would, but with no steps."""
     store = open_store()
     with store.owners.hold() as owner:

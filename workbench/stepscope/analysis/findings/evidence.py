@@ -23,7 +23,7 @@ from stepscope_storage.run_file.rows import RequestEventKind, RunSetup
 MAX_STEPS = 10_000
 _COLUMNS = (
     *("step", "step_ms", "device_ms", "host_cpu_ms", "gc_ms", "recorder_wait_ms", "profiled"),
-    *("prefill_tokens", "recomputed_tokens", "decode_tokens", "drafted_tokens", "accepted_tokens"),
+    *("prefill_tokens", "recomputed_tokens", "decode_tokens", "drafted_tokens"),
     *("running", "waiting", "paused", "wait_reason", "compiled", "memory_free_bytes"),
     *("kv_allocated_tokens", "kv_filled_tokens", "kv_read_tokens"),
 )

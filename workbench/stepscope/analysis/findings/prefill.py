@@ -19,6 +19,7 @@ STALL_FACTOR = 5
 """A step stalls decoding when it takes this many times as long as one that only decodes."""
 MIN_LONG_PREFILL = 128
 MIN_STEP_TOKENS = 32
+MAX_PROMPTS_READ = 1000
 MAX_PROMPT_TOKENS_READ = 1_000_000
 
 
@@ -121,7 +122,8 @@ def _first_prompts(run: Evidence) -> Iterator[tuple[int, int, list[int]]]:
         (row,) = run.reader.requests(request, request + 1)
         if not row.settings.get("prefill_only"):  # scoring needs every token's logits
             yield request, step, row.prompt_token_ids
-        if (read := read + max(len(row.prompt_token_ids), 1000)) > MAX_PROMPT_TOKENS_READ:
+        read += max(len(row.prompt_token_ids), MAX_PROMPT_TOKENS_READ // MAX_PROMPTS_READ)
+        if read > MAX_PROMPT_TOKENS_READ:
             return
 
 
