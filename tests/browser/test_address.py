@@ -39,6 +39,19 @@ def test_historys_filters_outlive_a_button_back_and_a_reload(page):
     assert query_of(page) == {}
 
 
+def test_the_top_bar_drops_the_query_even_if_clicked_as_it_appears(page):
+    record_run([5], 2)
+    held = []
+    page.route("**/BidiComponent.*.js", lambda route: held.append(route))
+    page.goto("/history?search=early")
+    page.get_by_role("link", name="History").click()
+    expect(page.get_by_role("textbox", name="Search")).to_have_value("early")
+    (components,) = held
+    components.continue_()
+    expect(page.get_by_role("textbox", name="Search")).to_have_value("")
+    assert query_of(page) == {}
+
+
 def test_back_retraces_every_move_between_a_run_and_its_traces(page):
     ids = [record_run(tokens=20, name=f"Traced {index}") for index in range(2)]
     for run_id in ids:

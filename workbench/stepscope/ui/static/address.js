@@ -55,6 +55,9 @@ function listen() {
   addEventListener("focusout", ({ target }) => {
     if (target.matches("input, textarea")) blurredAt = performance.now();
   });
+  // The top bar is drawn before this script loads. A link that was clicked meanwhile has the focus.
+  const clicked = document.querySelector('[data-testid="stTopNavLink"]:focus:not(:focus-visible)');
+  if (clicked) go(clicked.href, true);
 }
 
 export default function ({ data: { paths, move } }) {
