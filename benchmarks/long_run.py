@@ -22,9 +22,9 @@ from playwright.sync_api import sync_playwright
 
 from stepscope.config import RunConfig
 from stepscope.config.request import OutputSettings
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler
 from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
 from stepscope.store import open_store
 from stepscope_storage.run_file.rows import (
     RequestEnd,

@@ -9,9 +9,9 @@ import time
 
 from stepscope.config import RunConfig
 from stepscope.config.request import OutputSettings
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler
 from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
 
 BATCH = 256
 REPEATS = 3

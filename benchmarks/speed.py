@@ -19,7 +19,8 @@ import transformers
 from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.engine.devices import open_device
 from stepscope.engine.gpus import choose_device
-from stepscope.models.loading.configs import SHAPES, describe
+from stepscope.models.families import describe
+from stepscope.models.shapes import SHAPES
 from stepscope.worker.setup import describe_environment
 
 SMALL, LARGE, BATCHED = "llama-3.2-1b", "llama-3.1-8b", "qwen3-0.6b"

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from math import inf
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +12,55 @@ from torch import Tensor
 SPAN_FIELDS = ROW, START, COUNT, OFFSET = range(4)
 NODE_FIELDS = TOKEN, DEPTH, MASK = range(3)
 
+Activation = Literal["silu", "gelu", "clamped_silu", "relu2"]
+"""SwiGLU, GeGLU with tanh, gpt-oss's clamped SwiGLU, and the squared ReLU, which has no gate."""
+CLAMPED_SILU_ALPHA = 1.702
+L2_NORM_EPS = 1e-6
+
+
+class Rotation(NamedTuple):
+    """A step's RoPE. Each column of a head's first half turns with its twin in the second."""
+
+    table: Tensor
+    """float32 [rows, head_size]: cosines, then sines."""
+    rows: Tensor
+    """int32 [tokens]: each token's row, which is usually its position."""
+
+
+class AttentionOptions(NamedTuple):
+    scale: float | None = None
+    """Multiplies the scores. By default, one over the root of the head size."""
+    window: int | None = None
+    """A token attends to itself and the `window - 1` tokens before it."""
+    chunked: bool = False
+    """The window does not slide: it begins at the last multiple of its size."""
+    softcap: float | None = None
+    """Scores pass through a tanh that keeps them within this."""
+    sinks: Tensor | None = None
+    """float32 [heads]: a score that takes its part of the softmax, and has no value."""
+
+    def oldest(self, position: int) -> int:
+        """The first token to which the one at `position` attends."""
+        if self.window is None:
+            return 0
+        return max(position - (position % self.window if self.chunked else self.window - 1), 0)
+
+
+class Context(NamedTuple):
+    """A span, and the cache slots that it attends to: those of its tokens from `oldest` on."""
+
+    offset: int
+    tokens: int
+    oldest: int
+    slots: slice | Tensor
+
 
 @dataclass(frozen=True)
 class StepLayout:
     """Where a step's tokens sit in the batch and in the paged KV cache.
 
-    A request's token `i` lives in cache slot
-    `block_table[row, i // block_size] * block_size + i % block_size`.
+    For the layers that follow table `t`, a request's token `i` lives in cache slot
+    `block_table[row, i // block_size, t] * block_size + i % block_size`.
 
     CUDA graphs pad a step. Padding spans come last, with a count of 0 and the number of real
     tokens as their offset. Padding tokens come last too, with a slot of -1.
@@ -27,12 +70,12 @@ class StepLayout:
     """int32 [spans, 4]: a request's row, its first token in this step, the count of tokens, and
     their offset in the batch."""
     block_table: Tensor
-    """int32 [rows, blocks]. Entries past a request's length are stale."""
+    """int32 [rows, blocks, tables]. Entries past a request's end, or behind a window, are stale."""
     block_size: int
     positions: Tensor
     """int32 [tokens], filled by `embed`."""
     slots: Tensor
-    """int64 [tokens], filled by `embed`."""
+    """int64 [tokens, tables], filled by `embed`."""
     last_tokens: Tensor
     """int64 [spans], filled by `embed`: the batch offset of each span's last token, or 0."""
     single_tokens: bool
@@ -50,55 +93,86 @@ class StepLayout:
         """Each request has a single block, of any size: the static cache."""
         return self.block_table.shape[1] == 1
 
+    @property
+    def tables(self) -> int:
+        return self.block_table.shape[2]
+
     # The rest serves the torch references: what every layer needs is worked out once a step.
 
-    def rope_factors(self, rope_table: Tensor) -> tuple[Tensor, Tensor]:
+    def rope_factors(self, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Each token's RoPE factors, [tokens, 1, head_size], for a head and its swapped halves."""
-        if id(rope_table) not in self._rope_factors:
-            cos, sin = rope_table[self.positions, None].chunk(2, dim=-1)
-            self._rope_factors[id(rope_table)] = cos.repeat(1, 1, 2), torch.cat([-sin, sin], dim=-1)
-        return self._rope_factors[id(rope_table)]
+        table, rows = rotation
+        if table not in self._rope_factors:
+            cos, sin = table[rows, None].chunk(2, dim=-1)
+            self._rope_factors[table] = cos.repeat(1, 1, 2), torch.cat([-sin, sin], dim=-1)
+        return self._rope_factors[table]
 
     @cached_property
-    def _rope_factors(self) -> dict[int, tuple[Tensor, Tensor]]:
+    def _rope_factors(self) -> dict[Tensor, tuple[Tensor, Tensor]]:
         return {}
 
     @cached_property
-    def real_slots(self) -> Tensor:
-        return self.slots[self.slots >= 0]
+    def real_slots(self) -> tuple[Tensor, ...]:
+        """By table."""
+        return self.slots[self.slots[:, 0] >= 0].unbind(1)
 
     @cached_property
     def real_spans(self) -> list[list[int]]:
         """The spans that are not padding. Waits for the device."""
         return [span for span in self.spans.tolist() if span[COUNT]]
 
-    @cached_property
-    def contexts(self) -> list[tuple[int, int, slice | Tensor]]:
-        """Each span's offset, count and the slots of its whole context."""
-        return [
-            (offset, count, self._context_slots(row, start + count))
-            for row, start, count, offset in self.real_spans
-        ]
+    def contexts(self, table: int, options: AttentionOptions) -> list[Context]:
+        key = table, options.window, options.chunked
+        if key not in self._contexts:
+            self._contexts[key] = [
+                Context(offset, count, oldest, self._slots(row, table, oldest, start + count))
+                for row, start, count, offset in self.real_spans
+                for oldest in [options.oldest(start)]
+            ]
+        return self._contexts[key]
 
-    def _context_slots(self, row: int, length: int) -> slice | Tensor:
+    @cached_property
+    def _contexts(self) -> dict[tuple[int, int | None, bool], list[Context]]:
+        return {}
+
+    def _slots(self, row: int, table: int, begin: int, end: int) -> slice | Tensor:
         size = self.block_size
-        blocks = self.block_table[row, : -(-length // size)].long()
-        first, *rest = blocks.tolist()
+        blocks = self.block_table[row, begin // size : -(-end // size), table].long()
+        (first, *rest), skipped = blocks.tolist(), begin % size
         if rest == list(range(first + 1, first + 1 + len(rest))):
-            return slice(first * size, first * size + length)  # a view, not a copy
+            return slice(first * size + skipped, first * size + skipped + end - begin)  # no copy
         within = blocks.new_tensor(range(size))
-        return (blocks[:, None] * size + within).flatten()[:length]
+        return (blocks[:, None] * size + within).flatten()[skipped : skipped + end - begin]
 
 
 class LayerCache(NamedTuple):
-    """One layer's keys and values, each [kv_heads, slots, head_size]. Unwritten slots hold junk."""
+    """One layer's keys and values, each [kv_heads, slots, head_size]. Unwritten slots hold junk.
+
+    Both may be columns of a wider tensor. A latent cache (MLA) has one head, and its values are
+    its keys without their last columns, the ones that RoPE turns.
+    """
 
     keys: Tensor
     values: Tensor
+    table: int = 0
+    """The block table that it follows."""
+
+    @property
+    def rope_columns(self) -> int:
+        """0 unless it is latent."""
+        return self.keys.shape[2] - self.values.shape[2]
 
 
 class RmsNorm(NamedTuple):
     weight: Tensor
+    eps: float
+
+
+class HeadNorms(NamedTuple):
+    """The RMSNorm of each head before RoPE (QK-norm). The gains are in the projection's order."""
+
+    gains: Tensor
+    """[2, head_size] for queries and keys, or [3, head_size] for values too."""
     eps: float
 
 
@@ -127,11 +201,59 @@ class SsmParams(NamedTuple):
     dt_limits: tuple[float, float]
 
 
+class DeltaParams(NamedTuple):
+    """The gated delta rule's, in float32 [heads]. The log-decay is A·softplus(a + dt_bias)."""
+
+    A: Tensor
+    dt_bias: Tensor
+
+
+class Router(NamedTuple):
+    """How a token's logits choose its experts, and their routing weights."""
+
+    top_k: int
+    sigmoid: bool = False
+    """Scores are the logits' sigmoids, or else their softmax."""
+    bias: Tensor | None = None
+    """float32 [experts]: added to the scores for the choice, and not for the weights."""
+    groups: int = 1
+    top_groups: int = 1
+    """Only the best groups' experts can be chosen. A group scores as its best expert does, or
+    with `sigmoid`, as its best two together."""
+    renormalize: bool = False
+    """The chosen scores are scaled to sum to 1."""
+    scales: Tensor | None = None
+    """float32 [experts]: multiplies the weights, last of all."""
+    first_expert: int = 0
+    """The first that this rank holds, from which the ids count."""
+
+
+class Routes(NamedTuple):
+    """An id outside the experts adds nothing: another rank has it, or the token is padding."""
+
+    ids: Tensor
+    """int64 [tokens, top_k]"""
+    weights: Tensor
+    """float32 [tokens, top_k]"""
+
+
 class Experts(NamedTuple):
-    gate_up: Tensor
-    """[experts, 2 * width, hidden_size], each expert's gate first."""
-    down: Tensor
-    """[experts, hidden_size, width]"""
+    """Each weight and bias has a leading axis of experts."""
+
+    up: Linear
+    """Twice as wide as the expert if the activation is gated, the gate first."""
+    down: Linear
+    activation: Activation = "silu"
+    limit: float = inf
+    """Where `clamped_silu` clamps."""
+
+
+class SharedExpert(NamedTuple):
+    """The result of the expert that every token visits."""
+
+    output: Tensor
+    gate: Tensor | None = None
+    """float32 [tokens], at any stride. Its sigmoid weighs the output."""
 
 
 class SamplingTable(NamedTuple):

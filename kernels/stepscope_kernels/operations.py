@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stepscope_kernels import reference
+from stepscope_kernels.inputs import Routes
 
 
 class Operations(NamedTuple):
@@ -14,16 +15,22 @@ class Operations(NamedTuple):
 
     embed: Callable[..., None]
     project_qkv: Callable[..., Tensor]
+    cache_kv: Callable[..., Tensor]
+    cache_latent: Callable[..., None]
     attention: Callable[..., Tensor]
     add_linear: Callable[..., None]
     gated_linear: Callable[..., Tensor]
     normed_linear: Callable[..., None]
+    head_linear: Callable[..., None]
     sample: Callable[..., None]
     rmsnorm: Callable[..., Tensor]
+    add_output: Callable[..., None]
     causal_conv1d: Callable[..., Tensor]
     selective_scan: Callable[..., Tensor]
     rg_lru: Callable[..., Tensor]
+    gated_delta_rule: Callable[..., Tensor]
     gated_rmsnorm: Callable[..., Tensor]
+    route: Callable[..., Routes]
     add_experts: Callable[..., None]
 
 

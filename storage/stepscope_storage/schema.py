@@ -19,11 +19,12 @@ from sqlalchemy import (
 )
 
 from stepscope_storage.catalog.labels import clean_tags
-from stepscope_storage.run_file.rows import RunSetup, StepRow
+from stepscope_storage.run_file.rows import CacheGroup, RunSetup, StepRow
 
 ROLLUP_STEPS = 128
 Json = JSON(none_as_null=True)
 _SETUP_KEYS = [field.name for field in fields(RunSetup)]
+_GROUP_KEYS = [field.name for field in fields(CacheGroup)]
 
 
 class SetupJson(TypeDecorator[RunSetup]):
@@ -39,6 +40,8 @@ class SetupJson(TypeDecorator[RunSetup]):
             return None
         if dict(value).get("borrowed"):  # as release 0.1 stored the backend
             value["backend"] = "transformers"
+        if groups := value.get("cache_groups"):
+            value["cache_groups"] = [CacheGroup(*map(each.get, _GROUP_KEYS)) for each in groups]
         # Our own keys are interned, unlike the JSON's, and so match the parameters far sooner.
         return RunSetup(**{key: value[key] for key in _SETUP_KEYS if key in value})
 

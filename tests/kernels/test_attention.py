@@ -5,6 +5,7 @@ import torch
 
 from kernel_inputs import (
     DEVICE,
+    PLAIN,
     assert_rows_close,
     every_dtype,
     integers,
@@ -17,27 +18,40 @@ from kernel_inputs import (
     with_trees,
 )
 from stepscope_kernels import fused, reference
-from stepscope_kernels.inputs import LayerCache
+from stepscope_kernels.inputs import AttentionOptions, LayerCache, Rotation
 
 MIXED = [(70, 1), (0, 19), (0, 1), (61, 9)]
 
 
 def check_attention(
-    spans, dtype, shape=(2, 1, 16), block_size=16, window=None, padding=0, trees=()
+    spans,
+    dtype,
+    shape=(2, 1, 16),
+    block_size=16,
+    window=None,
+    padding=0,
+    trees=(),
+    tables=1,
+    rope_columns=0,
+    **options,
 ):
-    heads, kv_heads, head_size = shape
-    layout = make_layout(spans, block_size, padding)
+    (heads, kv_heads, head_size), options = shape, AttentionOptions(window=window, **options)
+    layout = make_layout(spans, block_size, padding, tables)
     if trees:
         layout = with_trees(layout, trees, words=8)
-    cache = make_cache(layout, kv_heads, head_size, dtype)
-    queries = 2 * normal(len(layout.slots), heads, head_size, dtype=dtype)
-    exact = LayerCache(cache.keys.double(), cache.values.double())
-    expected = reference.attention(queries.double(), exact, layout, window).to(dtype)
+    cache = make_cache(layout, kv_heads, head_size, dtype, options, rope_columns)
+    queries = 2 * normal(len(layout.slots), heads, head_size + rope_columns, dtype=dtype)
+    exact = LayerCache(cache.keys.double(), cache.values.double(), cache.table)
+    expected = reference.attention(queries.double(), exact, layout, options).to(dtype)
     real = len(queries) - padding
-    actual = fused.attention(queries, cache, layout, window)
+    actual = fused.attention(queries, cache, layout, options)
     assert actual.shape == expected.shape
     by_head = (real, heads, head_size)
     assert_rows_close(actual[:real].view(by_head), expected[:real].view(by_head))
+
+
+def sinks(heads):
+    return 3 + 2 * normal(heads, dtype=torch.float32)
 
 
 @main_dtypes
@@ -58,6 +72,55 @@ def test_block_sizes(dtype, block_size):
 @pytest.mark.parametrize("window", [1, 7, 64, 2**40])
 def test_sliding_windows(dtype, window):
     check_attention([(100, 1), (70, 40), (3, 1)], dtype, (2, 1, 16), window=window)
+
+
+@main_dtypes
+@pytest.mark.parametrize("chunk", [1, 7, 64])
+def test_chunked_attention(dtype, chunk):
+    spans = [(100, 1), (50, 40), (128, 1), (62, 6)]
+    check_attention(spans, dtype, window=chunk, chunked=True, trees=[3], tables=2)
+    check_attention(spans, dtype, window=chunk, chunked=True)
+
+
+@main_dtypes
+def test_a_scale_a_soft_cap_and_a_later_table(dtype):
+    check_attention(MIXED, dtype, (4, 2, 16), 5, scale=0.6, softcap=5.0, tables=3)
+
+
+@main_dtypes
+@pytest.mark.parametrize("window", [None, 20])
+def test_sinks_count_once_however_a_context_is_partitioned(dtype, window):
+    check_attention([(300, 1), (0, 1), (5, 9)], dtype, (6, 2, 16), window=window, sinks=sinks(6))
+
+
+@main_dtypes
+@pytest.mark.parametrize(
+    ("heads", "rank", "rope_columns"), [(20, 24, 8), (3, 512, 64), (2, 512, 0)], ids=str
+)
+def test_latent_caches_and_the_widest_heads(dtype, heads, rank, rope_columns):
+    check_attention([(90, 1), (30, 7)], dtype, (heads, 1, rank), rope_columns=rope_columns)
+
+
+@pytest.mark.gpu
+@main_dtypes
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((16, 1, 512), {"rope_columns": 64, "scale": 0.04}),
+        ((128, 1, 512), {"rope_columns": 64}),
+        ((32, 4, 512), {"tables": 3}),
+        ((8, 4, 256), {"window": 1024, "softcap": 5.0, "tables": 7}),
+        ((64, 8, 64), {"window": 128, "tables": 2}),
+        ((40, 8, 128), {"window": 512, "chunked": True, "tables": 4}),
+    ],
+    ids=["deepseek-v2-lite", "deepseek-v3", "gemma-4", "gemma-2", "gpt-oss", "llama-4"],
+)
+def test_published_shapes(dtype, shape, options):
+    options = options | ({"sinks": sinks(64)} if shape[0] == 64 else {})
+    spans = [(1000, 700), *((index * 97, 1) for index in range(30)), (9000, 1), (0, 600), (1500, 9)]
+    check_attention(spans, dtype, shape, padding=5, **options)
+    check_attention(spans[-3:], dtype, shape, trees=[2], **options)
+    check_attention([(32767, 1)], dtype, shape, **options)
 
 
 @main_dtypes
@@ -123,14 +186,14 @@ def test_batches_of_single_tokens(spans):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-@pytest.mark.parametrize("block_table", [[[0]], [[0, 0]]], ids=["static", "dynamic"])
+@pytest.mark.parametrize("block_table", [[[[0]]], [[[0], [0]]]], ids=["static", "dynamic"])
 def test_cache_offsets_past_int32(count, block_table):
     # Block 131,072 begins at element 2**31. On a CPU, memory that is never touched costs nothing.
     dtype, block_size, head_size, far = torch.float16, 128, 128, 131_072
     memory = torch.empty((far + 2) * block_size, head_size, dtype=dtype, device=DEVICE)
     cache = LayerCache(memory[None, :-block_size], memory[None, block_size:])
     x, qkv = normal(count, 32, dtype=dtype), make_linear(3 * head_size, 32, dtype, False)
-    weights = (make_norm(32, dtype), qkv, None, normal(count, head_size, dtype=torch.float32))
+    norm, rope_table = make_norm(32, dtype), normal(count, head_size, dtype=torch.float32)
     tokens = integers([list(range(count))])
 
     def step(block):
@@ -141,8 +204,9 @@ def test_cache_offsets_past_int32(count, block_table):
         )
         hidden = torch.empty_like(x)
         fused.embed(tokens, x, layout, hidden)
-        queries = fused.project_qkv(hidden, *weights, cache, layout)
-        return fused.attention(queries, cache, layout, None)
+        rotation = Rotation(rope_table, layout.positions)
+        queries = fused.project_qkv(hidden, norm, qkv, rotation, cache, layout)
+        return fused.attention(queries, cache, layout, PLAIN)
 
     assert torch.equal(step(far), step(0))
     assert torch.equal(cache.keys[0, far * block_size :][:count], cache.keys[0, :count])

@@ -11,16 +11,22 @@ import kernel_compiler
 pytestmark = pytest.mark.slow
 
 KERNELS = {
+    "add_normed",
     "add_shares",
+    "choose_experts",
     "convolve_batch",
     "convolve_starts",
     "decode_attention",
+    "delta_chunks",
+    "delta_inverses",
+    "delta_tokens",
     "embed_tokens",
     "expert_matvec",
     "few_rows_matmul",
     "gate_matvec",
     "gated_rms_norm",
     "grouped_matmul",
+    "head_matvec",
     "norm_matvec",
     "prefill_attention",
     "qkv_matvec",
@@ -28,6 +34,7 @@ KERNELS = {
     "residual_matvec",
     "rms_norm",
     "rotate_and_cache",
+    "rotate_and_cache_latent",
     "sample_cutoff",
     "sample_token",
     "scan_chunks",
@@ -64,7 +71,7 @@ def test_every_kernel_compiles_for_sm_90_and_no_size_compiles_another(reports):
 
 
 def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another(reports):
-    assert compiled(reports, 86) == [FITTED_TO_THE_GPU, set()]
+    assert compiled(reports, 86) == [FITTED_TO_THE_GPU | {"rotate_and_cache_latent"}, set()]
 
 
 def test_the_scan_has_no_warp_group_matmuls_for_ptxas_to_get_wrong(reports):

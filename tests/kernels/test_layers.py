@@ -20,7 +20,7 @@ from kernel_inputs import (
     with_trees,
 )
 from stepscope_kernels import fused, reference
-from stepscope_kernels.inputs import LayerCache
+from stepscope_kernels.inputs import HeadNorms, LayerCache, Rotation
 
 one_or_more_rows = pytest.mark.parametrize("rows", [1, 3, pytest.param(17, marks=pytest.mark.gpu)])
 odd_shapes = pytest.mark.parametrize(
@@ -46,9 +46,9 @@ def embedded(operations, layout, size, dtype):
 
 @main_dtypes
 @pytest.mark.parametrize("block_size", [None, 1, 5])
-@pytest.mark.parametrize("padding", [0, 2])
-def test_embed(dtype, block_size, padding):
-    layout = make_layout([(12, 1), (0, 7), (30, 1), (4, 3)], block_size, padding)
+@pytest.mark.parametrize(("padding", "tables"), [(0, 1), (2, 3)])
+def test_embed(dtype, block_size, padding, tables):
+    layout = make_layout([(12, 1), (0, 7), (30, 1), (4, 3)], block_size, padding, tables)
     expected = embedded(reference, deepcopy(layout), 72, dtype)
     torch.testing.assert_close(embedded(fused, layout, 72, dtype), expected, rtol=0, atol=0)
 
@@ -77,21 +77,22 @@ def test_embed_with_many_spans():
 @odd_shapes
 def test_normed_linear(dtype, rows, outputs, inputs, bias):
     x, norm = normal(rows, inputs, dtype=dtype), make_norm(inputs, dtype)
-    weight = make_linear(outputs, inputs, dtype, bias).weight
+    linear, norm = make_linear(outputs, inputs, dtype, bias), None if outputs == 130 else norm
     actual, expected = (x.new_full((rows, outputs), torch.nan) for _ in range(2))
-    fused.normed_linear(x, norm, weight, actual)
-    reference.normed_linear(x, norm, weight, expected)
+    fused.normed_linear(x, norm, linear, actual)
+    reference.normed_linear(x, norm, linear, expected)
     assert_rows_close(actual, expected)
 
 
 @every_dtype
 @one_or_more_rows
 @odd_shapes
-def test_gated_linear(dtype, rows, outputs, inputs, bias):
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_gated_linear(dtype, rows, outputs, inputs, bias, activation):
     x, norm = normal(rows, inputs, dtype=dtype), make_norm(inputs, dtype)
     gate_up = make_linear(2 * outputs, inputs, dtype, bias)
-    expected = reference.gated_linear(x, norm, gate_up)
-    assert_rows_close(fused.gated_linear(x, norm, gate_up), expected)
+    expected = reference.gated_linear(x, norm, gate_up, activation)
+    assert_rows_close(fused.gated_linear(x, norm, gate_up, activation), expected)
 
 
 @every_dtype
@@ -116,7 +117,7 @@ def test_a_float32_residual_beside_narrower_weights(package, dtype, rows):
     before, out = residual.double(), linear.weight.new_empty(rows, 24)
     x = 1e3 * normal(rows, 24, dtype=dtype)
 
-    package.normed_linear(residual, norm, linear.weight, out)
+    package.normed_linear(residual, norm, linear, out)
     package.add_linear(residual, x, linear)
 
     weight, normed = linear.weight.double(), before / before.square().mean(1, True).sqrt()
@@ -124,29 +125,98 @@ def test_a_float32_residual_beside_narrower_weights(package, dtype, rows):
     assert_rows_close((residual - before).to(dtype), (x.double() @ weight.T).to(dtype))
 
 
+@both_packages
 @every_dtype
-@pytest.mark.parametrize(("spans", "padding"), [([(9, 1)], 0), ([(9, 1), (3, 2)], 1)])
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "bias", "normed"),
-    [(14, 2, 16, True, False), (3, 3, 80, False, False), (9, 3, 96, False, True)],
-)
-def test_project_qkv(dtype, spans, padding, heads, kv_heads, head_size, bias, normed):
-    layout = make_layout(spans, 5, padding)
-    x = embedded(reference, layout, 72, dtype)[0]
-    qk_norms = (make_norm(head_size, dtype), make_norm(head_size, dtype, 0.5)) if normed else None
-    qkv = make_linear((heads + 2 * kv_heads) * head_size, 72, dtype, bias)
-    angles = normal(16, head_size // 2, dtype=torch.float32)
-    inputs = (x, make_norm(72, dtype), qkv, qk_norms, torch.cat([angles.cos(), angles.sin()], 1))
-    cache = make_cache(layout, kv_heads, head_size, dtype)
-    expected_cache = deepcopy(cache)
+@one_or_more_rows
+def test_head_linear_between_columns_of_wider_tensors(package, dtype, rows):
+    x, weights = normal(rows, 3, 48, dtype=dtype)[:, :, :40], normal(3, 70, 40, dtype=dtype)
+    out = x.new_zeros(rows, 3, 80)
+    package.head_linear(x, weights, out[:, :, :70])
+    expected = torch.einsum("thi,hoi->tho", x.double(), weights.double())
+    assert_rows_close(out[:, :, :70], expected.to(dtype))
+    assert not out[:, :, 70:].any()
 
-    queries = fused.project_qkv(*inputs, cache, layout)
 
-    real = len(x) - padding
-    assert_rows_close(queries[:real], reference.project_qkv(*inputs, expected_cache, layout)[:real])
-    for actual, expected in zip(cache, expected_cache, strict=True):
+@every_dtype
+@pytest.mark.parametrize("normed", [True, False])
+def test_add_output(dtype, normed):
+    actual, output = normal(3, 72, dtype=dtype), normal(3, 88, dtype=dtype)[:, :72]
+    norm, expected = make_norm(72, torch.float32) if normed else None, actual.clone()
+    fused.add_output(actual, output, norm, 0.7, 1.5)
+    reference.add_output(expected, output, norm, 0.7, 1.5)
+    assert_rows_close(actual, expected)
+
+
+each_step = pytest.mark.parametrize(("spans", "padding"), [([(9, 1)], 0), ([(9, 1), (3, 2)], 1)])
+
+
+def check_cache_write(write, layout, cache):
+    """`write(package, cache)` returns the queries."""
+    expected_cache, real = deepcopy(cache), len(layout.real_slots[0])
+    assert_rows_close(write(fused, cache)[:real], write(reference, expected_cache)[:real])
+    for actual, expected in zip(cache[:2], expected_cache, strict=False):
         assert torch.equal(actual.isnan(), expected.isnan())
         assert_rows_close(actual.nan_to_num(1), expected.nan_to_num(1))
+
+
+def make_rotation(layout, size):
+    angles = normal(16, size // 2, dtype=torch.float32)
+    return Rotation(torch.cat([angles.cos(), angles.sin()], 1), layout.positions)
+
+
+@every_dtype
+@each_step
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "bias", "tables"),
+    [(14, 2, 16, True, 1), (3, 3, 80, False, 2)],
+)
+def test_project_qkv(dtype, spans, padding, heads, kv_heads, head_size, bias, tables):
+    layout = make_layout(spans, 5, padding, tables)
+    x, norm = embedded(reference, layout, 72, dtype)[0], make_norm(72, dtype)
+    qkv = make_linear((heads + 2 * kv_heads) * head_size, 72, dtype, bias)
+    for rotation in (make_rotation(layout, head_size), None):
+        check_cache_write(
+            lambda package, cache, rope=rotation: package.project_qkv(
+                x, norm, qkv, rope, cache, layout
+            ),
+            layout,
+            make_cache(layout, kv_heads, head_size, dtype),
+        )
+
+
+@every_dtype
+@each_step
+@pytest.mark.parametrize(
+    ("head_size", "kv_parts", "normed"),
+    [(96, 2, 2), (512, 1, 3), (16, 0, 2)],
+    ids=["QK-norm", "keys as values", "another layer's cache"],
+)
+def test_cache_kv(dtype, spans, padding, head_size, kv_parts, normed):
+    layout, width = make_layout(spans, 5, padding, tables=2), (9 + 3 * kv_parts) * head_size
+    projected = embedded(reference, layout, width + 32, dtype)[0][:, :width]
+    norms = HeadNorms(1 + normal(normed, head_size, dtype=dtype) / 4, 0.5)
+    inputs = projected, 9, norms, make_rotation(layout, head_size)
+    cache = make_cache(layout, 3, head_size, dtype)
+    check_cache_write(
+        lambda package, cache: package.cache_kv(*inputs, cache, layout), layout, cache
+    )
+
+
+@every_dtype
+@each_step
+@pytest.mark.parametrize(("heads", "rank", "tail"), [(3, 24, 6), (20, 512, 64)])
+def test_cache_latent(dtype, spans, padding, heads, rank, tail):
+    layout, widths = make_layout(spans, 5, padding), [heads * (16 + tail), rank + tail]
+    by_head, latent = embedded(reference, layout, sum(widths), dtype)[0].split(widths, 1)
+    inputs = latent, make_norm(rank, dtype), by_head.unflatten(1, (heads, -1))[:, :, 16:]
+    rotation = make_rotation(layout, tail)
+
+    def write(package, cache):
+        queries = latent.new_zeros(len(latent), heads, rank + tail)
+        package.cache_latent(*inputs, queries, rotation, cache, layout)
+        return queries
+
+    check_cache_write(write, layout, make_cache(layout, 1, rank, dtype, rope_columns=tail))
 
 
 def test_a_lone_padding_token_writes_no_slot():
@@ -154,6 +224,6 @@ def test_a_lone_padding_token_writes_no_slot():
     layout.positions[:], layout.slots[:] = 0, -1
     both = torch.zeros(3, 2, 8, 16, device=DEVICE)
     x, norm = normal(1, 32, dtype=torch.float32), make_norm(32, torch.float32)
-    qkv, rope_table = make_linear(96, 32, torch.float32, True), torch.ones(1, 16, device=DEVICE)
-    fused.project_qkv(x, norm, qkv, None, rope_table, LayerCache(both[1], both[2]), layout)
+    qkv, cache = make_linear(96, 32, torch.float32, True), LayerCache(both[1], both[2])
+    fused.project_qkv(x, norm, qkv, make_rotation(layout, 16), cache, layout)
     assert not both.any()

@@ -13,12 +13,13 @@ from kernel_inputs import (
     both_packages,
     every_dtype,
     integers,
+    main_dtypes,
     make_layout,
     make_norm,
     normal,
 )
 from stepscope_kernels import fused
-from stepscope_kernels.inputs import Convolution, SsmParams
+from stepscope_kernels.inputs import Convolution, DeltaParams, SsmParams
 
 MIXED = [(0, 19), (7, 1), (0, 1), (1, 2), (0, 2), (30, 5)]
 SINGLE = [(9, 1), (0, 1), (1, 1)]
@@ -106,6 +107,35 @@ def check_scan(package, dtype, layout, shape, limits=(0.0, math.inf), dt_bias=-2
     check(lambda: package.selective_scan(x, dt, B, C, ssm, states, layout), advance, states, layout)
 
 
+def check_delta_rule(package, dtype, layout, shape, alike=False):
+    """With `alike`, the keys are nearly equal and little decays: the worst case for a chunk."""
+    heads, key_heads, key_size, value_size = shape
+    widths = (key_heads * key_size, key_heads * key_size, heads * value_size)
+    qkv, gates = columns(layout, sum(widths), 2 * heads, dtype=dtype)
+    A, bias = normal(2, heads, dtype=torch.float32)
+    params = DeltaParams(-A.exp(), bias - (9 if alike else 2))
+    states = make_states(layout, heads, value_size, key_size)
+    if alike:
+        qkv[:, : 2 * widths[0]] += 4
+        gates[:, :heads] += 3
+
+    def advance(h, token):
+        q, k, v = qkv[token].double().split(widths)
+        q, k = (x.view(key_heads, 1, -1).repeat_interleave(heads // key_heads, 0) for x in (q, k))
+        q, k = (x / (x.square().sum(2, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+        logits, dt = gates[token].double().chunk(2)
+        h = h * (params.A * F.softplus(dt + params.dt_bias)).exp()[:, None, None]
+        h = h + logits.sigmoid()[:, None, None] * (v.view(heads, -1, 1) - h @ k.mT) * k
+        return h, (h @ q.mT).flatten() / key_size**0.5
+
+    check(
+        lambda: package.gated_delta_rule(qkv, gates, params, states, layout),
+        advance,
+        states,
+        layout,
+    )
+
+
 def check_rg_lru(package, dtype, layout, channels, scale=1.0):
     (x,) = columns(layout, channels, dtype=dtype)
     log_decay = -scale * (2 * columns(layout, channels, dtype=torch.float32)[0]).exp()
@@ -161,6 +191,19 @@ def test_a_scan_keeps_tiny_and_huge_dt_exact(package, dt_bias):
 
 @both_packages
 @every_dtype
+@pytest.mark.parametrize("spans", [[(4, 70), *MIXED[1:5]], SINGLE], ids=["mixed", "single"])
+def test_gated_delta_rule(package, dtype, spans):
+    check_delta_rule(package, dtype, step_of(spans, 2), (4, 2, 12, 20))
+
+
+@both_packages
+@main_dtypes
+def test_the_delta_rule_stays_exact_when_keys_are_alike(package, dtype):
+    check_delta_rule(package, dtype, step_of([(0, 70)], 0), (1, 1, 16, 40), alike=True)
+
+
+@both_packages
+@every_dtype
 @each_step
 def test_rg_lru(package, dtype, spans):
     check_rg_lru(package, dtype, step_of(spans, 2), 150)
@@ -176,13 +219,15 @@ def test_rg_lru_keeps_a_decay_near_one_exact(package):
 @pytest.mark.parametrize(
     ("size", "groups"), [(72, 1), (72, 3), pytest.param(5120, 1, marks=pytest.mark.gpu)]
 )
-def test_gated_rmsnorm(package, dtype, size, groups):
+@pytest.mark.parametrize("gate_first", [True, False])
+def test_gated_rmsnorm(package, dtype, size, groups, gate_first):
     gate, x = columns(step_of([(0, 3)], 0), size, size, dtype=dtype)
     norm = make_norm(size, dtype)
     gated = (x.double() * F.silu(gate.double())).view(3, groups, -1)
-    normed = gated / (gated.square().mean(2, keepdim=True) + norm.eps).sqrt()
+    measured = gated if gate_first else x.double().view_as(gated)
+    normed = gated / (measured.square().mean(2, keepdim=True) + norm.eps).sqrt()
     expected = (normed.flatten(1) * norm.weight).to(dtype)
-    assert_rows_close(package.gated_rmsnorm(x, gate, norm, groups), expected)
+    assert_rows_close(package.gated_rmsnorm(x, gate, norm, groups, gate_first), expected)
 
 
 @pytest.mark.gpu
@@ -201,3 +246,11 @@ def test_conv1d_and_rg_lru_at_real_sizes(dtype, spans, padding):
 )
 def test_scan_at_real_sizes(dtype, spans, padding, shape):
     check_scan(fused, dtype, step_of(spans, padding), shape)
+
+
+@pytest.mark.gpu
+@every_dtype
+@large_steps
+@pytest.mark.parametrize("shape", [(32, 16, 128, 128), (48, 16, 128, 128)], ids=str)
+def test_delta_rule_at_real_sizes(dtype, spans, padding, shape):
+    check_delta_rule(fused, dtype, step_of(spans, padding), shape)

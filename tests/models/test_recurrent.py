@@ -17,8 +17,8 @@ from engine_runs import (
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.families import describe
-from stepscope.models.loading.configs import SHAPES
 from stepscope.models.memory import MemorySizes
+from stepscope.models.shapes import SHAPES
 from stepscope.scheduler.sizing import RequestSize, plan_cache
 from tiny_models import save_tiny_model
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from stepscope import InputError, RunConfig
 from stepscope.errors import RunError
 from stepscope.models.families import describe
-from stepscope.models.loading.configs import SHAPES
+from stepscope.models.shapes import SHAPES
 from stepscope.parallel.leader import commanded
 from stepscope.parallel.world import Command
 from stepscope.scheduler.sizing import RequestSize, plan_cache

@@ -12,9 +12,11 @@ from recorded_runs import held_tokens
 from stepscope.analysis.memory.block_map import BlockMap
 from stepscope.config import RunConfig
 from stepscope.config.request import OutputSettings
+from stepscope.models.layers.specs.attention import RopeScaling, Window
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler
-from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
+from stepscope.scheduler.sequence import NO_BLOCK, Sequence
+from stepscope_storage.run_file.rows import CacheGroup
 
 EOS = 0
 
@@ -23,11 +25,49 @@ def next_token(context):
     return hash(tuple(context)) % 13
 
 
-class Simulation:
-    """A slot holds the tokens that its key depends on, so any wrong reuse shows."""
+def groups_of(*windows):
+    """For each window, or None: a group with one more table than the one before."""
+    return tuple(
+        CacheGroup(
+            kind="full" if not window else "chunked" if window.chunked else "sliding",
+            window=window and window.size,
+            tables=tables,
+            layers=tables,
+            sharing_layers=0,
+            bytes_per_token=tables,
+        )
+        for tables, window in enumerate(windows, 1)
+    )
 
-    def __init__(self, blocks, block_size, max_length, max_batch=8, step_tokens=64, **config):
-        self.cache = CachePlan(block_size, blocks, max_length, max_batch, step_tokens, 1, "")
+
+class Simulation:
+    """A slot holds its table, its RoPE and the tokens that its key depends on, so any wrong reuse
+    shows. A block that nobody holds or caches is wiped."""
+
+    def __init__(
+        self,
+        blocks,
+        block_size,
+        max_length,
+        max_batch=8,
+        step_tokens=64,
+        windows=(None,),
+        rope_scaling=None,
+        **config,
+    ):
+        groups, sizes = (
+            groups_of(*windows),
+            (block_size, blocks, max_length, max_batch, step_tokens),
+        )
+        token_bytes = sum(group.bytes_per_token for group in groups)
+        self.cache = CachePlan(
+            *sizes,
+            token_bytes,
+            "",
+            groups=groups,
+            block_bytes=block_size,
+            rope_scaling=rope_scaling,
+        )
         self.scheduler = Scheduler(RunConfig(prompts="unused", **config), self.cache)
         self.sequences, self.ended, self.plans = [], set(), []
         self._slots, self._rows, self._table, self._events = {}, {}, {}, []
@@ -71,49 +111,68 @@ class Simulation:
 
         self._rows |= {sequence.row: list(sequence.tokens) for sequence in plan.admitted}
         self._table |= {(row, index): block for row, index, block in groups(plan.table_updates, 3)}
+        for block in self.scheduler.pool._free:
+            self._slots.pop(block, None)
         spans = groups(plan.spans, 4)
-        for row, start, count, _ in spans:
-            for position in range(start, start + count):
-                self._slots[self._slot(row, position)] = self._rows[row][: position + 1]
-        for row, start, count, _ in spans:
-            for position in range(start + count):
-                assert self._slots[self._slot(row, position)] == self._rows[row][: position + 1]
+        for table in range(self.cache.tables):
+            for sequence, (_, start, count, _) in zip(plan.sequences, spans, strict=True):
+                for position in range(start, start + count):
+                    block, offset, entry = self._entry(sequence, table, position)
+                    self._slots.setdefault(block, {})[offset] = entry
+        for table, window in enumerate(self.cache.windows):
+            for sequence, (_, start, count, _) in zip(plan.sequences, spans, strict=True):
+                for position in range(window.oldest(start) if window else 0, start + count):
+                    block, offset, entry = self._entry(sequence, table, position)
+                    assert self._slots[block][offset] == entry
         for index in plan.sampling:
             tokens = self._rows[spans[index][0]]
             tokens.append(next_token(tokens))
         return [(plan.sequences[index], self._rows[spans[index][0]][-1]) for index in plan.sampling]
 
-    def _slot(self, row, position):
+    def _entry(self, sequence, table, position):
+        """A token's block and offset, and what must be there."""
+        tokens, scaling, rope = self._rows[sequence.row], self.cache.rope_scaling, None
+        if scaling and scaling.recomputes:
+            rope = len(tokens) > scaling.original
+            assert rope == bool(sequence.rope_length)
+        elif scaling:
+            rope = max(sequence.prompt_length, position + 1, scaling.original)
         index, offset = divmod(position, self.cache.block_size)
-        return self._table[row, index], offset
+        block = self._table[sequence.row, index * self.cache.tables + table]
+        return block, offset, (table, rope, tokens[: position + 1])
 
     def _check_blocks(self, plan):
-        pool, running, size = self.scheduler.pool, self.scheduler.running, self.cache.block_size
-        holders = Counter(block for sequence in running for block in sequence.blocks)
+        pool, running, cache = self.scheduler.pool, self.scheduler.running, self.cache
+        size, tables = cache.block_size, cache.tables
+        holders = Counter(block for sequence in running for block in held(sequence))
         cached = set(pool.cached_blocks().values())
-        assert sorted([*holders, *cached, *pool._free]) == list(range(self.cache.blocks))
+        assert sorted([*holders, *cached, *pool._free]) == list(range(cache.blocks))
+        assert all(len(held(each)) <= cache.peak_blocks(each.computed) for each in running)
 
-        filled = {(s.blocks[i // size], i % size) for s in running for i in range(s.computed)}
+        filled = {
+            (block, position % size)
+            for each in running
+            for position in range(each.computed)
+            for block in each.blocks[position // size * tables :][:tables]
+            if block != NO_BLOCK
+        }
         unpaused = set(running) - self.scheduler._paused
-        active = {block for each in unpaused for block in each.blocks}
-        assert plan.occupancy.kv_filled_tokens == len(filled)
-        assert plan.occupancy.kv_allocated_tokens == len(holders) * size
-        assert plan.occupancy.kv_active_tokens == len(active) * size
+        active = {block for each in unpaused for block in held(each)}
+        assert abs(plan.occupancy.kv_filled_tokens - len(filled) / tables) < 1
+        assert plan.occupancy.kv_allocated_tokens == len(holders) * size // tables
+        assert plan.occupancy.kv_active_tokens == len(active) * size // tables
 
         self._events += [(plan.step, *event) for event in groups(plan.block_events, 4)]
-        self._check_replay(plan, holders, cached)
-
-    def _check_replay(self, plan, holders, cached):
-        running, blocks, size = self.scheduler.running, self.cache.blocks, self.cache.block_size
-        rebuilt = BlockMap.replay(
-            self._events, plan.recorded_spans, plan.step, blocks=blocks, block_size=size
-        )
-        assert [rebuilt.table(each.index) for each in running] == [each.blocks for each in running]
-        assert rebuilt.holders.tolist() == [holders[block] for block in range(blocks)]
+        sizes = {"blocks": cache.blocks, "block_size": size, "tables": tables}
+        rebuilt = BlockMap.replay(self._events, plan.recorded_spans, plan.step, **sizes)
+        assert [rebuilt.table(each.index) for each in running] == [held(each) for each in running]
+        assert rebuilt.holders.tolist() == [holders[block] for block in range(cache.blocks)]
         assert set(rebuilt.cached.nonzero()[0]) == cached
-        allocated_tokens, filled_tokens = held_tokens(rebuilt)
-        assert filled_tokens == plan.occupancy.kv_filled_tokens
-        assert allocated_tokens == plan.occupancy.kv_allocated_tokens
+        assert held_tokens(rebuilt) == (len(holders) * size, len(filled))
+
+
+def held(sequence):
+    return [block for block in sequence.blocks if block != NO_BLOCK]
 
 
 def groups(flat, size):
@@ -132,13 +191,20 @@ def simulations(draw):
         "pressure": draw(st.sampled_from(["evict", "reserve"])),
         "reserve_fraction": draw(st.sampled_from([0.1, 0.7])),
     }
-    longest = -(-max_length // block_size)
+    window = st.builds(Window, st.integers(1, 12), st.booleans())
+    windows = draw(st.just([None]) | st.lists(st.none() | window, min_size=1, max_size=2))
+    windows, step_tokens = [None] if cache == "static" else windows, draw(st.integers(1, 48))
+    scaling = st.builds(RopeScaling, st.integers(1, max_length - 1), st.booleans())
+    alone = Simulation(1, block_size, max_length, 1, step_tokens, windows)
+    longest = alone.cache.peak_blocks(max_length)
     simulation = Simulation(
         blocks=draw(st.integers(longest, 3 * longest)),
         block_size=block_size,
         max_length=max_length,
         max_batch=draw(st.integers(1, 8)),
-        step_tokens=draw(st.integers(1, 48)),
+        step_tokens=step_tokens,
+        windows=windows,
+        rope_scaling=draw(st.none() | scaling),
         cache=cache,
         batching=draw(st.sampled_from(["continuous", "continuous", "static"])),
         **(dynamic if cache == "dynamic" else {}),
@@ -154,7 +220,7 @@ def simulations(draw):
 
 
 @settings(
-    max_examples=300,
+    max_examples=500,
     derandomize=True,
     deadline=None,
     database=None,
@@ -237,6 +303,24 @@ def test_the_least_recently_used_prefix_is_overwritten_first():
 def test_a_wait_has_its_reason(limits, reason):
     simulation = Simulation(**{"blocks": 9, "block_size": 4, "max_length": 8, **limits})
     assert simulation.run([(0, [1] * 5, 2), (0, [2] * 5, 2)]).plans[0].wait_reason == reason
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_a_window_of_16_holds_three_blocks_of_16_at_any_length(prefix_cache):
+    simulation = Simulation(
+        99, 16, 900, step_tokens=16, windows=[Window(16)], prefix_cache=prefix_cache
+    )
+    plans = simulation.run([(0, [1] * 5, 2), (0, list(range(500)), 400)]).plans
+    assert max(plan.occupancy.kv_allocated_tokens for plan in plans) == 3 * 16
+    assert plans[-1].occupancy.kv_allocated_tokens == 2 * 16
+
+
+def test_a_prefix_hit_needs_only_the_last_blocks_of_a_window():
+    prompt = list(range(41))
+    simulation = Simulation(22, 4, 44, 1, 4, windows=[None, Window(4)], prefix_cache=True)
+    simulation.run([(0, prompt, 1), (0, prompt, 1), (0, prompt[:9], 1)])
+    # The first blocks of the window's tables were overwritten as the first prompt went on.
+    assert [event.tokens for event in simulation.events("admitted")] == [0, 40, 0]
 
 
 def test_the_scheduler_needs_no_torch():

@@ -5,8 +5,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from stepscope.config import RunConfig
 from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.errors import InputError
+from stepscope.models.families import describe
 from stepscope.models.loading import hub
-from stepscope.models.loading.configs import SHAPES, describe, find_model_config, read_config
+from stepscope.models.loading.configs import find_model_config, read_config
+from stepscope.models.shapes import SHAPES
 from stepscope.scheduler.sizing import RequestSize, plan_cache
 from tiny_models import TINY
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from stepscope.config import RunConfig
 from stepscope.engine.runner.execution_path import choose_path
 from stepscope.worker.executor import Executor
+from tiny_models import auto_class
 
 
 @dataclass
@@ -98,7 +99,10 @@ def random_prompts(*lengths, vocab_size=256, seed=0):
 
 @cache
 def transformers_model(model, device="cpu", dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+    config = AutoConfig.from_pretrained(model)
+    # transformers' SDPA drops a soft cap without a word.
+    eager = {"attn_implementation": "eager"} if hasattr(config, "attn_logit_softcapping") else {}
+    return auto_class(config).from_pretrained(model, dtype=dtype, **eager).to(device).eval()
 
 
 def expected_logits(model, tokens, device="cpu", dtype=torch.float32):
@@ -111,6 +115,12 @@ def expected_logits(model, tokens, device="cpu", dtype=torch.float32):
 def _logits(model, tokens, device, dtype):
     ids = torch.tensor([tokens], device=device)
     return transformers_model(model, device, dtype)(ids, use_cache=False).logits[0].float().cpu()
+
+
+def stepwise_logits(model, tokens):
+    """Each row from a pass that ends with its token, as LongRoPE's generation has it."""
+    ends = range(1, len(tokens) + 1)
+    return torch.stack([expected_logits(model, tokens[:end])[-1] for end in ends])
 
 
 def assert_follows_transformers(model, facts, logits_of=expected_logits, within=1e-3):

@@ -14,12 +14,18 @@ from triton.backends.compiler import GPUTarget
 from stepscope_kernels import fused
 from stepscope_kernels.fused import gpu
 from stepscope_kernels.inputs import (
+    AttentionOptions,
     Convolution,
+    DeltaParams,
     Experts,
+    HeadNorms,
     LayerCache,
     Linear,
     RmsNorm,
+    Rotation,
+    Router,
     SamplingTable,
+    SharedExpert,
     SsmParams,
     StepLayout,
 )
@@ -57,18 +63,18 @@ def empty(*shape, dtype=torch.int32):
 
 
 def layout_of(tokens, spans, width=3, block_size=16, words=0):
-    per_token = empty(tokens), empty(tokens, dtype=torch.int64), empty(spans, dtype=torch.int64)
-    tables = empty(spans, 4), empty(spans, width)
+    per_token = empty(tokens), empty(tokens, 1, dtype=torch.int64), empty(spans, dtype=torch.int64)
+    tables = empty(spans, 4), empty(spans, width, 1)
     nodes = empty(tokens, 2 + words) if words else None
     return StepLayout(*tables, block_size, *per_token, tokens == spans and not words, nodes)
 
 
-def attend(layout, dtype, head_size, window=None):
+def attend(layout, dtype, head_size, **options):
     """Attention alone, with 28 heads over 4."""
     slots = layout.block_table.numel() * layout.block_size
     cache = LayerCache(*empty(2, 4, slots, head_size, dtype=dtype))
     queries = empty(len(layout.slots), 28, head_size, dtype=dtype)
-    return cache, fused.attention(queries, cache, layout, window)
+    return cache, fused.attention(queries, cache, layout, AttentionOptions(**options))
 
 
 def selective_scan(layout, dtype, heads=80, head_size=64, state_size=128):
@@ -86,20 +92,41 @@ def recurrent_layers(layout, dtype):
     selective_scan(layout, dtype, size, head_size=1, state_size=16)
     convolution = Convolution(empty(size, 4, dtype=dtype), empty(size, dtype=dtype), silu=True)
     fused.causal_conv1d(x, convolution, empty(rows, 3, size, dtype=dtype), layout)
+    delta = (
+        DeltaParams(*empty(2, 32, dtype=torch.float32)),
+        empty(rows, 32, 128, 128, dtype=torch.float32),
+    )
+    fused.gated_delta_rule(empty(tokens, 8192, dtype=dtype), x[:, :64], *delta, layout)
     fused.rg_lru(x, *(empty(n, size, dtype=torch.float32) for n in (tokens, rows)), layout)
-    fused.gated_rmsnorm(x, x, RmsNorm(empty(size, dtype=dtype), 1e-5), groups=1)
+    fused.gated_rmsnorm(x, x, RmsNorm(empty(size, dtype=dtype), 1e-5), groups=1, gate_first=True)
 
 
-def moe(tokens, dtype, top_k=8, count=128, width=768, size=2048):
-    x = empty(tokens, size, dtype=dtype)
-    topk_ids, topk_weights = (
-        empty(tokens, top_k, dtype=each) for each in (torch.int64, torch.float32)
+def moe(layout, dtype, count=128, width=768, size=2048):
+    x, floats = empty(len(layout.slots), size, dtype=dtype), empty(count, dtype=torch.float32)
+    router = Router(8, True, floats, groups=8, top_groups=4, renormalize=True, scales=floats)
+    logits = empty(len(x), count, dtype=torch.float32)
+    routes = fused.route(logits, router, empty(count, dtype=torch.int64), layout)
+    up, down = (
+        Linear(empty(count, *shape, dtype=dtype), empty(count, shape[0], dtype=dtype))
+        for shape in ((2 * width, size), (size, width))
     )
-    gate_up, down = (
-        empty(count, 2 * width, size, dtype=dtype),
-        empty(count, size, width, dtype=dtype),
+    experts, shared = Experts(up, down, "clamped_silu", 7.0), SharedExpert(x, logits[:, 0])
+    fused.add_experts(x, x, RmsNorm(empty(size, dtype=dtype), 1e-6), routes, experts, shared)
+
+
+def latent_attention(layout, dtype, heads=16, rank=512, tail=64):
+    tokens, slots = len(layout.slots), layout.block_table.numel() * layout.block_size
+    keys, queries = (
+        empty(1, slots, rank + tail, dtype=dtype),
+        empty(tokens, heads, rank + tail, dtype=dtype),
     )
-    fused.add_experts(x, x, topk_ids, topk_weights, Experts(gate_up, down))
+    cache, norm = LayerCache(keys, keys[:, :, :rank]), RmsNorm(empty(rank, dtype=dtype), 1e-6)
+    rotation = Rotation(empty(4096, tail, dtype=torch.float32), layout.positions)
+    fused.head_linear(
+        queries[:, :, :128], empty(heads, rank, 128, dtype=dtype), queries[:, :, :rank]
+    )
+    fused.cache_latent(queries[:, 0], norm, queries[:, :, rank:], queries, rotation, cache, layout)
+    fused.attention(queries, cache, layout, AttentionOptions())
 
 
 def step(layout, dtype=torch.bfloat16, window=None):
@@ -108,19 +135,21 @@ def step(layout, dtype=torch.bfloat16, window=None):
     hidden, embeddings = (empty(n, size, dtype=dtype) for n in (len(layout.slots), vocab_size))
     logits = empty(rows, vocab_size, dtype=dtype)
     tokens = empty(rows, layout.block_table.shape[1] * layout.block_size)
-    norm, qk_norm = (RmsNorm(empty(n, dtype=dtype), 1e-6) for n in (size, head_size))
+    norm = RmsNorm(empty(size, dtype=dtype), 1e-6)
+    head_norms = HeadNorms(empty(3, head_size, dtype=dtype), 1e-6)
     linear = Linear(empty(36 * head_size, size, dtype=dtype), empty(36 * head_size, dtype=dtype))
-    rope_table = empty(4096, head_size, dtype=torch.float32)
+    rotation = Rotation(empty(4096, head_size, dtype=torch.float32), layout.positions)
 
     fused.embed(tokens, embeddings, layout, hidden)
-    cache, attended = attend(layout, dtype, head_size, window)
-    for qk_norms in (None, (qk_norm, qk_norm)):
-        fused.project_qkv(hidden, norm, linear, qk_norms, rope_table, cache, layout)
+    cache, attended = attend(layout, dtype, head_size, window=window)
+    fused.project_qkv(hidden, norm, linear, rotation, cache, layout)
+    fused.cache_kv(attended, 24, head_norms, None, cache, layout)
+    fused.add_output(hidden, attended, norm, 1, 1)
     fused.add_linear(hidden, attended, Linear(empty(size, size, dtype=dtype)))
-    fused.gated_linear(hidden, norm, linear)
-    fused.normed_linear(hidden[:rows], norm, embeddings, logits)
+    fused.gated_linear(hidden, norm, linear, "gelu")
+    fused.normed_linear(hidden[:rows], norm, Linear(embeddings), logits)
     recurrent_layers(layout, dtype)
-    moe(len(hidden), dtype)
+    moe(layout, dtype)
     floats, seeds = empty(rows, dtype=torch.float32), empty(rows, dtype=torch.int64)
     table = SamplingTable(floats, empty(rows), floats, floats, seeds)
     for filtered in (False, True):
@@ -129,10 +158,20 @@ def step(layout, dtype=torch.bfloat16, window=None):
 
 
 def every_kernel():
+    attend(
+        layout_of(99, 2),
+        torch.bfloat16,
+        64,
+        window=9,
+        chunked=True,
+        sinks=empty(28, dtype=torch.float32),
+    )
     step(layout_of(1, 1))
     step(layout_of(9, 2, words=1))
     step(layout_of(17, 2))
-    moe(300, torch.bfloat16)
+    moe(layout_of(300, 2), torch.bfloat16)
+    for layout in (layout_of(1, 1), layout_of(17, 2)):
+        latent_attention(layout, torch.bfloat16)
 
 
 def every_variant():
@@ -151,6 +190,8 @@ def largest_tiles(slot_size=100):
     """Over the static cache, the kernels that need the most shared memory."""
     for dtype, head_size in ((torch.float16, 128), (torch.float32, 256)):
         attend(layout_of(300, 256, 1, slot_size), dtype, head_size)
+    latent_attention(layout_of(300, 256, 1, slot_size), torch.float16)
+    attend(layout_of(300, 256, 1, slot_size), torch.float16, 512, softcap=50.0)
     x, weight = empty(2, 2048, dtype=torch.float16), empty(2048, 2048, dtype=torch.float16)
     fused.add_linear(x, x, Linear(weight))
 

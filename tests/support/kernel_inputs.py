@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from stepscope_kernels import fused, reference
-from stepscope_kernels.inputs import LayerCache, Linear, RmsNorm, StepLayout
+from stepscope_kernels.inputs import AttentionOptions, LayerCache, Linear, RmsNorm, StepLayout
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STALE = 2**30
 """A block number far outside any cache."""
+PLAIN = AttentionOptions()
 
 FLOAT32 = pytest.param(torch.float32, id="fp32")
 FLOAT16 = pytest.param(torch.float16, id="fp16")
@@ -47,7 +48,7 @@ def make_linear(outputs, inputs, dtype, bias):
     return Linear(weight, normal(outputs, dtype=dtype) if bias else None)
 
 
-def make_layout(spans, block_size, padding=0):
+def make_layout(spans, block_size, padding=0, tables=1):
     """A step of (start, count) spans, in shuffled rows and blocks, with stale table entries.
 
     A `block_size` of None is the static cache. `padding` is added to the spans and the tokens.
@@ -56,8 +57,9 @@ def make_layout(spans, block_size, padding=0):
     size = block_size or max(lengths) + 3
     needs = [-(-length // size) for length in lengths]
     rows = torch.randperm(len(spans) + 1).tolist()
-    table = torch.full((len(rows), max(needs) + 2 if block_size else 1), STALE, dtype=torch.int32)
-    blocks = (1 + torch.randperm(sum(needs))).split(needs)  # block 0 stays unwritten
+    width = max(needs) + 2 if block_size else 1
+    table = torch.full((len(rows), width, tables), STALE, dtype=torch.int32)
+    blocks = (1 + torch.randperm(sum(needs) * tables)).view(-1, tables).split(needs)  # 0 is unused
     for row, owned in zip(rows, blocks, strict=False):
         table[row, : len(owned)] = owned
     *offsets, tokens = accumulate((count for _, count in spans), initial=0)
@@ -67,7 +69,7 @@ def make_layout(spans, block_size, padding=0):
         block_table=table.to(DEVICE),
         block_size=size,
         positions=integers([-7] * (tokens + padding)),
-        slots=integers([-7] * (tokens + padding), torch.int64),
+        slots=integers([[-7] * tables] * (tokens + padding), torch.int64),
         last_tokens=integers([-7] * (len(spans) + padding), torch.int64),
         single_tokens=tokens == len(spans),
     )
@@ -88,11 +90,18 @@ def with_trees(layout, trees, words=2):
     return replace(layout, nodes=nodes.int().to(DEVICE), single_tokens=False)
 
 
-def make_cache(layout, kv_heads, head_size, dtype):
-    """Random keys and values for the layout's contexts, and NaN in every other slot."""
-    blocks = 1 + int((layout.block_table != STALE).sum())
-    shape = (2, kv_heads, blocks * layout.block_size, head_size)
-    both = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
-    for _, _, slots in layout.contexts:
-        both[:, :, slots] = torch.randn_like(both[:, :, slots])
-    return LayerCache(both[0].clone(), both[1].clone())
+def make_cache(layout, kv_heads, head_size, dtype, options=PLAIN, rope_columns=0):
+    """Random keys and values wherever the layout attends, and NaN in every other slot.
+
+    It follows the last table. Among several, a slot holds its keys and values side by side.
+    """
+    blocks, table = 1 + int((layout.block_table != STALE).sum()), layout.tables - 1
+    width = head_size + (rope_columns or head_size)
+    both = torch.full((kv_heads, blocks * layout.block_size, width), torch.nan, device=DEVICE)
+    for *_, slots in layout.contexts(table, options):
+        both[:, slots] = torch.randn_like(both[:, slots])
+    both = both.to(dtype)
+    if rope_columns:
+        return LayerCache(both, both[:, :, :head_size], table)
+    keys, values = both.chunk(2, dim=2)
+    return LayerCache(keys, values, table) if table else LayerCache(keys.clone(), values.clone())

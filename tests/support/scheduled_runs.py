@@ -7,9 +7,9 @@ from dataclasses import replace
 from recorded_runs import SETUP, record, step_row
 from stepscope.config import RunConfig
 from stepscope.config.request import OutputSettings
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler
 from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
 from stepscope_storage.run_file.rows import (
     RequestEnd,
     RequestEvent,

@@ -1,8 +1,15 @@
 """Tiny random checkpoints, written by transformers."""
 
+from copy import deepcopy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 BOS, EOS = 256, 257
 CHAT_TEMPLATE = (
@@ -58,17 +65,26 @@ def byte_tokenizer():
     )
 
 
+def auto_class(config):
+    return (
+        AutoModelForCausalLM if config.get_text_config() is config else AutoModelForImageTextToText
+    )
+
+
 def randomized(model, std=0.15):
     """transformers' own initial weights are too small and too regular to expose a fault."""
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=1.0 if "norm" in name else 0.0, std=std)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            torch.nn.init.uniform_(buffer, 0.6, 1.2)
     return model
 
 
 def save_tiny_model(folder, family="llama", tokenizer=True, shard_size="1GB", std=0.15, **config):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **(CONFIGS.get(family, TINY) | config))
-    randomized(AutoModelForCausalLM.from_config(config), std).save_pretrained(
+    config = AutoConfig.for_model(family, **deepcopy(CONFIGS.get(family, TINY) | config))
+    randomized(auto_class(config).from_config(config), std).save_pretrained(
         folder, max_shard_size=shard_size
     )
     if tokenizer:

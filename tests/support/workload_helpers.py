@@ -1,7 +1,7 @@
 """Workloads as the engine would get them, with no model."""
 
 from stepscope.config import RunConfig
-from stepscope.scheduler.sizing import CachePlan
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.workloads.encoding import ByteTokenizer
 from stepscope.workloads.sources.loading import load_dataset
 from stepscope.workloads.workload import Workload, stand_in_tokenizer

@@ -8,7 +8,7 @@ from stepscope.config import RunConfig
 from stepscope.config.groups import ServingSettings
 from stepscope.config.run import SOURCES
 from stepscope.models.loading import hub
-from stepscope.models.loading.configs import SHAPES
+from stepscope.models.shapes import SHAPES
 from stepscope.store import open_store
 from stepscope.ui.run.conversation import follow_up
 from stepscope.ui.widgets.form.settings import without_unsupported_prefix_cache

@@ -7,15 +7,21 @@ runs one operation at a time.
 """
 
 from stepscope_kernels.fused.attention import attention as attention
+from stepscope_kernels.fused.attention.latent import cache_latent as cache_latent
+from stepscope_kernels.fused.attention.qkv import cache_kv as cache_kv
 from stepscope_kernels.fused.attention.qkv import project_qkv as project_qkv
 from stepscope_kernels.fused.embed import embed as embed
 from stepscope_kernels.fused.linear.projections import add_linear as add_linear
 from stepscope_kernels.fused.linear.projections import gated_linear as gated_linear
+from stepscope_kernels.fused.linear.projections import head_linear as head_linear
 from stepscope_kernels.fused.linear.projections import normed_linear as normed_linear
 from stepscope_kernels.fused.moe.experts import add_experts as add_experts
+from stepscope_kernels.fused.moe.router import route as route
+from stepscope_kernels.fused.norm import add_output as add_output
 from stepscope_kernels.fused.norm import gated_rmsnorm as gated_rmsnorm
 from stepscope_kernels.fused.norm import rmsnorm as rmsnorm
 from stepscope_kernels.fused.sampling.sample import sample as sample
 from stepscope_kernels.fused.ssm.convolution import causal_conv1d as causal_conv1d
+from stepscope_kernels.fused.ssm.delta import gated_delta_rule as gated_delta_rule
 from stepscope_kernels.fused.ssm.rg_lru import rg_lru as rg_lru
 from stepscope_kernels.fused.ssm.scan import selective_scan as selective_scan

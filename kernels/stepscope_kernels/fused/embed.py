@@ -31,6 +31,7 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
         **layout_arguments(layout),
         SIZE=size,
         COLUMNS=next_pow2(size),
+        LANES=next_pow2(layout.tables),
     )
 
 
@@ -51,8 +52,10 @@ def embed_tokens(
     table_width: tl.tensor,
     block_size: tl.tensor,
     node_width: tl.tensor,
+    TABLES: tl.constexpr,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
     """Program `i` fills in token `i`, and the last token of span `i`."""
     index = tl.program_id(0)
@@ -65,7 +68,9 @@ def embed_tokens(
     real = count > 0
     position = tl.where(real, start + index - offset, 0)
     token = tl.load(tokens + row.to(tl.int64) * max_length + position, real, -1)
-    block = tl.load(block_table + row.to(tl.int64) * table_width + position // block_size, real)
+    tables = tl.arange(0, LANES)
+    entries = block_table + row.to(tl.int64) * table_width + position // block_size * TABLES
+    block = tl.load(entries + tables, tables < tl.where(real, TABLES, 0))
     slot = block.to(tl.int64) * block_size + position % block_size
     if nodes is not None:
         node = nodes + index * node_width
@@ -73,7 +78,7 @@ def embed_tokens(
         token = tl.where(depth < 0, token, tl.load(node + TOKEN))
         position = tl.where(depth < 0, position, start + depth)
     tl.store(positions + index, position)
-    tl.store(slots + index, tl.where(real, slot, -1))
+    tl.store(slots + index * TABLES + tables, tl.where(real, slot, -1), tables < TABLES)
 
     columns = tl.arange(0, COLUMNS)
     source = embeddings + token.to(tl.int64) * SIZE + columns

@@ -12,19 +12,20 @@ TOKEN, DEPTH, MASK = map(tl.constexpr, NODE_FIELDS)
 SPANS_AT_ONCE = tl.constexpr(256)
 SHORT_SPAN = tl.constexpr(64)
 """In a step with trees, the decode kernel also takes plain spans up to this long."""
-LAYOUT_SIZES = ["span_count", "table_width", "block_size", "node_width"]
+LAYOUT_SIZES = ["block_table", "span_count", "table_width", "block_size", "node_width"]
 """Arguments on whose values no kernel may be specialised."""
 
 
-def layout_arguments(layout: StepLayout) -> dict[str, Tensor | int | None]:
+def layout_arguments(layout: StepLayout, table: int = 0) -> dict[str, Tensor | int | None]:
     return {
         "spans": layout.spans,
-        "block_table": layout.block_table,
+        "block_table": layout.block_table[:, :, table],
         "nodes": layout.nodes,
         "span_count": len(layout.spans),
         "table_width": layout.block_table.stride(0),
         "block_size": layout.block_size,
         "node_width": 0 if layout.nodes is None else layout.nodes.stride(0),
+        "TABLES": layout.tables,
     }
 
 

@@ -1,10 +1,20 @@
 """The embedding, RMSNorm and projections, grouped as the Triton kernels fuse them."""
 
+from math import inf
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepscope_kernels.inputs import DEPTH, TOKEN, LayerCache, Linear, RmsNorm, StepLayout
+from stepscope_kernels.inputs import (
+    CLAMPED_SILU_ALPHA,
+    DEPTH,
+    TOKEN,
+    Activation,
+    Linear,
+    RmsNorm,
+    StepLayout,
+)
 
 
 def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> None:
@@ -18,7 +28,7 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
     rows = span_rows[span]
     positions = (starts - offsets)[span] + torch.arange(real, device=span.device)
     blocks = layout.block_table[rows, positions // layout.block_size].long()
-    layout.slots[:real] = blocks * layout.block_size + positions % layout.block_size
+    layout.slots[:real] = blocks * layout.block_size + positions[:, None] % layout.block_size
     ids = tokens[rows, positions]
     if layout.nodes is not None:
         drafts, depths = layout.nodes[:real, TOKEN], layout.nodes[:real, DEPTH]
@@ -32,19 +42,51 @@ def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> 
         hidden[real:], layout.positions[real:], layout.slots[real:] = 0, 0, -1
 
 
-def rmsnorm(x: Tensor, norm: RmsNorm, dtype: torch.dtype | None = None) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps).to(dtype or x.dtype)
+def rmsnorm(x: Tensor, norm: RmsNorm | None, dtype: torch.dtype | None = None) -> Tensor:
+    """`x` may be columns of a wider tensor. With no norm, it is only converted."""
+    if norm is None:
+        return x.to(dtype or x.dtype)
+    wide = torch.promote_types(x.dtype, norm.weight.dtype)
+    return F.rms_norm(x.to(wide), x.shape[-1:], norm.weight.to(wide), norm.eps).to(dtype or x.dtype)
 
 
-def normed_linear(x: Tensor, norm: RmsNorm, weight: Tensor, out: Tensor) -> None:
-    """out = norm(x) @ weight.T, where `x` may be float32 whatever the weights are."""
-    torch.mm(rmsnorm(x, norm, weight.dtype), weight.T, out=out)
+def add_output(
+    residual: Tensor, output: Tensor, norm: RmsNorm | None, multiplier: float, scale: float
+) -> None:
+    """residual = (residual + norm(output) * multiplier) * scale"""
+    residual.add_(rmsnorm(output, norm), alpha=multiplier).mul_(scale)
 
 
-def gated_linear(x: Tensor, norm: RmsNorm, gate_up: Linear) -> Tensor:
-    """SwiGLU: silu(gate) * up, where the first half of the projection is the gate."""
-    gate, up = F.linear(rmsnorm(x, norm), *gate_up).chunk(2, dim=-1)
-    return F.silu(gate).mul_(up)
+def normed_linear(x: Tensor, norm: RmsNorm | None, linear: Linear, out: Tensor) -> None:
+    """out = linear(norm(x)), where `x` and `out` may be float32 whatever the weights are."""
+    normed = rmsnorm(x, norm, linear.weight.dtype).to(out.dtype)
+    weight = linear.weight.to(out.dtype)
+    if linear.bias is None:
+        torch.mm(normed, weight.T, out=out)
+    else:
+        torch.addmm(linear.bias.to(out.dtype), normed, weight.T, out=out)
+
+
+def head_linear(x: Tensor, weights: Tensor, out: Tensor) -> None:
+    """Each head times its own [outputs, inputs]. `x` and `out` are strided [tokens, heads, …]."""
+    torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
+
+
+def gated_linear(
+    x: Tensor, norm: RmsNorm | None, gate_up: Linear, activation: Activation
+) -> Tensor:
+    return activate(F.linear(rmsnorm(x, norm), *gate_up), activation)
+
+
+def activate(projected: Tensor, activation: Activation, limit: float = inf) -> Tensor:
+    """A gated activation takes the first half of the projection as its gate."""
+    if activation == "relu2":
+        return projected.relu().square_()
+    gate, up = projected.chunk(2, dim=-1)
+    if activation == "clamped_silu":
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return gate * (CLAMPED_SILU_ALPHA * gate).sigmoid() * (up + 1)
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")).mul_(up)
 
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
@@ -55,34 +97,3 @@ def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
         residual += x @ linear.weight.T
     if linear.bias is not None:
         residual += linear.bias
-
-
-def project_qkv(
-    x: Tensor,
-    norm: RmsNorm,
-    qkv: Linear,
-    qk_norms: tuple[RmsNorm, RmsNorm] | None,
-    rope_table: Tensor,
-    cache: LayerCache,
-    layout: StepLayout,
-) -> Tensor:
-    """Write the tokens' keys and values to the cache; return queries [tokens, heads, head_size].
-
-    `qk_norms` apply to each query head and each key head before RoPE. `rope_table` is
-    float32 [positions, head_size]: cosines, then sines.
-    """
-    kv_heads, _, head_size = cache.keys.shape
-    projected = F.linear(rmsnorm(x, norm), *qkv).unflatten(1, (-1, head_size))
-    heads = projected.shape[1] - 2 * kv_heads
-    qk, values = projected.split([heads + kv_heads, kv_heads], dim=1)
-    if qk_norms:
-        parts = zip(qk.split([heads, kv_heads], dim=1), qk_norms, strict=True)
-        qk = torch.cat([rmsnorm(*each) for each in parts], dim=1)
-    cos, sin = layout.rope_factors(rope_table)
-    rotated = torch.addcmul(qk * cos, qk.roll(head_size // 2, -1), sin).to(x.dtype)
-    queries, keys = rotated[:, :heads], rotated[:, heads:]
-
-    slots = layout.real_slots
-    cache.keys.index_copy_(1, slots, keys[: len(slots)].transpose(0, 1))
-    cache.values.index_copy_(1, slots, values[: len(slots)].transpose(0, 1))
-    return queries

@@ -1,25 +1,65 @@
-"""A mixture of experts (MoE), one expert at a time."""
+"""A mixture of experts (MoE): its router, and its experts one at a time."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepscope_kernels.inputs import Experts
+from stepscope_kernels.inputs import (
+    Experts,
+    Linear,
+    RmsNorm,
+    Router,
+    Routes,
+    SharedExpert,
+    StepLayout,
+)
+from stepscope_kernels.reference.layers import activate, rmsnorm
+
+
+def route(logits: Tensor, router: Router, counts: Tensor, layout: StepLayout) -> Routes:
+    """Choose each token's experts, and add the real tokens to `counts`, int64 [experts].
+
+    `logits` is float32 [tokens, experts], and may be columns of a wider tensor.
+    """
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
+    merits = scores if router.bias is None else scores + router.bias
+    if router.top_groups < router.groups:
+        by_group = torch.unflatten(merits, 1, (router.groups, -1))
+        best = by_group.topk(2 if router.sigmoid else 1).values.sum(2).topk(router.top_groups)
+        allowed = F.one_hot(best.indices, router.groups).any(1)
+        merits = by_group.where(allowed[:, :, None], -torch.inf).flatten(1)
+    ids = merits.topk(router.top_k).indices
+    weights = scores.gather(1, ids)
+    if router.renormalize:
+        weights /= weights.sum(1, keepdim=True) + 1e-20
+    if router.scales is not None:
+        weights *= router.scales[ids]
+    is_real = (layout.slots[:, :1] >= 0).expand_as(ids)
+    counts.index_add_(0, ids.flatten(), is_real.flatten().long())
+    return Routes(torch.where(is_real, ids - router.first_expert, -1), weights)
 
 
 def add_experts(
-    residual: Tensor, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts
+    residual: Tensor,
+    x: Tensor,
+    norm: RmsNorm | None,
+    routes: Routes,
+    experts: Experts,
+    shared: SharedExpert | None,
 ) -> None:
-    """residual += the sum of each token's top-k experts on `x`, each times its routing weight.
-
-    `topk_ids` is int64 [tokens, top_k] and `topk_weights` float32 of that shape. An id outside
-    `experts` adds nothing: another rank has that expert, or the token is padding.
-    """
-    total = torch.zeros_like(residual, dtype=torch.float32)
-    for expert in topk_ids.unique().tolist():
-        if 0 <= expert < len(experts.down):
-            tokens, choices = torch.where(topk_ids == expert)
-            gate, up = F.linear(x[tokens], experts.gate_up[expert]).chunk(2, dim=-1)
-            outputs = F.linear(F.silu(gate) * up, experts.down[expert])
-            total.index_add_(0, tokens, outputs * topk_weights[tokens, choices, None])
+    """residual += each token's experts on norm(x), by their routing weights, and the shared one."""
+    total, x = torch.zeros_like(residual, dtype=torch.float32), rmsnorm(x, norm)
+    for expert in routes.ids.unique().tolist():
+        if 0 <= expert < len(experts.down.weight):
+            tokens, choices = torch.where(routes.ids == expert)
+            projected = _project(x[tokens], experts.up, expert)
+            activated = activate(projected, experts.activation, experts.limit)
+            outputs = _project(activated, experts.down, expert)
+            total.index_add_(0, tokens, outputs * routes.weights[tokens, choices, None])
+    if shared:
+        total += shared.output * (1 if shared.gate is None else shared.gate.sigmoid()[:, None])
     residual += total
+
+
+def _project(x: Tensor, stack: Linear, expert: int) -> Tensor:
+    return F.linear(x, stack.weight[expert], None if stack.bias is None else stack.bias[expert])

@@ -9,7 +9,7 @@ from sqlalchemy import insert, select
 from stepscope_storage import schema
 from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.run_file.reader import RunReader
-from stepscope_storage.run_file.rows import NO_REQUEST, BlockChange
+from stepscope_storage.run_file.rows import NO_REQUEST, BlockChange, RunSetup
 from stepscope_storage.store import Store
 
 BATCH_ROWS = 10_000
@@ -33,7 +33,7 @@ def has_run(store: Store, run_id: str) -> bool:
         return bool(connection.scalar(select(schema.runs.c.id).where(schema.runs.c.id == run_id)))
 
 
-def warm_prefixes(reader: RunReader, block_size: int) -> dict[int, list[int]]:
+def warm_prefixes(reader: RunReader, setup: RunSetup) -> dict[int, list[int]]:
     """By request, the prefix of its prompt that the previous run had left in the prefix cache."""
     warm: set[int] = set()
     lengths: dict[int, int] = {}
@@ -43,7 +43,8 @@ def warm_prefixes(reader: RunReader, block_size: int) -> dict[int, list[int]]:
         elif change == BlockChange.TAKE:
             warm.discard(block)
         elif change == BlockChange.SHARE and block in warm:
-            lengths[request] = max(lengths.get(request, 0), (index + 1) * block_size)
+            end = (index // setup.tables + 1) * setup.block_size
+            lengths[request] = max(lengths.get(request, 0), end)
     return {
         request: row.prompt_token_ids[:length]
         for request, length in lengths.items()

@@ -9,10 +9,26 @@ from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Protocol
 
 Backend = Literal["native", "transformers"]
+CacheKind = Literal["full", "sliding", "chunked", "latent"]
 FinishReason = Literal["eos", "stop", "length", "rejected", "cancelled", "failed"]
 LengthLimit = Literal["max_tokens", "output_length", "max_length", "cache", "model"]
 WaitReason = Literal["no_blocks", "no_slot", "step_budget", "static_batch"]
 RequestEventKind = Literal["arrived", "admitted", "paused", "resumed", "evicted", "finished"]
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers whose KV caches are alike. They follow block tables of their own."""
+
+    kind: CacheKind
+    window: int | None
+    """The size of the sliding window, or of a chunk. Blocks behind it are freed."""
+    tables: int
+    layers: int
+    sharing_layers: int
+    """Further layers, which keep no cache and read that of one of these."""
+    bytes_per_token: int
+    """In all its layers, on all ranks."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,7 @@ class RunSetup:
     max_batch: int
     step_tokens: int
     kv_bytes_per_token: int
+    """In all layers. A step's `kv_*_tokens` are its bytes divided by this."""
     weight_bytes: int
     step_weight_bytes: int
     """Weights read in every step: no untied embedding or vision tower, and one token's experts."""
@@ -58,6 +75,30 @@ class RunSetup:
     """Why the run did not get the GPU or the Triton kernels that its machine seems to offer."""
     plain_step_ms: list[list[float]] = field(default_factory=list)
     """With a drafter: pairs of a batch size and the time of a forward pass with no drafts."""
+    cache_groups: list[CacheGroup] = field(default_factory=list)
+    """In the order of their tables. Empty without attention, and in runs of release 0.1, in which
+    all layers follow one table."""
+    block_bytes: int | None = None
+    """On all ranks, with the padding of a table that has too few layers to fill a block."""
+
+    @property
+    def tables(self) -> int:
+        """A block event's index is that of the block in its table × `tables` + the table's."""
+        return sum(group.tables for group in self.cache_groups) or 1
+
+    @property
+    def kv_tokens(self) -> int:
+        """The setting that gives this many blocks."""
+        return self.blocks // self.tables * self.block_size
+
+    def tokens_of(self, blocks: int) -> int:
+        """So many blocks in the unit of a step's `kv_*_tokens`."""
+        return token_equivalents(blocks, self.block_size, self.block_bytes, self.kv_bytes_per_token)
+
+
+def token_equivalents(blocks: int, size: int, block_bytes: int | None, token_bytes: int) -> int:
+    """How many tokens, each held in every layer, take the bytes of these blocks."""
+    return blocks * block_bytes // token_bytes if block_bytes else blocks * size
 
 
 class StepRow(NamedTuple):

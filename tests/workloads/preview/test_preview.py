@@ -8,7 +8,7 @@ from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.errors import InputError
 from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import open_checkpoint
-from stepscope.models.loading.configs import SHAPES
+from stepscope.models.shapes import SHAPES
 from stepscope.models.vision.image_files import read_image_file
 from stepscope.models.vision.tower import Vision
 from stepscope.worker.executor import read_workload

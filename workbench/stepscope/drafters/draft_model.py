@@ -10,12 +10,14 @@ from stepscope.engine.runner.execution_path import ExecutionPath
 from stepscope.engine.runner.graphs import forward_class
 from stepscope.engine.speculation.drafter import Drafter, Verified
 from stepscope.engine.step import SAMPLE_FIELDS, SAMPLED_TOKEN
+from stepscope.models.cache_layout import CacheLayout
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
+from stepscope.models.sharding import UNSHARDED
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.draft_tree import Tree
 from stepscope.scheduler.plan import START, Plan
 from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
 
 DEFAULT_DRAFT_TOKENS = 4
 
@@ -30,7 +32,8 @@ class ModelDrafter(Drafter):
         # Blocks from another run, or filled while speculation was off, hold nothing of ours.
         self._computes_every_block = not (config.warm_prefix or config.auto_speculate)
         self.weight_bytes = decoder.model_config.weight_bytes(config.dtype or "float32")
-        self.kv_bytes_per_token = decoder.model_config.kv_bytes_per_token(config.dtype or "float32")
+        layout = CacheLayout(decoder.model_config, UNSHARDED, grouped=False)
+        self.kv_bytes_per_token = layout.slot_bytes(config.dtype or "float32")
         self._decoder, self._device = decoder, device
         self._path = path.for_model(decoder.model_config)
 

@@ -25,8 +25,8 @@ from stepscope.engine.warm_prefix import CachedBlocks
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler
-from stepscope.scheduler.sizing import CachePlan
 from stepscope.workloads.request_source import RequestSource
 from stepscope_storage.run_file.rows import Sink
 

@@ -1,14 +1,16 @@
 """The inputs of one forward pass."""
 
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import NamedTuple, Self
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepscope.models.layers.rope import Rope
 from stepscope.models.memory import Memory
-from stepscope_kernels.inputs import StepLayout
+from stepscope_kernels.inputs import Rotation, StepLayout
 from stepscope_kernels.operations import Operations
 
 
@@ -31,9 +33,14 @@ class Batch:
     """int32 [rows, max_length]: every request's tokens so far."""
     layout: StepLayout
     memory: Memory
-    rope_table: Tensor
-    """Cosines and sines, indexed by the layout's positions."""
     images: ImageRows | None = None
+    rope_lengths: Tensor | None = None
+    """int32 [tokens]: `RopeScaling.length` of each token's request, if any can be past 0."""
+    layer_embeddings: Tensor | None = None
+    """[tokens, layers, size], in a model that has them."""
+    sum_over_tp: Callable[[Tensor], Tensor] = lambda own: own
+    """The all-reduce among tensor-parallel ranks."""
+    _computed: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def token_ids(self, vocab_size: int) -> Tensor:
         """The step's tokens, 0 for padding. `embed` also sets the layout's positions and slots."""
@@ -41,21 +48,34 @@ class Batch:
         self.ops.embed(self.tokens, _id_table(vocab_size, ids.device), self.layout, ids)
         return ids.flatten().long()
 
-    def with_images(self, hidden: Tensor) -> Self:
-        """Replace image tokens' embeddings in `hidden`. Returns the batch for the layers."""
-        if self.images is None:
-            return self
-        embeddings, is_image, shifts, axes = self.images
-        torch.where(is_image != 0, embeddings, hidden, out=hidden)
-        if axes is None:
-            return self
-        # Each token gets a row of its own in a new table.
-        positions = self.layout.positions
-        rope_table = self.rope_table.gather(
-            0, (positions[:, None] + shifts).long().index_select(1, axes)
-        )
-        rows = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
-        return replace(self, rope_table=rope_table, layout=replace(self.layout, positions=rows))
+    def insert_images(self, hidden: Tensor) -> None:
+        """Replace image tokens' embeddings in `hidden`."""
+        if self.images:
+            torch.where(self.images.is_image != 0, self.images.embeddings, hidden, out=hidden)
+
+    def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """For what several layers need of a step."""
+        if key not in self._computed:
+            self._computed[key] = compute()
+        return self._computed[key]
+
+    def rotation(self, rope: Rope | None) -> Rotation | None:
+        """If a position alone does not give the angles, each token gets a row of a new table."""
+        if rope is None:
+            return None
+        table, positions = self.memory.rope_tables.get(rope), self.layout.positions
+        if table is None:
+            own = self.once(rope, partial(rope.scaled_table, positions, self.rope_lengths))
+        elif self.images and (axes := self.images.axes) is not None:
+            own = self.once(rope, partial(_mrope_table, table, positions, self.images.shifts, axes))
+        else:
+            return Rotation(table, positions)
+        rows = partial(torch.arange, len(own), dtype=positions.dtype, device=positions.device)
+        return Rotation(own, self.once("rows", rows))
+
+
+def _mrope_table(table: Tensor, positions: Tensor, shifts: Tensor, axes: Tensor) -> Tensor:
+    return table.gather(0, (positions[:, None] + shifts).long().index_select(1, axes))
 
 
 @cache

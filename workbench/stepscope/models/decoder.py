@@ -1,6 +1,7 @@
 """The engine's interface to a model, and the native backend's forward pass."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor
 
 from stepscope.models.batch import Batch
 from stepscope.models.layers.base import Layer, LoadedWeights
+from stepscope.models.layers.layer_embedding import LayerEmbeddings
+from stepscope.models.layers.rope import Rope
 from stepscope.models.memory import Memory, MemorySizes, allocate
 from stepscope.models.model_config import ModelConfig
+from stepscope_kernels.inputs import Linear
 from stepscope_kernels.operations import Operations
 from stepscope_kernels.reference import rmsnorm
 
@@ -50,34 +54,46 @@ class NativeDecoder(Decoder):
         self,
         outer: LoadedWeights,
         sublayers: list[Layer[Any]],
+        ropes: list[Rope],
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         self.model_config, self.shard, self.sublayers = outer.model_config, outer.shard, sublayers
-        self.device, self.dtype, self._rope = device, dtype, outer.rope
+        self.device, self.dtype, self._ropes = device, dtype, ropes
         if outer.tensors:
             self.embedding, self._norm = outer.tensors["embedding"], outer.norm()
             self._head = outer.tensors.get("head", self.embedding)
-        # Rounded to bfloat16 whatever the dtype, as transformers does for RecurrentGemma.
-        self._embedding_scale = torch.tensor(self.model_config.hidden_size**0.5).bfloat16().item()
+        has_layer_embeddings = self.model_config.layer_embedding_size
+        self._layer_embeddings = LayerEmbeddings(outer) if has_layer_embeddings else None
+        self._embedding_scale = torch.tensor(self.model_config.embedding_scale).to(dtype).item()
 
     def allocate(self, sizes: MemorySizes) -> Memory:
-        rope = self._rope.table(sizes.max_length) if self._rope else torch.empty(0)
-        return allocate(self.model_config, self.shard, sizes, rope.to(self.device), self.dtype)
+        memory = allocate(self.model_config, self.shard, sizes, self.device, self.dtype)
+        for rope in self._ropes:
+            if rope.is_fixed(sizes.max_length):
+                memory.rope_tables[rope] = rope.table(sizes.max_length)
+        return memory
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         batch.ops.embed(batch.tokens, self.embedding, batch.layout, hidden)  # [tokens, hidden_size]
-        if self.model_config.scales_embeddings:
-            hidden *= self._embedding_scale
-        batch = batch.with_images(hidden)
+        self.scale_embeddings(hidden)
+        batch.insert_images(hidden)
+        if self._layer_embeddings:
+            batch = replace(batch, layer_embeddings=self._layer_embeddings(hidden, batch))
         residual = hidden.float() if self.model_config.float32_residual else hidden
         for sublayer in self.sublayers:
-            sublayer.add(residual, residual, batch)
+            sublayer.add(residual, batch)
         if residual is not hidden:
             hidden.copy_(residual)
 
+    def scale_embeddings(self, hidden: Tensor) -> None:
+        if self._embedding_scale != 1:
+            hidden *= self._embedding_scale
+
     def logits(self, ops: Operations, hidden: Tensor, out: Tensor) -> None:
-        ops.normed_linear(hidden, self._norm, self._head, out)
+        ops.normed_linear(hidden, self._norm, Linear(self._head), out)
+        if (divisor := self.model_config.logit_divisor) != 1:
+            out /= divisor
         if cap := self.model_config.logit_softcap:
             out.div_(cap).tanh_().mul_(cap)
 

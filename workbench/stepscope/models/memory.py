@@ -1,22 +1,26 @@
 """A model's device memory for a run: the KV cache, recurrent states and expert counts."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepscope.models.cache_layout import CacheLayout, Place
 from stepscope.models.model_config import ModelConfig
 from stepscope.models.sharding import Shard
 from stepscope_kernels.inputs import LayerCache
 
 
 class MemorySizes(NamedTuple):
-    tokens: int
-    """In the KV cache."""
+    slots: int
+    """In all blocks of the KV cache."""
     requests: int
     """Each has a slot of recurrent state."""
     max_length: int
+    grouped: bool
+    """Whether each group of layers has block tables of its own."""
 
 
 class LayerState(NamedTuple):
@@ -29,28 +33,32 @@ class LayerState(NamedTuple):
 @dataclass
 class Memory:
     kv: Tensor
-    """[attention layers, 2, kv_heads, slots, head_size]"""
+    """[planes, slots, width], as `CacheLayout` divides it."""
+    caches: list[LayerCache]
+    """Each attention layer's part of it."""
     states: list[LayerState]
     expert_tokens: Tensor
     """int64 [layers with experts, experts]: the tokens sent to each in the last step."""
-    rope_table: Tensor
-
-    def __post_init__(self) -> None:
-        self.caches = [LayerCache(keys, values) for keys, values in self.kv]
+    max_length: int
+    rope_tables: dict[Hashable, Tensor]
+    """By RoPE, unless its frequencies follow each request's length."""
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         """Copy cache entries. All are read before any is written."""
-        self.kv[:, :, :, targets] = self.kv[:, :, :, sources]
+        self.kv[:, targets] = self.kv[:, sources]
 
 
 def allocate(
-    model_config: ModelConfig, shard: Shard, sizes: MemorySizes, rope: Tensor, dtype: torch.dtype
+    model_config: ModelConfig,
+    shard: Shard,
+    sizes: MemorySizes,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Memory:
-    """On the RoPE table's device. Zeros, as a CPU's untouched pages would not be measured."""
-    layers, experts = model_config.attention(shard), model_config.experts
-    heads, size = (layers[0].kv_heads // shard.tp, layers[0].head_size) if layers else (0, 0)
-    with rope.device:
-        kv = torch.zeros(len(layers), 2, heads, sizes.tokens, size, dtype=dtype)
+    """Zeros, as a CPU's untouched pages would not be measured."""
+    layout, experts = CacheLayout(model_config, shard, sizes.grouped), model_config.experts
+    with device:
+        kv = torch.zeros(layout.planes, sizes.slots, layout.width, dtype=dtype)
         states = [
             LayerState(
                 torch.zeros(sizes.requests, *history, dtype=dtype),
@@ -59,4 +67,16 @@ def allocate(
             for history, hidden in model_config.states
         ]
         counts = torch.zeros(len(experts), experts[0].experts if experts else 0, dtype=torch.int64)
-    return Memory(kv, states, counts, rope)
+    caches = [_layer_cache(kv, place) for place in layout.places()]
+    return Memory(kv, caches, states, counts, sizes.max_length, rope_tables={})
+
+
+def _layer_cache(kv: Tensor, place: Place) -> LayerCache:
+    planes, (heads, size, _, latent_size) = kv[place.planes], place.spec
+    if latent_size:
+        values = planes[:, :, :latent_size]
+    elif len(planes) == heads:
+        values = planes[:, :, size : 2 * size]
+    else:
+        values = planes[heads:, :, :size]
+    return LayerCache(planes[:heads, :, :size], values, place.table)

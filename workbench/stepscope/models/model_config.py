@@ -7,7 +7,9 @@ from math import gcd, prod
 
 from stepscope.config.combinations import PARALLEL_SIZES, Divisible
 from stepscope.config.groups import MAX_RANKS, DType
-from stepscope.models.layers.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, StateShape
+from stepscope.models.layers.specs.attention import AttentionSpec, RopeScaling
+from stepscope.models.layers.specs.base import LayerSpec, StateShape
+from stepscope.models.layers.specs.feed_forward import LayerEmbeddingSpec, MlpSpec, MoeSpec
 from stepscope.models.sharding import UNSHARDED, Piece, Shard, Weight, Weights, whole
 
 ELEMENT_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -29,9 +31,12 @@ class ModelConfig:
     norm_eps: float = field(default=1e-6, compare=False)
     norm_offset: float = 0.0
     """Added to every norm's gains."""
-    scales_embeddings: bool = False
+    embedding_scale: float = 1.0
+    """It is rounded to the model's dtype."""
     float32_residual: bool = False
+    logit_divisor: float = 1.0
     logit_softcap: float | None = None
+    rope_scaling: RopeScaling | None = None
 
     transformers_backend: bool = False
     """transformers' own class runs it, and `layers` describes only its attention."""
@@ -62,6 +67,12 @@ class ModelConfig:
         return [spec for spec in self.layer_specs() if isinstance(spec, MoeSpec)]
 
     @property
+    def layer_embedding_size(self) -> int:
+        """Of a token's per-layer embedding in each layer. Most models have none."""
+        sizes = (spec.size for spec in self.layers[0] if isinstance(spec, LayerEmbeddingSpec))
+        return next(sizes, 0)
+
+    @property
     def states(self) -> list[StateShape]:
         return [spec.state for spec in self.layer_specs() if spec.state]
 
@@ -79,6 +90,10 @@ class ModelConfig:
             return "it keeps a recurrent state"
         if self.takes_images:
             return "it takes images"
+        if self.layer_embedding_size:
+            return "it has per-layer embeddings"
+        if any(spec.shares_cache_of is not None for spec in self.attention()):
+            return "its layers share their KV caches"
         return "it runs on the Transformers backend" if self.transformers_backend else None
 
     @property
@@ -86,8 +101,10 @@ class ModelConfig:
         """The sizes that tp, pp and ep must each divide."""
         if not (attention := self.attention()):
             return {}
-        heads, kv_heads, layers = attention[0].heads, attention[0].kv_heads, len(self.layers)
-        widths = {spec.width for spec in self.layer_specs() if isinstance(spec, MlpSpec | MoeSpec)}
+        heads, layers = attention[0].heads, len(self.layers)
+        kv_heads = gcd(*(spec.kv_heads for spec in attention))
+        specs = [*self.layer_specs(), *(spec.shared for spec in self.experts)]
+        widths = {spec.width for spec in specs if isinstance(spec, MlpSpec | MoeSpec)}
         widest = max(widths, default=0)
         experts = self.experts[0].experts if self.experts else 0
         return {
@@ -118,6 +135,17 @@ class ModelConfig:
         names |= {} if self.tied_embeddings else {"head": HEAD}
         shape, cut = (self.vocab_size, self.hidden_size), (shard.vocabulary(self.vocab_size),)
         tables = {role: Weight([Piece(name, shape, cut)]) for role, name in names.items()}
+        if size := self.layer_embedding_size:
+            width = len(self.layers) * size
+            tables |= {
+                "layer_embedding": whole(
+                    "model.embed_tokens_per_layer.weight", self.vocab_size, width
+                ),
+                "layer_projection": whole(
+                    "model.per_layer_model_projection.weight", width, self.hidden_size
+                ),
+                "layer_norm": whole("model.per_layer_projection_norm.weight", size),
+            }
         return tables | {"norm": whole(f"{self.final_norm}.weight", self.hidden_size)}
 
     def weights(self, shard: Shard = UNSHARDED) -> Iterator[Weight]:
@@ -140,6 +168,8 @@ class ModelConfig:
         unread = idle * size
         if "head" in (outer := self.outer_weights(shard)):
             unread += outer["embedding"].nbytes(size)
+        if "layer_embedding" in outer:
+            unread += outer["layer_embedding"].nbytes(size)
         for spec in self.layer_specs(shard):
             if isinstance(spec, MoeSpec):
                 weights = spec.weights(self.hidden_size, shard).values()
@@ -148,8 +178,8 @@ class ModelConfig:
         return self.weight_bytes(dtype, shard) - unread
 
     def kv_bytes_per_token(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
-        elements = sum(2 * spec.kv_heads * spec.head_size for spec in self.attention(shard))
-        return elements // shard.tp * ELEMENT_BYTES[dtype]
+        owners = (spec for spec in self.attention(shard) if spec.shares_cache_of is None)
+        return sum(spec.cache(shard).elements for spec in owners) * ELEMENT_BYTES[dtype]
 
     def state_bytes_per_slot(self, dtype: DType) -> int:
         size = ELEMENT_BYTES[dtype]
@@ -159,4 +189,5 @@ class ModelConfig:
     def activations(self) -> int:
         """Roughly a step's peak number of activation elements for each token."""
         widest = max(sum(spec.activations for spec in layer) for layer in self.layers)
-        return max(widest, 12 * self.hidden_size * self.transformers_backend) + 3 * self.hidden_size
+        held = 3 * self.hidden_size + 2 * len(self.layers) * self.layer_embedding_size
+        return max(widest, 12 * self.hidden_size * self.transformers_backend) + held

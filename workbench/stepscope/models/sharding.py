@@ -1,6 +1,7 @@
 """One rank's shard of a model, and the slices that it takes of a checkpoint's tensors."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple, Self
 
@@ -116,6 +117,18 @@ def column_parallel(
         return Weight(pieces)
 
     return {role: stack("weight", inputs)} | ({f"{role}_bias": stack("bias")} if bias else {})
+
+
+def fused_column_parallel(
+    role: str, module: str, outputs: list[int], inputs: int, shard: Shard
+) -> Weights:
+    """As `column_parallel`, for projections that the checkpoint holds as one tensor."""
+    pieces = []
+    for first, size in zip(accumulate(outputs, initial=0), outputs, strict=False):
+        rows = shard.width(size)
+        cut = slice(first + rows.start, first + rows.stop)
+        pieces.append(Piece(f"{module}.weight", (sum(outputs), inputs), (cut,)))
+    return {role: Weight(pieces)}
 
 
 def row_parallel(

@@ -77,19 +77,21 @@ class Follower:
             gc.collect()
         self._device.activate()
 
-    def _allocate(self, *sizes: int) -> None:
+    def _allocate(self, slots: int, requests: int, max_length: int, grouped: int) -> None:
         assert self._loading
         self._stage = Stage(self._world, self._loading.result(), self._config.sp)
-        self._memory = self._stage.decoder.allocate(MemorySizes(*sizes))
+        self._memory = self._stage.decoder.allocate(
+            MemorySizes(slots, requests, max_length, bool(grouped))
+        )
         self._ops = choose_path(self._config, self._device).ops
 
     def _forward(self, *arguments: int) -> None:
         self._step_label.enter_context(label(f"step {self._step}"))
         sizes, decoder = StepSizes(*arguments), self._stage.decoder
         dist.broadcast(packed := sizes.empty(decoder.device), 0)
-        ids, layout = unpack(packed, sizes)
+        ids, layout, rope_lengths = unpack(packed, sizes)
         self._memory.expert_tokens.zero_()
-        batch = Batch(self._ops, ids, layout, self._memory, self._memory.rope_table)
+        batch = Batch(self._ops, ids, layout, self._memory, rope_lengths=rope_lengths)
         with label("forward"):
             hidden = decoder.zeros(len(ids), decoder.model_config.hidden_size)
             self._stage.forward(batch, ids, hidden)

@@ -126,15 +126,13 @@ class ShardedDecoder(Decoder, OtherRanks):
         with commanded(self._world, Command.ALLOCATE, *sizes):
             self._stage = Stage(self._world, self._local, self._sequence_parallel)
             local = self._local.allocate(sizes)
-        self._memory = ShardedMemory(
-            local.kv, local.states, local.expert_tokens, local.rope_table, self._world
-        )
+        self._memory = ShardedMemory(**vars(local), world=self._world)
         return self._memory
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         ids = batch.token_ids(self.model_config.vocab_size)
-        with commanded(self._world, Command.FORWARD, *StepSizes.of(batch.layout)):
-            dist.broadcast(pack(ids, batch.layout), 0)
+        with commanded(self._world, Command.FORWARD, *StepSizes.of(batch)):
+            dist.broadcast(pack(ids, batch), 0)
             self._stage.forward(batch, ids, hidden)
 
     def logits(self, ops: Operations, hidden: Tensor, out: Tensor) -> None:

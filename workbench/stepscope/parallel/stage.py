@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,7 +16,7 @@ from stepscope.engine.profiling import label
 from stepscope.models.batch import Batch
 from stepscope.models.decoder import NativeDecoder
 from stepscope.models.layers.base import Layer
-from stepscope.models.layers.specs import MoeSpec
+from stepscope.models.layers.specs.feed_forward import MoeSpec
 from stepscope.parallel.world import World
 from stepscope_kernels.operations import Operations
 
@@ -34,6 +36,7 @@ class Stage:
     def forward(self, batch: Batch, ids: Tensor, hidden: Tensor) -> None:
         """Leaves the last layer's output in rank 0's `hidden`."""
         shard, rank = self._shard, self._shard.rank
+        batch = replace(batch, sum_over_tp=partial(self._all_reduce, group=self._tp_group))
         with self.timed("all"):
             if shard.stage:
                 self._receive(hidden, rank - shard.stage_ranks)
@@ -84,16 +87,16 @@ class Stage:
         local = ids - self._shard.vocabulary(self.decoder.model_config.vocab_size).start
         rows = local.clamp(0, len(table) - 1)
         torch.mul(table[rows], (rows == local)[:, None], out=hidden)
-        self._all_reduce(hidden, self._stage_group)
+        self.decoder.scale_embeddings(self._all_reduce(hidden, self._stage_group))
 
     def _run(self, batch: Batch, hidden: Tensor) -> None:
         for sublayer in self.decoder.sublayers:
             group = self._group_of(sublayer)
             if group.size() == 1:
-                sublayer.add(hidden, hidden, batch)
+                sublayer.add(hidden, batch)
             else:
-                sublayer.add(partial := torch.zeros_like(hidden), hidden, batch)
-                hidden += self._all_reduce(partial, group)
+                output = self._all_reduce(sublayer.output(hidden, batch), group)
+                sublayer.merge(hidden, output, batch)
 
     def _run_sequence_parallel(self, batch: Batch, hidden: Tensor) -> None:
         """Between sublayers, each rank keeps only its chunk of the residual stream's tokens."""
@@ -101,26 +104,25 @@ class Stage:
         local = _padded(hidden, -(-tokens // tp) * tp).chunk(tp)[tp_rank].clone()
         for sublayer in self.decoder.sublayers:
             x = self._all_gather(local, self._tp_group)
-            partial = torch.zeros_like(x)
-            sublayer.add(partial[:tokens], x[:tokens], batch)
-            if (group := self._group_of(sublayer)) is not self._tp_group:
-                local += self._all_reduce(partial, group).chunk(tp)[tp_rank]
-                continue
-            with self.timed("communication"):
-                reduced = torch.empty_like(local)
-                dist.reduce_scatter(reduced, [*partial.chunk(tp)], group=group)
-            local += reduced
+            own = _padded(sublayer.output(x[:tokens], batch), len(x))
+            if (group := self._group_of(sublayer)) is self._tp_group:
+                output = own.new_empty(len(local), own.shape[1])
+                with self.timed("communication"):
+                    dist.reduce_scatter(output, [*own.chunk(tp)], group=group)
+            else:
+                output = self._all_reduce(own, group).chunk(tp)[tp_rank]
+            sublayer.merge(local, output, batch)
         hidden.copy_(self._all_gather(local, self._tp_group)[:tokens])
 
     def _group_of(self, sublayer: Layer[Any]) -> Any:
         """The ranks that shard a sublayer. Expert groups each replicate all but the MoE."""
         return self._stage_group if isinstance(sublayer.spec, MoeSpec) else self._tp_group
 
-    def _all_reduce(self, partial: Tensor, group: Any) -> Tensor:
+    def _all_reduce(self, own: Tensor, group: Any) -> Tensor:
         if group.size() > 1:
             with self.timed("communication"):
-                dist.all_reduce(partial, group=group)
-        return partial
+                dist.all_reduce(own, group=group)
+        return own
 
     def _all_gather(self, local: Tensor, group: Any) -> Tensor:
         whole = local.new_empty(group.size() * len(local), local.shape[1])

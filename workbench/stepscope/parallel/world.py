@@ -17,7 +17,7 @@ from torch._C._distributed_c10d import Store
 
 from stepscope.engine.devices import Device
 
-MAX_ARGUMENTS = 7
+MAX_ARGUMENTS = 8
 MAX_START_S = 600.0
 NO_TIMEOUT = timedelta(days=365)
 

@@ -73,8 +73,10 @@ class Plan:
     trees: dict[int, Tree] = field(default_factory=dict)
     """Draft trees by index. If any has drafts, every sampling span of one token has a tree."""
     admitted: list[Sequence] = field(default_factory=list)
+    restarted: list[Sequence] = field(default_factory=list)
+    """Running sequences whose caches are computed anew, because their RoPE has changed."""
     table_updates: list[int] = field(default_factory=list)
-    """Flat (row, index, block) for each new entry of the block table."""
+    """Flat (row, index, block) for each new entry of a `Sequence.blocks`."""
 
     idle: list[int] = field(default_factory=list)
     """Flat (request, tokens in the cache, 0) for each admitted request that has no span."""

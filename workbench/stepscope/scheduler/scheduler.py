@@ -8,12 +8,13 @@ therefore go to a later step, and planning never waits for the device.
 
 from collections import deque
 from collections.abc import Callable
+from operator import mul
 
 from stepscope.config import RunConfig
 from stepscope.scheduler.block_pool import BlockPool
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.plan import IDLE_START, START, Occupancy, Plan
-from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
+from stepscope.scheduler.sequence import NO_BLOCK, Sequence
 from stepscope_storage.run_file.rows import WaitReason
 
 
@@ -26,7 +27,7 @@ class Scheduler:
     def __init__(self, config: RunConfig, cache: CachePlan) -> None:
         self.step = 0
         """The number of the next step."""
-        self.pool = BlockPool(cache.blocks)
+        self.pool = BlockPool(cache)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         """Admitted requests, oldest first, including the paused."""
@@ -35,11 +36,13 @@ class Scheduler:
         self._rows = list(reversed(range(cache.max_batch)))
         self._sampled: list[Sequence] = []
         """Sequences that sampled in the last step and may have blocks to release."""
+        self._extended: list[Sequence] = []
+        """Sequences whose windows may have left blocks behind in the last step."""
         self._paused: set[Sequence] = set()
         self._static_batch_left = 0
 
         # Megatron's reserve: enough blocks for the oldest few to reach the greatest length.
-        longest = cache.blocks_for(cache.max_length)
+        longest = cache.peak_blocks(cache.max_length)
         self._guaranteed = max(1, int(config.reserve_fraction * cache.blocks) // (longest or 1))
         self.reserve_blocks = self._guaranteed * longest if config.pressure == "reserve" else 0
 
@@ -61,7 +64,9 @@ class Scheduler:
                 self._release(sequence)
             elif not keeps_cache:
                 self.pool.release(sequence)
-        self._sampled = []
+        for sequence in self._extended:
+            self.pool.slide(sequence)
+        self._sampled, self._extended = [], []
         return bool(self.running or self.waiting)
 
     def schedule(self, time_s: float, add_drafts: Callable[[Plan], None] | None = None) -> Plan:
@@ -84,8 +89,8 @@ class Scheduler:
     def drafts_that_fit(self, sequence: Sequence, wanted: int) -> int:
         """How many drafts fit after the sequence's planned tokens. Drafts never preempt."""
         spare = max(self.pool.available - self._reserve_withheld_from(sequence), 0)
-        capacity = (len(sequence.blocks) + spare) * self._cache.block_size
-        return min(wanted, min(capacity, self._cache.max_length) - sequence.computed)
+        capacity = self._cache.tokens_in(len(sequence.blocks) + spare)
+        return min(wanted, min(capacity, self._valid_until(sequence)) - sequence.computed)
 
     def allocate_drafts(self, plan: Plan, sequence: Sequence, drafts: int) -> None:
         self._take_blocks(plan, sequence, sequence.computed + drafts, len(sequence.blocks))
@@ -93,7 +98,8 @@ class Scheduler:
     def accept_drafts(self, sequence: Sequence, accepted: int) -> None:
         sequence.computed += accepted
         sequence.known += accepted
-        self.pool.truncate(sequence, self._cache.blocks_for(sequence.computed))
+        self.pool.truncate(sequence, self._cache.entries_for(sequence.computed))
+        self.pool.slide(sequence)
 
     def _continue_running(self, plan: Plan) -> None:
         decodes = []
@@ -104,6 +110,11 @@ class Scheduler:
                 decodes.append(sequence)
                 continue
             budget = self._cache.step_tokens - plan.tokens - len(decodes)
+            if self._cache.rope_scaling:
+                self._restart_if_rope_changes(plan, sequence)
+            if sequence.rope_length and self._config.cache != "none":
+                # Only after a restart does a prefill have newer requests, which need a token each.
+                budget -= len(self.running) - 1 - self.running.index(sequence)
             count = min(sequence.known - sequence.computed, budget)  # chunked prefill
             end = sequence.computed + count
             fits = end <= self._cache.tokens_in(len(sequence.blocks))
@@ -115,14 +126,16 @@ class Scheduler:
 
     def _allocate_decode_block(self, plan: Plan, sequence: Sequence) -> bool:
         """Give a decoding sequence its next block, unless the cache is under pressure."""
-        full, last = sequence.computed, sequence.final_length - 2
+        full, last = sequence.computed, self._last_plain_decode(sequence)
         if not 0 < full == sequence.decodes_until < last:
             return False
-        if sequence in self._paused or self.pool.available <= self.reserve_blocks:
+        self.pool.slide(sequence)
+        if (
+            sequence in self._paused
+            or self.pool.available < self.reserve_blocks + self._cache.tables
+        ):
             return False
-        index = full // self._cache.block_size
-        self.pool.take(sequence, index + 1)
-        plan.table_updates += (sequence.row, index, sequence.blocks[index])
+        self._take_blocks(plan, sequence, full + 1, first_new=len(sequence.blocks))
         sequence.decodes_until = min(full + self._cache.block_size, last)
         return True
 
@@ -130,15 +143,37 @@ class Scheduler:
         samples = sequence.computed + count == sequence.known
         plan.extend(sequence, count)
         self._publish(sequence)
+        self._extended.append(sequence)
         if samples:
             self._sampled.append(sequence)
-            # Its last step must come this way too, so that it is released in time.
             capacity = self._cache.tokens_in(len(sequence.blocks))
-            sequence.decodes_until = min(capacity, sequence.final_length - 2)
+            sequence.decodes_until = min(capacity, self._last_plain_decode(sequence))
+
+    def _last_plain_decode(self, sequence: Sequence) -> int:
+        """Its last step must go through `_extend`, so that it is released in time."""
+        return min(sequence.final_length - 2, self._valid_until(sequence))
+
+    def _valid_until(self, sequence: Sequence) -> int:
+        """The length up to which the sequence can keep its cache."""
+        scaling = self._cache.rope_scaling
+        is_short = scaling and scaling.recomputes and not sequence.rope_length
+        return scaling.original if scaling and is_short else self._cache.max_length
+
+    def _restart_if_rope_changes(self, plan: Plan, sequence: Sequence) -> None:
+        """LongRoPE recomputes a request that outgrows the original context, as in transformers."""
+        if sequence.known > self._valid_until(sequence):
+            self.pool.release(sequence)
+            self._set_rope_length(sequence)
+            plan.restarted.append(sequence)
+
+    def _set_rope_length(self, sequence: Sequence) -> None:
+        if scaling := self._cache.rope_scaling:
+            sequence.set_rope_length(scaling.length(sequence.prompt_length, sequence.known))
 
     def _grow(self, plan: Plan, sequence: Sequence, tokens: int) -> bool:
         """Allocate blocks for a running sequence's first `tokens`, or else pause or preempt it."""
-        needed = self._cache.blocks_for(tokens) - len(sequence.blocks)
+        self.pool.slide(sequence)
+        needed = self._cache.entries_for(tokens) - len(sequence.blocks)
         if self.reserve_blocks:
             pause = self.pool.available - needed < self._reserve_withheld_from(sequence)
             if pause != (sequence in self._paused):
@@ -168,7 +203,7 @@ class Scheduler:
         if not self.running:
             self._static_batch_left = len(self.waiting)
         while self.waiting:
-            sequence = self.waiting[0]
+            self._set_rope_length(sequence := self.waiting[0])
             plan.wait_reason = self._admission_blocker(plan)
             hits = [] if plan.wait_reason else self._cached_prefix(sequence)
             if not plan.wait_reason and not self._has_blocks_for(sequence, hits):
@@ -192,13 +227,12 @@ class Scheduler:
         # Scoring needs the logits of every token, and generating needs those of the last.
         if not self._config.prefix_cache or sequence.settings.prefill_only:
             return []
-        count = (sequence.known - 1) // self._cache.block_size
-        sequence.extend_keys(count, self._cache.block_size)
-        return self.pool.match(sequence.keys[:count])
+        return self.pool.match(sequence, (sequence.known - 1) // self._cache.block_size)
 
     def _has_blocks_for(self, sequence: Sequence, hits: list[int]) -> bool:
         """The whole prompt must fit, though chunked prefill takes its blocks chunk by chunk."""
-        needed = self._cache.blocks_for(sequence.known) - len(hits) + self.pool.count_cached(hits)
+        held = len(hits) - hits.count(NO_BLOCK) - self.pool.count_cached(hits)
+        needed = self._cache.peak_blocks(sequence.known) - held
         # A request that runs alone is the oldest, and may use the reserve.
         return needed + (self.reserve_blocks if self.running else 0) <= self.pool.available
 
@@ -207,7 +241,6 @@ class Scheduler:
         self._static_batch_left -= 1
         sequence.row = self._rows.pop()
         self.pool.share(sequence, hits)
-        sequence.computed = len(hits) * self._cache.block_size
         plan.admitted.append(sequence)
         if self._cache.state_bytes_per_slot:
             plan.state_slots.append((sequence.index, sequence.row))
@@ -218,21 +251,18 @@ class Scheduler:
         self._extend(plan, sequence, count)
 
     def _take_blocks(self, plan: Plan, sequence: Sequence, tokens: int, first_new: int) -> None:
-        self.pool.take(sequence, self._cache.blocks_for(tokens))
-        for index in range(first_new, len(sequence.blocks)):
-            plan.table_updates += (sequence.row, index, sequence.blocks[index])
+        self.pool.take(sequence, self._cache.entries_for(tokens))
+        for index, block in enumerate(sequence.blocks[first_new:], first_new):
+            if block != NO_BLOCK:
+                plan.table_updates += (sequence.row, index, block)
 
     def _publish(self, sequence: Sequence) -> None:
         """Add full blocks to the prefix cache, even in this step: layers write, then attend.
 
         Output blocks wait for the request's end, since hardly any prompt could match them sooner.
         """
-        if not self._config.prefix_cache:
-            return
-        full = min(sequence.computed, len(sequence.tokens)) // self._cache.block_size
-        if full > sequence.published:
-            sequence.extend_keys(full, self._cache.block_size)
-            self.pool.publish(sequence, full)
+        if self._config.prefix_cache:
+            self.pool.publish(sequence, min(sequence.computed, len(sequence.tokens)))
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
@@ -243,16 +273,20 @@ class Scheduler:
         sequence.row = -1
 
     def _occupancy(self, plan: Plan) -> Occupancy:
-        pool, block_size, paused = self.pool, self._cache.block_size, self._paused
+        pool, cache, paused = self.pool, self._cache, self._paused
         computed = sum(plan.spans[START]) + plan.tokens + sum(plan.idle[IDLE_START])
+        # Only a request's last blocks are not full, and they are as empty in every table.
+        empty = pool.entries // cache.tables * cache.block_size - computed
+        filled = sum(map(mul, pool.held_by_table, cache.table_fractions)) * cache.block_size - empty
+        allocated = cache.tokens_of(pool.held)
         return Occupancy(
             running=len(self.running) - len(paused),
             waiting=len(self.waiting),
             paused=len(paused),
-            kv_capacity_tokens=pool.size * block_size,
-            kv_allocated_tokens=pool.held * block_size,
-            kv_filled_tokens=computed - pool.extra_holds * block_size if pool.size else 0,
-            kv_cached_tokens=pool.cached * block_size,
-            state_slots_used=len(self.running) if self._cache.state_bytes_per_slot else 0,
-            kv_active_tokens=(pool.held - pool.held_only_by(paused)) * block_size,
+            kv_capacity_tokens=cache.capacity_tokens,
+            kv_allocated_tokens=allocated,
+            kv_filled_tokens=min(round(filled), allocated),
+            kv_cached_tokens=cache.tokens_of(pool.cached),
+            state_slots_used=len(self.running) if cache.state_bytes_per_slot else 0,
+            kv_active_tokens=cache.tokens_of(pool.held - pool.held_only_by(paused)),
         )

@@ -8,6 +8,8 @@ from struct import iter_unpack, pack
 from stepscope.config.request import OutputSettings
 from stepscope.models.vision.images import PlacedImage
 
+NO_BLOCK = -1
+
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
@@ -34,12 +36,18 @@ class Sequence:
     row: int = -1
     """Its row in the device's tables, and its slot of recurrent state, while it is admitted."""
     blocks: list[int] = field(default_factory=list)
+    """Its block tables, interleaved: each table's first block, then each one's second, and so on.
+    An entry behind a window is NO_BLOCK."""
+    slid_to: int = 0
+    """The position for which its windows last let go of blocks."""
+    rope_length: int = 0
+    """`RopeScaling.length`, on which its keys in the KV cache depend."""
     decodes_until: int = 0
     """While `computed` is below this, a step decodes one token and needs no new block."""
     published: int = 0
-    """How many of its blocks the prefix cache has been offered."""
+    """How many of its `blocks` the prefix cache has been offered."""
     keys: list[bytes] = field(default_factory=list)
-    """Prefix cache keys of its first blocks. Each hashes all tokens up to the block's end."""
+    """Prefix cache keys of its first `blocks`. Each hashes all tokens up to the block's end."""
     _hash: blake2b = field(default_factory=partial(blake2b, digest_size=16))
 
     def __post_init__(self) -> None:
@@ -47,17 +55,25 @@ class Sequence:
         max_tokens = 0 if self.settings.prefill_only else self.settings.max_tokens or 0
         self.final_length = self.prompt_length + max_tokens
 
-    def extend_keys(self, count: int, block_size: int) -> None:
-        """Hash any of the first `count` blocks that have no key yet."""
-        fresh = self.tokens[len(self.keys) * block_size : count * block_size]
-        for (block,) in iter_unpack(f"{4 * block_size}s", pack(f"{len(fresh)}i", *fresh)):
+    def set_rope_length(self, length: int) -> None:
+        if length != self.rope_length:
+            self.rope_length, self.keys = length, []
+            self._hash = blake2b(digest_size=16, salt=pack("q", length))
+
+    def extend_keys(self, count: int, block_size: int, tables: int) -> None:
+        """Hash any of each table's first `count` blocks that have no key yet."""
+        hashed, suffixes = len(self.keys) // tables, [pack("h", table) for table in range(tables)]
+        fresh = self.tokens[hashed * block_size : count * block_size]
+        blocks = iter_unpack(f"{4 * block_size}s", pack(f"{len(fresh)}i", *fresh))
+        for index, (block,) in enumerate(blocks, hashed):
             for start, image in self.images:  # all images have the same tokens
-                if start // block_size == len(self.keys):
+                if start // block_size == index:
                     self._hash.update(image.digest)
             self._hash.update(block)
-            self.keys.append(self._hash.digest())
+            self.keys += map(self._hash.digest().__add__, suffixes)
 
     def discard_cache(self) -> None:
         self.discarded = max(self.discarded, self.computed)
         self.decodes_from = max(self.decodes_from, self.computed)
-        self.computed = self.drafter_computed = self.decodes_until = self.published = 0
+        self.computed = self.drafter_computed = self.decodes_until = 0
+        self.published = self.slid_to = 0

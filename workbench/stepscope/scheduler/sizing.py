@@ -2,8 +2,9 @@
 
 import heapq
 import sys
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
 from stepscope.config import RunConfig
@@ -11,8 +12,10 @@ from stepscope.config.groups import DType
 from stepscope.config.request import DEFAULT_MAX_TOKENS
 from stepscope.errors import InputError
 from stepscope.formatting import format_bytes
+from stepscope.models.cache_layout import CacheLayout
 from stepscope.models.model_config import ELEMENT_BYTES, ModelConfig
 from stepscope.models.sharding import Shard
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope_storage.run_file.rows import LengthLimit
 
 # A step on a CPU should stay short enough to watch, and to cancel.
@@ -46,44 +49,6 @@ class RequestSize(NamedTuple):
         return self.prompt_tokens + (1 if self.max_tokens is None else self.max_tokens)
 
 
-@dataclass(frozen=True)
-class CachePlan:
-    block_size: int
-    blocks: int
-    max_length: int
-    max_batch: int
-    step_tokens: int
-    kv_bytes_per_token: int
-    limit: str
-    """The bound on a request's length, as a clause: "the cache holds 64 tokens"."""
-    state_bytes_per_slot: int = 0
-    limited_by: LengthLimit = "cache"
-    """What set `max_length`."""
-
-    @property
-    def max_step_tokens(self) -> int:
-        return min(self.step_tokens, self.max_batch * self.max_length)
-
-    @property
-    def state_bytes(self) -> int:
-        return self.max_batch * self.state_bytes_per_slot
-
-    @property
-    def capacity_tokens(self) -> int:
-        return self.blocks * self.block_size
-
-    @property
-    def kv_bytes(self) -> int:
-        return self.capacity_tokens * self.kv_bytes_per_token
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size) if self.blocks else 0
-
-    def tokens_in(self, blocks: int) -> int:
-        """A model without attention has no pool, and needs no block for any length."""
-        return blocks * self.block_size if self.blocks else self.max_length
-
-
 def default_dtype(on_gpu: bool) -> DType:
     return "bfloat16" if on_gpu else "float32"
 
@@ -103,7 +68,10 @@ def plan_cache(
     The config must have passed `refuse_combinations`.
     """
     dtype, shard = config.dtype or default_dtype(on_gpu), Shard.of(config)
-    rank_token_bytes = model_config.kv_bytes_per_token(dtype, shard)
+    # A draft model's cache follows the same block table, and needs every token.
+    grouped = config.cache != "static" and config.speculate != "draft" and not drafter_token_bytes
+    layout = CacheLayout(model_config, shard, grouped)
+    rank_token_bytes = layout.slot_bytes(dtype) * layout.tables
     token_bytes = rank_token_bytes * shard.ranks
     slot_bytes = model_config.state_bytes_per_slot(dtype)
     max_batch = min(config.max_batch, config.concurrency or len(sizes), len(sizes))
@@ -123,37 +91,64 @@ def plan_cache(
     max_capacity = spare // (rank_token_bytes + drafter_token_bytes) if token_bytes else sys.maxsize
     configured = _configured_capacity(config, token_bytes, max_capacity)
     capacity = configured or int(max_capacity * memory_fraction)
-    if config.cache != "static":
-        capacity = _whole_blocks(capacity, config.block_size)
-    length_limit, limited_by, limit = _length_limit(config, model_config, capacity)
+
+    groups, block_size = layout.groups(dtype), 1 if config.cache == "static" else config.block_size
+    cache = CachePlan(
+        block_size=block_size,
+        blocks=_whole_blocks(capacity, block_size) * layout.tables,
+        max_length=0,
+        max_batch=max_batch,
+        step_tokens=step_tokens,
+        kv_bytes_per_token=sum(group.bytes_per_token for group in groups),
+        limit="",
+        state_bytes_per_slot=slot_bytes,
+        groups=tuple(groups),
+        grouped=grouped,
+    )
+    cache = _fitted_to_requests(cache, config, model_config, sizes, drafts, bool(configured))
+    scaling = model_config.rope_scaling
+    return replace(
+        cache,
+        block_bytes=token_bytes // layout.tables * cache.block_size or None,
+        rope_scaling=scaling if scaling and cache.max_length > scaling.original else None,
+    )
+
+
+def _fitted_to_requests(
+    largest: CachePlan,
+    config: RunConfig,
+    model_config: ModelConfig,
+    sizes: Sequence[RequestSize],
+    drafts: int,
+    configured: bool,
+) -> CachePlan:
+    """Set the greatest length. Unless its size is `configured`, shrink the cache to the need."""
+    length_limit, limited_by, limit = _length_limit(config, model_config, largest)
     # A request that will be rejected must not lengthen the others' slots.
     served = [size for size in sizes if config.clip or size.fewest_tokens <= length_limit]
     needs = [size.tokens + size.spare_tokens + drafts for size in served or sizes]
     max_length = length_limit if config.max_length else min(length_limit, max(needs))
     if max_length < length_limit:
         limited_by = "max_length"
+    cache = replace(largest, max_length=max_length, limit=limit, limited_by=limited_by)
+    if config.cache == "static":
+        cache = replace(cache, block_size=max_length, blocks=largest.slots // max_length)
+    if configured:
+        return cache
+    if not cache.groups:
+        return replace(cache, block_size=max_length, blocks=0)
+    wanted = _blocks_wanted(cache, [min(need, max_length) for need in needs], config.prefix_cache)
+    blocks = max(min(cache.blocks, wanted), cache.peak_blocks(max_length))
+    return replace(cache, blocks=blocks + -blocks % cache.tables)
 
-    block_size = max_length if config.cache == "static" else config.block_size
-    blocks = capacity // block_size
-    if not (configured or token_bytes):
-        block_size, blocks = max_length, 0
-    elif not configured:
-        wanted = [-(-min(need, max_length) // block_size) for need in needs]
-        # Finished requests leave their blocks in the prefix cache, so all of them count.
-        blocks = min(
-            blocks, sum(wanted if config.prefix_cache else heapq.nlargest(max_batch, wanted))
-        )
-        blocks = max(blocks, -(-max_length // block_size))
-    return CachePlan(
-        block_size,
-        blocks,
-        max_length,
-        max_batch,
-        step_tokens,
-        token_bytes,
-        limit,
-        slot_bytes,
-        limited_by,
+
+def _blocks_wanted(cache: CachePlan, lengths: list[int], prefix_cache: bool) -> int:
+    if prefix_cache:  # finished requests leave their blocks in it, so all of them count
+        return sum(map(cache.entries_for, lengths))
+    longest = heapq.nlargest(cache.max_batch, lengths)
+    # Windows are wider by a step only in a prefill: one that ends, and one that is admitted.
+    return sum(map(cache.peak_blocks, longest[:2])) + sum(
+        cache.peak_blocks(length, step_tokens=cache.block_size) for length in longest[2:]
     )
 
 
@@ -201,16 +196,21 @@ def _whole_blocks(capacity: int, block_size: int) -> int:
             f"A cache of {capacity:,} tokens holds no block of {block_size:,}. "
             "Raise the capacity, or lower block_size."
         )
-    return capacity - capacity % block_size
+    return capacity // block_size
 
 
 def _length_limit(
-    config: RunConfig, model_config: ModelConfig, capacity: int
+    config: RunConfig, model_config: ModelConfig, cache: CachePlan
 ) -> tuple[int, LengthLimit, str]:
     positions, given = model_config.max_positions, config.max_length
+    capacity, holds = cache.slots // cache.tables, "the cache holds"
+    if any(cache.windows):
+        lengths = range(1, max(positions, capacity) + 1)
+        capacity = bisect_right(lengths, cache.blocks, key=cache.peak_blocks)
+        holds = "the cache holds a request of"
     limits: list[tuple[int, LengthLimit, str]] = [
         (positions, "model", f"the model's limit is {positions:,} tokens"),
-        (capacity, "cache", f"the cache holds {capacity:,} tokens"),
+        (capacity, "cache", f"{holds} {capacity:,} tokens"),
     ]
     if given:
         # A static slot is max_length long; a paged (dynamic) cache merely stops short of it.

@@ -5,7 +5,8 @@ from stepscope.config.request import SEEDS, OutputSettings
 from stepscope.engine.detokenizer import decoding_context
 from stepscope.errors import InputError
 from stepscope.models.loading.checkpoint import Checkpoint
-from stepscope.scheduler.sizing import CachePlan, RequestSize
+from stepscope.scheduler.cache_plan import CachePlan
+from stepscope.scheduler.sizing import RequestSize
 from stepscope.serving.link import Accepted, Call, Refused
 from stepscope.workloads.clipping import clip_prompt
 from stepscope.workloads.encoding import MARGIN_TOKENS, Prompt, PromptEncoder

@@ -9,7 +9,8 @@ from stepscope.analysis.naming import short_model_name
 from stepscope.config import RunConfig
 from stepscope.config.request import DEFAULT_MAX_TOKENS
 from stepscope.models.loading.checkpoint import Checkpoint
-from stepscope.scheduler.sizing import CachePlan, RequestSize
+from stepscope.scheduler.cache_plan import CachePlan
+from stepscope.scheduler.sizing import RequestSize
 from stepscope.serving.clients import Clients
 from stepscope.serving.intake import Intake
 from stepscope.serving.link import LinkToApi, Ready

@@ -26,7 +26,8 @@ from stepscope.errors import InputError
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.parallel.world import World
 from stepscope.repeats import original_of
-from stepscope.scheduler.sizing import CachePlan, plan_cache
+from stepscope.scheduler.cache_plan import CachePlan
+from stepscope.scheduler.sizing import plan_cache
 from stepscope.worker.placement import Placement, ShardedPlacement
 from stepscope.worker.setup import describe_environment, describe_setup
 from stepscope.workloads.request_source import ExpectedRequests, RequestSource

@@ -62,6 +62,8 @@ def describe_setup(
         revision=model.checkpoint.revision,
         fallback=fallback,
         plain_step_ms=engine.plain_step_ms,
+        cache_groups=list(cache.groups),
+        block_bytes=cache.block_bytes,
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from stepscope.config import RunConfig
 from stepscope.config.request import MAX_ARRIVAL_S
 from stepscope.errors import InputError
-from stepscope.scheduler.sizing import CachePlan
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.workloads.prepared import PreparedRequest
 from stepscope.workloads.sources.dataset import Dataset, errors_at
 

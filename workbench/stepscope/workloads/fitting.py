@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from stepscope.config.request import DEFAULT_MAX_TOKENS
-from stepscope.scheduler.sizing import CachePlan, RequestSize
+from stepscope.scheduler.cache_plan import CachePlan
+from stepscope.scheduler.sizing import RequestSize
 
 # Clipping shortens the answer first, but leaves it this fraction of max_length.
 MIN_OUTPUT_FRACTION = 0.25

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
-from stepscope.scheduler.sizing import CachePlan, RequestSize
+from stepscope.scheduler.cache_plan import CachePlan
+from stepscope.scheduler.sizing import RequestSize
 from stepscope.workloads.prepared import PreparedRequest
 
 

@@ -11,7 +11,8 @@ from stepscope.config import RunConfig
 from stepscope.config.request import SEEDS, OutputSettings, RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.vision.images import ImageReader
-from stepscope.scheduler.sizing import CachePlan, RequestSize
+from stepscope.scheduler.cache_plan import CachePlan
+from stepscope.scheduler.sizing import RequestSize
 from stepscope.workloads.arrivals import Arrivals, arrival_times
 from stepscope.workloads.clipping import clip_prompt
 from stepscope.workloads.encoding import (

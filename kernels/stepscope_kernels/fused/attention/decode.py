@@ -16,6 +16,7 @@ from stepscope_kernels.fused.attention.online_softmax import (
     attention_arguments,
     locate_head,
     locate_queries,
+    oldest_seen,
 )
 from stepscope_kernels.fused.attention.split_kv import find_partition, measure_span
 from stepscope_kernels.fused.gpu import (
@@ -28,9 +29,11 @@ from stepscope_kernels.fused.gpu import (
     pdl_wait_if,
 )
 from stepscope_kernels.fused.spans import DEPTH, load_span
-from stepscope_kernels.inputs import LayerCache, StepLayout
+from stepscope_kernels.inputs import AttentionOptions, LayerCache, StepLayout
 
 MERGED_AT_ONCE = tl.constexpr(16384)
+CHEAP_TO_MERGE = 2048
+"""A partition with more outputs than this, as in MLA, takes a while to merge."""
 
 
 def choose_tiles(contexts: int, head_size: int, item_bytes: int, gpu: Gpu) -> Tiles:
@@ -41,9 +44,9 @@ def choose_tiles(contexts: int, head_size: int, item_bytes: int, gpu: Gpu) -> Ti
 
 
 def attend_short_spans(
-    queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None, out: Tensor
+    queries: Tensor, cache: LayerCache, layout: StepLayout, options: AttentionOptions, out: Tensor
 ) -> None:
-    tokens, heads, head_size = queries.shape
+    tokens, heads, head_size = out.shape
     kv_heads, gpu = len(cache.keys), gpu_of(queries.device)
     group, spans = heads // kv_heads, min(len(layout.spans), tokens)
     contexts = spans * kv_heads if layout.nodes is None else kv_heads
@@ -55,6 +58,7 @@ def attend_short_spans(
         rows = min(next_pow2(group), tiles.queries)
     else:
         max_jobs, rows = spans + tokens * group // tiles.queries, tiles.queries
+    merged = rows * next_pow2(head_size)
     partial = (2 * splits, kv_heads, rows)  # a cut makes at most two partitions
     decode_attention[((max_jobs + splits - 1) * kv_heads,)](
         out,
@@ -63,7 +67,8 @@ def attend_short_spans(
         arrival_counters(queries.device),
         splits,
         ROWS=rows,
-        **attention_arguments(queries, cache, layout, window, tiles),
+        MERGE_COST=merged / MERGED_AT_ONCE.value if merged > CHEAP_TO_MERGE else 0.0,
+        **attention_arguments(queries, cache, layout, options, tiles),
         **gpu.pdl,
     )
 
@@ -78,6 +83,7 @@ def decode_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     spans: tl.tensor,
     block_table: tl.tensor,
     nodes: tl.tensor,
@@ -88,28 +94,37 @@ def decode_attention(
     slot_count: tl.tensor,
     window: tl.tensor,
     ROWS: tl.constexpr,
+    MERGE_COST: tl.constexpr,
+    CHUNKED: tl.constexpr,
     SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    TAIL: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    TABLES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    TAIL_COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program takes one partition. At most ROWS of its tile's QUERIES exist."""
     index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     step = (spans, span_count, nodes, node_width, window)
-    span, number, cuts, split_tiles = find_partition(index, step, splits, GROUP, QUERIES, KEYS)
+    span, number, cuts, split_tiles = find_partition(
+        index, step, splits, MERGE_COST, CHUNKED, GROUP, QUERIES, KEYS
+    )
     row, start, count, offset = load_span(spans, span, span_count)
-    jobs, first_tile, tiles = measure_span(span, step, GROUP, QUERIES, KEYS)
+    jobs, first_tile, tiles = measure_span(span, step, CHUNKED, GROUP, QUERIES, KEYS)
     job, partition = number % tl.maximum(jobs, 1), number // tl.maximum(jobs, 1)
     partitions = tl.maximum(tl.cdiv(tiles, split_tiles), 1)
     begin = first_tile + partition * tiles // partitions
     stop = first_tile + (partition + 1) * tiles // partitions
     blocks = block_table + row.to(tl.int64) * table_width
-    head = locate_head(kv_head, blocks, slot_count, block_size, HEAD_SIZE, BLOCK_SIZE)
+    head = locate_head(kv_head, blocks, slot_count, block_size, SLOT_STRIDE, BLOCK_SIZE)
     token, heads, exists = locate_queries(job, count, offset, kv_head, KV_HEADS, GROUP, QUERIES)
     newest, tree = start + token, None
     bounds: tl.tuple = (begin, stop)
@@ -122,6 +137,10 @@ def decode_attention(
         # A tree's mask is slow to apply, and the tokens before it need none.
         first_masked = tl.where(start + count > window, 0, start // KEYS)
         bounds = (begin, tl.minimum(tl.maximum(first_masked, begin), stop), stop)
+    sink_scores = None
+    if sinks is not None:  # they count once, in the first partition
+        counted = tl.where(exists, partition, 1) == 0
+        sink_scores = tl.load(sinks + heads % (KV_HEADS * GROUP), counted, MIN_SCORE)
     pdl_wait_if(count > 0, PDL)
     if count == 0:
         return
@@ -129,19 +148,27 @@ def decode_attention(
     columns = tl.arange(0, COLUMNS)[None, :]
     offsets, inside = heads[:, None] * HEAD_SIZE + columns, exists[:, None] & (columns < HEAD_SIZE)
     attended, lse = attend(
-        tl.load(queries + offsets, inside, 0.0),
+        queries + heads[:, None] * (HEAD_SIZE + TAIL),
         newest,
         keys + head,
         values + head,
         blocks,
         bounds,
-        start + count,
+        (oldest_seen(start, window, CHUNKED), start + count),
         window,
         tree,
+        sink_scores,
+        CHUNKED,
         SCALE,
+        SOFTCAP,
         HEAD_SIZE,
+        TAIL,
+        SLOT_STRIDE,
+        TABLES,
         BLOCK_SIZE,
         KEYS,
+        COLUMNS,
+        TAIL_COLUMNS,
     )
     if partitions == 1:
         tl.store(out + offsets, attended, inside)

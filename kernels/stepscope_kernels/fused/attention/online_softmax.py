@@ -9,12 +9,13 @@ from torch import Tensor
 
 from stepscope_kernels.fused.gpu import Gpu, next_pow2
 from stepscope_kernels.fused.spans import DEPTH, LAYOUT_SIZES, MASK, layout_arguments
-from stepscope_kernels.inputs import LayerCache, StepLayout
+from stepscope_kernels.inputs import AttentionOptions, LayerCache, StepLayout
 
 RUN_TIME_SIZES = ["slot_count", "window", *LAYOUT_SIZES]
 NO_WINDOW = 2**30
 MIN_SCORE = tl.constexpr(-1e30)
 """Finite, so that a row with a wholly masked tile gets weights of 0 and not NaN."""
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tiles(NamedTuple):
@@ -40,29 +41,45 @@ class Tiles(NamedTuple):
 
 
 def attention_arguments(
-    queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None, tiles: Tiles
+    queries: Tensor, cache: LayerCache, layout: StepLayout, options: AttentionOptions, tiles: Tiles
 ) -> dict[str, Tensor | float | None]:
-    """The arguments and launch options that both attention kernels take."""
-    kv_heads, slot_count, head_size = cache.keys.shape
+    """The arguments and launch options that both attention kernels take.
+
+    With a latent cache, HEAD_SIZE is that of the values. Queries and keys have TAIL more columns.
+    """
+    kv_heads, slot_count, head_size = cache.values.shape
+    scale = options.scale or queries.shape[2] ** -0.5
     return {
         "queries": queries,
         "keys": cache.keys,
         "values": cache.values,
-        **layout_arguments(layout),
+        "sinks": options.sinks,
+        **layout_arguments(layout, cache.table),
         "slot_count": slot_count,
-        "window": min(window or NO_WINDOW, NO_WINDOW),
-        "SCALE": math.log2(math.e) / math.sqrt(head_size),
+        "window": min(options.window or NO_WINDOW, NO_WINDOW),
+        "CHUNKED": options.chunked,
+        "SCALE": LOG2_E.value * scale,
+        "SOFTCAP": (options.softcap or 0.0) / scale,
         "KV_HEADS": kv_heads,
         "GROUP": queries.shape[1] // kv_heads,
         "HEAD_SIZE": head_size,
+        "TAIL": cache.rope_columns,
+        "SLOT_STRIDE": cache.keys.stride(1),
         "BLOCK_SIZE": 0 if layout.contiguous else layout.block_size,
         "QUERIES": tiles.queries,
         "KEYS": tiles.keys,
         "COLUMNS": max(next_pow2(head_size), 16),
+        "TAIL_COLUMNS": max(next_pow2(cache.rope_columns), 16),
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
         "maxnreg": tiles.registers,
     }
+
+
+@triton.jit
+def oldest_seen(position: tl.tensor, window: tl.tensor, CHUNKED: tl.constexpr) -> tl.tensor:
+    """The first token to which the one at `position` attends."""
+    return position - position % window if CHUNKED else tl.maximum(position + 1 - window, 0)
 
 
 @triton.jit
@@ -71,14 +88,14 @@ def locate_head(
     blocks: tl.tensor,
     slot_count: tl.tensor,
     block_size: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
     """The cache offset of a head. BLOCK_SIZE 0 is the static cache: its one block is added in."""
     slot = kv_head.to(tl.int64) * slot_count
     if BLOCK_SIZE == 0:
         slot += tl.load(blocks).to(tl.int64) * block_size
-    return slot * HEAD_SIZE
+    return slot * SLOT_STRIDE
 
 
 @triton.jit
@@ -103,51 +120,75 @@ def locate_queries(
 
 @triton.jit
 def attend(
-    query: tl.tensor,
+    queries: tl.tensor,
     newest: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     blocks: tl.tensor,
     tiles: tl.tuple,
-    end: tl.tensor,
+    context: tl.tuple,
     window: tl.tensor,
     tree: tl.tuple,
+    sink_scores: tl.tensor,
+    CHUNKED: tl.constexpr,
     SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    TAIL: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    TABLES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TAIL_COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each row attends to the `window` tokens up to its `newest`. None is read from `end` on.
+    """Each row of `queries`, a column of pointers, attends to its window up to its `newest`.
 
+    Only tokens within `context`, a first and an end, are read: other blocks may be anyone's.
     `tiles` bounds one or two runs of tiles of KEYS tokens. Only the last run is masked: every row
     must attend to all of the one before. Returns the outputs and their base-2 log-sum-exp (LSE).
     """
-    columns = tl.arange(0, query.shape[1])[None, :]
-    row_max = tl.full((query.shape[0],), MIN_SCORE, tl.float32)
-    row_sum = tl.zeros((query.shape[0],), tl.float32)
+    oldest, end = context
+    columns = tl.arange(0, COLUMNS)[None, :]
+    query = tl.load(queries + columns, columns < HEAD_SIZE, 0.0)
+    if TAIL > 0:
+        tail = HEAD_SIZE + tl.arange(0, TAIL_COLUMNS)[None, :]
+        query_tail = tl.load(queries + tail, tail < HEAD_SIZE + TAIL, 0.0)
+    reach = (newest % window + 1)[:, None] if CHUNKED else window
+    row_max = tl.full(newest.shape, MIN_SCORE, tl.float32)
+    row_sum = tl.zeros(newest.shape, tl.float32)
+    if sink_scores is not None:
+        row_max, row_sum = sink_scores * LOG2_E, row_sum + 1
     out = tl.zeros(query.shape, tl.float32)
     for run in tl.static_range(len(tiles) - 1):
-        next_blocks = _load_blocks(blocks, tiles[run], end, BLOCK_SIZE, KEYS)
+        next_blocks = _load_blocks(blocks, tiles[run], end, TABLES, BLOCK_SIZE, KEYS)
         for tile in range(tiles[run], tiles[run + 1]):
             positions = tile * KEYS + tl.arange(0, KEYS)
             slots = positions[:, None].to(tl.uint32)
             if BLOCK_SIZE > 0:
                 slots = next_blocks * BLOCK_SIZE + slots % BLOCK_SIZE
             # Looked up an iteration ahead, the blocks cost none of the pipeline's stages.
-            next_blocks = _load_blocks(blocks, tile + 1, end, BLOCK_SIZE, KEYS)
-            offsets, readable = slots.to(tl.int64) * HEAD_SIZE + columns, columns < HEAD_SIZE
+            next_blocks = _load_blocks(blocks, tile + 1, end, TABLES, BLOCK_SIZE, KEYS)
+            starts, held = slots.to(tl.int64) * SLOT_STRIDE, True
             if run == len(tiles) - 2:
-                readable = readable & (positions[:, None] < end)
+                held = (positions[:, None] - oldest).to(tl.uint32) < (end - oldest).to(tl.uint32)
+            offsets, readable = starts + columns, (columns < HEAD_SIZE) & held
 
-            scores = tl.dot(query, tl.load(keys + offsets, readable, 0.0).T, input_precision="ieee")
+            key = tl.load(keys + offsets, readable, 0.0)
+            scores = tl.dot(query, key.T, input_precision="ieee")
+            if TAIL > 0:
+                key_tail = tl.load(keys + starts + tail, (tail < HEAD_SIZE + TAIL) & held, 0.0)
+                scores = tl.dot(query_tail, key_tail.T, scores, input_precision="ieee")
+            if SOFTCAP > 0:
+                scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP  # a tanh
             if run == len(tiles) - 2:
-                visible = _attention_mask(newest, positions, end, window, tree)
+                visible = _attention_mask(newest, positions, end, reach, tree)
                 scores = tl.where(visible, scores, -float("inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
             weights = tl.exp2(scores * SCALE - new_max[:, None])
             rescale = tl.exp2(row_max - new_max)
             row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
-            value = tl.load(values + offsets, readable, 0.0)
+            value = key if TAIL > 0 else tl.load(values + offsets, readable, 0.0)
             out = tl.dot(
                 weights.to(value.dtype), value, out * rescale[:, None], input_precision="ieee"
             )
@@ -157,9 +198,9 @@ def attend(
 
 @triton.jit
 def _attention_mask(
-    newest: tl.tensor, positions: tl.tensor, end: tl.tensor, window: tl.tensor, tree: tl.tuple
+    newest: tl.tensor, positions: tl.tensor, end: tl.tensor, reach: tl.tensor, tree: tl.tuple
 ) -> tl.tensor:
-    """The causal, sliding-window and tree mask, as [rows, positions].
+    """The causal, window and tree mask, as [rows, positions]. A row sees `reach` tokens.
 
     `tree` is None, or the tree's start in the context, its nodes, their width, and each row's node.
     """
@@ -174,16 +215,21 @@ def _attention_mask(
         depth = tl.load(nodes + node * node_width + DEPTH, in_tree, 0)
         positions = tl.where(in_tree, start + depth, positions)
     age = (newest[:, None] - positions).to(tl.uint32)  # unsigned, so later tokens are too old
-    return (age < window.to(tl.uint32)) & related
+    return (age < reach.to(tl.uint32)) & related
 
 
 @triton.jit
 def _load_blocks(
-    blocks: tl.tensor, tile: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
+    blocks: tl.tensor,
+    tile: tl.tensor,
+    end: tl.tensor,
+    TABLES: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> tl.tensor:
     """The block of each token of a tile. Tokens from `end` on repeat the last block."""
     found = tl.zeros((KEYS, 1), tl.uint32)
     if BLOCK_SIZE > 0:
         positions = tl.minimum(tile * KEYS + tl.arange(0, KEYS)[:, None], end - 1)
-        found = tl.load(blocks + positions.to(tl.uint32) // BLOCK_SIZE).to(tl.uint32)
+        found = tl.load(blocks + positions.to(tl.uint32) // BLOCK_SIZE * TABLES).to(tl.uint32)
     return found

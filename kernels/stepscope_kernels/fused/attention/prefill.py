@@ -11,14 +11,17 @@ from stepscope_kernels.fused.attention.online_softmax import (
     attention_arguments,
     locate_head,
     locate_queries,
+    oldest_seen,
 )
 from stepscope_kernels.fused.gpu import Gpu, gpu_of, next_pow2, pdl_wait_if
 from stepscope_kernels.fused.spans import SPANS_AT_ONCE, is_chunk, load_span
-from stepscope_kernels.inputs import LayerCache, StepLayout
+from stepscope_kernels.inputs import AttentionOptions, LayerCache, StepLayout
 
 
 def choose_tiles(head_size: int, item_bytes: int, gpu: Gpu) -> Tiles:
-    if item_bytes == 4:  # fp32 matmuls use no tensor cores, and large tiles would spill
+    if head_size > 256:  # the outputs of more rows would not fit in registers
+        tiles = Tiles(queries=64 // item_bytes, keys=64 // item_bytes, warps=8, stages=2)
+    elif item_bytes == 4:  # fp32 matmuls use no tensor cores, and large tiles would spill
         tiles = Tiles(queries=32, keys=32 if head_size <= 64 else 16, warps=4, stages=2)
     elif head_size > 128:
         tiles = Tiles(queries=64, keys=32, warps=4, stages=2)
@@ -31,13 +34,13 @@ def choose_tiles(head_size: int, item_bytes: int, gpu: Gpu) -> Tiles:
 
 
 def attend_chunks(
-    queries: Tensor, cache: LayerCache, layout: StepLayout, window: int | None, out: Tensor
+    queries: Tensor, cache: LayerCache, layout: StepLayout, options: AttentionOptions, out: Tensor
 ) -> None:
-    tokens, heads, head_size = queries.shape
+    tokens, heads, head_size = out.shape
     kv_heads, gpu = len(cache.keys), gpu_of(queries.device)
     tiles = choose_tiles(head_size, queries.itemsize, gpu)
     max_tiles = tokens * (heads // kv_heads) // tiles.queries + min(len(layout.spans), tokens // 2)
-    arguments = attention_arguments(queries, cache, layout, window, tiles)
+    arguments = attention_arguments(queries, cache, layout, options, tiles)
     prefill_attention[(max_tiles * kv_heads,)](out, **arguments, **gpu.pdl)
 
 
@@ -47,6 +50,7 @@ def prefill_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     spans: tl.tensor,
     block_table: tl.tensor,
     nodes: tl.tensor,
@@ -56,14 +60,20 @@ def prefill_attention(
     node_width: tl.tensor,
     slot_count: tl.tensor,
     window: tl.tensor,
+    CHUNKED: tl.constexpr,
     SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    TAIL: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+    TABLES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    TAIL_COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -74,32 +84,41 @@ def prefill_attention(
         return
 
     token, heads, exists = locate_queries(tile, count, offset, kv_head, KV_HEADS, GROUP, QUERIES)
-    columns = tl.arange(0, COLUMNS)[None, :]
-    offsets = heads[:, None] * HEAD_SIZE + columns
-    query = tl.load(queries + offsets, columns < HEAD_SIZE, 0.0)
-
+    sink_scores = None
+    if sinks is not None:
+        sink_scores = tl.load(sinks + heads % (KV_HEADS * GROUP))
     blocks = block_table + row.to(tl.int64) * table_width
-    head = locate_head(kv_head, blocks, slot_count, block_size, HEAD_SIZE, BLOCK_SIZE)
+    head = locate_head(kv_head, blocks, slot_count, block_size, SLOT_STRIDE, BLOCK_SIZE)
     earliest = start + tile * QUERIES // GROUP
     end = start + tl.minimum(tl.cdiv((tile + 1) * QUERIES, GROUP), count)
-    first = tl.maximum(earliest + 1 - window, 0) // KEYS
-    first_masked = tl.where(end > window, first, (earliest + 1) // KEYS)
+    oldest = oldest_seen(earliest, window, CHUNKED)
+    first_masked = tl.where(end > window, oldest // KEYS, (earliest + 1) // KEYS)
     attended, _ = attend(
-        query,
+        queries + heads[:, None] * (HEAD_SIZE + TAIL),
         start + token,
         keys + head,
         values + head,
         blocks,
-        (first, first_masked, tl.cdiv(end, KEYS)),
-        end,
+        (oldest // KEYS, first_masked, tl.cdiv(end, KEYS)),
+        (oldest, end),
         window,
         None,
+        sink_scores,
+        CHUNKED,
         SCALE,
+        SOFTCAP,
         HEAD_SIZE,
+        TAIL,
+        SLOT_STRIDE,
+        TABLES,
         BLOCK_SIZE,
         KEYS,
+        COLUMNS,
+        TAIL_COLUMNS,
     )
-    tl.store(out + offsets, attended, exists[:, None] & (columns < HEAD_SIZE))
+    columns = tl.arange(0, COLUMNS)[None, :]
+    targets = out + heads[:, None] * HEAD_SIZE + columns
+    tl.store(targets, attended, exists[:, None] & (columns < HEAD_SIZE))
 
 
 @triton.jit

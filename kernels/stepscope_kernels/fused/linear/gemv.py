@@ -12,6 +12,9 @@ from torch import Tensor
 
 from stepscope_kernels.fused.gpu import Gpu, ceil_div, gpu_of, next_pow2
 
+NO_NORM = (None, 0.0)
+"""In place of an RmsNorm, as a kernel's gains and epsilon."""
+
 
 class Tiles(NamedTuple):
     rows: int
@@ -28,6 +31,8 @@ def choose_tiles(outputs: int, inputs: int, gpu: Gpu) -> Tiles:
         return Tiles(rows=4, columns=2048, warps=8)
     if outputs > 4 * inputs and inputs > 2048:
         return Tiles(rows=2, columns=4096, warps=8)
+    if inputs <= 512:  # short rows, as in an expert's or a head's matrix
+        return Tiles(rows=min(4096 // next_pow2(inputs), 32), columns=next_pow2(inputs), warps=4)
     rows = 8 if outputs > 4 * inputs else 4
     return Tiles(rows, columns=min(next_pow2(inputs), 1024), warps=4)
 

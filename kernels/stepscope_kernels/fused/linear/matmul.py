@@ -1,7 +1,7 @@
 """The skinny matmul, for a few rows: a small batch, or a draft tree.
 
 The time goes on reading weights, as in a GEMV. Unlike cuBLAS, this kernel uses PDL, and fuses
-SwiGLU and the residual add.
+the gated activation and the residual add.
 """
 
 from typing import NamedTuple
@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels.fused.gpu import Gpu, ceil_div, gpu_of, next_pow2, pdl_wait
+from stepscope_kernels.fused.linear.activation import activate
 from stepscope_kernels.fused.linear.gemv import load_bias, paired_rows
-from stepscope_kernels.inputs import Linear
+from stepscope_kernels.inputs import Activation, Linear
 
 TOKENS = tl.constexpr(16)
 LINE = tl.constexpr(64)
@@ -47,11 +48,16 @@ def has_few_rows(x: Tensor) -> bool:
 
 
 def skinny_matmul(
-    x: Tensor, linear: Linear, out: Tensor, *, gated: bool = False, add: bool = False
+    x: Tensor,
+    linear: Linear,
+    out: Tensor,
+    *,
+    activation: Activation | None = None,
+    add: bool = False,
 ) -> None:
     outputs, inputs = linear.weight.shape
     gpu = gpu_of(x.device)
-    tiles = choose_tiles(outputs, gated, gpu)
+    tiles = choose_tiles(outputs, activation is not None, gpu)
     few_rows_matmul[(ceil_div(outputs, tiles.rows),)](
         x,
         *linear,
@@ -59,7 +65,7 @@ def skinny_matmul(
         len(x),
         OUTPUTS=outputs,
         INPUTS=inputs,
-        GATED=gated,
+        ACTIVATION=activation,
         ADD=add,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
@@ -79,13 +85,14 @@ def few_rows_matmul(
     token_count: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    GATED: tl.constexpr = ACTIVATION is not None
     if GATED:
         rows = paired_rows(OUTPUTS // 2, OUTPUTS // 2, ROWS)
     else:
@@ -107,7 +114,7 @@ def few_rows_matmul(
 
     if GATED:
         gate, up = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
-        result = gate * tl.sigmoid(gate) * up
+        result = activate(gate, up, ACTIVATION, None)
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     outputs = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
     targets, wanted = out + tokens * WIDTH + outputs, real & (outputs < WIDTH)

@@ -1,16 +1,17 @@
-"""The projections, fused with the RMSNorm before them, or the SwiGLU or residual add after.
+"""The projections, fused with the RMSNorm before them, or the activation or residual add after.
 
 Each takes a GEMV for one token, the skinny matmul for a few, and cuBLAS for more.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels import reference
 from stepscope_kernels.fused.gpu import ceil_div, gpu_of, pdl_wait
+from stepscope_kernels.fused.linear.activation import activate
 from stepscope_kernels.fused.linear.gemv import (
+    NO_NORM,
     gemv,
     launch_gemv,
     load_bias,
@@ -20,28 +21,18 @@ from stepscope_kernels.fused.linear.gemv import (
 )
 from stepscope_kernels.fused.linear.matmul import has_few_rows, skinny_matmul
 from stepscope_kernels.fused.norm import rmsnorm
-from stepscope_kernels.inputs import Linear, RmsNorm
+from stepscope_kernels.inputs import Activation, Linear, RmsNorm
 
 GATE_COLUMNS = 1024
 
 
-def normed_linear(x: Tensor, norm: RmsNorm, weight: Tensor, out: Tensor) -> None:
-    normed_matmul(x, norm, Linear(weight), out)
-
-
-def normed_matmul(x: Tensor, norm: RmsNorm, linear: Linear, out: Tensor) -> None:
-    weight, bias = linear
+def normed_linear(x: Tensor, norm: RmsNorm | None, linear: Linear, out: Tensor) -> None:
     if len(x) == 1:
-        launch_gemv(norm_matvec, weight, x, *norm, weight, bias, out)
-        return
-
-    normed = rmsnorm(x, norm, weight.dtype)
-    if has_few_rows(normed):
+        launch_gemv(norm_matvec, linear.weight, x, *norm or NO_NORM, *linear, out)
+    elif has_few_rows(normed := rmsnorm(x, norm, linear.weight.dtype)):
         skinny_matmul(normed, linear, out)
-    elif bias is None:
-        torch.mm(normed, weight.T, out=out)
     else:
-        torch.addmm(bias, normed, weight.T, out=out)
+        reference.normed_linear(normed, None, linear, out)
 
 
 @triton.jit
@@ -65,18 +56,51 @@ def norm_matvec(
     tl.store(out + rows, gemv(x, norm, eps, starts, tile, INPUTS) + biases)
 
 
-def gated_linear(x: Tensor, norm: RmsNorm, gate_up: Linear) -> Tensor:
+def head_linear(x: Tensor, weights: Tensor, out: Tensor) -> None:
+    if len(x) == 1:
+        strides = x.stride(1), out.stride(1)
+        launch_gemv(head_matvec, weights[0], x, weights, out, *strides, batch=len(weights))
+    else:
+        reference.head_linear(x, weights, out)
+
+
+@triton.jit
+def head_matvec(
+    x: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    head = tl.program_id(1)
+    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
+    starts = weights + (head * OUTPUTS + rows) * INPUTS
+    tile = load_tile(starts, 0, INPUTS, COLUMNS)
+    pdl_wait(PDL)
+    outputs = gemv(x + head * X_STRIDE, None, 0.0, starts, tile, INPUTS)
+    tl.store(out + head * OUT_STRIDE + rows, outputs)
+
+
+def gated_linear(
+    x: Tensor, norm: RmsNorm | None, gate_up: Linear, activation: Activation
+) -> Tensor:
+    """For SwiGLU and GeGLU."""
     tokens, size = len(x), len(gate_up.weight) // 2
     out = x.new_empty(tokens, size)
     if tokens == 1:
-        launch_gemv(gate_matvec, gate_up.weight, x, *norm, *gate_up, out)
+        launch_gemv(gate_matvec, gate_up.weight, x, *norm or NO_NORM, *gate_up, out, activation)
     elif has_few_rows(x):
-        skinny_matmul(rmsnorm(x, norm), gate_up, out, gated=True)
+        skinny_matmul(rmsnorm(x, norm), gate_up, out, activation=activation)
     else:
         projected = x.new_empty(tokens, 2 * size)
-        normed_matmul(x, norm, gate_up, projected)
+        normed_linear(x, norm, gate_up, projected)
         grid = (tokens, ceil_div(size, GATE_COLUMNS))
-        silu_gate[grid](projected, out, size, GATE_COLUMNS, **gpu_of(x.device).pdl)
+        silu_gate[grid](projected, out, activation, size, GATE_COLUMNS, **gpu_of(x.device).pdl)
     return out
 
 
@@ -84,6 +108,7 @@ def gated_linear(x: Tensor, norm: RmsNorm, gate_up: Linear) -> Tensor:
 def silu_gate(
     projected: tl.tensor,
     out: tl.tensor,
+    ACTIVATION: tl.constexpr,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -93,7 +118,7 @@ def silu_gate(
     pdl_wait(PDL)
     gate = tl.load(projected + 2 * row + columns, columns < SIZE).to(tl.float32)
     up = tl.load(projected + 2 * row + SIZE + columns, columns < SIZE).to(tl.float32)
-    tl.store(out + row + columns, gate * tl.sigmoid(gate) * up, columns < SIZE)
+    tl.store(out + row + columns, activate(gate, up, ACTIVATION, None), columns < SIZE)
 
 
 @triton.jit
@@ -104,6 +129,7 @@ def gate_matvec(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    ACTIVATION: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -116,7 +142,7 @@ def gate_matvec(
     pdl_wait(PDL)
     gate, up = unpair(gemv(x, norm, eps, starts, tile, INPUTS) + biases)
     gate_rows, _ = unpair(rows)
-    tl.store(out + gate_rows, gate * tl.sigmoid(gate) * up)
+    tl.store(out + gate_rows, activate(gate, up, ACTIVATION, None))
 
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:

@@ -9,51 +9,78 @@ import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels.fused.gpu import ceil_div, gpu_of, pdl_wait
-from stepscope_kernels.fused.linear.gemv import gemv, launch_gemv, load_tile, paired_rows, unpair
+from stepscope_kernels.fused.linear.activation import activate, squared_relu
+from stepscope_kernels.fused.linear.gemv import (
+    NO_NORM,
+    gemv,
+    launch_gemv,
+    load_bias,
+    load_tile,
+    paired_rows,
+    unpair,
+)
 from stepscope_kernels.fused.moe.grouped_matmul import group_pairs, matmul_groups
-from stepscope_kernels.inputs import Experts
+from stepscope_kernels.fused.norm import rmsnorm
+from stepscope_kernels.inputs import Experts, RmsNorm, Routes, SharedExpert
 
 ADDED_COLUMNS = tl.constexpr(512)
 
 
 def add_experts(
-    residual: Tensor, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, experts: Experts
+    residual: Tensor,
+    x: Tensor,
+    norm: RmsNorm | None,
+    routes: Routes,
+    experts: Experts,
+    shared: SharedExpert | None,
 ) -> None:
-    (tokens, top_k), (count, size, width) = topk_ids.shape, experts.down.shape
-    gated, outputs = x.new_empty(tokens * top_k, width), x.new_empty(tokens * top_k, size)
-    if tokens == 1:
-        _gemv_one_token(x, experts.gate_up, topk_ids, gated)
-        _gemv_one_token(gated, experts.down, topk_ids, outputs)
+    up, down, activation, limit = experts
+    (tokens, top_k), (count, size, width) = routes.ids.shape, down.weight.shape
+    activated, outputs = x.new_empty(tokens * top_k, width), x.new_empty(tokens * top_k, size)
+    if tokens == 1:  # nothing to sort
+        first = (x, *(norm or NO_NORM), *up, routes.ids, activated, limit, count, activation)
+        launch_gemv(expert_matvec, up.weight[0], *first, batch=top_k)
+        second = (activated, *NO_NORM, *down, routes.ids, outputs, None, count, None)
+        launch_gemv(expert_matvec, down.weight[0], *second, batch=top_k)
     else:
-        groups = group_pairs(topk_ids, count)
-        matmul_groups(x, experts.gate_up, groups, gated)
-        matmul_groups(gated, experts.down, groups, outputs)
+        groups = group_pairs(routes.ids, count)
+        matmul_groups(rmsnorm(x, norm), up, groups, activated, activation, limit)
+        matmul_groups(activated, down, groups, outputs)
+    shared_output, gate = shared or (None, None)
     add_shares[(tokens, ceil_div(size, ADDED_COLUMNS.value))](
-        residual, outputs, topk_ids, topk_weights, count, top_k, size, **gpu_of(x.device).pdl
+        residual,
+        outputs,
+        *routes,
+        shared_output,
+        gate,
+        GATE_STRIDE=0 if gate is None else gate.stride(0),
+        EXPERTS=count,
+        TOP_K=top_k,
+        SIZE=size,
+        **gpu_of(x.device).pdl,
     )
-
-
-def _gemv_one_token(x: Tensor, weights: Tensor, topk_ids: Tensor, out: Tensor) -> None:
-    """As `matmul_groups`, with no need to sort."""
-    (experts, outputs, _), (pairs, width) = weights.shape, out.shape
-    arguments = (x, weights, topk_ids, out, experts, width < outputs)
-    launch_gemv(expert_matvec, weights[0], *arguments, batch=pairs)
 
 
 @triton.jit
 def expert_matvec(
     x: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
     topk_ids: tl.tensor,
     out: tl.tensor,
+    limit: tl.tensor,
     EXPERTS: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """With an activation, `x` is the token; without, it has a row for each pair."""
+    GATED: tl.constexpr = ACTIVATION is not None and ACTIVATION != "relu2"
     pair = tl.program_id(1)
     pdl_wait(PDL)
     expert = tl.load(topk_ids + pair)
@@ -64,14 +91,17 @@ def expert_matvec(
         rows = paired_rows(OUTPUTS // 2, OUTPUTS // 2, ROWS)
     else:
         rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
+    if ACTIVATION is None:
         x += pair * INPUTS
     starts = weights + (expert * OUTPUTS + rows) * INPUTS
-    result = gemv(x, None, 0.0, starts, load_tile(starts, 0, INPUTS, COLUMNS), INPUTS)
+    tile, biases = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, expert * OUTPUTS + rows)
+    result = gemv(x, norm, eps, starts, tile, INPUTS) + biases
     if GATED:
         gate, up = unpair(result)
         gate_rows, _ = unpair(rows)
-        tl.store(out + pair * (OUTPUTS // 2) + gate_rows, gate * tl.sigmoid(gate) * up)
+        tl.store(out + pair * (OUTPUTS // 2) + gate_rows, activate(gate, up, ACTIVATION, limit))
     else:
+        result = result if ACTIVATION is None else squared_relu(result)
         tl.store(out + pair * OUTPUTS + rows, result)
 
 
@@ -81,6 +111,9 @@ def add_shares(
     outputs: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
+    shared: tl.tensor,
+    shared_gate: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SIZE: tl.constexpr,
@@ -92,6 +125,11 @@ def add_shares(
     targets, inside = residual + token * SIZE + columns, columns < SIZE
     pdl_wait(PDL)
     total = tl.load(targets, inside, 0.0).to(tl.float32)
+    if shared is not None:
+        share = tl.load(shared + token * SIZE + columns, inside, 0.0).to(tl.float32)
+        if shared_gate is not None:
+            share *= tl.sigmoid(tl.load(shared_gate + token * GATE_STRIDE))
+        total += share
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         expert = tl.load(topk_ids + pair)

@@ -12,6 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels.fused.gpu import ceil_div, gpu_of, next_pow2, pdl_wait
+from stepscope_kernels.fused.linear.activation import activate, squared_relu
+from stepscope_kernels.fused.linear.gemv import load_bias
+from stepscope_kernels.inputs import Activation, Linear
 
 SORTED_AT_ONCE = tl.constexpr(2048)
 
@@ -46,23 +49,29 @@ def group_pairs(topk_ids: Tensor, experts: int) -> Groups:
     return Groups(pairs, counts)
 
 
-def matmul_groups(x: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> None:
-    """Fill each grouped pair's row of `out`. If it is half as wide as the weights, apply SwiGLU.
-
-    With SwiGLU, `x` has a row for each token; without, a row for each pair.
-    """
-    (experts, outputs, inputs), (pairs, width) = weights.shape, out.shape
+def matmul_groups(
+    x: Tensor,
+    stack: Linear,
+    groups: Groups,
+    out: Tensor,
+    activation: Activation | None = None,
+    limit: float | None = None,
+) -> None:
+    """Fill each grouped pair's row of `out`. `x` has a row for each token, or for each pair."""
+    (experts, outputs, inputs), (pairs, width) = stack.weight.shape, out.shape
     tiles = choose_tiles(pairs / experts, x.itemsize)
     max_tiles = pairs // tiles.pairs + min(experts, pairs)
     grouped_matmul[(max_tiles * ceil_div(outputs, tiles.rows),)](
         x,
-        weights,
+        *stack,
         *groups,
         out,
+        limit,
         PAIRS_PER_INPUT=pairs // len(x),
         EXPERTS=experts,
         OUTPUTS=outputs,
         INPUTS=inputs,
+        ACTIVATION=activation,
         GATED=width < outputs,
         LANES=next_pow2(experts),
         PAIRS=tiles.pairs,
@@ -101,13 +110,16 @@ def sort_pairs(
 def grouped_matmul(
     x: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
+    limit: tl.tensor,
     PAIRS_PER_INPUT: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     LANES: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -138,9 +150,13 @@ def grouped_matmul(
         weight = tl.load(matrix + first, first + columns[:, None] < INPUTS, 0.0)
         sums = tl.dot(inputs, weight, sums, input_precision="ieee")
 
+    if bias is not None:
+        sums += load_bias(bias, expert * OUTPUTS + rows)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (PAIRS, ROWS // 2, 2)))
-        sums = gate * tl.sigmoid(gate) * up
+        sums = activate(gate, up, ACTIVATION, limit)
+    elif ACTIVATION is not None:
+        sums = squared_relu(sums)
     outputs = block * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
     wanted = (members[:, None] < count) & (outputs < WIDTH)
     tl.store(out + pair[:, None] * WIDTH + outputs, sums, wanted)

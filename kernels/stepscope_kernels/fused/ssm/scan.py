@@ -208,8 +208,12 @@ def _advance_chunk(
 @triton.jit
 def _delta(dt: tl.tensor, bias: tl.tensor, dt_min: tl.tensor, dt_max: tl.tensor) -> tl.tensor:
     """softplus(dt + bias), within limits."""
-    shifted = dt.to(tl.float32) + bias
-    small = tl.exp(-tl.abs(shifted))
+    return tl.minimum(tl.maximum(softplus(dt.to(tl.float32) + bias), dt_min), dt_max)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
     rounded = 1 + small
     log1p = tl.log(rounded) + (small - (rounded - 1)) / rounded  # gives back what rounding lost
-    return tl.minimum(tl.maximum(tl.maximum(shifted, 0.0) + log1p, dt_min), dt_max)
+    return tl.maximum(x, 0.0) + log1p

@@ -32,7 +32,14 @@ class BlockMap:
 
     @classmethod
     def replay(
-        cls, events: ArrayLike, spans: ArrayLike, step: int, *, blocks: int, block_size: int
+        cls,
+        events: ArrayLike,
+        spans: ArrayLike,
+        step: int,
+        *,
+        blocks: int,
+        block_size: int,
+        tables: int = 1,
     ) -> Self:
         """The map at `step`, from the run's events and that step's spans.
 
@@ -46,7 +53,7 @@ class BlockMap:
 
         by_request = np.argsort(requests)
         span = by_request[np.searchsorted(requests, request, sorter=by_request)]
-        written = np.clip(starts[span] + counts[span] - index * block_size, 0, block_size)
+        written = np.clip(starts[span] + counts[span] - index // tables * block_size, 0, block_size)
 
         holders = np.bincount(block, minlength=blocks).astype(np.int32)
         cached = _last_kept(history, blocks) & (holders == 0)
@@ -86,7 +93,12 @@ def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
         first, end = max(first - window, 0), first
         events = np.concatenate([reader.block_events(first, end), events])
         found = BlockMap.replay(
-            events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
+            events,
+            spans,
+            row.step,
+            blocks=setup.blocks,
+            block_size=setup.block_size,
+            tables=setup.tables,
         )
         # A request gets the first block of its table first, so the rest are in the window too.
         whole_tables = np.count_nonzero(found.holdings[:, 1] == 0) == tables

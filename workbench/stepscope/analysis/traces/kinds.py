@@ -32,8 +32,10 @@ KERNEL_PATTERNS = {
     r"|^(?!.*cache).*flash(?!infer)|^reduce_segments$|^_fwd_(grouped_)?kernel_stage\d",
     Kind.CACHE: r"cache|store_kv|write_kv",
     Kind.RECURRENT: r"^(scan_(chunks|tokens)|convolve_(batch|starts)|recur_tokens)$"
+    r"|^delta_(chunks|inverses|tokens)$|gated_delta"
     r"|selective_(scan|state)|causal_conv1d|chunk_(scan|state|cumsum)|state_passing",
-    Kind.EXPERTS: r"^(expert_matvec|grouped_matmul|sort_pairs|add_shares)$|(\b|_)moe(\b|_)"
+    Kind.EXPERTS: r"^(expert_matvec|grouped_matmul|sort_pairs|add_shares|choose_experts)$"
+    r"|(\b|_)moe(\b|_)"
     r"|^_(p_)?(matmul_ogs|finalize_matmul|topk_forward|sum_bitmatrix|combined_routing)",
     Kind.SAMPLING: r"(?<!up)(?<!grid_)sampl|multinomial|gumbel",
     Kind.MATRIX: r"gemm|gemv|nvjet|matmul|matvec|cublas|splitkreduce|marlin|triton_tem_fused.*mm"

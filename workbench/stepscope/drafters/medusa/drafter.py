@@ -20,10 +20,10 @@ from stepscope.engine.speculation.drafter import Drafter, Verified
 from stepscope.engine.step import SAMPLE_FIELDS, LaunchedStep
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.draft_tree import Tree
 from stepscope.scheduler.plan import Plan
 from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
 
 
 class _Candidates(NamedTuple):

@@ -10,9 +10,9 @@ from stepscope.engine.devices import Device
 from stepscope.engine.runner.staging import host_ints, upload_table
 from stepscope.models.decoder import Decoder
 from stepscope.models.memory import MemorySizes
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.plan import UPDATE_BLOCK, UPDATE_INDEX, UPDATE_ROW
 from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
 from stepscope_kernels.inputs import SamplingTable
 
 NO_TOKEN = -1
@@ -25,27 +25,32 @@ class DeviceState:
     def __init__(self, device: Device, decoder: Decoder, cache: CachePlan) -> None:
         rows = cache.max_batch
         self._device = device
-        self.block_size = cache.block_size
-        self._sizes = MemorySizes(cache.capacity_tokens, rows, cache.max_length)
+        self.block_size, self.tables = cache.block_size, cache.tables
+        self._sizes = MemorySizes(cache.slots, rows, cache.max_length, cache.grouped)
         self.memory = decoder.allocate(self._sizes)
         with device.torch:
             self.tokens = torch.zeros(rows, cache.max_length + 1, dtype=torch.int32)
-            width = cache.blocks_for(cache.max_length) or 1
-            self.block_table = torch.zeros(rows, width, dtype=torch.int32)
+            width = cache.entries_for(cache.max_length) or 1
+            self.block_table = torch.zeros(rows, width, dtype=torch.int32).view(
+                rows, -1, cache.tables
+            )
             self.sampling = SamplingTable._make(torch.zeros(rows, dtype=t) for t in SAMPLING_TYPES)
         self._host_table = np.full((rows, width), -1, np.int32)
         self._host_sampling = [column.cpu().clone() for column in self.sampling]
 
     def admit(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            row = self.tokens[sequence.row]
-            row.fill_(NO_TOKEN)
-            self._device.upload(host_ints(sequence.tokens), row[: len(sequence.tokens)])
+            self.tokens[sequence.row].fill_(NO_TOKEN)
+            self.upload_tokens(sequence)
         rows = [sequence.row for sequence in sequences]
         columns = zip(SamplingTable._fields, self._host_sampling, self.sampling, strict=True)
         for name, host, column in columns:
             host.numpy()[rows] = [getattr(sequence.settings, name) for sequence in sequences]
             self._device.upload(host, column)
+
+    def upload_tokens(self, sequence: Sequence) -> None:
+        row = self.tokens[sequence.row, : len(sequence.tokens)]
+        self._device.upload(host_ints(sequence.tokens), row)
 
     def update_block_table(self, updates: list[int]) -> None:
         """Enter flat (row, index, block) triples in the block table."""
@@ -55,7 +60,7 @@ class DeviceState:
         entries = zip(rows, indices, blocks, strict=True)
         if any(self._host_table[row, index] != block for row, index, block in entries):
             self._host_table[rows, indices] = blocks
-            self._scatter(self.block_table, updates)
+            self._scatter(self.block_table.flatten(1), updates)
 
     def write_tokens(self, entries: list[int]) -> None:
         """Enter flat (row, position, token) triples in the token table."""
@@ -74,8 +79,8 @@ class DeviceState:
 
     @property
     def blocks(self) -> Tensor:
-        """The cache as [layers, 2, kv_heads, blocks, block_size, head_size]."""
-        return torch.unflatten(self.memory.kv, 3, (-1, self.block_size))
+        """The cache as [planes, blocks, block_size, width]."""
+        return torch.unflatten(self.memory.kv, 1, (-1, self.block_size))
 
     def _scatter(self, table: Tensor, entries: list[int]) -> None:
         rows, columns, values = upload_table(self._device, entries, width=3).unbind(1)

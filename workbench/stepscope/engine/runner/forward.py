@@ -15,9 +15,9 @@ from stepscope.engine.step import SAMPLE_FIELDS
 from stepscope.models.batch import Batch
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.draft_tree import mask_words
-from stepscope.scheduler.plan import OFFSET, SPAN_FIELDS, Span
-from stepscope.scheduler.sizing import CachePlan
+from stepscope.scheduler.plan import LENGTH, OFFSET, SPAN_FIELDS, Plan, Span
 from stepscope_kernels.inputs import StepLayout
 from stepscope_kernels.operations import Operations
 
@@ -66,9 +66,10 @@ class Forward:
         widths = (SPAN_FIELDS, SPAN_FIELDS, NODE_MASK + self.mask_words)
         self._inputs = StagedTables(device, zip((spans, tree_samples, tokens), widths, strict=True))
         self._spans, self._tree_samples, self._nodes = self._inputs.on_device
+        self._rope_lengths = StagedTables(device, [(tokens, 1)]) if cache.rope_scaling else None
         with device.torch:
             self._positions = torch.zeros(tokens, dtype=torch.int32)
-            self._slots = torch.zeros(tokens, dtype=torch.int64)
+            self._slots = torch.zeros(tokens, cache.tables, dtype=torch.int64)
             self._last_tokens = torch.zeros(spans, dtype=torch.int64)
         self.hidden = decoder.zeros(tokens, decoder.model_config.hidden_size)
         self.logits = decoder.zeros(max(spans, tree_samples), decoder.model_config.vocab_size)
@@ -80,6 +81,12 @@ class Forward:
         size = self._padded(StepSize(tokens, count, tokens == count, tree_samples))
         self._stage(size, spans, tokens, trees)
         self._execute(size)
+
+    def stage_rope_lengths(self, plan: Plan) -> None:
+        if self._rope_lengths:
+            lengths = np.repeat([each.rope_length for each in plan.sequences], plan.spans[LENGTH])
+            self._rope_lengths.on_host[0][: plan.tokens, 0] = lengths
+            self._rope_lengths.upload(through=0, rows=plan.tokens)
 
     def sample(self, out: Tensor, filtered: bool, trees: bool = False) -> None:
         """Take the last run's first `len(out)` samples. A tree's stay out of the token table."""
@@ -164,8 +171,10 @@ class Forward:
         memory, images = state.memory, self.images.rows(size.tokens) if self.images else None
         if memory.expert_tokens.numel():
             memory.expert_tokens.zero_()
-        batch = Batch(self._ops, state.tokens, layout, memory, memory.rope_table, images)
-        self.decoder.forward(batch, hidden)
+        lengths = self._rope_lengths.on_device[0][: size.tokens, 0] if self._rope_lengths else None
+        self.decoder.forward(
+            Batch(self._ops, state.tokens, layout, memory, images, lengths), hidden
+        )
         if size.tree_samples:
             hidden = hidden[self._tree_samples[: size.tree_samples].view(-1)[OFFSET]]
         elif not size.single_tokens:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from stepscope.engine.runner import logprobs
 from stepscope.engine.runner.forward import NODE_DEPTH, NODE_TOKEN, Forward, TreeInputs
 from stepscope.engine.runner.staging import to_host
 from stepscope.engine.step import SAMPLE_FIELDS, LaunchedStep, PromptScores
+from stepscope.models.layers.specs.attention import Window
 from stepscope.models.loading.hub import Progress
 from stepscope.scheduler.draft_tree import depths_and_masks
 from stepscope.scheduler.plan import LENGTH, ROW, START, Plan, single_token_spans
@@ -26,7 +27,12 @@ class Runner:
     def __init__(self, forward: Forward, keep_logits: bool) -> None:
         self.forward, self._state, self._keep_logits = forward, forward.state, keep_logits
         device, decoder = forward.device, forward.decoder
-        self._layers_by_window = Counter(spec.window for spec in decoder.model_config.attention())
+        self._read_by_window: Counter[Window | None] = Counter()
+        self._kept = 0
+        """Cache elements of one token. Layers that share a cache each read it."""
+        for spec in decoder.model_config.attention():
+            self._read_by_window[spec.window] += spec.cache().elements
+            self._kept += spec.cache().elements * (spec.shares_cache_of is None)
         self._has_experts = bool(decoder.model_config.experts)
         self._stopwatches = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
         # Pinned, so that the sampler writes straight to the host.
@@ -44,7 +50,7 @@ class Runner:
         row = index = block = slot = 0
         self._state.admit([Sequence(0, [0], OutputSettings(), row=row)])
         self._state.update_block_table([row, index, block])
-        if self._layers_by_window:
+        if self._kept:
             self._state.move([slot, slot])
         logprobs.top_logprobs(self.forward.logits[:1], MAX_LOGPROBS)
 
@@ -65,6 +71,8 @@ class Runner:
         """Update the device's tables with the plan's new requests and blocks."""
         if plan.admitted:
             self._admit(plan.admitted)
+        for sequence in plan.restarted:  # accepted drafts never reached the token table
+            self._state.upload_tokens(sequence)
         if plan.table_updates:
             self._state.update_block_table(plan.table_updates)
         if self._unwritten and not plan.trees:
@@ -79,6 +87,7 @@ class Runner:
         step.stopwatch.start()
         if self.forward.images:
             step.images = self.forward.images.stage(plan)
+        self.forward.stage_rope_lengths(plan)
         with label("forward"):
             self.forward.run(plan.spans, plan.tokens, trees)
         if self._has_experts:
@@ -100,26 +109,37 @@ class Runner:
 
     def keep_paths(self, step: LaunchedStep) -> None:
         """Move each accepted path's KV entries up behind its root. Their RoPE is already right."""
-        plan, size, moves = step.plan, self._state.block_size, []
+        plan, moves = step.plan, list[int]()
         for index in plan.sampling if plan.trees else ():
             sequence, start = plan.sequences[index], plan.span(index).start
             for depth, node in enumerate(step.paths.get(index, ())):
-                for position in (start + node, start + depth) if node != depth else ():
-                    moves.append(sequence.blocks[position // size] * size + position % size)
+                if node != depth:
+                    pairs = zip(
+                        self._slots(sequence, start + node),
+                        self._slots(sequence, start + depth),
+                        strict=True,
+                    )
+                    moves += chain.from_iterable(pairs)
             row, tokens = sequence.row, sequence.tokens
             self._unwritten[row] = row, len(tokens) - 1, tokens[-1]
         if moves:
             self._state.move(moves)
 
     def kv_read_tokens(self, plan: Plan) -> int:
-        """The cache entries that the step's attention reads, as a mean over its layers."""
+        """The bytes of the cache that the step's attention reads, in tokens of all layers."""
         starts = plan.spans[START]
-        before = sum(
-            layers * sum(starts if window is None else (min(s, window - 1) for s in starts))
-            for window, layers in self._layers_by_window.items()
+        whole = plan.tokens + sum(starts)
+        read = sum(
+            elements * (whole - sum(map(window.oldest, starts)) if window else whole)
+            for window, elements in self._read_by_window.items()
         )
-        layers = self._layers_by_window.total()
-        return plan.tokens + before // layers if layers else 0
+        return read // self._kept if self._kept else 0
+
+    def _slots(self, sequence: Sequence, position: int) -> list[int]:
+        """A token's slot in each table."""
+        size, tables = self._state.block_size, self._state.tables
+        first = position // size * tables
+        return [block * size + position % size for block in sequence.blocks[first : first + tables]]
 
     def _admit(self, sequences: list[Sequence]) -> None:
         self._state.admit(sequences)

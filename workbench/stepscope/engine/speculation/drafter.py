@@ -9,10 +9,10 @@ from stepscope.engine.runner.device_state import DeviceState
 from stepscope.engine.step import LaunchedStep
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.draft_tree import Tree
 from stepscope.scheduler.plan import Plan
 from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
 
 
 class Verified(NamedTuple):
@@ -38,7 +38,7 @@ class Drafter(ABC):
     then those drafts. Until `read_back_drafts`, a tree holds indices into it."""
 
     def memory_bytes(self, cache: CachePlan) -> int:
-        return self.weight_bytes + self.kv_bytes_per_token * cache.capacity_tokens
+        return self.weight_bytes + self.kv_bytes_per_token * cache.slots
 
     def warm_up(  # noqa: B027
         self, target: Decoder, state: DeviceState, cache: CachePlan, progress: Progress

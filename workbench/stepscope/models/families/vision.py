@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from stepscope.errors import InputError
-from stepscope.models.families import llama, qwen
 from stepscope.models.families.base import Family, HfConfig, Unsupported
+from stepscope.models.families.dense import llama, qwen
 from stepscope.models.model_config import ModelConfig
 
 # How many of Qwen2.5-VL's M-RoPE frequencies follow time, height and width, by default.
@@ -29,7 +29,10 @@ def _describe(config: HfConfig) -> ModelConfig:
             f"The language model in this {config.family} is a {family}, which takes no images "
             f"here. Use one built on {', '.join(_DECODERS)}."
         )
-    model_config = _DECODERS[family].describe(HfConfig(_LLAMA_7B | text | {"model_type": family}))
+    decoder = _DECODERS[family]
+    model_config = decoder.describe(
+        HfConfig({**_LLAMA_7B, **decoder.defaults, **text, "model_type": family})
+    )
     tower = config.section("vision_config")
     width = tower.size("hidden_size", 1024)
     layers = tower.size("num_hidden_layers", tower.get("depth", 24))

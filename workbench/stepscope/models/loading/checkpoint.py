@@ -3,10 +3,17 @@
 import copy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer, decoders, normalizers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 
 from stepscope.config.groups import ModelSettings
 from stepscope.errors import InputError
@@ -54,21 +61,31 @@ def open_folder(model: str, folder: Path) -> Checkpoint:
     checks.refuse_side_files(model, folder)
     raw = read_config(folder)
     checks.refuse_unloadable(model, raw)
-    is_native = raw["model_type"] in FAMILIES
-    if is_native:
-        describe(raw)  # names a bad size more plainly than transformers does
-    config = load_pretrained(AutoConfig, folder, "config.json")
-    if is_native:
-        checks.refuse_unsupported(model, raw, config)
-    # transformers files a Mistral with layer_types under another family, which computes the same.
-    completed = config.to_dict() | {"model_type": raw["model_type"]}
-    model_config = describe(completed) if is_native else probe_model_config(model, config)
+    if raw["model_type"] in FAMILIES:
+        config, model_config = _native_configs(model, folder, raw)
+    else:
+        config = load_pretrained(AutoConfig, folder, "config.json")
+        model_config = probe_model_config(model, config)
     tokenizer, vision = _tokenizer(folder), None
     if model_config.takes_images:
         vision = Vision(folder, config, tokenizer)
         model_config = vision.with_parameter_count(model_config)
     eos_tokens = _eos_tokens(folder, config, tokenizer)
     return Checkpoint(model, folder, config, model_config, tokenizer, eos_tokens, vision)
+
+
+def _native_configs(
+    model: str, folder: Path, raw: dict[str, Any]
+) -> tuple[PreTrainedConfig, ModelConfig]:
+    describe(raw)  # names a bad size more plainly than transformers does
+    config_type = FAMILIES[raw["model_type"]].config_type
+    loader = CONFIG_MAPPING[config_type] if config_type else AutoConfig
+    with quiet():
+        config = load_pretrained(loader, folder, "config.json")
+    # transformers files a Mistral with layer_types under another family, which computes the same.
+    model_config = describe(config.to_dict() | {"model_type": raw["model_type"]})
+    checks.refuse_unsupported(model, raw, config, model_config)
+    return config, model_config
 
 
 def _tokenizer(folder: Path) -> ModelTokenizer | None:

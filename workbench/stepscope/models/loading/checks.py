@@ -5,6 +5,7 @@ These checks hold for every family. A family's own checks and exceptions are in 
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,8 +14,9 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from stepscope.errors import InputError
 from stepscope.models.families import FAMILIES
 from stepscope.models.families.base import Family, HfConfig, Unsupported
-from stepscope.models.layers.rope import ROPE_TYPES
+from stepscope.models.layers.rope import FIXED_ROPE_TYPES, SCALED_ROPE_TYPES, rope_settings
 from stepscope.models.loading.hub import QUANTIZATION_FILES
+from stepscope.models.model_config import ModelConfig
 
 # Configs carry all sorts of notes. A key that the family does not define matters if it names
 # a part of the computation.
@@ -24,12 +26,12 @@ NAMES_ARCHITECTURE = re.compile(
 )
 HARMLESS = re.compile(
     r"_.*|attn_implementation|use_flash_.*|output_attentions|.*dropout.*|rope_(theta|scaling)"
-    r"|partial_rotary_factor|attention_bias"
+    r"|partial_rotary_factor|attention_bias|router_aux_loss_coef"
 )
 # No native family can have these turned off.
 ALWAYS_ON = ("is_causal", "rms_norm", "embeddings_scale_by_sqrt_dim")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-HEAD_SIZES = range(2, 257, 2)
+HEAD_SIZES = range(2, 513, 2)
 
 # Older checkpoints store these, which follow from the config, and some not as floats.
 BUFFERS = re.compile(
@@ -38,8 +40,8 @@ BUFFERS = re.compile(
 # Heads for speculation: Medusa-2's, which the drafter reads, and multi-token prediction (MTP).
 DRAFT_HEADS = re.compile(r"medusa_head\..*|(model\.)?mtp[._].*")
 TOWERS = re.compile(
-    r"(model\.)?(visual|(vision|audio)_(tower|model)|vqmodel|multi_modal_projector|image_newline)"
-    r"\b.*"
+    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|vqmodel|image_newline"
+    r"|(multi_modal|mm)_projector)\b.*"
 )
 
 
@@ -63,39 +65,65 @@ def refuse_side_files(model: str, folder: Path) -> None:
 
 def refuse_unloadable(model: str, raw: Mapping[str, Any]) -> None:
     """Refuse what neither backend can load. `raw` is the config.json as written."""
-    family = str(raw.get("model_type"))
-    if raw.get("auto_map") and (family in FAMILIES or family not in CONFIG_MAPPING):
+    family, text = str(raw.get("model_type")), HfConfig(raw).section("text_config") or raw
+    if text.get("index_topk"):
         raise InputError(
-            f"{model} needs code of its own (auto_map), and Stepscope runs no remote code. "
-            "Use a checkpoint of a family that transformers has built in."
+            f"{model} uses sparse attention, in which an indexer picks the tokens to attend to "
+            "(index_topk), and Stepscope does not implement that. DeepSeek V3.1, Kimi K2 and "
+            "GLM-4.7-Flash have the same latent cache with dense attention, and run."
         )
-    if family not in CONFIG_MAPPING:
+    if text.get("dual_chunk_attention_config"):
+        raise InputError(
+            f"{model} uses dual chunk attention, which Stepscope does not implement. Within its "
+            "original_max_position_embeddings the model needs none: in a copy of its folder, set "
+            "max_position_embeddings to that, and delete dual_chunk_attention_config."
+        )
+    if family not in FAMILIES and family not in CONFIG_MAPPING:
+        if raw.get("auto_map"):
+            raise InputError(
+                f"{model} needs code of its own (auto_map), and Stepscope runs no remote code. "
+                "Use a checkpoint of a family that transformers has built in."
+            )
         raise InputError(
             f"{model} has the model_type {family!r}, which this version of transformers does not "
             "know. Check config.json, or upgrade transformers."
         )
-    for name in filter(raw.get, ("quantization_config", "quantization", "compression_config")):
-        raise InputError(f"{model} is quantized ({name}). Use its unquantized checkpoint.")
+    for name in ("quantization_config", "quantization", "compression_config"):
+        if raw.get(name) or text.get(name):
+            raise InputError(f"{model} is quantized ({name}). Use its unquantized checkpoint.")
 
 
-def refuse_unsupported(model: str, raw: Mapping[str, Any], config: PreTrainedConfig) -> None:
+def refuse_unsupported(
+    model: str, raw: Mapping[str, Any], config: PreTrainedConfig, model_config: ModelConfig
+) -> None:
     """Check a native family's config. `config` is what transformers made of `raw`."""
     family, text = FAMILIES[raw["model_type"]], config.get_text_config()
     ending = "ForCausalLM" if text is config else "ForConditionalGeneration"
     if not all(name.endswith(ending) for name in config.architectures or ()):
         refuse(model, "architectures", config.architectures)
-    for name, value in _unsupported(family, raw.get("text_config") or raw, text):
+    for name, value in chain(
+        _unsupported_attention(family, text, model_config),
+        _unsupported(family, raw.get("text_config") or raw, text),
+    ):
         refuse(model, name, value)
 
 
 def _unsupported(family: Family, raw: Mapping[str, Any], config: PreTrainedConfig) -> Unsupported:
-    if (activation := getattr(config, family.activation_key)) not in family.activations:
-        yield family.activation_key, activation
+    completed = HfConfig(config.to_dict(), model_type=config.model_type)
+    for name, allowed in family.supported.items():
+        if completed.get(name, allowed[0]) not in allowed:
+            yield name, completed[name]
     yield from ((name, False) for name in ALWAYS_ON if raw.get(name) is False)
-    if hasattr(config, "rope_parameters"):
-        yield from _unsupported_attention(family, raw, config)
-    yield from family.check(HfConfig(config.to_dict(), model_type=config.model_type))
-    known = {*type(config)().to_dict(), *family.extra_keys}
+    for kind in completed.items_of("layer_types"):
+        if kind not in family.layer_types:
+            yield "layer_types", kind
+    yield from family.check(completed)
+    known = {
+        *type(config)().to_dict(),
+        *config.attribute_map,
+        *family.extra_keys,
+        *family.supported,
+    }
     for name, value in raw.items():
         unknown = name not in known and not HARMLESS.fullmatch(name)
         if value and unknown and NAMES_ARCHITECTURE.search(name):
@@ -103,22 +131,24 @@ def _unsupported(family: Family, raw: Mapping[str, Any], config: PreTrainedConfi
 
 
 def _unsupported_attention(
-    family: Family, raw: Mapping[str, Any], config: PreTrainedConfig
+    family: Family, config: PreTrainedConfig, model_config: ModelConfig
 ) -> Unsupported:
-    for kind in raw.get("layer_types") or ():
-        if kind not in ("full_attention", "sliding_attention"):
-            yield "layer_types", kind
-    if config.num_attention_heads % config.num_key_value_heads:
-        yield "num_key_value_heads", f"{config.num_key_value_heads}, no divisor of the heads"
-    if (getattr(config, "head_dim", None) or 2) not in HEAD_SIZES:
-        yield "head_dim", config.head_dim
-    rope = config.rope_parameters
-    if rope.get("rope_type") not in ROPE_TYPES:
-        yield "rope_type", rope.get("rope_type")
-    for name in ("partial_rotary_factor", "mrope_section", "llama_4_scaling_beta"):
-        is_set = rope.get(name, 1) != 1 if name == "partial_rotary_factor" else name in rope
-        if is_set and name not in family.rope_options:
-            yield name, rope[name]
+    for spec in model_config.attention():
+        if spec.heads % spec.kv_heads:
+            yield "num_key_value_heads", f"{spec.kv_heads}, no divisor of the heads"
+        if spec.rope_size not in HEAD_SIZES:
+            yield "head_dim", spec.rope_size
+        if spec.rope is None:
+            continue
+        rope = rope_settings(config, spec.rope)
+        scaled = SCALED_ROPE_TYPES if model_config.rope_scaling else ()
+        if rope.get("rope_type") not in (*FIXED_ROPE_TYPES, *scaled):
+            yield "rope_type", rope.get("rope_type")
+        if rope.get("partial_rotary_factor") == 1 or rope.get("rope_type") == "proportional":
+            rope.pop("partial_rotary_factor", None)
+        for name in ("partial_rotary_factor", "mrope_section", "llama_4_scaling_beta"):
+            if name in rope and name not in family.rope_options:
+                yield name, rope[name]
 
 
 def refuse_leftovers(model: str, config: PreTrainedConfig, names: Iterable[str]) -> None:
@@ -144,6 +174,6 @@ def outside_towers(names: Iterable[str]) -> set[str]:
 def _in_mtp_layer(name: str, config: PreTrainedConfig) -> bool:
     """GLM and DeepSeek number their MTP layers on from the last ordinary one."""
     text = config.get_text_config()
-    count = getattr(text, "num_nextn_predict_layers", None) or 0
+    count = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", 0)
     layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", name)
     return layer is not None and 0 <= int(layer[1]) - text.num_hidden_layers < count

@@ -1,8 +1,9 @@
 """Checking a checkpoint's tensors against its config, and building a rank's decoder from them."""
 
 import re
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import torch
 
 from stepscope.models.decoder import NativeDecoder
 from stepscope.models.families import FAMILIES
-from stepscope.models.layers import specs
-from stepscope.models.layers.attention import Attention
+from stepscope.models.layers.attention import Attention, LatentAttention
 from stepscope.models.layers.base import Layer, LoadedWeights
-from stepscope.models.layers.feed_forward import Mlp, Moe
-from stepscope.models.layers.recurrent import Lru, Mamba, Mamba2
+from stepscope.models.layers.feed_forward import Mlp, Moe, ParallelMoe
+from stepscope.models.layers.layer_embedding import LayerEmbedding
+from stepscope.models.layers.recurrent import DeltaNet, Lru, Mamba, Mamba2, ShortConv
 from stepscope.models.layers.rope import Rope
+from stepscope.models.layers.specs import attention, feed_forward, recurrent
+from stepscope.models.layers.specs.base import LayerSpec
 from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.models.loading.checks import outside_towers, refuse_leftovers
@@ -24,13 +27,18 @@ from stepscope.models.loading.tensors import RandomTensors, StoredTensors, Tenso
 from stepscope.models.model_config import HEAD, ModelConfig
 from stepscope.models.sharding import UNSHARDED, Shard, Weights
 
-LAYERS: dict[type[specs.LayerSpec], type[Layer[Any]]] = {
-    specs.AttentionSpec: Attention,
-    specs.MlpSpec: Mlp,
-    specs.MoeSpec: Moe,
-    specs.MambaSpec: Mamba,
-    specs.Mamba2Spec: Mamba2,
-    specs.LruSpec: Lru,
+LAYERS: dict[type[LayerSpec], type[Layer[Any]]] = {
+    attention.AttentionSpec: Attention,
+    attention.LatentAttentionSpec: LatentAttention,
+    feed_forward.MlpSpec: Mlp,
+    feed_forward.MoeSpec: Moe,
+    feed_forward.ParallelMoeSpec: ParallelMoe,
+    feed_forward.LayerEmbeddingSpec: LayerEmbedding,
+    recurrent.MambaSpec: Mamba,
+    recurrent.Mamba2Spec: Mamba2,
+    recurrent.LruSpec: Lru,
+    recurrent.DeltaNetSpec: DeltaNet,
+    recurrent.ShortConvSpec: ShortConv,
 }
 # Where transformers has kept the language model of a multimodal checkpoint, on either backend.
 LANGUAGE_MODEL_ALIASES = {
@@ -52,10 +60,9 @@ def weight_files(checkpoint: Checkpoint, random: bool, progress: Progress) -> li
 def stored_model_config(checkpoint: Checkpoint, files: list[Path]) -> ModelConfig:
     """The config that these files load as. Refuses a native family's tensors that do not fit."""
     model_config = checkpoint.model_config
-    rename = partial(_canonical_name, model_config)
-    with open_tensors(checkpoint.model, files, rename) as tensors:
+    with _open_canonical(checkpoint, files) as tensors:
         # A checkpoint may call its LM head tied and store another; like transformers, trust that.
-        embedding = rename(f"{model_config.embedding}.weight")
+        embedding = _canonical_name(model_config, f"{model_config.embedding}.weight")
         if model_config.tied_embeddings and tensors.differ(HEAD, embedding):
             model_config = model_config.untied()
         if not model_config.transformers_backend:
@@ -76,11 +83,10 @@ def load_layers(
     source: AbstractContextManager[Tensors] = nullcontext(RandomTensors())
     if files is not None:
         model_config = stored_model_config(checkpoint, files)
-        source = open_tensors(checkpoint.model, files, partial(_canonical_name, model_config))
-    attention = model_config.attention()
-    rope = Rope.of(checkpoint.text_config, attention[0].head_size) if attention else None
+        source = _open_canonical(checkpoint, files)
+    ropes = _ropes(checkpoint, device)
 
-    def load(tensors: Tensors, weights: Weights) -> LoadedWeights:
+    def load(tensors: Tensors, weights: Weights, rope: Rope | None = None) -> LoadedWeights:
         loaded = {role: tensors.load(weight, device, dtype) for role, weight in weights.items()}
         return LoadedWeights(loaded, model_config, shard, rope)
 
@@ -88,10 +94,33 @@ def load_layers(
     with source as tensors:
         for done, spec in enumerate(layer_specs):
             progress(done / len(layer_specs))
-            loaded = load(tensors, spec.weights(model_config.hidden_size, shard))
+            loaded = load(tensors, spec.weights(model_config.hidden_size, shard), ropes.get(spec))
             sublayers.append(LAYERS[type(spec)](spec, loaded))
         outer = load(tensors, model_config.outer_weights(shard))
-    return NativeDecoder(outer, sublayers, device, dtype)
+    return NativeDecoder(outer, sublayers, list(set(ropes.values())), device, dtype)
+
+
+def _ropes(checkpoint: Checkpoint, device: torch.device) -> dict[LayerSpec, Rope]:
+    """Layers that turn alike get the same one, and so share its table."""
+    model_config = checkpoint.model_config
+
+    @cache
+    def rope(spec: attention.RopeSpec, size: int) -> Rope:
+        return Rope(checkpoint.text_config, spec, size, model_config.rope_scaling, device)
+
+    return {each: rope(each.rope, each.rope_size) for each in model_config.attention() if each.rope}
+
+
+@contextmanager
+def _open_canonical(checkpoint: Checkpoint, files: list[Path]) -> Iterator[StoredTensors]:
+    """The tensors by the names, and in the shapes, that the specs use."""
+    model_config = checkpoint.model_config
+    with open_tensors(checkpoint.model, files, partial(_canonical_name, model_config)) as tensors:
+        if not model_config.transformers_backend:
+            stacking = FAMILIES[model_config.family].stacking
+            for spec in model_config.experts:
+                tensors.unstack(f"{spec.module}.experts", model_config.hidden_size, stacking)
+        yield tensors
 
 
 def _canonical_name(model_config: ModelConfig, name: str) -> str:
@@ -112,7 +141,11 @@ def _check_tensors(
         for expert in weight.experts or [None]
     ]
     unread = tensors.names - {HEAD, *(piece.name for piece in pieces)}
-    unread = outside_towers(unread) if model_config.takes_images else unread
+    unused = tuple(
+        f"{name}." for spec in model_config.layer_specs() for name in spec.unused_modules
+    )
+    unread = {name for name in unread if not name.startswith(unused)}
+    unread = unread if checkpoint.text_config is checkpoint.config else outside_towers(unread)
     refuse_leftovers(checkpoint.model, checkpoint.config, unread)
     for piece in pieces:
         tensors.check(piece)

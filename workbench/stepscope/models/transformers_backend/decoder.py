@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from stepscope.models.batch import Batch
 from stepscope.models.decoder import Decoder
-from stepscope.models.layers.specs import AttentionSpec
+from stepscope.models.layers.attention import attention_options
+from stepscope.models.layers.specs.attention import AttentionSpec
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.models.loading.pretrained import load_modules
 from stepscope.models.memory import Memory, MemorySizes, allocate
@@ -37,7 +38,7 @@ class TransformersDecoder(Decoder):
             self.model_config = self.model_config.untied()
 
     def allocate(self, sizes: MemorySizes) -> Memory:
-        return allocate(self.model_config, UNSHARDED, sizes, self.zeros(0), self.dtype)
+        return allocate(self.model_config, UNSHARDED, sizes, self.device, self.dtype)
 
     def forward(self, batch: Batch, hidden: Tensor) -> None:
         ids = batch.token_ids(self.model_config.vocab_size)
@@ -71,10 +72,8 @@ def _attend(
     options: dict[str, Any],
 ) -> Tensor:
     (spec, cache), layout = next(layers), batch.layout
-    slots = layout.slots.clamp(min=0)  # only a warm-up has padding, and it writes to slot 0
+    slots = layout.slots[:, cache.table].clamp(min=0)  # only a warm-up has padding
     cache.keys[:, slots], cache.values[:, slots] = (x[0].to(cache.keys) for x in (key, value))
-    # Our kernels scale by the root of the head size, and some families by something else.
-    scale = (options.get("scaling") or spec.head_size**-0.5) * spec.head_size**0.5
-    queries = (query[0] * scale).transpose(0, 1).to(cache.keys).contiguous()
-    attended = batch.ops.attention(queries, cache, layout, spec.window)
+    queries = query[0].transpose(0, 1).to(cache.keys).contiguous()
+    attended = batch.ops.attention(queries, cache, layout, attention_options(spec))
     return attended.view(1, -1, spec.heads, spec.head_size).to(value)

@@ -21,7 +21,7 @@ from stepscope.errors import InputError
 from stepscope.formatting import one_line
 from stepscope.models.families import vision
 from stepscope.models.families.base import HfConfig
-from stepscope.models.layers.specs import AttentionSpec
+from stepscope.models.layers.specs.attention import AttentionSpec, Window
 from stepscope.models.loading.checks import HEAD_SIZES, refuse
 from stepscope.models.loading.pretrained import quiet
 from stepscope.models.model_config import ModelConfig
@@ -65,10 +65,11 @@ def probe_model_config(model: str, config: PreTrainedConfig) -> ModelConfig:
         raise
     except Exception as error:  # any family's code may stumble, in any way
         probe.reject(f"it does not run on another attention ({one_line(error)})")
+    scaling = hf_config.rope_scaling  # transformers would scale a step by its longest request
     return ModelConfig(
         family=config.model_type,
         vocab_size=len(modules.head.weight),
-        max_positions=hf_config.max_positions,
+        max_positions=scaling.original if scaling else hf_config.max_positions,
         hidden_size=probe.hidden_size,
         layers=tuple((spec,) for spec in probe.specs),
         tied_embeddings=modules.is_tied,
@@ -163,7 +164,8 @@ class _Probe:
             self.reject("its values and keys differ in shape")
         if head_size not in HEAD_SIZES or heads % kv_heads:
             self.reject(f"it has {heads} heads of {head_size} over {kv_heads} for keys")
-        self.specs.append(AttentionSpec("", "", heads, kv_heads, head_size, mask.window))
+        window, scale = mask.window and Window(mask.window), options.get("scaling")
+        self.specs.append(AttentionSpec("", "", heads, kv_heads, head_size, window, scale=scale))
         return query.transpose(1, 2)
 
 

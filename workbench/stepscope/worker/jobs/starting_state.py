@@ -33,7 +33,7 @@ def restore_starting_state(
     config = config.changed(model=hub.pinned(config.model, setup.revision))
     if asked_for and config.warm_prefix and original.config.warm_prefix:
         executor.drop_cached_blocks()
-        if prefixes := warm_prefixes(original.reader, setup.block_size):
+        if prefixes := warm_prefixes(original.reader, setup):
             _prefill(prefixes, executor, config, hooks)
     return config
 

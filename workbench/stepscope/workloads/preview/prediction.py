@@ -12,7 +12,8 @@ from stepscope.errors import InputError
 from stepscope.models.loading.verdict import Verdict
 from stepscope.models.model_config import ModelConfig
 from stepscope.models.sharding import Shard
-from stepscope.scheduler.sizing import CachePlan, RequestSize, default_dtype, plan_cache
+from stepscope.scheduler.cache_plan import CachePlan
+from stepscope.scheduler.sizing import RequestSize, default_dtype, plan_cache
 from stepscope.workloads.fitting import fits
 from stepscope.workloads.workload import Workload
 from stepscope_storage.run_file.rows import Backend

@@ -38,8 +38,7 @@ def replay_config(store: Store, run: RunInfo, config: RunConfig) -> RunConfig:
 
 def _same_cache(config: RunConfig, setup: RunSetup) -> dict[str, int]:
     """Left unset, the cache would be fitted to the workload, which the server could not know."""
-    capacity = setup.blocks * setup.block_size
-    sizes = {"kv_tokens": capacity} if capacity and not config.kv_memory else {}
+    sizes = {"kv_tokens": setup.kv_tokens} if setup.blocks and not config.kv_memory else {}
     follows_length = config.cache == "static" or config.pressure == "reserve"
     return sizes | {"max_length": setup.max_length} if follows_length else sizes
 

@@ -10,9 +10,9 @@ from stepscope.engine.runner.device_state import DeviceState
 from stepscope.engine.speculation.drafter import Drafter, Verified
 from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
+from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.draft_tree import Tree
 from stepscope.scheduler.sequence import Sequence
-from stepscope.scheduler.sizing import CachePlan
 from stepscope.workloads.workload import Workload
 
 

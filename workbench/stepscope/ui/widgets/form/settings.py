@@ -21,8 +21,9 @@ from stepscope.config.presets import with_builtin_settings
 from stepscope.config.run import SOURCES
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
-from stepscope.models.loading.configs import SHAPES, find_model_config
+from stepscope.models.loading.configs import find_model_config
 from stepscope.models.model_config import ModelConfig
+from stepscope.models.shapes import SHAPES
 from stepscope.store import open_store
 from stepscope.ui.widgets.form.draft import Draft, open_draft
 from stepscope.ui.widgets.form.fields import (

@@ -1,32 +1,33 @@
-"""Llama and Mistral. Most other families build on these layers."""
+"""Llama, Mistral and Ministral. Most other families build on these layers."""
 
 from collections.abc import Callable
 
 from stepscope.models.families.base import Family, HfConfig
-from stepscope.models.layers.specs import AttentionSpec, LayerSpec, MlpSpec
+from stepscope.models.layers.specs.attention import AttentionSpec
+from stepscope.models.layers.specs.base import LayerSpec
+from stepscope.models.layers.specs.feed_forward import MlpSpec
 from stepscope.models.model_config import ModelConfig
 
 
-def attention(config: HfConfig, layer: int, head_size: int | None = None) -> AttentionSpec:
-    """`head_size` is the family's default for `head_dim`, if it has one."""
+def attention(config: HfConfig, layer: int) -> AttentionSpec:
     heads, bias = config.size("num_attention_heads"), config.flag("attention_bias")
     return AttentionSpec(
         module=f"model.layers.{layer}.self_attn",
         norm=f"model.layers.{layer}.input_layernorm",
         heads=heads,
         kv_heads=config.size("num_key_value_heads", heads),
-        head_size=config.size("head_dim", head_size or config.size("hidden_size") // heads),
+        head_size=config.size("head_dim", config.size("hidden_size") // heads),
         window=config.window(layer),
         qkv_bias=bias,
         output_bias=bias,
     )
 
 
-def mlp(config: HfConfig, layer: int) -> MlpSpec:
+def mlp(config: HfConfig, layer: int, width_key: str = "intermediate_size") -> MlpSpec:
     return MlpSpec(
         module=f"model.layers.{layer}.mlp",
         norm=f"model.layers.{layer}.post_attention_layernorm",
-        width=config.size("intermediate_size"),
+        width=config.size(width_key),
         bias=config.flag("mlp_bias"),
     )
 
@@ -45,6 +46,7 @@ def describe(
         layers=tuple((mixer(config, n), feed_forward(config, n)) for n in config.layers),
         tied_embeddings=config.flag("tie_word_embeddings"),
         norm_eps=config.get("rms_norm_eps", 1e-6),
+        rope_scaling=config.rope_scaling,
     )
 
 

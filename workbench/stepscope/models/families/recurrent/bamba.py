@@ -2,9 +2,17 @@
 
 from dataclasses import replace
 
-from stepscope.models.families import llama, mamba
-from stepscope.models.families.base import Family, HfConfig, Unsupported
-from stepscope.models.layers.specs import LayerSpec, Mamba2Spec
+from stepscope.models.families.base import (
+    Family,
+    HfConfig,
+    Unsupported,
+)
+from stepscope.models.families.dense import llama
+from stepscope.models.families.recurrent import mamba
+from stepscope.models.layers.specs.base import LayerSpec
+from stepscope.models.layers.specs.recurrent import (
+    Mamba2Spec,
+)
 from stepscope.models.model_config import ModelConfig
 
 
@@ -16,6 +24,10 @@ def _describe(config: HfConfig) -> ModelConfig:
 def _mixer(config: HfConfig, layer: int) -> LayerSpec:
     if layer in config.items_of("attn_layer_indices"):
         return llama.attention(config, layer)
+    return mamba2(config, layer)
+
+
+def mamba2(config: HfConfig, layer: int) -> Mamba2Spec:
     heads = config.size("mamba_n_heads")
     return Mamba2Spec(
         module=f"model.layers.{layer}.mamba",

@@ -2,9 +2,14 @@
 
 from functools import partial
 
-from stepscope.models.families import llama
-from stepscope.models.families.base import Family, HfConfig
-from stepscope.models.layers.specs import MoeSpec
+from stepscope.models.families.base import (
+    Family,
+    HfConfig,
+)
+from stepscope.models.families.dense import llama
+from stepscope.models.layers.specs.feed_forward import (
+    MoeSpec,
+)
 
 
 def expert_counts(config: HfConfig) -> tuple[int, int]:
@@ -13,10 +18,10 @@ def expert_counts(config: HfConfig) -> tuple[int, int]:
     return experts, config.size("num_experts_per_tok", maximum=experts)
 
 
-def _moe(config: HfConfig, layer: int) -> MoeSpec:
+def moe(config: HfConfig, layer: int) -> MoeSpec:
     module, dense = f"model.layers.{layer}.block_sparse_moe", llama.mlp(config, layer)
     counts = expert_counts(config)
     return MoeSpec(module, dense.norm, dense.width, *counts, projections=("w1", "w3", "w2"))
 
 
-MIXTRAL = Family(partial(llama.describe, feed_forward=_moe))
+MIXTRAL = Family(partial(llama.describe, feed_forward=moe))

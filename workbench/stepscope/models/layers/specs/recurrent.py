@@ -1,13 +1,9 @@
-"""A spec for each kind of sublayer: its sizes, and the names of its tensors in a checkpoint.
+"""The specs of the sublayers that keep a state of fixed size in place of a KV cache."""
 
-No torch: the page predicts memory from the very lists by which a worker loads.
-"""
-
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
 
+from stepscope.models.layers.specs.base import LayerSpec, StateShape
 from stepscope.models.sharding import (
     UNSHARDED,
     Shard,
@@ -16,105 +12,6 @@ from stepscope.models.sharding import (
     row_parallel,
     whole,
 )
-
-
-class StateShape(NamedTuple):
-    """The shapes of a recurrent sublayer's state for one request."""
-
-    history: tuple[int, int]
-    """The convolution's last inputs, in the model's dtype."""
-    hidden: tuple[int, ...]
-    """In float32."""
-
-
-@dataclass(frozen=True)
-class LayerSpec(ABC):
-    """One sublayer of a decoder layer. It adds f(RMSNorm(x)) to the residual stream x.
-
-    `module` and `norm` are the checkpoint's prefixes for the tensors of f and of the norm.
-    """
-
-    module: str
-    norm: str
-
-    def weights(self, hidden: int, shard: Shard) -> Weights:
-        return {"norm": whole(f"{self.norm}.weight", hidden)} | self._weights(hidden, shard)
-
-    @property
-    def state(self) -> StateShape | None:
-        return None
-
-    @property
-    @abstractmethod
-    def activations(self) -> int:
-        """Roughly its peak number of activation elements for each token."""
-
-    @abstractmethod
-    def _weights(self, hidden: int, shard: Shard) -> Weights: ...
-
-
-@dataclass(frozen=True)
-class AttentionSpec(LayerSpec):
-    heads: int
-    kv_heads: int
-    head_size: int
-    window: int | None = None
-    qkv_bias: bool = False
-    output_bias: bool = False
-    qk_norm: bool = False
-
-    @property
-    def activations(self) -> int:
-        return 2 * (self.heads + 2 * self.kv_heads) * self.head_size
-
-    def _weights(self, hidden: int, shard: Shard) -> Weights:
-        name = self.module
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        outputs = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        norms = ("q_norm", "k_norm") if self.qk_norm else ()
-        return (
-            column_parallel("qkv", outputs, hidden, self.qkv_bias, shard)
-            | row_parallel("output", f"{name}.o_proj", hidden, queries, self.output_bias, shard)
-            | {norm: whole(f"{name}.{norm}.weight", self.head_size) for norm in norms}
-        )
-
-
-@dataclass(frozen=True)
-class MlpSpec(LayerSpec):
-    width: int
-    bias: bool = False
-    gelu: bool = False
-    """Or else SiLU."""
-
-    @property
-    def activations(self) -> int:
-        return 3 * self.width
-
-    def _weights(self, hidden: int, shard: Shard) -> Weights:
-        names = [f"{self.module}.{name}_proj" for name in ("gate", "up", "down")]
-        return _gated(names, self.width, hidden, self.bias, shard)
-
-
-@dataclass(frozen=True)
-class MoeSpec(LayerSpec):
-    width: int
-    experts: int
-    top_k: int
-    renormalize: bool = True
-    """Whether the top-k routing weights are scaled to sum to 1."""
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    """The checkpoint's names for an expert's gate, up and down projections."""
-
-    @property
-    def activations(self) -> int:
-        return 8 * self.top_k * self.width
-
-    def _weights(self, hidden: int, shard: Shard) -> Weights:
-        names = [f"{self.module}.experts.{{}}.{name}" for name in self.projections]
-        return {"router": whole(f"{self.module}.gate.weight", self.experts, hidden)} | {
-            role: weight._replace(experts=shard.experts(self.experts))
-            for role, weight in _gated(names, self.width, hidden, False, shard).items()
-        }
 
 
 @dataclass(frozen=True)
@@ -215,10 +112,72 @@ class LruSpec(LayerSpec):
         return weights
 
 
-def _gated(names: list[str], width: int, hidden: int, bias: bool, shard: Shard) -> Weights:
-    gate, up, down = names
-    gate_up = column_parallel("gate_up", {gate: width, up: width}, hidden, bias, shard)
-    return gate_up | row_parallel("down", down, hidden, width, bias, shard)
+@dataclass(frozen=True)
+class DeltaNetSpec(LayerSpec):
+    """Gated DeltaNet, the linear attention of Qwen3-Next and Qwen3.5."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int
+    packed_by_key_head: bool
+    """The checkpoint has two input projections, each with its rows in order of key head."""
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+
+    @property
+    def activations(self) -> int:
+        return 6 * self.channels
+
+    @property
+    def state(self) -> StateShape:
+        hidden = (self.heads, self.value_size, self.key_size)
+        return StateShape((self.conv_width - 1, self.channels), hidden)
+
+    def _weights(self, hidden: int, shard: Shard) -> Weights:
+        name, values = self.module, self.heads * self.value_size
+        sizes = {"qkv": self.channels, "z": values, "b": self.heads, "a": self.heads}
+        if self.packed_by_key_head:
+            sizes = {"qkvz": self.channels + values, "ba": 2 * self.heads}
+        inputs = {f"{name}.in_proj_{part}": size for part, size in sizes.items()}
+        return (
+            column_parallel("input", inputs, hidden, False, UNSHARDED)
+            | _convolution(f"{name}.conv1d", self.channels, self.conv_width, False)
+            | row_parallel("output", f"{name}.out_proj", hidden, values, False, UNSHARDED)
+            | {
+                role: whole(f"{name}.{role}", self.heads, float32=True)
+                for role in ("A_log", "dt_bias")
+            }
+            | {"gated_norm": whole(f"{name}.norm.weight", self.value_size)}
+        )
+
+
+@dataclass(frozen=True)
+class ShortConvSpec(LayerSpec):
+    """LFM2's gated convolution, whose only state is its last few inputs."""
+
+    width: int
+    conv_width: int
+    bias: bool
+
+    @property
+    def activations(self) -> int:
+        return 6 * self.width
+
+    @property
+    def state(self) -> StateShape:
+        return StateShape((self.conv_width - 1, self.width), (0,))
+
+    def _weights(self, hidden: int, shard: Shard) -> Weights:
+        name, width = self.module, self.width
+        return (
+            column_parallel("input", {f"{name}.in_proj": 3 * width}, hidden, self.bias, UNSHARDED)
+            | _convolution(f"{name}.conv", width, self.conv_width, self.bias)
+            | row_parallel("output", f"{name}.out_proj", hidden, width, self.bias, UNSHARDED)
+        )
 
 
 def _convolution(module: str, channels: int, width: int, bias: bool) -> Weights:

@@ -1,0 +1,1 @@
+"""Families with attention and a mixture of experts (MoE)."""

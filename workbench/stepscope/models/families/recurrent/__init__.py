@@ -1,0 +1,1 @@
+"""Families with recurrent layers, alone or between layers of attention."""
