@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -66,3 +67,11 @@ def tiny_model(tmp_path_factory):
     from tiny_models import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def saved_family(tmp_path_factory):
+    """From a name in `tiny_families` to its checkpoint, which no test may change."""
+    from tiny_families import save_family
+
+    return cache(lambda name: save_family(tmp_path_factory.mktemp("family"), name))

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 SHARED = random_prompts(16, seed=1)[0]
 PROMPTS = [SHARED + rest for rest in random_prompts(3, 12, vocab_size=6)] + [[7], [1, 2, 3] * 6]
 SAMPLING = {"greedy": {}, "sampled": {"temperature": 0.4, "top_k": 4, "seed": 8}}
-TIGHT = {"kv_tokens": 96, "block_size": 4}
+TIGHT = {"kv_tokens": 64, "block_size": 4}
 SCHEDULES = {
     "alone": {"max_batch": 1},
     "static": {"cache": "static"},
@@ -27,9 +27,11 @@ SCHEDULES = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its window is shorter than a tree is deep, and makes its text repeat."""
+    """Its window is shorter than a tree is deep, and makes its text repeat. Its layer of full
+    attention has another block table."""
     folder = tmp_path_factory.mktemp("model")
-    return save_tiny_model(folder, "mistral", tokenizer=False, sliding_window=3, std=0.05)
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}
+    return save_tiny_model(folder, "ministral", tokenizer=False, std=0.05, **layers)
 
 
 @pytest.fixture(scope="module", params=SAMPLING)
@@ -87,9 +89,15 @@ def assert_record_adds_up(facts):
     for row, spans, changes, tokens, drafts, *_ in facts.records:
         events += [(row.step, *changes[at : at + 4]) for at in range(0, len(changes), 4)]
         rebuilt = BlockMap.replay(
-            events, spans, row.step, blocks=setup.blocks, block_size=setup.block_size
+            events,
+            spans,
+            row.step,
+            blocks=setup.blocks,
+            block_size=setup.block_size,
+            tables=setup.tables,
         )
-        assert held_tokens(rebuilt) == (row.kv_allocated_tokens, row.kv_filled_tokens)
+        held = tuple(slots / setup.tables for slots in held_tokens(rebuilt))
+        assert held == (row.kv_allocated_tokens, row.kv_filled_tokens)
         holders = row.running + row.paused
         assert row.kv_allocated_tokens - row.kv_filled_tokens < holders * setup.block_size
         assert sum(spans[2::3]) <= setup.step_tokens

@@ -1,14 +1,9 @@
-"""The families beyond Llama's on the GPU's path.
-
-Without a GPU, Triton's interpreter runs the kernels, and steps are padded as graphs pad them.
-"""
+"""The native families beyond Llama's on the GPU's path, or without a GPU, in the interpreter."""
 
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine_runs import (
     CIRCUMSTANCES,
@@ -19,84 +14,80 @@ from engine_runs import (
     random_prompts,
     run_engine,
 )
-from kernel_interpreter import quick_interpreter
-from stepscope.engine.runner.execution_path import ExecutionPath
-from stepscope.engine.runner.forward import Forward
-from stepscope_kernels.operations import triton_operations
-from tiny_models import save_tiny_model
+from padded_steps import padded_steps
+from tiny_families import FULL, NATIVE, SLIDING, WITHOUT_STATE, save_family
 from tiny_vision import FAMILIES, save_picture, save_vision_model, seen_logits
 
 pytestmark = pytest.mark.slow
 
-NATIVE = ["mamba", "mamba2", "bamba", "recurrent_gemma", "mixtral", "qwen3_moe", *FAMILIES]
-TRANSFORMERS_BACKEND = ["gpt2", "gemma3_text", "phi3", "olmo2"]
+ONE_LAYER = {"num_hidden_layers": 1}
 # One layer of each kind: the interpreter takes a second for it.
 SHALLOW = {
-    "mamba": {"num_hidden_layers": 1},
+    "mamba": ONE_LAYER,
     "bamba": {"num_hidden_layers": 2, "attn_layer_indices": [0]},
     "recurrent_gemma": {"num_hidden_layers": 2, "block_types": ["attention", "recurrent"]},
-    "mixtral": {"num_hidden_layers": 1},
-    "qwen2_5_vl": {"num_hidden_layers": 1},
-    "gpt2": {"n_layer": 1},
+    "gemma4_moe": {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "sliding_window": 2},
+    "gpt_oss": ONE_LAYER,
+    "deepseek_v3": ONE_LAYER | {"first_k_dense_replace": 0},
+    "qwen3_next": {"mlp_only_layers": [0]},
+    "llama4": ONE_LAYER | {"no_rope_layer_interval": 1, "floor_scale": 2, "moe_layers": [0]},
+    "qwen2_5_vl": ONE_LAYER,
 }
 
 
-class NothingFromTheHost(TorchDispatchMode):
-    """Refuses what a CUDA graph cannot hold: reading a value back, or making a tensor of one."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        name = operator.overloadpacket.__name__
-        assert name not in ("_local_scalar_dense", "nonzero", "lift_fresh", "_unique2"), name
-        return operator(*args, **kwargs or {})
-
-
-class PaddedForward(Forward):
-    def _padded(self, size):
-        alike = [each for each in self._sizes() if each[2:] == size[2:]]
-        return min(each for each in alike if each.tokens >= size.tokens)
-
-    def _execute(self, size):
-        with NothingFromTheHost():
-            self._compute(size)
-
-
-def saved(folder, family, **config):
+def saved(folder, name, **config):
     """The model, the settings that it needs, and its oracle."""
-    if family not in FAMILIES:
-        return save_tiny_model(folder, family, **config), {}, expected_logits
+    if name not in FAMILIES:
+        return save_family(folder, name, **config), {}, expected_logits
     picture = save_picture(folder / "picture.png", 84, 56)
-    model = save_vision_model(folder, family, **config)
+    model = save_vision_model(folder, name, **config)
     return model, {"image": picture}, partial(seen_logits, [picture])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real thing runs below")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the junk in padding rows
-@pytest.mark.parametrize("family", SHALLOW)
-def test_padded_steps_in_the_interpreter(tmp_path, family):
-    model, settings, oracle = saved(tmp_path, family, **SHALLOW[family])
-    path = ExecutionPath(triton_operations(), "triton", graphs=True, overlap=True)
-    with (
-        quick_interpreter(),
-        mock.patch("engine_runs.choose_path", return_value=path),
-        mock.patch("stepscope.engine.runner.graphs.GraphedForward", PaddedForward),
-    ):
-        prompts, lengths = random_prompts(3, 1, 2), {"max_tokens": 2, "max_length": 16}
+@pytest.mark.parametrize("name", SHALLOW)
+def test_padded_steps_in_the_interpreter(tmp_path, name):
+    model, settings, oracle = saved(tmp_path, name, **SHALLOW[name])
+    prompts, lengths = random_prompts(3, 1, 2), {"max_tokens": 2, "max_length": 16}
+    with padded_steps():
         facts = run_engine(model, prompts, max_batch=4, **GENERATING | lengths | settings)
-    assert facts.setup.graphs == (facts.setup.backend == "native")
+    assert facts.setup.graphs
     assert_follows_transformers(model, facts, oracle)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", NATIVE + TRANSFORMERS_BACKEND)
-def test_float32_follows_transformers(tmp_path, monkeypatch, family):
+@pytest.mark.parametrize("name", [*NATIVE, *FAMILIES])
+def test_float32_follows_transformers(tmp_path, monkeypatch, name):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # a tower's first convolution
-    model, settings, oracle = saved(tmp_path, family)
+    model, settings, oracle = saved(tmp_path, name)
     settings |= {"device": "cuda", "dtype": "float32"}
     scored = run_engine(model, random_prompts(150, 3, 70), prefill_only=True, **settings)
     assert_scores_like_transformers(model, scored, oracle)
     prompts = random_prompts(23, 1, 28, 2, 17)  # the smallest cache must hold each with its image
-    for circumstance in CIRCUMSTANCES.values():
+    drafted = {"speculate": "lookahead", "prefix_cache": True, "block_size": 4}
+    for circumstance in [*CIRCUMSTANCES.values(), *[drafted] * (name in WITHOUT_STATE)]:
         facts = run_engine(model, prompts, **GENERATING | circumstance | settings)
-        assert facts.setup.attention == "triton" and facts.setup.graphs == (family in NATIVE)
+        assert facts.setup.attention == "triton" and facts.setup.graphs
         assert not any(step.compiled for step in facts.steps)
         assert_follows_transformers(model, facts, oracle)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NATIVE)
+def test_bfloat16_is_as_near_float32_as_transformers_own(saved_family, name):
+    model, ours, theirs = saved_family(name), [], []
+    facts = run_engine(model, random_prompts(*range(1, 70, 3)), device="cuda", **GENERATING)
+    for index, request in facts.requests.items():
+        tokens, prompt = facts.tokens(index), request.prompt_token_ids
+        ids = [token.token_id for token in tokens]
+        exact, rounded = (
+            expected_logits(model, prompt + ids, "cuda", dtype)[len(prompt) - 1 :].log_softmax(1)[
+                range(len(ids)), ids
+            ]
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+        ours.append(torch.tensor([token.logprob for token in tokens]) - exact)
+        theirs.append(rounded - exact)
+    # Medians, since one flipped choice of expert outweighs all rounding.
+    assert torch.cat(ours).abs().median() < 2 * torch.cat(theirs).abs().median()

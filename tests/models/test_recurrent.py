@@ -61,7 +61,9 @@ def test_a_model_without_attention_reports_no_kv(mamba):
 
 def test_the_recorded_bytes_are_those_allocated(hybrid):
     setup = run_engine(hybrid, ["hello"], max_tokens=1, dtype="bfloat16").setup
-    memory = EXECUTOR._model.decoder.allocate(MemorySizes(tokens=10, requests=3, max_length=10))
+    memory = EXECUTOR._model.decoder.allocate(
+        MemorySizes(10, requests=3, max_length=10, grouped=True)
+    )
     assert memory.kv.nbytes == 10 * setup.kv_bytes_per_token
     assert sum(x.nbytes for state in memory.states for x in state) == 3 * setup.state_bytes_per_slot
 

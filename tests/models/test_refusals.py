@@ -19,24 +19,19 @@ def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 
-LONGROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 1e4,
-    "short_factor": [1.0] * 8,
-    "long_factor": [2.0] * 8,
-    "original_max_position_embeddings": 64,
-}
-
-
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"model_type": "bert"}, "bert"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}, "model_type": "mine"}, "auto_map"),
+        ({"model_type": "glm_moe_dsa", "index_topk": 64}, "sparse attention.*GLM-4.7-Flash"),
+        ({"dual_chunk_attention_config": {"chunk_size": 64}}, "dual chunk attention.*delete"),
+        ({"text_config": {"quantization_config": {"bits": 4}}}, "quantization_config"),
+        ({"head_dim": 1024}, "head_dim"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ({"rope_parameters": LONGROPE}, "longrope"),
+        ({"rope_parameters": {"rope_type": "mine", "rope_theta": 1e4}}, "rope_type to mine"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
@@ -69,6 +64,38 @@ def test_a_familys_rules_hold_for_it_alone(tmp_path, family, changes):
     edit_config(save_tiny_model(tmp_path, family), **changes)
     with pytest.raises(InputError, match=f"sets {next(iter(changes))}"):
         run_engine(tmp_path, ["hello"])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gemma3", {"use_bidirectional_attention": True}),
+        ("gemma4_moe", {"use_bidirectional_attention": "all"}),
+        ("gemma4_shared", {"vocab_size_per_layer_input": 100}),
+        ("gemma4_shared", {"num_kv_shared_layers": 3}),
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
+        ("deepseek_v2", {"norm_topk_prob": True}),
+        ("deepseek_v3", {"scoring_func": "softmax"}),
+        ("deepseek_v3", {"num_experts_per_tok": 7}),  # more than the best groups have
+        ("minimax_m2", {"attn_type_list": [0, 1]}),
+        ("llama4", {"num_experts_per_tok": 2}),
+        ("nemotron_h", {"moe_latent_size": 16}),
+    ],
+)
+def test_what_a_newer_family_does_not_implement_is_named(saved_family, tmp_path, name, changes):
+    edit_config(folder := shutil.copytree(saved_family(name), tmp_path / "model"), **changes)
+    with pytest.raises(InputError, match=next(iter(changes))):
+        run_engine(folder, [[1]])
+
+
+def test_the_authors_own_keys_and_code_are_no_reason_to_refuse(saved_family, tmp_path):
+    model = saved_family("deepseek_v3")
+    kimi = shutil.copytree(model, tmp_path / "kimi")
+    (kimi / "own.py").write_text("raise SystemExit")
+    own = {"auto_map": {"AutoConfig": "own.Config"}, "scoring_func": "sigmoid", "moe_layer_freq": 1}
+    edit_config(kimi, model_type="kimi_k2", topk_method="noaux_tc", **own)
+    edit_tensors(kimi, {"model.layers.2.eh_proj.weight": torch.zeros(4)})  # multi-token prediction
+    assert_follows_transformers(model, run_engine(kimi, [[1, 2]], max_tokens=3, logprobs=5))
 
 
 @pytest.mark.parametrize(("family", "sections"), [("qwen2_5_vl", [2, 3, 4]), ("llava", [2, 3, 3])])

@@ -18,17 +18,19 @@ from engine_runs import (
     expected_logits,
     random_prompts,
     run_engine,
+    stepwise_logits,
 )
 from medusa_heads import save_trainer_heads
 from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.errors import InputError, RunError
 from stepscope.parallel.launch import local_devices
-from tiny_models import save_tiny_model
+from tiny_models import save_longrope_model, save_tiny_model
 from warm_processes import forked_children, new_forks
 
 pytestmark = pytest.mark.slow
 
 PROMPTS = random_prompts(23, 1, 40, 2, 17)
+BRIEFLY = {"max_tokens": 4, "step_tokens": 32, "block_size": 4}
 TWO = {
     "tp": ("dense", {"tp": 2}),
     "tp with sp": ("dense", {"tp": 2, "sp": True}),
@@ -81,10 +83,34 @@ def test_four_ranks(models, followers, name):
     assert len(followers()) == 3
 
 
+@pytest.mark.parametrize("name", ["gemma4_moe", "gpt_oss", "deepseek_v3", "llama4"])
+def test_shared_experts_biases_and_post_norms_on_four_ranks(saved_family, name):
+    model, split = saved_family(name), {"tp": 2, "ep": 2, "sp": name != "gpt_oss"}
+    assert_follows_transformers(model, run_engine(model, PROMPTS, **GENERATING | split | BRIEFLY))
+
+
 @pytest.mark.parametrize("name", TWO)
 def test_two_ranks(models, followers, name):
     assert_serves_like_one_process(models[TWO[name][0]], TWO[name][1])
     assert len(followers()) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        *((name, {"tp": 2}) for name in ("gemma2", "deepseek_v2", "minimax_m2", "phi3", "granite")),
+        ("gpt_oss", {"pp": 2}),  # each stage has another group of the cache
+    ],
+)
+def test_newer_families_on_two_ranks(saved_family, name, split):
+    model = saved_family(name)
+    assert_follows_transformers(model, run_engine(model, PROMPTS, **GENERATING | split | BRIEFLY))
+
+
+def test_every_rank_switches_longrope(tmp_path):
+    model = save_longrope_model(tmp_path)
+    facts = run_engine(model, PROMPTS[:3], tp=2, **GENERATING | BRIEFLY)
+    assert_follows_transformers(model, facts, stepwise_logits)
 
 
 EITHER_SPLIT = pytest.mark.parametrize("split", [{"tp": 2}, {"pp": 2}], ids=["tp", "pp"])

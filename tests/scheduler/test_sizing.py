@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -31,8 +33,15 @@ def plan(sizes=SIZES, free=40 * GIB, **settings):
 )
 def test_predicted_weights_are_transformers_parameters(config):
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    assert describe(config).weight_bytes("float32") == 4 * model.num_parameters()
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**deepcopy(config)))
+    buffers = (each for name, each in model.state_dict().items() if name.endswith("layer_scalar"))
+    elements = model.num_parameters() + sum(each.numel() for each in buffers)
+    assert describe(config).weight_bytes("float32") == 4 * elements
+
+
+@pytest.mark.parametrize("config", SHAPES.values(), ids=SHAPES)
+def test_a_familys_defaults_are_transformers(config):
+    assert describe(config) == describe(AutoConfig.for_model(**deepcopy(config)).to_dict())
 
 
 @pytest.mark.hub

@@ -83,10 +83,20 @@ def randomized(model, std=0.15):
 
 def save_tiny_model(folder, family="llama", tokenizer=True, shard_size="1GB", std=0.15, **config):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **deepcopy(CONFIGS.get(family, TINY) | config))
+    base = {} if "text_config" in config else CONFIGS.get(family, TINY)
+    config = AutoConfig.for_model(family, **deepcopy(base | config))
     randomized(auto_class(config).from_config(config), std).save_pretrained(
         folder, max_shard_size=shard_size
     )
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_longrope_model(folder):
+    """A Phi-3 whose frequencies change after 24 tokens."""
+    factors = {"short_factor": [1.0, 1.2] * 4, "long_factor": [1.5, 4.0] * 4}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    return save_tiny_model(
+        folder, "phi3", original_max_position_embeddings=24, rope_parameters=rope
+    )
