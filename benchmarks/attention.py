@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
 from stepscope_kernels import fused
-from stepscope_kernels.inputs import LayerCache, StepLayout
+from stepscope_kernels.inputs import AttentionOptions, LayerCache, StepLayout
 
 HEADS, KV_HEADS, HEAD_SIZE, BLOCK_SIZE = 32, 8, 128, 16
 MAX_LENGTH = 32_768
@@ -55,7 +55,7 @@ def measure(kind: str, batch: int, length: int) -> Timing:
     cache, layout = shuffled_blocks(keys, values, count)
 
     def ours() -> Tensor:
-        return fused.attention(queries.flatten(0, 1), cache, layout, None)
+        return fused.attention(queries.flatten(0, 1), cache, layout, AttentionOptions())
 
     def theirs() -> Tensor:
         return F.scaled_dot_product_attention(
@@ -86,7 +86,7 @@ def shuffled_blocks(keys: Tensor, values: Tensor, count: int) -> tuple[LayerCach
 
     spans = table.new_tensor([(row, length - count, count, row * count) for row in range(batch)])
     unused = table.new_empty(0)
-    layout = StepLayout(spans, table, BLOCK_SIZE, unused, unused, unused, count == 1)
+    layout = StepLayout(spans, table[:, :, None], BLOCK_SIZE, unused, unused, unused, count == 1)
     return LayerCache(scattered(keys), scattered(values)), layout
 
 

@@ -178,6 +178,14 @@ def every_variant():
     every_kernel()
     for layout in (layout_of(20, 20), layout_of(256, 256), layout_of(99, 2, words=1)):
         step(layout)
+    for layout in (
+        layout_of(1, 1),
+        layout_of(17, 2),
+        layout_of(20, 20),
+        layout_of(256, 256),
+        layout_of(99, 2, words=1),
+    ):
+        attend(layout, torch.bfloat16, 128, window=9)
 
 
 def other_sizes():

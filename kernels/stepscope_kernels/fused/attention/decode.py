@@ -95,7 +95,7 @@ def decode_attention(
     window: tl.tensor,
     ROWS: tl.constexpr,
     MERGE_COST: tl.constexpr,
-    CHUNKED: tl.constexpr,
+    WINDOW_KIND: tl.constexpr,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -115,10 +115,10 @@ def decode_attention(
     index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     step = (spans, span_count, nodes, node_width, window)
     span, number, cuts, split_tiles = find_partition(
-        index, step, splits, MERGE_COST, CHUNKED, GROUP, QUERIES, KEYS
+        index, step, splits, MERGE_COST, WINDOW_KIND, GROUP, QUERIES, KEYS
     )
     row, start, count, offset = load_span(spans, span, span_count)
-    jobs, first_tile, tiles = measure_span(span, step, CHUNKED, GROUP, QUERIES, KEYS)
+    jobs, first_tile, tiles = measure_span(span, step, WINDOW_KIND, GROUP, QUERIES, KEYS)
     job, partition = number % tl.maximum(jobs, 1), number // tl.maximum(jobs, 1)
     partitions = tl.maximum(tl.cdiv(tiles, split_tiles), 1)
     begin = first_tile + partition * tiles // partitions
@@ -154,11 +154,11 @@ def decode_attention(
         values + head,
         blocks,
         bounds,
-        (oldest_seen(start, window, CHUNKED), start + count),
+        (oldest_seen(start, window, WINDOW_KIND), start + count),
         window,
         tree,
         sink_scores,
-        CHUNKED,
+        WINDOW_KIND,
         SCALE,
         SOFTCAP,
         HEAD_SIZE,

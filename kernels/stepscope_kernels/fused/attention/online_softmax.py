@@ -57,7 +57,7 @@ def attention_arguments(
         **layout_arguments(layout, cache.table),
         "slot_count": slot_count,
         "window": min(options.window or NO_WINDOW, NO_WINDOW),
-        "CHUNKED": options.chunked,
+        "WINDOW_KIND": options.window and ("chunked" if options.chunked else "sliding"),
         "SCALE": LOG2_E.value * scale,
         "SOFTCAP": (options.softcap or 0.0) / scale,
         "KV_HEADS": kv_heads,
@@ -77,9 +77,14 @@ def attention_arguments(
 
 
 @triton.jit
-def oldest_seen(position: tl.tensor, window: tl.tensor, CHUNKED: tl.constexpr) -> tl.tensor:
+def oldest_seen(position: tl.tensor, window: tl.tensor, WINDOW_KIND: tl.constexpr) -> tl.tensor:
     """The first token to which the one at `position` attends."""
-    return position - position % window if CHUNKED else tl.maximum(position + 1 - window, 0)
+    oldest = position * 0
+    if WINDOW_KIND == "chunked":
+        oldest = position - position % window
+    if WINDOW_KIND == "sliding":
+        oldest = tl.maximum(position + 1 - window, 0)
+    return oldest
 
 
 @triton.jit
@@ -130,7 +135,7 @@ def attend(
     window: tl.tensor,
     tree: tl.tuple,
     sink_scores: tl.tensor,
-    CHUNKED: tl.constexpr,
+    WINDOW_KIND: tl.constexpr,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -154,7 +159,7 @@ def attend(
     if TAIL > 0:
         tail = HEAD_SIZE + tl.arange(0, TAIL_COLUMNS)[None, :]
         query_tail = tl.load(queries + tail, tail < HEAD_SIZE + TAIL, 0.0)
-    reach = (newest % window + 1)[:, None] if CHUNKED else window
+    reach = (newest % window + 1)[:, None] if WINDOW_KIND == "chunked" else window
     row_max = tl.full(newest.shape, MIN_SCORE, tl.float32)
     row_sum = tl.zeros(newest.shape, tl.float32)
     if sink_scores is not None:
@@ -171,7 +176,9 @@ def attend(
             next_blocks = _load_blocks(blocks, tile + 1, end, TABLES, BLOCK_SIZE, KEYS)
             starts, held = slots.to(tl.int64) * SLOT_STRIDE, True
             if run == len(tiles) - 2:
-                held = (positions[:, None] - oldest).to(tl.uint32) < (end - oldest).to(tl.uint32)
+                held = positions[:, None] < end
+                if WINDOW_KIND is not None:
+                    held &= positions[:, None] >= oldest
             offsets, readable = starts + columns, (columns < HEAD_SIZE) & held
 
             key = tl.load(keys + offsets, readable, 0.0)

@@ -60,7 +60,7 @@ def prefill_attention(
     node_width: tl.tensor,
     slot_count: tl.tensor,
     window: tl.tensor,
-    CHUNKED: tl.constexpr,
+    WINDOW_KIND: tl.constexpr,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -91,7 +91,7 @@ def prefill_attention(
     head = locate_head(kv_head, blocks, slot_count, block_size, SLOT_STRIDE, BLOCK_SIZE)
     earliest = start + tile * QUERIES // GROUP
     end = start + tl.minimum(tl.cdiv((tile + 1) * QUERIES, GROUP), count)
-    oldest = oldest_seen(earliest, window, CHUNKED)
+    oldest = oldest_seen(earliest, window, WINDOW_KIND)
     first_masked = tl.where(end > window, oldest // KEYS, (earliest + 1) // KEYS)
     attended, _ = attend(
         queries + heads[:, None] * (HEAD_SIZE + TAIL),
@@ -104,7 +104,7 @@ def prefill_attention(
         window,
         None,
         sink_scores,
-        CHUNKED,
+        WINDOW_KIND,
         SCALE,
         SOFTCAP,
         HEAD_SIZE,

@@ -16,7 +16,7 @@ from stepscope_kernels.fused.spans import SPANS_AT_ONCE, is_chunk, load_span
 def measure_span(
     index: tl.tensor,
     step: tl.tuple,
-    CHUNKED: tl.constexpr,
+    WINDOW_KIND: tl.constexpr,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -25,7 +25,7 @@ def measure_span(
     spans, span_count, nodes, node_width, window = step
     _, start, count, offset = load_span(spans, index, span_count)
     jobs = tl.where(is_chunk(count, offset, nodes, node_width), 0, tl.cdiv(count * GROUP, QUERIES))
-    first = oldest_seen(start, window, CHUNKED) // KEYS
+    first = oldest_seen(start, window, WINDOW_KIND) // KEYS
     return jobs, first, tl.cdiv(start + count, KEYS) - first
 
 
@@ -35,7 +35,7 @@ def find_partition(
     step: tl.tuple,
     splits: tl.tensor,
     MERGE_COST: tl.constexpr,
-    CHUNKED: tl.constexpr,
+    WINDOW_KIND: tl.constexpr,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -48,7 +48,7 @@ def find_partition(
     span_count, work, longest = step[1], 0, 0
     for first in range(0, span_count, SPANS_AT_ONCE):
         spans = first + tl.arange(0, SPANS_AT_ONCE)
-        jobs, _, tiles = measure_span(spans, step, CHUNKED, GROUP, QUERIES, KEYS)
+        jobs, _, tiles = measure_span(spans, step, WINDOW_KIND, GROUP, QUERIES, KEYS)
         work += tl.sum(jobs * tiles)
         if MERGE_COST > 0:
             longest = tl.maximum(longest, tl.max(tl.where(jobs > 0, tiles, 0)))
@@ -59,7 +59,7 @@ def find_partition(
     span, number, cuts, seen = 0, index, 0, 0
     for first in range(0, span_count, SPANS_AT_ONCE):
         spans = first + tl.arange(0, SPANS_AT_ONCE)
-        jobs, _, tiles = measure_span(spans, step, CHUNKED, GROUP, QUERIES, KEYS)
+        jobs, _, tiles = measure_span(spans, step, WINDOW_KIND, GROUP, QUERIES, KEYS)
         partitions = jobs * tl.cdiv(tiles, split_tiles)
         earlier = seen + tl.cumsum(partitions) <= index
         span += tl.sum(earlier.to(tl.int32))
