@@ -90,7 +90,8 @@ class Scheduler:
         """How many drafts fit after the sequence's planned tokens. Drafts never preempt."""
         spare = max(self.pool.available - self._reserve_withheld_from(sequence), 0)
         capacity = self._cache.tokens_in(len(sequence.blocks) + spare)
-        return min(wanted, min(capacity, self._valid_until(sequence)) - sequence.computed)
+        end = min(capacity, self._cache.max_length, sequence.valid_until)
+        return min(wanted, end - sequence.computed)
 
     def allocate_drafts(self, plan: Plan, sequence: Sequence, drafts: int) -> None:
         self._take_blocks(plan, sequence, sequence.computed + drafts, len(sequence.blocks))
@@ -110,8 +111,8 @@ class Scheduler:
                 decodes.append(sequence)
                 continue
             budget = self._cache.step_tokens - plan.tokens - len(decodes)
-            if self._cache.rope_scaling:
-                self._restart_if_rope_changes(plan, sequence)
+            if sequence.known > sequence.valid_until:
+                self._restart(plan, sequence)
             if sequence.rope_length and self._config.cache != "none":
                 # Only after a restart does a prefill have newer requests, which need a token each.
                 budget -= len(self.running) - 1 - self.running.index(sequence)
@@ -126,17 +127,14 @@ class Scheduler:
 
     def _allocate_decode_block(self, plan: Plan, sequence: Sequence) -> bool:
         """Give a decoding sequence its next block, unless the cache is under pressure."""
-        full, last = sequence.computed, self._last_plain_decode(sequence)
+        full, last, cache = sequence.computed, sequence.last_plain_decode, self._cache
         if not 0 < full == sequence.decodes_until < last:
             return False
         self.pool.slide(sequence)
-        if (
-            sequence in self._paused
-            or self.pool.available < self.reserve_blocks + self._cache.tables
-        ):
+        if sequence in self._paused or self.pool.available < self.reserve_blocks + cache.tables:
             return False
         self._take_blocks(plan, sequence, full + 1, first_new=len(sequence.blocks))
-        sequence.decodes_until = min(full + self._cache.block_size, last)
+        sequence.decodes_until = min(full + cache.block_size, last)
         return True
 
     def _extend(self, plan: Plan, sequence: Sequence, count: int) -> None:
@@ -147,28 +145,13 @@ class Scheduler:
         if samples:
             self._sampled.append(sequence)
             capacity = self._cache.tokens_in(len(sequence.blocks))
-            sequence.decodes_until = min(capacity, self._last_plain_decode(sequence))
+            sequence.decodes_until = min(capacity, sequence.last_plain_decode)
 
-    def _last_plain_decode(self, sequence: Sequence) -> int:
-        """Its last step must go through `_extend`, so that it is released in time."""
-        return min(sequence.final_length - 2, self._valid_until(sequence))
-
-    def _valid_until(self, sequence: Sequence) -> int:
-        """The length up to which the sequence can keep its cache."""
-        scaling = self._cache.rope_scaling
-        is_short = scaling and scaling.recomputes and not sequence.rope_length
-        return scaling.original if scaling and is_short else self._cache.max_length
-
-    def _restart_if_rope_changes(self, plan: Plan, sequence: Sequence) -> None:
+    def _restart(self, plan: Plan, sequence: Sequence) -> None:
         """LongRoPE recomputes a request that outgrows the original context, as in transformers."""
-        if sequence.known > self._valid_until(sequence):
-            self.pool.release(sequence)
-            self._set_rope_length(sequence)
-            plan.restarted.append(sequence)
-
-    def _set_rope_length(self, sequence: Sequence) -> None:
-        if scaling := self._cache.rope_scaling:
-            sequence.set_rope_length(scaling.length(sequence.prompt_length, sequence.known))
+        self.pool.release(sequence)
+        sequence.scale_rope(self._cache.rope_scaling)
+        plan.restarted.append(sequence)
 
     def _grow(self, plan: Plan, sequence: Sequence, tokens: int) -> bool:
         """Allocate blocks for a running sequence's first `tokens`, or else pause or preempt it."""
@@ -203,7 +186,8 @@ class Scheduler:
         if not self.running:
             self._static_batch_left = len(self.waiting)
         while self.waiting:
-            self._set_rope_length(sequence := self.waiting[0])
+            sequence = self.waiting[0]
+            sequence.scale_rope(self._cache.rope_scaling)
             plan.wait_reason = self._admission_blocker(plan)
             hits = [] if plan.wait_reason else self._cached_prefix(sequence)
             if not plan.wait_reason and not self._has_blocks_for(sequence, hits):

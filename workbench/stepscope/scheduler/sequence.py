@@ -1,11 +1,13 @@
 """A request as the scheduler sees it: tokens, and how many of them are in the cache."""
 
+import sys
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
 from struct import iter_unpack, pack
 
 from stepscope.config.request import OutputSettings
+from stepscope.models.layers.specs.attention import RopeScaling
 from stepscope.models.vision.images import PlacedImage
 
 NO_BLOCK = -1
@@ -42,6 +44,8 @@ class Sequence:
     """The position for which its windows last let go of blocks."""
     rope_length: int = 0
     """`RopeScaling.length`, on which its keys in the KV cache depend."""
+    valid_until: int = sys.maxsize
+    """The length past which its RoPE changes, and its cache must be computed anew."""
     decodes_until: int = 0
     """While `computed` is below this, a step decodes one token and needs no new block."""
     published: int = 0
@@ -55,7 +59,17 @@ class Sequence:
         max_tokens = 0 if self.settings.prefill_only else self.settings.max_tokens or 0
         self.final_length = self.prompt_length + max_tokens
 
-    def set_rope_length(self, length: int) -> None:
+    @property
+    def last_plain_decode(self) -> int:
+        """A later step needs the scheduler's attention: to release it in time, or to restart it."""
+        return min(self.final_length - 2, self.valid_until)
+
+    def scale_rope(self, scaling: RopeScaling | None) -> None:
+        """Choose the frequencies with which its cache is about to be computed."""
+        if scaling is None:
+            return
+        length = scaling.length(self.prompt_length, self.known)
+        self.valid_until = scaling.original if scaling.recomputes and not length else sys.maxsize
         if length != self.rope_length:
             self.rope_length, self.keys = length, []
             self._hash = blake2b(digest_size=16, salt=pack("q", length))

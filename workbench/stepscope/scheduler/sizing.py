@@ -158,7 +158,8 @@ def _workspace_bytes(
     """Activations and logits. The vision tower takes one image at a time; all embeddings stay."""
     elements = tokens * model_config.activations + rows * model_config.vocab_size
     elements += max(images, default=0) * model_config.tower_activations
-    elements += sum(images) * model_config.hidden_size
+    features = sum(images) + tokens if images else 0  # each image's, and a step's copy
+    elements += features * (1 + model_config.deepstack_layers) * model_config.hidden_size
     return FIXED_WORKSPACE_BYTES + 2 * elements * ELEMENT_BYTES[dtype]
 
 
@@ -166,7 +167,7 @@ def _does_not_fit(
     config: RunConfig, model_config: ModelConfig, dtype: DType, on_gpu: bool, short: int
 ) -> InputError:
     weights = format_bytes(model_config.weight_bytes(dtype, Shard.of(config)))
-    gpus = "more GPUs, " if on_gpu and not model_config.why_unshardable else ""
+    gpus = "more GPUs, " if on_gpu and not (model_config.why_unshardable or config.image) else ""
     images = "smaller images, " if config.image else ""
     return InputError(
         f"The model does not fit: its weights take {weights} {'a rank ' * (config.ranks > 1)}"
