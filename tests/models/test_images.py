@@ -1,14 +1,19 @@
 import json
+import math
+import os
+import shutil
 from functools import cache, partial
 
 import numpy as np
 import pytest
-from PIL import Image
-from transformers import AutoTokenizer, LlavaProcessor
+from PIL import Image, ImageDraw
+from safetensors.torch import load_file
+from transformers import AutoTokenizer, Idefics3Processor, LlavaProcessor
 
 from edited_models import edit_config
 from engine_runs import (
     CIRCUMSTANCES,
+    EXECUTOR,
     GENERATING,
     assert_circumstance_arose,
     assert_follows_transformers,
@@ -18,11 +23,14 @@ from engine_runs import (
 from stepscope.config import RunConfig
 from stepscope.engine.devices import Device
 from stepscope.errors import InputError
+from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import open_checkpoint
 from stepscope.models.vision import image_files
 from stepscope.models.vision.image_files import open_image, read_image_file
 from stepscope.scheduler.sizing import FIXED_WORKSPACE_BYTES
-from tiny_vision import FAMILIES, IMAGE, save_picture, save_vision_model, seen_logits
+from stepscope.worker.executor import read_workload
+from tiny_models import TINY, save_tiny_model
+from tiny_vision import CLIP, FAMILIES, IMAGE, save_picture, save_vision_model, seen_logits
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +39,13 @@ PROMPTS = ["What is this?", "Hm", "Tell them apart."]
 
 def opened(path):
     return open_image(read_image_file(str(path)))
+
+
+def edit_image_processor(model, **changes):
+    path = model / "preprocessor_config.json"
+    settings = json.loads(path.read_text()) | changes
+    path.unlink()  # it may be a link into the hub's cache
+    path.write_text(json.dumps(settings))
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +73,9 @@ def test_generation(saved, pictures, family, circumstance):
 
     encoded = [image for record in facts.records for image in record.images]
     assert [image.name for image in encoded] == ["wide.png", "tall.png"]
-    assert sum(image.tokens for image in encoded) == facts.requests[0].prompt_token_ids.count(IMAGE)
+    prompt = facts.requests[0].prompt_token_ids
+    text = len(f"_[user]||{PROMPTS[0]}[assistant]")
+    assert sum(image.tokens for image in encoded) == len(prompt) - text
     assert 0 < sum(image.encoder_ms for image in encoded) < facts.steps[0].device_ms
 
 
@@ -89,15 +106,17 @@ def test_a_config_that_leaves_its_sizes_to_the_defaults_as_llava_1_5_does(tmp_pa
     assert model_config.kv_bytes_per_token("float16") == 2 * 32 * 32 * 128 * 2
 
 
-def test_drafts_keep_the_shifted_positions(saved, pictures):
-    model = saved("qwen2_5_vl")
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3"])
+def test_drafts_keep_the_shifted_positions(saved, pictures, family):
+    model = saved(family)
     facts = run_engine(model, PROMPTS, image=pictures, speculate="lookahead", **GENERATING)
     assert any(step.drafted_tokens for step in facts.steps)
     assert_follows_transformers(model, facts, partial(seen_logits, pictures))
 
 
-def test_only_the_same_image_shares_a_prefix(saved, tmp_path):
-    model, warm = saved("qwen2_5_vl"), {"prefix_cache": True, "warm_prefix": True, "block_size": 4}
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3"])
+def test_only_the_same_image_shares_a_prefix(saved, tmp_path, family):
+    model, warm = saved(family), {"prefix_cache": True, "warm_prefix": True, "block_size": 4}
 
     def reused_tokens(seed):
         picture = save_picture(tmp_path / "same-name.png", 112, 112, seed)
@@ -125,10 +144,50 @@ def test_a_chat_has_the_tokens_that_transformers_processor_gives(saved, pictures
     processor = LlavaProcessor(
         FAMILIES["llava"][1], tokenizer, 8, chat_template=tokenizer.chat_template, **counting
     )
-    parts = [{"type": "image", "image": Image.open(pictures[0])}, {"type": "text", "text": "Hm"}]
-    (expected,) = processor.apply_chat_template([{"role": "user", "content": parts}], tokenize=True)
     facts = run_engine(model, ["Hm"], image=pictures[0], max_tokens=1)
-    assert facts.requests[0].prompt_token_ids == list(expected)
+    assert facts.requests[0].prompt_token_ids == chat_tokens(processor, pictures[:1], "Hm")
+
+
+def chat_tokens(processor, pictures, text):
+    parts = [{"type": "image", "image": Image.open(picture)} for picture in pictures]
+    chat = [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+    (tokens,) = processor.apply_chat_template(chat, tokenize=True, add_generation_prompt=True)
+    return list(tokens)
+
+
+def tiling_processor(model, tile_tokens):
+    images = type(FAMILIES["idefics3"][1]).from_pretrained(model)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return Idefics3Processor(images, tokenizer, tile_tokens, tokenizer.chat_template)
+
+
+@pytest.mark.parametrize("splitting", [True, False])
+def test_tiles_are_labelled_as_transformers_processor_does(tmp_path, pictures, splitting):
+    model = save_vision_model(tmp_path, "idefics3")
+    edit_image_processor(model, do_image_splitting=splitting)
+    facts = run_engine(model, ["Hm"], image=pictures, max_tokens=1)
+    expected = chat_tokens(tiling_processor(model, 4), pictures, "Hm")
+    assert facts.requests[0].prompt_token_ids == expected
+
+
+@pytest.mark.hub
+def test_the_real_smolvlm_gives_transformers_answer(tmp_path):
+    name, question = "HuggingFaceTB/SmolVLM-256M-Instruct", "What color is the circle?"
+    folder, picture = hub.fetch_description(name), tmp_path / "circle.png"
+    drawing = Image.new("RGB", (200, 100), "white")
+    ImageDraw.Draw(drawing).ellipse((60, 10, 140, 90), "red")
+    drawing.save(picture)
+    config = RunConfig(model=name, prompts=question, image=picture)
+    (turn,) = read_workload(config, open_checkpoint(config)).turns
+    assert turn.prompt.token_ids == chat_tokens(tiling_processor(folder, 64), [picture], question)
+
+    # Its nine full-size tiles take a CPU half a minute, so the weights see three smaller ones.
+    hub.fetch_weights(name, folder, lambda _: None)
+    model = shutil.copytree(folder, tmp_path / "model", copy_function=os.symlink)
+    edit_image_processor(model, size={"longest_edge": 512}, max_image_size={"longest_edge": 256})
+    facts = run_engine(model, [question], image=picture, max_tokens=8, logprobs=5)
+    assert_follows_transformers(model, facts, partial(seen_logits, [picture]))
+    assert "red" in facts.ends[0].text.lower()
 
 
 def test_raw_images_are_opened_and_closed_as_the_model_expects(saved, pictures):
@@ -156,6 +215,60 @@ def test_a_model_without_a_vision_tower_and_a_miscount_are_refused(saved, tiny_m
         run_engine(tiny_model, ["hello"], image=pictures)
     with pytest.raises(InputError, match="marks 1 place"):
         run_engine(saved("llava"), ["<image> and the other"], image=pictures)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tower_takes_random_weights(saved, pictures, family):
+    facts = run_engine(saved(family), ["Hm"], image=pictures, random_weights=True, max_tokens=1)
+    assert len(facts.records[0].images) == 2 and math.isfinite(facts.tokens(0)[0].logprob)
+
+
+def test_a_wrapper_whose_tower_is_unused_says_so(tmp_path, pictures):
+    tower = CLIP | {"model_type": "siglip_vision_model"}
+    save_tiny_model(tmp_path, "gemma3", text_config=TINY, vision_config=tower)
+    with pytest.raises(InputError, match=r"Stepscope runs .* \(gemma3\) on text only"):
+        run_engine(tmp_path, ["Hm"], image=pictures)
+
+
+@pytest.mark.parametrize(
+    ("remove", "cause"),
+    [
+        (lambda model: (model / "preprocessor_config.json").unlink(), "no preprocessor_config"),
+        (partial(edit_config, vision_config=None), "takes no images"),
+    ],
+)
+def test_qwen3_vl_runs_on_text_without_what_images_need(saved, tmp_path, pictures, remove, cause):
+    remove(save_vision_model(tmp_path, "qwen3_vl"))
+    facts = run_engine(tmp_path, [[5, 6, 7]], prefill_only=True)
+    assert_scores_like_transformers(saved("qwen3_vl"), facts)
+    with pytest.raises(InputError, match=cause):
+        run_engine(tmp_path, ["Hm"], image=pictures)
+
+
+@pytest.mark.parametrize(
+    ("rope", "cause"),
+    [({"mrope_section": [4, 4]}, "mrope_section"), ({"rope_type": "dynamic"}, "rope_type")],
+)
+def test_what_interleaved_mrope_cannot_do_is_refused(tmp_path, rope, cause):
+    rope = {"rope_type": "default", "rope_theta": 100, "factor": 2.0} | rope
+    with pytest.raises(InputError, match=f"sets {cause}"):
+        run_engine(save_vision_model(tmp_path, "qwen3_vl", rope_parameters=rope), ["Hm"])
+
+
+def test_a_sharded_run_has_no_images_and_no_tower(saved, pictures):
+    model = saved("qwen3_vl_moe")
+    with pytest.raises(InputError, match="images cannot be sharded"):
+        run_engine(model, ["Hm"], image=pictures, ep=2)
+    whole = run_engine(model, ["Hm"], max_tokens=1).setup.weight_bytes
+    tensors = load_file(model / "model.safetensors")
+    assert whole == sum(tensor.nbytes for tensor in tensors.values())
+    try:
+        facts = run_engine(model, PROMPTS, pp=3, **GENERATING)
+    finally:
+        EXECUTOR.unload()
+    assert_follows_transformers(model, facts)
+    tower = sum(tensor.nbytes for name, tensor in tensors.items() if "visual" in name)
+    assert facts.setup.weight_bytes == whole - tower
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "gif"])

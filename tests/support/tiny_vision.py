@@ -1,5 +1,6 @@
 """Tiny random vision models, pictures for them, and what transformers makes of both."""
 
+from copy import deepcopy
 from functools import cache, lru_cache
 from io import BytesIO
 
@@ -7,12 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.llava_next.image_processing_pil_llava_next import (
     LlavaNextImageProcessorPil,
 )
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from tiny_models import TINY, byte_tokenizer, randomized
 
@@ -50,23 +52,62 @@ QWEN = {
     "vision_start_token_id": 1,
     "vision_end_token_id": 2,
 }
+
+
+def _qwen3(tower=None, **text):
+    # Height and width get unequal counts, and run out before the frequencies do.
+    rope = {"rope_type": "default", "rope_theta": 100, "mrope_section": [5, 2, 1]}
+    sizes = {"depth": 3, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    sizes |= {"out_hidden_size": 96, "patch_size": 14, "num_position_embeddings": 16}
+    text_config = TEXT | {"num_hidden_layers": 3, "rope_parameters": rope} | text
+    config = QWEN | {"text_config": text_config, "vision_config": sizes | (tower or {})}
+    return config, Qwen2VLImageProcessorPil()
+
+
+DEEPSTACK = {"deepstack_visual_indexes": [0, 2]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+DELTA = {
+    "head_dim": 64,  # of which a quarter is rotated
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+TILE_LABELS = ["<fake_token_around_image>", "<global-img>"]
+TILE_LABELS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+SMOL = {
+    "text_config": TEXT | {"model_type": "llama", "vocab_size": 266},
+    "vision_config": {key: value for key, value in CLIP.items() if key != "model_type"}
+    | {"patch_size": 6},
+    "image_token_id": IMAGE,
+}
+TILES = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
 FAMILIES = {
     "llava": (LLAVA, CLIPImageProcessorPil(**SQUARE)),
     "llava_next": (LLAVA | PINPOINTS, LlavaNextImageProcessorPil(**SQUARE, **PINPOINTS)),
     "qwen2_5_vl": (QWEN, Qwen2VLImageProcessorPil()),
+    "qwen3_vl": _qwen3(DEEPSTACK),
+    "qwen3_vl_moe": _qwen3(DEEPSTACK, **EXPERTS),
+    "qwen3_5": _qwen3(**DELTA),
+    "qwen3_5_moe": _qwen3(**DELTA, **EXPERTS, shared_expert_intermediate_size=24),
+    "idefics3": (SMOL, Idefics3ImageProcessorPil(**TILES)),
+    "smolvlm": (SMOL, SmolVLMImageProcessorPil(**TILES)),
 }
 
 
 def save_vision_model(folder, family, **text_config):
     torch.manual_seed(0)
     config, processor = FAMILIES[family]
-    config = config | {"text_config": config["text_config"] | text_config}
+    config = deepcopy(config | {"text_config": config["text_config"] | text_config})
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **config))
     randomized(model).lm_head.weight.data[IMAGE:] = 0  # transformers cannot reread such an answer
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     tokenizer = byte_tokenizer()
-    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    labels = TILE_LABELS if family in ("idefics3", "smolvlm") else []
+    tokenizer.add_tokens(["<image>", *labels], special_tokens=True)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder
@@ -80,8 +121,8 @@ def save_picture(path, width, height, seed=0):
 
 @cache
 def _transformers_parts(model):
-    processor = AutoImageProcessor.from_pretrained(model, backend="pil")
-    return AutoModelForImageTextToText.from_pretrained(model).eval(), processor
+    modules = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32).eval()
+    return modules, type(FAMILIES[modules.config.model_type][1]).from_pretrained(model)
 
 
 def seen_logits(pictures, model, tokens):

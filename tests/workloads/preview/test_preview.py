@@ -1,7 +1,6 @@
 import json
 
 import pytest
-from transformers import AutoConfig
 
 from stepscope.config import RunConfig
 from stepscope.config.groups import FIRST_RUN_MODEL
@@ -10,7 +9,6 @@ from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import open_checkpoint
 from stepscope.models.shapes import SHAPES
 from stepscope.models.vision.image_files import read_image_file
-from stepscope.models.vision.tower import Vision
 from stepscope.worker.executor import read_workload
 from stepscope.workloads.preview.preview import preview
 from stepscope.workloads.preview.wording import (
@@ -155,8 +153,9 @@ def test_recurrent_state_is_shown_and_an_absent_kv_cache_is_not():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_images_are_checked_and_counted_much_as_transformers_does(tmp_path, family):
     model = save_vision_model(tmp_path / "model", family)
-    vision = Vision(model, AutoConfig.from_pretrained(model), None)
-    text_tokens = previewed(model=model, prompts="Hi").prompt_tokens[0]
+    vision, text_tokens = open_checkpoint(RunConfig(model=model, prompts="Hi")).vision, set()
+    plain = previewed(model=model, prompts="Hi")
+    assert plain.exact and plain.prompt_tokens == [len("_[user]Hi[assistant]")]
     for size in (112, 56), (90, 300), (1500, 1000):
         image = save_picture(tmp_path / "image.bmp", *size)
         result = previewed(model=model, prompts="Hi", image=image)
@@ -164,7 +163,8 @@ def test_images_are_checked_and_counted_much_as_transformers_does(tmp_path, fami
         assert tokens == pytest.approx(
             vision.read(read_image_file(str(image))).tokens, rel=0.05, abs=6
         )
-        assert result.prompt_tokens == [text_tokens + tokens] and not result.exact
+        text_tokens.add(result.prompt_tokens[0] - tokens)
+        assert len(text_tokens) == 1 and min(text_tokens) > 0 and not result.exact
         assert result.fit.plan.capacity_tokens > tokens and f"{tokens:,}" in cache_line(result.fit)
     with pytest.raises(InputError, match="is not an image"):
         previewed(model=model, prompts="Hi", image=__file__)

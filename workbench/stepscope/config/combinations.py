@@ -10,6 +10,7 @@ from stepscope.config.groups import MAX_RANKS
 from stepscope.config.run import RunConfig
 from stepscope.errors import InputError
 
+IMAGE_MODELS = "SmolVLM, Idefics3, Qwen3-VL, Qwen3.5, Qwen2.5-VL or LLaVA"
 PARALLEL_SIZES = ("tp", "pp", "ep")
 PREFIX_SETTINGS = ("prefix_cache", "warm_prefix")
 _PAGED_SETTINGS = ("block_size", *PREFIX_SETTINGS, "pressure", "reserve_fraction")
@@ -37,6 +38,8 @@ class ModelTraits(Protocol):
     @property
     def takes_images(self) -> bool: ...
     @property
+    def has_unused_tower(self) -> bool: ...
+    @property
     def is_recurrent(self) -> bool: ...
     @property
     def has_kv_cache(self) -> bool: ...
@@ -49,7 +52,12 @@ class ModelTraits(Protocol):
 def refuse_combinations(config: RunConfig, traits: ModelTraits) -> None:
     model = f"{config.model} ({traits.family})"
     if config.image and not traits.takes_images:
-        raise InputError(f"{model} takes no images. Drop image, or use a LLaVA or Qwen2.5-VL.")
+        cause = f"{model} takes no images"
+        if traits.has_unused_tower:
+            cause = f"Stepscope runs {model} on text only, without its vision tower"
+        raise InputError(f"{cause}. Drop image, or use {IMAGE_MODELS}.")
+    if config.image and config.ranks > 1:
+        raise InputError("A run with images cannot be sharded. Drop image, or tp, pp and ep.")
     for name in ("speculate", "prefix_cache") if traits.is_recurrent else ():
         if getattr(config, name):
             raise InputError(

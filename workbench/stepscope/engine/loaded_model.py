@@ -55,7 +55,7 @@ class LoadedModel:
             loading = partial(report, "Loading the weights")
             placement = self._device.torch, getattr(torch, str(self._config.dtype))
             loading(0.0)
-            if checkpoint.vision:
+            if checkpoint.vision and self.shard.ranks == 1:
                 checkpoint.vision.load(random, *placement)
             if checkpoint.model_config.transformers_backend:
                 self.decoder = TransformersDecoder(checkpoint, random, *placement)

@@ -18,6 +18,8 @@ class ImageRows(NamedTuple):
     """The image embeddings and M-RoPE positions of a step's tokens."""
 
     embeddings: Tensor
+    deepstack: Tensor
+    """[layers, tokens, hidden_size]: features that are added after each of the first layers."""
     is_image: Tensor
     """[tokens, 1]: nonzero where `embeddings` stand in for the token's own."""
     shifts: Tensor
@@ -52,6 +54,10 @@ class Batch:
         """Replace image tokens' embeddings in `hidden`."""
         if self.images:
             torch.where(self.images.is_image != 0, self.images.embeddings, hidden, out=hidden)
+
+    def add_deepstack(self, residual: Tensor, layer: int) -> None:
+        if self.images:
+            residual += self.images.deepstack[layer].masked_fill(self.images.is_image == 0, 0)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """For what several layers need of a step."""

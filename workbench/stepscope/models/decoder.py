@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -66,6 +67,8 @@ class NativeDecoder(Decoder):
         has_layer_embeddings = self.model_config.layer_embedding_size
         self._layer_embeddings = LayerEmbeddings(outer) if has_layer_embeddings else None
         self._embedding_scale = torch.tensor(self.model_config.embedding_scale).to(dtype).item()
+        first_layers = self.model_config.layers[: self.model_config.deepstack_layers]
+        self._deepstack_after = list(accumulate(map(len, first_layers)))  # so many sublayers
 
     def allocate(self, sizes: MemorySizes) -> Memory:
         memory = allocate(self.model_config, self.shard, sizes, self.device, self.dtype)
@@ -81,8 +84,10 @@ class NativeDecoder(Decoder):
         if self._layer_embeddings:
             batch = replace(batch, layer_embeddings=self._layer_embeddings(hidden, batch))
         residual = hidden.float() if self.model_config.float32_residual else hidden
-        for sublayer in self.sublayers:
+        for done, sublayer in enumerate(self.sublayers, 1):
             sublayer.add(residual, batch)
+            if done in self._deepstack_after:
+                batch.add_deepstack(residual, self._deepstack_after.index(done))
         if residual is not hidden:
             hidden.copy_(residual)
 

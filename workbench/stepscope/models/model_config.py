@@ -40,9 +40,14 @@ class ModelConfig:
 
     transformers_backend: bool = False
     """transformers' own class runs it, and `layers` describes only its attention."""
-    takes_images: bool = False
+    capturable: bool = True
+    """Whether a CUDA graph can hold its steps. Only some of transformers' classes rule that out."""
     tower_activations: int = 0
     """Roughly the vision tower's peak number of activation elements for each image token."""
+    deepstack_layers: int = 0
+    """So many of the first layers have more of the tower's features added to their output."""
+    has_unused_tower: bool = field(default=False, compare=False)
+    """The checkpoint has a vision tower, and runs on text only. `open_checkpoint` finds out."""
     transformers_parameters: int = 0
     """Parameters in transformers' modules: the whole model on that backend, or a vision tower.
     `open_checkpoint` counts them; a plain config.json does not give them."""
@@ -61,6 +66,10 @@ class ModelConfig:
 
     def attention(self, shard: Shard = UNSHARDED) -> list[AttentionSpec]:
         return [spec for spec in self.layer_specs(shard) if isinstance(spec, AttentionSpec)]
+
+    @property
+    def takes_images(self) -> bool:
+        return bool(self.tower_activations)
 
     @property
     def experts(self) -> list[MoeSpec]:
@@ -88,8 +97,6 @@ class ModelConfig:
     def why_unshardable(self) -> str | None:
         if self.is_recurrent:
             return "it keeps a recurrent state"
-        if self.takes_images:
-            return "it takes images"
         if self.layer_embedding_size:
             return "it has per-layer embeddings"
         if any(spec.shares_cache_of is not None for spec in self.attention()):
@@ -157,13 +164,17 @@ class ModelConfig:
     def weight_bytes(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
         size = ELEMENT_BYTES[dtype]
         native = () if self.transformers_backend else self.weights(shard)
-        return sum(weight.nbytes(size) for weight in native) + self.transformers_parameters * size
+        return sum(weight.nbytes(size) for weight in native) + self._held_parameters(shard) * size
+
+    def _held_parameters(self, shard: Shard) -> int:
+        """Those in transformers' modules. A sharded run takes no images, and loads no tower."""
+        return self.transformers_parameters if shard.ranks == 1 else 0
 
     def step_weight_bytes(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
         """The bytes that every step reads: no vision tower or untied embedding, top-k experts."""
         size = ELEMENT_BYTES[dtype]
         idle = (
-            self.inactive_parameters if self.transformers_backend else self.transformers_parameters
+            self.inactive_parameters if self.transformers_backend else self._held_parameters(shard)
         )
         unread = idle * size
         if "head" in (outer := self.outer_weights(shard)):

@@ -24,15 +24,17 @@ class ImageFeed:
     def __init__(self, device: Device, vision: Vision, decoder: Decoder, tokens: int) -> None:
         self._device, self._vision = device, vision
         self._encoded: dict[bytes, Tensor] = {}
-        self._embeddings = decoder.zeros(tokens, decoder.model_config.hidden_size)
+        model_config = decoder.model_config
+        levels = 1 + model_config.deepstack_layers
+        self._features = decoder.zeros(levels, tokens, model_config.hidden_size)
         self._marks = StagedTables(device, [(tokens, SHIFTS.stop)])
-        axes = vision.rotary_axes
+        axes = vision.rotary_axes(model_config.attention()[0].rope_size)
         self._axes = None if axes is None else axes.to(device.torch)
 
     def rows(self, tokens: int) -> ImageRows:
-        marks = self._marks.on_device[0][:tokens]
+        marks, features = self._marks.on_device[0][:tokens], self._features[:, :tokens]
         return ImageRows(
-            self._embeddings[:tokens], marks[:, IS_IMAGE], marks[:, SHIFTS], self._axes
+            features[0], features[1:], marks[:, IS_IMAGE], marks[:, SHIFTS], self._axes
         )
 
     def stage(self, plan: Plan) -> list[ImageRow]:
@@ -49,7 +51,7 @@ class ImageFeed:
             _, start, count, offset = plan.span(index)
             span = slice(offset, offset + count)
             for placed in sequence.images:
-                self._fill_span(placed, start, marks[span], self._embeddings[span])
+                self._fill_span(placed, start, marks[span], self._features[:, span])
         self._marks.upload(through=0, rows=len(marks))
         return encoded
 
@@ -62,14 +64,15 @@ class ImageFeed:
         return ImageRow(len(self._encoded) - 1, step, image.name, image.tokens, stopwatch.wait_ms())
 
     def _fill_span(
-        self, placed: PlacedImage, start: int, marks: NDArray[np.int32], embeddings: Tensor
+        self, placed: PlacedImage, start: int, marks: NDArray[np.int32], features: Tensor
     ) -> None:
-        """Fill in one image's marks and embeddings, for a span that begins at `start`."""
+        """Fill in one image's marks and features, for a span that begins at `start`."""
         image, skipped = placed.image, start - placed.start
         first, end = (min(max(edge - skipped, 0), len(marks)) for edge in (0, image.tokens))
         if first < end:
-            marks[first:end, IS_IMAGE] = 1
-            embeddings[first:end] = self._encoded[image.digest][first + skipped : end + skipped]
+            own = slice(first + skipped, end + skipped)
+            marks[first:end, IS_IMAGE] = np.equal(image.token_ids[own], self._vision.token)[:, None]
+            features[:, first:end] = self._encoded[image.digest][:, own]
         if image.grid:
             # M-RoPE: an image's tokens share one time, and later text resumes at its longer side.
             within = np.arange(first, end) + skipped

@@ -8,9 +8,8 @@ from stepscope.models.families.base import (
     Family,
     HfConfig,
 )
-from stepscope.models.families.dense import gemma, gemma4, mistral, qwen
-from stepscope.models.families.moe import deepseek, llama4, qwen_moe
-from stepscope.models.families.recurrent import qwen_next
+from stepscope.models.families.dense import gemma, gemma4, mistral
+from stepscope.models.families.moe import deepseek, llama4
 from stepscope.models.model_config import ModelConfig
 
 
@@ -32,20 +31,12 @@ def around(family: Family, *text_types: str, tied: bool = False, **overrides: An
     return family._replace(describe=describe, defaults={})
 
 
-_MROPE = ("mrope_section",)  # in text, M-RoPE is plain RoPE
-
 FAMILIES = {
     # transformers caps Gemma 3's logits only without the wrapper.
     "gemma3": around(gemma.GEMMA3, "gemma3_text", tied=True, final_logit_softcapping=None),
     "gemma4": around(gemma4.GEMMA4, "gemma4_text", tied=True),
     "mistral3": around(mistral.MINISTRAL3, "mistral", "ministral3", tied=True),
     "llama4": around(llama4.LLAMA4, "llama4_text"),
-    "qwen3_vl": around(qwen.QWEN3, "qwen3_vl_text")._replace(rope_options=_MROPE),
-    "qwen3_vl_moe": around(qwen_moe.QWEN3_MOE, "qwen3_vl_moe_text", norm_topk_prob=True)._replace(
-        rope_options=_MROPE
-    ),
-    "qwen3_5": around(qwen_next.QWEN3_5, "qwen3_5_text"),
-    "qwen3_5_moe": around(qwen_next.QWEN3_5_MOE, "qwen3_5_moe_text"),
     "kimi_k25": around(deepseek.DEEPSEEK_V3, "deepseek_v3", "kimi_k2", tied=True)._replace(
         tensor_aliases={r"^model\.blocks\.": "model.layers."}
     ),

@@ -1,7 +1,7 @@
 """Everything about a model but its weights: enough to refuse a run before the long download."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from stepscope.models.model_config import ModelConfig
 from stepscope.models.text.tokenizer import DEFINITION, ModelTokenizer, tokenizer_settings
 from stepscope.models.transformers_backend.probe import probe_model_config
 from stepscope.models.vision.tower import Vision
+from stepscope.models.vision.towers import TOWERS
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,10 @@ def open_folder(model: str, folder: Path) -> Checkpoint:
         model_config = probe_model_config(model, config)
     tokenizer, vision = _tokenizer(folder), None
     if model_config.takes_images:
-        vision = Vision(folder, config, tokenizer)
+        vision = TOWERS[model_config.family](folder, config, tokenizer)
         model_config = vision.with_parameter_count(model_config)
+    elif raw.get("vision_config"):
+        model_config = replace(model_config, has_unused_tower=True)
     eos_tokens = _eos_tokens(folder, config, tokenizer)
     return Checkpoint(model, folder, config, model_config, tokenizer, eos_tokens, vision)
 
@@ -83,7 +86,10 @@ def _native_configs(
     with quiet():
         config = load_pretrained(loader, folder, "config.json")
     # transformers files a Mistral with layer_types under another family, which computes the same.
-    model_config = describe(config.to_dict() | {"model_type": raw["model_type"]})
+    completed = config.to_dict() | {"model_type": raw["model_type"]}
+    if not raw.get("vision_config"):  # transformers makes one up
+        completed.pop("vision_config", None)
+    model_config = describe(completed)
     checks.refuse_unsupported(model, raw, config, model_config)
     return config, model_config
 

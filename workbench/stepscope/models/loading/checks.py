@@ -41,7 +41,7 @@ BUFFERS = re.compile(
 DRAFT_HEADS = re.compile(r"medusa_head\..*|(model\.)?mtp[._].*")
 TOWERS = re.compile(
     r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|vqmodel|image_newline"
-    r"|(multi_modal|mm)_projector)\b.*"
+    r"|(multi_modal|mm)_projector|connector)\b.*"
 )
 
 

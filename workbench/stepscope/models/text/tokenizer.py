@@ -135,7 +135,8 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
 def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
         return file.read_text(encoding="utf-8")
-    template = settings.get("chat_template")
+    # Older multimodal checkpoints keep theirs where only transformers' processors look.
+    template = (settings | _read_json(folder / "chat_template.json")).get("chat_template")
     if isinstance(template, list):
         template = {each["name"]: each["template"] for each in template}
     if isinstance(template, dict):

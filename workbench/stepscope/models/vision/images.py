@@ -1,6 +1,7 @@
 """Preprocessed images, and their tokens in a prompt. No torch."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from stepscope.errors import InputError
@@ -13,11 +14,16 @@ class Image(NamedTuple):
     name: str
     digest: bytes
     """A hash of its pixels, for the prefix cache."""
-    tokens: int
-    grid: tuple[int, int] | None
-    """Rows and columns of tokens, if the model gives them positions in two dimensions."""
-    inputs: Any
+    token_ids: Sequence[int]
+    """What it becomes in a prompt: an image token for each embedding, and any tiles' labels."""
+    inputs: Any = None
     """The vision tower's inputs."""
+    grid: tuple[int, int] | None = None
+    """Rows and columns of tokens, if the model gives them positions in two dimensions."""
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids)
 
 
 class PlacedImage(NamedTuple):
@@ -30,10 +36,20 @@ class ImageReader(Protocol):
     """Stands for an image in a prompt, and is then repeated for each of its embeddings."""
     placeholder: str
     """That token as text."""
-    mark: list[int]
-    """That token, between any that open and close an image."""
+
+    @property
+    def mark(self) -> list[int]:
+        """That token, between any that open and close an image."""
 
     def read(self, file: ImageFile) -> Image: ...
+
+
+def require_image_processor(folder: Path) -> None:
+    if not any((folder / f"{name}_config.json").exists() for name in ("preprocessor", "processor")):
+        raise InputError(
+            f"{folder} has no preprocessor_config.json, which says how to scale an image. "
+            "Add the model's own, or drop image."
+        )
 
 
 def with_image_marks(
@@ -61,7 +77,7 @@ def with_image_marks(
 def place_images(
     token_ids: Sequence[int], images: Sequence[Image], token: int
 ) -> tuple[list[int], tuple[PlacedImage, ...]]:
-    """Expand each of the prompt's image tokens to as many as its image has."""
+    """Expand each of the prompt's image tokens to the tokens of its image."""
     if (marks := token_ids.count(token)) != len(images):
         raise InputError(
             f"The prompt marks {marks} place(s) for an image (token {token}), and "
@@ -72,5 +88,5 @@ def place_images(
     for each in token_ids:
         if each == token:
             placed.append(PlacedImage(len(expanded), images[len(placed)]))
-        expanded += [each] * (placed[-1].image.tokens if each == token else 1)
+        expanded += placed[-1].image.token_ids if each == token else [each]
     return expanded, tuple(placed)

@@ -90,10 +90,9 @@ def preview(
     if model_config := verdict.model_config if verdict else None:
         refuse_combinations(config, model_config)
     characters = sum(len(text) for entry in dataset.entries for text in _texts(entry.spec))
-    # A vision model's template reads lists of parts, and would drop the plain text given here.
     takes_images = model_config is not None and model_config.takes_images
     # A run reports a refused model first, whatever becomes of its tokenizer.
-    estimated = takes_images or (verdict and verdict.problem)
+    estimated = config.image or (verdict and verdict.problem)
     tokenizer = EstimatingTokenizer() if estimated else _tokenizer(config, characters)
     vocab_size, positions = (
         (model_config.vocab_size, model_config.max_positions) if model_config else [UNBOUNDED] * 2
@@ -166,7 +165,7 @@ def _tokenizer(config: RunConfig, characters: int) -> Tokenizer | None:
 def _image_reader(
     config: RunConfig, dataset: Dataset, takes_images: bool
 ) -> EstimatingImageReader | None:
-    if config.image and takes_images and (folder := hub.local_folder(config.model)):
+    if takes_images and (folder := hub.local_folder(config.model)):
         return EstimatingImageReader(folder)
     for file in dataset.images:
         open_image(file)  # a faulty one is refused even before the model is here

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import streamlit as st
 
+from stepscope.config.combinations import IMAGE_MODELS
 from stepscope.config.groups import MAX_IMAGES
 from stepscope.errors import InputError
 from stepscope.formatting import format_bytes
@@ -53,7 +54,7 @@ def _uploader(draft: Draft, attached: list[str]) -> None:
         else:
             attached += [path] * (path not in attached)
     st.file_uploader(
-        f"For a LLaVA or Qwen2.5-VL model, with every prompt: up to {MAX_IMAGES} files of "
+        f"For {IMAGE_MODELS}, with every prompt: up to {MAX_IMAGES} files of "
         f"{format_bytes(image_files.MAX_IMAGE_BYTES)} in {', '.join(image_files.FORMATS)}.",
         accept_multiple_files=True,
         key=key,
