@@ -15,7 +15,7 @@ from engine_runs import (
     run_engine,
 )
 from padded_steps import padded_steps
-from tiny_families import FULL, NATIVE, SLIDING, WITHOUT_STATE, save_family
+from tiny_families import FULL, NATIVE, SLIDING, save_family
 from tiny_vision import FAMILIES, save_picture, save_vision_model, seen_logits
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ SHALLOW = {
     "deepseek_v3": ONE_LAYER | {"first_k_dense_replace": 0},
     "qwen3_next": {"mlp_only_layers": [0]},
     "llama4": ONE_LAYER | {"no_rope_layer_interval": 1, "floor_scale": 2, "moe_layers": [0]},
-    "qwen2_5_vl": ONE_LAYER,
+    "qwen3_vl": {"num_hidden_layers": 2},
 }
 
 
@@ -39,7 +39,7 @@ def saved(folder, name, **config):
     """The model, the settings that it needs, and its oracle."""
     if name not in FAMILIES:
         return save_family(folder, name, **config), {}, expected_logits
-    picture = save_picture(folder / "picture.png", 84, 56)
+    picture = save_picture(folder / "picture.png", 112, 56)
     model = save_vision_model(folder, name, **config)
     return model, {"image": picture}, partial(seen_logits, [picture])
 
@@ -49,7 +49,7 @@ def saved(folder, name, **config):
 @pytest.mark.parametrize("name", SHALLOW)
 def test_padded_steps_in_the_interpreter(tmp_path, name):
     model, settings, oracle = saved(tmp_path, name, **SHALLOW[name])
-    prompts, lengths = random_prompts(3, 1, 2), {"max_tokens": 2, "max_length": 16}
+    prompts, lengths = random_prompts(3, 1, 2), {"max_tokens": 2, "max_length": 32}
     with padded_steps():
         facts = run_engine(model, prompts, max_batch=4, **GENERATING | lengths | settings)
     assert facts.setup.graphs
@@ -66,7 +66,7 @@ def test_float32_follows_transformers(tmp_path, monkeypatch, name):
     assert_scores_like_transformers(model, scored, oracle)
     prompts = random_prompts(23, 1, 28, 2, 17)  # the smallest cache must hold each with its image
     drafted = {"speculate": "lookahead", "prefix_cache": True, "block_size": 4}
-    for circumstance in [*CIRCUMSTANCES.values(), *[drafted] * (name in WITHOUT_STATE)]:
+    for circumstance in [*CIRCUMSTANCES.values(), *[drafted] * (not scored.setup.state_bytes_per_slot)]:
         facts = run_engine(model, prompts, **GENERATING | circumstance | settings)
         assert facts.setup.attention == "triton" and facts.setup.graphs
         assert not any(step.compiled for step in facts.steps)
