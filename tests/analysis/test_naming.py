@@ -32,5 +32,6 @@ def test_a_slower_path_is_named_with_why_graphs_were_off():
     assert "for gpt2" in path_note(on_transformers) and "graphs were off, because" in path_note(
         on_transformers
     )
+    assert "graphs" not in path_note(replace(on_transformers, graphs=True))
     assert path_note(sharded).startswith("CUDA graphs were off")
     assert path_label(sharded) == "Triton attention on 2 GPU ranks"

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from edited_models import edit_config, edit_tensors
 from engine_runs import (
+    CIRCUMSTANCES,
     GENERATING,
     assert_follows_transformers,
     assert_scores_like_transformers,
@@ -14,15 +16,20 @@ from engine_runs import (
     run_engine,
     transformers_model,
 )
+from long_tail_models import EAGER, LONG_TAIL, save_long_tail_model
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
+from stepscope.models.loading.checkpoint import open_folder
+from stepscope.models.transformers_backend.capture import stays_on_device
+from stepscope.models.transformers_backend.fusion import as_rmsnorm
 from stepscope.workloads.preview.preview import preview
 from tiny_models import TINY, randomized, save_tiny_model
-from tiny_vision import CLIP
 
 pytestmark = pytest.mark.slow
 
 PROMPTS = ["The capital of France is", "A list of colours: red, green, blue, yellow, and then", "1"]
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+ROPE_BY_LAYER = {"full_attention": DYNAMIC, "sliding_attention": {"rope_type": "default"}}
 
 
 @pytest.mark.hub
@@ -53,13 +60,14 @@ def test_a_real_checkpoint(model):
         ("bert", {}, "encoder"),
         ("vit", {}, "encoder"),
         ("t5", {}, "encoder"),
-        ("gemma2", TINY, "soft-capped scores"),
-        ("gpt_oss", TINY, "attention sinks"),
         ("doge", TINY, "mask or bias of its own"),
-        ("qwen2_vl", {}, "only llava, llava_next, qwen2_5_vl"),
+        ("qwen2_vl", {}, "of the models that take images, only llava"),
         ("bloom", {}, "does not take another attention"),
-        ("qwen3_next", {}, "linear_attention layers"),
-        ("deepseek_v3", {"num_hidden_layers": 1}, "differ in shape"),
+        ("olmo_hybrid", {}, "linear_attention layers"),
+        ("minicpm3", {"num_hidden_layers": 1}, "latent attention"),
+        ("gemma3n_text", {}, "num_kv_shared_layers"),
+        ("gemma", TINY | {"use_bidirectional_attention": True}, "attend to later ones"),
+        ("olmo3", TINY | {"rope_parameters": ROPE_BY_LAYER}, "full_attention layers have dynamic"),
         ("gpt2", {"quantization_config": {"quant_method": "gptq"}}, "quantized"),
         ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "architectures"),
     ],
@@ -91,10 +99,19 @@ def test_a_tensor_that_only_remote_code_would_use_is_not_dropped(tmp_path):
         run_engine(tmp_path, [[1, 2]])
 
 
-def test_longrope_is_served_up_to_the_length_at_which_it_switches(tmp_path):
-    factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
-    save_tiny_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32)
+@pytest.mark.parametrize(
+    ("rope", "positions"),
+    [
+        (DYNAMIC, 32),
+        (
+            {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+            | {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "factor": 4.0},
+            128,
+        ),
+    ],
+)
+def test_scaled_rope_is_served_up_to_its_original_length(tmp_path, rope, positions):
+    save_tiny_model(tmp_path, "olmo2", rope_parameters=rope, max_position_embeddings=positions)
     facts = run_engine(tmp_path, [[7] * 32, [7] * 33], prefill_only=True)
     assert "the model's limit is 32" in facts.ends[1].error
     del facts.requests[1]
@@ -113,13 +130,70 @@ def test_random_weights_repeat(tmp_path):
     assert first.logprob == pytest.approx(second.logprob, abs=0.02)
 
 
-def test_the_language_model_of_a_gemma_3_with_a_tower(tmp_path):
-    text = TINY | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
-    tower = {key: value for key, value in CLIP.items() if key != "model_type"}
-    config = AutoConfig.for_model(
-        "gemma3", text_config=text, vision_config=tower, mm_tokens_per_image=9
-    )
+def test_the_language_model_of_a_model_with_a_tower(tmp_path):
+    text = TINY | {"model_type": "qwen2"}
+    tower = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_dim": 16}
+    config = AutoConfig.for_model("got_ocr2", text_config=text, vision_config=tower)
     torch.manual_seed(0)
     randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     facts = run_engine(tmp_path, random_prompts(30, 3), prefill_only=True, step_tokens=13)
+    assert facts.setup.backend == "transformers"
     assert_scores_like_transformers(tmp_path, facts)
+
+
+@pytest.mark.parametrize("name", LONG_TAIL)
+def test_the_long_tail_follows_transformers(tmp_path, name):
+    model = save_long_tail_model(tmp_path, name)
+    scored = run_engine(model, random_prompts(50, 3), prefill_only=True, step_tokens=13)
+    assert scored.setup.backend == "transformers"
+    assert_scores_like_transformers(model, scored)
+    evicted = run_engine(
+        model, random_prompts(23, 1, 28, 2, 17), **GENERATING | CIRCUMSTANCES["evicted"]
+    )
+    assert_follows_transformers(model, evicted)
+    assert open_folder(name, model).model_config.capturable == (name not in EAGER)
+
+
+@pytest.mark.parametrize(
+    ("step", "stays"),
+    [
+        (lambda x: torch.where(x > 0, x, 0.0)[None, x.argsort()] * 2, True),
+        (lambda x: x + torch.arange(4, device=x.device), True),
+        (lambda x: x if x.max() > 0 else -x, False),
+        (lambda x: x.tolist(), False),
+        (lambda x: x.nonzero(), False),
+        (lambda x: x[x > 0], False),
+        (lambda x: x.__setitem__(x > 0, x[:1]), False),
+        (lambda x: x[None][:, [0, 2]], False),
+        (lambda x: x + torch.arange(4).to(x.device), False),
+        (lambda x: x * torch.tensor([2.0], device=x.device), False),
+        (lambda x: x * x.new_tensor(2.0), False),
+    ],
+)
+def test_what_rules_out_a_graph(step, stays):
+    step(torch.ones(4))  # so it fails, if at all, only for needing the host
+    assert stays_on_device(step, torch.ones(4, device="meta")) == stays
+
+
+class OddRMSNorm(torch.nn.Module):
+    def __init__(self, compute):
+        super().__init__()
+        self.weight, self.eps, self._compute = torch.linspace(0.5, 1.5, 8), 1e-5, compute
+
+    def forward(self, x):
+        return self._compute(x, self.weight, self.eps).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("compute", "plain"),
+    [
+        (lambda x, w, eps: F.rms_norm(x, [8], w, eps), True),
+        (lambda x, w, eps: F.rms_norm(x, [8], 1 + w, eps), True),
+        (lambda x, w, eps: F.layer_norm(x, [8], w, None, eps), False),
+        (lambda x, w, eps: F.rms_norm(x.clamp(-100, 100), [8], w, eps), False),
+        (lambda x, w, eps: w * x / (x.square().mean(1, keepdim=True).sqrt() + eps), False),
+        (lambda x, w, eps: w * F.rms_norm(x.view(-1, 4), [4], None, eps).view_as(x), False),
+    ],
+)
+def test_only_a_plain_rmsnorm_is_replaced(compute, plain):
+    assert (as_rmsnorm(OddRMSNorm(compute), torch.float32) is not None) == plain

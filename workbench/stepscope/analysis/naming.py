@@ -104,10 +104,11 @@ def path_note(setup: RunSetup) -> str | None:
 def _model_note(setup: RunSetup) -> str | None:
     graphs = "On a GPU, CUDA graphs would be off" if on_cpu(setup) else "CUDA graphs were off"
     if setup.backend == "transformers":
+        why = f" {graphs}, because a setting or that class ruled them out."
         return (
             "The slower Transformers backend ran, since Stepscope has no native code for "
-            f"{setup.family}: transformers' class with Stepscope's attention and cache. {graphs}, "
-            "because such a class reads values back from the device."
+            f"{setup.family}: transformers' class with Stepscope's attention and cache."
+            f"{'' if setup.graphs or on_cpu(setup) else why}"
         )
     if setup.rank_devices:
         return (

@@ -35,7 +35,7 @@ _SIDE_CAVEATS: dict[str, Callable[[RunInfo], object]] = {
     "{} was a server, whose tokens/s leaves out idle time. Its latencies can be compared.": (
         lambda run: run.config.get("served")
     ),
-    "{} ran on transformers' own class, a slower path with no CUDA graphs.": (
+    "{} ran on transformers' own class, a slower path with fewer fused kernels.": (
         lambda run: run.setup and run.setup.backend == "transformers"
     ),
     "{} was sharded, which turns CUDA graphs and overlapped steps off. Its memory is a sum.": (

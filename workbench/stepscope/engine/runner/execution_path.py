@@ -21,8 +21,7 @@ class ExecutionPath:
     """Why a GPU runs torch operations, and the remedy."""
 
     def for_model(self, model_config: ModelConfig) -> "ExecutionPath":
-        """The Transformers backend reads values back to the host, which no CUDA graph can."""
-        return replace(self, graphs=False) if model_config.transformers_backend else self
+        return self if model_config.capturable else replace(self, graphs=False)
 
 
 def choose_path(config: RunConfig, device: Device) -> ExecutionPath:

@@ -10,11 +10,14 @@ import torch
 from transformers import AutoModel, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import LoadStateDictConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
+from transformers.utils import logging
 
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
+from stepscope.models.loading import hub
 from stepscope.models.loading.checks import outside_towers, refuse_leftovers
+
+HOST, META = torch.device("cpu"), torch.device("meta")
 
 
 @contextmanager
@@ -36,55 +39,59 @@ def load_pretrained(loader: Any, folder: Path, part: str, **options: Any) -> Any
 
 
 def load_modules(
-    loader: Any, config: PreTrainedConfig, folder: Path | None, dtype: torch.dtype, **options: Any
+    loader: Any,
+    config: PreTrainedConfig,
+    folder: Path | None,
+    dtype: torch.dtype,
+    device: torch.device = HOST,
+    **options: Any,
 ) -> Any:
-    """Load a transformers model on the host. With no folder, its weights are seeded noise.
+    """Load a transformers model straight onto a device. With no folder, it gets seeded noise.
 
     `loader` is AutoModelForCausalLM for a language model, or AutoModel for its vision tower.
     """
     if folder is None:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)
-            return loader.from_config(config, dtype=dtype, **options).eval()
-    options |= {
-        "config": _with_weights_file(config, folder),
-        "dtype": dtype,
-        "use_safetensors": True,
-    }
-    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    with quiet():
-        model, found = load_pretrained(loader, folder, "weights", **options)
-    _refuse_mismatches(loader, config, folder, found)
-    return model
+            model = loader.from_config(copy.deepcopy(config), dtype=dtype, **options)
+        return model.to(device).eval()  # the legacy constructors of tensors ignore the context
+    files = [str(file) for file in hub.fetch_weights(str(folder), folder, lambda _: None)]
+    return _load(loader, config, folder, device, files=files, dtype=dtype, **options)
 
 
 def check_modules(
     loader: Any, config: PreTrainedConfig, folder: Path, shapes: Mapping[str, tuple[int, ...]]
 ) -> None:
-    """Refuses what `load_modules` would, from the stored tensors' names and shapes alone.
+    """Refuses what `load_modules` would, from the stored tensors' names and shapes alone."""
+    tensors = {name: torch.empty(shape, device=META) for name, shape in shapes.items()}
+    _load(loader, config, folder, META, tensors=tensors)
 
-    These are from_pretrained's own steps. It takes the meta device only with accelerate installed.
-    """
+
+def _load(
+    loader: Any,
+    config: PreTrainedConfig,
+    folder: Path,
+    device: torch.device,
+    files: list[str] | None = None,
+    tensors: dict[str, torch.Tensor] | None = None,
+    dtype: torch.dtype = torch.float32,
+    **options: Any,
+) -> Any:
+    """These are from_pretrained's own steps. It takes a device only with accelerate installed."""
     with loading("weights", folder), quiet():
-        with torch.device("meta"):
-            model = loader.from_config(copy.deepcopy(config))
-            tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
+        with META:
+            model = loader.from_config(copy.deepcopy(config), dtype=dtype, **options)
         settings = LoadStateDictConfig(
             ignore_mismatched_sizes=True,
-            device_map={"": torch.device("meta")},
+            device_map={"": device},
+            dtype=dtype,
+            dtype_plan=model._get_dtype_plan(dtype),
             weight_mapping=get_model_conversion_mapping(model),  # type: ignore[arg-type]
         )
-        found, _ = model._load_pretrained_model(model, tensors, None, settings)
+        found, _ = model._load_pretrained_model(model, tensors, files, settings)
         found = model._finalize_model_loading(model, settings, found)
     _refuse_mismatches(loader, config, folder, found.to_dict())
-
-
-def _with_weights_file(config: PreTrainedConfig, folder: Path) -> PreTrainedConfig:
-    """Left to itself, transformers may read other files than those that were checked."""
-    config, sharded = copy.deepcopy(config), (folder / SAFE_WEIGHTS_INDEX_NAME).exists()
-    for each in (config, config.get_text_config()):
-        each.transformers_weights = SAFE_WEIGHTS_INDEX_NAME if sharded else SAFE_WEIGHTS_NAME
-    return config
+    return model.eval()
 
 
 def _refuse_mismatches(

@@ -49,6 +49,12 @@ class SplitModel(nn.Module):
     def is_tied(self) -> bool:
         return self.head.weight is self.body.get_input_embeddings().weight
 
+    def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """It gets a step as one sequence; only `attend` tells the requests apart."""
+        inputs = {"input_ids": ids[None], "position_ids": positions[None]}
+        hidden: Tensor = self.body(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
+        return hidden
+
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.top(inputs_embeds=hidden[None], use_cache=False).logits[0]
         return logits

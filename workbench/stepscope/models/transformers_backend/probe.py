@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -21,11 +22,13 @@ from stepscope.errors import InputError
 from stepscope.formatting import one_line
 from stepscope.models.families import vision
 from stepscope.models.families.base import HfConfig
+from stepscope.models.layers.rope import SCALED_ROPE_TYPES
 from stepscope.models.layers.specs.attention import AttentionSpec, Window
 from stepscope.models.loading.checks import HEAD_SIZES, refuse
 from stepscope.models.loading.pretrained import quiet
 from stepscope.models.model_config import ModelConfig
-from stepscope.models.transformers_backend.hooks import SplitModel, custom_attention
+from stepscope.models.transformers_backend.capture import is_capturable
+from stepscope.models.transformers_backend.hooks import ATTENTION, SplitModel, custom_attention
 
 PROBE_ATTENTION = "stepscope_probe"
 TOKENS = 3
@@ -33,9 +36,9 @@ TOKENS = 3
 SUPPORTED_OPTIONS = {
     *("scaling", "sliding_window", "dropout", "is_causal", "deterministic", "use_cache"),
     *("position_ids", "cache_position", "position_embeddings", "layer_type", "return_dict"),
+    *("softcap", "s_aux"),
 }
-UNSUPPORTED_KEYS = ("use_bidirectional_attention", "num_kv_shared_layers", "attention_chunk_size")
-MISSING_FEATURES = {"softcap": "soft-capped scores", "s_aux": "attention sinks"}
+UNSUPPORTED_KEYS = ("num_kv_shared_layers", "attention_chunk_size")
 
 
 def _tagged_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Tensor:
@@ -66,6 +69,8 @@ def probe_model_config(model: str, config: PreTrainedConfig) -> ModelConfig:
     except Exception as error:  # any family's code may stumble, in any way
         probe.reject(f"it does not run on another attention ({one_line(error)})")
     scaling = hf_config.rope_scaling  # transformers would scale a step by its longest request
+    with quiet(), torch.no_grad():
+        capturable = not scaling and is_capturable(modules)  # it reads that length back
     return ModelConfig(
         family=config.model_type,
         vocab_size=len(modules.head.weight),
@@ -75,6 +80,7 @@ def probe_model_config(model: str, config: PreTrainedConfig) -> ModelConfig:
         tied_embeddings=modules.is_tied,
         embedding=probe.names[modules.body.get_input_embeddings()],
         transformers_backend=True,
+        capturable=capturable,
         transformers_parameters=sum(weight.numel() for weight in modules.parameters()),
         inactive_parameters=probe.inactive_parameters,
     )
@@ -89,7 +95,7 @@ class _Probe:
     def reject(self, reason: str) -> NoReturn:
         raise InputError(
             f"{self._model} ({self._family}) cannot be served: {reason}. "
-            "Use a decoder with plain causal attention, or a family of the native backend."
+            "Choose a model of another family, such as Llama, Qwen, Gemma, Mistral or OLMo."
         ) from None
 
     def check_config(self, config: PreTrainedConfig) -> None:
@@ -111,6 +117,11 @@ class _Probe:
         for kind in hf_config.items_of("layer_types"):
             if kind not in ("full_attention", "sliding_attention"):
                 self.reject(f"it has {kind} layers")
+        for kind, rope in hf_config.rope.items():
+            if isinstance(rope, dict) and rope.get("rope_type") in SCALED_ROPE_TYPES:
+                self.reject(f"its {kind} layers have {rope['rope_type']} RoPE of their own")
+        if hf_config.get("use_bidirectional_attention") not in (None, False, "vision"):
+            self.reject("its tokens attend to later ones (use_bidirectional_attention)")
         for name in filter(hf_config.get, UNSUPPORTED_KEYS):
             refuse(self._model, name, hf_config[name])
 
@@ -139,8 +150,7 @@ class _Probe:
         modules.logits(hidden)
         if len(self.specs) != len(layers):
             self.reject("it does not attend once in each layer")
-        if len({(spec.kv_heads, spec.head_size) for spec in self.specs}) > 1:
-            self.reject("its layers differ in the shape of their keys")
+        modules.body.set_attn_implementation(ATTENTION)
         return modules
 
     def _count_idle_experts(self, experts: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -159,13 +169,19 @@ class _Probe:
             self.reject("its attention needs a mask or bias of its own")
         for name, given in options.items():
             if given is not None and given is not False and name not in SUPPORTED_OPTIONS:
-                self.reject(f"its attention needs {MISSING_FEATURES.get(name, name)}")
+                self.reject(f"its attention needs {name}")
         if value.shape != key.shape or key.shape[2] != TOKENS:
-            self.reject("its values and keys differ in shape")
+            self.reject("its values and keys differ in shape, as in latent attention")
+        sinks = options.get("s_aux")
+        if sinks is not None and not (isinstance(sinks, nn.Parameter) and sinks.shape == (heads,)):
+            self.reject("its attention sinks are not one weight for each head")
         if head_size not in HEAD_SIZES or heads % kv_heads:
             self.reject(f"it has {heads} heads of {head_size} over {kv_heads} for keys")
-        window, scale = mask.window and Window(mask.window), options.get("scaling")
-        self.specs.append(AttentionSpec("", "", heads, kv_heads, head_size, window, scale=scale))
+        window = mask.window and Window(mask.window)
+        spec = AttentionSpec("", "", heads, kv_heads, head_size, window, sinks=sinks is not None)
+        self.specs.append(
+            replace(spec, scale=options.get("scaling"), softcap=options.get("softcap"))
+        )
         return query.transpose(1, 2)
 
 
@@ -173,6 +189,6 @@ def _without_data_dependence(config: PreTrainedConfig) -> PreTrainedConfig:
     """These RoPE types read the positions' values, which meta tensors do not have."""
     config = copy.deepcopy(config)
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("longrope", "dynamic"):
+    if rope.get("rope_type") in SCALED_ROPE_TYPES:
         rope["rope_type"] = "default"
     return config
