@@ -41,7 +41,9 @@ class SetupJson(TypeDecorator[RunSetup]):
         if dict(value).get("borrowed"):  # as release 0.1 stored the backend
             value["backend"] = "transformers"
         if groups := value.get("cache_groups"):
-            value["cache_groups"] = [CacheGroup(*map(each.get, _GROUP_KEYS)) for each in groups]
+            value["cache_groups"] = [
+                CacheGroup(*(each[key] for key in _GROUP_KEYS)) for each in groups
+            ]
         # Our own keys are interned, unlike the JSON's, and so match the parameters far sooner.
         return RunSetup(**{key: value[key] for key in _SETUP_KEYS if key in value})
 

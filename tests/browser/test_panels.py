@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from recorded_runs import SETUP, record, record_run, step_row
+from scheduled_runs import WINDOWED, record_schedule, traffic
 from stepscope.store import open_store
 from stepscope_storage.run_file.rows import BlockChange, RequestRow, StepRecord
 from waiting import eventually
@@ -65,6 +66,22 @@ def test_scrubbing_redraws_the_map(page):
 
     page.get_by_role("button", name="Fullest step").click()
     expect(page.get_by_text("Blocks at step 3")).to_be_visible()
+
+
+def test_the_memory_tab_tells_groups_of_layers_apart(page):
+    run_id = record_schedule(traffic(1, prompt=20, output=181), groups=WINDOWED, kv_tokens=256)
+    page.goto(f"/run?id={run_id}&step=180")
+    window = page.get_by_role("row").filter(has_text="Sliding window of 32")
+    expect(window.get_by_role("cell")).to_contain_text(["6", "36 KiB", "156 KiB"])
+    key = page.locator(".colour-key").filter(has_text="Free")
+    expect(key).to_contain_text("Sliding window of 32, 5 layers")
+
+    page.get_by_text("Colour by request").click()
+    expect(key).to_contain_text("a colour for each request")
+    page.reload()
+    expect(key).to_contain_text("a colour for each request")
+    page.go_back()
+    expect(key).to_contain_text("Sliding window of 32, 5 layers")
 
 
 def test_a_large_map_names_the_block_under_the_pointer(page):

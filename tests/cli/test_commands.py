@@ -48,6 +48,7 @@ def test_run_show_and_runs_give_the_same_documented_json(stepscope, tiny_run):
         assert request["e2e_ms"] == pytest.approx(request["ttft_ms"] + 3 * request["tpot_ms"])
 
     assert json.loads(stepscope("show", document["id"], "--json")[1]) == document
+    assert document.pop("cache_by_layer") is None
     del document["requests"], document["diagnosis"]
     assert json.loads(stepscope("runs", "--json")[1]) == [document]
 

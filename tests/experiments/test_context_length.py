@@ -35,7 +35,13 @@ def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
         assert short.memory_bytes > 0 and short.step_ms > 0
         growth[curve.label] = (long.memory_bytes - short.memory_bytes) / 16
     layer = 2 * 256 * 4  # keys and values of width 256, in float32
-    assert growth == {"attention-mini": 6 * layer, "recurrent-mini": 0, "hybrid-mini": layer}
+    assert growth == {
+        "attention-mini": 6 * layer,
+        "sliding-mini": 6 * layer,  # both lengths are within its window
+        "latent-mini": 6 * (64 + 16) * 4,
+        "recurrent-mini": 0,
+        "hybrid-mini": layer,
+    }
 
     script = "from stepscope.ui.pages.experiments.page import experiments_page; experiments_page()"
     monkeypatch.setattr(
@@ -44,7 +50,7 @@ def test_only_attention_takes_more_memory_as_the_context_grows(monkeypatch):
     app = scripted(script, id=experiment_id)
     assert not app.run().exception
     assert [each.value for each in app.subheader] == [each.title for each in MEASURES]
-    assert len(app.table[0].value) == 6
+    assert len(app.table[0].value) == 10
     assert literal("hybrid-mini (random weights)") in app.caption[0].value
 
 

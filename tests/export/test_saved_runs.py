@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from recorded_runs import record_run
+from scheduled_runs import WINDOWED, record_schedule, traffic
 from stepscope.analysis.report import run_report
 from stepscope.cli import main
 from stepscope.config import RunConfig
@@ -124,6 +125,45 @@ def test_a_file_past_the_limit_is_refused(saved, monkeypatch):
 )
 def test_a_database_that_would_break_the_history_is_refused(saved, statement, message):
     assert message in refusal(with_database_changed(saved[0], statement))
+
+
+@pytest.fixture
+def saved_with_windows(tmp_path):
+    path = tmp_path / "windows.stepscope"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STEPSCOPE_HOME", str(tmp_path / "far"))
+        run_id = record_schedule(traffic(2, prompt=60, output=9), groups=WINDOWED)
+        assert main(["save", run_id, "--output", str(path)]) == 0
+        return path, run_report(open_store(), run_id)
+
+
+def test_a_run_keeps_its_caches_by_layer(saved_with_windows):
+    path, report = saved_with_windows
+    opened = run_report(open_store(), saved_runs.open_run(open_store(), path, "it").run_id)
+    assert opened.setup.cache_groups == list(WINDOWED)
+    assert opened.cache_by_layer == report.cache_by_layer
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("cache_groups", "7"),
+        ("cache_groups", "'abc'"),
+        ("cache_groups", "json('[]')"),
+        ("cache_groups[0]", "7"),
+        ("cache_groups[0]", "json('{}')"),
+        ("cache_groups[0].kind", "'other'"),
+        ("cache_groups[0].tables", "0"),
+        ("cache_groups[0].tables", "1000000000000"),
+        ("cache_groups[0].bytes_per_token", "1"),
+        ("cache_groups[1].window", "null"),
+        ("block_bytes", "-1"),
+        ("longrope_tokens", "'x'"),
+    ],
+)
+def test_damaged_cache_groups_are_refused(saved_with_windows, key, value):
+    statement = f"UPDATE run SET setup = json_set(setup, '$.{key}', {value})"
+    assert "damaged" in refusal(with_database_changed(saved_with_windows[0], statement))
 
 
 def test_a_run_from_before_a_setting_existed_gets_its_default(saved):

@@ -7,10 +7,12 @@ from dataclasses import replace
 from recorded_runs import SETUP, record, step_row
 from stepscope.config import RunConfig
 from stepscope.config.request import OutputSettings
+from stepscope.models.layers.specs.attention import RopeScaling
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler
 from stepscope.scheduler.sequence import Sequence
 from stepscope_storage.run_file.rows import (
+    CacheGroup,
     RequestEnd,
     RequestEvent,
     RequestRow,
@@ -29,6 +31,9 @@ GPU = replace(
     step_weight_bytes=12 * 10**9,
     bandwidth_bytes_per_s=4e12,
 )
+# Layers of 128 bytes a token, three to a block. The window's second table is a third padding.
+WINDOWED = (CacheGroup("full", None, 1, 3, 0, 384), CacheGroup("sliding", 32, 2, 5, 0, 640))
+SLOT_BYTES = 384
 
 
 def traffic(count, prompt, output, every_s=0.0, shared=0):
@@ -41,20 +46,28 @@ def traffic(count, prompt, output, every_s=0.0, shared=0):
     ]
 
 
-def record_schedule(requests, *, idle_ms=0.0, launch_ms=0.0, free_bytes=2**32, **settings):
-    """The GPU rests for `idle_ms` between steps. The host needs `launch_ms` to launch one."""
+def record_schedule(
+    requests, *, idle_ms=0.0, launch_ms=0.0, free_bytes=2**32, groups=(), longrope=None, **settings
+):
+    """The GPU rests for `idle_ms` between steps. The host needs `launch_ms` to launch one.
+
+    The model has these cache `groups`, and LongRoPE past the length `longrope`.
+    """
     settings = {"workload": "made-up", "kv_tokens": 2**15, "step_tokens": 4096} | settings
     config = RunConfig(**settings)
     max_length = config.max_length or max(len(prompt) + output for _, prompt, output in requests)
     block_size = max_length if config.cache == "static" else config.block_size
     sizes = {
         "block_size": block_size,
-        "blocks": config.kv_tokens // block_size,
+        "blocks": config.kv_tokens // block_size * (sum(group.tables for group in groups) or 1),
+        "block_bytes": SLOT_BYTES * block_size if groups else None,
+        "kv_bytes_per_token": GPU.kv_bytes_per_token,
         "max_length": max_length,
         "max_batch": min(config.max_batch, len(requests)),
         "step_tokens": config.step_tokens,
     }
-    scheduler = Scheduler(config, CachePlan(**sizes, kv_bytes_per_token=1, limit=""))
+    rope = longrope and RopeScaling(longrope, recomputes=True)
+    scheduler = Scheduler(config, CachePlan(**sizes, limit="", groups=groups, rope_scaling=rope))
 
     def row_of(plan, now_s):
         device_ms = max(WEIGHTS_MS + TOKEN_MS * plan.tokens, launch_ms)
@@ -74,6 +87,7 @@ def record_schedule(requests, *, idle_ms=0.0, launch_ms=0.0, free_bytes=2**32, *
         )
 
     setup = replace(GPU, graphs=config.graphs, overlap=config.overlap, **sizes)
+    setup = replace(setup, cache_groups=list(groups), longrope_tokens=longrope)
     return record(
         lambda sink: _serve(requests, scheduler, row_of, sink),
         setup=setup,

@@ -80,11 +80,17 @@ class RunSetup:
     all layers follow one table."""
     block_bytes: int | None = None
     """On all ranks, with the padding of a table that has too few layers to fill a block."""
+    longrope_tokens: int | None = None
+    """A request that grows past this length has its cache recomputed, with no preemption."""
 
     @property
     def tables(self) -> int:
         """A block event's index is that of the block in its table × `tables` + the table's."""
         return sum(group.tables for group in self.cache_groups) or 1
+
+    @property
+    def has_windows(self) -> bool:
+        return any(group.window for group in self.cache_groups)
 
     @property
     def kv_tokens(self) -> int:
@@ -130,7 +136,7 @@ class StepRow(NamedTuple):
     kv_active_tokens: int
     """Allocated to requests that are not paused; a shared block counts once."""
     kv_read_tokens: int
-    """Cache entries that attention had to read."""
+    """The bytes that attention had to read, divided by `kv_bytes_per_token`."""
     wait_reason: WaitReason | None
     """Why the head of the queue was not admitted."""
     gc_ms: float

@@ -6,7 +6,7 @@ import pytest
 
 from drafted_runs import NO_DRAFT, chain, record_drafts
 from recorded_runs import SETUP, record, step_row
-from scheduled_runs import TOKEN_MS, WEIGHTS_MS, record_schedule, traffic
+from scheduled_runs import TOKEN_MS, WEIGHTS_MS, WINDOWED, record_schedule, traffic
 from stepscope.analysis.findings import evidence
 from stepscope.analysis.findings.diagnosis import Diagnosis, diagnose
 from stepscope.analysis.latency.metrics import request_latencies
@@ -21,6 +21,8 @@ ONE_SYSTEM_PROMPT = traffic(8, prompt=1040, output=4, every_s=0.1, shared=1000)
 CAUSES = {
     "full_cache": (SHORT_ANSWERS, {"kv_tokens": 512}),
     "preemption": (LONG_ANSWERS, {"kv_tokens": 512}),
+    "full_cache/windows": (SHORT_ANSWERS, {"kv_tokens": 512, "groups": WINDOWED}),
+    "preemption/windows": (LONG_ANSWERS, {"kv_tokens": 384, "groups": WINDOWED}),
     "static_waste": (CALM, {"cache": "static", "kv_tokens": 2048, "max_length": 1024}),
     "full_batch": (SHORT_ANSWERS, {"max_batch": 4}),
     "static_batching": (CALM, {"batching": "static"}),
@@ -103,6 +105,24 @@ def test_a_preemption_links_to_the_step_and_the_request_that_it_hit():
     assert f"{run.summary['recomputed_tokens']} tokens computed again" in finding.evidence
 
 
+def test_a_larger_cache_for_windows_is_a_multiple_of_the_setting_and_fits_with_its_padding():
+    requests, settings = CAUSES["full_cache/windows"]
+    cure = planted("full_cache/windows")[1].cure
+    assert (cure.before, cure.after) == (512, 2048)
+    # Half of it may go to 256 more tokens, each of which takes a slot in three tables.
+    short = record_schedule(requests, free_bytes=2 * 256 * 3 * 384, **settings)
+    assert diagnosis_of(short).findings[0].cure.after == 512 + 256
+
+
+def test_what_longrope_recomputes_is_not_laid_to_preemption():
+    assert kinds_in(record_schedule(LONG_ANSWERS, longrope=32)) == []
+    run_id = record_schedule(LONG_ANSWERS, kv_tokens=512, longrope=32)
+    (finding,), store = diagnosis_of(run_id).findings, open_store()
+    lost = sum(e.tokens for e in store.reader(run_id).request_events() if e.kind == "evicted")
+    assert store.run(run_id).summary["recomputed_tokens"] == lost + 6 * 32
+    assert f" {lost} tokens computed again" in finding.evidence
+
+
 def test_a_stall_costs_each_streaming_answer_the_prefill():
     _, finding = planted("prefill_stalls")
     assert finding.request == 4
@@ -120,6 +140,7 @@ def test_prefixes_that_a_small_cache_would_have_lost_are_no_finding():
     by_turns = [(index / 10, other if index % 2 else first, 4) for index in range(8)]
     assert kinds_in(record_schedule(by_turns, kv_tokens=1024)) == []
     assert kinds_in(record_schedule(by_turns, kv_tokens=4096)) == ["unshared_prefixes"]
+    assert kinds_in(record_schedule(by_turns, kv_tokens=1024, groups=WINDOWED)) == []
 
 
 def test_pauses_count_as_a_full_cache():

@@ -26,7 +26,7 @@ def test_the_map_shows_owners_fill_sharing_and_the_cached():
     assert SHARING.fill.tolist() == [16, 2, 3, 16, 0]
     assert SHARING.cached.tolist() == [False, False, False, True, False]
     assert SHARING.free.tolist() == [False, False, False, False, True]
-    assert (*held_tokens(SHARING), SHARING.cached_tokens) == (48, 21, 16)
+    assert held_tokens(SHARING) == (48, 21)
 
 
 def test_a_block_is_cached_only_while_nobody_holds_it():
@@ -59,7 +59,7 @@ def test_reading_back_part_of_the_events_gives_the_whole_map(run_tiny, monkeypat
         np.testing.assert_array_equal(blocks.holdings, whole.holdings)
         np.testing.assert_array_equal(blocks.cached, whole.cached)
         assert held_tokens(blocks) == (row.kv_allocated_tokens, row.kv_filled_tokens)
-        assert blocks.cached_tokens == row.kv_cached_tokens
+        assert blocks.cached.sum() * setup.block_size == row.kv_cached_tokens
 
 
 def test_a_small_map_draws_each_block_with_its_fill():

@@ -33,10 +33,9 @@ def printed(capsys, model, *flags):
     return capsys.readouterr().out
 
 
-# transformers' defaults are gpt-oss-120b, Qwen3-Next-80B and DeepSeek-V3.
 @pytest.mark.parametrize(
     ("family", "reason"),
-    [("gpt_oss", "sinks"), ("qwen3_next", "linear_attention"), ("deepseek_v3", "differ in shape")],
+    [("deepseek_v32", "sparse attention"), ("glm_moe_dsa", "sparse attention")],
 )
 def test_a_refused_model_gets_its_reason_and_no_figure(tmp_path, capsys, family, reason):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
@@ -84,12 +83,12 @@ def test_the_figures_are_the_runs(tmp_path, family):
     [
         ("llama", {"quantization_config": {"quant_method": "fp8"}}),
         ("llama", {"attn_logit_softcapping": 50.0}),
-        ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}, "model_type": "mine"}),
         ("llama", {"model_type": "unheard_of"}),
         ("llama", {"hidden_size": "wide"}),
         ("phi3", {"num_hidden_layers": 10**6}),
         ("bert", {}),
-        ("gemma2", {}),
+        ("glm_moe_dsa", {}),
     ],
 )
 def test_the_reason_is_the_runs(tmp_path, family, changes):
@@ -111,7 +110,7 @@ def test_a_hub_model_is_inspected_without_its_weights_or_the_network(tmp_path, m
 
 def test_the_command_names_the_backend(tiny_model, tmp_path, capsys):
     assert "The native backend runs" in printed(capsys, tiny_model)
-    assert "The Transformers backend runs" in printed(capsys, save_tiny_model(tmp_path, "phi3"))
+    assert "The Transformers backend runs" in printed(capsys, save_tiny_model(tmp_path, "gpt2"))
 
 
 def test_a_process_without_torch_asks_another_once_for_the_same_files(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from stepscope.analysis.endings import ending_sentence, length_limit
 from stepscope.analysis.findings.diagnosis import Diagnosis, diagnose
 from stepscope.analysis.given_prompt import clipping_sentence
 from stepscope.analysis.latency.metrics import request_latencies
+from stepscope.analysis.memory.by_layer import CacheByLayer, cache_by_layer
 from stepscope.analysis.results import Summary
 from stepscope.analysis.run_json import run_json
 from stepscope.analysis.summary import summary_of
@@ -85,6 +86,8 @@ class RunReport(RunOverview):
     requests: list[RequestReport]
     """In input order. A live or crashed run has only those that had arrived."""
     diagnosis: Diagnosis
+    cache_by_layer: CacheByLayer | None
+    """At the fullest step. None if all layers keep every token's keys and values."""
     logits: dict[int, Any] = field(default_factory=dict, repr=False, compare=False)
     """From `run(config, logits=True)`: a [prompt tokens, vocabulary] tensor by request."""
 
@@ -103,7 +106,12 @@ def run_report(store: Store, run_id: str) -> RunReport:
     overview = run_overview(store, run)
     with store.reader(run_id).connected() as reader:
         requests, diagnosis = request_reports(reader), diagnose(run, reader)
-        return RunReport(**vars(overview), requests=requests, diagnosis=diagnosis)
+        return RunReport(
+            **vars(overview),
+            requests=requests,
+            diagnosis=diagnosis,
+            cache_by_layer=cache_by_layer(reader),
+        )
 
 
 def request_reports(reader: RunReader) -> list[RequestReport]:

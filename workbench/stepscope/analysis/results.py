@@ -84,7 +84,7 @@ MEANINGS = {
     "kv_bytes_per_token": "The keys and values of one token, in all layers.",
     "prefix_hit_tokens": "Prompt tokens found in the prefix cache at a request's first admission.",
     "evictions": "Preemptions: how often a request lost its blocks so that others could go on.",
-    "recomputed_tokens": "Tokens computed again, after a preemption or because there is no cache.",
+    "recomputed_tokens": "Tokens computed again: after preemption, with no cache, or for LongRoPE.",
     **{
         f"{metric}_{rank}_ms": f"{meaning}: the {percentile} over the requests."
         for metric, meaning in _LATENCIES.items()

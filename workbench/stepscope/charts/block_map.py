@@ -2,6 +2,8 @@
 
 import math
 from base64 import b64encode
+from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,14 @@ import plotly.graph_objects as go
 from numpy.typing import NDArray
 
 from stepscope.analysis.memory.block_map import BlockMap, Ints, block_map_at
+from stepscope.cache_costs import describe_group, group_title
 from stepscope.charts import style
 from stepscope.charts.style import Spec, base_layout, translucent
 from stepscope.formatting import format_count
 from stepscope_storage.run_file.reader import RunReader
+from stepscope_storage.run_file.rows import CacheGroup
+
+Words = NDArray[np.object_]
 
 OWNER_COLOURS = (
     style.BLUE,
@@ -39,17 +45,23 @@ _WIDTH_TO_HEIGHT = 3.5
 _HOVER = "Block %{customdata:,}: %{text}<extra></extra>"
 
 
-def block_map_figure(blocks: BlockMap, *, grouped: bool = False) -> go.Figure:
+def block_map_figure(
+    blocks: BlockMap, groups: Sequence[CacheGroup] = (), *, grouped: bool = False
+) -> go.Figure:
     """Each point's customdata is its block. `grouped` brings each request's blocks together."""
-    return go.Figure(_map_spec(blocks, grouped))
+    return go.Figure(_map_spec(blocks, groups, grouped, by_layer=False))
 
 
-def block_map_of_step(reader: RunReader, step: int, grouped: bool) -> Spec:
-    """The map for the page. A heatmap is packed: numbers as bytes, and each string once."""
+def block_map_of_step(reader: RunReader, step: int, grouped: bool, by_layer: bool) -> Spec:
+    """The map for the page. `by_layer` gives a colour to each group of layers, not each request.
+
+    A heatmap is packed: numbers as bytes, and each string once.
+    """
     with reader.connected() as connected:
         setup, row = connected.setup(), connected.step(step)
         assert setup and row, "steps are recorded without gaps"
-        figure = _map_spec(block_map_at(connected, setup, row), grouped)
+        blocks = block_map_at(connected, setup, row)
+    figure = _map_spec(blocks, setup.cache_groups, grouped, by_layer)
     if (cells := figure["data"][0])["type"] == "heatmap":
         cells |= {name: _as_bytes(cells[name]) for name in ("z", "customdata")}
         cells["text"] = _as_text_codes(cells["text"])
@@ -62,13 +74,15 @@ def _as_bytes(grid: NDArray[np.unsignedinteger]) -> Spec:
     return {"dtype": grid.dtype.name, "shape": ",".join(map(str, grid.shape)), "bdata": data}
 
 
-def _as_text_codes(grid: NDArray[np.object_]) -> Spec:
+def _as_text_codes(grid: Words) -> Spec:
     """The form that `ui/static/chart.js` expands."""
     codes, values = pd.factorize(grid.ravel())
     return {"values": values.tolist(), "codes": codes.reshape(grid.shape).tolist()}
 
 
-def _map_spec(blocks: BlockMap, grouped: bool) -> Spec:
+def _map_spec(
+    blocks: BlockMap, groups: Sequence[CacheGroup], grouped: bool, by_layer: bool
+) -> Spec:
     columns = _columns(blocks)
     rows = math.ceil(blocks.blocks / columns)
     layout = base_layout(
@@ -82,13 +96,15 @@ def _map_spec(blocks: BlockMap, grouped: bool) -> Spec:
     )
     order = _by_owner(blocks) if grouped else np.arange(blocks.blocks, dtype=np.int32)
     cells = _gauges if blocks.blocks <= MAX_GAUGES else _tiles
-    return {"data": cells(blocks, order, columns), "layout": layout}
+    kinds = _kinds(blocks, blocks.groups(groups) if by_layer else blocks.owner)[order]
+    words = _descriptions(blocks, groups)[order]
+    return {"data": cells(blocks, order, columns, kinds, words), "layout": layout}
 
 
 def _by_owner(blocks: BlockMap) -> Ints:
-    """Block ids in order: the shared, each request's own, the cached, the free."""
-    keys = (-blocks.fill, blocks.owner, blocks.holders == 1, blocks.cached, blocks.free)
-    return np.lexsort(keys).astype(np.int32)
+    """Block ids in order: the shared, each request's own by table, the cached, the free."""
+    keys = (-blocks.fill, blocks.in_table, blocks.owner, blocks.holders == 1)
+    return np.lexsort((*keys, blocks.cached, blocks.free)).astype(np.int32)
 
 
 def _columns(blocks: BlockMap) -> int:
@@ -98,16 +114,16 @@ def _columns(blocks: BlockMap) -> int:
     return min(1 << max(round(math.log2(ideal)), 0), blocks.blocks)
 
 
-def _kinds(blocks: BlockMap) -> Ints:
+def _kinds(blocks: BlockMap, colour_by: Ints) -> Ints:
     """Each block's index into the list of colours."""
     states = [blocks.holders > 1, blocks.cached, blocks.free]
-    return np.select(states, [SHARED, CACHED, FREE], blocks.owner % len(OWNER_COLOURS))
+    return np.select(states, [SHARED, CACHED, FREE], colour_by % len(OWNER_COLOURS))
 
 
-def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
+def _gauges(blocks: BlockMap, order: Ints, columns: int, kinds: Ints, words: Words) -> list[Spec]:
     """A pale bar for each block, and over it a solid one as long as its fill."""
     row, column = np.divmod(np.arange(blocks.blocks), columns)
-    kinds, held = _kinds(blocks)[order], blocks.holders[order] > 0
+    held = blocks.holders[order] > 0
     fill = held * blocks.fill[order] / blocks.block_size
     length = 1 - 0.003 * max(columns, 3)
 
@@ -126,7 +142,7 @@ def _gauges(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
             "hoverinfo": "skip",
         }
 
-    hover = {"customdata": order, "text": _descriptions(blocks)[order], "hovertemplate": _HOVER}
+    hover = {"customdata": order, "text": words, "hovertemplate": _HOVER}
     traces = [
         bars(np.full(blocks.blocks, length), _PALE, textposition="none", **hover),
         bars(length * fill, _SOLID, hoverinfo="skip"),
@@ -147,9 +163,9 @@ def _label(blocks: BlockMap, block: int, *, wide: bool) -> str:
     return str(blocks.owner[block])
 
 
-def _descriptions(blocks: BlockMap) -> NDArray[np.object_]:
+def _descriptions(blocks: BlockMap, groups: Sequence[CacheGroup]) -> Words:
     """Each block's tooltip."""
-    words: NDArray[np.object_] = np.array(["free", "cached"], object)[blocks.cached.astype(int)]
+    words: Words = np.array(["free", "cached"], object)[blocks.cached.astype(int)]
     held = np.flatnonzero(blocks.holders)
     facts = np.column_stack([blocks.owner, blocks.holders, blocks.fill])[held].tolist()
     words[held] = [
@@ -158,22 +174,25 @@ def _descriptions(blocks: BlockMap) -> NDArray[np.object_]:
         else f"request {owner}, {fill}/{blocks.block_size} filled"
         for owner, holders, fill in facts
     ]
+    if len(groups) > 1:
+        titles = np.array([f"<br>{group_title(group)}" for group in groups], object)
+        words[held] += titles[blocks.groups(groups)[held]]
     return words
 
 
-def _tiles(blocks: BlockMap, order: Ints, columns: int) -> list[Spec]:
+def _tiles(blocks: BlockMap, order: Ints, columns: int, kinds: Ints, words: Words) -> list[Spec]:
     """One flat colour for each block, pale if it is less than half full."""
     colours = [translucent(style.GREY, 0), *_SOLID, *_PALE]
-    shades = 1 + _kinds(blocks) + len(_SOLID) * (2 * blocks.fill < blocks.block_size)
+    shades = 1 + kinds + len(_SOLID) * (2 * blocks.fill[order] < blocks.block_size)
     gap = int(columns <= 128)
     numbers = order.astype(np.min_scalar_type(blocks.blocks))
     tiles = {
         "type": "heatmap",
-        "z": _grid(shades[order].astype(np.uint8), columns, 0),
+        "z": _grid(shades.astype(np.uint8), columns, 0),
         "x0": 0.5,
         "dx": 1,
         "customdata": _grid(numbers, columns, blocks.blocks),
-        "text": _grid(_descriptions(blocks)[order], columns, "beyond the end of the pool"),
+        "text": _grid(words, columns, "beyond the end of the pool"),
         "hovertemplate": _HOVER,
         "showscale": False,
         "xgap": gap,
@@ -194,11 +213,12 @@ def _scale(colours: list[str], min_key: str, max_key: str) -> Spec:
     return {"colorscale": stops, min_key: 0, max_key: last}
 
 
-def block_legend(blocks: int) -> dict[str, str]:
-    """The colour for each meaning, in a map of so many blocks."""
+def block_legend(blocks: int, groups: Sequence[CacheGroup]) -> dict[str, str]:
+    """The colour for each meaning, in a map of so many blocks, coloured by `groups` if any."""
+    by_layer = dict(zip(map(describe_group, groups), cycle(_SOLID[:SHARED])))
     empty = "Allocated, empty" if blocks <= MAX_GAUGES else "Under half full"
     return {
-        "Filled (a colour for each request)": _SOLID[0],
+        **(by_layer or {"Filled (a colour for each request)": _SOLID[0]}),
         empty: _PALE[0],
         "Shared": _SOLID[SHARED],
         "Cached": _SOLID[CACHED],

@@ -13,9 +13,11 @@ from stepscope.analysis.comparison.sides import Side
 from stepscope.analysis.comparison.wording import ratio_text
 from stepscope.analysis.memory.account import fullest_step
 from stepscope.analysis.memory.block_map import block_map_at
+from stepscope.analysis.memory.by_layer import cache_by_layer
 from stepscope.analysis.memory.state_slots import slot_owners
 from stepscope.analysis.results import SPEED, Result
 from stepscope.analysis.series import step_series
+from stepscope.cache_costs import describe_group
 from stepscope.charts.block_map import block_map_figure
 from stepscope.charts.memory import slots_figure
 from stepscope.charts.style import GREY, PALETTE, base_figure, chart_text, step_axis, translucent
@@ -32,7 +34,7 @@ BLOCKS_KEY = (
     "where allocated but empty. Violet is shared, teal is cached and grey is free. A model "
     "without attention shows its slots of recurrent state."
 )
-_KV = Result("kv_allocated_tokens", "KV allocated, tokens", "", "Held by requests, filled or not.")
+_KV = Result("kv_allocated_tokens", "KV allocated", "bytes", "Held by requests, filled or not.")
 _STATE = Result(
     "state_slots_used", "State slots held", "", "A request's recurrent state takes one."
 )
@@ -105,6 +107,8 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
     """A figure for each of `curves_of`, with a line for the first run of each side that has it."""
     measures = [curve.key for curve in _CURVES]
     series = [step_series(store.reader(side.first.id), measures) for side in sides]
+    for side, each in zip(sides, series, strict=True):  # a token's cost differs from model to model
+        each[_KV.key] *= side.first.setup.kv_bytes_per_token if side.first.setup else 0
     steps = [step for each in series for step in each["step"]]
     names = chart_labels([side.label for side in sides])
     figures = []
@@ -150,7 +154,12 @@ def block_map_of(store: Store, run: RunInfo, step: int | None) -> tuple[str, go.
     )
     caption = f"Step {row.step:,}: {filled} filled, {allocated} allocated, of {capacity}"
     caption += f"; {state}." if run.setup.state_bytes_per_slot else "."
-    figure = block_map_figure(block_map_at(reader, run.setup, row))
+    if len(run.setup.cache_groups) > 1 and (by_layer := cache_by_layer(reader, row.step)):
+        caption += "".join(
+            f" {describe_group(cost.group)}: {format_bytes(cost.held_bytes)}."
+            for cost in by_layer.groups
+        )
+    figure = block_map_figure(block_map_at(reader, run.setup, row), run.setup.cache_groups)
     # Half a page has no room for the legend or the cells' labels.
     figure.update_traces(visible=False, selector={"mode": "text"})
     return caption, figure.update_layout(showlegend=False, margin_t=4)

@@ -16,8 +16,8 @@ MAX_LABELLED = 256
 # The colour and meaning of each of MemoryAccount's fields, in their order.
 CATEGORIES = {
     "Weights": (style.MEMORY, "the model's parameters"),
-    "Filled KV": (style.FILLED, "keys and values of the tokens so far"),
-    "Allocated, empty": (style.ALLOCATED, "held by requests, not yet written"),
+    "Filled KV": (style.FILLED, "keys and values that requests hold"),
+    "Allocated, empty": (style.ALLOCATED, "held by requests, but not written"),
     "Cached": (style.CACHED, "kept for later prompts, held by nobody"),
     "Free in the pool": (translucent(style.GREY, 0.25), "set aside for the cache"),
     "State, held": (style.STATE, "the recurrent state of running and paused requests"),

@@ -108,7 +108,8 @@ def cache(points: Points, setup: RunSetup) -> Row | None:
     if len(filled) > MAX_MARKERS:  # a dense line's own strokes would pass for waste
         empty = _area(style.ALLOCATED, 0.6, down_to="tonexty")
         empty["line"] = {"width": 0, "shape": points.shape}
-    tooltip, limit = "%{y:,} tokens", _capacity(capacity, allocated + cached)
+    unit = "tokens" if setup.tables == 1 else "token equivalents"
+    tooltip, limit = f"%{{y:,}} {unit}", _capacity(capacity, allocated + cached)
     traces = [
         points.trace(filled, "filled", style.FILLED, tooltip, **_area(style.FILLED, 0.35)),
         points.trace(allocated, "allocated", style.ALLOCATED, tooltip, **empty),
@@ -116,7 +117,7 @@ def cache(points: Points, setup: RunSetup) -> Row | None:
         points.trace(capacity, "capacity", style.GREY, tooltip) | limit,
     ]
     return Row(
-        f"<b>KV cache</b>, tokens ({format_bytes(setup.kv_bytes_per_token)} each)", 105, traces
+        f"<b>KV cache</b>, {unit} ({format_bytes(setup.kv_bytes_per_token)} each)", 105, traces
     )
 
 

@@ -1,4 +1,4 @@
-"""The context-length experiment: its cost to an attention, a recurrent and a hybrid model."""
+"""The context-length experiment: its cost to models that keep different kinds of cache."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from stepscope.experiments.progress import Progress
 from stepscope.workloads.sources.synthetic import SyntheticLengths, is_synthetic
 from stepscope_storage.catalog.records import RunInfo
 
-CPU_MODELS = ("attention-mini", "recurrent-mini", "hybrid-mini")
+CPU_MODELS = ("attention-mini", "sliding-mini", "latent-mini", "recurrent-mini", "hybrid-mini")
 GPU_MODELS = ("llama-3.1-8b", "mamba2-2.7b", "bamba-9b")
 CPU_LENGTHS, GPU_LENGTHS = (64, 256, 1024, 4096), (1024, 4096, 16_384, 65_536)
 ANSWER_TOKENS = 32
@@ -23,7 +23,7 @@ MEASURES = (
         "memory_bytes",
         "KV cache and state",
         "bytes",
-        "The request's filled KV cache and its recurrent state, as the answer ends.",
+        "The request's filled KV cache at its peak, and its recurrent state.",
     ),
     Result("step_ms", "Decode step", "ms", "The mean time for one token of the answer."),
     Result("first_token_ms", "First token", "ms", "The prefill of the whole context."),

@@ -14,9 +14,11 @@ from stepscope.analysis.comparison.settings import changed_settings, setting_tex
 from stepscope.analysis.comparison.sides import Side, hardware
 from stepscope.analysis.findings.diagnosis import ABOUT_COSTS, NOTHING_FOUND, diagnose
 from stepscope.analysis.memory.account import fullest_step
+from stepscope.analysis.memory.by_layer import cache_by_layer
 from stepscope.analysis.naming import path_note
 from stepscope.analysis.ranks import mean_times, ranks_table, sampled_rank_steps
 from stepscope.analysis.results import HEADLINE_RESULTS, RESULTS
+from stepscope.cache_costs import HEADS
 from stepscope.charts import comparison as charts
 from stepscope.charts.experts import per_expert_figure, per_layer_figure
 from stepscope.charts.ranks import times_figure
@@ -33,6 +35,7 @@ def run_html(store: Store, run_id: str) -> str:
     run, reader = store.run(run_id), store.reader(run_id)
     figures = {each: each.format(value) for each in RESULTS for value in each.values([run])}
     sides = [Side(run.id, run.id, (run,))]
+    by_layer = cache_by_layer(reader)
     return _render(
         "run.html",
         title=run.name or f"Run {run.id}",
@@ -52,6 +55,7 @@ def run_html(store: Store, run_id: str) -> str:
         measures=charts.curves_of(sides),
         curves=charts.curve_figures(store, sides, "step"),
         block_map=charts.block_map_of(store, run, None),
+        by_layer=by_layer and [HEADS, *by_layer.rows],
         request_count=reader.request_count(),
         requests=[(row, reader.text(row.request)) for row in reader.requests(0, MAX_REQUESTS)],
     )

@@ -19,8 +19,8 @@ def megatron_table(
     `spans` are rows of (step, request, start, count) for at least those steps that had prefill.
     """
     total = max(setup.blocks, 1)  # a model without attention has none
-    allocated = steps["kv_allocated_tokens"] // setup.block_size
-    active = steps["kv_active_tokens"] // setup.block_size
+    allocated = _blocks(setup, steps["kv_allocated_tokens"])
+    active = _blocks(setup, steps["kv_active_tokens"])
     available = setup.blocks - allocated  # a cached block can be taken, so it counts as free
     held = steps["running"] + steps["paused"]
     staged = ["prefill_tokens", "decode_tokens", "recomputed_tokens", "drafted_tokens"]
@@ -45,6 +45,13 @@ def megatron_table(
         "total_requests_dict_size": held + steps["waiting"],
     }
     return pd.DataFrame(keys).add_prefix("inference/")
+
+
+def _blocks(setup: RunSetup, tokens: "pd.Series[int]") -> "pd.Series[int]":
+    """The inverse of `RunSetup.tokens_of`, which rounds down."""
+    if setup.block_bytes:
+        return -(-tokens * setup.kv_bytes_per_token // setup.block_bytes)
+    return tokens // setup.block_size
 
 
 def _partly_prefilled(spans: Int32s, prompt_lengths: Mapping[int, int]) -> "pd.Series[int]":

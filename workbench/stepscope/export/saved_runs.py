@@ -40,7 +40,7 @@ SUFFIX = ".stepscope"
 MAX_UNPACKED_BYTES = 8 * 2**30
 MAX_TRACES = 1000
 # Far above any real cache. A block map takes memory for each block, however small the file.
-MAX_BLOCKS, MAX_STATE_SLOTS = 2**26, 2**16
+MAX_BLOCKS, MAX_STATE_SLOTS, MAX_TABLES = 2**26, 2**16, 2**12
 
 _DATABASE = "run.db"
 # Only names of this form are ever written to disk, so none can lead out of the data folder.
@@ -176,11 +176,28 @@ def _check_facts(run: RunInfo, reader: RunReader) -> None:
     rows = reader.requests(), list(reader.request_ends().values()), reader.request_events()
     _REQUESTS.validate_python(rows, strict=True)
     reader.spans()
+    if run.setup:
+        _check_cache_groups(run.setup)
     if run.setup and reader.step_count() and (row := reader.step(fullest_step(reader))):
         if run.setup.blocks > MAX_BLOCKS:
             raise ValueError("too many blocks")
         block_map_at(reader, run.setup, row)
         _check_model_facts(run.setup, reader)
+
+
+def _check_cache_groups(setup: RunSetup) -> None:
+    """Their sizes are divisors, so they must be positive, and agree with the whole cache's."""
+    groups = setup.cache_groups
+    if not groups and setup.block_bytes is None:
+        return
+    sizes = [setup.block_bytes or 0, setup.kv_bytes_per_token]
+    for group in groups:
+        sizes += group.tables, group.layers, group.bytes_per_token
+        if group.kind in ("sliding", "chunked") or group.window is not None:
+            sizes.append(group.window or 0)
+    token_bytes = sum(group.bytes_per_token for group in groups)
+    if min(sizes) < 1 or setup.tables > MAX_TABLES or token_bytes != setup.kv_bytes_per_token:
+        raise ValueError("cache groups that no model has")
 
 
 def _check_model_facts(setup: RunSetup, reader: RunReader) -> None:

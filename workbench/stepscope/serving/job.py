@@ -82,11 +82,12 @@ class ServedJob(RunJob):
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
         super().begin(setup, environment | {"api_url": self._endpoint.url})
         endpoint, config = self._endpoint, self._demand.config
+        with_a_block = setup.blocks // setup.tables or setup.max_batch
         ready = Ready(
             access=endpoint.access,
             model_names=[endpoint.model_name, config.model, short_model_name(config.model)],
             max_length=setup.max_length,
-            max_requests=min(setup.max_batch, setup.blocks or setup.max_batch) + config.max_queue,
+            max_requests=min(setup.max_batch, with_a_block) + config.max_queue,
             prefix_cache=config.prefix_cache,
             tokenizer=self._tokenizer,
         )

@@ -64,6 +64,7 @@ def describe_setup(
         plain_step_ms=engine.plain_step_ms,
         cache_groups=list(cache.groups),
         block_bytes=cache.block_bytes,
+        longrope_tokens=rope.original if (rope := cache.rope_scaling) and rope.recomputes else None,
     )
 
 

@@ -59,7 +59,8 @@ class Workload:
         self._settings = OutputSettings.parse(
             {name: getattr(config, name) for name in OutputSettings.model_fields}
         )
-        max_length = min(filter(None, (max_positions, config.max_length, config.kv_tokens)))
+        # Not kv_tokens: with sliding windows, a request can be far longer than that.
+        max_length = min(max_positions, config.max_length or max_positions)
         self._encoder = PromptEncoder(
             config, tokenizer, vocab_size, max_length, image_reader, dataset.images, known
         )

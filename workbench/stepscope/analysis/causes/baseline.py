@@ -88,7 +88,7 @@ def bulk_tokens(steps: pd.DataFrame) -> "pd.Series[int]":
 
 
 def context(steps: pd.DataFrame) -> "pd.Series[float]":
-    """The mean context length of each step's decoding requests."""
+    """The mean context that a step's decoding requests read. Windows make it the shorter."""
     return (_cache_reads(steps) / steps["decode_tokens"].clip(lower=1)).clip(lower=1)
 
 

@@ -44,7 +44,8 @@ def step_causes(
     rows = rows.assign(busy_ms=busy_ms(rows) - encoder_ms, explained_ms=baseline.explained_ms(rows))
 
     bulk = bulk_tokens(rows) > 0
-    causes = dict(_decoding(rows[~bulk], baseline))
+    setup = reader.setup()
+    causes = dict(_decoding(rows[~bulk], baseline, windows=bool(setup and setup.has_windows)))
     causes.update(_bulk_work(reader, rows[bulk]) if keeps_cache(reader) else _uncached(rows[bulk]))
     for step, drafts in _pairs(rows.loc[rows["drafted_tokens"] > 0, "drafted_tokens"]):
         causes[step] = _with_drafts(causes[step], int(drafts))
@@ -59,7 +60,7 @@ def keeps_cache(reader: RunReader) -> bool:
     return run is None or run.config["cache"] != "none"
 
 
-def _decoding(rows: pd.DataFrame, baseline: Baseline) -> Phrases:
+def _decoding(rows: pd.DataFrame, baseline: Baseline, windows: bool) -> Phrases:
     """A decode step is heavy if it was slow against the baseline, and its work explains that."""
     heavy = np.minimum(rows["explained_ms"], rows["busy_ms"]) > SLOW_FACTOR * baseline.step_ms
     explained = rows["busy_ms"] <= SLOW_FACTOR * rows["explained_ms"]
@@ -74,6 +75,9 @@ def _decoding(rows: pd.DataFrame, baseline: Baseline) -> Phrases:
     for step, batch, length in zip(rows.index, rows["decode_tokens"], context(rows), strict=True):
         if batch / baseline.batch >= length / baseline.context:
             yield step, f"a bigger batch: {batch:,} requests, where {baseline.batch:,.0f} is usual"
+        elif windows:  # what was read is then no count of tokens
+            times = format_number(round(length / baseline.context, 1))
+            yield step, f"a long context: a request read {times}× as much of the cache as is usual"
         else:
             tokens = f"{length:,.0f} tokens a request"
             yield step, f"a long context: {tokens}, where {baseline.context:,.0f} is usual"
@@ -97,13 +101,17 @@ def _bulk_work(reader: RunReader, rows: pd.DataFrame) -> Phrases:
         chunk = rows.index[first : first + _STEPS_PER_READ]
         work = span_work(reader, chunk)
         prefills = _tokens_by_step(work, "prefill")
-        recomputed = _tokens_by_step(work, "recomputed")
+        recomputed = {
+            "after eviction": _tokens_by_step(work[~work["longrope"]], "recomputed"),
+            "for LongRoPE": _tokens_by_step(work[work["longrope"]], "recomputed"),
+        }
         decoding = (work["count"] > 0) & (work["prefill"] + work["recomputed"] == 0)
         shared = set(work.loc[decoding, "step"].unique().tolist())
         for step in chunk.tolist():
             parts = [_describe_work("prefill", prefills[step])] if step in prefills else []
-            if step in recomputed:
-                parts.append(f"{_describe_work('recomputation', recomputed[step])} after eviction")
+            for reason, by_step in recomputed.items():
+                if step in by_step:
+                    parts.append(f"{_describe_work('recomputation', by_step[step])} {reason}")
             yield step, ("shared with " if step in shared else "") + " and ".join(parts)
 
 

@@ -35,11 +35,13 @@ def participants(reader: RunReader, step: int) -> list[Participant]:
     cached, trees = keeps_cache(reader), trees_at(reader, step)
     found = []
     spans = span_work(reader, [step]).drop(columns="step").to_numpy().tolist()
-    for request, start, count, prompt, prefill, recomputed in spans:
+    for request, start, count, prompt, prefill, recomputed, longrope in spans:
         if not count:
             continue
         if not cached:
             activity = "computing all its tokens, as there is no cache"
+        elif recomputed and longrope:
+            activity = "recomputing its cache with LongRoPE's long frequencies"
         elif recomputed:
             activity = "recomputing what it lost when it was evicted"
         elif prefill:

@@ -95,7 +95,7 @@ def _prefix_hits(run: Evidence) -> pd.DataFrame:
     """By request: its step of admission, its tokens, and its hits in an LRU prefix cache."""
     size, config = run.setup.block_size, run.config
     # A cache of no given size grows to hold every prompt once the prefix cache is on.
-    capacity = run.setup.blocks if config.kv_tokens or config.kv_memory else math.inf
+    capacity = run.setup.kv_tokens // size if config.kv_tokens or config.kv_memory else math.inf
     cached: OrderedDict[int, None] = OrderedDict()
     rows = []
     for request, step, tokens in _first_prompts(run):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from stepscope.analysis.causes.spans import span_work
 from stepscope.analysis.findings.evidence import Evidence, peak
 from stepscope.analysis.findings.finding import Cure, Finding
 from stepscope.formatting import format_count, format_ms, format_number
@@ -65,7 +66,7 @@ def _obstacles(run: Evidence) -> "pd.Series[str]":
     steps, reason = run.steps, run.steps["wait_reason"]
     lacks_a_slot, awaits_the_batch = reason == "no_slot", reason == "static_batch"
     batch_is_full = steps["running"] + steps["paused"] >= run.setup.max_batch
-    cache_is_full = _capacity(run) - steps["kv_allocated_tokens"] < _mean_length(run)
+    cache_is_full = _capacity(run) - steps["kv_allocated_tokens"] < _request_need(run)
     cache = lacks_a_slot | (awaits_the_batch & cache_is_full) | (reason == "no_blocks")
     batch = (lacks_a_slot | awaits_the_batch) & batch_is_full
     return reason.mask(cache, "cache").mask(batch, "batch").mask(steps["paused"] > 0, "cache")
@@ -104,7 +105,7 @@ def _static_waste(run: Evidence, blockage: _Blockage | None) -> Finding | None:
     kind, title = "static_waste", "The static cache held empty slots"
     empty = f"the {setup.block_size:,}-token slots in use were {waste:.0%} empty"
     # In whole blocks, or the paged cache would be the smaller.
-    capacity = math.ceil(_capacity(run) / run.config.block_size) * run.config.block_size
+    capacity = math.ceil(setup.kv_tokens / run.config.block_size) * run.config.block_size
     result = _FIRST_TOKEN if blockage else "peak_kv_allocated_bytes"
     held = {"kv_tokens": capacity, "max_length": setup.max_length}
     cure = Cure("the paged cache", "cache", "static", "dynamic", result, held)
@@ -167,13 +168,17 @@ def preemption(run: Evidence) -> Iterator[Finding]:
     if waits.empty:
         return
     halted_s = run.waited_s(waits, True)
-    recomputing_s = run.seconds(run.ms_spent_on("recomputed_tokens") * run.steps["running"])
+    for_longrope = _recomputed_for_longrope(run)
+    by_preemption = 1 - for_longrope / run.steps["recomputed_tokens"].clip(lower=1)
+    recomputing_ms = run.ms_spent_on("recomputed_tokens") * by_preemption
+    recomputing_s = run.seconds(recomputing_ms * run.steps["running"])
     cost_s = float(halted_s.sum()) + recomputing_s
     if run.fraction(cost_s) < MIN_PREEMPTION_COST:
         return
     longest = waits.loc[peak(waits["seconds"])].to_dict()
     request, step = int(longest["request"]), int(longest["first"])
     tokens = run.reader.rollups(measures=["recomputed_tokens"])["recomputed_tokens_sum"].sum()
+    tokens = max(tokens - run.stride * for_longrope.sum(), 0)
     evidence = (
         f"{format_count(len(waits), 'preemption')} of {format_count(len(halted_s), 'request')} "
         f"had {format_count(int(tokens), 'token')} computed again. Request {request:,} stood "
@@ -186,32 +191,43 @@ def preemption(run: Evidence) -> Iterator[Finding]:
     )
 
 
-def _mean_length(run: Evidence) -> float:
-    """The tokens allocated to a request, over all steps."""
-    steps = run.steps
-    return float(
-        steps["kv_allocated_tokens"].sum() / max((steps["present"] - steps["waiting"]).sum(), 1)
-    )
+def _recomputed_for_longrope(run: Evidence) -> "pd.Series[int]":
+    """By step: the recomputed tokens that no cache, however large, would have saved."""
+    steps = run.steps.index
+    if not run.setup.longrope_tokens:
+        return pd.Series(0, steps)
+    work = span_work(run.reader, steps[run.steps["recomputed_tokens"] > 0])
+    return work[work["longrope"]].groupby("step")["recomputed"].sum().reindex(steps, fill_value=0)
+
+
+def _request_need(run: Evidence) -> float:
+    """The token equivalents allocated to a request, over all steps."""
+    allocated, held = run.steps["kv_allocated_tokens"], run.steps["present"] - run.steps["waiting"]
+    if run.setup.has_windows:  # admission needs room for the prefill, which holds far more
+        return float((allocated / held.clip(lower=1)).max())
+    return float(allocated.sum() / max(held.sum(), 1))
 
 
 def _capacity(run: Evidence) -> int:
-    return run.setup.blocks * run.setup.block_size
+    return run.setup.tokens_of(run.setup.blocks)
 
 
 def _larger_cache(run: Evidence, result: str) -> Cure | None:
     """Twice as large, or four times for a longer queue, as far as memory allows."""
     steps, capacity, per_token = run.steps, _capacity(run), run.setup.kv_bytes_per_token
-    demand = _mean_length(run) * steps["present"].max()
+    demand = _request_need(run) * steps["present"].max()
     larger = 2 * capacity if demand < 2 * capacity else 4 * capacity
     if per_token:
         spare = SPARE_MEMORY_FRACTION * steps["memory_free_bytes"].min() // per_token
         larger = min(larger, capacity + int(spare))
+    given = run.setup.kv_tokens  # less than the capacity where blocks have padding
+    larger = larger * given // max(capacity, 1)
     larger -= larger % run.setup.block_size
-    if larger < MIN_CACHE_GROWTH * capacity:
+    if larger < MIN_CACHE_GROWTH * given:
         return None
-    label = f"a cache {format_number(round(larger / capacity, 1))}× as large"
+    label = f"a cache {format_number(round(larger / given, 1))}× as large"
     # A longer limit would clip or reject fewer requests, and the two would do different work.
-    return Cure(label, "kv_tokens", capacity, larger, result, {"max_length": run.setup.max_length})
+    return Cure(label, "kv_tokens", given, larger, result, {"max_length": run.setup.max_length})
 
 
 def _smaller_batch(run: Evidence) -> Cure | None:

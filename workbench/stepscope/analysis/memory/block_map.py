@@ -1,5 +1,6 @@
 """The paged KV cache's blocks as one step saw them, rebuilt from the block events."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepscope_storage.run_file.reader import RunReader
-from stepscope_storage.run_file.rows import NO_REQUEST, BlockChange, RunSetup, StepRow
+from stepscope_storage.run_file.rows import NO_REQUEST, BlockChange, CacheGroup, RunSetup, StepRow
 
 Ints = NDArray[np.int32]
 Flags = NDArray[np.bool_]
@@ -20,7 +21,7 @@ FIRST_WINDOW_STEPS = 4096
 class BlockMap:
     block_size: int
     holdings: Ints
-    """Rows of (request, index in its block table, block), sorted."""
+    """Rows of (request, index in its interleaved block tables, block), sorted."""
     owner: Ints
     """By block: the first of its holders in input order, or NO_REQUEST."""
     holders: Ints
@@ -29,6 +30,8 @@ class BlockMap:
     """By block: the tokens written in it. A cached block is full."""
     cached: Flags
     """By block: whether only the prefix cache holds it."""
+    in_table: Ints
+    """By block: the table in which its holders have it, or 0 if it has none."""
 
     @classmethod
     def replay(
@@ -62,7 +65,9 @@ class BlockMap:
         owner = np.full(blocks, NO_REQUEST, np.int32)
         held, first = np.unique(block, return_index=True)
         owner[held] = request[first]
-        return cls(block_size, holdings, owner, holders, fill, cached)
+        in_table = np.zeros(blocks, np.int32)
+        in_table[block] = index % tables
+        return cls(block_size, holdings, owner, holders, fill, cached, in_table)
 
     @property
     def blocks(self) -> int:
@@ -72,9 +77,10 @@ class BlockMap:
     def free(self) -> Flags:
         return ~(self.holders.astype(np.bool_) | self.cached)
 
-    @property
-    def cached_tokens(self) -> int:
-        return int(np.count_nonzero(self.cached)) * self.block_size
+    def groups(self, groups: Sequence[CacheGroup]) -> Ints:
+        """By block: the index of its group of layers, if a request holds it."""
+        ends = np.cumsum([group.tables for group in groups])
+        return np.searchsorted(ends, self.in_table, side="right").astype(np.int32)
 
     def table(self, request: int) -> list[int]:
         """A request's blocks, in the order of its tokens."""
@@ -87,7 +93,7 @@ class BlockMap:
 def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
     """The map at a recorded step. It reads back only until every block in use is accounted for."""
     spans = reader.spans(row.step, row.step + 1)[:, 1:]
-    tables = np.count_nonzero(spans[:, 1] + spans[:, 2])
+    holding = spans[spans[:, 1] + spans[:, 2] > 0, 0]
     events, first, window = np.empty((0, 5), np.int32), row.step + 1, FIRST_WINDOW_STEPS
     while True:
         first, end = max(first - window, 0), first
@@ -100,9 +106,12 @@ def block_map_at(reader: RunReader, setup: RunSetup, row: StepRow) -> BlockMap:
             block_size=setup.block_size,
             tables=setup.tables,
         )
-        # A request gets the first block of its table first, so the rest are in the window too.
-        whole_tables = np.count_nonzero(found.holdings[:, 1] == 0) == tables
-        if first == 0 or (whole_tables and found.cached_tokens == row.kv_cached_tokens):
+        # A request's blocks begin with a prefix hit or at index 0, so the rest were read too.
+        taken = (events[:, CHANGE] == BlockChange.TAKE) & (events[:, INDEX] == 0)
+        begun = events[taken | (events[:, CHANGE] == BlockChange.SHARE), REQUEST]
+        # The step's count is rounded, so ask whether it leaves room for one more cached block.
+        all_cached = setup.tokens_of(int(found.cached.sum()) + 1) > row.kv_cached_tokens
+        if first == 0 or (all_cached and np.isin(holding, begun).all()):
             return found
         window *= 2
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.cache_costs import HEADS, cost_rows
 from stepscope.cli.output import print_table, printable
 from stepscope.formatting import MISSING, format_bytes, format_number, one_line
 from stepscope.workloads.preview import wording
@@ -47,6 +48,10 @@ def print_preview(preview: Preview) -> None:
     print_table(map(_row, preview.first), ["request", "arrives, s", "prompt", "answer", "text"])
     print()
     if preview.fit:
+        if cost := preview.fit.longest_by_layer:
+            print(f"{wording.BY_LAYER}:")
+            print_table(cost_rows(cost.groups, cost.state_bytes), HEADS)
+            print()
         warnings = wording.too_long_line(preview), wording.cut_short_line(preview)
         lines = filter(None, [*_fit_lines(preview.fit), *warnings])
         print(printable("\n".join(lines)))

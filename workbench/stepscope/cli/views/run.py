@@ -10,6 +10,7 @@ from stepscope.analysis.naming import model_label, path_note, split_label
 from stepscope.analysis.report import RequestReport, RunOverview, RunReport
 from stepscope.analysis.results import Summary
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD
+from stepscope.cache_costs import HEADS
 from stepscope.cli.output import print_table, printable
 from stepscope.config.flags import command_line
 from stepscope.formatting import (
@@ -45,6 +46,9 @@ def print_report(report: RunReport) -> None:
         print(f"…and {more:,} more: stepscope export {report.id} --table requests\n")
     rows = _identity(report) + (_figures(report) if report.summary.steps else [])
     print_table([(label, text) for label, text in rows if text])
+    if by_layer := report.cache_by_layer:
+        print(f"\nThe cache at its fullest, step {by_layer.step:,}:")
+        print_table(by_layer.rows, HEADS)
     # Last, where a terminal leaves them in view.
     for paragraph in _findings(report):
         print(f"\n{paragraph}")

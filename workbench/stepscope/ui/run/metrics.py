@@ -45,7 +45,7 @@ def metrics_parts(view: RunView) -> Parts:
         else Readout("Requests", f"{summary.requests:,}", MEANINGS["requests"]),
         *_memory(view.setup, summary),
     ]
-    notes = _rejections(summary) + "".join(map(note, _notes(summary)))
+    notes = _rejections(summary) + "".join(map(note, _notes(view.setup, summary)))
     return {"metrics": readouts_html(readouts), "notes": notes}
 
 
@@ -82,7 +82,7 @@ def _rejections(summary: Summary) -> str:
     return note(f"Rejected {rejected}; the Outputs tab says why.", alarming=True)
 
 
-def _notes(summary: Summary) -> list[str]:
+def _notes(setup: RunSetup, summary: Summary) -> list[str]:
     notes = []
     if summary.clipped_requests:
         notes.append(f"Clipped {format_count(summary.clipped_requests, 'request')} to fit.")
@@ -91,7 +91,13 @@ def _notes(summary: Summary) -> list[str]:
             f"The prefix cache supplied {summary.prefix_hit_tokens:,} of "
             f"{summary.prompt_tokens:,} prompt tokens."
         )
-    if summary.evictions:
+    if setup.longrope_tokens and summary.recomputed_tokens:
+        notes.append(
+            f"Recomputed {format_count(summary.recomputed_tokens, 'token')}, with "
+            f"{format_count(summary.evictions, 'eviction')} (preemption). LongRoPE recomputes a "
+            f"request that grows past {setup.longrope_tokens:,} tokens."
+        )
+    elif summary.evictions:
         notes.append(
             f"{format_count(summary.evictions, 'eviction')} (preemption) cost "
             f"{format_count(summary.recomputed_tokens, 'recomputed token')}."

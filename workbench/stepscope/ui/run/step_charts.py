@@ -18,6 +18,7 @@ ABOUT_CHARTS = """\
 - **Memory**: measured on the GPU; on a CPU, the whole process's. The Memory tab has each part.
 - **Capacity**: tokens that the cache can hold. **Allocated**: held by requests.
   **Filled**: of those, really written. **Cached**: kept for reuse, held by no request.
+  Where layers keep unlike caches, a **token equivalent** is the bytes of one token in all of them.
 - **Recurrent state**: a slot of fixed size for each running or paused request.
 - **Step time**: wall time of a step. **Prefill** steps read prompt tokens; **decode** steps do not.
 """

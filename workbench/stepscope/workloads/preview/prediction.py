@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from stepscope.cache_costs import is_plain
 from stepscope.config import RunConfig
 from stepscope.config.combinations import refuse_missing_gpus
 from stepscope.config.groups import TORCHRUN, DType
@@ -15,6 +16,7 @@ from stepscope.models.sharding import Shard
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.sizing import RequestSize, default_dtype, plan_cache
 from stepscope.workloads.fitting import fits
+from stepscope.workloads.preview.request_cost import RequestCost, longest_request
 from stepscope.workloads.workload import Workload
 from stepscope_storage.run_file.rows import Backend
 
@@ -73,10 +75,21 @@ class Prediction:
     """Answers that have room for less than their `max_tokens`."""
     cut_short_at: tuple[int, int] | None = None
     """The least and the most room that those have, in tokens."""
+    longest_request: RequestCost | None = None
+    """Known even for a model that does not fit."""
+    keeps_behind_windows: bool = False
+    """The model has windows, but this kind of cache frees nothing."""
 
     @property
     def fits(self) -> bool:
         return self.problem is None
+
+    @property
+    def longest_by_layer(self) -> RequestCost | None:
+        """`longest_request`, if its parts tell more than its total."""
+        cost = self.longest_request
+        plain = cost and is_plain([each.group for each in cost.groups], cost.state_bytes)
+        return None if plain else cost
 
     @property
     def kv_bytes(self) -> int | None:
@@ -109,8 +122,10 @@ def predict_fit(
         problem = workload.why_nothing_fits(plan)
     except InputError as error:
         problem = str(error)
+    sized = plan or _unbounded_plan(config, model_config, workload.sizes, shard, on_gpu)
+    has_windows = any(spec.cache(shard).window for spec in model_config.attention())
     gpu_sizes = [free_bytes] if on_gpu and free_bytes else COMMON_GPU_BYTES
-    advised = shard.ranks > 1 or not (plan or model_config.why_unshardable)
+    advised = shard.ranks > 1 or not (plan or model_config.why_unshardable or config.image)
     splits = _smallest_splits(config, model_config, workload.sizes, gpu_sizes) if advised else []
     shards = [replace(shard, rank=rank) for rank in range(shard.ranks)]
     return Prediction(
@@ -118,7 +133,9 @@ def predict_fit(
         problem=verdict.problem or problem,
         dtype=dtype,
         weight_bytes=sum(model_config.weight_bytes(dtype, each) for each in shards),
-        kv_bytes_per_token=model_config.kv_bytes_per_token(dtype),
+        kv_bytes_per_token=sized.kv_bytes_per_token
+        if sized
+        else model_config.kv_bytes_per_token(dtype),
         free_bytes=free_bytes,
         leaves_out_drafter=bool(config.speculate),
         image_tokens=sum(workload.sizes[0].image_tokens),
@@ -128,6 +145,8 @@ def predict_fit(
         too_long=too_long,
         cut_short=len(rooms),
         cut_short_at=(min(rooms), max(rooms)) if rooms else None,
+        longest_request=longest_request(sized, workload.sizes, config.clip) if sized else None,
+        keeps_behind_windows=bool(has_windows and sized and not sized.grouped),
     )
 
 
@@ -139,10 +158,8 @@ def _smallest_splits(
 ) -> list[SmallestSplit]:
     """A split fits if it serves requests as long as those that unlimited memory would."""
     dtype = config.dtype or default_dtype(on_gpu=True)
-    try:
-        max_length = _plan(config, model_config, sizes, Shard(), UNBOUNDED, on_gpu=True).max_length
-    except InputError:
-        return []  # the settings are at fault, and no GPU would help
+    if not (unbounded := _unbounded_plan(config, model_config, sizes, Shard(), on_gpu=True)):
+        return []
     whole_bytes = model_config.weight_bytes(dtype)
 
     def first_to_fit(gpu_bytes: int) -> Split | None:
@@ -151,11 +168,24 @@ def _smallest_splits(
                 continue
             with suppress(InputError):
                 plan = _plan(config, model_config, sizes, shard, gpu_bytes, on_gpu=True)
-                if plan.max_length == max_length:
+                if plan.max_length == unbounded.max_length:
                     return _split(model_config, dtype, shard, plan)
         return None
 
     return [SmallestSplit(size, dtype, first_to_fit(size)) for size in gpu_sizes]
+
+
+def _unbounded_plan(
+    config: RunConfig,
+    model_config: ModelConfig,
+    sizes: Sequence[RequestSize],
+    shard: Shard,
+    on_gpu: bool,
+) -> CachePlan | None:
+    """None if the settings are at fault, so that no amount of memory would help."""
+    with suppress(InputError):
+        return _plan(config, model_config, sizes, shard, UNBOUNDED, on_gpu)
+    return None
 
 
 def _plan(

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
+from stepscope.cache_costs import describe_group
 from stepscope.formatting import format_bytes, format_count, format_ms
 from stepscope.workloads.preview.prediction import Prediction, SmallestSplit, Split
 from stepscope.workloads.preview.preview import Preview
+from stepscope.workloads.preview.request_cost import RequestCost
 
 NO_PREDICTION = "Whether this model runs, and its memory, are known once its config is here."
+BY_LAYER = "The longest request, as it decodes"
 BACKENDS = {
     "native": "The native backend runs this model.",
-    "transformers": "The Transformers backend runs this model: slower, with no CUDA graphs.",
+    "transformers": "The Transformers backend runs this model: slower, with fewer fused kernels.",
 }
 
 
@@ -38,12 +41,18 @@ def _cache_sentences(fit: Prediction) -> Iterator[str]:
     if fit.split is None:
         return
     plan = fit.plan
-    if plan and plan.blocks:
+    if plan and plan.tables > 1:
+        yield f"The cache has {plan.blocks:,} blocks of {format_bytes(plan.block_bytes)}."
+    elif plan and plan.blocks:
         yield f"The cache holds {format_count(plan.capacity_tokens, 'token')}."
     if fit.kv_bytes_per_token:
         yield f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {_precision(fit.dtype)}."
     else:
         yield "This model has no attention, so no KV cache."
+    if fit.longest_request:
+        yield from _longest_request_sentences(fit.longest_request)
+    if fit.keeps_behind_windows:
+        yield "With the static cache or a draft model, nothing behind a window is freed."
     if plan and plan.state_bytes:
         yield (
             f"A request's state takes {format_bytes(plan.state_bytes_per_slot)} at any length, "
@@ -58,6 +67,21 @@ def _cache_sentences(fit: Prediction) -> Iterator[str]:
             "Speculation takes more, which is left out here: cache blocks for drafts, and "
             "any draft model or Medusa heads."
         )
+
+
+def _longest_request_sentences(cost: RequestCost) -> Iterator[str]:
+    held, peak, unfreed = map(
+        format_bytes, (cost.kv_bytes, cost.peak_kv_bytes, cost.unfreed_kv_bytes)
+    )
+    yield f"The longest request, of {format_count(cost.tokens, 'token')}, holds up to {peak}."
+    if cost.kv_bytes < cost.unfreed_kv_bytes:
+        yield f"While it decodes it holds {held}, where keeping every token would take {unfreed}."
+
+
+def held_by_layer(cost: RequestCost) -> list[tuple[str, str]]:
+    parts = [(describe_group(each.group), each.held_bytes) for each in cost.groups]
+    parts += [("Recurrent state", cost.state_bytes)] if cost.state_bytes else []
+    return [(name, format_bytes(size)) for name, size in parts]
 
 
 def smallest_splits_title(fit: Prediction) -> str:

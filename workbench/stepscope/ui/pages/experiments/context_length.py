@@ -25,8 +25,8 @@ def context_button(device: str) -> None:
         with input_errors_shown():
             open_experiment(plan)
     st.caption(
-        "Memory and step time against context length, for an attention, a recurrent and a hybrid "
-        f"shape with random weights: {', '.join(plan.vary['model'])}."
+        "Memory and step time against context length, for shapes with different kinds of cache, "
+        f"with random weights: {', '.join(plan.vary['model'])}."
     )
     with st.expander("Its command line", type="compact"):
         st.code(sweep_command(plan), "shell", wrap_lines=True)

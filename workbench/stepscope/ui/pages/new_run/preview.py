@@ -11,6 +11,7 @@ from stepscope.models.loading.verdict import inspect_model
 from stepscope.repeats import original_of
 from stepscope.store import open_store
 from stepscope.ui.widgets.chart import chart
+from stepscope.ui.widgets.readouts import fact_table
 from stepscope.ui.widgets.text import literal, show_error
 from stepscope.worker.routing import gpu_names, torchrun_worker
 from stepscope.workloads.preview import wording
@@ -70,6 +71,8 @@ def show_fit(preview: Preview) -> None:
             for name, amount in sizes.items():
                 st.metric(name, amount, help=ABOUT_AMOUNTS[name], width="content")
         st.caption(literal(wording.cache_line(fit)))
+    if cost := fit.longest_by_layer:
+        fact_table(wording.BY_LAYER, wording.held_by_layer(cost))
     if fit.problem:
         show_error(fit.problem)
     elif line := wording.cut_short_line(preview):

@@ -9,13 +9,16 @@ from stepscope.analysis.memory.account import (
     memory_account,
     state_fraction,
 )
+from stepscope.analysis.memory.by_layer import cache_by_layer
 from stepscope.analysis.memory.state_slots import slot_owners
 from stepscope.analysis.naming import on_cpu
+from stepscope.cache_costs import HEADS
 from stepscope.charts.block_map import block_legend, block_map_of_step
 from stepscope.charts.memory import CATEGORIES, account_figure, account_sizes, slots_figure
 from stepscope.formatting import format_bytes, format_count, format_ms, format_percent
 from stepscope.ui.run.scrubber import scrubber
 from stepscope.ui.run.view import RunView
+from stepscope.ui.widgets.bindings import bind_choice
 from stepscope.ui.widgets.chart import chart
 from stepscope.ui.widgets.readouts import Readout, legend, note, readout_row, readout_table
 from stepscope_storage.run_file.rows import RunSetup, StepRow
@@ -37,21 +40,47 @@ def memory_panel(view: RunView) -> None:
             _blocks(view, row)
         with slots:
             _state_slots(view, row)
+    _by_layer(view, row)
     _account(view, row)
 
 
 def _blocks(view: RunView, row: StepRow) -> None:
+    groups = view.setup.cache_groups
     with st.container(horizontal=True, vertical_alignment="bottom"):
         st.subheader(f"Blocks at step {row.step:,}", anchor=False)
+        by_layer = len(groups) > 1 and _colour_switch() == "layer"
         grouped = st.toggle(
             "Group by request",
             key="group-blocks",
             persist_state="session",
             help="Off, the blocks are in the order in which they lie in memory.",
         )
-    st.html(note(_about_the_map(view, row)) + legend(block_legend(view.setup.blocks)))
-    figure = view.read(block_map_of_step, row.step, grouped)
+    colours = block_legend(view.setup.blocks, groups if by_layer else ())
+    st.html(note(_about_the_map(view, row)) + legend(colours))
+    figure = view.read(block_map_of_step, row.step, grouped, by_layer)
     chart(figure, key=f"block-map-{view.run.id}", lazy=view.live)
+
+
+def _colour_switch() -> str:
+    choices = "layer", "request"
+    choice, initial, options = bind_choice("colour", choices)
+    st.segmented_control(
+        "Colours",
+        choices,
+        default=initial,
+        required=True,
+        format_func="Colour by {}".format,
+        label_visibility="collapsed",
+        size="small",
+        **options,
+    )
+    return choice
+
+
+def _by_layer(view: RunView, row: StepRow) -> None:
+    if by_layer := view.read(cache_by_layer, row.step):
+        st.subheader("The cache by layer", anchor=False)
+        readout_table(HEADS, by_layer.rows, total=len(by_layer.rows) > 1)
 
 
 def _state_slots(view: RunView, row: StepRow) -> None:
@@ -82,7 +111,9 @@ def _account(view: RunView, row: StepRow) -> None:
 
 
 def _cache_readouts(setup: RunSetup, row: StepRow) -> list[Readout]:
-    usage = cache_usage(row)
+    usage, per_token = cache_usage(row), setup.kv_bytes_per_token
+    # With several tables the counts are token equivalents, which would pass for requests' tokens.
+    in_tokens = setup.tables == 1
     shown = {
         "Allocated": (
             format_percent(usage.allocated_fraction),
@@ -95,7 +126,9 @@ def _cache_readouts(setup: RunSetup, row: StepRow) -> list[Readout]:
             "The fraction of the cache that holds requests' tokens. A shared block counts once.",
         ),
         "Wasted": (
-            format_count(usage.wasted_tokens, "slot"),
+            format_count(usage.wasted_tokens, "slot")
+            if in_tokens
+            else format_percent(usage.allocated_fraction - usage.filled_fraction),
             usage.wasted_tokens,
             "Allocated but empty: no other request can use these slots.",
         ),
@@ -107,13 +140,15 @@ def _cache_readouts(setup: RunSetup, row: StepRow) -> list[Readout]:
         "Capacity": (
             format_count(setup.blocks, "block"),
             row.kv_capacity_tokens,
-            f"A slot holds one token's keys and values: {format_bytes(setup.kv_bytes_per_token)}.",
+            f"A slot holds one token's keys and values: {format_bytes(per_token)}."
+            if in_tokens
+            else f"Any group of layers can take any block, of {format_bytes(setup.block_bytes)}.",
         ),
     }
     readouts = []
     for label, (value, tokens, explanation) in shown.items():
-        size = format_bytes(tokens * setup.kv_bytes_per_token)
-        amount = f"{size} · {format_count(tokens, 'token')}"
+        size = format_bytes(tokens * per_token)
+        amount = f"{size} · {format_count(tokens, 'token')}" if in_tokens else size
         title = f"KV {label.lower()}" if setup.state_bytes_per_slot else label
         readouts.append(Readout(title, value, explanation, amount))
     return readouts
@@ -161,7 +196,10 @@ def _about_the_map(view: RunView, row: StepRow) -> str:
         "dynamic": f"Paged: each cell is a block of {size}, taken when a request's last is full.",
         "none": f"Each cell is a block of {size}, used within a step and then let go.",
     }[view.config.cache]
-    return f"{_queue_summary(row)} {cell} Point at one to see who holds it."
+    more = " Blocks behind a window are freed." * view.setup.has_windows
+    if view.setup.tables > 1:
+        more += f" A request has {view.setup.tables} block tables, each for some of the layers."
+    return f"{_queue_summary(row)} {cell} Point at one to see who holds it.{more}"
 
 
 def _account_table(account: MemoryAccount) -> None:

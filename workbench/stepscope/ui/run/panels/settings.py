@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import streamlit as st
 
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS, changed_settings
+from stepscope.cache_costs import describe_group
 from stepscope.formatting import format_bytes, format_ms
 from stepscope.ui.widgets.readouts import fact_table
 from stepscope_storage.catalog.records import RunInfo
@@ -19,6 +19,9 @@ SETUP_TITLES = {
     "reserve_blocks": "Blocks kept in reserve",
     "warm_blocks": "Blocks cached at the start",
     "kv_bytes_per_token": "KV cache of one token",
+    "cache_groups": "Caches by layer",
+    "block_bytes": "A block",
+    "longrope_tokens": "LongRoPE recomputes past",
     "weight_bytes": "Weights",
     "step_weight_bytes": "Weights read by every step",
     "bandwidth_bytes_per_s": "Measured read bandwidth",
@@ -46,7 +49,7 @@ def show_settings(run: RunInfo) -> None:
     with middle:
         _section("Left at their defaults", defaults)
     with right:
-        _section("Resolved for this device", asdict(run.setup) if run.setup else {})
+        _section("Resolved for this device", vars(run.setup) if run.setup else {})
 
 
 def _section(title: str, facts: Mapping[str, Any] | None) -> None:
@@ -62,6 +65,8 @@ def _section(title: str, facts: Mapping[str, Any] | None) -> None:
 def _as_text(name: str, value: Any) -> str:
     if name == "rank_weight_bytes":
         return ", ".join(map(format_bytes, value))
+    if name == "cache_groups":
+        return "; ".join(map(describe_group, value))
     if name == "plain_step_ms":
         return ", ".join(f"{format_ms(ms)} for {batch:,}" for batch, ms in value)
     if name.endswith("bytes_per_s"):

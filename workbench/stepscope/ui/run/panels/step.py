@@ -112,6 +112,8 @@ def _drafts(view: RunView, row: StepRow) -> None:
 
 def _requests(view: RunView, row: StepRow, ran: list[Participant]) -> None:
     held = "Tokens in the cache" if view.setup.kv_bytes_per_token else "Tokens in its state"
+    if view.setup.has_windows:  # which keep only the last of them
+        held = "Tokens of context"
     columns = ["Request", "Doing", "Tokens computed", held]
     if row.drafted_tokens:
         columns += ["Drafts"] if withholds_acceptance(view.run) else ["Drafts", "Accepted"]
