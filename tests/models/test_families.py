@@ -56,3 +56,8 @@ def test_experts_are_counted_as_transformers_routes_them(saved_family):
         topk_ids = torch.stack(routed).topk(2).indices.flatten(1)
         expected += torch.nn.functional.one_hot(topk_ids, 4).sum(1)
     assert facts.records[-1].expert_tokens.tolist() == expected.tolist()
+
+
+def test_llama_4s_temperature_begins_at_the_last_token_of_its_period(saved_family):
+    facts = run_engine(saved_family("llama4"), random_prompts(8), prefill_only=True)
+    assert_scores_like_transformers(saved_family("llama4"), facts)

@@ -10,6 +10,8 @@ from edited_models import edit_config, edit_tensors
 from engine_runs import assert_follows_transformers, run_engine
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
+from stepscope.models.loading.checkpoint import open_folder
+from tiny_families import save_family
 from tiny_models import save_tiny_model
 from tiny_vision import save_vision_model
 
@@ -86,6 +88,16 @@ def test_what_a_newer_family_does_not_implement_is_named(saved_family, tmp_path,
     edit_config(folder := shutil.copytree(saved_family(name), tmp_path / "model"), **changes)
     with pytest.raises(InputError, match=next(iter(changes))):
         run_engine(folder, [[1]])
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_wrapper_that_does_not_say_ties_as_its_tensors_do(tmp_path, tied):
+    path = save_family(tmp_path, "mistral3", tie_word_embeddings=tied) / "config.json"
+    config = json.loads(path.read_text())
+    del config["tie_word_embeddings"], config["text_config"]["tie_word_embeddings"]
+    path.write_text(json.dumps(config))
+    assert not open_folder("small", tmp_path).model_config.tied_embeddings  # as Mistral Small 3 is
+    assert_follows_transformers(tmp_path, run_engine(tmp_path, [[1]], max_tokens=2, logprobs=5))
 
 
 def test_the_authors_own_keys_and_code_are_no_reason_to_refuse(saved_family, tmp_path):

@@ -53,6 +53,21 @@ def test_longrope_recomputes_a_request_once_and_preempts_nobody(longrope):
     assert not facts.count("evicted")
 
 
+def test_a_request_that_is_preempted_as_it_switches_harms_no_other(longrope):
+    lengths = zip(random_prompts(2, 3, 22), (1, 12, 6), strict=True)
+    requests = [{"prompt_token_ids": prompt, "output_length": count} for prompt, count in lengths]
+    tight = {"max_batch": 2, "block_size": 4, "kv_tokens": 32, "logprobs": 5}
+    facts = run_engine(longrope, requests=requests, **tight)
+    assert facts.count("evicted")
+    assert_follows_transformers(longrope, facts, stepwise_logits)
+
+
+def test_a_draft_model_switches_with_its_target(longrope):
+    facts = run_engine(longrope, PROMPTS, speculate="draft", draft_model=longrope, **GENERATING)
+    assert sum(step.drafted_tokens for step in facts.steps) > 20
+    assert all(step.accepted_tokens == step.drafted_tokens for step in facts.steps)
+
+
 def test_a_short_and_a_long_request_share_no_prefix(longrope):
     prompts = [PROMPTS[2][:length] for length in (10, 40, 11, 39)]
     facts = run_engine(longrope, prompts, **GENERATING | DRAFTED)

@@ -6,11 +6,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from stepscope.config import RunConfig
 from stepscope.config.groups import FIRST_RUN_MODEL
+from stepscope.config.request import OutputSettings
 from stepscope.errors import InputError
 from stepscope.models.families import describe
 from stepscope.models.loading import hub
 from stepscope.models.loading.configs import find_model_config, read_config
 from stepscope.models.shapes import SHAPES
+from stepscope.scheduler.scheduler import Scheduler
+from stepscope.scheduler.sequence import Sequence
 from stepscope.scheduler.sizing import RequestSize, plan_cache
 from tiny_models import TINY
 
@@ -107,3 +110,18 @@ def test_a_request_that_will_be_rejected_does_not_lengthen_the_slots():
     sizes = [RequestSize(10, 6), RequestSize(9000, 6)]
     assert plan(sizes, cache="static", kv_tokens=256).blocks == 16
     assert plan(sizes, cache="static", kv_tokens=256, clip=True).blocks == 1
+
+
+@pytest.mark.parametrize("shape", ["gpt-oss-20b", "gemma-3-4b", "llama-3.2-1b"])
+@pytest.mark.parametrize(
+    ("count", "prompt"), [(3, 1300), (8, 1000), (32, 512), (5, 9000), (64, 140)]
+)
+def test_nobody_waits_for_blocks_of_a_default_cache_with_memory_to_spare(shape, count, prompt):
+    config, sizes = RunConfig(prompts="x"), [RequestSize(prompt, 40)] * count
+    scheduler = Scheduler(
+        config, plan_cache(config, describe(SHAPES[shape]), sizes, 99 * GIB, True)
+    )
+    for index in range(count):
+        scheduler.add(Sequence(index, [0] * prompt, OutputSettings(max_tokens=40)))
+    while scheduler.has_work():
+        assert scheduler.schedule(0.0).wait_reason != "no_blocks"

@@ -156,7 +156,7 @@ MODELS = {
             "ssm_state_size": 12,
             "chunk_size": 16,
             "moe_shared_expert_intermediate_size": 28,
-            "time_step_min": 1e-9,
+            "time_step_min": 1e-9,  # transformers 5.17 clamps Δ to it
         },
     ),
     "lfm2": ("lfm2", {"layer_types": ["conv", FULL], "block_multiple_of": 8, "conv_bias": True}),

@@ -101,7 +101,7 @@ def gated_delta_rule(
         updates = torch.linalg.solve_triangular(overlaps, errors, upper=False, unitriangular=True)
         out[:, chunk] = (q @ k.mT * between) @ updates + carried * (q @ h.mT)
         h.mul_(carried[:, -1:]).baddbmm_(updates.mT * between[:, -1:], k)
-    return (out * key_size**-0.5).transpose(0, 1).flatten(1).to(qkv.dtype)
+    return out.mul_(key_size**-0.5).transpose(0, 1).flatten(1).to(qkv.dtype)
 
 
 def gated_rmsnorm(x: Tensor, gate: Tensor, norm: RmsNorm, groups: int, gate_first: bool) -> Tensor:
@@ -109,7 +109,7 @@ def gated_rmsnorm(x: Tensor, gate: Tensor, norm: RmsNorm, groups: int, gate_firs
     factors = F.silu(gate.float())
     grouped = torch.unflatten(x * factors if gate_first else x.float(), 1, (groups, -1))
     normed: Tensor = F.rms_norm(grouped, grouped.shape[-1:], eps=norm.eps).flatten(1) * norm.weight
-    return (normed if gate_first else normed * factors).to(x.dtype)
+    return (normed if gate_first else normed.mul_(factors)).to(x.dtype)
 
 
 def _with_states(layout: StepLayout, states: Tensor) -> Iterator[tuple[slice, Tensor]]:

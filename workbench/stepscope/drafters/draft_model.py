@@ -60,11 +60,11 @@ class ModelDrafter(Drafter):
         # Longest chains first, so that those still growing are always a pass's first rows.
         order = sorted(drafts, key=drafts.__getitem__, reverse=True)
         self._catch_up(plan, drafts)
-        self._run([(s.row, s.drafter_computed, s.computed - s.drafter_computed) for s in order])
+        self._run([(s, s.drafter_computed, s.computed - s.drafter_computed) for s in order])
         for depth in range(drafts[order[0]]):
             growing = [sequence for sequence in order if drafts[sequence] > depth]
             if depth:
-                self._run([(each.row, each.computed + depth - 1, 1) for each in growing])
+                self._run([(each, each.computed + depth - 1, 1) for each in growing])
             filtered = any(each.settings.filters_logits for each in growing)
             self._forward.sample(self._samples[depth, : len(growing)], filtered)
         self._device.synchronize()
@@ -93,16 +93,17 @@ class ModelDrafter(Drafter):
             for position, token in enumerate(tokens, first):
                 entries += (sequence.row, position, min(token, self._last_token))
             if start - first > drafts[sequence]:
-                behind.append((sequence.row, first, start))
+                behind.append((sequence, first, start))
                 sequence.drafter_computed = start
         self._state.write_tokens(entries)
-        for row, first, end in behind:
+        for sequence, first, end in behind:
             for start in range(first, end, self._step_tokens):
-                self._run([(row, start, min(self._step_tokens, end - start))])
+                self._run([(sequence, start, min(self._step_tokens, end - start))])
 
-    def _run(self, spans: list[tuple[int, int, int]]) -> None:
+    def _run(self, spans: list[tuple[Sequence, int, int]]) -> None:
         flat, offset = list[int](), 0
-        for row, start, length in spans:
-            flat += (row, start, length, offset)
+        for sequence, start, length in spans:
+            flat += (sequence.row, start, length, offset)
             offset += length
+        self._forward.stage_rope_lengths([sequence for sequence, _, _ in spans], flat)
         self._forward.run(flat, tokens=offset)

@@ -113,8 +113,8 @@ class Scheduler:
             budget = self._cache.step_tokens - plan.tokens - len(decodes)
             if sequence.known > sequence.valid_until:
                 self._restart(plan, sequence)
-            if sequence.rope_length and self._config.cache != "none":
-                # Only after a restart does a prefill have newer requests, which need a token each.
+            may_have_restarted = sequence.rope_length and self._config.cache != "none"
+            if may_have_restarted:  # no other prefill has newer requests, which need a token each
                 budget -= len(self.running) - 1 - self.running.index(sequence)
             count = min(sequence.known - sequence.computed, budget)  # chunked prefill
             end = sequence.computed + count
@@ -178,6 +178,8 @@ class Scheduler:
         victim = self.running[-1]
         plan.add_event(victim, "evicted", victim.computed, because_of=requester.index)
         self._release(victim)
+        if victim in plan.restarted:
+            plan.restarted.remove(victim)
         self.waiting.appendleft(victim)
         return victim
 

@@ -81,6 +81,7 @@ def plan_cache(
     max_step_tokens = min(step_tokens, sum(size.tokens + drafts for size in sizes))
     images = sizes[0].image_tokens  # every prompt shows the same
     spare = free_bytes - _workspace_bytes(model_config, dtype, max_step_tokens, max_batch, images)
+    spare -= _rope_bytes(model_config, config.max_length or max(size.tokens for size in sizes))
     spare -= COMMUNICATOR_BYTES if on_gpu and shard.ranks > 1 else 0
     if (short := rank_token_bytes + slot_bytes - spare) > 0:
         raise _does_not_fit(config, model_config, dtype, on_gpu, short)
@@ -146,10 +147,10 @@ def _blocks_wanted(cache: CachePlan, lengths: list[int], prefix_cache: bool) -> 
     if prefix_cache:  # finished requests leave their blocks in it, so all of them count
         return sum(map(cache.entries_for, lengths))
     longest = heapq.nlargest(cache.max_batch, lengths)
-    # Windows are wider by a step only in a prefill: one that ends, and one that is admitted.
-    return sum(map(cache.peak_blocks, longest[:2])) + sum(
-        cache.peak_blocks(length, step_tokens=cache.block_size) for length in longest[2:]
-    )
+    decoding = sum(cache.peak_blocks(length, step_tokens=cache.block_size) for length in longest)
+    # Prefills widen their windows by a step's tokens, and admission asks room for one step more.
+    prefilling = 2 * sum(map(bool, cache.windows)) * -(-cache.step_tokens // cache.block_size)
+    return min(decoding + prefilling, sum(map(cache.peak_blocks, longest)))
 
 
 def _workspace_bytes(
@@ -161,6 +162,12 @@ def _workspace_bytes(
     features = sum(images) + tokens if images else 0  # each image's, and a step's copy
     elements += features * (1 + model_config.deepstack_layers) * model_config.hidden_size
     return FIXED_WORKSPACE_BYTES + 2 * elements * ELEMENT_BYTES[dtype]
+
+
+def _rope_bytes(model_config: ModelConfig, length: int) -> int:
+    """The float32 tables of cosines and sines, and as much again while they are made."""
+    tables = {(spec.rope, spec.rope_size) for spec in model_config.attention() if spec.rope}
+    return 2 * 4 * min(length, model_config.max_positions) * sum(size for _, size in tables)
 
 
 def _does_not_fit(
@@ -208,7 +215,7 @@ def _length_limit(
     if any(cache.windows):
         lengths = range(1, max(positions, capacity) + 1)
         capacity = bisect_right(lengths, cache.blocks, key=cache.peak_blocks)
-        holds = "the cache holds a request of"
+        holds = f"with step_tokens at {cache.step_tokens:,}, the cache holds a request of"
     limits: list[tuple[int, LengthLimit, str]] = [
         (positions, "model", f"the model's limit is {positions:,} tokens"),
         (capacity, "cache", f"{holds} {capacity:,} tokens"),

@@ -17,7 +17,8 @@ from stepscope.models.decoder import Decoder
 from stepscope.models.loading.hub import Progress
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.draft_tree import mask_words
-from stepscope.scheduler.plan import LENGTH, OFFSET, SPAN_FIELDS, Plan, Span
+from stepscope.scheduler.plan import LENGTH, OFFSET, SPAN_FIELDS, Span
+from stepscope.scheduler.sequence import Sequence
 from stepscope_kernels.inputs import StepLayout
 from stepscope_kernels.operations import Operations
 
@@ -82,11 +83,12 @@ class Forward:
         self._stage(size, spans, tokens, trees)
         self._execute(size)
 
-    def stage_rope_lengths(self, plan: Plan) -> None:
+    def stage_rope_lengths(self, sequences: list[Sequence], spans: list[int]) -> None:
+        """Call it before running these sequences' spans."""
         if self._rope_lengths:
-            lengths = np.repeat([each.rope_length for each in plan.sequences], plan.spans[LENGTH])
-            self._rope_lengths.on_host[0][: plan.tokens, 0] = lengths
-            self._rope_lengths.upload(through=0, rows=plan.tokens)
+            lengths = np.repeat([sequence.rope_length for sequence in sequences], spans[LENGTH])
+            self._rope_lengths.on_host[0][: len(lengths), 0] = lengths
+            self._rope_lengths.upload(through=0, rows=len(lengths))
 
     def sample(self, out: Tensor, filtered: bool, trees: bool = False) -> None:
         """Take the last run's first `len(out)` samples. A tree's stay out of the token table."""

@@ -87,7 +87,7 @@ class Runner:
         step.stopwatch.start()
         if self.forward.images:
             step.images = self.forward.images.stage(plan)
-        self.forward.stage_rope_lengths(plan)
+        self.forward.stage_rope_lengths(plan.sequences, plan.spans)
         with label("forward"):
             self.forward.run(plan.spans, plan.tokens, trees)
         if self._has_experts:

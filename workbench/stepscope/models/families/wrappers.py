@@ -4,10 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from stepscope.errors import InputError
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.families.dense import gemma, gemma4, mistral
 from stepscope.models.families.moe import deepseek, llama4
 from stepscope.models.model_config import ModelConfig
@@ -35,7 +32,7 @@ FAMILIES = {
     # transformers caps Gemma 3's logits only without the wrapper.
     "gemma3": around(gemma.GEMMA3, "gemma3_text", tied=True, final_logit_softcapping=None),
     "gemma4": around(gemma4.GEMMA4, "gemma4_text", tied=True),
-    "mistral3": around(mistral.MINISTRAL3, "mistral", "ministral3", tied=True),
+    "mistral3": around(mistral.MINISTRAL3, "mistral", "ministral3"),
     "llama4": around(llama4.LLAMA4, "llama4_text"),
     "kimi_k25": around(deepseek.DEEPSEEK_V3, "deepseek_v3", "kimi_k2", tied=True)._replace(
         tensor_aliases={r"^model\.blocks\.": "model.layers."}

@@ -68,7 +68,7 @@ class Attention(_Attending[AttentionSpec]):
             self._norm_across_heads(qkv, batch)
             queries = ops.cache_kv(qkv, self._heads, self._head_norms, *targets)
         temperature = self.spec.temperature
-        if temperature and batch.memory.max_length > temperature.period:
+        if temperature and batch.memory.max_length + temperature.shift > temperature.period:
             queries *= batch.once(
                 temperature, partial(_factors, temperature, batch.layout.positions)
             )

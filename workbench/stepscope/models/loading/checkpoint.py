@@ -89,6 +89,8 @@ def _native_configs(
     completed = config.to_dict() | {"model_type": raw["model_type"]}
     if not raw.get("vision_config"):  # transformers makes one up
         completed.pop("vision_config", None)
+    if "text_config" in raw and "tie_word_embeddings" not in raw:
+        completed.pop("tie_word_embeddings", None)  # its default is wrong for Mistral Small 3
     model_config = describe(completed)
     checks.refuse_unsupported(model, raw, config, model_config)
     return config, model_config

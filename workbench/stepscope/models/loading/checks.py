@@ -69,8 +69,8 @@ def refuse_unloadable(model: str, raw: Mapping[str, Any]) -> None:
     if text.get("index_topk"):
         raise InputError(
             f"{model} uses sparse attention, in which an indexer picks the tokens to attend to "
-            "(index_topk), and Stepscope does not implement that. DeepSeek V3.1, Kimi K2 and "
-            "GLM-4.7-Flash have the same latent cache with dense attention, and run."
+            "(index_topk), and Stepscope does not implement that. Use GLM-4.7-Flash or "
+            "DeepSeek-V2-Lite, which have the same latent cache with dense attention."
         )
     if text.get("dual_chunk_attention_config"):
         raise InputError(
@@ -90,7 +90,10 @@ def refuse_unloadable(model: str, raw: Mapping[str, Any]) -> None:
         )
     for name in ("quantization_config", "quantization", "compression_config"):
         if raw.get(name) or text.get(name):
-            raise InputError(f"{model} is quantized ({name}). Use its unquantized checkpoint.")
+            raise InputError(
+                f"{model} is quantized ({name}). Use its unquantized checkpoint, or where its "
+                "makers publish none, a conversion to bfloat16."
+            )
 
 
 def refuse_unsupported(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,8 @@ def stored_model_config(checkpoint: Checkpoint, files: list[Path]) -> ModelConfi
         embedding = _canonical_name(model_config, f"{model_config.embedding}.weight")
         if model_config.tied_embeddings and tensors.differ(HEAD, embedding):
             model_config = model_config.untied()
+        elif HEAD not in tensors.names and getattr(checkpoint.config, "tie_word_embeddings", False):
+            model_config = replace(model_config, tied_embeddings=True)
         if not model_config.transformers_backend:
             _check_tensors(checkpoint, model_config, tensors)
     return model_config

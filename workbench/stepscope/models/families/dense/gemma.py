@@ -7,19 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.families.dense import llama
-from stepscope.models.layers.specs.attention import (
-    AttentionSpec,
-    RopeSpec,
-)
+from stepscope.models.layers.specs.attention import AttentionSpec, RopeSpec
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    MlpSpec,
-)
+from stepscope.models.layers.specs.feed_forward import MlpSpec
 from stepscope.models.model_config import ModelConfig
 
 GELU = {"hidden_activation": ("gelu_pytorch_tanh",)}

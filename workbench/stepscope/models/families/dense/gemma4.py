@@ -7,22 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from stepscope.errors import InputError
-from stepscope.models.families.base import (
-    FULL,
-    Family,
-    HfConfig,
-    Unsupported,
-)
+from stepscope.models.families.base import FULL, Family, HfConfig, Unsupported
 from stepscope.models.families.dense import gemma
-from stepscope.models.layers.specs.attention import (
-    AttentionSpec,
-    RopeSpec,
-)
+from stepscope.models.layers.specs.attention import AttentionSpec, RopeSpec
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    LayerEmbeddingSpec,
-    ParallelMoeSpec,
-)
+from stepscope.models.layers.specs.feed_forward import LayerEmbeddingSpec, ParallelMoeSpec
 from stepscope.models.model_config import ModelConfig
 
 PERIOD = 6

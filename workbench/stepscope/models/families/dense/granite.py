@@ -2,14 +2,9 @@
 
 from dataclasses import replace
 
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.families.dense import llama
-from stepscope.models.layers.specs.attention import (
-    AttentionSpec,
-)
+from stepscope.models.layers.specs.attention import AttentionSpec
 from stepscope.models.model_config import ModelConfig
 
 

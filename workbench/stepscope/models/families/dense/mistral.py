@@ -3,15 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.families.dense import llama
-from stepscope.models.layers.specs.attention import (
-    AttentionSpec,
-    Temperature,
-)
+from stepscope.models.layers.specs.attention import AttentionSpec, Temperature
 
 
 def _attention(config: HfConfig, layer: int) -> AttentionSpec:

@@ -3,17 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.families.dense import llama
-from stepscope.models.layers.specs.attention import (
-    AttentionSpec,
-)
-from stepscope.models.layers.specs.feed_forward import (
-    MlpSpec,
-)
+from stepscope.models.layers.specs.attention import AttentionSpec
+from stepscope.models.layers.specs.feed_forward import MlpSpec
 
 
 def _attention(config: HfConfig, layer: int) -> AttentionSpec:

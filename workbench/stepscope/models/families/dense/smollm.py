@@ -3,14 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.families.dense import llama
-from stepscope.models.layers.specs.attention import (
-    AttentionSpec,
-)
+from stepscope.models.layers.specs.attention import AttentionSpec
 
 
 def has_rope(config: HfConfig, layer: int) -> bool:

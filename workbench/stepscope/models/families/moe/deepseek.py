@@ -3,23 +3,11 @@
 from functools import partial
 from math import log
 
-from stepscope.models.families.base import (
-    FULL,
-    SILU,
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import FULL, SILU, Family, HfConfig
 from stepscope.models.families.dense import llama
-from stepscope.models.layers.specs.attention import (
-    LatentAttentionSpec,
-    RopeSpec,
-)
+from stepscope.models.layers.specs.attention import LatentAttentionSpec, RopeSpec
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    MlpSpec,
-    MoeSpec,
-    Routing,
-)
+from stepscope.models.layers.specs.feed_forward import MlpSpec, MoeSpec, Routing
 
 CHOICE_BIAS = "gate.e_score_correction_bias"
 MLA_DEFAULTS = {

@@ -3,15 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.families.dense import llama
 from stepscope.models.families.moe import deepseek
-from stepscope.models.layers.specs.attention import (
-    AttentionSpec,
-)
+from stepscope.models.layers.specs.attention import AttentionSpec
 from stepscope.models.layers.specs.base import LayerSpec
 
 

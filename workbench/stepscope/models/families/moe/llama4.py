@@ -3,28 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
-from stepscope.models.families.base import (
-    FULL,
-    SILU,
-    Family,
-    HfConfig,
-    Stacking,
-    Unsupported,
-)
+from stepscope.models.families.base import FULL, SILU, Family, HfConfig, Stacking, Unsupported
 from stepscope.models.families.dense import llama, smollm
 from stepscope.models.families.moe import mixtral
-from stepscope.models.layers.specs.attention import (
-    AttentionSpec,
-    RopeSpec,
-    Temperature,
-    Window,
-)
+from stepscope.models.layers.specs.attention import AttentionSpec, RopeSpec, Temperature, Window
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    MlpSpec,
-    MoeSpec,
-    Routing,
-)
+from stepscope.models.layers.specs.feed_forward import MlpSpec, MoeSpec, Routing
 
 CHUNKED = "chunked_attention"
 

@@ -3,21 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
-from stepscope.models.families.base import (
-    SILU,
-    Family,
-    HfConfig,
-    Unsupported,
-)
+from stepscope.models.families.base import SILU, Family, HfConfig, Unsupported
 from stepscope.models.families.dense import llama
 from stepscope.models.families.moe import mixtral
-from stepscope.models.layers.specs.attention import (
-    AttentionSpec,
-)
-from stepscope.models.layers.specs.feed_forward import (
-    MoeSpec,
-    Routing,
-)
+from stepscope.models.layers.specs.attention import AttentionSpec
+from stepscope.models.layers.specs.feed_forward import MoeSpec, Routing
 
 
 def _attention(config: HfConfig, layer: int) -> AttentionSpec:

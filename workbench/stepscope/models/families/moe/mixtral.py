@@ -2,14 +2,9 @@
 
 from functools import partial
 
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.families.dense import llama
-from stepscope.models.layers.specs.feed_forward import (
-    MoeSpec,
-)
+from stepscope.models.layers.specs.feed_forward import MoeSpec
 
 
 def expert_counts(config: HfConfig) -> tuple[int, int]:

@@ -2,17 +2,11 @@
 
 from functools import partial
 
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import Family, HfConfig
 from stepscope.models.families.dense import llama, qwen
 from stepscope.models.families.moe import mixtral
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    MoeSpec,
-    Routing,
-)
+from stepscope.models.layers.specs.feed_forward import MoeSpec, Routing
 
 
 def moe_or_mlp(config: HfConfig, layer: int) -> LayerSpec:

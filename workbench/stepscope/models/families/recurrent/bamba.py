@@ -2,17 +2,11 @@
 
 from dataclasses import replace
 
-from stepscope.models.families.base import (
-    Family,
-    HfConfig,
-    Unsupported,
-)
+from stepscope.models.families.base import Family, HfConfig, Unsupported
 from stepscope.models.families.dense import llama
 from stepscope.models.families.recurrent import mamba
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.recurrent import (
-    Mamba2Spec,
-)
+from stepscope.models.layers.specs.recurrent import Mamba2Spec
 from stepscope.models.model_config import ModelConfig
 
 

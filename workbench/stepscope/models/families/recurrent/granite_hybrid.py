@@ -2,19 +2,12 @@
 
 from dataclasses import replace
 
-from stepscope.models.families.base import (
-    FULL,
-    SILU,
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import FULL, SILU, Family, HfConfig
 from stepscope.models.families.dense import granite, llama
 from stepscope.models.families.moe import mixtral
 from stepscope.models.families.recurrent import bamba
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    MoeSpec,
-)
+from stepscope.models.layers.specs.feed_forward import MoeSpec
 from stepscope.models.model_config import ModelConfig
 
 ATTENTION_TYPES = (FULL, "attention")

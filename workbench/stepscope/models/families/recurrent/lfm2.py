@@ -2,19 +2,11 @@
 
 from dataclasses import replace
 
-from stepscope.models.families.base import (
-    FULL,
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import FULL, Family, HfConfig
 from stepscope.models.families.dense import llama, qwen
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    MlpSpec,
-)
-from stepscope.models.layers.specs.recurrent import (
-    ShortConvSpec,
-)
+from stepscope.models.layers.specs.feed_forward import MlpSpec
+from stepscope.models.layers.specs.recurrent import ShortConvSpec
 from stepscope.models.model_config import ModelConfig
 
 

@@ -2,16 +2,9 @@
 
 from math import ceil, inf
 
-from stepscope.models.families.base import (
-    UNBOUNDED_POSITIONS,
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import UNBOUNDED_POSITIONS, Family, HfConfig
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.recurrent import (
-    Mamba2Spec,
-    MambaSpec,
-)
+from stepscope.models.layers.specs.recurrent import Mamba2Spec, MambaSpec
 from stepscope.models.model_config import ModelConfig
 
 

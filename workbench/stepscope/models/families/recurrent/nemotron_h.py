@@ -3,22 +3,13 @@
 from dataclasses import replace
 
 from stepscope.errors import InputError
-from stepscope.models.families.base import (
-    FULL,
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import FULL, Family, HfConfig
 from stepscope.models.families.dense import llama
 from stepscope.models.families.moe import deepseek
 from stepscope.models.families.recurrent import mamba
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    MlpSpec,
-    MoeSpec,
-)
-from stepscope.models.layers.specs.recurrent import (
-    Mamba2Spec,
-)
+from stepscope.models.layers.specs.feed_forward import MlpSpec, MoeSpec
+from stepscope.models.layers.specs.recurrent import Mamba2Spec
 from stepscope.models.model_config import ModelConfig
 
 KINDS = {

@@ -4,22 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from stepscope.models.families.base import (
-    FULL,
-    SILU,
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import FULL, SILU, Family, HfConfig
 from stepscope.models.families.dense import llama, qwen
 from stepscope.models.families.moe import qwen_moe
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    MlpSpec,
-    MoeSpec,
-)
-from stepscope.models.layers.specs.recurrent import (
-    DeltaNetSpec,
-)
+from stepscope.models.layers.specs.feed_forward import MlpSpec, MoeSpec
+from stepscope.models.layers.specs.recurrent import DeltaNetSpec
 from stepscope.models.model_config import ModelConfig
 
 LINEAR = "linear_attention"

@@ -3,22 +3,12 @@
 from dataclasses import replace
 from math import frexp, ldexp
 
-from stepscope.models.families.base import (
-    UNBOUNDED_POSITIONS,
-    Family,
-    HfConfig,
-)
+from stepscope.models.families.base import UNBOUNDED_POSITIONS, Family, HfConfig
 from stepscope.models.families.dense import gemma, llama
-from stepscope.models.layers.specs.attention import (
-    Window,
-)
+from stepscope.models.layers.specs.attention import Window
 from stepscope.models.layers.specs.base import LayerSpec
-from stepscope.models.layers.specs.feed_forward import (
-    MlpSpec,
-)
-from stepscope.models.layers.specs.recurrent import (
-    LruSpec,
-)
+from stepscope.models.layers.specs.feed_forward import MlpSpec
+from stepscope.models.layers.specs.recurrent import LruSpec
 from stepscope.models.model_config import ModelConfig
 
 DEFAULT_BLOCK_TYPES = ["recurrent", "recurrent", "attention"]
