@@ -37,10 +37,8 @@ def main() -> None:
     harness.use_scratch_home()
     bandwidth = peers.measure_ceilings().bytes_per_s
     print(f"{torch.cuda.get_device_name()}, reading {bandwidth / 1e12:.2f} TB/s\n")
-    print(
-        f"| Shape | One stream | A step of {BATCH} | Prefill of {PREFILL_TOKENS:,} | After {LONG_CONTEXT:,} tokens |"
-    )
-    print("|---|---|---|---|---|")
+    sizes = f"A step of {BATCH} | Prefill of {PREFILL_TOKENS:,} | After {LONG_CONTEXT:,} tokens"
+    print(f"| Shape | One stream | {sizes} |\n|---|---|---|---|---|")
     for shape in shapes:
         print(f"| {' | '.join([shape, *measure(shape, bandwidth)])} |", flush=True)
 

@@ -66,7 +66,8 @@ def test_float32_follows_transformers(tmp_path, monkeypatch, name):
     assert_scores_like_transformers(model, scored, oracle)
     prompts = random_prompts(23, 1, 28, 2, 17)  # the smallest cache must hold each with its image
     drafted = {"speculate": "lookahead", "prefix_cache": True, "block_size": 4}
-    for circumstance in [*CIRCUMSTANCES.values(), *[drafted] * (not scored.setup.state_bytes_per_slot)]:
+    extras = [] if scored.setup.state_bytes_per_slot else [drafted]
+    for circumstance in [*CIRCUMSTANCES.values(), *extras]:
         facts = run_engine(model, prompts, **GENERATING | circumstance | settings)
         assert facts.setup.attention == "triton" and facts.setup.graphs
         assert not any(step.compiled for step in facts.steps)
