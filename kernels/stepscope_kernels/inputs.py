@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from stepscope_kernels.quantized import Quantized
+
 # The columns of a layout's spans and of its nodes.
 SPAN_FIELDS = ROW, START, COUNT, OFFSET = range(4)
 NODE_FIELDS = TOKEN, DEPTH, MASK = range(3)
@@ -177,7 +179,7 @@ class HeadNorms(NamedTuple):
 
 
 class Linear(NamedTuple):
-    weight: Tensor
+    weight: Tensor | Quantized
     """[outputs, inputs]"""
     bias: Tensor | None = None
 

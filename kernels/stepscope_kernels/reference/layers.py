@@ -15,6 +15,9 @@ from stepscope_kernels.inputs import (
     RmsNorm,
     StepLayout,
 )
+from stepscope_kernels.quantized import Quantized
+
+WIDENED_AT_ONCE = 2**20
 
 
 def embed(tokens: Tensor, table: Tensor, layout: StepLayout, hidden: Tensor) -> None:
@@ -59,12 +62,24 @@ def add_output(
 
 def normed_linear(x: Tensor, norm: RmsNorm | None, linear: Linear, out: Tensor) -> None:
     """out = linear(norm(x)), where `x` and `out` may be float32 whatever the weights are."""
-    normed = rmsnorm(x, norm, linear.weight.dtype).to(out.dtype)
-    weight = linear.weight.to(out.dtype)
-    if linear.bias is None:
-        torch.mm(normed, weight.T, out=out)
+    normed, (weight, bias) = rmsnorm(x, norm, linear.weight.dtype).to(out.dtype), linear
+    if isinstance(weight, Quantized):
+        out.copy_(project(normed, linear))
+    elif bias is None:
+        torch.mm(normed, weight.to(out.dtype).T, out=out)
     else:
-        torch.addmm(linear.bias.to(out.dtype), normed, weight.T, out=out)
+        torch.addmm(bias.to(out.dtype), normed, weight.to(out.dtype).T, out=out)
+
+
+def project(x: Tensor, linear: Linear) -> Tensor:
+    """linear(x). Quantized weights are widened a few rows at a time; `x` is never quantized."""
+    weight, bias = linear
+    if isinstance(weight, Tensor):
+        return F.linear(x, weight, bias)
+    rows = max(WIDENED_AT_ONCE // weight.shape[1], 1)
+    parts = (weight[first : first + rows].dense() for first in range(0, len(weight), rows))
+    projected = torch.cat([x @ part.to(x.dtype).T for part in parts], dim=1)
+    return projected if bias is None else projected.add_(bias)
 
 
 def head_linear(x: Tensor, weights: Tensor, out: Tensor) -> None:
@@ -75,7 +90,7 @@ def head_linear(x: Tensor, weights: Tensor, out: Tensor) -> None:
 def gated_linear(
     x: Tensor, norm: RmsNorm | None, gate_up: Linear, activation: Activation
 ) -> Tensor:
-    return activate(F.linear(rmsnorm(x, norm), *gate_up), activation)
+    return activate(project(rmsnorm(x, norm), gate_up), activation)
 
 
 def activate(projected: Tensor, activation: Activation, limit: float = inf) -> Tensor:
@@ -91,9 +106,9 @@ def activate(projected: Tensor, activation: Activation, limit: float = inf) -> T
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
     """residual += linear(x), where `residual` may be float32 whatever the weights are."""
-    if residual.dtype == x.dtype:
+    if isinstance(linear.weight, Tensor) and residual.dtype == x.dtype:
         residual.addmm_(x, linear.weight.T)
     else:
-        residual += x @ linear.weight.T
+        residual += project(x, Linear(linear.weight))
     if linear.bias is not None:
         residual += linear.bias

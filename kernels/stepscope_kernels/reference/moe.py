@@ -13,7 +13,7 @@ from stepscope_kernels.inputs import (
     SharedExpert,
     StepLayout,
 )
-from stepscope_kernels.reference.layers import activate, rmsnorm
+from stepscope_kernels.reference.layers import activate, project, rmsnorm
 
 
 def route(logits: Tensor, router: Router, counts: Tensor, layout: StepLayout) -> Routes:
@@ -62,4 +62,6 @@ def add_experts(
 
 
 def _project(x: Tensor, stack: Linear, expert: int) -> Tensor:
-    return F.linear(x, stack.weight[expert], None if stack.bias is None else stack.bias[expert])
+    return project(
+        x, Linear(stack.weight[expert], None if stack.bias is None else stack.bias[expert])
+    )

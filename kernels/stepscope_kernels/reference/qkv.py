@@ -1,11 +1,10 @@
 """From a step's projections to its queries and its entries in the KV cache."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stepscope_kernels.inputs import HeadNorms, LayerCache, Linear, RmsNorm, Rotation, StepLayout
-from stepscope_kernels.reference.layers import rmsnorm
+from stepscope_kernels.reference.layers import project, rmsnorm
 
 
 def project_qkv(
@@ -19,7 +18,7 @@ def project_qkv(
     """`cache_kv` of the projection of norm(x), for attention with no QK-norm."""
     kv_heads, _, head_size = cache.keys.shape
     heads = len(qkv.weight) // head_size - 2 * kv_heads
-    return cache_kv(F.linear(rmsnorm(x, norm), *qkv), heads, None, rotation, cache, layout)
+    return cache_kv(project(rmsnorm(x, norm), qkv), heads, None, rotation, cache, layout)
 
 
 def cache_kv(

@@ -94,6 +94,11 @@ class ModelSettings(Settings):
         description="Number format (default: float32 on a CPU, bfloat16 on a GPU, float16 "
         "on one before Ampere).",
     )
+    quantize: Literal["fp8", "int4"] | None = Field(
+        None,
+        description="Quantize the layers' weights while loading. A checkpoint that is already "
+        "quantized needs no setting.",
+    )
 
 
 class InputSettings(Settings):
@@ -146,6 +151,9 @@ class CacheSettings(Settings):
     )
     kv_memory: Annotated[ByteSize | None, Field(gt=0), BeforeValidator(_check_size_text)] = Field(
         None, description="Capacity in bytes, such as 2GiB."
+    )
+    kv_dtype: Literal["fp8"] | None = Field(
+        None, description="Number format of the KV cache (default: the model's dtype)."
     )
     block_size: PositiveInt = Field(
         16, description="Tokens in a block of the dynamic (paged) cache."

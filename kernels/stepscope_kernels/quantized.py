@@ -1,0 +1,94 @@
+"""The layouts in which quantized weights are held, whatever format they were published in."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+"""Of the codes 0 to 7. The highest of the four bits is the sign."""
+INT4_ZERO = 8
+E8M0_BIAS = 127
+BY_ROW = ("codes", "scales", "zeros", "row_scales", "row_orders")
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A matrix [outputs, inputs], or a stack of them. A weight is its code's value times a scale.
+
+    Each row has its own scales, so rows can be stacked, sliced and reordered like a plain matrix's.
+    """
+
+    kind: Literal["fp8", "int4", "fp4"]
+    dtype: torch.dtype
+    """That of the inputs and outputs."""
+    group: int
+    """So many columns in a row share a scale. The last group may be shorter."""
+    codes: Tensor
+    """float8_e4m3fn [outputs, inputs], or uint8 [outputs, inputs / 2] as `pack_nibbles` makes it."""
+    scales: Tensor
+    """[outputs, groups], in a float type, or as uint8 the exponents of MXFP4."""
+    zeros: Tensor | None = None
+    """uint8 [outputs, groups]: the code of int4 that stands for 0, if it is not INT4_ZERO."""
+    row_scales: Tensor | None = None
+    """float32 [outputs]: NVFP4's second level."""
+    column_groups: Tensor | None = None
+    """int32 [orders, inputs]: each column's group, if groups are scattered (activation order)."""
+    row_orders: Tensor | None = None
+    """int32 [outputs]: which of those orders each row has."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *rows, width = self.codes.shape
+        return *rows, width if self.kind == "fp8" else 2 * width
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def by_row(self) -> dict[str, Tensor]:
+        """Its tensors that have an entry for each row."""
+        return {name: held for name in BY_ROW if (held := getattr(self, name)) is not None}
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, index: int | slice) -> Self:
+        """A view of one matrix of a stack, or of some rows."""
+        return replace(self, **{name: held[index] for name, held in self.by_row.items()})  # type: ignore[arg-type]
+
+    def dense(self) -> Tensor:
+        """The weights themselves, in `dtype`."""
+        if self.kind == "fp8":
+            values = self.codes.float()
+        elif self.kind == "fp4":
+            codes = unpack_nibbles(self.codes).int()
+            values = codes.new_tensor(
+                [*FP4_VALUES, *(-v for v in FP4_VALUES)], dtype=torch.float32
+            )[codes]
+        else:
+            values = unpack_nibbles(self.codes).float()
+            values -= INT4_ZERO if self.zeros is None else self._by_column(self.zeros)
+        is_exponent = self.scales.dtype == torch.uint8
+        scales = (self.scales.float() - E8M0_BIAS).exp2() if is_exponent else self.scales.float()
+        if self.row_scales is not None:
+            scales = scales * self.row_scales[..., None]
+        return values.mul_(self._by_column(scales)).to(self.dtype)
+
+    def _by_column(self, by_group: Tensor) -> Tensor:
+        if self.column_groups is not None:
+            return by_group.gather(-1, self.column_groups[self.row_orders].long())
+        if by_group.shape[-1] == 1:
+            return by_group
+        return by_group.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """From uint8 codes below 16, a byte for each two columns: the first in its low bits."""
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
