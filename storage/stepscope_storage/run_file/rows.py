@@ -66,6 +66,8 @@ class RunSetup:
     family: str | None = None
     backend: Backend = "native"
     """The Transformers backend runs that library's model class, with our attention and KV cache."""
+    quantization: str | None = None
+    """The weights' format and where it came from, in words."""
     rank_devices: list[str] = field(default_factory=list)
     """Empty unless the model is sharded. The ranks then share the KV cache's bytes evenly."""
     rank_weight_bytes: list[int] = field(default_factory=list)

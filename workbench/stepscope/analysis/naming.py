@@ -60,9 +60,15 @@ def split_label(config: Mapping[str, Any]) -> str:
 
 
 def technique_labels(config: Mapping[str, Any]) -> list[str]:
-    """The drafter and the parallel layout, for a run that has them."""
-    drafter = config.get("speculate")
-    return list(filter(None, [drafter and f"{drafter} speculation", split_label(config)]))
+    """The quantization, the drafter and the parallel layout, for a run that has them."""
+    weights, drafter = config.get("quantize"), config.get("speculate")
+    labels = [
+        weights and f"{weights.replace('fp', 'FP')} weights",
+        config.get("kv_dtype") and "FP8 KV cache",
+        drafter and f"{drafter} speculation",
+        split_label(config),
+    ]
+    return list(filter(None, labels))
 
 
 @lru_cache

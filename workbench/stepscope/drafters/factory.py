@@ -39,7 +39,7 @@ def open_drafter(
         case "medusa":
             return open_medusa(config, target, device, partial(report, "Downloading the heads"))
         case "draft":
-            settings = config.changed(model=config.draft_model, **ONE_RANK)
+            settings = config.changed(model=config.draft_model, quantize=None, **ONE_RANK)
             draft = LoadedModel(settings, device, report)
             both = (draft.checkpoint, target)
             named = (NamedModel(c.model, c.model_config, vocabulary_of(c.tokenizer)) for c in both)

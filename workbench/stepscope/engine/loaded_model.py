@@ -70,6 +70,6 @@ def _identity(config: RunConfig, folder: Path | None) -> Hashable:
     and a user may save new weights into the same folder."""
     files = sorted(folder.resolve().glob("*.*")) if folder else []
     stamps = tuple((file, file.stat().st_mtime_ns) for file in files if file.exists())
-    placement = config.device, config.dtype, config.tp, config.pp, config.ep
+    placement = config.device, config.dtype, config.quantize, config.tp, config.pp, config.ep
     # A snapshot that is given as a folder has no revision in its runs' records.
     return stamps or config.model, hub.is_folder(config.model), config.random_weights, placement

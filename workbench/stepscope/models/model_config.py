@@ -6,10 +6,12 @@ from itertools import product
 from math import gcd, prod
 
 from stepscope.config.combinations import PARALLEL_SIZES, Divisible
-from stepscope.config.groups import MAX_RANKS, DType
+from stepscope.config.groups import MAX_RANKS, DType, ModelSettings
+from stepscope.errors import InputError
 from stepscope.models.layers.specs.attention import AttentionSpec, RopeScaling
 from stepscope.models.layers.specs.base import LayerSpec, StateShape
 from stepscope.models.layers.specs.feed_forward import LayerEmbeddingSpec, MlpSpec, MoeSpec
+from stepscope.models.quantization.formats import EVERY_MODULE, ROUNDED, Quantization
 from stepscope.models.sharding import UNSHARDED, Piece, Shard, Weight, Weights, whole
 
 ELEMENT_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -38,6 +40,8 @@ class ModelConfig:
     logit_softcap: float | None = None
     rope_scaling: RopeScaling | None = None
 
+    quantization: Quantization | None = None
+
     transformers_backend: bool = False
     """transformers' own class runs it, and `layers` describes only its attention."""
     capturable: bool = True
@@ -59,6 +63,22 @@ class ModelConfig:
         return replace(
             self, tied_embeddings=False, transformers_parameters=self.transformers_parameters + head
         )
+
+    def quantized(self, settings: ModelSettings) -> "ModelConfig":
+        """As the setting `quantize` has it loaded."""
+        if settings.quantize is None:
+            return self
+        if self.quantization:
+            raise InputError(
+                f"{settings.model} is already quantized: {self.quantization.name}. Drop quantize."
+            )
+        if self.transformers_backend:
+            raise InputError(
+                f"quantize needs the native backend, and {settings.model} ({self.family}) runs on "
+                "the Transformers backend. Drop quantize."
+            )
+        rules = ((EVERY_MODULE, ROUNDED[settings.quantize]),)
+        return replace(self, quantization=Quantization(None, rules))
 
     def layer_specs(self, shard: Shard = UNSHARDED) -> Iterator[LayerSpec]:
         for layer in shard.layers(len(self.layers)):
@@ -155,11 +175,15 @@ class ModelConfig:
             }
         return tables | {"norm": whole(f"{self.final_norm}.weight", self.hidden_size)}
 
+    def weights_of(self, spec: LayerSpec, shard: Shard) -> Weights:
+        weights = spec.weights(self.hidden_size, shard)
+        return {role: weight.quantized(self.quantization) for role, weight in weights.items()}
+
     def weights(self, shard: Shard = UNSHARDED) -> Iterator[Weight]:
         """Every weight that the native backend loads on this rank."""
         yield from self.outer_weights(shard).values()
         for spec in self.layer_specs(shard):
-            yield from spec.weights(self.hidden_size, shard).values()
+            yield from self.weights_of(spec, shard).values()
 
     def weight_bytes(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
         size = ELEMENT_BYTES[dtype]
@@ -183,7 +207,7 @@ class ModelConfig:
             unread += outer["layer_embedding"].nbytes(size)
         for spec in self.layer_specs(shard):
             if isinstance(spec, MoeSpec):
-                weights = spec.weights(self.hidden_size, shard).values()
+                weights = self.weights_of(spec, shard).values()
                 held = sum(weight.nbytes(size) for weight in weights if weight.experts)
                 unread += held * (spec.experts - spec.top_k) // spec.experts
         return self.weight_bytes(dtype, shard) - unread

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple, Self
 
 from stepscope.config import RunConfig
+from stepscope.models.quantization.formats import Quantization, WeightFormat
 
 WHOLE_AXIS = slice(None)
 
@@ -74,6 +75,10 @@ class Piece(NamedTuple):
     cut: tuple[slice, ...] = ()
 
     @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
     def sliced_shape(self) -> tuple[int, ...]:
         cut = (len(range(size)[part]) for size, part in zip(self.shape, self.cut, strict=False))
         return (*cut, *self.shape[len(self.cut) :])
@@ -86,6 +91,9 @@ class Weight(NamedTuple):
     experts: range | None = None
     """Gives it a leading axis. Each fills the `{}` in the pieces' names."""
     float32: bool = False
+    quantizable: bool = False
+    """The kernels that multiply by it take quantized weights too."""
+    format: WeightFormat | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,8 +101,37 @@ class Weight(NamedTuple):
         shape = (sum(rows for rows, *_ in shapes), *shapes[0][1:])
         return shape if self.experts is None else (len(self.experts), *shape)
 
+    @property
+    def stored_pieces(self) -> list[Piece]:
+        """Expert after expert, each piece under its name in the checkpoint."""
+        experts = self.experts or [None]
+        return [each._replace(name=each.name.format(n)) for n in experts for each in self.pieces]
+
+    @property
+    def group(self) -> int:
+        """The columns that share a scale on this rank, in a quantized weight."""
+        assert self.format
+        inputs, whole = self.shape[-1], self.pieces[0].shape[-1]
+        if self.format.group is None:
+            return inputs
+        keeps_groups = inputs == whole or self.format.scattered
+        return self.format.group if keeps_groups else gcd(self.format.group, inputs)
+
+    def quantized(self, quantization: Quantization | None) -> "Weight":
+        """With the format in which it is held. Pieces of unlike formats are held dequantized."""
+        if not (quantization and self.quantizable) or self.shape[-1] % 2:
+            return self
+        format, *others = {quantization.format_of(each.module.format(0)) for each in self.pieces}
+        return self if others else self._replace(format=format)
+
     def nbytes(self, element_bytes: int) -> int:
-        return prod(self.shape) * (4 if self.float32 else element_bytes)
+        if self.format is None:
+            return prod(self.shape) * (4 if self.float32 else element_bytes)
+        *rows, inputs = self.shape
+        grouped = self.pieces[0].shape[-1] if self.format.scattered else inputs
+        orders = len(self.pieces) * prod(rows[:-1]) * self.format.scattered
+        row_bytes = self.format.row_bytes(inputs, -(-grouped // self.group), element_bytes)
+        return prod(rows) * row_bytes + 4 * orders * inputs
 
 
 Weights = dict[str, Weight]
@@ -114,7 +151,7 @@ def column_parallel(
             Piece(f"{module}.{kind}", (size, *columns), (shard.width(size),))
             for module, size in outputs.items()
         ]
-        return Weight(pieces)
+        return Weight(pieces, quantizable=kind == "weight")
 
     return {role: stack("weight", inputs)} | ({f"{role}_bias": stack("bias")} if bias else {})
 
@@ -128,7 +165,7 @@ def fused_column_parallel(
         rows = shard.width(size)
         cut = slice(first + rows.start, first + rows.stop)
         pieces.append(Piece(f"{module}.weight", (sum(outputs), inputs), (cut,)))
-    return {role: Weight(pieces)}
+    return {role: Weight(pieces, quantizable=True)}
 
 
 def row_parallel(
@@ -136,7 +173,7 @@ def row_parallel(
 ) -> Weights:
     """A projection of which each rank has a slice of the inputs. The first adds the bias."""
     piece = Piece(f"{module}.weight", (outputs, inputs), (WHOLE_AXIS, shard.width(inputs)))
-    weights = {role: Weight([piece])}
+    weights = {role: Weight([piece], quantizable=True)}
     if bias and not shard.tp_rank:
         weights[f"{role}_bias"] = whole(f"{module}.bias", outputs)
     return weights

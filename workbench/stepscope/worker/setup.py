@@ -55,6 +55,7 @@ def describe_setup(
         warmup_s=warmup_s,
         drafter_bytes=engine.drafter.memory_bytes(cache) if engine.drafter else 0,
         state_bytes_per_slot=cache.state_bytes_per_slot,
+        quantization=model_config.quantization.name if model_config.quantization else None,
         family=model_config.family,
         backend="transformers" if model_config.transformers_backend else "native",
         rank_devices=rank_devices,

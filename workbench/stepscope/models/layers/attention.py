@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepscope.models.batch import Batch
-from stepscope.models.layers.base import LoadedWeights, Projecting, project, unpack_rows
+from stepscope.models.layers.base import LoadedWeights, Projecting, project, rows_of, unpack_rows
 from stepscope.models.layers.specs.attention import AttentionSpec, LatentAttentionSpec, Temperature
 from stepscope_kernels.inputs import AttentionOptions, HeadNorms, LayerCache, RmsNorm
 
@@ -41,7 +41,7 @@ class Attention(_Attending[AttentionSpec]):
         self._tp, self._gates = loaded.shard.tp, self._heads * size * spec.gated
         qk_rows = (spec.heads + spec.kv_heads) // self._tp * size
         norms = [loaded.norm(role) for role in ("q_norm", "k_norm") if role in loaded.tensors]
-        for rows in (each for each in self._qkv if each is not None):
+        for rows in rows_of(self._qkv):
             if spec.gated:  # the gates come first, and the rest is as in any other projection
                 unpack_rows(rows[: 2 * self._gates], self._heads, [size, size])
                 rows[: 2 * self._gates] = rows[: 2 * self._gates].roll(self._gates, 0)
@@ -51,7 +51,7 @@ class Attention(_Attending[AttentionSpec]):
         self._wide_norms = norms if spec.qk_norm == "across heads" else []
         self._head_norms = None
         if spec.qk_norm in ("by head", "without gains"):
-            gains = self._qkv.weight.new_ones(2 + spec.value_norm, size, dtype=torch.float32)
+            gains = torch.ones(2 + spec.value_norm, size, device=self._qkv.weight.device)
             for row, norm in zip(gains, norms, strict=False):
                 row.copy_(norm.weight)
             self._head_norms = HeadNorms(gains, loaded.model_config.norm_eps)
@@ -105,10 +105,11 @@ class LatentAttention(_Attending[LatentAttentionSpec]):
         self._to_latent, self._to_values = keys.mT.contiguous(), values.contiguous()
 
         assert self._rope
-        self._rope.arrange(self._input.weight[-spec.rope_columns :])
-        query_rows = tensors.get("queries", self._input.weight)[: self._heads * spec.head_size]
-        for head in query_rows.chunk(self._heads):
-            self._rope.arrange(head[self._unrotated :])
+        for rows in rows_of(self._input):
+            self._rope.arrange(rows[-spec.rope_columns :])
+        for rows in rows_of(self._queries[1] if self._queries else self._input):
+            for head in rows[: self._heads * spec.head_size].chunk(self._heads):
+                self._rope.arrange(head[self._unrotated :])
 
     def _features(self, x: Tensor, batch: Batch) -> Tensor:
         ops, spec, cache, layout = batch.ops, self.spec, self._cache(batch), batch.layout

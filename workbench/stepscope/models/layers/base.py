@@ -1,7 +1,7 @@
 """The base classes of a sublayer's forward pass, and the weights that it is built from."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
 import torch
@@ -13,7 +13,9 @@ from stepscope.models.layers.specs.base import LayerSpec
 from stepscope.models.model_config import ModelConfig
 from stepscope.models.sharding import Shard
 from stepscope_kernels.inputs import Linear, RmsNorm
+from stepscope_kernels.quantized import Quantized
 
+HeldT = TypeVar("HeldT")
 SpecT = TypeVar("SpecT", bound=LayerSpec)
 
 
@@ -25,9 +27,11 @@ class LoadedWeights:
     model_config: ModelConfig
     shard: Shard
     rope: Rope | None = None
+    quantized: dict[str, Quantized] = field(default_factory=dict)
 
     def linear(self, role: str) -> Linear:
-        return Linear(self.tensors[role], self.tensors.get(f"{role}_bias"))
+        weight = self.quantized[role] if role in self.quantized else self.tensors[role]
+        return Linear(weight, self.tensors.get(f"{role}_bias"))
 
     def norm(self, role: str = "norm") -> RmsNorm:
         gains, offset = self.tensors[role], self.model_config.norm_offset
@@ -37,9 +41,16 @@ class LoadedWeights:
     def optional_norm(self, role: str) -> RmsNorm | None:
         return self.norm(role) if role in self.tensors else None
 
-    def part(self, prefix: str) -> Self:
-        own = {role: each for role, each in self.tensors.items() if role.startswith(prefix)}
-        return replace(self, tensors={role.removeprefix(prefix): own[role] for role in own})
+    def part(self, prefix: str) -> Self | None:
+        """Those whose roles have this prefix, without it."""
+
+        def own(held: dict[str, HeldT]) -> dict[str, HeldT]:
+            return {
+                role.removeprefix(prefix): held[role] for role in held if role.startswith(prefix)
+            }
+
+        tensors, quantized = own(self.tensors), own(self.quantized)
+        return replace(self, tensors=tensors, quantized=quantized) if tensors or quantized else None
 
 
 class Layer(ABC, Generic[SpecT]):
@@ -92,9 +103,17 @@ class Projecting(Layer[SpecT]):
 def project(
     x: Tensor, norm: RmsNorm | None, linear: Linear, batch: Batch, dtype: torch.dtype | None = None
 ) -> Tensor:
-    projected = linear.weight.new_empty(len(x), len(linear.weight), dtype=dtype)
+    projected = x.new_empty(len(x), len(linear.weight), dtype=dtype or linear.weight.dtype)
     batch.ops.normed_linear(x, norm, linear, projected)
     return projected
+
+
+def rows_of(linear: Linear) -> list[Tensor]:
+    """Every tensor that has an entry for each output. Reordering them all reorders the outputs."""
+    weight, bias = linear
+    held = [weight] if isinstance(weight, Tensor) else list(weight.by_row.values())
+    held = [each.view(torch.uint8) if each.itemsize == 1 else each for each in held]
+    return held if bias is None else [*held, bias]
 
 
 def unpack_rows(rows: Tensor, groups: int, sizes: list[int]) -> None:

@@ -38,7 +38,7 @@ class Moe(Layer[MoeSpec]):
         self._experts = Experts(
             loaded.linear("up"), loaded.linear("down"), spec.activation, spec.limit
         )
-        self._shared = Mlp(spec.shared, shared) if spec.shared and shared.tensors else None
+        self._shared = Mlp(spec.shared, shared) if spec.shared and shared else None
         scales = tensors.get("expert_scales")
         if routing.scale != 1:
             scales = tensors["router"].new_full([spec.experts], routing.scale, dtype=torch.float32)

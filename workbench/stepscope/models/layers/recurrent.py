@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepscope.models.batch import Batch
-from stepscope.models.layers.base import LoadedWeights, Projecting, SpecT, project, unpack_rows
+from stepscope.models.layers.base import (
+    LoadedWeights,
+    Projecting,
+    SpecT,
+    project,
+    rows_of,
+    unpack_rows,
+)
 from stepscope.models.layers.specs.recurrent import (
     DeltaNetSpec,
     LruSpec,
@@ -15,7 +22,7 @@ from stepscope.models.layers.specs.recurrent import (
     MambaSpec,
     ShortConvSpec,
 )
-from stepscope_kernels.inputs import Convolution, DeltaParams, RmsNorm, SsmParams
+from stepscope_kernels.inputs import Convolution, DeltaParams, Linear, RmsNorm, SsmParams
 
 LRU_LOG_DECAY_SCALE = -8.0
 
@@ -27,7 +34,7 @@ class Recurrent(Projecting[SpecT]):
         super().__init__(spec, loaded)
         self._state = [each for each in loaded.model_config.layer_specs() if each.state].index(spec)
         self._input = loaded.linear("input")
-        weight, bias = loaded.linear("convolution")
+        weight, bias = loaded.tensors["convolution"], loaded.tensors.get("convolution_bias")
         self._convolution = Convolution(weight.flatten(1), bias, silu)
 
     def _convolve(self, x: Tensor, batch: Batch) -> Tensor:
@@ -88,18 +95,23 @@ class DeltaNet(Recurrent[DeltaNetSpec]):
     def __init__(self, spec: DeltaNetSpec, loaded: LoadedWeights) -> None:
         super().__init__(spec, loaded, silu=True)
         tensors, values = loaded.tensors, spec.heads * spec.value_size
-        self._widths = [spec.channels, values, 2 * spec.heads]
+        self._ends = [spec.channels, spec.channels + values]
         self._params = DeltaParams(-tensors["A_log"].exp(), tensors["dt_bias"])
         gains = tensors["gated_norm"].repeat(spec.heads)  # which have no offset
         self._gated_norm = RmsNorm(gains, loaded.model_config.norm_eps)
         if spec.packed_by_key_head:
-            qkvz, gates = self._input.weight.tensor_split([spec.channels + values])
             groups = spec.key_heads
-            unpack_rows(qkvz, groups, [spec.key_size] * 2 + [values // groups] * 2)
-            unpack_rows(gates, groups, [spec.heads // groups] * 2)
+            for rows in rows_of(self._input):
+                unpack_rows(rows, groups, [spec.key_size] * 2 + [values // groups] * 2)
+            unpack_rows(tensors["gates"], groups, [spec.heads // groups] * 2)
+        self._gates: Linear | None = Linear(tensors["gates"])
+        if isinstance(weight := self._input.weight, Tensor):  # one matmul can then give both
+            self._input, self._gates = Linear(torch.cat([weight, tensors["gates"]])), None
 
     def _features(self, x: Tensor, batch: Batch) -> Tensor:
-        qkv, gate, gates = project(x, self.norm, self._input, batch).split(self._widths, dim=1)
+        qkv, gate, gates = project(x, self.norm, self._input, batch).tensor_split(self._ends, 1)
+        if self._gates:
+            gates = project(x, self.norm, self._gates, batch)
         qkv, ops = self._convolve(qkv, batch), batch.ops
         y = ops.gated_delta_rule(qkv, gates, self._params, self._hidden(batch), batch.layout)
         return ops.gated_rmsnorm(y, gate, self._gated_norm, self.spec.heads, gate_first=False)

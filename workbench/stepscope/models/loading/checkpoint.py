@@ -22,6 +22,7 @@ from stepscope.models.loading import checks, hub
 from stepscope.models.loading.configs import built_in_config, read_config
 from stepscope.models.loading.pretrained import load_pretrained, loading, quiet
 from stepscope.models.model_config import ModelConfig
+from stepscope.models.quantization.schemes import read_quantization
 from stepscope.models.text.tokenizer import DEFINITION, ModelTokenizer, tokenizer_settings
 from stepscope.models.transformers_backend.probe import probe_model_config
 from stepscope.models.vision.tower import Vision
@@ -53,17 +54,29 @@ def open_checkpoint(settings: ModelSettings, progress: hub.Progress = lambda _: 
     model = settings.model
     if built_in := built_in_config(settings):
         config = AutoConfig.for_model(**copy.deepcopy(built_in))
-        return Checkpoint(model, None, config, describe(config.to_dict()))
-    return open_folder(model, hub.fetch_description(model, progress))
+        checkpoint = Checkpoint(model, None, config, describe(config.to_dict()))
+    else:
+        checkpoint = open_folder(model, hub.fetch_description(model, progress))
+    return replace(checkpoint, model_config=checkpoint.model_config.quantized(settings))
 
 
 def open_folder(model: str, folder: Path) -> Checkpoint:
     """Open a checkpoint from local files, without the network."""
-    checks.refuse_side_files(model, folder)
+    checks.refuse_adapters(model, folder)
     raw = read_config(folder)
     checks.refuse_unloadable(model, raw)
+    side_files = (name for name in hub.QUANTIZATION_FILES if (folder / name).exists())
+    quantization = read_quantization(
+        model, raw, {name: read_config(folder, name) for name in side_files}
+    )
     if raw["model_type"] in FAMILIES:
         config, model_config = _native_configs(model, folder, raw)
+        model_config = replace(model_config, quantization=quantization)
+    elif quantization:
+        raise InputError(
+            f"{model} is quantized, and its family, {raw['model_type']}, runs on the Transformers "
+            "backend, which reads no quantized weights. Use its unquantized checkpoint."
+        )
     else:
         config = load_pretrained(AutoConfig, folder, "config.json")
         model_config = probe_model_config(model, config)
@@ -85,6 +98,8 @@ def _native_configs(
     loader = CONFIG_MAPPING[config_type] if config_type else AutoConfig
     with quiet():
         config = load_pretrained(loader, folder, "config.json")
+    for each in (config, config.get_text_config()):  # or transformers would act on it for a tower
+        vars(each).pop("quantization_config", None)
     # transformers files a Mistral with layer_types under another family, which computes the same.
     completed = config.to_dict() | {"model_type": raw["model_type"]}
     if not raw.get("vision_config"):  # transformers makes one up

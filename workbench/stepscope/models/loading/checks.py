@@ -15,7 +15,6 @@ from stepscope.errors import InputError
 from stepscope.models.families import FAMILIES
 from stepscope.models.families.base import Family, HfConfig, Unsupported
 from stepscope.models.layers.rope import FIXED_ROPE_TYPES, SCALED_ROPE_TYPES, rope_settings
-from stepscope.models.loading.hub import QUANTIZATION_FILES
 from stepscope.models.model_config import ModelConfig
 
 # Configs carry all sorts of notes. A key that the family does not define matters if it names
@@ -27,6 +26,7 @@ NAMES_ARCHITECTURE = re.compile(
 HARMLESS = re.compile(
     r"_.*|attn_implementation|use_flash_.*|output_attentions|.*dropout.*|rope_(theta|scaling)"
     r"|partial_rotary_factor|attention_bias|router_aux_loss_coef"
+    r"|(quantization|compression)_config"
 )
 # No native family can have these turned off.
 ALWAYS_ON = ("is_causal", "rms_norm", "embeddings_scale_by_sqrt_dim")
@@ -37,6 +37,8 @@ HEAD_SIZES = range(2, 513, 2)
 BUFFERS = re.compile(
     r".*\.(inv_freq|(cos|sin)_cached|position_ids|(attn|attention)\.(masked_)?bias)"
 )
+# Calibrated for an FP8 cache or FP8 attention with one scale a layer.
+ATTENTION_SCALES = re.compile(r".*\.(k|v|kv|q|prob)_(scale|zero_point)")
 # Heads for speculation: Medusa-2's, which the drafter reads, and multi-token prediction (MTP).
 DRAFT_HEADS = re.compile(r"medusa_head\..*|(model\.)?mtp[._].*")
 TOWERS = re.compile(
@@ -52,10 +54,7 @@ def refuse(model: str, name: str, value: Any) -> NoReturn:
     )
 
 
-def refuse_side_files(model: str, folder: Path) -> None:
-    """Refuse files beside the weights that change what the weights mean."""
-    for name in (name for name in QUANTIZATION_FILES if (folder / name).exists()):
-        raise InputError(f"{model} is quantized ({name}). Use its unquantized checkpoint.")
+def refuse_adapters(model: str, folder: Path) -> None:
     for name in (name for name in ADAPTER_FILES if (folder / name).exists()):
         raise InputError(
             f"{model} holds a LoRA or other adapter ({name}), which Stepscope does not apply. "
@@ -88,12 +87,6 @@ def refuse_unloadable(model: str, raw: Mapping[str, Any]) -> None:
             f"{model} has the model_type {family!r}, which this version of transformers does not "
             "know. Check config.json, or upgrade transformers."
         )
-    for name in ("quantization_config", "quantization", "compression_config"):
-        if raw.get(name) or text.get(name):
-            raise InputError(
-                f"{model} is quantized ({name}). Use its unquantized checkpoint, or where its "
-                "makers publish none, a conversion to bfloat16."
-            )
 
 
 def refuse_unsupported(
@@ -157,7 +150,8 @@ def _unsupported_attention(
 def refuse_leftovers(model: str, config: PreTrainedConfig, names: Iterable[str]) -> None:
     """Refuse unread tensors, except those known not to change the output."""
     for name in sorted(names):
-        if BUFFERS.fullmatch(name) or DRAFT_HEADS.fullmatch(name) or _in_mtp_layer(name, config):
+        is_known = any(kind.fullmatch(name) for kind in (BUFFERS, ATTENTION_SCALES, DRAFT_HEADS))
+        if is_known or _in_mtp_layer(name, config):
             continue
         if hasattr(config, "auto_map"):
             raise InputError(

@@ -44,12 +44,12 @@ def built_in_config(settings: ModelSettings) -> dict[str, Any] | None:
     return config
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
+def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    path = folder / name
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError) as error:
         raise InputError(
-            f"{path} cannot be read ({error}). A model folder needs the config.json that "
+            f"{path} cannot be read ({error}). A model folder needs the {name} that "
             "transformers' save_pretrained writes."
         ) from None

@@ -80,6 +80,8 @@ def local_folder(model: str) -> Path | None:
 def fetch_description(model: str, progress: Progress = lambda _: None) -> Path:
     """The folder with the config and the tokenizer. A complete copy is used without asking."""
     if is_folder(model):
+        if any(Path(model).glob("*.gguf")) and not any(Path(model).glob("*.safetensors")):
+            raise _gguf_refusal(model)
         return Path(model)
     folder = _config_folder(*_split(model))
     # Once the weights are here their commit stays, wherever its branch goes.
@@ -151,8 +153,17 @@ def download(model: str, files: list[str], revision: str | None, progress: Progr
         raise
 
 
+def _gguf_refusal(model: str) -> InputError:
+    return InputError(
+        f"{model} is in llama.cpp's GGUF format, which Stepscope does not read. Use the "
+        "safetensors checkpoint that it was made from, with quantize set to fp8 or int4."
+    )
+
+
 def _split(model: str) -> tuple[str, str | None]:
     repo, at, revision = model.partition("@")
+    if repo.lower().endswith("gguf"):
+        raise _gguf_refusal(model)
     try:
         validate_repo_id(repo)
     except errors.HFValidationError:

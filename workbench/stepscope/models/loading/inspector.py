@@ -12,9 +12,9 @@ from stepscope.formatting import one_line
 from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import Checkpoint, open_folder
 from stepscope.models.loading.pretrained import check_modules
-from stepscope.models.loading.tensors import open_tensors
+from stepscope.models.loading.stored import open_tensors
 from stepscope.models.loading.verdict import Verdict
-from stepscope.models.loading.weights import stored_model_config
+from stepscope.models.loading.weights import refuse_undeclared_quantization, stored_model_config
 from stepscope.models.model_config import ModelConfig
 
 
@@ -37,8 +37,8 @@ def inspect_folder(model: str, folder: Path, random_weights: bool) -> Verdict:
 
 
 def _check_weights(checkpoint: Checkpoint, folder: Path, files: list[Path]) -> ModelConfig:
+    refuse_undeclared_quantization(checkpoint, files)
     with open_tensors(checkpoint.model, files) as tensors:
-        tensors.refuse_quantized()
         shapes = {name: tensors.shape(name) for name in tensors.names}
     model_config = stored_model_config(checkpoint, files)
     if model_config.transformers_backend or model_config.takes_images:

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import cast
 
 from stepscope.config.groups import ModelSettings
+from stepscope.errors import InputError
 from stepscope.models.loading import hub
 from stepscope.models.loading.configs import known_model_config
 from stepscope.models.model_config import ModelConfig
@@ -39,6 +40,16 @@ class Verdict:
 
 def inspect_model(settings: ModelSettings, download: bool = False) -> Verdict | None:
     """None if the model's config is not on this machine. A first look at a folder takes seconds."""
+    verdict = _as_published(settings, download)
+    if verdict is None or verdict.model_config is None:
+        return verdict
+    try:
+        return replace(verdict, model_config=verdict.model_config.quantized(settings))
+    except InputError as error:
+        return Verdict(None, str(error))
+
+
+def _as_published(settings: ModelSettings, download: bool) -> Verdict | None:
     if model_config := known_model_config(settings):
         return Verdict(model_config)
     model = settings.model

@@ -24,7 +24,8 @@ from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.models.loading.checks import outside_towers, refuse_leftovers
 from stepscope.models.loading.hub import Progress
-from stepscope.models.loading.tensors import RandomTensors, StoredTensors, Tensors, open_tensors
+from stepscope.models.loading.stored import StoredTensors, open_tensors
+from stepscope.models.loading.tensors import RandomTensors, Tensors
 from stepscope.models.model_config import HEAD, ModelConfig
 from stepscope.models.sharding import UNSHARDED, Shard, Weights
 
@@ -53,9 +54,15 @@ def weight_files(checkpoint: Checkpoint, random: bool, progress: Progress) -> li
     if random or checkpoint.folder is None:
         return None
     files = hub.fetch_weights(checkpoint.model, checkpoint.folder, progress)
-    with open_tensors(checkpoint.model, files) as tensors:
-        tensors.refuse_quantized()
+    refuse_undeclared_quantization(checkpoint, files)
     return files
+
+
+def refuse_undeclared_quantization(checkpoint: Checkpoint, files: list[Path]) -> None:
+    quantization = checkpoint.model_config.quantization
+    if not (quantization and quantization.method):
+        with open_tensors(checkpoint.model, files) as tensors:
+            tensors.refuse_quantized()
 
 
 def stored_model_config(checkpoint: Checkpoint, files: list[Path]) -> ModelConfig:
@@ -69,6 +76,7 @@ def stored_model_config(checkpoint: Checkpoint, files: list[Path]) -> ModelConfi
         elif HEAD not in tensors.names and getattr(checkpoint.config, "tie_word_embeddings", False):
             model_config = replace(model_config, tied_embeddings=True)
         if not model_config.transformers_backend:
+            model_config = replace(model_config, quantization=tensors.quantization)
             _check_tensors(checkpoint, model_config, tensors)
     return model_config
 
@@ -90,14 +98,19 @@ def load_layers(
     ropes = _ropes(checkpoint, device)
 
     def load(tensors: Tensors, weights: Weights, rope: Rope | None = None) -> LoadedWeights:
-        loaded = {role: tensors.load(weight, device, dtype) for role, weight in weights.items()}
-        return LoadedWeights(loaded, model_config, shard, rope)
+        loaded = LoadedWeights({}, model_config, shard, rope)
+        for role, weight in weights.items():
+            if weight.format:
+                loaded.quantized[role] = tensors.load_quantized(weight, device, dtype)
+            else:
+                loaded.tensors[role] = tensors.load(weight, device, dtype)
+        return loaded
 
     sublayers, layer_specs = [], list(model_config.layer_specs(shard))
     with source as tensors:
         for done, spec in enumerate(layer_specs):
             progress(done / len(layer_specs))
-            loaded = load(tensors, spec.weights(model_config.hidden_size, shard), ropes.get(spec))
+            loaded = load(tensors, model_config.weights_of(spec, shard), ropes.get(spec))
             sublayers.append(LAYERS[type(spec)](spec, loaded))
         outer = load(tensors, model_config.outer_weights(shard))
     return NativeDecoder(outer, sublayers, list(set(ropes.values())), device, dtype)
@@ -123,6 +136,9 @@ def _open_canonical(checkpoint: Checkpoint, files: list[Path]) -> Iterator[Store
             stacking = FAMILIES[model_config.family].stacking
             for spec in model_config.experts:
                 tensors.unstack(f"{spec.module}.experts", model_config.hidden_size, stacking)
+        tensors.quantization = scheme = model_config.quantization
+        if scheme and scheme.method:  # the tensors know better than the config's patterns
+            tensors.quantization = replace(scheme, stored=tensors.quantized_modules())
         yield tensors
 
 
@@ -137,13 +153,8 @@ def _check_tensors(
     checkpoint: Checkpoint, model_config: ModelConfig, tensors: StoredTensors
 ) -> None:
     """Check every tensor, whichever ones this rank takes."""
-    pieces = [
-        piece._replace(name=piece.name.format(expert))
-        for weight in model_config.weights()
-        for piece in weight.pieces
-        for expert in weight.experts or [None]
-    ]
-    unread = tensors.names - {HEAD, *(piece.name for piece in pieces)}
+    pieces = [piece for weight in model_config.weights() for piece in weight.stored_pieces]
+    unread = tensors.names - {HEAD, *(name for piece in pieces for name in tensors.names_of(piece))}
     unused = tuple(
         f"{name}." for spec in model_config.layer_specs() for name in spec.unused_modules
     )

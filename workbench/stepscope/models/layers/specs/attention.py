@@ -176,12 +176,13 @@ class LatentAttentionSpec(AttentionSpec):
         else:
             own = Piece(f"{name}.q_proj.weight", (queries, hidden), (shard.width(queries),))
             common = column_parallel("input", compressed, hidden, False, UNSHARDED)["input"]
-            weights["input"] = Weight([own, *common.pieces])
+            weights["input"] = common._replace(pieces=[own, *common.pieces])
         expanded = self.heads * (self.head_size - self.rope_columns + self.value_size)
         values = self.heads * self.value_size
+        expansion = Piece(f"{name}.kv_b_proj.weight", (expanded, latent), (shard.width(expanded),))
         return (
             weights
-            | column_parallel("expansion", {f"{name}.kv_b_proj": expanded}, latent, False, shard)
+            | {"expansion": Weight([expansion])}
             | row_parallel("output", f"{name}.o_proj", hidden, values, False, shard)
         )
 

@@ -6,7 +6,9 @@ from math import inf
 from stepscope.models.layers.specs.base import LayerSpec, StateShape
 from stepscope.models.sharding import (
     UNSHARDED,
+    Piece,
     Shard,
+    Weight,
     Weights,
     column_parallel,
     row_parallel,
@@ -139,12 +141,16 @@ class DeltaNetSpec(LayerSpec):
 
     def _weights(self, hidden: int, shard: Shard) -> Weights:
         name, values = self.module, self.heads * self.value_size
-        sizes = {"qkv": self.channels, "z": values, "b": self.heads, "a": self.heads}
+        sizes, gates = {"qkv": self.channels, "z": values}, {"b": self.heads, "a": self.heads}
         if self.packed_by_key_head:
-            sizes = {"qkvz": self.channels + values, "ba": 2 * self.heads}
+            sizes, gates = {"qkvz": self.channels + values}, {"ba": 2 * self.heads}
+        rows = [
+            Piece(f"{name}.in_proj_{part}.weight", (size, hidden)) for part, size in gates.items()
+        ]
         inputs = {f"{name}.in_proj_{part}": size for part, size in sizes.items()}
         return (
             column_parallel("input", inputs, hidden, False, UNSHARDED)
+            | {"gates": Weight(rows)}  # apart, since quantized checkpoints leave them alone
             | _convolution(f"{name}.conv1d", self.channels, self.conv_width, False)
             | row_parallel("output", f"{name}.out_proj", hidden, values, False, UNSHARDED)
             | {

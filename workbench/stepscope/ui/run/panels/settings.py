@@ -23,6 +23,7 @@ SETUP_TITLES = {
     "block_bytes": "A block",
     "longrope_tokens": "LongRoPE recomputes past",
     "weight_bytes": "Weights",
+    "quantization": "Quantization",
     "step_weight_bytes": "Weights read by every step",
     "bandwidth_bytes_per_s": "Measured read bandwidth",
     "load_s": "Loading",
