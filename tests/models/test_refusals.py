@@ -26,11 +26,11 @@ def folder(tiny_model, tmp_path):
     [
         ({"model_type": "bert"}, "bert"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}, "model_type": "mine"}, "auto_map"),
         ({"model_type": "glm_moe_dsa", "index_topk": 64}, "sparse attention.*GLM-4.7-Flash"),
         ({"dual_chunk_attention_config": {"chunk_size": 64}}, "dual chunk attention.*delete"),
-        ({"text_config": {"quantization_config": {"bits": 4}}}, "quantization_config"),
+        ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "hqq"),
         ({"head_dim": 1024}, "head_dim"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"rope_parameters": {"rope_type": "mine", "rope_theta": 1e4}}, "rope_type to mine"),

@@ -21,6 +21,7 @@ from engine_runs import (
     stepwise_logits,
 )
 from medusa_heads import save_trainer_heads
+from quantized_models import save_quantized
 from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.errors import InputError, RunError
 from stepscope.parallel.launch import local_devices
@@ -105,6 +106,22 @@ def test_two_ranks(models, followers, name):
 def test_newer_families_on_two_ranks(saved_family, name, split):
     model = saved_family(name)
     assert_follows_transformers(model, run_engine(model, PROMPTS, **GENERATING | split | BRIEFLY))
+
+
+@pytest.mark.parametrize(
+    "format", ["fp8 by block", "awq", "gptq with activation order", "compressed nvfp4"]
+)
+def test_ranks_whose_columns_cut_through_groups(models, tmp_path, format):
+    model, twin = save_quantized(models["dense"], tmp_path, format)
+    assert_follows_transformers(twin, run_engine(model, PROMPTS, tp=2, **GENERATING | BRIEFLY))
+
+
+@pytest.mark.parametrize("split", [{"tp": 2}, {"ep": 2}], ids=str)
+def test_every_split_rounds_to_the_same_weights(models, split):
+    asked = {"prefill_only": True, "quantize": "int4"}
+    alone = run_engine(models["experts"], PROMPTS[:1], **asked).logits[0]
+    sharded = run_engine(models["experts"], PROMPTS[:1], **asked | split).logits[0]
+    assert (sharded - alone).abs().max() < 1e-3
 
 
 def test_every_rank_switches_longrope(tmp_path):

@@ -41,21 +41,18 @@ def stored(folder):
     return load_file(folder / "model.safetensors")
 
 
-def test_a_modelopt_checkpoint_is_refused_with_or_without_its_description(tmp_path):
+def test_a_modelopt_checkpoint_is_refused_without_its_description(tmp_path):
     weight = stored(save_tiny_model(tmp_path, "phi3"))[DOWN]
     scale = weight.abs().max() / 448
     edit_tensors(tmp_path, {DOWN: (weight / scale).to(FLOAT8), f"{DOWN}_scale": scale})
     assert_refused(tmp_path, f"quantized: it stores {DOWN} as F8_E4M3")
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    assert_refused(tmp_path, r"quantized \(hf_quant_config.json\)")
 
 
 @each_backend
-@pytest.mark.parametrize("name", ["quantize_config.json", "adapter_config.json"])
-def test_a_file_that_changes_the_weights_is_named_before_they_are_sought(tmp_path, family, name):
+def test_an_adapter_is_named_before_the_weights_are_sought(tmp_path, family):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
-    (tmp_path / name).write_text("{}")
-    assert_refused(tmp_path, name)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert_refused(tmp_path, "LoRA.*adapter_config.json")
 
 
 @each_backend

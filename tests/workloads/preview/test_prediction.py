@@ -81,7 +81,7 @@ def test_the_figures_are_the_runs(tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("llama", {"quantization_config": {"quant_method": "fp8"}}),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}),
         ("llama", {"attn_logit_softcapping": 50.0}),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}, "model_type": "mine"}),
         ("llama", {"model_type": "unheard_of"}),

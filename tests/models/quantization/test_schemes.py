@@ -1,0 +1,137 @@
+"""What a config's quantization predicts, and what is refused by name."""
+
+import json
+import re
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from edited_models import edit_config, edit_tensors
+from engine_runs import run_engine
+from quantized_models import FORMATS, save_quantized
+from stepscope.config import RunConfig
+from stepscope.errors import InputError
+from stepscope.workloads.preview.preview import preview
+from tiny_models import TINY, save_tiny_model
+
+ASKED = {"requests": [{"prompt_token_ids": [1, 2, 3]}], "max_tokens": 2}
+DOWN = "model.layers.1.mlp.down_proj"
+GPTQ, AWQ, COMPRESSED = (FORMATS[name][1] for name in ("gptq", "awq", "compressed int4"))
+INT8 = {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 8}}
+
+
+def predicted(model, **settings):
+    return preview(RunConfig.parse({"model": model, **ASKED, **settings}), None, False).fit
+
+
+def assert_refused(model, named, **settings):
+    with pytest.raises(InputError, match=named) as refusal:
+        run_engine(model, **ASKED, **settings)
+    assert predicted(model, **settings).problem == str(refusal.value)
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    AutoConfig.for_model("llama", **TINY).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "named"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes.*quantize set to fp8 or int4"),
+        ({"load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "hqq"}, "hqq"),
+        (GPTQ | {"bits": 3}, "bits 3"),
+        (GPTQ | {"group_size": 7}, "group_size 7"),
+        (GPTQ | {"group_size": "many"}, "group_size"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
+        (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "dynamic"),
+        (AWQ | {"version": "gemv"}, "gemv"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        (COMPRESSED | {"config_groups": {"all": INT8}}, "int8"),
+        (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (COMPRESSED | {"transform_config": {"config_groups": {"v": {}}}}, "rotations"),
+        (COMPRESSED | {"ignore": ["re:("]}, "pattern"),
+    ],
+)
+def test_a_scheme_is_refused_before_the_weights_are_sought(config_only, scheme, named):
+    edit_config(config_only, quantization_config=scheme)
+    assert_refused(config_only, named)
+
+
+def test_mlx_is_refused(config_only):
+    edit_config(config_only, quantization={"group_size": 64, "bits": 4})
+    assert_refused(config_only, "MLX")
+
+
+def test_gguf_is_refused_as_a_file_and_in_a_folder(tmp_path):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    for model in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):
+        with pytest.raises(InputError, match=r"GGUF.*safetensors"):
+            run_engine(model, **ASKED)
+
+
+def test_a_quantized_checkpoint_is_not_quantized_again(config_only):
+    edit_config(config_only, quantization_config=AWQ)
+    assert_refused(config_only, "already quantized: int4 in groups of 16", quantize="fp8")
+
+
+@pytest.mark.parametrize(
+    ("format", "changes", "named"),
+    [
+        ("fp8 by block", {"weight_scale_inv": None}, f"{DOWN}.weight as F8_E4M3.*no scales"),
+        ("fp8 by block", {"weight_scale_inv": torch.ones(2, 2)}, f"{DOWN}.weight_scale_inv"),
+        ("awq", {"qzeros": None}, f"lacks the tensor {DOWN}.qzeros"),
+        ("awq", {"scales": None}, DOWN),
+        ("modelopt nvfp4", {"weight_scale_2": None}, f"lacks the tensor {DOWN}.weight_scale_2"),
+        ("modelopt fp8", {"pre_quant_scale": torch.ones(80)}, f"{DOWN}.pre_quant_scale"),
+    ],
+)
+def test_a_missing_or_foreign_tensor_is_named(llama, tmp_path, format, changes, named):
+    model, _ = save_quantized(llama, tmp_path, format)
+    edit_tensors(model, {f"{DOWN}.{kind}": tensor for kind, tensor in changes.items()})
+    assert_refused(model, named)
+
+
+@pytest.mark.parametrize(
+    ("format", "named"),
+    [("gptq with zero points", "zero points.*sym"), ("gptq with activation order", "desc_act")],
+)
+def test_tensors_that_belie_the_config_are_not_misread(llama, tmp_path, format, named):
+    model, _ = save_quantized(llama, tmp_path, format)
+    edit_config(model, quantization_config=GPTQ | {"sym": format != "gptq with activation order"})
+    with pytest.raises(InputError, match=named):
+        run_engine(model, **ASKED)
+
+
+@pytest.mark.parametrize(
+    ("key", "pattern"),
+    [
+        ("ignore", r"re:model\.layers\.1\.mlp\..*"),
+        ("modules_to_not_convert", "layers.1.mlp"),
+        ("exclude_modules", "model.layers.1.mlp*"),
+    ],
+)
+def test_the_config_alone_gives_the_size(llama, tmp_path, key, pattern):
+    model, _ = save_quantized(llama, tmp_path, "awq", re.compile(r"embed|lm_head|layers\.1\.mlp"))
+    loaded = run_engine(model, **ASKED).setup.weight_bytes
+    (model / "model.safetensors").unlink()
+    edit_config(model, quantization_config=AWQ | {key: [pattern]})
+    assert predicted(model, random_weights=True).weight_bytes == loaded
+    assert run_engine(model, **ASKED, random_weights=True).setup.weight_bytes == loaded
+
+
+def test_an_older_gptq_checkpoint_is_described_in_a_file_of_its_own(llama, tmp_path):
+    model, _ = save_quantized(llama, tmp_path, "gptq")
+    edit_config(model, quantization_config=None)
+    (model / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 16}))
+    assert run_engine(model, **ASKED).setup.quantization == "int4 in groups of 16, from gptq"
