@@ -187,6 +187,18 @@ def save_gpt_oss(source, folder):
     return _save_pair(source, folder, scheme, stored, values)
 
 
+def save_stacked_fp8(source, folder):
+    """Experts as Qwen3-VL publishes them: stacked, with the inputs first, and scaled by block."""
+    stored, values, tensors = {}, {}, load_file(source / "model.safetensors")
+    for name in (name for name in tensors if name.endswith("experts.gate_up_proj")):
+        for stack in (name, name.replace("gate_up", "down")):
+            experts, meant = zip(*map(fp8_blocks, tensors[stack]), strict=True)
+            stored[stack] = torch.stack([each["weight"] for each in experts])
+            scales = [each["weight_scale_inv"] for each in experts]
+            stored[f"{stack}_scale_inv"], values[stack] = torch.stack(scales), torch.stack(meant)
+    return _save_pair(source, folder, FORMATS["fp8 by block"][1], stored, values)
+
+
 def _save_pair(source, folder, scheme, stored, values):
     model, twin = (shutil.copytree(source, folder / name) for name in ("quantized", "twin"))
     for copy, tensors in ((model, stored), (twin, values)):

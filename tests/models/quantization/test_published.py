@@ -1,16 +1,19 @@
 """A checkpoint in each published format gives the logits of its dequantized twin."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
 
 from engine_runs import EXECUTOR, assert_scores_like_transformers, random_prompts, run_engine
-from quantized_models import FORMATS, NOT_LINEAR, save_gpt_oss, save_quantized
+from quantized_models import FORMATS, NOT_LINEAR, save_gpt_oss, save_quantized, save_stacked_fp8
 from stepscope.config import RunConfig
+from stepscope.errors import InputError
 from stepscope.workloads.preview.preview import preview
 from tiny_families import LATENT, save_family
 from tiny_models import save_tiny_model
+from tiny_vision import save_picture, save_vision_model, seen_logits
 
 pytestmark = pytest.mark.slow
 
@@ -84,3 +87,28 @@ def test_layers_that_were_left_alone(llama, tmp_path, left_alone):
 def test_a_quantized_head_and_router_are_read(tmp_path):
     source = save_family(tmp_path / "source", "qwen3_moe", **EVEN)
     assert_matches_twin(*save_quantized(source, tmp_path, "fp8 by tensor", re.compile("embed")))
+
+
+def test_stacked_experts_with_block_scales(tmp_path):
+    source = save_vision_model(tmp_path / "source", "qwen3_vl_moe", moe_intermediate_size=32)
+    assert_matches_twin(*save_stacked_fp8(source, tmp_path))
+
+
+def test_a_block_that_spans_two_projections_of_a_stack_is_refused(tmp_path):
+    source = save_vision_model(tmp_path / "source", "qwen3_vl_moe", moe_intermediate_size=56)
+    with pytest.raises(InputError, match="no multiple of its FP8 blocks"):
+        run_engine(save_stacked_fp8(source, tmp_path)[0], PROMPTS)
+
+
+def test_images_reach_a_quantized_language_model(tmp_path):
+    source, pictures = tmp_path / "source", [save_picture(tmp_path / "wide.png", 112, 56)]
+    tower = re.compile(f"{NOT_LINEAR.pattern}|visual")
+    model, twin = save_quantized(save_vision_model(source, "qwen3_vl"), tmp_path, "awq", tower)
+    facts = run_engine(model, ["What is this?"], image=pictures, prefill_only=True)
+    assert_scores_like_transformers(twin, facts, partial(seen_logits, pictures))
+
+
+def test_a_quantized_tower_does_not_lose_its_scales(tmp_path):
+    source = save_vision_model(tmp_path / "source", "qwen3_vl")
+    with pytest.raises(InputError, match=r"visual\..*_scale"):
+        run_engine(save_quantized(source, tmp_path, "fp8 by tensor")[0], PROMPTS)

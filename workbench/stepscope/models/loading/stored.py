@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ STACKED_KINDS = {
     "_bias": "bias",
     "_blocks": "weight_packed",
     "_scales": "weight_scale",
+    "_scale_inv": "weight_scale_inv",
 }
 """The endings of a stack's tensors, and of each expert's own."""
 
@@ -66,19 +68,20 @@ class StoredTensors(Tensors):
         transposed = not packed and (
             stacking.transposed or {self.shape(up)[2], self.shape(down)[1]} != {hidden_size}
         )
-        half = self.shape(f"{up}_blocks" if packed else up)[2 if transposed else 1] // 2
-        halves = {"gate_proj": slice(half), "up_proj": slice(half, None)}
-        if stacking.interleaved:
-            halves = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
-        for stacked, parts in ((up, halves), (down, {"down_proj": WHOLE_AXIS})):
-            for ending, kind in STACKED_KINDS.items():
-                name = stacked + ending
-                for expert in range(self.shape(name)[0] if name in self.names else 0):
-                    for projection, rows in parts.items():
-                        part = ExpertPart(expert, transposed and kind == "weight", rows)
-                        own = self._sources[name]._replace(part=part)
-                        self._sources[f"{module}.{expert}.{projection}.{kind}"] = own
-                self._sources.pop(name, None)
+        for stacked, (ending, kind) in product((up, down), STACKED_KINDS.items()):
+            if (name := stacked + ending) not in self.names:
+                continue
+            is_transposed = transposed and kind != "bias"
+            parts = {"down_proj": WHOLE_AXIS}
+            if stacked == up and stacking.interleaved:
+                parts = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
+            elif stacked == up:
+                half = self.shape(name)[2 if is_transposed else 1] // 2
+                parts = {"gate_proj": slice(half), "up_proj": slice(half, None)}
+            for expert, (projection, rows) in product(range(self.shape(name)[0]), parts.items()):
+                own = self._sources[name]._replace(part=ExpertPart(expert, is_transposed, rows))
+                self._sources[f"{module}.{expert}.{projection}.{kind}"] = own
+            del self._sources[name]
 
     def quantized_modules(self) -> frozenset[str]:
         parts = (name.rpartition(".") for name in self.names)
@@ -97,6 +100,12 @@ class StoredTensors(Tensors):
         wanted = {piece.name: Stored(FLOATS, [piece.shape])}
         if module := self._published(piece):
             wanted = {f"{module.name}.{kind}": each for kind, each in module.tensors().items()}
+            source = self._sources.get(piece.name)
+            if source and source.part and module.outputs % module.format.block_rows:
+                raise InputError(
+                    f"{self._model} stacks experts in {source.name} whose width is no multiple of "
+                    "its FP8 blocks. Use a checkpoint that stores each expert by itself."
+                )
         for name, (dtypes, shapes) in wanted.items():
             if name not in self.names:
                 raise InputError(f"{self._model} lacks the tensor {name}. Fetch it again.")
