@@ -18,6 +18,8 @@ Activation = Literal["silu", "gelu", "clamped_silu", "relu2"]
 """SwiGLU, GeGLU with tanh, gpt-oss's clamped SwiGLU, and the squared ReLU, which has no gate."""
 CLAMPED_SILU_ALPHA = 1.702
 L2_NORM_EPS = 1e-6
+E4M3_MAX = 448.0
+MIN_KV_SCALE = 2.0**-24  # the least that float16 holds
 
 
 class Rotation(NamedTuple):
@@ -152,12 +154,19 @@ class LayerCache(NamedTuple):
 
     Both may be columns of a wider tensor. A latent cache (MLA) has one head, and its values are
     its keys without their last columns, the ones that RoPE turns.
+
+    An FP8 cache holds e4m3 as uint8. Each head of each token has a scale that multiplies its key,
+    and one for its value: the least power of two with which the vector does not saturate.
     """
 
     keys: Tensor
     values: Tensor
     table: int = 0
     """The block table that it follows."""
+    key_scales: Tensor | None = None
+    """float32 [kv_heads, slots], if it is FP8."""
+    value_scales: Tensor | None = None
+    """With the same strides. A latent cache's are its keys'."""
 
     @property
     def rope_columns(self) -> int:

@@ -8,6 +8,7 @@ from kernel_inputs import (
     PLAIN,
     assert_rows_close,
     every_dtype,
+    in_fp8,
     integers,
     main_dtypes,
     make_cache,
@@ -33,6 +34,7 @@ def check_attention(
     trees=(),
     tables=1,
     rope_columns=0,
+    fp8=False,
     **options,
 ):
     (heads, kv_heads, head_size), options = shape, AttentionOptions(window=window, **options)
@@ -42,6 +44,8 @@ def check_attention(
     cache = make_cache(layout, kv_heads, head_size, dtype, options, rope_columns)
     queries = 2 * normal(len(layout.slots), heads, head_size + rope_columns, dtype=dtype)
     exact = LayerCache(cache.keys.double(), cache.values.double(), cache.table)
+    if fp8:
+        cache, exact = in_fp8(cache)
     expected = reference.attention(queries.double(), exact, layout, options).to(dtype)
     real = len(queries) - padding
     actual = fused.attention(queries, cache, layout, options)
@@ -183,6 +187,34 @@ def test_one_kv_head_and_ungrouped_heads(dtype, shape):
 def test_batches_of_single_tokens(spans):
     lengths = torch.randint(3000, (spans,)).tolist()
     check_attention([(length, 1) for length in lengths], torch.bfloat16, (28, 7, 128))
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shape": (6, 2, 24), "padding": 2},
+        {"block_size": None, "softcap": 5.0},
+        {"window": 7, "tables": 2, "trees": [3]},
+        {"shape": (3, 1, 24), "rope_columns": 8},
+    ],
+    ids=["paged", "static", "windowed", "latent"],
+)
+def test_an_fp8_cache(dtype, options):
+    check_attention(MIXED, dtype, fp8=True, **options)
+
+
+@pytest.mark.gpu
+@every_dtype
+@pytest.mark.parametrize("block_size", [None, 16])
+@pytest.mark.parametrize(
+    ("shape", "rope_columns"),
+    [((32, 8, 128), 0), ((64, 8, 64), 0), ((8, 4, 256), 0), ((8, 2, 512), 0), ((16, 1, 512), 64)],
+    ids=str,
+)
+def test_fp8_caches_of_real_sizes(dtype, block_size, shape, rope_columns):
+    for spans in ([(3000, 1), *MIXED, (500, 300)], [(37 * n, 1) for n in range(40)]):
+        check_attention(spans, dtype, shape, block_size, rope_columns=rope_columns, fp8=True)
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -77,7 +77,7 @@ def test_the_recorded_bytes_are_those_allocated(saved_family, name, elements, pa
     setup = run_engine(saved_family(name), [[1]], max_tokens=1, kv_tokens=32).setup
     memory = EXECUTOR._model.decoder.allocate(MemorySizes(setup.blocks * 16, 1, 8, grouped=True))
     assert setup.kv_bytes_per_token == 4 * elements
-    assert memory.kv.nbytes == setup.blocks * setup.block_bytes == 32 * 4 * (elements + padding)
+    assert memory.kv[0].nbytes == setup.blocks * setup.block_bytes == 32 * 4 * (elements + padding)
 
 
 def test_attention_reads_only_its_windows_and_a_shared_cache_once_for_each_layer(saved_family):

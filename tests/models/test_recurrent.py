@@ -64,7 +64,7 @@ def test_the_recorded_bytes_are_those_allocated(hybrid):
     memory = EXECUTOR._model.decoder.allocate(
         MemorySizes(10, requests=3, max_length=10, grouped=True)
     )
-    assert memory.kv.nbytes == 10 * setup.kv_bytes_per_token
+    assert memory.kv[0].nbytes == 10 * setup.kv_bytes_per_token
     assert sum(x.nbytes for state in memory.states for x in state) == 3 * setup.state_bytes_per_slot
 
 

@@ -69,10 +69,19 @@ def layout_of(tokens, spans, width=3, block_size=16, words=0):
     return StepLayout(*tables, block_size, *per_token, tokens == spans and not words, nodes)
 
 
-def attend(layout, dtype, head_size, **options):
+def as_fp8(cache):
+    codes = (
+        torch.empty_strided(t.shape, t.stride(), dtype=torch.uint8, device="meta")
+        for t in cache[:2]
+    )
+    return LayerCache(*codes, 0, *empty(2, *cache.keys.shape[:2], dtype=torch.float32))
+
+
+def attend(layout, dtype, head_size, fp8=False, **options):
     """Attention alone, with 28 heads over 4."""
     slots = layout.block_table.numel() * layout.block_size
     cache = LayerCache(*empty(2, 4, slots, head_size, dtype=dtype))
+    cache = as_fp8(cache) if fp8 else cache
     queries = empty(len(layout.slots), 28, head_size, dtype=dtype)
     return cache, fused.attention(queries, cache, layout, AttentionOptions(**options))
 
@@ -114,13 +123,14 @@ def moe(layout, dtype, count=128, width=768, size=2048):
     fused.add_experts(x, x, RmsNorm(empty(size, dtype=dtype), 1e-6), routes, experts, shared)
 
 
-def latent_attention(layout, dtype, heads=16, rank=512, tail=64):
+def latent_attention(layout, dtype, heads=16, rank=512, tail=64, fp8=False):
     tokens, slots = len(layout.slots), layout.block_table.numel() * layout.block_size
     keys, queries = (
         empty(1, slots, rank + tail, dtype=dtype),
         empty(tokens, heads, rank + tail, dtype=dtype),
     )
     cache, norm = LayerCache(keys, keys[:, :, :rank]), RmsNorm(empty(rank, dtype=dtype), 1e-6)
+    cache = as_fp8(cache) if fp8 else cache
     rotation = Rotation(empty(4096, tail, dtype=torch.float32), layout.positions)
     fused.head_linear(
         queries[:, :, :128], empty(heads, rank, 128, dtype=dtype), queries[:, :, :rank]
@@ -157,7 +167,13 @@ def step(layout, dtype=torch.bfloat16, window=None):
         fused.sample(logits, layout.spans, table, tokens, out, filtered)
 
 
+def fp8_cache(layout):
+    cache, attended = attend(layout, torch.bfloat16, 128, fp8=True)
+    fused.cache_kv(attended, 20, None, None, cache, layout)
+
+
 def every_kernel():
+    fp8_cache(layout_of(17, 2))
     attend(
         layout_of(99, 2),
         torch.bfloat16,
@@ -189,6 +205,7 @@ def every_variant():
 
 
 def other_sizes():
+    fp8_cache(layout_of(33, 2, width=7))
     for tokens, spans, width in ((1, 1, 2048), (16, 16, 2), (33, 1, 32), (4096, 300, 7)):
         step(layout_of(tokens, spans, width), window=tokens)
         step(layout_of(tokens, spans, width, words=spans))
@@ -198,7 +215,8 @@ def largest_tiles(slot_size=100):
     """Over the static cache, the kernels that need the most shared memory."""
     for dtype, head_size in ((torch.float16, 128), (torch.float32, 256)):
         attend(layout_of(300, 256, 1, slot_size), dtype, head_size)
-    latent_attention(layout_of(300, 256, 1, slot_size), torch.float16)
+    for fp8 in (False, True):
+        latent_attention(layout_of(300, 256, 1, slot_size), torch.float16, fp8=fp8)
     attend(layout_of(300, 256, 1, slot_size), torch.float16, 512, softcap=50.0)
     x, weight = empty(2, 2048, dtype=torch.float16), empty(2048, 2048, dtype=torch.float16)
     fused.add_linear(x, x, Linear(weight))

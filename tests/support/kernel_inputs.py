@@ -90,6 +90,23 @@ def with_trees(layout, trees, words=2):
     return replace(layout, nodes=nodes.int().to(DEVICE), single_tokens=False)
 
 
+def in_fp8(cache):
+    """Random bytes and scales in place of the cache's entries, and the float64 that they mean."""
+
+    def randomized(half):
+        codes = torch.randint(0x7F, half.shape) + 0x80 * torch.randint(2, half.shape)
+        codes = codes.to(DEVICE, torch.uint8).masked_fill(half.isnan(), 0x7F)
+        scales = 2.0 ** torch.randint_like(half[..., 0], -9, -6, dtype=torch.float32)
+        scales = scales.masked_fill(half[..., 0].isnan(), torch.nan)
+        return codes, scales, codes.view(torch.float8_e4m3fn).double() * scales[..., None]
+
+    keys, values = randomized(cache.keys), randomized(cache.values)
+    if cache.rope_columns:
+        values = keys[0][..., : -cache.rope_columns], keys[1], keys[2][..., : -cache.rope_columns]
+    codes, scales, exact = zip(keys, values, strict=True)
+    return LayerCache(*codes, cache.table, *scales), LayerCache(*exact, cache.table)
+
+
 def make_cache(layout, kv_heads, head_size, dtype, options=PLAIN, rope_columns=0):
     """Random keys and values wherever the layout attends, and NaN in every other slot.
 

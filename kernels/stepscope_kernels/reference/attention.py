@@ -22,8 +22,12 @@ def attention(
     """Causal attention over the cache: [tokens, heads * value size]. Padding rows are undefined."""
     parts, size = [], cache.values.shape[2]
     for offset, count, oldest, slots in layout.contexts(cache.table, options):
-        span, keys = slice(offset, offset + count), _gather(cache.keys, slots)
-        values = keys[..., :size] if cache.rope_columns else _gather(cache.values, slots)
+        span = slice(offset, offset + count)
+        keys = _read(cache.keys, cache.key_scales, slots, queries.dtype)
+        if cache.rope_columns:
+            values = keys[..., :size]
+        else:
+            values = _read(cache.values, cache.value_scales, slots, queries.dtype)
         if count == 1:
             grouped = torch.unflatten(queries[span], 1, (keys.shape[1], -1))
             parts.append(_attend_groups(grouped, keys, values, None, options).flatten(1, 2))
@@ -33,6 +37,14 @@ def attention(
             parts += _attend_many(queries[span], keys, values, oldest, nodes, options)
     padding = queries[sum(map(len, parts)) :, :, :size]
     return torch.cat([*parts, padding]).flatten(1)
+
+
+def _read(half: Tensor, scales: Tensor | None, slots: slice | Tensor, dtype: torch.dtype) -> Tensor:
+    entries = _gather(half, slots)
+    if scales is None:
+        return entries
+    numbers = entries.view(torch.float8_e4m3fn).float()
+    return numbers.mul_(_gather(scales, slots)[..., None]).to(dtype)
 
 
 def _gather(half: Tensor, slots: slice | Tensor) -> Tensor:

@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from stepscope_kernels.inputs import HeadNorms, LayerCache, Linear, RmsNorm, Rotation, StepLayout
+from stepscope_kernels.inputs import (
+    E4M3_MAX,
+    MIN_KV_SCALE,
+    HeadNorms,
+    LayerCache,
+    Linear,
+    RmsNorm,
+    Rotation,
+    StepLayout,
+)
 from stepscope_kernels.reference.layers import project, rmsnorm
 
 
@@ -44,8 +53,8 @@ def cache_kv(
     qk = _rotate(qk, rotation, layout)
     if qk.shape[1] > heads:
         slots = layout.real_slots[cache.table]
-        cache.keys.index_copy_(1, slots, qk[: len(slots), heads:].transpose(0, 1))
-        cache.values.index_copy_(1, slots, values[: len(slots)].transpose(0, 1))
+        _write(cache.keys, cache.key_scales, slots, qk[:, heads:])
+        _write(cache.values, cache.value_scales, slots, values)
     return qk[:, :heads]
 
 
@@ -66,7 +75,18 @@ def cache_latent(
     queries[:, :, rank:] = _rotate(query_ends, rotation, layout)
     key_ends = _rotate(latent[:, None, rank:], rotation, layout)[:, 0]
     keys = torch.cat([rmsnorm(latent[:, :rank], norm), key_ends], 1)
-    cache.keys[0].index_copy_(0, slots, keys[: len(slots)])
+    _write(cache.keys, cache.key_scales, slots, keys[:, None])
+
+
+def _write(half: Tensor, scales: Tensor | None, slots: Tensor, entries: Tensor) -> None:
+    """`entries` is [tokens, kv_heads, size], and ends with the step's padding."""
+    entries = entries[: len(slots)].transpose(0, 1)
+    if scales is not None:
+        least = (entries.abs().amax(2).double() / E4M3_MAX).clamp_(min=MIN_KV_SCALE)
+        scale = least.log2_().ceil_().exp2_().float()
+        scales.index_copy_(1, slots, scale)
+        entries = (entries / scale[..., None]).to(torch.float8_e4m3fn).view(torch.uint8)
+    half.index_copy_(1, slots, entries)
 
 
 def _rotate(heads: Tensor, rotation: Rotation | None, layout: StepLayout) -> Tensor:

@@ -66,6 +66,8 @@ def refuse_combinations(config: RunConfig, traits: ModelTraits) -> None:
             )
     if config.kv_memory and not traits.has_kv_cache:
         raise InputError(f"{model} has no KV cache for kv_memory to size. Use max_batch.")
+    if config.kv_dtype and not traits.has_kv_cache:
+        raise InputError(f"{model} has no KV cache for kv_dtype to quantize. Drop kv_dtype.")
     if config.ranks > 1 and (obstacle := traits.why_unshardable):
         raise InputError(f"tp, pp and ep cannot split {model}: {obstacle}. Leave them at 1.")
     for name, divisible in traits.divisible.items():

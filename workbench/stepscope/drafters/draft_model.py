@@ -33,7 +33,7 @@ class ModelDrafter(Drafter):
         self._computes_every_block = not (config.warm_prefix or config.auto_speculate)
         self.weight_bytes = decoder.model_config.weight_bytes(config.dtype or "float32")
         layout = CacheLayout(decoder.model_config, UNSHARDED, grouped=False)
-        self.kv_bytes_per_token = layout.slot_bytes(config.dtype or "float32")
+        self.kv_bytes_per_token = layout.slot_bytes(config.kv_dtype or config.dtype or "float32")
         self._decoder, self._device = decoder, device
         self._path = path.for_model(decoder.model_config)
 

@@ -3,12 +3,12 @@
 The pool is a stack of planes, each [slots, width], and a block is a run of slots in every plane.
 Layers with equal caches form a group. A group's layers are dealt out among its block tables, and
 the layers of one table divide a block's planes among them. Any table can then take any block, so
-what a window frees is there for every layer.
+what a window frees is there for every layer. An FP8 cache has a second such stack, of scales.
 """
 
 from collections import Counter
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from stepscope.config.groups import DType
 from stepscope.models.layers.specs.attention import CacheSpec
@@ -18,6 +18,9 @@ from stepscope_storage.run_file.rows import CacheGroup, CacheKind
 
 # Each table costs the scheduler time. One more must save this fraction of a block from padding.
 PADDING_PER_TABLE = 0.005
+SCALE_BYTES = 4
+
+KvDType = DType | Literal["fp8"]
 
 
 class Place(NamedTuple):
@@ -39,25 +42,29 @@ class CacheLayout:
         self.width = max((spec.head_size for spec in specs), default=0)
         self.planes = self._best_planes(specs) if grouped and specs else self._all_planes()
         """In the pool of each rank."""
+        self.scale_width = max(
+            (_vectors(spec) // self._planes_of(spec) for spec in specs), default=0
+        )
+        """The most keys and values in one slot of a plane. In FP8, each has a scale."""
         self._tables = {spec: self._tables_for(spec, self.planes) for spec in specs}
 
     @property
     def tables(self) -> int:
         return max(sum(self._tables.values()) * self._grouped, 1)
 
-    def slot_bytes(self, dtype: DType) -> int:
+    def slot_bytes(self, dtype: KvDType) -> int:
         """What one token's slot in a block takes on one rank, padding included."""
-        return self.planes * self.width * ELEMENT_BYTES[dtype]
+        return self.planes * _bytes(self.width, self.scale_width, dtype)
 
-    def groups(self, dtype: DType) -> list[CacheGroup]:
+    def groups(self, dtype: KvDType) -> list[CacheGroup]:
         """In the order of their tables. Bytes are sums over the ranks."""
         every = Counter(spec.cache(self._shard) for spec in self._model_config.attention())
-        size = ELEMENT_BYTES[dtype] * self._shard.stage_ranks
         groups = []
         for spec, tables in self._tables.items():
             layers = sum(stage[spec] for stage in self._stages)
             window = spec.window.size if spec.window else None
-            sizes = layers, every[spec] - layers, layers * spec.elements * size
+            layer_bytes = _bytes(spec.elements, _vectors(spec), dtype) * self._shard.stage_ranks
+            sizes = layers, every[spec] - layers, layers * layer_bytes
             groups.append(CacheGroup(_kind(spec), window, tables, *sizes))
         return groups if self._grouped or not groups else [_merged(groups)]
 
@@ -115,6 +122,14 @@ class CacheLayout:
             for layers in range(1, self._most_layers(spec) + 1)
         }
         return min(sorted(candidates), key=cost)
+
+
+def _vectors(spec: CacheSpec) -> int:
+    return spec.elements // spec.head_size
+
+
+def _bytes(elements: int, vectors: int, dtype: KvDType) -> int:
+    return elements + vectors * SCALE_BYTES if dtype == "fp8" else elements * ELEMENT_BYTES[dtype]
 
 
 def _has_window(spec: CacheSpec) -> bool:

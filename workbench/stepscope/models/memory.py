@@ -21,6 +21,8 @@ class MemorySizes(NamedTuple):
     max_length: int
     grouped: bool
     """Whether each group of layers has block tables of its own."""
+    fp8: bool = False
+    """Whether the KV cache is FP8, and not in the model's dtype."""
 
 
 class LayerState(NamedTuple):
@@ -32,10 +34,10 @@ class LayerState(NamedTuple):
 
 @dataclass
 class Memory:
-    kv: Tensor
-    """[planes, slots, width], as `CacheLayout` divides it."""
+    kv: list[Tensor]
+    """The entries and, in FP8, their scales: [planes, slots, width], as `CacheLayout` has them."""
     caches: list[LayerCache]
-    """Each attention layer's part of it."""
+    """Each attention layer's part of them."""
     states: list[LayerState]
     expert_tokens: Tensor
     """int64 [layers with experts, experts]: the tokens sent to each in the last step."""
@@ -45,7 +47,8 @@ class Memory:
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         """Copy cache entries. All are read before any is written."""
-        self.kv[:, targets] = self.kv[:, sources]
+        for pool in self.kv:
+            pool[:, targets] = pool[:, sources]
 
 
 def allocate(
@@ -58,7 +61,10 @@ def allocate(
     """Zeros, as a CPU's untouched pages would not be measured."""
     layout, experts = CacheLayout(model_config, shard, sizes.grouped), model_config.experts
     with device:
-        kv = torch.zeros(layout.planes, sizes.slots, layout.width, dtype=dtype)
+        shape = layout.planes, sizes.slots
+        kv = [torch.zeros(*shape, layout.width, dtype=torch.uint8 if sizes.fp8 else dtype)]
+        if sizes.fp8:
+            kv.append(torch.zeros(*shape, layout.scale_width))
         states = [
             LayerState(
                 torch.zeros(sizes.requests, *history, dtype=dtype),
@@ -67,16 +73,22 @@ def allocate(
             for history, hidden in model_config.states
         ]
         counts = torch.zeros(len(experts), experts[0].experts if experts else 0, dtype=torch.int64)
-    caches = [_layer_cache(kv, place) for place in layout.places()]
+    caches = [_layer_cache(place, *kv) for place in layout.places()]
     return Memory(kv, caches, states, counts, sizes.max_length, rope_tables={})
 
 
-def _layer_cache(kv: Tensor, place: Place) -> LayerCache:
-    planes, (heads, size, _, latent_size) = kv[place.planes], place.spec
+def _layer_cache(place: Place, entries: Tensor, scales: Tensor | None = None) -> LayerCache:
+    keys, values = _keys_and_values(entries, place, place.spec.head_size)
+    if scales is None:
+        return LayerCache(keys, values, place.table)
+    key_scales, value_scales = _keys_and_values(scales, place, size=1)
+    return LayerCache(keys, values, place.table, key_scales[..., 0], value_scales[..., 0])
+
+
+def _keys_and_values(pool: Tensor, place: Place, size: int) -> tuple[Tensor, Tensor]:
+    """A layer's part of a pool in which each key takes `size` columns."""
+    planes, (heads, _, _, latent_size) = pool[place.planes], place.spec
+    keys = planes[:heads, :, :size]
     if latent_size:
-        values = planes[:, :, :latent_size]
-    elif len(planes) == heads:
-        values = planes[:, :, size : 2 * size]
-    else:
-        values = planes[heads:, :, :size]
-    return LayerCache(planes[:heads, :, :size], values, place.table)
+        return keys, keys[:, :, :latent_size]
+    return keys, planes[:, :, size : 2 * size] if len(planes) == heads else planes[heads:, :, :size]

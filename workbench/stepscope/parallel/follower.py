@@ -77,11 +77,11 @@ class Follower:
             gc.collect()
         self._device.activate()
 
-    def _allocate(self, slots: int, requests: int, max_length: int, grouped: int) -> None:
+    def _allocate(self, slots: int, requests: int, max_length: int, grouped: int, fp8: int) -> None:
         assert self._loading
         self._stage = Stage(self._world, self._loading.result(), self._config.sp)
         self._memory = self._stage.decoder.allocate(
-            MemorySizes(slots, requests, max_length, bool(grouped))
+            MemorySizes(slots, requests, max_length, bool(grouped), bool(fp8))
         )
         self._ops = choose_path(self._config, self._device).ops
 

@@ -28,6 +28,7 @@ class CachePlan:
     """Or else all layers follow one table, whatever their windows."""
     rope_scaling: RopeScaling | None = None
     """The model's, if a request can grow long enough for it."""
+    fp8: bool = False
 
     @cached_property
     def windows(self) -> list[Window | None]:

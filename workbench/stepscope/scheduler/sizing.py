@@ -70,8 +70,8 @@ def plan_cache(
     dtype, shard = config.dtype or default_dtype(on_gpu), Shard.of(config)
     # A draft model's cache follows the same block table, and needs every token.
     grouped = config.cache != "static" and config.speculate != "draft" and not drafter_token_bytes
-    layout = CacheLayout(model_config, shard, grouped)
-    rank_token_bytes = layout.slot_bytes(dtype) * layout.tables
+    layout, kv_dtype = CacheLayout(model_config, shard, grouped), config.kv_dtype or dtype
+    rank_token_bytes = layout.slot_bytes(kv_dtype) * layout.tables
     token_bytes = rank_token_bytes * shard.ranks
     slot_bytes = model_config.state_bytes_per_slot(dtype)
     max_batch = min(config.max_batch, config.concurrency or len(sizes), len(sizes))
@@ -93,7 +93,8 @@ def plan_cache(
     configured = _configured_capacity(config, token_bytes, max_capacity)
     capacity = configured or int(max_capacity * memory_fraction)
 
-    groups, block_size = layout.groups(dtype), 1 if config.cache == "static" else config.block_size
+    groups = layout.groups(kv_dtype)
+    block_size = 1 if config.cache == "static" else config.block_size
     cache = CachePlan(
         block_size=block_size,
         blocks=_whole_blocks(capacity, block_size) * layout.tables,
@@ -105,6 +106,7 @@ def plan_cache(
         state_bytes_per_slot=slot_bytes,
         groups=tuple(groups),
         grouped=grouped,
+        fp8=kv_dtype == "fp8",
     )
     cache = _fitted_to_requests(cache, config, model_config, sizes, drafts, bool(configured))
     scaling = model_config.rope_scaling

@@ -115,7 +115,7 @@ class Executor:
         if not (self._model and self._model.decoder):
             return 0
         cached = self._model.cached_blocks
-        return self._model.weight_bytes + (cached.contents.nbytes if cached else 0)
+        return self._model.weight_bytes + (cached.nbytes if cached else 0)
 
     def resolve(self, config: RunConfig) -> Resolved:
         """Choose the device and the dtype, where the config leaves them open."""

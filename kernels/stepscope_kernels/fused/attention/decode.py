@@ -43,6 +43,14 @@ def choose_tiles(contexts: int, head_size: int, item_bytes: int, gpu: Gpu) -> Ti
     return Tiles(16, keys, warps=4, stages=stages).fitted(next_pow2(head_size) * item_bytes, gpu)
 
 
+def _for_fp8(tiles: Tiles, head_size: int, item_bytes: int, trees: bool) -> Tiles:
+    """Widening a tile takes registers. With 168, three programs still fit a multiprocessor."""
+    if head_size > 256:
+        return tiles._replace(warps=8)
+    small = head_size <= 128 and item_bytes == 2 and not trees
+    return tiles._replace(registers=168) if small else tiles
+
+
 def attend_short_spans(
     queries: Tensor, cache: LayerCache, layout: StepLayout, options: AttentionOptions, out: Tensor
 ) -> None:
@@ -51,6 +59,8 @@ def attend_short_spans(
     group, spans = heads // kv_heads, min(len(layout.spans), tokens)
     contexts = spans * kv_heads if layout.nodes is None else kv_heads
     tiles = choose_tiles(contexts, head_size, queries.itemsize, gpu)
+    if cache.key_scales is not None:
+        tiles = _for_fp8(tiles, head_size, queries.itemsize, trees=layout.nodes is not None)
     programs = gpu.multiprocessors * (1 if tiles.stages > 2 else 2)  # enough to keep memory busy
     splits = max(programs // kv_heads, 1)
     if layout.nodes is None:
@@ -83,6 +93,8 @@ def decode_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     sinks: tl.tensor,
     spans: tl.tensor,
     block_table: tl.tensor,
@@ -103,6 +115,7 @@ def decode_attention(
     HEAD_SIZE: tl.constexpr,
     TAIL: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
     TABLES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -124,7 +137,7 @@ def decode_attention(
     begin = first_tile + partition * tiles // partitions
     stop = first_tile + (partition + 1) * tiles // partitions
     blocks = block_table + row.to(tl.int64) * table_width
-    head = locate_head(kv_head, blocks, slot_count, block_size, SLOT_STRIDE, BLOCK_SIZE)
+    head = locate_head(kv_head, blocks, slot_count, block_size, BLOCK_SIZE)
     token, heads, exists = locate_queries(job, count, offset, kv_head, KV_HEADS, GROUP, QUERIES)
     newest, tree = start + token, None
     bounds: tl.tuple = (begin, stop)
@@ -150,8 +163,8 @@ def decode_attention(
     attended, lse = attend(
         queries + heads[:, None] * (HEAD_SIZE + TAIL),
         newest,
-        keys + head,
-        values + head,
+        (keys, values, key_scales, value_scales),
+        head,
         blocks,
         bounds,
         (oldest_seen(start, window, WINDOW_KIND), start + count),
@@ -164,6 +177,7 @@ def decode_attention(
         HEAD_SIZE,
         TAIL,
         SLOT_STRIDE,
+        SCALE_STRIDE,
         TABLES,
         BLOCK_SIZE,
         KEYS,

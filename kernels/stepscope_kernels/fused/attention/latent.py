@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.attention.qkv import load_rope, store_with_rope
+from stepscope_kernels.fused.attention.fp8 import encode, scale_for
+from stepscope_kernels.fused.attention.online_softmax import scale_stride
+from stepscope_kernels.fused.attention.qkv import load_rope, rotate, store_pairs, store_with_rope
 from stepscope_kernels.fused.gpu import gpu_of, next_pow2, pdl_wait
 from stepscope_kernels.inputs import LayerCache, RmsNorm, Rotation, StepLayout
 
@@ -27,10 +29,12 @@ def cache_latent(
         *rotation,
         layout.slots[:, cache.table],
         cache.keys,
+        cache.key_scales,
         LATENT_STRIDE=latent.stride(0),
         TOKEN_STRIDE=query_ends.stride(0),
         HEAD_STRIDE=query_ends.stride(1),
         SLOT_STRIDE=cache.keys.stride(1),
+        SCALE_STRIDE=scale_stride(cache),
         TABLES=layout.tables,
         HEADS=heads,
         RANK=rank,
@@ -42,7 +46,7 @@ def cache_latent(
     )
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["slots", "scales"])
 def rotate_and_cache_latent(
     latent: tl.tensor,
     norm: tl.tensor,
@@ -53,10 +57,12 @@ def rotate_and_cache_latent(
     rope_rows: tl.tensor,
     slots: tl.tensor,
     keys: tl.tensor,
+    scales: tl.tensor,
     LATENT_STRIDE: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
     TABLES: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
@@ -83,8 +89,16 @@ def rotate_and_cache_latent(
     store_with_rope(target, low, high, cos, sin, False, in_query, HALF)
     if slot >= 0:
         key = keys + slot * SLOT_STRIDE
-        store_with_rope(key + RANK + pair, key_low, key_high, cos, sin, False, pair < HALF, HALF)
+        first, second = rotate(key_low, key_high, cos, sin, False)
         normed = row * tl.rsqrt(tl.sum(row * row) / RANK + eps) * gains
+        if scales is not None:
+            in_tail = tl.where(pair < HALF, tl.maximum(tl.abs(first), tl.abs(second)), 0.0)
+            in_latent = tl.where(columns < RANK, tl.abs(normed), 0.0)
+            scale = scale_for(tl.maximum(tl.max(in_tail), tl.max(in_latent)))
+            tl.store(scales + slot * SCALE_STRIDE, scale)
+            first, second = encode(first / scale), encode(second / scale)
+            normed = encode(normed / scale)
+        store_pairs(key + RANK + pair, first, second, pair < HALF, HALF)
         tl.store(key + columns, normed, columns < RANK)
 
 

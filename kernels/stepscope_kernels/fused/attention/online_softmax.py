@@ -7,12 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepscope_kernels.fused.attention.fp8 import decode
 from stepscope_kernels.fused.gpu import Gpu, next_pow2
 from stepscope_kernels.fused.spans import DEPTH, LAYOUT_SIZES, MASK, layout_arguments
 from stepscope_kernels.inputs import AttentionOptions, LayerCache, StepLayout
 
-RUN_TIME_SIZES = ["slot_count", "window", *LAYOUT_SIZES]
+RUN_TIME_SIZES = ["key_scales", "value_scales", "slot_count", "window", *LAYOUT_SIZES]
+"""With the scales' addresses, whose alignment follows the size of the cache."""
 NO_WINDOW = 2**30
+MAX_REGISTERS = 255
 MIN_SCORE = tl.constexpr(-1e30)
 """Finite, so that a row with a wholly masked tile gets weights of 0 and not NaN."""
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -53,6 +56,8 @@ def attention_arguments(
         "queries": queries,
         "keys": cache.keys,
         "values": cache.values,
+        "key_scales": cache.key_scales,
+        "value_scales": cache.value_scales,
         "sinks": options.sinks,
         **layout_arguments(layout, cache.table),
         "slot_count": slot_count,
@@ -65,6 +70,7 @@ def attention_arguments(
         "HEAD_SIZE": head_size,
         "TAIL": cache.rope_columns,
         "SLOT_STRIDE": cache.keys.stride(1),
+        "SCALE_STRIDE": scale_stride(cache),
         "BLOCK_SIZE": 0 if layout.contiguous else layout.block_size,
         "QUERIES": tiles.queries,
         "KEYS": tiles.keys,
@@ -72,8 +78,13 @@ def attention_arguments(
         "TAIL_COLUMNS": max(next_pow2(cache.rope_columns), 16),
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
-        "maxnreg": tiles.registers,
+        # Given no limit, ptxas aims too low for an FP8 cache, and spills.
+        "maxnreg": tiles.registers or (None if cache.key_scales is None else MAX_REGISTERS),
     }
+
+
+def scale_stride(cache: LayerCache) -> int:
+    return 0 if cache.key_scales is None else cache.key_scales.stride(1)
 
 
 @triton.jit
@@ -93,14 +104,13 @@ def locate_head(
     blocks: tl.tensor,
     slot_count: tl.tensor,
     block_size: tl.tensor,
-    SLOT_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """The cache offset of a head. BLOCK_SIZE 0 is the static cache: its one block is added in."""
+    """The first slot of a head. BLOCK_SIZE 0 is the static cache: its one block is added in."""
     slot = kv_head.to(tl.int64) * slot_count
     if BLOCK_SIZE == 0:
         slot += tl.load(blocks).to(tl.int64) * block_size
-    return slot * SLOT_STRIDE
+    return slot
 
 
 @triton.jit
@@ -127,8 +137,8 @@ def locate_queries(
 def attend(
     queries: tl.tensor,
     newest: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    cache: tl.tuple,
+    head: tl.tensor,
     blocks: tl.tensor,
     tiles: tl.tuple,
     context: tl.tuple,
@@ -141,6 +151,7 @@ def attend(
     HEAD_SIZE: tl.constexpr,
     TAIL: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
     TABLES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
@@ -154,6 +165,7 @@ def attend(
     must attend to all of the one before. Returns the outputs and their base-2 log-sum-exp (LSE).
     """
     oldest, end = context
+    keys, values = cache[0] + head * SLOT_STRIDE, cache[1] + head * SLOT_STRIDE
     columns = tl.arange(0, COLUMNS)[None, :]
     query = tl.load(queries + columns, columns < HEAD_SIZE, 0.0)
     if TAIL > 0:
@@ -182,9 +194,15 @@ def attend(
             offsets, readable = starts + columns, (columns < HEAD_SIZE) & held
 
             key = tl.load(keys + offsets, readable, 0.0)
+            if SCALE_STRIDE > 0:
+                scale_offsets = (head + slots) * SCALE_STRIDE
+                key_scale = tl.load(cache[2] + scale_offsets, held, 0.0).to(query.dtype)
+                key = decode(key, key_scale)
             scores = tl.dot(query, key.T, input_precision="ieee")
             if TAIL > 0:
                 key_tail = tl.load(keys + starts + tail, (tail < HEAD_SIZE + TAIL) & held, 0.0)
+                if SCALE_STRIDE > 0:
+                    key_tail = decode(key_tail, key_scale)
                 scores = tl.dot(query_tail, key_tail.T, scores, input_precision="ieee")
             if SOFTCAP > 0:
                 scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP  # a tanh
@@ -196,6 +214,8 @@ def attend(
             rescale = tl.exp2(row_max - new_max)
             row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
             value = key if TAIL > 0 else tl.load(values + offsets, readable, 0.0)
+            if SCALE_STRIDE > 0 and TAIL == 0:
+                value = decode(value, tl.load(cache[3] + scale_offsets, held, 0.0).to(query.dtype))
             out = tl.dot(
                 weights.to(value.dtype), value, out * rescale[:, None], input_precision="ieee"
             )

@@ -39,6 +39,8 @@ def attend_chunks(
     tokens, heads, head_size = out.shape
     kv_heads, gpu = len(cache.keys), gpu_of(queries.device)
     tiles = choose_tiles(head_size, queries.itemsize, gpu)
+    if cache.key_scales is not None and head_size > 256:
+        tiles = tiles._replace(queries=16)  # they wait in registers while the keys are widened
     max_tiles = tokens * (heads // kv_heads) // tiles.queries + min(len(layout.spans), tokens // 2)
     arguments = attention_arguments(queries, cache, layout, options, tiles)
     prefill_attention[(max_tiles * kv_heads,)](out, **arguments, **gpu.pdl)
@@ -50,6 +52,8 @@ def prefill_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     sinks: tl.tensor,
     spans: tl.tensor,
     block_table: tl.tensor,
@@ -68,6 +72,7 @@ def prefill_attention(
     HEAD_SIZE: tl.constexpr,
     TAIL: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
+    SCALE_STRIDE: tl.constexpr,
     TABLES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -88,7 +93,7 @@ def prefill_attention(
     if sinks is not None:
         sink_scores = tl.load(sinks + heads % (KV_HEADS * GROUP))
     blocks = block_table + row.to(tl.int64) * table_width
-    head = locate_head(kv_head, blocks, slot_count, block_size, SLOT_STRIDE, BLOCK_SIZE)
+    head = locate_head(kv_head, blocks, slot_count, block_size, BLOCK_SIZE)
     earliest = start + tile * QUERIES // GROUP
     end = start + tl.minimum(tl.cdiv((tile + 1) * QUERIES, GROUP), count)
     oldest = oldest_seen(earliest, window, WINDOW_KIND)
@@ -96,8 +101,8 @@ def prefill_attention(
     attended, _ = attend(
         queries + heads[:, None] * (HEAD_SIZE + TAIL),
         start + token,
-        keys + head,
-        values + head,
+        (keys, values, key_scales, value_scales),
+        head,
         blocks,
         (oldest // KEYS, first_masked, tl.cdiv(end, KEYS)),
         (oldest, end),
@@ -110,6 +115,7 @@ def prefill_attention(
         HEAD_SIZE,
         TAIL,
         SLOT_STRIDE,
+        SCALE_STRIDE,
         TABLES,
         BLOCK_SIZE,
         KEYS,

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepscope_kernels.fused.attention.fp8 import encode, scale_for
+from stepscope_kernels.fused.attention.online_softmax import scale_stride
 from stepscope_kernels.fused.gpu import ceil_div, gpu_of, next_pow2, pdl_wait
 from stepscope_kernels.fused.linear.gemv import (
     gemv,
@@ -29,7 +31,7 @@ def project_qkv(
 ) -> Tensor:
     kv_heads, _, head_size = cache.keys.shape
     heads = len(qkv.weight) // head_size - 2 * kv_heads
-    if len(x) > 1:
+    if len(x) > 1 or cache.key_scales is not None:
         normed_linear(x, norm, qkv, projected := x.new_empty(len(x), len(qkv.weight)))
         return cache_kv(projected, heads, None, rotation, cache, layout)
     queries = x.new_empty(1, heads, head_size)
@@ -55,6 +57,9 @@ def cache_kv(
         projected,
         *norms or (None, None),
         *_targets(queries, rotation, cache, layout),
+        key_scales=cache.key_scales,
+        value_scales=cache.value_scales,
+        SCALE_STRIDE=scale_stride(cache),
         TABLES=layout.tables,
         STRIDE=projected.stride(0),
         SOURCES=sources,
@@ -77,7 +82,7 @@ def _targets(
     return *(rotation or (None, None)), *tensors, slot_count, *shape
 
 
-@triton.jit(do_not_specialize=["slots", "slot_count"])
+@triton.jit(do_not_specialize=["slots", "slot_count", "key_scales", "value_scales"])
 def rotate_and_cache(
     projected: tl.tensor,
     gains: tl.tensor,
@@ -93,6 +98,9 @@ def rotate_and_cache(
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
+    SCALE_STRIDE: tl.constexpr,
     TABLES: tl.constexpr,
     STRIDE: tl.constexpr,
     SOURCES: tl.constexpr,
@@ -125,9 +133,20 @@ def rotate_and_cache(
         high *= tl.where(role < NORMED, scale * high_gains, 1.0)
 
     query, cache = queries + token * (HEADS * HEAD_SIZE), (keys, values, slot, slot_count)
-    target = _head_start(head, query, cache, HEADS, KV_HEADS, HEAD_SIZE, SLOT_STRIDE)
-    wanted = inside & (tl.where(head < HEADS, 0, slot) >= 0)
-    store_with_rope(target + column, low, high, cos, sin, is_value, wanted, HALF)
+    if key_scales is None:
+        target = _head_start(head, query, cache, HEADS, KV_HEADS, HEAD_SIZE, SLOT_STRIDE)
+        wanted = inside & (tl.where(head < HEADS, 0, slot) >= 0)
+        store_with_rope(target + column, low, high, cos, sin, is_value, wanted, HALF)
+    else:
+        low, high = rotate(low, high, cos, sin, is_value)
+        store_pairs(query + head * HEAD_SIZE + column, low, high, inside & (head < HEADS), HALF)
+        largest = tl.where(inside, tl.maximum(tl.abs(low), tl.abs(high)), 0.0)
+        scale = scale_for(tl.max(largest, 1, keep_dims=True))
+        cached = (head < WRITTEN) & (tl.where(head < HEADS, -1, slot) >= 0)
+        target = _entry_start(head, cache, HEADS, KV_HEADS, SLOT_STRIDE) + column
+        store_pairs(target, encode(low / scale), encode(high / scale), inside & cached, HALF)
+        scales = (key_scales, value_scales, slot, slot_count)
+        tl.store(_entry_start(head, scales, HEADS, KV_HEADS, SCALE_STRIDE), scale, cached)
 
 
 @triton.jit(do_not_specialize=["slots", "slot_count"])
@@ -154,17 +173,16 @@ def qkv_matvec(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """It has no QK-norm: that needs a whole head, and a program has only a few rows of one."""
+    """No QK-norm and no FP8 cache: both need a whole head, and a program has a few rows of one."""
     HALF: tl.constexpr = HEAD_SIZE // 2
     rows = paired_rows(OUTPUTS // 2, HALF, ROWS)
-    starts = weight + rows.to(tl.int64) * INPUTS
-    tile, biases = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, rows)
+    tile, biases = load_tile(weight, rows, 0, INPUTS, COLUMNS), load_bias(bias, rows)
     low_rows, _ = unpair(rows)
     head, column = low_rows // HEAD_SIZE, low_rows % HEAD_SIZE
     pdl_wait(PDL)
     slot = tl.load(slots)
     cos, sin = load_rope(rope_table, rope_rows, 0, column, HALF)
-    low, high = unpair(gemv(x, norm, eps, starts, tile, INPUTS) + biases)
+    low, high = unpair(gemv(x, norm, eps, weight, rows, tile, INPUTS) + biases)
 
     cache = (keys, values, slot, slot_count)
     target = _head_start(head, queries, cache, HEADS, KV_HEADS, HEAD_SIZE, SLOT_STRIDE)
@@ -183,10 +201,21 @@ def _head_start(
     SLOT_STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """Where a projected head is stored: in the token's query, or in its slot of the cache."""
+    cached = _entry_start(head, cache, HEADS, KV_HEADS, SLOT_STRIDE)
+    return tl.where(head < HEADS, query + head * HEAD_SIZE, cached)
+
+
+@triton.jit
+def _entry_start(
+    head: tl.tensor,
+    cache: tl.tuple,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
+) -> tl.tensor:
     keys, values, slot, slot_count = cache
     offset = (((head - HEADS) % KV_HEADS).to(tl.int64) * slot_count + slot) * SLOT_STRIDE
-    cached = tl.where(head < HEADS + KV_HEADS, keys + offset, values + offset)
-    return tl.where(head < HEADS, query + head * HEAD_SIZE, cached)
+    return tl.where(head < HEADS + KV_HEADS, keys + offset, values + offset)
 
 
 @triton.jit
@@ -212,5 +241,21 @@ def store_with_rope(
     wanted: tl.tensor,
     HALF: tl.constexpr,
 ) -> None:
-    tl.store(target, tl.where(is_value, low, low * cos - high * sin), wanted)
-    tl.store(target + HALF, tl.where(is_value, high, high * cos + low * sin), wanted)
+    low, high = rotate(low, high, cos, sin, is_value)
+    store_pairs(target, low, high, wanted, HALF)
+
+
+@triton.jit
+def rotate(
+    low: tl.tensor, high: tl.tensor, cos: tl.tensor, sin: tl.tensor, is_value: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
+    return tl.where(is_value, low, turned_low), tl.where(is_value, high, turned_high)
+
+
+@triton.jit
+def store_pairs(
+    target: tl.tensor, low: tl.tensor, high: tl.tensor, wanted: tl.tensor, HALF: tl.constexpr
+) -> None:
+    tl.store(target, low, wanted)
+    tl.store(target + HALF, high, wanted)

@@ -54,7 +54,7 @@ class Difference:
             "near_tie": f"A near tie (logit margins {margins}), which rounding can overturn.",
             "investigate": f"Not a near tie (logit margins {margins}): something to investigate.",
             "length": "One answer ends here, and the other goes on.",
-            "input": "To be expected: the input, the model or the sampling is not the same.",
+            "input": "To be expected: the input, model, quantization or sampling is not the same.",
         }[self.kind]
 
 
@@ -91,7 +91,7 @@ class _RunOutputs:
     def inputs(self) -> dict[int, tuple[Any, ...]]:
         """By request, everything that should decide its tokens."""
         config = self.run.config
-        model = [config.get(name) for name in ("model", "random_weights")]
+        model = [config.get(name) for name in ("model", "random_weights", "quantize", "kv_dtype")]
         images = config.get("image", [])
         return {
             row.request: (model, images, row.prompt_token_ids, _sampling(config | row.settings))
@@ -104,8 +104,12 @@ def _sampling(settings: dict[str, Any]) -> list[Any]:
     return [settings.get(name) for name in names] if settings.get("temperature") else []
 
 
+def _all_in_float32(run: RunInfo) -> bool:
+    return bool(run.setup and run.setup.dtype == "float32" and not run.config.get("kv_dtype"))
+
+
 def _differences(baseline: _RunOutputs, other: _RunOutputs, side: int) -> Iterator[Difference]:
-    exact = all(each.run.setup and each.run.setup.dtype == "float32" for each in (baseline, other))
+    exact = all(_all_in_float32(each.run) for each in (baseline, other))
     tie = FLOAT32_TIE_MARGIN if exact else HALF_PRECISION_TIE_MARGIN
     yield from _token_differences(baseline, other, side, tie)
     yield from _score_differences(baseline, other, side, tie)

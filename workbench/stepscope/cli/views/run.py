@@ -92,6 +92,7 @@ def _request_text(request: RequestReport) -> str:
 def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
     setup, shared_with = run.setup, run.environment.get(SHARED_WITH, ())
     attention = f", {setup.attention} attention" if setup and setup.kv_bytes_per_token else ""
+    attention += ", FP8 KV cache" if run.config.kv_dtype else ""
     return [
         ("Run", f"{run.id}, {run.status}"),
         ("Name", run.name),

@@ -26,7 +26,7 @@ class DeviceState:
         rows = cache.max_batch
         self._device = device
         self.block_size, self.tables = cache.block_size, cache.tables
-        self._sizes = MemorySizes(cache.slots, rows, cache.max_length, cache.grouped)
+        self._sizes = MemorySizes(cache.slots, rows, cache.max_length, cache.grouped, cache.fp8)
         self.memory = decoder.allocate(self._sizes)
         with device.torch:
             self.tokens = torch.zeros(rows, cache.max_length + 1, dtype=torch.int32)
@@ -78,9 +78,9 @@ class DeviceState:
         return state
 
     @property
-    def blocks(self) -> Tensor:
-        """The cache as [planes, blocks, block_size, width]."""
-        return torch.unflatten(self.memory.kv, 1, (-1, self.block_size))
+    def blocks(self) -> list[Tensor]:
+        """The cache's entries and any scales, as [planes, blocks, block_size, width]."""
+        return [torch.unflatten(pool, 1, (-1, self.block_size)) for pool in self.memory.kv]
 
     def _scatter(self, table: Tensor, entries: list[int]) -> None:
         rows, columns, values = upload_table(self._device, entries, width=3).unbind(1)

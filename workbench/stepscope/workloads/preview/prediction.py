@@ -10,6 +10,7 @@ from stepscope.config import RunConfig
 from stepscope.config.combinations import refuse_missing_gpus
 from stepscope.config.groups import TORCHRUN, DType
 from stepscope.errors import InputError
+from stepscope.models.cache_layout import CacheLayout
 from stepscope.models.loading.verdict import Verdict
 from stepscope.models.model_config import ModelConfig
 from stepscope.models.sharding import Shard
@@ -60,7 +61,10 @@ class Prediction:
     free_bytes: int | None
     """On the device, before the weights are loaded."""
     weight_bytes: int | None = None
+    quantization: str | None = None
     kv_bytes_per_token: int | None = None
+    kv_dtype: str | None = None
+    """None for the model's dtype."""
     leaves_out_drafter: bool = False
     image_tokens: int | None = None
     """In each prompt; an estimate."""
@@ -123,6 +127,7 @@ def predict_fit(
     except InputError as error:
         problem = str(error)
     sized = plan or _unbounded_plan(config, model_config, workload.sizes, shard, on_gpu)
+    groups = CacheLayout(model_config, shard, grouped=False).groups(config.kv_dtype or dtype)
     has_windows = any(spec.cache(shard).window for spec in model_config.attention())
     gpu_sizes = [free_bytes] if on_gpu and free_bytes else COMMON_GPU_BYTES
     advised = shard.ranks > 1 or not (plan or model_config.why_unshardable or config.image)
@@ -133,9 +138,9 @@ def predict_fit(
         problem=verdict.problem or problem,
         dtype=dtype,
         weight_bytes=sum(model_config.weight_bytes(dtype, each) for each in shards),
-        kv_bytes_per_token=sized.kv_bytes_per_token
-        if sized
-        else model_config.kv_bytes_per_token(dtype),
+        quantization=model_config.quantization.name if model_config.quantization else None,
+        kv_bytes_per_token=sum(group.bytes_per_token for group in groups),
+        kv_dtype=config.kv_dtype,
         free_bytes=free_bytes,
         leaves_out_drafter=bool(config.speculate),
         image_tokens=sum(workload.sizes[0].image_tokens),

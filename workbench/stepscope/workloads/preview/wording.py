@@ -38,6 +38,8 @@ def cache_line(fit: Prediction) -> str:
 def _cache_sentences(fit: Prediction) -> Iterator[str]:
     if fit.backend:
         yield BACKENDS[fit.backend]
+    if fit.quantization:
+        yield f"Its weights are {fit.quantization}."
     if fit.split is None:
         return
     plan = fit.plan
@@ -46,7 +48,8 @@ def _cache_sentences(fit: Prediction) -> Iterator[str]:
     elif plan and plan.blocks:
         yield f"The cache holds {format_count(plan.capacity_tokens, 'token')}."
     if fit.kv_bytes_per_token:
-        yield f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {_precision(fit.dtype)}."
+        precision = "FP8, with its scales" if fit.kv_dtype else _precision(fit.dtype)
+        yield f"A token takes {format_bytes(fit.kv_bytes_per_token)} in {precision}."
     else:
         yield "This model has no attention, so no KV cache."
     if fit.longest_request:
