@@ -1,7 +1,7 @@
 """One SQLite file: its connections, its transactions and the version of its schema."""
 
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class Format:
 
 # Many processes write to the catalog, and before 3.51.3 SQLite can corrupt a WAL that has several
 # writers. A run's file has one writer at a time.
-CATALOG = Format("catalog", schema.catalog, ("catalog_2",), "DELETE")
+CATALOG = Format("catalog", schema.catalog, ("catalog_2", "catalog_3"), "DELETE")
 RUN_FILE = Format("run_file", schema.run_file, ("run_file_3", "run_file_4"), "WAL")
 # Formats from before the first release, and how that release upgrades each.
 _RETIRED = {"catalog_1": "`stepscope runs`"} | dict.fromkeys(
@@ -79,6 +79,7 @@ class Database:
     def __init__(self, path: Path, file_format: Format) -> None:
         self.path = path
         self._format = file_format
+        self._unapplied: tuple[str, ...] = ()
 
     def _connect(self, options: str = "mode=rw", locking: str = "NORMAL") -> sqlite3.Connection:
         connection = sqlite3.connect(
@@ -127,6 +128,7 @@ class Database:
     def read(self) -> Iterator[Connection]:
         """A read transaction: one consistent view, however many queries it takes."""
         with self.connect(to_read=True) as connection:
+            add_empty_views(connection, self._unapplied)
             connection.exec_driver_sql("BEGIN")
             yield connection
 
@@ -199,6 +201,24 @@ class Database:
 
             with self.write() as connection:
                 migrate(connection, self._format.name)
+        self._unapplied = ()
+
+    def upgrade_if_writable(self) -> None:
+        """In a full or read-only folder, the file is read as it is."""
+        if missing := self.missing_revisions():
+            try:
+                self.upgrade()
+            except DamagedError:
+                raise
+            except StoreError:
+                self._unapplied = missing
+
+
+def add_empty_views(connection: Connection, revisions: Iterable[str]) -> None:
+    """Stand in for the tables that these revisions add, for as long as the connection lasts."""
+    for table in (table for revision in revisions for table in schema.ADDED_TABLES[revision]):
+        columns = ", ".join(f'NULL AS "{column.name}"' for column in table.columns)
+        connection.exec_driver_sql(f"CREATE TEMP VIEW {table.name} AS SELECT {columns} WHERE 0")
 
 
 @contextmanager

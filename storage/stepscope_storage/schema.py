@@ -91,6 +91,10 @@ experiments = Table(
 trainings = Table(
     "trainings", catalog, _key("id", Text), *_columns(settings=Json, losses=Json, result=Json)
 )
+# Likewise. `baseline` and `other` are the ids of the runs that it compares.
+scorings = Table(
+    "scorings", catalog, _key("id", Text), *_columns(baseline=Text, other=Text, result=Json)
+)
 workers = Table(
     "workers",
     catalog,
@@ -203,4 +207,4 @@ request_events = Table(
 )
 
 # No revision has done more than add tables, so an older file can be read as it is.
-ADDED_TABLES = {"run_file_4": (input_requests, input_images, experiment)}
+ADDED_TABLES = {"catalog_3": (scorings,), "run_file_4": (input_requests, input_images, experiment)}

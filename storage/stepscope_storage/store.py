@@ -10,7 +10,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, delete, exists, null, select, update
+from sqlalchemy import Connection, Table, delete, exists, null, select, union_all, update
 
 from stepscope_storage import privacy
 from stepscope_storage.catalog.experiments import Experiments, find_experiment
@@ -18,6 +18,7 @@ from stepscope_storage.catalog.labels import clean_tags, merged_notes
 from stepscope_storage.catalog.opening import open_catalog
 from stepscope_storage.catalog.queue import INSERTION_ORDER, Queue
 from stepscope_storage.catalog.records import Deleted, Experiment, RunInfo, Status
+from stepscope_storage.catalog.scorings import Scorings, delete_scoring
 from stepscope_storage.catalog.trainings import Trainings
 from stepscope_storage.catalog.workers import Workers
 from stepscope_storage.database import RUN_FILE, Database, cannot_write
@@ -28,7 +29,7 @@ from stepscope_storage.owners import Owners
 from stepscope_storage.run_file.description import redescribe, write_description
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.recorder import FLUSH_INTERVAL_S, Recorder
-from stepscope_storage.schema import experiments, runs, trainings
+from stepscope_storage.schema import experiments, runs, scorings, trainings
 from stepscope_storage.stray_copies import remove_stray_copies
 
 Summarize = Callable[[RunInfo, RunReader], dict[str, Any]]
@@ -40,6 +41,8 @@ DIED = (
 # Disk space held while a run lasts, so that its end can be recorded even if the disk fills up.
 # Twice what a write-ahead log usually grows to, since that is copied into the run's file first.
 SPARE_BYTES = 8 * 2**20
+# They share the queue with the runs, but measure no speed and have no file.
+_OTHER_JOBS = union_all(select(trainings.c.id), select(scorings.c.id))
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +74,7 @@ class Store:
         self.queue = Queue(self.catalog, self.owners)
         self.experiments = Experiments(self.catalog)
         self.trainings = Trainings(self.catalog, self.fail_orphans)
+        self.scorings = Scorings(self.catalog, self.fail_orphans)
         self.workers = Workers(self.catalog, self.owners)
 
     def run_path(self, run_id: str) -> Path:
@@ -83,8 +87,10 @@ class Store:
     def run(self, run_id: str) -> RunInfo:
         unrecorded = self.fail_orphans()
         with self.catalog.read() as connection:
-            if _is_training(connection, run_id):
+            if _is_in(trainings, connection, run_id):
                 raise StoreError(f"{run_id} is a training, not a run. See the Medusa page.")
+            if _is_in(scorings, connection, run_id):
+                raise StoreError(f"{run_id} is a scoring, not a run. See the Compare page.")
             return unrecorded.get(run_id) or _fetch_run(connection, run_id)
 
     def runs(
@@ -95,14 +101,14 @@ class Store:
         limit: int | None = None,
         with_setups: bool = True,
     ) -> list[RunInfo]:
-        """Newest first. Trainings measure no speed, and are not among them.
+        """Newest first. Trainings and scorings are not among them.
 
         The setups take a third of the time of a long listing.
         """
         unrecorded = self.fail_orphans()
         columns = (each if with_setups or each is not runs.c.setup else null() for each in runs.c)
         query = select(*columns).order_by(runs.c.created_at.desc(), INSERTION_ORDER.desc())
-        query = query.where(runs.c.id.not_in(select(trainings.c.id)))
+        query = query.where(runs.c.id.not_in(_OTHER_JOBS))
         if status is not None:
             also = [run.id for run in unrecorded.values() if run.status == status]
             recorded = (runs.c.status == status) & runs.c.id.not_in(unrecorded)
@@ -114,7 +120,7 @@ class Store:
             return [unrecorded.get(run.id, run) for run in map(RunInfo._make, rows)]
 
     def device_holders(self) -> list[RunInfo]:
-        """The runs and the trainings that are in progress."""
+        """The runs and the other jobs that are in progress."""
         unrecorded = self.fail_orphans()
         query = select(runs).where(runs.c.status == "running", runs.c.id.not_in(unrecorded))
         with self.catalog.read() as connection:
@@ -222,7 +228,7 @@ class Store:
     def delete(self, *run_ids: str) -> None:
         """Remove runs, and every copy of their text; none if any of them is running.
 
-        An experiment goes with its last run.
+        An experiment goes with its last run, and a scoring with either of its two.
         """
         if run_ids:
             self._delete(run_ids)
@@ -241,15 +247,23 @@ class Store:
 
     def _delete(self, run_ids: Sequence[str], experiment_id: str | None = None) -> None:
         trained = [each for each in self.trainings.all() if each.job.id in run_ids]
+        scored = self.scorings.involving(run_ids)
         try:
             with self.catalog.write() as connection:
                 chosen = [_fetch_run(connection, run_id) for run_id in run_ids]
                 for run in chosen:
                     if run.status == "running":
                         raise StoreError(f"Run {run.id} is still running. Cancel it first.")
+                for job, *_ in scored:
+                    if _is_running(connection, job.id):
+                        raise StoreError(
+                            f"{job.name} is being measured. Cancel that first, on the Compare page."
+                        )
                 # The files go first: on a full disk, the catalog needs their space for its journal.
                 for run_id in run_ids:
                     self.remove_files(run_id)
+                for job, *_ in scored:
+                    delete_scoring(connection, job.id)
                 emptied = _delete_rows(connection, chosen, experiment_id)
             if emptied or not all(map(_was_withdrawn, chosen)):
                 remove_stray_copies(self.catalog, run_ids)
@@ -259,11 +273,11 @@ class Store:
             raise StoreError(f"Cannot delete {error.filename}: {error.strerror}.") from error
 
     def _never_had_file(self, run_id: str) -> bool:
-        """A run's file is made before anything is noted of its environment. A training has none."""
-        query = select(runs.c.setup, runs.c.environment).where(runs.c.id == run_id)
+        """A run's file is made before its environment is noted. Other jobs have none."""
+        query = select(runs.c.id.in_(_OTHER_JOBS), runs.c.setup, runs.c.environment)
         with self.catalog.read() as connection:
-            noted = connection.execute(query).first()
-            return noted is not None and (not any(noted) or _is_training(connection, run_id))
+            row = connection.execute(query.where(runs.c.id == run_id)).first()
+            return row is not None and (row[0] or not any(row[1:]))
 
     def _orphans_of(self, owner: str, reason: str) -> list[tuple[RunInfo, Status, str | None]]:
         """A dead owner's runs, and how they end. One that the user had cancelled is no failure."""
@@ -320,8 +334,12 @@ def _was_withdrawn(run: RunInfo) -> bool:
     return bool(run.experiment_id) and run.status == "cancelled" and not run.started_at
 
 
-def _is_training(connection: Connection, job_id: str) -> bool:
-    return bool(connection.scalar(select(trainings.c.id).where(trainings.c.id == job_id)))
+def _is_in(table: Table, connection: Connection, job_id: str) -> bool:
+    return bool(connection.scalar(select(table.c.id).where(table.c.id == job_id)))
+
+
+def _is_running(connection: Connection, job_id: str) -> bool:
+    return bool(connection.scalar(select(runs.c.status == "running").where(runs.c.id == job_id)))
 
 
 def _fetch_run(connection: Connection, run_id: str) -> RunInfo:

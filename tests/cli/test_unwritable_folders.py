@@ -22,7 +22,7 @@ from stepscope.analysis.traces.background import Parse
 from stepscope.analysis.traces.cache import read_summary, summary_path
 from stepscope.store import open_store
 from stepscope_storage import schema
-from stepscope_storage.database import RUN_FILE
+from stepscope_storage.database import CATALOG, RUN_FILE
 from stepscope_storage.run_file.rows import StepRecord
 from waiting import eventually
 from warm_processes import command, other_process
@@ -107,7 +107,7 @@ def test_an_older_file_is_read_as_it_is_with_every_table(kept, stepscope_home):
     tables = schema.run_file.tables.items()
     rows = {name: len(reader.frame(select(*each.primary_key))) for name, each in tables}
     assert rows["steps"] and path.read_bytes() == before
-    assert tuple(schema.ADDED_TABLES) == RUN_FILE.revisions[1:]
+    assert tuple(schema.ADDED_TABLES) == CATALOG.revisions[1:] + RUN_FILE.revisions[1:]
 
     with closing(sqlite3.connect(path)) as connection:
         connection.execute("DROP TABLE steps")
@@ -177,3 +177,15 @@ def test_a_pipe_gets_a_whole_archive(tmp_path):
     with subprocess.Popen(["cp", "/dev/stdin", tmp_path / "saved"], stdin=subprocess.PIPE) as cp:
         assert command("save", record_run(), "--output", f"/dev/fd/{cp.stdin.fileno()}")[0] == 0
     assert command("open", tmp_path / "saved")[0] == 0
+
+
+def test_an_older_catalog_that_cannot_be_upgraded_is_read_as_it_is(stepscope_home):
+    shutil.unpack_archive(KEPT / "catalog_2-run_file_3.zip", stepscope_home)
+    subprocess.run(["chmod", "-R", "a-w", stepscope_home], check=True)
+    before = (stepscope_home / "catalog.db").read_bytes()
+    with other_process() as other:
+        require(other.submit(heed_permissions))
+        listed = other.submit(command, "runs", "--status", "finished", "--json").result()[1]
+        run_id = json.loads(listed)[0]["id"]
+        assert other.submit(command, "compare", run_id, run_id).result()[0] == 0
+    assert (stepscope_home / "catalog.db").read_bytes() == before

@@ -41,7 +41,7 @@ def _is_intact(catalog: Database) -> bool:
     if not catalog.path.exists():
         return False
     try:
-        catalog.upgrade()
+        catalog.upgrade_if_writable()
         with catalog.connect() as connection:
             return connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() == "ok"
     except DamagedError:

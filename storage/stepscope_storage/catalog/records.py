@@ -1,4 +1,4 @@
-"""The catalog's records of runs, trainings, experiments and workers. Times are Unix seconds."""
+"""The catalog's records of runs, other jobs, experiments and workers. Times are Unix seconds."""
 
 import secrets
 from collections.abc import Sequence
@@ -91,6 +91,16 @@ class Training(NamedTuple):
     settings: dict[str, Any]
     losses: list[list[float]]
     """Each is the epochs done, then a loss for each head."""
+    result: dict[str, Any] | None
+
+
+class Scoring(NamedTuple):
+    """The measurement of one run's quality against another's."""
+
+    job: RunInfo
+    """Its entry in the queue."""
+    baseline: str
+    other: str
     result: dict[str, Any] | None
 
 

@@ -30,7 +30,7 @@ from sqlalchemy import (
 
 from stepscope_storage import schema
 from stepscope_storage.catalog.records import Experiment, RunInfo
-from stepscope_storage.database import RUN_FILE, Database, missing_file
+from stepscope_storage.database import RUN_FILE, Database, add_empty_views, missing_file
 from stepscope_storage.run_file.rows import (
     RequestEnd,
     RequestEvent,
@@ -74,8 +74,7 @@ class RunReader:
             self._missing_revisions = self._file.missing_revisions()
         reader = copy(self)
         with self._file.connect(to_read=True) as reader._connection:
-            for revision in self._missing_revisions:
-                _add_empty_views(reader._connection, schema.ADDED_TABLES[revision])
+            add_empty_views(reader._connection, self._missing_revisions)
             yield reader
 
     def check_file(self) -> bool:
@@ -361,13 +360,6 @@ class RunReader:
     def _rows(self, query: Executable) -> Sequence[Any]:
         with self.connected() as reader:
             return reader._connection.execute(query).all() if reader._connection else []
-
-
-def _add_empty_views(connection: Connection, tables: Iterable[Table]) -> None:
-    """Stand in for the tables that an older file lacks, for as long as the connection lasts."""
-    for table in tables:
-        columns = ", ".join(f'NULL AS "{column.name}"' for column in table.columns)
-        connection.exec_driver_sql(f"CREATE TEMP VIEW {table.name} AS SELECT {columns} WHERE 0")
 
 
 def _within(column: ColumnElement[int], first: int, end: int | None) -> ColumnElement[bool]:
