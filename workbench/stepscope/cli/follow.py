@@ -8,6 +8,7 @@ from typing import TextIO
 from stepscope.background import repeating
 from stepscope.cli.output import StatusLine, printable
 from stepscope.formatting import format_count, format_ms
+from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
 
 LINES_PER_STAGE = 10
@@ -59,9 +60,12 @@ class _Follower:
                 f"{format_count(done, 'request')} done, "
                 f"{self._reader.request_count() - done:,} in flight"
             )
-        run = self._store.run(self._run_id)
-        percent = "" if run.fraction is None else f" {run.fraction:.0%}"
-        return f"{run.stage or run.status.capitalize()}…{percent}"
+        return stage_of(self._store.run(self._run_id))
+
+
+def stage_of(job: RunInfo) -> str:
+    percent = "" if job.fraction is None else f" {job.fraction:.0%}"
+    return f"{job.stage or job.status.capitalize()}…{percent}"
 
 
 @contextmanager
@@ -73,7 +77,7 @@ def following_training(store: Store, job_id: str) -> Iterator[None]:
         job, _, losses, _ = store.trainings.get(job_id)
         if job.stage is None:
             return
-        status = f"{job.stage}…" if job.fraction is None else f"{job.stage}… {job.fraction:.0%}"
+        status = stage_of(job)
         if losses:
             status += f"  (loss by head: {', '.join(f'{loss:.2f}' for loss in losses[-1][1:])})"
         if sys.stderr.isatty():

@@ -103,9 +103,10 @@ class ActiveRequests:
         for sequence, start, logprobs, logits in step.prompt_scores:
             if state := self._open.get(sequence.index):
                 state.prompt_logprobs[start:] = logprobs.tolist()
-            if logits is not None:
-                earlier = self.prompt_logits.get(sequence.index, logits)[:start]
-                self.prompt_logits[sequence.index] = torch.cat([earlier, logits])
+            if state and logits is not None:
+                row = start - state.request.logits_from
+                earlier = self.prompt_logits.get(sequence.index, logits)[: max(row, 0)]
+                self.prompt_logits[sequence.index] = torch.cat([earlier, logits[max(-row, 0) :]])
 
 
 def _emit_token(

@@ -58,6 +58,8 @@ def resume(store: Store, experiment_id: str, owner: str | None = None) -> None:
 
 
 def cancel(store: Store, experiment_id: str) -> None:
+    run_ids = [run.id for run in store.runs(experiment_id=experiment_id)]
+    store.queue.cancel(*(scoring.job.id for scoring in store.scorings.involving(run_ids)))
     _withdraw(store, experiment_id, _pending_ids(store, experiment_id))
 
 

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from stepscope.analysis.comparison import wording
+from stepscope.analysis.comparison import quality_wording, wording
 from stepscope.analysis.comparison.answers import marked_answers, requests_to_show, shared_prompt
 from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.settings import changed_settings, setting_text
@@ -73,6 +73,9 @@ def comparison_html(store: Store, comparison: Comparison) -> str:
         sides=wording.sides_table(comparison),
         settings=wording.settings_table(comparison),
         results=wording.results_table(comparison),
+        quality=quality_wording.quality_table(comparison),
+        quality_measures=quality_wording.QUALITY_MEASURES,
+        moved_most=quality_wording.moved_tables(comparison),
         dots_key=charts.DOTS_KEY,
         dots=[
             charts.dots_figure(comparison, result)

@@ -34,7 +34,7 @@ def run_here(run_id: str, owner: str, *, keep_logits: bool = False) -> Outcome:
     A run for the torchrun worker is executed there, and waited for here.
     """
     store = open_store()
-    is_run = not store.trainings.find(run_id)
+    is_run = not (store.trainings.find(run_id) or store.scorings.find(run_id))
     if is_run and settings_of(store.run(run_id), ModelSettings).device == TORCHRUN:
         return _hand_over(store, run_id, owner)
     if claimed := store.queue.claim(owner, run_id=run_id):

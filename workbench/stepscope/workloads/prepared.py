@@ -48,3 +48,5 @@ class PreparedRequest:
     length_limit: LengthLimit = "max_tokens"
     """What set `max_tokens`."""
     cut: Cut | None = None
+    logits_from: int = 0
+    """The first position of its prompt whose logits are kept, if any are."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from stepscope.analysis.comparison.caveats import caveats
 from stepscope.analysis.comparison.outputs import Difference, compare_outputs
+from stepscope.analysis.comparison.quality import Quality, kept_quality
 from stepscope.analysis.comparison.ratio import Ratio, Verdict, ratio_of, speed_verdict
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import Side, has_outputs
@@ -37,6 +38,8 @@ class Comparison:
     differences: list[Difference]
     scored: bool
     """Whether the first side has prefill-only requests, whose scores are their output."""
+    quality: list[Quality | None]
+    """Of each side after the first, where it has been measured."""
 
     @property
     def identical(self) -> bool | None:
@@ -71,6 +74,7 @@ def compare(store: Store, sides: Sequence[Side]) -> Comparison:
         },
         differences,
         scored,
+        kept_quality(store, sides),
     )
 
 

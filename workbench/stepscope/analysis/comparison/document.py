@@ -13,6 +13,7 @@ from stepscope.analysis.results import SPEED
 def comparison_document(comparison: Comparison) -> dict[str, Any]:
     ratios = (speed.ratio for speed in comparison.measurements[SPEED][1:])
     speeds = [{"verdict": speed_verdict(ratio), **_ratio_fields(ratio)} for ratio in ratios]
+    qualities = [asdict(each) if each else None for each in comparison.quality]
     return {
         "sentences": sentences(comparison),
         "sides": [
@@ -24,12 +25,16 @@ def comparison_document(comparison: Comparison) -> dict[str, Any]:
                 "left_out": list(map(asdict, side.left_out)),
                 **subject_of(side.runs),
                 "speed": speed,
+                "quality": quality,
             }
-            for side, speed in zip(comparison.sides, [None, *speeds], strict=True)
+            for side, speed, quality in zip(
+                comparison.sides, [None, *speeds], [None, *qualities], strict=True
+            )
         ],
         "settings": comparison.settings,
         "warnings": comparison.warnings,
         "speed": speeds[0],
+        "quality": qualities[0],
         "results": {
             result.key: [{"values": side.values, **_ratio_fields(side.ratio)} for side in each]
             for result, each in comparison.measurements.items()

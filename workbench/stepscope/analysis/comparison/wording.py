@@ -27,7 +27,7 @@ _KINDS: dict[Kind, str] = {
     "investigate": "to investigate",
     "near_tie": "at a near tie",
     "length": "in length only",
-    "input": "with another prompt, model or sampling",
+    "input": "with another prompt, model, quantization or sampling",
 }
 _CHANGES: dict[Verdict, str] = {
     "faster": "is higher with {} than with {}",

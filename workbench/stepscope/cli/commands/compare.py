@@ -10,6 +10,16 @@ SIDES_HELP = (
 )
 
 
+def add_quality_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--quality",
+        action="store_true",
+        default=False,
+        help="Feed the baseline's answers to every side, and report KL divergence, top-1 "
+        "agreement and the perplexity ratio. It loads the models.",
+    )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sides", nargs="+", metavar="RUN", help=SIDES_HELP)
     for name, condition in {
@@ -20,12 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"--fail-on-{name}", action="store_true", help=f"Exit with status 1 if {condition}."
         )
+    add_quality_flag(parser)
     add_json_flag(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     from stepscope.analysis.comparison.comparison import compare
     from stepscope.analysis.comparison.document import comparison_document
+    from stepscope.cli.quality import measure_quality
     from stepscope.cli.views.comparison import print_conclusions, print_details
     from stepscope.experiments.sides import check_unambiguous, find_sides
     from stepscope.store import open_store
@@ -34,6 +46,8 @@ def execute(args: argparse.Namespace) -> int:
     sides = find_sides(store, args.sides)
     if args.fail_on_slowdown or args.fail_on_unknown or args.fail_on_output_change:
         check_unambiguous(sides)
+    if args.quality:
+        measure_quality(store, sides)
     comparison = compare(store, sides)
     if args.json:
         print_json(comparison_document(comparison))

@@ -7,6 +7,7 @@ import sys
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
+from stepscope.cli.commands.compare import add_quality_flag
 from stepscope.cli.output import DONE, FAILED, INTERRUPTED, add_json_flag, complain, printable
 from stepscope.config.flags import add_settings, settings_from
 from stepscope.errors import InputError
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Run each combination once first, uncounted. Default: on.",
     )
     parser.add_argument("--resume", metavar="ID", help="Run what an experiment still lacks.")
+    add_quality_flag(parser)
     add_json_flag(parser)
     add_settings(parser)
 
@@ -55,8 +57,22 @@ def execute(args: argparse.Namespace) -> int:
     progress = progress_of(store, experiment_id)
     if errors and all(isinstance(error, InputError) for error in errors) and not progress.finished:
         raise InputError(str(errors[0]))
+    scored = not args.quality or _measure_quality(store, experiment_id)
     print_experiment(store, progress, args.json)
-    return DONE if progress.state == "finished" else FAILED
+    return DONE if progress.state == "finished" and scored else FAILED
+
+
+def _measure_quality(store: Store, experiment_id: str) -> bool:
+    """Returns whether it could. A refusal must not cost the other results."""
+    from stepscope.cli.quality import measure_quality
+    from stepscope.experiments.sides import EXPERIMENT, find_sides
+
+    try:
+        measure_quality(store, find_sides(store, [EXPERIMENT + experiment_id]))
+    except InputError as refusal:
+        complain(f"Quality is not measured. {refusal}")
+        return False
+    return True
 
 
 def _queue(store: Store, args: argparse.Namespace, owner: str) -> str:

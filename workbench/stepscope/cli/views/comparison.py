@@ -4,6 +4,7 @@ from stepscope.analysis.comparison import wording
 from stepscope.analysis.comparison.comparison import Comparison
 from stepscope.analysis.comparison.labels import shortened
 from stepscope.analysis.comparison.outputs import Difference
+from stepscope.analysis.comparison.quality_wording import moved_tables, quality_table
 from stepscope.cli.output import print_table, printable
 
 MAX_DIFFERENCES = 10
@@ -27,7 +28,17 @@ def _print_lines(lines: list[str]) -> None:
         print(printable(" ".join(line.split())))
 
 
+def print_quality(comparison: Comparison) -> None:
+    if any(comparison.quality):
+        print()
+        print_table(quality_table(comparison))
+
+
 def print_details(comparison: Comparison) -> None:
+    print_quality(comparison)
+    for title, table in moved_tables(comparison):
+        print(printable(f"\n{title}:"))
+        print_table(table)
     for table_of in (wording.sides_table, wording.settings_table, wording.results_table):
         if (table := table_of(comparison))[1:]:
             print()

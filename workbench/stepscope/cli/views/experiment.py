@@ -5,10 +5,11 @@ from stepscope.analysis.comparison.document import comparison_document
 from stepscope.analysis.comparison.sides import MAX_SIDES
 from stepscope.analysis.comparison.wording import outputs_sentence
 from stepscope.cli.output import print_json, print_table, printable
-from stepscope.cli.views.comparison import print_conclusions, print_warnings
+from stepscope.cli.views.comparison import print_conclusions, print_quality, print_warnings
 from stepscope.experiments.break_even import Curve, curve_document, speed_up_curves, speed_up_table
 from stepscope.experiments.context_length import context_curves, context_table
 from stepscope.experiments.progress import Progress
+from stepscope.experiments.quantization import cost_table, varies_quantization
 from stepscope.experiments.results import experiment_document, outcomes_table
 from stepscope.experiments.sides import combination_sides
 from stepscope_storage.store import Store
@@ -37,6 +38,11 @@ def print_experiment(store: Store, progress: Progress, as_json: bool) -> None:
     elif comparison:
         print()
         print_conclusions(comparison)
+    if comparison and varies_quantization(progress.experiment):
+        print()
+        print_table(cost_table(comparison))
+    elif comparison:
+        print_quality(comparison)
 
 
 def _print_curve(curve: Curve) -> None:

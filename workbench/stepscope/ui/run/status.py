@@ -128,7 +128,9 @@ def busy_device_link(run: RunInfo) -> None:
 
 
 def page_of(job: RunInfo) -> str:
-    """The path of the page that shows this job, which may be a training."""
+    """The path of the page that shows this job, which may be a training or a scoring."""
+    if open_store().scorings.find(job.id):
+        return "compare"
     return "medusa" if open_store().trainings.find(job.id) else "run"
 
 

@@ -1,4 +1,4 @@
-"""Executes a claimed run or training and records its end, in a worker or the user's process."""
+"""Executes a claimed job and records its end, in a worker or the user's process."""
 
 import logging
 import signal
@@ -19,6 +19,7 @@ from stepscope.export.mirror.launch import mirrored
 from stepscope.worker.executor import Executor
 from stepscope.worker.jobs.job import Job
 from stepscope.worker.jobs.run import RunJob
+from stepscope.worker.jobs.scoring import ScoringJob
 from stepscope.worker.jobs.training import TrainingJob
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.errors import StoreError
@@ -36,6 +37,8 @@ class Outcome:
 
 
 def open_job(store: Store, run: RunInfo, config: RunConfig) -> Job:
+    if scoring := store.scorings.find(run.id):
+        return ScoringJob(store, scoring, config)
     training = store.trainings.find(run.id)
     return TrainingJob(store, training, config) if training else RunJob(store, run, config)
 

@@ -13,8 +13,9 @@ from stepscope.experiments.sides import EXPERIMENT, TAG, find_sides, group_label
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.details import show_details
+from stepscope.ui.pages.comparison.quality import show_quality
 from stepscope.ui.pages.comparison.verdict import cached_comparison, show_verdict, sides_parameter
-from stepscope.ui.widgets.address import choose, open_page
+from stepscope.ui.widgets.address import choose, open_page, redirect
 from stepscope.ui.widgets.bindings import bind
 from stepscope.ui.widgets.refresh import renew_page
 
@@ -27,6 +28,8 @@ def open_comparison(references: Sequence[str]) -> NoReturn:
 
 
 def compare_page() -> None:
+    if scoring := open_store().scorings.find(st.query_params.get("id", "")):
+        redirect(id=None, sides=sides_parameter([scoring.baseline, scoring.other]))
     st.title("Compare", anchor=False)
     references = _choose(split_values(st.query_params.get("sides", "")))
     if len(references) < 2 and not any(each.startswith(EXPERIMENT) for each in references):
@@ -40,6 +43,7 @@ def compare_page() -> None:
         _await_repeats(pending)
     comparison = cached_comparison(sides)
     show_verdict(comparison, waiting=bool(pending))
+    show_quality(comparison)
     show_details(comparison)
 
 

@@ -1,10 +1,12 @@
 """A comparison's verdict: which side is faster, the warnings, and the buttons below them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import streamlit as st
 
 from stepscope.analysis.comparison.comparison import Comparison, check_files, compare
+from stepscope.analysis.comparison.quality import kept_quality
 from stepscope.analysis.comparison.sides import Side
 from stepscope.analysis.comparison.wording import result_sentences, sentences
 from stepscope.analysis.results import RESULTS, SPEED
@@ -33,7 +35,7 @@ def cached_comparison(sides: Sequence[Side]) -> Comparison:
         (side.reference, side.label, [run.id for run in side.runs], side.standing, side.left_out)
         for side in sides
     ]
-    return _cached_comparison(identity, sides)
+    return replace(_cached_comparison(identity, sides), quality=kept_quality(open_store(), sides))
 
 
 @st.cache_resource(max_entries=8, show_spinner="Comparing…")

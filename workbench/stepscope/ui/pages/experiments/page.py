@@ -13,6 +13,7 @@ from stepscope.experiments import control
 from stepscope.experiments.break_even import speed_up_curves
 from stepscope.experiments.context_length import context_curves
 from stepscope.experiments.progress import Progress, progress_of, title_of
+from stepscope.experiments.quantization import varies_quantization
 from stepscope.experiments.results import outcomes_table, repeats_frame
 from stepscope.experiments.sides import combination_sides
 from stepscope.export.tables import csv_bytes
@@ -20,10 +21,12 @@ from stepscope.formatting import format_count, format_time
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.details import show_details
 from stepscope.ui.pages.comparison.page import open_comparison
+from stepscope.ui.pages.comparison.quality import show_quality
 from stepscope.ui.pages.comparison.verdict import cached_comparison, show_verdict
 from stepscope.ui.pages.experiments.break_even import break_even_button, show_break_even
 from stepscope.ui.pages.experiments.context_length import context_button, show_context_curves
 from stepscope.ui.pages.experiments.form import experiment_form
+from stepscope.ui.pages.experiments.quantization import quantization_button, show_costs
 from stepscope.ui.run.status import page_of
 from stepscope.ui.widgets.address import choose, chosen, page_link
 from stepscope.ui.widgets.bindings import bind_choice, bind_text
@@ -53,6 +56,8 @@ def experiments_page() -> None:
         st.subheader("Ready experiments", anchor=False)
         break_even_button(shared)
         st.caption("The speed-up of a drafter as concurrency grows, on the model chosen here.")
+        st.space("xxsmall")
+        quantization_button(shared)
         st.space("xxsmall")
         context_button(shared["device"])
     with list_column, st.container(border=True, gap="xsmall"):
@@ -103,8 +108,12 @@ def _experiment(progress: Progress) -> None:
     comparison = cached_comparison(sides) if 2 <= len(sides) <= MAX_SIDES else None
     if curves := speed_up_curves(progress):
         show_break_even(curves, sides, comparison, progress.experiment.id)
+    elif comparison and varies_quantization(progress.experiment):
+        show_costs(comparison)
+        show_verdict(comparison, waiting=False)
     elif comparison:
         show_verdict(comparison, waiting=False)
+        show_quality(comparison)
     if contexts := context_curves(progress):
         show_context_curves(contexts, progress.experiment.id)
         _errors(progress)
