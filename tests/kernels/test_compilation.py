@@ -42,7 +42,9 @@ KERNELS = {
     "silu_gate",
     "sort_pairs",
 }
-FITTED_TO_THE_GPU = {"decode_attention", "prefill_attention", "few_rows_matmul"}
+NARROW = {"residual_matvec", "few_rows_matmul", "many_rows_matmul"}
+ATTENTION = {"decode_attention", "prefill_attention"}
+FITTED_TO_THE_GPU = ATTENTION | {"few_rows_matmul", "many_rows_matmul"}
 """The others must fit the GPU with the least shared memory."""
 
 
@@ -63,17 +65,29 @@ def compiled(reports, capability):
 
 
 def test_every_kernel_compiles_for_sm_80(reports):
-    assert compiled(reports, 80) == [KERNELS]
+    assert compiled(reports, 80) == [KERNELS, NARROW | {"expert_matvec", "add_shares"}]
 
 
 def test_every_kernel_compiles_for_sm_90_and_no_size_compiles_another(reports):
-    assert compiled(reports, 90) == [KERNELS, set()]
+    assert compiled(reports, 90) == [
+        KERNELS,
+        set(),
+        NARROW | {"quantize_rows", "add_normed"},
+        set(),
+    ]
+
+
+@pytest.mark.parametrize("capability", [89, 120])
+def test_quantized_weights_compile_with_fp8_tensor_cores(reports, capability):
+    experts = {"sort_pairs", "quantize_rows", "grouped_matmul", "add_shares"}
+    assert compiled(reports, capability) == [NARROW | experts]
 
 
 def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another(reports):
-    assert compiled(reports, 86) == [FITTED_TO_THE_GPU | {"rotate_and_cache_latent"}, set()]
+    largest = ATTENTION | {"few_rows_matmul", "rotate_and_cache_latent"}
+    assert compiled(reports, 86) == [largest, set()]
 
 
 def test_the_scan_has_no_warp_group_matmuls_for_ptxas_to_get_wrong(reports):
     with_them = {name for name, _, warp_groups in chain(*reports["90"]) if warp_groups}
-    assert with_them == {"prefill_attention", "grouped_matmul"}
+    assert with_them == {"prefill_attention", "grouped_matmul", "many_rows_matmul"}

@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from narrow_layouts import random_weights
 from stepscope_kernels import fused
 from stepscope_kernels.fused import gpu
 from stepscope_kernels.inputs import (
@@ -24,6 +25,7 @@ from stepscope_kernels.inputs import (
     RmsNorm,
     Rotation,
     Router,
+    Routes,
     SamplingTable,
     SharedExpert,
     SsmParams,
@@ -33,7 +35,9 @@ from stepscope_kernels.inputs import (
 GPUS = {
     80: gpu.Gpu(80, 108, 163 * 1024),
     86: gpu.Gpu(86, 84, 99 * 1024),
+    89: gpu.Gpu(89, 128, 99 * 1024),
     90: gpu.Gpu(90, 132, 227 * 1024),
+    120: gpu.Gpu(120, 170, 99 * 1024),
 }
 
 
@@ -55,6 +59,8 @@ def compile_instead_of_launching():
     triton.JITFunction.run = lambda *args, warmup, **options: kernels.append(
         run(*args, warmup=True, **options)
     )
+    scaled_mm = torch._scaled_mm  # which checks tensors without storage only if given no `out`
+    torch._scaled_mm = lambda *args, out, **options: scaled_mm(*args, **options)
     return kernels
 
 
@@ -227,10 +233,49 @@ def other_slot_sizes():
         largest_tiles(slot_size)
 
 
+def narrow_linear(layout, *counts, outputs=4096, inputs=1024):
+    weight, _ = random_weights(layout, (outputs, inputs), torch.bfloat16, "meta")
+    for tokens in counts:
+        x, out = (empty(tokens, size, dtype=weight.dtype) for size in (inputs, outputs))
+        fused.add_linear(out, x, Linear(weight))
+
+
+def narrow_experts(layout, tokens, size=576):
+    stack = Linear(random_weights(layout, (8, size, size), torch.bfloat16, "meta")[0])
+    x = empty(tokens, size, dtype=torch.bfloat16)
+    routes = Routes(empty(tokens, 2, dtype=torch.int64), empty(tokens, 2, dtype=torch.float32))
+    fused.add_experts(x, x, None, routes, Experts(stack, stack, "relu2"), None)
+
+
+def weights_without_fp8():
+    narrow_linear("fp8", 1, 512)
+    narrow_linear("nvfp4", 2)
+    narrow_experts("mxfp4", 1)
+
+
+def weights_with_fp8():
+    narrow_linear("fp8", 1, 2)
+    narrow_linear("int4-zeros", 512)
+    narrow_experts("fp8-groups", 512)
+
+
+def narrow_buckets():
+    narrow_linear("int4", 1, 16, 32, 64, 128)
+    narrow_linear("fp8", 32, 64, 128)
+
+
+def other_narrow_sizes():
+    for layout in ("int4", "fp8"):
+        narrow_linear(layout, 17, 33, 48, 65, 127)
+    narrow_linear("int4", 2, 9)
+
+
 SCENARIOS = {
-    80: [every_kernel],
-    90: [every_variant, other_sizes],
+    80: [every_kernel, weights_without_fp8],
+    90: [every_variant, other_sizes, narrow_buckets, other_narrow_sizes],
     86: [largest_tiles, other_slot_sizes],
+    89: [weights_with_fp8],
+    120: [weights_with_fp8],
 }
 
 

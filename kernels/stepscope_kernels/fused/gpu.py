@@ -24,6 +24,11 @@ class Gpu(NamedTuple):
         """Launch options of a kernel that calls `pdl_wait`: from sm_90 on, launches overlap."""
         return dict.fromkeys(("PDL", "launch_pdl"), self.capability >= 90)
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it converts and multiplies float8. Before that, Triton refuses the type."""
+        return self.capability >= 89
+
 
 INTERPRETER = Gpu(capability=0, multiprocessors=4, shared_memory=99 * 1024)
 """Stands in for a GPU when Triton's interpreter runs the kernels on a CPU."""

@@ -13,11 +13,11 @@ def rmsnorm(x: Tensor, norm: RmsNorm | None, dtype: torch.dtype | None = None) -
     if norm is None:
         return x.to(dtype or x.dtype)
     out = x.new_empty(x.shape, dtype=dtype)
-    rms_norm[(len(x),)](x, *norm, out, x.stride(0), **_row_options(x))
+    rms_norm[(len(x),)](x, *norm, out, x.stride(0), **row_options(x))
     return out
 
 
-def _row_options(x: Tensor) -> dict[str, int]:
+def row_options(x: Tensor) -> dict[str, int]:
     """For a kernel whose programs each take a row."""
     size = x.shape[1]
     warps = 4 if size <= 2048 else 8
@@ -48,7 +48,7 @@ def add_output(
 ) -> None:
     factors = float(multiplier), float(scale)
     arguments = (residual, output, *(norm or (None, None)), *factors, output.stride(0))
-    add_normed[(len(output),)](*arguments, **_row_options(output))
+    add_normed[(len(output),)](*arguments, **row_options(output))
 
 
 @triton.jit

@@ -81,14 +81,15 @@ def test_an_in_place_matmul_is_a_matmul(name):
 
 
 OUR_KERNELS = {
-    Kind.MATRIX: "few_rows_matmul gate_matvec head_matvec norm_matvec qkv_matvec residual_matvec",
+    Kind.MATRIX: "few_rows_matmul gate_matvec head_matvec norm_matvec qkv_matvec residual_matvec"
+    " many_rows_matmul",
     Kind.ATTENTION: "decode_attention prefill_attention",
     Kind.RECURRENT: "convolve_batch convolve_starts recur_tokens scan_chunks scan_tokens"
     " delta_chunks delta_inverses delta_tokens",
     Kind.EXPERTS: "add_shares choose_experts expert_matvec grouped_matmul sort_pairs",
     Kind.CACHE: "rotate_and_cache rotate_and_cache_latent",
     Kind.SAMPLING: "sample_cutoff sample_token",
-    Kind.OTHER: "add_normed embed_tokens gated_rms_norm rms_norm silu_gate",
+    Kind.OTHER: "add_normed embed_tokens gated_rms_norm quantize_rows rms_norm silu_gate",
 }
 
 

@@ -11,6 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels.fused.gpu import Gpu, ceil_div, gpu_of, next_pow2
+from stepscope_kernels.fused.linear.narrow import (
+    as_argument,
+    load_row_scales,
+    load_runs,
+    multiply_runs,
+    run_length,
+)
+from stepscope_kernels.quantized import Quantized
 
 NO_NORM = (None, 0.0)
 """In place of an RmsNorm, as a kernel's gains and epsilon."""
@@ -37,22 +45,50 @@ def choose_tiles(outputs: int, inputs: int, gpu: Gpu) -> Tiles:
     return Tiles(rows, columns=min(next_pow2(inputs), 1024), warps=4)
 
 
-def launch_gemv(kernel: Any, weight: Tensor, *arguments: object, batch: int = 1) -> None:
+def choose_narrow_tiles(outputs: int, inputs: int, run: int, gpu: Gpu) -> Tiles:
+    """A thread takes the same run of several rows, which share the work on its inputs."""
+    if not gpu.capability:
+        return choose_tiles(outputs, inputs, gpu)
+    runs = min(next_pow2(inputs // run), 128 if run > 1 else 1024)
+    if run == 1:
+        return Tiles(rows=4, columns=runs, warps=8)
+    rows_per_thread = 8 if outputs >= 32 * gpu.multiprocessors else 4
+    return Tiles(rows_per_thread * max(32 // runs, 1), runs * run, warps=max(runs // 32, 1))
+
+
+def launch_gemv(
+    kernel: Any, weight: Tensor | Quantized, *arguments: object, batch: int = 1
+) -> None:
     """Launch a kernel whose last constants are OUTPUTS, INPUTS, ROWS, COLUMNS and PDL."""
     (outputs, inputs), gpu = weight.shape, gpu_of(weight.device)
-    rows, columns, warps = choose_tiles(outputs, inputs, gpu)
+    if isinstance(weight, Quantized):
+        rows, columns, warps = choose_narrow_tiles(outputs, inputs, run_length(weight), gpu)
+        arguments = tuple(as_argument(a) if isinstance(a, Quantized) else a for a in arguments)
+    else:
+        rows, columns, warps = choose_tiles(outputs, inputs, gpu)
     grid = (ceil_div(outputs, rows), batch)
     kernel[grid](*arguments, outputs, inputs, rows, columns, num_warps=warps, **gpu.pdl)
 
 
 @triton.jit
 def load_tile(
-    starts: tl.tensor, first: tl.tensor, INPUTS: tl.constexpr, COLUMNS: tl.constexpr
+    weight: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """Columns from `first` on, of the weight rows that begin at the pointers `starts`."""
-    columns = first + tl.arange(0, COLUMNS)[None, :]
-    # Weights are read once a step: they should not push the KV cache out of L2.
-    return tl.load(starts[:, None] + columns, columns < INPUTS, 0.0, eviction_policy="evict_first")
+    """Some rows' columns from `first` on, as they are stored."""
+    rows = rows.to(tl.int64)
+    if weight.__class__ is tl.tensor:
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        sources = (weight + rows * INPUTS)[:, None] + columns
+        # Weights are read once a step: they should not push the KV cache out of L2.
+        tile = tl.load(sources, columns < INPUTS, 0.0, eviction_policy="evict_first")
+    else:
+        starts = first + tl.arange(0, COLUMNS // weight.run)[None, :] * weight.run
+        tile = load_runs(weight, rows[:, None], starts, INPUTS)
+    return tile
 
 
 @triton.jit
@@ -60,27 +96,46 @@ def gemv(
     x: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
-    starts: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
     tile: tl.tensor,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
     """Some weight rows times `x`, after RMSNorm unless `norm` is None. `tile` is their first."""
-    COLUMNS: tl.constexpr = tile.shape[1]
-    sums = tl.zeros(tile.shape, tl.float32)
-    squares = tl.zeros((1, COLUMNS), tl.float32)
+    DENSE: tl.constexpr = weight.__class__ is tl.tensor
+    RUN: tl.constexpr = 1 if DENSE else weight.run
+    sums = tl.zeros(tile.shape if DENSE else tile[1].shape, tl.float32)
+    squares = tl.zeros((1, sums.shape[1]), tl.float32)
+    COLUMNS: tl.constexpr = sums.shape[1] * RUN
     for first in tl.static_range(0, INPUTS, COLUMNS):
         if first > 0:
-            tile = load_tile(starts, first, INPUTS, COLUMNS)
-        columns = first + tl.arange(0, COLUMNS)[None, :]
-        inputs = tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32)
+            tile = load_tile(weight, rows, first, INPUTS, COLUMNS)
+        starts = first + tl.arange(0, sums.shape[1])[None, :] * RUN
+        inputs = _load_inputs(x + starts, starts < INPUTS, 0 if DENSE else RUN)
         if norm is not None:
-            squares += inputs * inputs
-            inputs *= tl.load(norm + columns, columns < INPUTS, 0.0).to(tl.float32)
-        sums += tile.to(tl.float32) * inputs
+            squares += inputs * inputs if DENSE else tl.sum(inputs * inputs, 2)
+            inputs *= _load_inputs(norm + starts, starts < INPUTS, 0 if DENSE else RUN)
+        sums += tile.to(tl.float32) * inputs if DENSE else multiply_runs(weight, tile, inputs)
     outputs = tl.sum(sums, 1)
+    if not DENSE:
+        outputs *= load_row_scales(weight, rows)
     if norm is not None:
         outputs *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
     return outputs
+
+
+@triton.jit
+def _load_inputs(starts: tl.tensor, inside: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """In float32. Unless RUN is 0, a new last axis has so many from each of `starts`."""
+    if RUN == 0:
+        inputs = tl.load(starts, inside, 0.0)
+    elif RUN * starts.dtype.element_ty.primitive_bitwidth <= 128:
+        inputs = tl.load(starts[:, :, None] + tl.arange(0, RUN), inside[:, :, None], 0.0)
+    else:  # a wider load would be spread over threads, and gathered through shared memory
+        low = _load_inputs(starts, inside, RUN // 2)
+        high = _load_inputs(starts + RUN // 2, inside, RUN // 2)
+        inputs = tl.join(low, high).permute(0, 1, 3, 2).reshape(1, starts.shape[1], RUN)
+    return inputs.to(tl.float32)
 
 
 @triton.jit

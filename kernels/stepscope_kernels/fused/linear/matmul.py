@@ -13,11 +13,19 @@ from torch import Tensor
 from stepscope_kernels.fused.gpu import Gpu, ceil_div, gpu_of, next_pow2, pdl_wait
 from stepscope_kernels.fused.linear.activation import activate
 from stepscope_kernels.fused.linear.gemv import load_bias, paired_rows
+from stepscope_kernels.fused.linear.narrow import (
+    Narrow,
+    as_argument,
+    load_row_scales,
+    load_widened,
+    run_length,
+)
 from stepscope_kernels.inputs import Activation, Linear
+from stepscope_kernels.quantized import Quantized
 
 TOKENS = tl.constexpr(16)
-LINE = tl.constexpr(64)
-"""Weights in a line of the L2 cache."""
+LINE_BITS = tl.constexpr(1024)
+"""Of the L2 cache."""
 WARPS = 4
 
 
@@ -26,6 +34,7 @@ class Tiles(NamedTuple):
     columns: int
     """Per warp. Each takes a slice of the inputs, so that their matmuls run side by side."""
     stages: int
+    warps: int = WARPS
 
 
 def choose_tiles(outputs: int, gated: bool, gpu: Gpu) -> Tiles:
@@ -42,9 +51,17 @@ def choose_tiles(outputs: int, gated: bool, gpu: Gpu) -> Tiles:
     return Tiles(rows, columns, min(stages, 1 + gpu.shared_memory // stage_bytes))
 
 
-def has_few_rows(x: Tensor) -> bool:
+def choose_narrow_tiles(weight: Quantized, gpu: Gpu) -> Tiles:
+    """Widening is the work here, so it has more warps, and more rows for each read of `x`."""
+    rows = 32 if len(weight) > 16 * gpu.multiprocessors else 16
+    if run_length(weight) == 1:
+        return Tiles(rows=16, columns=32, stages=2)
+    return Tiles(rows, columns=64, stages=4 if gpu.shared_memory > 128 * 1024 else 3, warps=8)
+
+
+def has_few_rows(x: Tensor, linear: Linear) -> bool:
     """Whether `skinny_matmul` suits. In fp32 it has no tensor cores to use."""
-    return len(x) <= TOKENS.value and x.itemsize == 2
+    return len(x) <= TOKENS.value and linear.weight.dtype.itemsize == 2
 
 
 def skinny_matmul(
@@ -57,10 +74,14 @@ def skinny_matmul(
 ) -> None:
     outputs, inputs = linear.weight.shape
     gpu = gpu_of(x.device)
-    tiles = choose_tiles(outputs, activation is not None, gpu)
+    if isinstance(linear.weight, Quantized):
+        tiles = choose_narrow_tiles(linear.weight, gpu)
+    else:
+        tiles = choose_tiles(outputs, activation is not None, gpu)
     few_rows_matmul[(ceil_div(outputs, tiles.rows),)](
         x,
-        *linear,
+        as_argument(linear.weight),
+        linear.bias,
         out,
         len(x),
         OUTPUTS=outputs,
@@ -69,8 +90,8 @@ def skinny_matmul(
         ADD=add,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
-        SLICES=WARPS,
-        num_warps=WARPS,
+        SLICES=tiles.warps,
+        num_warps=tiles.warps,
         num_stages=tiles.stages,
         **gpu.pdl,
     )
@@ -99,18 +120,12 @@ def few_rows_matmul(
         rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
     tokens = tl.arange(0, TOKENS)[:, None]
     real = tokens < token_count
-    starts = weight + rows.to(tl.int64)[None, :, None] * INPUTS
-    columns = tl.arange(0, SLICES)[:, None, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    if PDL:
-        _prefetch(starts, (1 if GATED else 2) * SLICES * COLUMNS, INPUTS)
-    pdl_wait(PDL)
-    sums = tl.zeros((SLICES, TOKENS, ROWS), tl.float32)
-    for first in range(0, INPUTS, SLICES * COLUMNS):
-        inside = first + columns < INPUTS
-        tile = tl.load(starts + first + columns, inside, 0.0, eviction_policy="evict_first")
-        inputs = tl.load(x + tokens[None] * INPUTS + first + columns, real[None] & inside, 0.0)
-        sums = tl.dot(inputs, tl.permute(tile, 0, 2, 1), sums)
-    result = tl.sum(sums, 0) + load_bias(bias, rows)[None, :]
+    if weight.__class__ is tl.tensor:
+        AHEAD: tl.constexpr = 1 if GATED else 2
+        result = _multiply(x, real, weight, rows, AHEAD, INPUTS, COLUMNS, SLICES, PDL)
+    else:
+        result = _multiply_narrow(x, real, weight, rows, INPUTS, COLUMNS, SLICES, PDL)
+    result += load_bias(bias, rows)[None, :]
 
     if GATED:
         gate, up = tl.split(tl.reshape(result, (TOKENS, ROWS // 2, 2)))
@@ -124,7 +139,67 @@ def few_rows_matmul(
 
 
 @triton.jit
+def _multiply(
+    x: tl.tensor,
+    real: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    AHEAD: tl.constexpr,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, rows]. It prefetches AHEAD tiles, and then waits for `x`."""
+    tokens = tl.arange(0, TOKENS)[None, :, None]
+    starts = weight + rows.to(tl.int64)[None, :, None] * INPUTS
+    columns = tl.arange(0, SLICES)[:, None, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+    if PDL:
+        _prefetch(starts, AHEAD * SLICES * COLUMNS, INPUTS)
+    pdl_wait(PDL)
+    sums = tl.zeros((SLICES, TOKENS, rows.shape[0]), tl.float32)
+    for first in range(0, INPUTS, SLICES * COLUMNS):
+        inside = first + columns < INPUTS
+        tile = tl.load(starts + first + columns, inside, 0.0, eviction_policy="evict_first")
+        inputs = tl.load(x + tokens * INPUTS + first + columns, real[None] & inside, 0.0)
+        sums = tl.dot(inputs, tl.permute(tile, 0, 2, 1), sums)
+    return tl.sum(sums, 0)
+
+
+@triton.jit
+def _multiply_narrow(
+    x: tl.tensor,
+    real: tl.tensor,
+    weight: Narrow,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SLICES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> tl.tensor:
+    """The weights are the left operand here: transposing them once widened would be slow."""
+    tokens, tile_rows = tl.arange(0, TOKENS)[None, :, None], rows.to(tl.int64)[None, :, None]
+    slices = tl.arange(0, SLICES)[:, None, None] * COLUMNS
+    if PDL:
+        CODES: tl.constexpr = INPUTS // weight.per_code
+        _prefetch(weight.codes + tile_rows * CODES, 4 * SLICES * COLUMNS // weight.per_code, CODES)
+        if weight.scales is not None:  # too small to be pipelined, so the loop waits for them
+            GROUPS: tl.constexpr = (INPUTS + weight.group - 1) // weight.group
+            _prefetch(weight.scales + tile_rows * GROUPS, 256, GROUPS)
+    row_scales = load_row_scales(weight, rows)
+    pdl_wait(PDL)
+    sums = tl.zeros((SLICES, rows.shape[0], TOKENS), tl.float32)
+    for first in range(0, INPUTS, SLICES * COLUMNS):
+        columns = first + slices + tl.arange(0, COLUMNS)[None, None, :]
+        tile = load_widened(weight, tile_rows, first + slices, INPUTS, COLUMNS)
+        inputs = tl.load(x + tokens * INPUTS + columns, real[None] & (columns < INPUTS), 0.0)
+        sums = tl.dot(tile.to(inputs.dtype), tl.permute(inputs, 0, 2, 1), sums)
+    return (tl.sum(sums, 0) * row_scales[:, None]).T
+
+
+@triton.jit
 def _prefetch(starts: tl.tensor, COLUMNS: tl.constexpr, INPUTS: tl.constexpr) -> None:
     """Ask L2 for the rows' first columns, so that memory is busy while earlier kernels end."""
+    LINE: tl.constexpr = LINE_BITS // starts.dtype.element_ty.primitive_bitwidth
     lines = starts + tl.minimum(tl.arange(0, COLUMNS // LINE) * LINE, INPUTS - 1)[None, None, :]
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)

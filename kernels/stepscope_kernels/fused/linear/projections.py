@@ -1,6 +1,7 @@
 """The projections, fused with the RMSNorm before them, or the activation or residual add after.
 
-Each takes a GEMV for one token, the skinny matmul for a few, and cuBLAS for more.
+Each takes a GEMV for one token, the skinny matmul for a few, and for more cuBLAS or, if the
+weights are quantized, `quantized_matmul`.
 """
 
 import triton
@@ -20,8 +21,10 @@ from stepscope_kernels.fused.linear.gemv import (
     unpair,
 )
 from stepscope_kernels.fused.linear.matmul import has_few_rows, skinny_matmul
+from stepscope_kernels.fused.linear.quantized_matmul import quantized_matmul
 from stepscope_kernels.fused.norm import rmsnorm
 from stepscope_kernels.inputs import Activation, Linear, RmsNorm
+from stepscope_kernels.quantized import Quantized
 
 GATE_COLUMNS = 1024
 
@@ -29,10 +32,12 @@ GATE_COLUMNS = 1024
 def normed_linear(x: Tensor, norm: RmsNorm | None, linear: Linear, out: Tensor) -> None:
     if len(x) == 1:
         launch_gemv(norm_matvec, linear.weight, x, *norm or NO_NORM, *linear, out)
-    elif has_few_rows(normed := rmsnorm(x, norm, linear.weight.dtype)):
-        skinny_matmul(normed, linear, out)
+    elif has_few_rows(x, linear):
+        skinny_matmul(rmsnorm(x, norm, linear.weight.dtype), linear, out)
+    elif isinstance(linear.weight, Quantized):
+        quantized_matmul(x, norm, linear.weight, linear.bias, out)
     else:
-        reference.normed_linear(normed, None, linear, out)
+        reference.normed_linear(rmsnorm(x, norm, linear.weight.dtype), None, linear, out)
 
 
 @triton.jit
@@ -50,10 +55,9 @@ def norm_matvec(
     PDL: tl.constexpr,
 ) -> None:
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
-    starts = weight + rows.to(tl.int64) * INPUTS
-    tile, biases = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, rows)
+    tile, biases = load_tile(weight, rows, 0, INPUTS, COLUMNS), load_bias(bias, rows)
     pdl_wait(PDL)
-    tl.store(out + rows, gemv(x, norm, eps, starts, tile, INPUTS) + biases)
+    tl.store(out + rows, gemv(x, norm, eps, weight, rows, tile, INPUTS) + biases)
 
 
 def head_linear(x: Tensor, weights: Tensor, out: Tensor) -> None:
@@ -79,10 +83,9 @@ def head_matvec(
 ) -> None:
     head = tl.program_id(1)
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
-    starts = weights + (head * OUTPUTS + rows) * INPUTS
-    tile = load_tile(starts, 0, INPUTS, COLUMNS)
+    tile = load_tile(weights, head * OUTPUTS + rows, 0, INPUTS, COLUMNS)
     pdl_wait(PDL)
-    outputs = gemv(x + head * X_STRIDE, None, 0.0, starts, tile, INPUTS)
+    outputs = gemv(x + head * X_STRIDE, None, 0.0, weights, head * OUTPUTS + rows, tile, INPUTS)
     tl.store(out + head * OUT_STRIDE + rows, outputs)
 
 
@@ -94,7 +97,7 @@ def gated_linear(
     out = x.new_empty(tokens, size)
     if tokens == 1:
         launch_gemv(gate_matvec, gate_up.weight, x, *norm or NO_NORM, *gate_up, out, activation)
-    elif has_few_rows(x):
+    elif has_few_rows(x, gate_up):
         skinny_matmul(rmsnorm(x, norm), gate_up, out, activation=activation)
     else:
         projected = x.new_empty(tokens, 2 * size)
@@ -137,10 +140,9 @@ def gate_matvec(
     PDL: tl.constexpr,
 ) -> None:
     rows = paired_rows(OUTPUTS // 2, OUTPUTS // 2, ROWS)
-    starts = weight + rows.to(tl.int64) * INPUTS
-    tile, biases = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, rows)
+    tile, biases = load_tile(weight, rows, 0, INPUTS, COLUMNS), load_bias(bias, rows)
     pdl_wait(PDL)
-    gate, up = unpair(gemv(x, norm, eps, starts, tile, INPUTS) + biases)
+    gate, up = unpair(gemv(x, norm, eps, weight, rows, tile, INPUTS) + biases)
     gate_rows, _ = unpair(rows)
     tl.store(out + gate_rows, activate(gate, up, ACTIVATION, None))
 
@@ -148,8 +150,10 @@ def gate_matvec(
 def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
     if len(x) == 1:
         launch_gemv(residual_matvec, linear.weight, x, *linear, residual)
-    elif has_few_rows(x):
+    elif has_few_rows(x, linear):
         skinny_matmul(x, linear, residual, add=True)
+    elif isinstance(linear.weight, Quantized):
+        quantized_matmul(x, None, linear.weight, linear.bias, residual, add=True)
     else:
         reference.add_linear(residual, x, linear)  # cuBLAS adds as it multiplies
 
@@ -168,9 +172,8 @@ def residual_matvec(
 ) -> None:
     lanes = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.minimum(lanes, OUTPUTS - 1)
-    starts = weight + rows.to(tl.int64) * INPUTS
-    tile, addend = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, rows)
+    tile, addend = load_tile(weight, rows, 0, INPUTS, COLUMNS), load_bias(bias, rows)
     pdl_wait(PDL)
     addend += tl.load(residual + rows).to(tl.float32)
-    outputs = gemv(x, None, 0.0, starts, tile, INPUTS) + addend
+    outputs = gemv(x, None, 0.0, weight, rows, tile, INPUTS) + addend
     tl.store(residual + rows, outputs, lanes < OUTPUTS)

@@ -93,9 +93,9 @@ def expert_matvec(
         rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
     if ACTIVATION is None:
         x += pair * INPUTS
-    starts = weights + (expert * OUTPUTS + rows) * INPUTS
-    tile, biases = load_tile(starts, 0, INPUTS, COLUMNS), load_bias(bias, expert * OUTPUTS + rows)
-    result = gemv(x, norm, eps, starts, tile, INPUTS) + biases
+    stacked = expert * OUTPUTS + rows
+    tile, biases = load_tile(weights, stacked, 0, INPUTS, COLUMNS), load_bias(bias, stacked)
+    result = gemv(x, norm, eps, weights, stacked, tile, INPUTS) + biases
     if GATED:
         gate, up = unpair(result)
         gate_rows, _ = unpair(rows)

@@ -14,9 +14,18 @@ from torch import Tensor
 from stepscope_kernels.fused.gpu import ceil_div, gpu_of, next_pow2, pdl_wait
 from stepscope_kernels.fused.linear.activation import activate, squared_relu
 from stepscope_kernels.fused.linear.gemv import load_bias
+from stepscope_kernels.fused.linear.narrow import as_argument, run_length
+from stepscope_kernels.fused.linear.quantized_matmul import (
+    FP8_COLUMNS,
+    multiply_tiles,
+    quantize_tokens,
+    takes_fp8_inputs,
+)
 from stepscope_kernels.inputs import Activation, Linear
+from stepscope_kernels.quantized import Quantized
 
 SORTED_AT_ONCE = tl.constexpr(2048)
+FEW_PAIRS = 16
 
 
 class Groups(NamedTuple):
@@ -37,7 +46,7 @@ class Tiles(NamedTuple):
 def choose_tiles(pairs_per_expert: float, item_bytes: int) -> Tiles:
     if item_bytes == 4:  # fp32 matmuls use no tensor cores, and large tiles would spill
         return Tiles(pairs=16, rows=64, columns=32, warps=4, stages=2)
-    if pairs_per_expert <= 16:  # the time goes on reading weights
+    if pairs_per_expert <= FEW_PAIRS:  # the time goes on reading weights
         return Tiles(pairs=16, rows=64, columns=128, warps=4, stages=4)
     return Tiles(pairs=128, rows=128, columns=64, warps=8, stages=3)
 
@@ -59,11 +68,19 @@ def matmul_groups(
 ) -> None:
     """Fill each grouped pair's row of `out`. `x` has a row for each token, or for each pair."""
     (experts, outputs, inputs), (pairs, width) = stack.weight.shape, out.shape
-    tiles = choose_tiles(pairs / experts, x.itemsize)
+    tiles, token_scales = choose_tiles(pairs / experts, x.itemsize), None
+    if isinstance(stack.weight, Quantized):
+        if run_length(stack.weight) == 1:  # its many gathers would spill from a large tile
+            tiles = tiles._replace(rows=64, columns=32)
+        elif pairs / experts > FEW_PAIRS and takes_fp8_inputs(stack.weight):
+            x, token_scales = quantize_tokens(x, None)
+            tiles = tiles._replace(columns=FP8_COLUMNS)
     max_tiles = pairs // tiles.pairs + min(experts, pairs)
     grouped_matmul[(max_tiles * ceil_div(outputs, tiles.rows),)](
         x,
-        *stack,
+        token_scales,
+        as_argument(stack.weight),
+        stack.bias,
         *groups,
         out,
         limit,
@@ -109,6 +126,7 @@ def sort_pairs(
 @triton.jit
 def grouped_matmul(
     x: tl.tensor,
+    token_scales: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor,
     pairs: tl.tensor,
@@ -141,14 +159,18 @@ def grouped_matmul(
     rows = tl.minimum(block * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
     if GATED:
         rows = rows // 2 + rows % 2 * WIDTH
-    columns = tl.arange(0, COLUMNS)
-    sources = x + (pair // PAIRS_PER_INPUT * INPUTS)[:, None] + columns[None, :]
-    matrix = weights + ((expert.to(tl.int64) * OUTPUTS + rows) * INPUTS)[None, :] + columns[:, None]
-    sums = tl.zeros((PAIRS, ROWS), tl.float32)
-    for first in range(0, INPUTS, COLUMNS):
-        inputs = tl.load(sources + first, first + columns[None, :] < INPUTS, 0.0)
-        weight = tl.load(matrix + first, first + columns[:, None] < INPUTS, 0.0)
-        sums = tl.dot(inputs, weight, sums, input_precision="ieee")
+    tokens, stacked = pair // PAIRS_PER_INPUT, expert.to(tl.int64) * OUTPUTS + rows
+    if weights.__class__ is tl.tensor:
+        columns = tl.arange(0, COLUMNS)
+        sources = x + (tokens * INPUTS)[:, None] + columns[None, :]
+        matrix = weights + (stacked * INPUTS)[None, :] + columns[:, None]
+        sums = tl.zeros((PAIRS, ROWS), tl.float32)
+        for first in range(0, INPUTS, COLUMNS):
+            inputs = tl.load(sources + first, first + columns[None, :] < INPUTS, 0.0)
+            weight = tl.load(matrix + first, first + columns[:, None] < INPUTS, 0.0)
+            sums = tl.dot(inputs, weight, sums, input_precision="ieee")
+    else:
+        sums = multiply_tiles(x, token_scales, tokens, weights, stacked, INPUTS, COLUMNS)
 
     if bias is not None:
         sums += load_bias(bias, expert * OUTPUTS + rows)[None, :]

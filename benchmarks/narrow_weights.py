@@ -1,0 +1,129 @@
+"""Llama-3.1-8B's four matmuls in each layout of quantized weights, against bfloat16, on a GPU.
+
+python benchmarks/narrow_weights.py [--layouts fp8 int4] [--rows 1 8] [--sweep]
+
+Each is its fused operation, repeated in a CUDA graph over more weights than L2 holds. With --sweep,
+other tiles are timed too, and the best are printed under the present choice.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import product
+from typing import Any
+from unittest import mock
+
+import torch
+from triton.runtime.errors import OutOfResources
+from triton.testing import do_bench
+
+from stepscope_kernels import fused
+from stepscope_kernels.fused.linear import gemv, matmul, quantized_matmul
+from stepscope_kernels.fused.linear.narrow import run_length
+from stepscope_kernels.inputs import Linear, RmsNorm
+from stepscope_kernels.quantized import Quantized
+
+LAYERS, COPIES = 32, 16
+MATRICES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
+LAYOUTS = ("bf16", "fp8", "fp8-groups", "int4", "int4-zeros", "int4-scattered", "mxfp4", "nvfp4")
+
+
+def random_weight(layout: str, outputs: int, inputs: int) -> torch.Tensor | Quantized:
+    if layout == "bf16":
+        return torch.randn(outputs, inputs, dtype=torch.bfloat16) / inputs**0.5
+    group = {"fp8": inputs, "mxfp4": 32, "nvfp4": 16}.get(layout, 128)
+    scales = (0.5 + torch.rand(outputs, inputs // group)) / inputs**0.5
+    if layout.startswith("fp8"):
+        codes = torch.randn(outputs, inputs).to(torch.float8_e4m3fn)
+        return Quantized("fp8", torch.bfloat16, group, codes, scales)
+    codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+    weight = Quantized("int4", torch.bfloat16, group, codes, scales.bfloat16())
+    match layout:
+        case "int4-zeros":
+            return replace(weight, zeros=torch.randint(16, scales.shape, dtype=torch.uint8))
+        case "int4-scattered":
+            groups = torch.randperm(inputs, dtype=torch.int32)[None] // group
+            return replace(weight, column_groups=groups, row_orders=groups.new_zeros(outputs))
+        case "mxfp4":
+            return replace(weight, kind="fp4", scales=(scales.log2() + 127).to(torch.uint8))
+        case "nvfp4":
+            scales = scales.to(torch.float8_e4m3fn)
+            return replace(weight, kind="fp4", scales=scales, row_scales=torch.ones(outputs))
+    return weight
+
+
+def operation(matrix: str, rows: int) -> Callable[[Linear], object]:
+    outputs, inputs = MATRICES[matrix]
+    x, out = (torch.randn(rows, size, dtype=torch.bfloat16) for size in (inputs, outputs))
+    norm = RmsNorm(torch.ones_like(x[0]), 1e-5)
+    if matrix == "qkv":
+        return lambda linear: fused.normed_linear(x, norm, linear, out)
+    if matrix == "gate_up":
+        return lambda linear: fused.gated_linear(x, norm, linear, "silu")
+    return lambda linear: fused.add_linear(out, x, linear)
+
+
+def microseconds(run: Callable[[Linear], object], linears: list[Linear]) -> float:
+    run(linears[0])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for linear in linears:
+            run(linear)
+    return 1000 * do_bench(graph.replay, warmup=2, rep=10, return_mode="median") / len(linears)
+
+
+def candidates(weight: Quantized, rows: int) -> Iterator[tuple[Any, str, Any]]:
+    """The module that chooses the tiles, its function that does, and another choice."""
+    if rows == 1:
+        for height, warps in product((4, 8, 16), (1, 2, 4)):
+            tiles = gemv.Tiles(height, 32 * warps * run_length(weight), warps)
+            yield gemv, "choose_narrow_tiles", tiles
+    elif rows <= matmul.TOKENS.value:
+        for height, (columns, stages), warps in product((16, 32), ((64, 4), (128, 3)), (4, 8)):
+            yield matmul, "choose_narrow_tiles", matmul.Tiles(height, columns, stages, warps)
+    else:
+        for tokens, (height, warps) in product((32, 64, 128, 256), ((32, 4), (64, 4), (128, 8))):
+            if rows >= tokens >= min(rows // 4, 128):
+                tiles = quantized_matmul.Tiles(tokens, height, 128, warps, stages=3)
+                yield quantized_matmul, "choose_tiles", tiles
+
+
+def sweep(run: Callable[[Linear], object], linears: list[Linear], rows: int) -> str:
+    """The best three, all in Triton."""
+    times = {}
+    for module, chooser, tiles in candidates(linears[0].weight, rows):
+        with ExitStack() as patches:
+            patches.enter_context(mock.patch.object(module, chooser, return_value=tiles))
+            patches.enter_context(mock.patch.object(quantized_matmul, "MIN_TORCH_TOKENS", rows + 1))
+            try:
+                times[tiles] = microseconds(run, linears)
+            except OutOfResources:
+                continue
+    return "; ".join(f"{times[t]:.1f} with {tuple(t)}" for t in sorted(times, key=times.get)[:3])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 8, 256, 4096])
+    parser.add_argument("--sweep", action="store_true")
+    args = parser.parse_args()
+    torch.set_default_device("cuda")
+    print(f"{torch.cuda.get_device_name()}: µs for each matmul, and ms for {LAYERS} layers")
+    print(f"{'layout':16}{'rows':>6}", *(f"{name:>9}" for name in (*MATRICES, "ms")))
+    for layout in args.layouts:
+        linears = {
+            name: [Linear(random_weight(layout, *shape)) for _ in range(COPIES)]
+            for name, shape in MATRICES.items()
+        }
+        for rows in args.rows:
+            times = [microseconds(operation(name, rows), linears[name]) for name in MATRICES]
+            total = f"{sum(times) * LAYERS / 1000:9.2f}"
+            print(f"{layout:16}{rows:6}", *(f"{time:9.1f}" for time in times), total, flush=True)
+            if args.sweep and layout != "bf16":
+                for name in MATRICES:
+                    print(f"  {name}: {sweep(operation(name, rows), linears[name], rows)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,205 @@
+"""The matmul of many rows by quantized weights.
+
+Where the GPU has FP8 tensor cores, FP8 weights meet inputs that are quantized token by token.
+Otherwise each tile of weights is widened in registers, so nothing needs a workspace.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepscope_kernels.fused.gpu import Gpu, ceil_div, gpu_of, next_pow2, pdl_wait
+from stepscope_kernels.fused.linear.gemv import NO_NORM, load_bias
+from stepscope_kernels.fused.linear.narrow import (
+    Narrow,
+    as_argument,
+    load_row_scales,
+    load_widened,
+    run_length,
+)
+from stepscope_kernels.fused.norm import add_output, rmsnorm, row_options
+from stepscope_kernels.inputs import RmsNorm
+from stepscope_kernels.quantized import Quantized
+
+FP8_MAX = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+FP8_COLUMNS = 128
+MIN_TORCH_TOKENS = 65
+"""With fewer, torch's FP8 matmul leaves much of the bandwidth unused."""
+
+
+class Tiles(NamedTuple):
+    tokens: int
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+def choose_tiles(tokens: int, weight: Quantized, gpu: Gpu) -> Tiles:
+    """The largest that keep most multiprocessors busy. Only powers of two tell sizes apart."""
+    if weight.dtype == torch.float32:  # no tensor cores, and large tiles would spill
+        return Tiles(tokens=16, rows=64, columns=32, warps=4, stages=2)
+    if run_length(weight) == 1:
+        return Tiles(tokens=64, rows=64, columns=32, warps=4, stages=2)
+    tokens, stages = next_pow2(tokens), 4 if gpu.shared_memory > 128 * 1024 else 3
+    for height, rows in ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32)):
+        programs = tokens // height * ceil_div(len(weight), rows)
+        if programs >= 0.75 * gpu.multiprocessors:
+            break
+    columns = FP8_COLUMNS if takes_fp8_inputs(weight) or height < 128 else 64
+    return Tiles(height, rows, columns, 8 if rows == 128 else 4, stages)
+
+
+def takes_fp8_inputs(weight: Quantized) -> bool:
+    """Never in float32, whose results must equal the dequantized model's."""
+    whole_tiles = weight.scales.shape[-1] == 1 or weight.group % FP8_COLUMNS == 0
+    suits = weight.kind == "fp8" and whole_tiles and run_length(weight) == 16
+    return suits and weight.dtype != torch.float32 and gpu_of(weight.device).has_fp8
+
+
+def quantized_matmul(
+    x: Tensor,
+    norm: RmsNorm | None,
+    weight: Quantized,
+    bias: Tensor | None,
+    out: Tensor,
+    *,
+    add: bool = False,
+) -> None:
+    """Write linear(norm(x)) to `out`, or add it."""
+    (outputs, inputs), gpu = weight.shape, gpu_of(x.device)
+    if takes_fp8_inputs(weight):
+        x, token_scales = quantize_tokens(x, norm)
+    else:
+        x, token_scales = rmsnorm(x, norm, weight.dtype), None
+    if token_scales is not None and _suits_torch(weight, out, gpu):
+        target = torch.empty_like(out) if add else out
+        operands = x, weight.codes.T, token_scales, weight.scales.view(1, -1), bias
+        torch._scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=True, out=target)
+        if add:
+            add_output(out, target, None, 1, 1)
+        return
+    tiles = choose_tiles(len(x), weight, gpu)
+    many_rows_matmul[(ceil_div(len(x), tiles.tokens), ceil_div(outputs, tiles.rows))](
+        x,
+        token_scales,
+        as_argument(weight),
+        bias,
+        out,
+        len(x),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        ADD=add,
+        TOKENS=tiles.tokens,
+        ROWS=tiles.rows,
+        COLUMNS=tiles.columns,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        **gpu.pdl,
+    )
+
+
+def _suits_torch(weight: Quantized, out: Tensor, gpu: Gpu) -> bool:
+    """Its kernels for row scales are tuned for Hopper, and write bfloat16."""
+    by_row = weight.scales.shape[1] == 1 and len(weight) % 16 == 0
+    is_bf16 = weight.dtype == out.dtype == torch.bfloat16
+    return by_row and is_bf16 and gpu.capability == 90 and len(out) >= MIN_TORCH_TOKENS
+
+
+def quantize_tokens(x: Tensor, norm: RmsNorm | None) -> tuple[Tensor, Tensor]:
+    """norm(x) as float8, and each token's scale, float32 [tokens, 1]."""
+    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
+    quantize_rows[(len(x),)](x, *norm or NO_NORM, codes, scales, x.stride(0), **row_options(x))
+    return codes, scales
+
+
+@triton.jit
+def quantize_rows(
+    x: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    if norm is not None:
+        gains = tl.load(norm + columns, columns < SIZE, 0.0).to(tl.float32)
+    pdl_wait(PDL)
+    row = tl.load(x + token * STRIDE + columns, columns < SIZE, 0.0).to(tl.float32)
+    if norm is not None:
+        row *= tl.rsqrt(tl.sum(row * row) / SIZE + eps) * gains
+    scale = tl.maximum(tl.max(tl.abs(row)), 1e-20) / FP8_MAX  # padding rows are all 0
+    tl.store(codes + token * SIZE + columns, (row * (1 / scale)).to(tl.float8e4nv), columns < SIZE)
+    tl.store(scales + token, scale)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def many_rows_matmul(
+    x: tl.tensor,
+    token_scales: tl.tensor,
+    weight: Narrow,
+    bias: tl.tensor,
+    out: tl.tensor,
+    token_count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ADD: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Neighbouring programs take the same weights, so that these leave memory only once."""
+    members = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    outputs = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    tokens, rows = tl.minimum(members, token_count - 1), tl.minimum(outputs, OUTPUTS - 1)
+    pdl_wait(PDL)
+    sums = multiply_tiles(x, token_scales, tokens, weight, rows.to(tl.int64), INPUTS, COLUMNS)
+    sums += load_bias(bias, rows)[None, :]
+    targets = out + members[:, None] * OUTPUTS + outputs[None, :]
+    wanted = (members[:, None] < token_count) & (outputs[None, :] < OUTPUTS)
+    if ADD:
+        sums += tl.load(targets, wanted).to(tl.float32)
+    tl.store(targets, sums, wanted)
+
+
+@triton.jit
+def multiply_tiles(
+    x: tl.tensor,
+    token_scales: tl.tensor,
+    tokens: tl.tensor,
+    weight: Narrow,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, rows]. `x` is float8 if it has `token_scales`.
+
+    The weights are the left operand, which tensor cores can take from registers.
+    """
+    sums = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
+    for first in range(0, INPUTS, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        inputs = tl.load(x + tokens[:, None] * INPUTS + columns, columns < INPUTS, 0.0).T
+        if token_scales is None:
+            tile = load_widened(weight, rows[:, None], first, INPUTS, COLUMNS).to(inputs.dtype)
+            sums = tl.dot(tile, inputs, sums, input_precision="ieee")
+        else:
+            tile = tl.load(weight.codes + rows[:, None] * INPUTS + columns, columns < INPUTS, 0.0)
+            if weight.scales is None:
+                sums = tl.dot(tile, inputs, sums)
+            else:
+                groups = rows * tl.cdiv(INPUTS, weight.group) + first // weight.group
+                sums += tl.dot(tile, inputs) * tl.load(weight.scales + groups)[:, None]
+    sums *= load_row_scales(weight, rows)[:, None]
+    if token_scales is not None:
+        sums *= tl.load(token_scales + tokens)[None, :]
+    return sums.T
