@@ -155,8 +155,9 @@ def test_the_command_filters_and_sorts(runs, capsys):
 
 
 def test_the_list_tells_of_each_run_what_show_tells(runs, capsys):
+    only_shown = ("requests", "diagnosis", "cache_by_layer")
     main(["runs", "--json"])
     for listed in json.loads(capsys.readouterr().out):
         main(["show", listed["id"], "--json"])
         shown = json.loads(capsys.readouterr().out)
-        assert listed | {key: shown[key] for key in ("requests", "diagnosis")} == shown
+        assert listed | {key: shown[key] for key in only_shown} == shown
