@@ -102,6 +102,8 @@ def transformers_model(model, device="cpu", dtype=torch.float32):
     config = AutoConfig.from_pretrained(model)
     # transformers' SDPA drops a soft cap without a word.
     eager = {"attn_implementation": "eager"} if hasattr(config, "attn_logit_softcapping") else {}
+    if dtype != torch.float32:  # its grouped matmul takes no rows as short as these models' experts
+        eager["experts_implementation"] = "eager"
     return auto_class(config).from_pretrained(model, dtype=dtype, **eager).to(device).eval()
 
 
