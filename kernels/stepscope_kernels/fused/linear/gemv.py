@@ -4,6 +4,7 @@ Such a step only streams weights, so the pauses between kernels are all there is
 program takes a few weight rows and, with PDL, begins to read them before its input exists.
 """
 
+from math import gcd
 from typing import Any, NamedTuple
 
 import triton
@@ -25,6 +26,15 @@ class Tiles(NamedTuple):
 def choose_tiles(outputs: int, inputs: int, gpu: Gpu) -> Tiles:
     if not gpu.capability:  # the interpreter's cost is per program
         return Tiles(rows=64, columns=min(next_pow2(inputs), 128), warps=4)
+    tiles = _tiles_by_size(outputs, inputs)
+    dividing = gcd(inputs, tiles.columns)
+    # Past a row's end threads only wait: rows of 2,560 took half as long again in a tile of 4,096.
+    if dividing >= 512 and -inputs % tiles.columns > inputs / 6:
+        return Tiles(8, dividing, warps=2) if dividing == 512 else Tiles(4, dividing, warps=4)
+    return tiles
+
+
+def _tiles_by_size(outputs: int, inputs: int) -> Tiles:
     if inputs > 8192:
         return Tiles(rows=2, columns=4096, warps=4)
     if inputs > max(outputs, 2048):  # few programs, so each must have much in flight
