@@ -9,7 +9,6 @@ other tiles are timed too, and the best are printed under the present choice.
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import product
 from typing import Any
 from unittest import mock
@@ -18,6 +17,9 @@ import torch
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
 
+from stepscope.models.quantization.formats import WeightFormat
+from stepscope.models.quantization.rounding import rounded
+from stepscope.models.quantization.schemes import MXFP4, NVFP4
 from stepscope_kernels import fused
 from stepscope_kernels.fused.linear import gemv, matmul, quantized_matmul
 from stepscope_kernels.fused.linear.narrow import run_length
@@ -26,31 +28,21 @@ from stepscope_kernels.quantized import Quantized
 
 LAYERS, COPIES = 32, 16
 MATRICES = {"qkv": (6144, 4096), "o": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
-LAYOUTS = ("bf16", "fp8", "fp8-groups", "int4", "int4-zeros", "int4-scattered", "mxfp4", "nvfp4")
+LAYOUTS = {
+    "bf16": None,
+    "fp8": WeightFormat("fp8"),
+    "fp8-blocks": WeightFormat("fp8", 128, block_rows=128),
+    "int4": WeightFormat("int4", 128),
+    "int4-zeros": WeightFormat("int4", 128, zeros=True),
+    "int4-scattered": WeightFormat("int4", 128, scattered=True),
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4,
+}
 
 
 def random_weight(layout: str, outputs: int, inputs: int) -> torch.Tensor | Quantized:
-    if layout == "bf16":
-        return torch.randn(outputs, inputs, dtype=torch.bfloat16) / inputs**0.5
-    group = {"fp8": inputs, "mxfp4": 32, "nvfp4": 16}.get(layout, 128)
-    scales = (0.5 + torch.rand(outputs, inputs // group)) / inputs**0.5
-    if layout.startswith("fp8"):
-        codes = torch.randn(outputs, inputs).to(torch.float8_e4m3fn)
-        return Quantized("fp8", torch.bfloat16, group, codes, scales)
-    codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
-    weight = Quantized("int4", torch.bfloat16, group, codes, scales.bfloat16())
-    match layout:
-        case "int4-zeros":
-            return replace(weight, zeros=torch.randint(16, scales.shape, dtype=torch.uint8))
-        case "int4-scattered":
-            groups = torch.randperm(inputs, dtype=torch.int32)[None] // group
-            return replace(weight, column_groups=groups, row_orders=groups.new_zeros(outputs))
-        case "mxfp4":
-            return replace(weight, kind="fp4", scales=(scales.log2() + 127).to(torch.uint8))
-        case "nvfp4":
-            scales = scales.to(torch.float8_e4m3fn)
-            return replace(weight, kind="fp4", scales=scales, row_scales=torch.ones(outputs))
-    return weight
+    weight, format = torch.randn(outputs, inputs) / inputs**0.5, LAYOUTS[layout]
+    return rounded(weight, format, torch.bfloat16) if format else weight.bfloat16()
 
 
 def operation(matrix: str, rows: int) -> Callable[[Linear], object]:

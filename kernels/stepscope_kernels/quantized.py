@@ -10,14 +10,14 @@ FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """Of the codes 0 to 7. The highest of the four bits is the sign."""
 INT4_ZERO = 8
 E8M0_BIAS = 127
-BY_ROW = ("codes", "scales", "zeros", "row_scales", "row_orders")
+BY_ROW = ("codes", "scales", "zeros", "row_scales", "row_orders", "row_blocks")
 
 
 @dataclass(frozen=True)
 class Quantized:
     """A matrix [outputs, inputs], or a stack of them. A weight is its code's value times a scale.
 
-    Each row has its own scales, so rows can be stacked, sliced and reordered like a plain matrix's.
+    Each row has its own scales or names them, so rows can be stacked, sliced and reordered.
     """
 
     kind: Literal["fp8", "int4", "fp4"]
@@ -26,7 +26,7 @@ class Quantized:
     group: int
     """So many columns in a row share a scale. The last group may be shorter."""
     codes: Tensor
-    """float8_e4m3fn [outputs, inputs], or uint8 [outputs, inputs / 2] as `pack_nibbles` makes it."""
+    """float8_e4m3fn [outputs, inputs], or uint8 [outputs, inputs / 2] from `pack_nibbles`."""
     scales: Tensor
     """[outputs, groups], in a float type, or as uint8 the exponents of MXFP4."""
     zeros: Tensor | None = None
@@ -37,6 +37,8 @@ class Quantized:
     """int32 [orders, inputs]: each column's group, if groups are scattered (activation order)."""
     row_orders: Tensor | None = None
     """int32 [outputs]: which of those orders each row has."""
+    row_blocks: Tensor | None = None
+    """int32 [outputs], if rows share scales: each one's place in `scales`, [blocks, groups]."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,7 +52,12 @@ class Quantized:
     @property
     def by_row(self) -> dict[str, Tensor]:
         """Its tensors that have an entry for each row."""
-        return {name: held for name in BY_ROW if (held := getattr(self, name)) is not None}
+        names = (name for name in BY_ROW if name != "scales" or self.row_blocks is None)
+        return {name: held for name in names if (held := getattr(self, name)) is not None}
+
+    @property
+    def is_fp8_by_row(self) -> bool:
+        return self.kind == "fp8" and self.row_blocks is None and self.scales.shape[-1] == 1
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -61,12 +68,12 @@ class Quantized:
 
     def dense(self) -> Tensor:
         """The weights themselves, in `dtype`."""
-        is_exponent = self.scales.dtype == torch.uint8
-        scales = (self.scales.float() - E8M0_BIAS).exp2() if is_exponent else self.scales.float()
+        held = self.scales if self.row_blocks is None else self.scales[self.row_blocks]
+        scales = (held.float() - E8M0_BIAS).exp2() if held.dtype == torch.uint8 else held.float()
         if self.row_scales is not None:
             scales = scales * self.row_scales[..., None]
         if self.kind == "fp8":
-            values = _small_floats(self.codes.view(torch.int8), exponent_bits=4, bits=8)
+            values = widen_fp8(self.codes)
         elif self.kind == "fp4":
             values = _small_floats(unpack_nibbles(self.codes), exponent_bits=2, bits=4)
         else:
@@ -80,6 +87,11 @@ class Quantized:
         if by_group.shape[-1] == 1:
             return by_group
         return by_group.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
+
+
+def widen_fp8(codes: Tensor) -> Tensor:
+    """From e4m3, or its bytes, to float32."""
+    return _small_floats(codes.view(torch.int8), exponent_bits=4, bits=8)
 
 
 def _small_floats(codes: Tensor, exponent_bits: int, bits: int) -> Tensor:

@@ -83,7 +83,7 @@ def test_projections_with_a_short_last_group(layout, dtype, tokens):
     check_projections(layout, dtype, tokens, 70, 160)
 
 
-@pytest.mark.parametrize("layout", ["fp8-groups", "int4-zeros", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("layout", ["fp8-blocks", "int4-zeros", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("inputs", [38, 136])
 @pytest.mark.parametrize("tokens", [1, 3, 17])
 def test_widths_that_cut_runs_short(layout, inputs, tokens):
@@ -174,7 +174,7 @@ def fp8_tensor_cores(monkeypatch):
 
 
 @pytest.mark.usefixtures("fp8_tensor_cores")
-@pytest.mark.parametrize("layout", ["fp8", "fp8-groups"])
+@pytest.mark.parametrize("layout", ["fp8", "fp8-blocks"])
 def test_each_token_has_its_own_scale_on_fp8_tensor_cores(layout):
     """Inputs that float8 holds exactly lose nothing, however much the tokens differ in size."""
     linear, wide = make_linear(layout, (70, 288), torch.float16, bias=False)
@@ -189,7 +189,7 @@ def test_each_token_has_its_own_scale_on_fp8_tensor_cores(layout):
 
 
 @pytest.mark.usefixtures("fp8_tensor_cores")
-@pytest.mark.parametrize("layout", ["fp8", "fp8-groups"])
+@pytest.mark.parametrize("layout", ["fp8", "fp8-blocks"])
 def test_fused_operations_on_fp8_tensor_cores(layout):
     check_projections(layout, torch.float16, 35, 140, 160)
     check_experts(layout, torch.float16, 35, count=3, width=64, size=160)

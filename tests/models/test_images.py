@@ -25,6 +25,7 @@ from stepscope.engine.devices import Device
 from stepscope.errors import InputError
 from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import open_checkpoint
+from stepscope.models.sharding import UNSHARDED
 from stepscope.models.vision import image_files
 from stepscope.models.vision.image_files import open_image, read_image_file
 from stepscope.scheduler.sizing import FIXED_WORKSPACE_BYTES
@@ -103,7 +104,7 @@ def test_a_config_that_leaves_its_sizes_to_the_defaults_as_llava_1_5_does(tmp_pa
     save_vision_model(tmp_path, "llava")
     edit_config(tmp_path, text_config={"model_type": "llama", "vocab_size": 32064})
     model_config = open_checkpoint(RunConfig(prompts="x", model=tmp_path)).model_config
-    assert model_config.kv_bytes_per_token("float16") == 2 * 32 * 32 * 128 * 2
+    assert [spec.cache(UNSHARDED).elements for spec in model_config.attention()] == [8192] * 32
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3"])

@@ -256,7 +256,7 @@ def weights_without_fp8():
 def weights_with_fp8():
     narrow_linear("fp8", 1, 2)
     narrow_linear("int4-zeros", 512)
-    narrow_experts("fp8-groups", 512)
+    narrow_experts("fp8-blocks", 512)
 
 
 def narrow_buckets():

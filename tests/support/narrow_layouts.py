@@ -6,7 +6,7 @@ from stepscope_kernels.quantized import Quantized, pack_nibbles
 
 LAYOUTS = {
     "fp8": ("fp8", None),
-    "fp8-groups": ("fp8", 128),
+    "fp8-blocks": ("fp8", 128),
     "int4": ("int4", 128),
     "int4-rows": ("int4", None),
     "int4-zeros": ("int4", 32),
@@ -55,9 +55,14 @@ def random_weights(layout, shape, dtype, device):
         parts["row_scales"] = scales[..., 0] / 100
         scales = (scales / parts["row_scales"][..., None]).to(torch.float8_e4m3fn)
         factors = scales.double() * parts["row_scales"][..., None]
+    elif layout == "fp8-blocks":
+        scales, parts["row_blocks"] = (
+            scales.flatten(0, -2)[:5],
+            integers(5, *rows, dtype=torch.int32),
+        )
+        factors = scales[parts["row_blocks"]].double()
     else:
         scales = scales.to(dtype) if kind == "int4" else scales
         factors = scales.double()
-    return Quantized(kind, dtype, group, codes, scales, **parts), values * factors.gather(
-        -1, groups
-    )
+    weights = values * factors.gather(-1, groups)
+    return Quantized(kind, dtype, group, codes, scales, **parts), weights

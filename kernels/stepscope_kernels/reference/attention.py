@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from stepscope_kernels.inputs import DEPTH, MASK, AttentionOptions, LayerCache, StepLayout
+from stepscope_kernels.quantized import widen_fp8
 
 # SDPA's math backend holds its scores in float32, about three times over: some 220 MiB for these.
 MAX_SCORES = 2**24
@@ -43,8 +44,7 @@ def _read(half: Tensor, scales: Tensor | None, slots: slice | Tensor, dtype: tor
     entries = _gather(half, slots)
     if scales is None:
         return entries
-    numbers = entries.view(torch.float8_e4m3fn).float()
-    return numbers.mul_(_gather(scales, slots)[..., None]).to(dtype)
+    return widen_fp8(entries).mul_(_gather(scales, slots)[..., None]).to(dtype)
 
 
 def _gather(half: Tensor, slots: slice | Tensor) -> Tensor:

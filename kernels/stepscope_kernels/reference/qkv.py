@@ -82,8 +82,9 @@ def _write(half: Tensor, scales: Tensor | None, slots: Tensor, entries: Tensor) 
     """`entries` is [tokens, kv_heads, size], and ends with the step's padding."""
     entries = entries[: len(slots)].transpose(0, 1)
     if scales is not None:
-        least = (entries.abs().amax(2).double() / E4M3_MAX).clamp_(min=MIN_KV_SCALE)
-        scale = least.log2_().ceil_().exp2_().float()
+        least = (entries.abs().amax(2).double() / E4M3_MAX).clamp_(min=MIN_KV_SCALE).float()
+        # Up to a power of two, in the bits: a GPU's log2 is not exact at one.
+        scale = (least.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)
         scales.index_copy_(1, slots, scale)
         entries = (entries / scale[..., None]).to(torch.float8_e4m3fn).view(torch.uint8)
     half.index_copy_(1, slots, entries)

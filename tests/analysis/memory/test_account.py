@@ -11,7 +11,9 @@ from stepscope.analysis.memory.account import (
 )
 from stepscope.config import RunConfig
 from stepscope.formatting import format_bytes, format_percent
+from stepscope.models.cache_layout import CacheLayout
 from stepscope.models.loading.configs import find_model_config
+from stepscope.models.sharding import UNSHARDED
 from stepscope.store import open_store
 
 
@@ -28,7 +30,7 @@ def test_tokens_are_given_in_bytes_beside_the_pool_and_the_weights():
     llama = find_model_config(config, download=False)
     setup = replace(
         SETUP,
-        kv_bytes_per_token=llama.kv_bytes_per_token("bfloat16"),
+        kv_bytes_per_token=CacheLayout(llama, UNSHARDED, grouped=False).slot_bytes("bfloat16"),
         weight_bytes=llama.weight_bytes("bfloat16"),
     )
     tokens = {"kv_capacity_tokens": 4096, "kv_allocated_tokens": 1024, "kv_filled_tokens": 1024}

@@ -212,10 +212,6 @@ class ModelConfig:
                 unread += held * (spec.experts - spec.top_k) // spec.experts
         return self.weight_bytes(dtype, shard) - unread
 
-    def kv_bytes_per_token(self, dtype: DType, shard: Shard = UNSHARDED) -> int:
-        owners = (spec for spec in self.attention(shard) if spec.shares_cache_of is None)
-        return sum(spec.cache(shard).elements for spec in owners) * ELEMENT_BYTES[dtype]
-
     def state_bytes_per_slot(self, dtype: DType) -> int:
         size = ELEMENT_BYTES[dtype]
         return sum(prod(history) * size + prod(hidden) * 4 for history, hidden in self.states)

@@ -129,9 +129,10 @@ class Weight(NamedTuple):
             return prod(self.shape) * (4 if self.float32 else element_bytes)
         *rows, inputs = self.shape
         grouped = self.pieces[0].shape[-1] if self.format.scattered else inputs
-        orders = len(self.pieces) * prod(rows[:-1]) * self.format.scattered
-        row_bytes = self.format.row_bytes(inputs, -(-grouped // self.group), element_bytes)
-        return prod(rows) * row_bytes + 4 * orders * inputs
+        groups = -(-grouped // self.group)
+        tables = sum(self.format.table_bytes(each.shape[0], inputs, groups) for each in self.pieces)
+        held = self.format.nbytes(rows[-1], inputs, groups, element_bytes) + tables
+        return prod(rows[:-1]) * held
 
 
 Weights = dict[str, Weight]

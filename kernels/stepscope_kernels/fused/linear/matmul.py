@@ -18,6 +18,7 @@ from stepscope_kernels.fused.linear.narrow import (
     as_argument,
     load_row_scales,
     load_widened,
+    locate_scales,
     run_length,
 )
 from stepscope_kernels.inputs import Activation, Linear
@@ -185,7 +186,7 @@ def _multiply_narrow(
         _prefetch(weight.codes + tile_rows * CODES, 4 * SLICES * COLUMNS // weight.per_code, CODES)
         if weight.scales is not None:  # too small to be pipelined, so the loop waits for them
             GROUPS: tl.constexpr = (INPUTS + weight.group - 1) // weight.group
-            _prefetch(weight.scales + tile_rows * GROUPS, 256, GROUPS)
+            _prefetch(weight.scales + locate_scales(weight, tile_rows, INPUTS), 256, GROUPS)
     row_scales = load_row_scales(weight, rows)
     pdl_wait(PDL)
     sums = tl.zeros((SLICES, rows.shape[0], TOKENS), tl.float32)

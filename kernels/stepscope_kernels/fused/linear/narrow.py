@@ -39,6 +39,7 @@ class Narrow(NamedTuple):
     row_scales: Tensor | None
     column_groups: Tensor | None
     row_orders: Tensor | None
+    row_blocks: Tensor | None
     kind: tl.constexpr
     group: tl.constexpr
     run: tl.constexpr
@@ -64,10 +65,19 @@ def as_argument(weight: Tensor | Quantized) -> Tensor | Narrow:
         codes = codes.view(torch.int8)
     if weight.scales.dtype == torch.float8_e4m3fn:
         scales = weight.scales.view(torch.int8)
-    elif weight.kind == "fp8" and weight.scales.shape[-1] == 1:
+    elif weight.is_fp8_by_row:
         scales, row_scales = None, weight.scales
-    tensors = codes, scales, weight.zeros, row_scales, weight.column_groups, weight.row_orders
-    return Narrow(*tensors, *map(tl.constexpr, (weight.kind, weight.group, run, per_code)))
+    lookups = weight.column_groups, weight.row_orders, weight.row_blocks
+    constants = map(tl.constexpr, (weight.kind, weight.group, run, per_code))
+    return Narrow(codes, scales, weight.zeros, row_scales, *lookups, *constants)
+
+
+@triton.jit
+def locate_scales(weight: Narrow, rows: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+    """The offset of each row's first scale."""
+    if weight.row_blocks is not None:
+        rows = tl.load(weight.row_blocks + rows)
+    return rows * ((INPUTS + weight.group - 1) // weight.group)
 
 
 @triton.jit
@@ -92,7 +102,7 @@ def load_runs(
     groups = starts // weight.group
     if weight.column_groups is not None:
         groups = tl.load(weight.column_groups + tl.load(weight.row_orders + rows) * INPUTS + starts)
-    groups += rows * ((INPUTS + weight.group - 1) // weight.group)
+    groups += locate_scales(weight, rows, INPUTS)
     scales, zeros = tl.full(groups.shape, 1, tl.float32), tl.full(groups.shape, ZERO, tl.uint8)
     if weight.scales is not None:
         scales = tl.load(weight.scales + groups)

@@ -18,6 +18,7 @@ from stepscope_kernels.fused.linear.narrow import (
     as_argument,
     load_row_scales,
     load_widened,
+    locate_scales,
     run_length,
 )
 from stepscope_kernels.fused.norm import add_output, rmsnorm, row_options
@@ -104,7 +105,7 @@ def quantized_matmul(
 
 def _suits_torch(weight: Quantized, out: Tensor, gpu: Gpu) -> bool:
     """Its kernels for row scales are tuned for Hopper, and write bfloat16."""
-    by_row = weight.scales.shape[1] == 1 and len(weight) % 16 == 0
+    by_row = weight.is_fp8_by_row and len(weight) % 16 == 0
     is_bf16 = weight.dtype == out.dtype == torch.bfloat16
     return by_row and is_bf16 and gpu.capability == 90 and len(out) >= MIN_TORCH_TOKENS
 
@@ -186,6 +187,7 @@ def multiply_tiles(
     The weights are the left operand, which tensor cores can take from registers.
     """
     sums = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
+    first_groups = locate_scales(weight, rows, INPUTS)
     for first in range(0, INPUTS, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]
         inputs = tl.load(x + tokens[:, None] * INPUTS + columns, columns < INPUTS, 0.0).T
@@ -197,7 +199,7 @@ def multiply_tiles(
             if weight.scales is None:
                 sums = tl.dot(tile, inputs, sums)
             else:
-                groups = rows * tl.cdiv(INPUTS, weight.group) + first // weight.group
+                groups = first_groups + first // weight.group
                 sums += tl.dot(tile, inputs) * tl.load(weight.scales + groups)[:, None]
     sums *= load_row_scales(weight, rows)[:, None]
     if token_scales is not None:

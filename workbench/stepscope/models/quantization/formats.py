@@ -16,7 +16,7 @@ class WeightFormat(NamedTuple):
     group: int | None = None
     """So many columns share a scale; or else the whole row does."""
     block_rows: int = 1
-    """In the checkpoint, so many rows share it too. In memory each row has its own."""
+    """So many rows share it too."""
     zeros: bool = False
     """Each group has its own zero point."""
     scattered: bool = False
@@ -25,16 +25,23 @@ class WeightFormat(NamedTuple):
     @property
     def name(self) -> str:
         name = {"fp8": "FP8", "int4": "int4", "mxfp4": "MXFP4", "nvfp4": "NVFP4"}[self.kind]
-        return (
-            f"{name} in groups of {self.group}" if self.group and "fp4" not in self.kind else name
-        )
+        if self.block_rows > 1:
+            return f"{name} in blocks of {self.block_rows}×{self.group}"
+        is_usual = self.group is None or "fp4" in self.kind
+        return name if is_usual else f"{name} in groups of {self.group}"
 
-    def row_bytes(self, inputs: int, groups: int, element_bytes: int) -> int:
-        """As the kernels' `Quantized` holds a row."""
+    def nbytes(self, rows: int, inputs: int, groups: int, element_bytes: int) -> int:
+        """As the kernels' `Quantized` holds these rows, without the tables that they share."""
         if self.kind == "fp8":
-            return inputs + 4 * groups
+            return rows * (inputs + 4 * (groups if self.block_rows == 1 else 1))
         scale = element_bytes + self.zeros if self.kind == "int4" else 1
-        return inputs // 2 + scale * groups + 4 * (self.kind == "nvfp4") + 4 * self.scattered
+        return rows * (inputs // 2 + scale * groups + 4 * (self.kind == "nvfp4" or self.scattered))
+
+    def table_bytes(self, outputs: int, inputs: int, groups: int) -> int:
+        """Of one stored matrix's order of columns, or of its blocks' scales."""
+        if self.block_rows > 1:
+            return 4 * -(-outputs // self.block_rows) * groups
+        return 4 * inputs * self.scattered
 
 
 ROUNDED = {"fp8": WeightFormat("fp8"), "int4": WeightFormat("int4", 128, zeros=True)}

@@ -1,6 +1,6 @@
 """A quantized module's tensors as each library stores them, and their reading into our layouts."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stepscope.errors import InputError
 from stepscope.models.quantization.formats import WeightFormat
+from stepscope.models.quantization.rounding import fp8_matrix
 from stepscope_kernels.quantized import INT4_ZERO, Quantized, pack_nibbles
 
 SCALES = ("weight_scale", "weight_scale_inv", "scales")
@@ -27,7 +28,7 @@ class Stored(NamedTuple):
     """What one tensor may be."""
 
     dtypes: tuple[str, ...]
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -51,20 +52,13 @@ class PublishedModule:
         return self._int4_tensors() if self.format.kind == "int4" else self._fp4_tensors()
 
     def read(self, get: Callable[[str], Tensor], dtype: torch.dtype) -> Quantized:
-        stored, group = (
-            {name: get(name) for name in self.tensors()},
-            self.format.group or self.inputs,
-        )
+        stored = {name: get(name) for name in self.tensors()}
+        group = self.format.group or self.inputs
         if self.format.kind == "int4":
             return self._read_int4(stored, group, dtype)
         codes, scales, *overall = stored.values()
         if self.format.kind == "fp8":
-            scales = (
-                scales.float().view(-1, self.groups).repeat_interleave(self.format.block_rows, 0)
-            )
-            return Quantized(
-                "fp8", dtype, group, codes, scales[: self.outputs].expand(self.outputs, -1)
-            )
+            return fp8_matrix(codes, scales.float().view(-1, self.groups), self.format, dtype)
         codes = pack_nibbles(_nibbles(codes.flatten(1)))
         matrix = Quantized("fp4", dtype, group, codes, scales)
         if not overall:
@@ -108,30 +102,26 @@ class PublishedModule:
                 "weight_packed": words(outputs, -(-inputs // 8)),
                 "weight_scale": Stored(FLOATS, [(outputs, groups)]),
             }
-            tensors |= (
-                {"weight_zero_point": words(-(-outputs // 8), groups)} if self.format.zeros else {}
-            )
+            if self.format.zeros:
+                tensors["weight_zero_point"] = words(-(-outputs // 8), groups)
             order = "weight_g_idx"
         else:
+            is_awq = self.method == "awq"
             tensors = {
-                "qweight": words(inputs, outputs // 8)
-                if self.method == "awq"
-                else words(inputs // 8, outputs),
+                "qweight": words(inputs, outputs // 8) if is_awq else words(inputs // 8, outputs),
                 "scales": Stored(FLOATS, [(groups, outputs)]),
                 "qzeros": words(groups, outputs // 8),
             }
             order = "g_idx"
-        return tensors | (
-            {order: words(inputs)} if self.format.scattered or self._has(order) else {}
-        )
+        if self.format.scattered or self._has(order):
+            tensors[order] = words(inputs)
+        return tensors
 
     def _read_int4(self, stored: dict[str, Tensor], group: int, dtype: torch.dtype) -> Quantized:
         zeros = None
         if self.method == "compressed-tensors":
-            codes, scales = (
-                _nibbles(stored["weight_packed"])[:, : self.inputs],
-                stored["weight_scale"],
-            )
+            codes = _nibbles(stored["weight_packed"])[:, : self.inputs]
+            scales = stored["weight_scale"]
             if self.format.zeros:
                 zeros = _nibbles(stored["weight_zero_point"].T).T[: self.outputs]
         elif self.method == "awq":

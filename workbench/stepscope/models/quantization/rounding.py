@@ -20,9 +20,10 @@ def rounded(weight: Tensor, format: WeightFormat, dtype: torch.dtype) -> Quantiz
     groups = torch.unflatten(F.pad(weight.float(), (0, -inputs % group)), 1, (-1, group))
     largest, zeros, row_scales = groups.abs().amax(2), None, None
     if format.kind == "fp8":
-        scales = (largest / FP8_MAX).clamp(min=SMALLEST_SCALE)
-        codes = (groups / scales[:, :, None]).to(FP8).flatten(1)[:, :inputs]
-        return Quantized("fp8", dtype, group, codes, scales)
+        by_block = F.max_pool2d(largest[None], (format.block_rows, 1), ceil_mode=True)[0]
+        scales = (by_block / FP8_MAX).clamp(min=SMALLEST_SCALE)
+        by_row = scales.repeat_interleave(format.block_rows, 0)[: len(weight), :, None]
+        return fp8_matrix((groups / by_row).to(FP8).flatten(1)[:, :inputs], scales, format, dtype)
     if format.kind == "int4":
         codes, scales, zeros = _int4(groups, format.zeros, dtype)
     elif format.kind == "mxfp4":
@@ -45,6 +46,17 @@ def rounded(weight: Tensor, format: WeightFormat, dtype: torch.dtype) -> Quantiz
     )
 
 
+def fp8_matrix(
+    codes: Tensor, scales: Tensor, format: WeightFormat, dtype: torch.dtype
+) -> Quantized:
+    """`scales` has a row for each block of rows, for each row, or for all."""
+    group = format.group or codes.shape[1]
+    if format.block_rows == 1:
+        return Quantized("fp8", dtype, group, codes, scales.expand(len(codes), -1))
+    rows = torch.arange(len(codes), dtype=torch.int32, device=codes.device)
+    return Quantized("fp8", dtype, group, codes, scales, row_blocks=rows // format.block_rows)
+
+
 def _int4(
     groups: Tensor, has_zeros: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -52,11 +64,9 @@ def _int4(
     low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
     span = high - low if has_zeros else 2 * high.maximum(-low)
     scales = (span / INT4_MAX).clamp(min=SMALLEST_SCALE).to(dtype)
-    zeros = (
-        (-low / scales).round().clamp(max=INT4_MAX)
-        if has_zeros
-        else low.new_full((1, 1), INT4_ZERO)
-    )
+    zeros = low.new_full((1, 1), INT4_ZERO)
+    if has_zeros:
+        zeros = (-low / scales).round().clamp(max=INT4_MAX)
     codes = ((groups / scales[:, :, None]).round() + zeros[:, :, None]).clamp(0, INT4_MAX)
     return codes.byte(), scales, zeros.byte() if has_zeros else None
 

@@ -1,30 +1,37 @@
 """From whole quantized matrices to a rank's weight: its slice of each, stacked by rows."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from stepscope.models.sharding import Piece, Weight
 from stepscope_kernels.quantized import Quantized, pack_nibbles, unpack_nibbles
 
+TABLES = {"row_orders": "column_groups", "row_blocks": "scales"}
+"""Tensors that give each row a place in a table, and those tables."""
+
 
 def assemble(weight: Weight, matrices: Iterable[tuple[Piece, Quantized]]) -> Quantized:
     """`matrices` has every piece of every expert in turn. Only one is held whole at a time."""
-    held: dict[str, torch.Tensor] = {}
-    orders, filled = [], 0
+    held: dict[str, Tensor] = {}
+    tables: dict[str, list[Tensor]] = defaultdict(list)
     *leading, _ = weight.shape
+    filled = listed = 0
     for piece, whole in matrices:
         part = _cut(whole, piece, weight.group)
-        if part.column_groups is not None and part.row_orders is not None:
-            part = replace(part, row_orders=part.row_orders + len(orders))
-            orders.append(part.column_groups)
         for name, rows in part.by_row.items():
+            if table := TABLES.get(name):
+                tables[table].append(getattr(part, table))
+                rows, listed = rows + listed, listed + len(tables[table][-1])
             if name not in held:
                 held[name] = rows.new_empty(*leading, *rows.shape[1:])
             held[name].flatten(0, len(leading) - 1)[filled : filled + len(rows)] = rows
         filled += len(part)
-    return replace(part, column_groups=torch.cat(orders) if orders else None, **held)  # type: ignore[arg-type]
+    held |= {name: torch.cat(parts).contiguous() for name, parts in tables.items()}
+    return replace(part, **held)  # type: ignore[arg-type]
 
 
 def _cut(matrix: Quantized, piece: Piece, group: int) -> Quantized:
