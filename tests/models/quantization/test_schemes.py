@@ -2,14 +2,15 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
 from transformers import AutoConfig
 
 from edited_models import edit_config, edit_tensors
-from engine_runs import run_engine
-from quantized_models import FORMATS, save_quantized
+from engine_runs import assert_scores_like_transformers, run_engine
+from quantized_models import FORMATS, INT4, save_quantized
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.workloads.preview.preview import preview
@@ -91,7 +92,9 @@ def test_a_quantized_checkpoint_is_not_quantized_again(config_only):
         ("fp8 by block", {"weight_scale_inv": None}, f"{DOWN}.weight as F8_E4M3.*no scales"),
         ("fp8 by block", {"weight_scale_inv": torch.ones(2, 2)}, f"{DOWN}.weight_scale_inv"),
         ("awq", {"qzeros": None}, f"lacks the tensor {DOWN}.qzeros"),
-        ("awq", {"scales": None}, DOWN),
+        ("awq", {"scales": None}, f"lacks the tensor {DOWN}.scales"),
+        ("compressed int4", {"weight_scale": None}, f"lacks the tensor {DOWN}.weight_scale"),
+        ("gptq", {"bias": torch.ones(96)}, f"has a tensor {DOWN}.bias"),
         ("modelopt nvfp4", {"weight_scale_2": None}, f"lacks the tensor {DOWN}.weight_scale_2"),
         ("modelopt fp8", {"pre_quant_scale": torch.ones(80)}, f"{DOWN}.pre_quant_scale"),
     ],
@@ -114,18 +117,19 @@ def test_tensors_that_belie_the_config_are_not_misread(llama, tmp_path, format, 
 
 
 @pytest.mark.parametrize(
-    ("key", "pattern"),
+    "exclusion",
     [
-        ("ignore", r"re:model\.layers\.1\.mlp\..*"),
-        ("modules_to_not_convert", "layers.1.mlp"),
-        ("exclude_modules", "model.layers.1.mlp*"),
+        {"ignore": [r"re:model\.layers\.1\.mlp\..*"]},
+        {"modules_to_not_convert": ["layers.1.mlp"]},
+        {"exclude_modules": ["model.layers.1.mlp*"]},
+        {"dynamic": {"lm_head": {}, r"-:.*\.1\.mlp.*": {}}},
     ],
 )
-def test_the_config_alone_gives_the_size(llama, tmp_path, key, pattern):
-    model, _ = save_quantized(llama, tmp_path, "awq", re.compile(r"embed|lm_head|layers\.1\.mlp"))
+def test_the_config_alone_gives_the_size(llama, tmp_path, exclusion):
+    model, _ = save_quantized(llama, tmp_path, "gptq", re.compile(r"embed|lm_head|layers\.1\.mlp"))
     loaded = run_engine(model, **ASKED).setup.weight_bytes
     (model / "model.safetensors").unlink()
-    edit_config(model, quantization_config=AWQ | {key: [pattern]})
+    edit_config(model, quantization_config=GPTQ | exclusion)
     assert predicted(model, random_weights=True).weight_bytes == loaded
     assert run_engine(model, **ASKED, random_weights=True).setup.weight_bytes == loaded
 
@@ -135,3 +139,49 @@ def test_an_older_gptq_checkpoint_is_described_in_a_file_of_its_own(llama, tmp_p
     edit_config(model, quantization_config=None)
     (model / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 16}))
     assert run_engine(model, **ASKED).setup.quantization == "int4 in groups of 16, from gptq"
+
+
+LINEAR_AND_MORE = {"all": {"targets": ["Linear", "Embedding"], "weights": INT4}, "inputs": {}}
+
+
+@pytest.mark.parametrize(
+    ("format", "changes"),
+    [
+        ("gptq v2", {"checkpoint_format": None, "format": "gptq_v2"}),
+        ("awq", {"version": "GEMM"}),
+        ("compressed int4", {"config_groups": LINEAR_AND_MORE}),
+    ],
+)
+def test_other_spellings_of_a_scheme(llama, tmp_path, format, changes):
+    model, twin = save_quantized(llama, tmp_path, format)
+    edit_config(model, quantization_config=FORMATS[format][1] | changes)
+    assert_scores_like_transformers(twin, run_engine(model, [[1, 2, 3]], prefill_only=True))
+
+
+def test_the_biases_of_zeros_that_autogptq_adds_are_passed_by(llama, tmp_path):
+    model, twin = save_quantized(llama, tmp_path, "gptq")
+    edit_tensors(model, {f"{DOWN}.bias": torch.zeros(96)})
+    assert_scores_like_transformers(twin, run_engine(model, [[1, 2, 3]], prefill_only=True))
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        GPTQ,
+        {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"},
+        {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {}},
+    ],
+)
+def test_weights_that_are_not_quantized_are_not_called_so(llama, tmp_path, scheme):
+    model = shutil.copytree(llama, tmp_path / "model")
+    edit_config(model, quantization_config=scheme)
+    assert run_engine(model, **ASKED).setup.quantization is predicted(model).quantization is None
+
+
+@pytest.mark.parametrize(
+    ("quantize", "told"),
+    [(None, "in float32.*quantize set to fp8 or int4"), ("fp8", "in FP8.*quantize set to int4")],
+)
+def test_a_model_that_does_not_fit_is_told_of_narrower_weights(quantize, told):
+    shape = {"model": "llama-3.1-70b", "random_weights": True, "quantize": quantize}
+    assert re.search(told, preview(RunConfig.parse(ASKED | shape), 2**35, False).fit.problem)

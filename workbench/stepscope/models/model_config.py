@@ -11,7 +11,7 @@ from stepscope.errors import InputError
 from stepscope.models.layers.specs.attention import AttentionSpec, RopeScaling
 from stepscope.models.layers.specs.base import LayerSpec, StateShape
 from stepscope.models.layers.specs.feed_forward import LayerEmbeddingSpec, MlpSpec, MoeSpec
-from stepscope.models.quantization.formats import EVERY_MODULE, ROUNDED, Quantization
+from stepscope.models.quantization.formats import ROUNDED, Quantization, Rule
 from stepscope.models.sharding import UNSHARDED, Piece, Shard, Weight, Weights, whole
 
 ELEMENT_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -77,7 +77,7 @@ class ModelConfig:
                 f"quantize needs the native backend, and {settings.model} ({self.family}) runs on "
                 "the Transformers backend. Drop quantize."
             )
-        rules = ((EVERY_MODULE, ROUNDED[settings.quantize]),)
+        rules = (Rule(ROUNDED[settings.quantize]),)
         return replace(self, quantization=Quantization(None, rules))
 
     def layer_specs(self, shard: Shard = UNSHARDED) -> Iterator[LayerSpec]:

@@ -178,10 +178,14 @@ def _does_not_fit(
     weights = format_bytes(model_config.weight_bytes(dtype, Shard.of(config)))
     gpus = "more GPUs, " if on_gpu and not (model_config.why_unshardable or config.image) else ""
     images = "smaller images, " if config.image else ""
+    quantization, narrower = model_config.quantization, ""
+    if not model_config.transformers_backend and (not quantization or config.quantize == "fp8"):
+        narrower = "quantize set to int4, " if quantization else "quantize set to fp8 or int4, "
     return InputError(
         f"The model does not fit: its weights take {weights} {'a rank ' * (config.ranks > 1)}"
-        f"in {dtype}, and the device is {format_bytes(short)} short. "
-        f"Use a smaller model, dtype or step_tokens, {gpus}{images}or free some memory."
+        f"in {quantization.name if quantization else dtype}, and the device is "
+        f"{format_bytes(short)} short. Use a smaller model, dtype or step_tokens, "
+        f"{narrower}{gpus}{images}or free some memory."
     )
 
 

@@ -84,7 +84,9 @@ def _print_result(training: Training, as_json: bool) -> None:
     print(result.basis())
     print_table(result.accuracy_table())
     print(result.estimate())
-    prompt, heads = ["PROMPT", "--model", training.job.config["model"]], ["--medusa-heads", output]
+    config, heads = training.job.config, ["--medusa-heads", output]
+    prompt = ["PROMPT", "--model", config["model"]]
+    prompt += ["--quantize", config["quantize"]] if config.get("quantize") else []
     use = shlex.join(["stepscope", "run", *prompt, "--speculate", "medusa", *heads])
     measure = shlex.join(["stepscope", "sweep", *prompt, *heads, "--vary", "speculate=none,medusa"])
     print(printable(f"Saved. To use them: {use}\nTo measure their speed: {measure}"))

@@ -15,7 +15,7 @@ from stepscope.models.families.base import Stacking
 from stepscope.models.loading.checks import BUFFERS
 from stepscope.models.loading.tensors import Tensors
 from stepscope.models.quantization.formats import Quantization, WeightFormat
-from stepscope.models.quantization.published import FLOATS, SCALES, UNUSED, PublishedModule, Stored
+from stepscope.models.quantization.published import FLOATS, MARKS, UNUSED, PublishedModule, Stored
 from stepscope.models.sharding import WHOLE_AXIS, Piece
 from stepscope_kernels.quantized import Quantized
 
@@ -85,7 +85,7 @@ class StoredTensors(Tensors):
 
     def quantized_modules(self) -> frozenset[str]:
         parts = (name.rpartition(".") for name in self.names)
-        return frozenset(module for module, _, kind in parts if kind in SCALES)
+        return frozenset(module for module, _, kind in parts if kind in MARKS)
 
     def names_of(self, piece: Piece) -> list[str]:
         """Those of the tensors that the piece accounts for."""
@@ -95,6 +95,11 @@ class StoredTensors(Tensors):
             if module
             else [piece.name]
         )
+
+    def is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ stores a bias of zeros for each layer that has none."""
+        is_gptq_bias = name.endswith(".bias") and f"{name[:-5]}.qweight" in self.names
+        return is_gptq_bias and not self._slice(name)[:].any()
 
     def check(self, piece: Piece) -> None:
         wanted = {piece.name: Stored(FLOATS, [piece.shape])}

@@ -138,7 +138,8 @@ def _open_canonical(checkpoint: Checkpoint, files: list[Path]) -> Iterator[Store
                 tensors.unstack(f"{spec.module}.experts", model_config.hidden_size, stacking)
         tensors.quantization = scheme = model_config.quantization
         if scheme and scheme.method:  # the tensors know better than the config's patterns
-            tensors.quantization = replace(scheme, stored=tensors.quantized_modules())
+            stored = tensors.quantized_modules()
+            tensors.quantization = replace(scheme, stored=stored) if stored else None
         yield tensors
 
 
@@ -158,7 +159,9 @@ def _check_tensors(
     unused = tuple(
         f"{name}." for spec in model_config.layer_specs() for name in spec.unused_modules
     )
-    unread = {name for name in unread if not name.startswith(unused)}
+    unread = {
+        name for name in unread if not (name.startswith(unused) or tensors.is_idle_bias(name))
+    }
     unread = unread if checkpoint.text_config is checkpoint.config else outside_towers(unread)
     refuse_leftovers(checkpoint.model, checkpoint.config, unread)
     for piece in pieces:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
-EVERY_MODULE = ("Linear",)
+EVERY_MODULE = "Linear"
 # Where multimodal checkpoints, whose names the patterns are written for, keep the language model.
 LANGUAGE_MODELS = ("model.", "model.language_model.", "language_model.model.")
 
@@ -48,12 +48,18 @@ ROUNDED = {"fp8": WeightFormat("fp8"), "int4": WeightFormat("int4", 128, zeros=T
 """What the setting `quantize` gives."""
 
 
+class Rule(NamedTuple):
+    format: WeightFormat
+    targets: tuple[str, ...] = (EVERY_MODULE,)
+    """Patterns of the modules that have it."""
+
+
 @dataclass(frozen=True)
 class Quantization:
     method: str | None
     """The library whose tensors the checkpoint holds. None if they are rounded while loading."""
-    rules: tuple[tuple[tuple[str, ...], WeightFormat], ...]
-    """Patterns of modules, each with their format. The first that matches holds."""
+    rules: tuple[Rule, ...]
+    """The first that matches a module holds."""
     ignored: tuple[str, ...] = ()
     """Patterns of the modules that are left alone."""
     stored: frozenset[str] | None = None
@@ -61,18 +67,16 @@ class Quantization:
 
     @property
     def name(self) -> str:
-        formats = " and ".join(dict.fromkeys(format.name for _, format in self.rules))
+        formats = " and ".join(dict.fromkeys(rule.format.name for rule in self.rules))
         return f"{formats}, {f'from {self.method}' if self.method else 'rounded while loading'}"
 
     def format_of(self, module: str) -> WeightFormat | None:
         if _matches(module, self.ignored) if self.stored is None else module not in self.stored:
             return None
-        fitting = (
-            format
-            for targets, format in self.rules
-            if targets == EVERY_MODULE or _matches(module, targets)
-        )
-        return next(fitting, None)
+        for format, targets in self.rules:
+            if EVERY_MODULE in targets or _matches(module, targets):
+                return format
+        return None
 
 
 def _matches(module: str, patterns: Iterable[str]) -> bool:

@@ -12,7 +12,7 @@ from stepscope.models.quantization.formats import WeightFormat
 from stepscope.models.quantization.rounding import fp8_matrix
 from stepscope_kernels.quantized import INT4_ZERO, Quantized, pack_nibbles
 
-SCALES = ("weight_scale", "weight_scale_inv", "scales")
+MARKS = ("weight_scale", "weight_scale_inv", "scales", "qweight", "weight_packed")
 """A module with one of these tensors is quantized."""
 UNUSED = (
     *("input_scale", "input_scale_ub", "input_global_scale", "input_zero_point"),

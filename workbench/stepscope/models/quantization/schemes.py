@@ -6,13 +6,14 @@ from typing import Any
 
 from stepscope.errors import InputError
 from stepscope.models.families.base import HfConfig
-from stepscope.models.quantization.formats import EVERY_MODULE, Quantization, WeightFormat
+from stepscope.models.quantization.formats import EVERY_MODULE, Quantization, Rule, WeightFormat
 
 FP8, MXFP4, NVFP4 = WeightFormat("fp8"), WeightFormat("mxfp4", 32), WeightFormat("nvfp4", 16)
 INSTEAD = (
     "Use a checkpoint in FP8, GPTQ or AWQ, or the unquantized one with quantize set to fp8 or int4."
 )
 IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+GPTQ_LAYOUT_KEYS = ("bits", "group_size", "sym", "desc_act")
 COMPRESSED_FORMATS = (
     *("float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
@@ -31,19 +32,17 @@ def read_quantization(
         if (scheme := _find_scheme(HfConfig(config), side_files)) is None:
             return None
         method = str(scheme.get("quant_method")).lower()
-        if method == "compressed-tensors":
-            rules = _compressed_tensors(scheme)
-        elif method in READERS:
-            rules = ((EVERY_MODULE, READERS[method](scheme)),)
-        else:
+        if method not in READERS:
             raise UnsupportedError(f"the method {method}")
+        rules = READERS[method](scheme)
         ignored = [name for key in IGNORE_KEYS for name in _patterns(scheme, key)]
+        if method == "gptq":
+            method, ignored = _gptq_version(scheme), ignored + _gptq_exclusions(scheme)
     except UnsupportedError as error:
         raise InputError(
             f"{model} is quantized with {error}, which Stepscope does not read. {INSTEAD}"
         ) from None
-    is_v2 = scheme.get("checkpoint_format") == "gptq_v2"
-    return Quantization("gptq_v2" if is_v2 else method, rules, tuple(ignored))
+    return Quantization(method, tuple(rules), tuple(ignored)) if rules else None
 
 
 def _find_scheme(config: HfConfig, side_files: Mapping[str, Mapping[str, Any]]) -> HfConfig | None:
@@ -64,57 +63,75 @@ def _find_scheme(config: HfConfig, side_files: Mapping[str, Mapping[str, Any]]) 
     return None
 
 
-def _fp8(scheme: HfConfig) -> WeightFormat:
+def _fp8(scheme: HfConfig) -> list[Rule]:
     _require(scheme, "fmt", "e4m3", "float8_e4m3fn")
-    return _in_blocks(scheme, "weight_block_size")
+    return [Rule(_in_blocks(scheme, "weight_block_size"))]
 
 
-def _modelopt(scheme: HfConfig) -> WeightFormat:
-    _require(scheme, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
-    return NVFP4 if "NVFP4" in str(scheme.get("quant_algo")) else FP8
+def _modelopt(scheme: HfConfig) -> list[Rule]:
+    if scheme.get("quant_algo") is None and scheme.get("kv_cache_quant_algo"):
+        return []
+    _require(scheme, "quant_algo", "fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4")
+    return [Rule(NVFP4 if "nvfp4" in str(scheme.get("quant_algo")).lower() else FP8)]
 
 
-def _gptq(scheme: HfConfig) -> WeightFormat:
+def _gptq(scheme: HfConfig) -> list[Rule]:
     _require(scheme, "bits", 4)
-    _require(scheme, "checkpoint_format", "gptq", "gptq_v2")
     if scheme.get("is_marlin_format"):
         raise UnsupportedError("Marlin's layout")
-    if any(not pattern.startswith("-:") for pattern in scheme.section("dynamic")):
-        raise UnsupportedError("settings that differ by module (dynamic)")
+    by_module = scheme.section("dynamic")
+    for pattern in (each for each in by_module if not each.startswith("-:")):
+        own = by_module.section(pattern)
+        if any(own[key] != scheme.get(key) for key in GPTQ_LAYOUT_KEYS if key in own):
+            raise UnsupportedError("settings that differ by module (dynamic)")
     group = _group(scheme)
     scattered = bool(group and scheme.flag("desc_act") and not scheme.flag("static_groups"))
-    return WeightFormat("int4", group, zeros=not scheme.flag("sym", True), scattered=scattered)
+    zeros = not scheme.flag("sym", True)
+    return [Rule(WeightFormat("int4", group, zeros=zeros, scattered=scattered))]
 
 
-def _awq(scheme: HfConfig) -> WeightFormat:
+def _gptq_version(scheme: HfConfig) -> str:
+    key = "format" if scheme.get("format") else "checkpoint_format"
+    _require(scheme, key, "gptq", "gptq_v2")
+    return str(scheme.get(key, "gptq")).lower()
+
+
+def _gptq_exclusions(scheme: HfConfig) -> list[str]:
+    patterns = [f"re:{each[2:]}" for each in scheme.section("dynamic") if each.startswith("-:")]
+    return _patterns(HfConfig(dynamic=patterns), "dynamic")
+
+
+def _awq(scheme: HfConfig) -> list[Rule]:
     _require(scheme, "bits", 4)
-    _require(scheme, "version", "gemm", "GEMM")
-    return WeightFormat("int4", _group(scheme), zeros=True)
+    _require(scheme, "version", "gemm")
+    return [Rule(WeightFormat("int4", _group(scheme), zeros=True))]
 
 
-READERS: dict[str, Callable[[HfConfig], WeightFormat]] = {
-    "fp8": _fp8,
-    "fbgemm_fp8": lambda _: FP8,
-    "modelopt": _modelopt,
-    "gptq": _gptq,
-    "awq": _awq,
-    "mxfp4": lambda _: MXFP4,
-}
-
-
-def _compressed_tensors(scheme: HfConfig) -> tuple[tuple[tuple[str, ...], WeightFormat], ...]:
-    _require(scheme, "format", *COMPRESSED_FORMATS)
+def _compressed_tensors(scheme: HfConfig) -> list[Rule]:
     _require(scheme.section("sparsity_config"), "format", "dense")
     if scheme.get("transform_config"):
         raise UnsupportedError("rotations (transform_config)")
     groups = scheme.section("config_groups")
     rules = [
-        (tuple(_patterns(group, "targets")), _compressed_format(group.section("weights")))
+        Rule(_compressed_format(weights), tuple(_patterns(group, "targets")))
         for group in map(groups.section, groups)
+        if (weights := group.section("weights"))
     ]
-    if not rules:
-        raise UnsupportedError("no config_groups")
-    return tuple(sorted(rules, key=lambda rule: rule[0] == EVERY_MODULE))  # the specific first
+    if rules:
+        _require(scheme, "format", *COMPRESSED_FORMATS)
+    return sorted(rules, key=lambda rule: EVERY_MODULE in rule.targets)  # the specific first
+
+
+# Each gives no rule if only the cache or the activations are quantized.
+READERS: dict[str, Callable[[HfConfig], list[Rule]]] = {
+    "fp8": _fp8,
+    "fbgemm_fp8": lambda _: [Rule(FP8)],
+    "modelopt": _modelopt,
+    "gptq": _gptq,
+    "awq": _awq,
+    "mxfp4": lambda _: [Rule(MXFP4)],
+    "compressed-tensors": _compressed_tensors,
+}
 
 
 def _compressed_format(weights: HfConfig) -> WeightFormat:
@@ -160,7 +177,7 @@ def _patterns(scheme: HfConfig, key: str) -> list[str]:
 
 def _require(scheme: HfConfig, key: str, *allowed: object) -> None:
     """A key that is left out has the first of these values."""
-    if scheme.get(key, allowed[0]) not in allowed:
+    if str(scheme.get(key, allowed[0])).lower() not in map(str, allowed):
         raise _unsupported(scheme, key)
 
 

@@ -30,7 +30,7 @@ from stepscope.worker.submit import submit_training
 from stepscope_storage.catalog.records import Training, new_id
 
 BUILT_IN_PROMPTS, WORKLOAD = "Built-in prompts", "Workload"
-RUN_SETTINGS = ("limit", "temperature", "max_batch", "device", "dtype")
+RUN_SETTINGS = ("limit", "temperature", "max_batch", "device", "dtype", "quantize")
 
 
 def medusa_page() -> None:
