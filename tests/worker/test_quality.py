@@ -145,7 +145,7 @@ def test_the_experiment_scores_every_combination(tiny_model, capsys):
     work_off_the_queue()
     assert main(["experiments", experiment_id, "--json"]) == 0
     baseline, *others = json.loads(capsys.readouterr().out)["comparison"]["sides"]
-    assert baseline["label"] == "kv_dtype=default, quantize=default"
+    assert baseline["label"] == "kv_dtype=default, quantize=none"
     assert len({side["quality"]["kl_mean"] for side in others}) == 5
 
 

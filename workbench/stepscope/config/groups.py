@@ -71,6 +71,10 @@ def _canonical_choices(value: Any) -> str:
     return choices_text(parse_choices(value))
 
 
+OFF_BY_DEFAULT = ("quantize", "speculate")
+"""Unset, these are "none". Other settings are then chosen for the user."""
+
+
 def _unset_if_none(value: Any) -> Any:
     return None if value == "none" else value
 
@@ -94,7 +98,7 @@ class ModelSettings(Settings):
         description="Number format (default: float32 on a CPU, bfloat16 on a GPU, float16 "
         "on one before Ampere).",
     )
-    quantize: Literal["fp8", "int4"] | None = Field(
+    quantize: Annotated[Literal["fp8", "int4"] | None, BeforeValidator(_unset_if_none)] = Field(
         None,
         description="Quantize the layers' weights while loading. A checkpoint that is already "
         "quantized needs no setting.",

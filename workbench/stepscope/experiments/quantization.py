@@ -18,7 +18,7 @@ from stepscope.models.loading.verdict import inspect_model
 from stepscope_storage.catalog.records import Experiment, RunInfo
 from stepscope_storage.store import Store
 
-VARIED = {"kv_dtype": (DEFAULT, "fp8"), "quantize": (DEFAULT, "fp8", "int4")}
+VARIED = {"kv_dtype": (DEFAULT, "fp8"), "quantize": ("none", "fp8", "int4")}
 REPEATS = 3
 
 

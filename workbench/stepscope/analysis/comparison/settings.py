@@ -6,7 +6,7 @@ from typing import Any
 
 from stepscope.analysis.comparison.labels import shortened
 from stepscope.config import RunConfig
-from stepscope.config.groups import LabelSettings, RepeatSettings
+from stepscope.config.groups import OFF_BY_DEFAULT, LabelSettings, RepeatSettings
 from stepscope.formatting import format_bytes
 from stepscope_storage.catalog.records import RunInfo
 
@@ -48,7 +48,7 @@ def setting_texts(name: str, values: Sequence[Any]) -> list[str]:
 
 def _whole_text(name: str, value: Any) -> str:
     if value is None or value == []:
-        return "default" if value is None and name != "speculate" else "none"
+        return "default" if value is None and name not in OFF_BY_DEFAULT else "none"
     if isinstance(value, bool):
         return "on" if value else "off"
     if name == "kv_memory":

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import streamlit as st
 
 from stepscope.config import RunConfig
+from stepscope.config.groups import OFF_BY_DEFAULT
 from stepscope.ui.widgets.form.draft import Draft
 from stepscope.ui.widgets.text import literal
 
@@ -74,7 +75,7 @@ def setting_field(draft: Draft, name: str, suggested: Any, disabled: bool = Fals
         return check_field(draft, name, name, suggested, **options)
     if choices := _choices(kind):
         choices = choices if default else (None, *choices)
-        unset = "none" if name == "speculate" else "auto"
+        unset = "none" if name in OFF_BY_DEFAULT else "auto"
         return choice_field(draft, name, name, choices, suggested, lambda c: c or unset, **options)
     if isinstance(default, tuple):
         return _lines_field(draft, name, suggested, options)
