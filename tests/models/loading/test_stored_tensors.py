@@ -10,31 +10,20 @@ from transformers import AutoConfig
 from edited_models import edit_config, edit_tensors
 from engine_runs import assert_follows_transformers, run_engine
 from medusa_heads import head_tensors, save_heads
+from refused_models import ASKED, assert_refused, predicted
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.models.loading.checkpoint import open_checkpoint
 from stepscope.models.loading.weights import load_layers, weight_files
 from stepscope.models.sharding import Shard
-from stepscope.workloads.preview.preview import preview
 from tiny_models import TINY, save_tiny_model
 from tiny_vision import save_vision_model
 
-ASKED = {"requests": [{"prompt_token_ids": [1, 2, 3]}], "max_tokens": 2, "logprobs": 5}
 DOWN = "model.layers.1.mlp.down_proj.weight"
 FLOAT8 = torch.float8_e4m3fn
 ONE = torch.ones(1)
 GLM = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 each_backend = pytest.mark.parametrize("family", ["llama", "phi3"])
-
-
-def predicted(model, **settings):
-    return preview(RunConfig.parse({"model": model, **ASKED, **settings}), None, False).fit
-
-
-def assert_refused(model, named, **settings):
-    with pytest.raises(InputError, match=named) as refusal:
-        run_engine(model, **ASKED, **settings)
-    assert predicted(model, **settings).problem == str(refusal.value)
 
 
 def stored(folder):

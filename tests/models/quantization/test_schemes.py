@@ -11,25 +11,15 @@ from transformers import AutoConfig
 from edited_models import edit_config, edit_tensors
 from engine_runs import assert_scores_like_transformers, run_engine
 from quantized_models import FORMATS, INT4, save_quantized
+from refused_models import ASKED, assert_refused, predicted
 from stepscope.config import RunConfig
 from stepscope.errors import InputError
 from stepscope.workloads.preview.preview import preview
 from tiny_models import TINY, save_tiny_model
 
-ASKED = {"requests": [{"prompt_token_ids": [1, 2, 3]}], "max_tokens": 2}
 DOWN = "model.layers.1.mlp.down_proj"
 GPTQ, AWQ, COMPRESSED = (FORMATS[name][1] for name in ("gptq", "awq", "compressed int4"))
 INT8 = {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 8}}
-
-
-def predicted(model, **settings):
-    return preview(RunConfig.parse({"model": model, **ASKED, **settings}), None, False).fit
-
-
-def assert_refused(model, named, **settings):
-    with pytest.raises(InputError, match=named) as refusal:
-        run_engine(model, **ASKED, **settings)
-    assert predicted(model, **settings).problem == str(refusal.value)
 
 
 @pytest.fixture

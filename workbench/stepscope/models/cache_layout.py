@@ -96,11 +96,11 @@ class CacheLayout:
     def _all_planes(self) -> int:
         return max(sum(map(self._planes_of, stage.elements())) for stage in self._stages)
 
-    def _most_layers(self, spec: CacheSpec) -> int:
+    def _max_layers(self, spec: CacheSpec) -> int:
         return max(stage[spec] for stage in self._stages)
 
     def _tables_for(self, spec: CacheSpec, planes: int) -> int:
-        return -(-self._most_layers(spec) // (planes // self._planes_of(spec)))
+        return -(-self._max_layers(spec) // (planes // self._planes_of(spec)))
 
     def _first_table(self, spec: CacheSpec) -> int:
         earlier = list(self._tables.values())[: list(self._tables).index(spec)]
@@ -110,7 +110,7 @@ class CacheLayout:
         def cost(planes: int) -> float:
             tables = {spec: self._tables_for(spec, planes) for spec in specs}
             used = min(
-                self._most_layers(spec) * self._planes_of(spec) / (count * planes)
+                self._max_layers(spec) * self._planes_of(spec) / (count * planes)
                 for spec, count in tables.items()
             )
             return 1 - used + PADDING_PER_TABLE * sum(tables.values())
@@ -119,7 +119,7 @@ class CacheLayout:
         candidates = {
             max(layers * self._planes_of(spec), widest)
             for spec in specs
-            for layers in range(1, self._most_layers(spec) + 1)
+            for layers in range(1, self._max_layers(spec) + 1)
         }
         return min(sorted(candidates), key=cost)
 

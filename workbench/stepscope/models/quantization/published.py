@@ -10,7 +10,7 @@ from torch import Tensor
 from stepscope.errors import InputError
 from stepscope.models.quantization.formats import WeightFormat
 from stepscope.models.quantization.rounding import fp8_matrix
-from stepscope_kernels.quantized import INT4_ZERO, Quantized, pack_nibbles
+from stepscope_kernels.quantized import INT4_ZERO, Quantized, pack_nibbles, unpack_nibbles
 
 MARKS = ("weight_scale", "weight_scale_inv", "scales", "qweight", "weight_packed")
 """A module with one of these tensors is quantized."""
@@ -59,8 +59,7 @@ class PublishedModule:
         codes, scales, *overall = stored.values()
         if self.format.kind == "fp8":
             return fp8_matrix(codes, scales.float().view(-1, self.groups), self.format, dtype)
-        codes = pack_nibbles(_nibbles(codes.flatten(1)))
-        matrix = Quantized("fp4", dtype, group, codes, scales)
+        matrix = Quantized("fp4", dtype, group, codes.flatten(1), scales)
         if not overall:
             return matrix
         scale = overall[0].float() if "weight_scale_2" in stored else 1 / overall[0].float()
@@ -160,4 +159,4 @@ class PublishedModule:
 def _nibbles(packed: Tensor) -> Tensor:
     """uint8: each row's four-bit fields, from the lowest bits of its first word or byte on."""
     as_bytes = packed.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
-    return torch.stack([as_bytes & 15, as_bytes >> 4], dim=1).view(len(packed), -1)
+    return unpack_nibbles(as_bytes).view(len(packed), -1)
