@@ -35,6 +35,7 @@ def check_attention(
     tables=1,
     rope_columns=0,
     fp8=False,
+    value_scale=1.0,
     **options,
 ):
     (heads, kv_heads, head_size), options = shape, AttentionOptions(window=window, **options)
@@ -46,6 +47,8 @@ def check_attention(
     exact = LayerCache(cache.keys.double(), cache.values.double(), cache.table)
     if fp8:
         cache, exact = in_fp8(cache)
+        for scaled in (cache.value_scales, exact.values):
+            scaled *= value_scale
     expected = reference.attention(queries.double(), exact, layout, options).to(dtype)
     real = len(queries) - padding
     actual = fused.attention(queries, cache, layout, options)
@@ -202,6 +205,12 @@ def test_batches_of_single_tokens(spans):
 )
 def test_an_fp8_cache(dtype, options):
     check_attention(MIXED, dtype, fp8=True, **options)
+
+
+@main_dtypes
+@pytest.mark.parametrize("value_scale", [2.0**-15, 2.0**30])
+def test_fp8_values_beyond_float16_beside_sinks(dtype, value_scale):
+    check_attention(MIXED, dtype, fp8=True, value_scale=value_scale, sinks=sinks(2))
 
 
 @pytest.mark.gpu

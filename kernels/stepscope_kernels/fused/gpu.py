@@ -10,6 +10,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 COUNTERS = 4096
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+"""The interpreter runs no PTX."""
 
 
 class Gpu(NamedTuple):

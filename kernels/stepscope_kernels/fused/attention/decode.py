@@ -43,12 +43,18 @@ def choose_tiles(contexts: int, head_size: int, item_bytes: int, gpu: Gpu) -> Ti
     return Tiles(16, keys, warps=4, stages=stages).fitted(next_pow2(head_size) * item_bytes, gpu)
 
 
-def _for_fp8(tiles: Tiles, head_size: int, item_bytes: int, trees: bool) -> Tiles:
-    """Widening a tile takes registers. With 168, three programs still fit a multiprocessor."""
+def _for_fp8(tiles: Tiles, contexts: int, head_size: int, item_bytes: int, gpu: Gpu) -> Tiles:
+    """Widening makes this a matter of instructions, and the fewer warps, the fewer they repeat."""
     if head_size > 256:
         return tiles._replace(warps=8)
-    small = head_size <= 128 and item_bytes == 2 and not trees
-    return tiles._replace(registers=168) if small else tiles
+    if head_size > 128 or item_bytes == 4 or 4 * contexts <= gpu.multiprocessors:
+        return tiles
+    return Tiles(16, keys=64, warps=2, stages=3)
+
+
+def count_programs(tiles: Tiles, gpu: Gpu) -> int:
+    """Enough to keep memory busy."""
+    return gpu.multiprocessors * (4 if tiles.warps == 2 else 1 if tiles.stages > 2 else 2)
 
 
 def attend_short_spans(
@@ -60,9 +66,8 @@ def attend_short_spans(
     contexts = spans * kv_heads if layout.nodes is None else kv_heads
     tiles = choose_tiles(contexts, head_size, queries.itemsize, gpu)
     if cache.key_scales is not None:
-        tiles = _for_fp8(tiles, head_size, queries.itemsize, trees=layout.nodes is not None)
-    programs = gpu.multiprocessors * (1 if tiles.stages > 2 else 2)  # enough to keep memory busy
-    splits = max(programs // kv_heads, 1)
+        tiles = _for_fp8(tiles, contexts, head_size, queries.itemsize, gpu)
+    splits = max(count_programs(tiles, gpu) // kv_heads, 1)
     if layout.nodes is None:
         max_jobs = spans * ceil_div(group, tiles.queries)
         rows = min(next_pow2(group), tiles.queries)

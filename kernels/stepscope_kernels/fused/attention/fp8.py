@@ -1,13 +1,14 @@
-"""The FP8 cache's e4m3 bytes, in integer operations: before sm_89, Triton has no such type."""
+"""Writing and reading the FP8 cache: e4m3 bytes, with a power of two as each vector's scale."""
 
 import triton
 import triton.language as tl
 
 from stepscope_kernels import inputs
+from stepscope_kernels.fused.float8 import byte_unit, widen_byte
 
 E4M3_MAX = tl.constexpr(inputs.E4M3_MAX)
 MIN_KV_SCALE = tl.constexpr(inputs.MIN_KV_SCALE)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+UNIT = tl.constexpr(byte_unit(tl.float16))
 
 
 @triton.jit
@@ -31,38 +32,35 @@ def encode(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode(codes: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Exact, in the scale's dtype. The bits move into a 16-bit float; a factor mends the bias."""
-    if scale.dtype == tl.bfloat16:
-        numbers = _widen(codes, 4, 0x87F0).to(tl.bfloat16, bitcast=True) * 2.0 ** (127 - 7)
-    else:
-        numbers = _widen(codes, 7, 0xBF80).to(tl.float16, bitcast=True) * 2.0 ** (15 - 7)
-    return numbers * scale
+def load_codes(
+    starts: tl.tensor, held: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd columns of the rows at `starts`, in float16 UNITs, without scales.
+
+    Two bytes are loaded as one number, since tensor cores cannot transpose single bytes.
+    """
+    pairs = tl.arange(0, COLUMNS // 2)[None, :]
+    words = tl.load(starts.to(tl.pointer_type(tl.int16)) + pairs, (pairs < WIDTH // 2) & held, 0)
+    return widen_byte(words, 0, tl.float16), widen_byte(words, 1, tl.float16)
 
 
 @triton.jit
-def _widen(codes: tl.tensor, SHIFT: tl.constexpr, MASK: tl.constexpr) -> tl.tensor:
-    """Each byte, extended by its sign to 16 bits, shifted and masked."""
-    if INTERPRETED:
-        wide = (codes.to(tl.int8, bitcast=True).to(tl.int32) << SHIFT & MASK).to(tl.uint16)
-    else:
-        # Marked impure, it stays in the layout of the load. Triton would move it to the matmul's,
-        # where values are read from shared memory a byte at a time.
-        wide = tl.inline_asm_elementwise(
-            _widen_four(SHIFT, MASK), "=r,=r,r", [codes], tl.uint16, is_pure=False, pack=4
-        )
-    return wide
+def split_queries(parts: tl.tuple) -> tuple[tl.tuple, tl.tensor]:
+    """Each part's even and odd columns within float16's range, and the factor for the scores."""
+    largest = tl.zeros((parts[0].shape[0], 1), tl.float32)
+    for index in tl.static_range(len(parts)):
+        largest = tl.maximum(largest, tl.max(tl.abs(parts[index]), 1, keep_dims=True))
+    scale, halves = scale_for(largest), ()
+    for index in tl.static_range(len(parts)):
+        part = parts[index] * (1 / scale)
+        if parts[0].dtype != tl.float32:
+            part = part.to(tl.float16)
+        halves += tl.split(part.reshape(part.shape[0], part.shape[1] // 2, 2))
+    return halves, scale * UNIT
 
 
-@triton.constexpr_function
-def _widen_four(shift: int, mask: int) -> str:
-    """In a selector of `prmt`, n is byte n, and 8 + n is its sign."""
-    return f"""{{
-        .reg .b32 low, high;
-        prmt.b32 low, $2, 0, 0x9180;
-        prmt.b32 high, $2, 0, 0xB3A2;
-        shl.b32 low, low, {shift};
-        shl.b32 high, high, {shift};
-        and.b32 $0, low, {mask * 0x10001:#x};
-        and.b32 $1, high, {mask * 0x10001:#x};
-    }}"""
+@triton.jit
+def log_and_inverse(scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The base-2 logarithms and the inverses of powers of two, from their bits."""
+    bits = scales.to(tl.int32, bitcast=True)
+    return ((bits >> 23) - 127).to(tl.float32), ((254 << 23) - bits).to(tl.float32, bitcast=True)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.attention.fp8 import decode
+from stepscope_kernels.fused.attention import fp8
 from stepscope_kernels.fused.gpu import Gpu, next_pow2
 from stepscope_kernels.fused.spans import DEPTH, LAYOUT_SIZES, MASK, layout_arguments
 from stepscope_kernels.inputs import AttentionOptions, LayerCache, StepLayout
@@ -24,7 +24,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 class Tiles(NamedTuple):
     queries: int
     keys: int
-    """Fewer than the threads, or the block numbers get a layout that spills registers."""
+    """No more than the threads, or the block numbers get a layout that spills registers."""
     warps: int
     stages: int
     registers: int | None = None
@@ -52,6 +52,7 @@ def attention_arguments(
     """
     kv_heads, slot_count, head_size = cache.values.shape
     scale = options.scale or queries.shape[2] ** -0.5
+    min_columns = 16 if cache.key_scales is None else 32  # a matmul takes 16, or half of them
     return {
         "queries": queries,
         "keys": cache.keys,
@@ -74,8 +75,8 @@ def attention_arguments(
         "BLOCK_SIZE": 0 if layout.contiguous else layout.block_size,
         "QUERIES": tiles.queries,
         "KEYS": tiles.keys,
-        "COLUMNS": max(next_pow2(head_size), 16),
-        "TAIL_COLUMNS": max(next_pow2(cache.rope_columns), 16),
+        "COLUMNS": max(next_pow2(head_size), min_columns),
+        "TAIL_COLUMNS": max(next_pow2(cache.rope_columns), min_columns),
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
         # Given no limit, ptxas aims too low for an FP8 cache, and spills.
@@ -166,17 +167,17 @@ def attend(
     """
     oldest, end = context
     keys, values = cache[0] + head * SLOT_STRIDE, cache[1] + head * SLOT_STRIDE
-    columns = tl.arange(0, COLUMNS)[None, :]
-    query = tl.load(queries + columns, columns < HEAD_SIZE, 0.0)
+    FP8: tl.constexpr = SCALE_STRIDE > 0
+    query = _load_rows(queries, True, HEAD_SIZE, COLUMNS)
     if TAIL > 0:
-        tail = HEAD_SIZE + tl.arange(0, TAIL_COLUMNS)[None, :]
-        query_tail = tl.load(queries + tail, tail < HEAD_SIZE + TAIL, 0.0)
+        query += _load_rows(queries + HEAD_SIZE, True, TAIL, TAIL_COLUMNS)
+    if FP8:
+        query, score_unit = fp8.split_queries(query)
     reach = (newest % window + 1)[:, None] if WINDOW_KIND == "chunked" else window
     row_max = tl.full(newest.shape, MIN_SCORE, tl.float32)
     row_sum = tl.zeros(newest.shape, tl.float32)
-    if sink_scores is not None:
-        row_max, row_sum = sink_scores * LOG2_E, row_sum + 1
-    out = tl.zeros(query.shape, tl.float32)
+    zeros = tl.zeros(query[0].shape, tl.float32)
+    out = (zeros, zeros) if FP8 else (zeros,)
     for run in tl.static_range(len(tiles) - 1):
         next_blocks = _load_blocks(blocks, tiles[run], end, TABLES, BLOCK_SIZE, KEYS)
         for tile in range(tiles[run], tiles[run + 1]):
@@ -191,36 +192,67 @@ def attend(
                 held = positions[:, None] < end
                 if WINDOW_KIND is not None:
                     held &= positions[:, None] >= oldest
-            offsets, readable = starts + columns, (columns < HEAD_SIZE) & held
 
-            key = tl.load(keys + offsets, readable, 0.0)
-            if SCALE_STRIDE > 0:
-                scale_offsets = (head + slots) * SCALE_STRIDE
-                key_scale = tl.load(cache[2] + scale_offsets, held, 0.0).to(query.dtype)
-                key = decode(key, key_scale)
-            scores = tl.dot(query, key.T, input_precision="ieee")
+            key = _load_rows(keys + starts, held, HEAD_SIZE, COLUMNS)
             if TAIL > 0:
-                key_tail = tl.load(keys + starts + tail, (tail < HEAD_SIZE + TAIL) & held, 0.0)
-                if SCALE_STRIDE > 0:
-                    key_tail = decode(key_tail, key_scale)
-                scores = tl.dot(query_tail, key_tail.T, scores, input_precision="ieee")
+                key += _load_rows(keys + starts + HEAD_SIZE, held, TAIL, TAIL_COLUMNS)
+            scores = None
+            for part in tl.static_range(len(key)):
+                scores = _dot(query[part], key[part].T, scores)
+            if FP8:
+                scale_offsets = (head + slots) * SCALE_STRIDE
+                scores *= score_unit * tl.load(cache[2] + scale_offsets, held, 0.0).T
+                logs, inverses = fp8.log_and_inverse(tl.load(cache[3] + scale_offsets, held, 0.0).T)
             if SOFTCAP > 0:
                 scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP  # a tanh
             if run == len(tiles) - 2:
                 visible = _attention_mask(newest, positions, end, reach, tree)
                 scores = tl.where(visible, scores, -float("inf"))
+            if FP8:  # the weights carry the values' scales, and the largest is still 1
+                scores += logs * (1 / SCALE)
             new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
             weights = tl.exp2(scores * SCALE - new_max[:, None])
             rescale = tl.exp2(row_max - new_max)
-            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
-            value = key if TAIL > 0 else tl.load(values + offsets, readable, 0.0)
-            if SCALE_STRIDE > 0 and TAIL == 0:
-                value = decode(value, tl.load(cache[3] + scale_offsets, held, 0.0).to(query.dtype))
-            out = tl.dot(
-                weights.to(value.dtype), value, out * rescale[:, None], input_precision="ieee"
-            )
+            counted = weights * inverses if FP8 else weights
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(counted, 1)
+            value = key if TAIL > 0 else _load_rows(values + starts, held, HEAD_SIZE, COLUMNS)
+            weights = weights.to(query[0].dtype)
+            first = _dot(weights, value[0], out[0] * rescale[:, None])
+            out = (first, _dot(weights, value[1], out[1] * rescale[:, None])) if FP8 else (first,)
+    attended = tl.interleave(out[0], out[1]) * fp8.UNIT if FP8 else out[0]
+    return _normalize(attended, row_max, row_sum, sink_scores)
+
+
+@triton.jit
+def _normalize(
+    attended: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, sink_scores: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A sink comes last: as the running maximum, it could push float16 weights to 0."""
+    rescale = 1.0
+    if sink_scores is not None:
+        new_max = tl.maximum(row_max, sink_scores * LOG2_E)
+        rescale = tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.exp2(sink_scores * LOG2_E - new_max)
     row_sum = tl.maximum(row_sum, 1e-30)  # a tree's row may have a whole partition masked
-    return out * (1 / row_sum)[:, None], row_max + tl.log2(row_sum)
+    return attended * (rescale / row_sum)[:, None], row_max + tl.log2(row_sum)
+
+
+@triton.jit
+def _load_rows(
+    starts: tl.tensor, held: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """In one part, or from an FP8 cache in two: the even columns and the odd."""
+    if starts.dtype.element_ty == tl.uint8:
+        parts = fp8.load_codes(starts, held, WIDTH, COLUMNS)
+    else:
+        columns = tl.arange(0, COLUMNS)[None, :]
+        parts = (tl.load(starts + columns, (columns < WIDTH) & held, 0.0),)
+    return parts
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    return tl.dot(left, right.to(left.dtype), sums, input_precision="ieee")
 
 
 @triton.jit

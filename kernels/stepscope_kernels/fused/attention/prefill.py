@@ -33,14 +33,21 @@ def choose_tiles(head_size: int, item_bytes: int, gpu: Gpu) -> Tiles:
     return tiles.fitted(next_pow2(head_size) * item_bytes, gpu)
 
 
+def _for_fp8(tiles: Tiles, head_size: int) -> Tiles:
+    """The queries wait in registers while the keys are widened."""
+    if head_size > 256:
+        return tiles._replace(queries=16)
+    return Tiles(tiles.queries, keys=32, warps=4, stages=3) if tiles.registers else tiles
+
+
 def attend_chunks(
     queries: Tensor, cache: LayerCache, layout: StepLayout, options: AttentionOptions, out: Tensor
 ) -> None:
     tokens, heads, head_size = out.shape
     kv_heads, gpu = len(cache.keys), gpu_of(queries.device)
     tiles = choose_tiles(head_size, queries.itemsize, gpu)
-    if cache.key_scales is not None and head_size > 256:
-        tiles = tiles._replace(queries=16)  # they wait in registers while the keys are widened
+    if cache.key_scales is not None:
+        tiles = _for_fp8(tiles, head_size)
     max_tiles = tokens * (heads // kv_heads) // tiles.queries + min(len(layout.spans), tokens // 2)
     arguments = attention_arguments(queries, cache, layout, options, tiles)
     prefill_attention[(max_tiles * kv_heads,)](out, **arguments, **gpu.pdl)
