@@ -21,6 +21,7 @@ from stepscope.models.quantization.formats import WeightFormat
 from stepscope.models.quantization.rounding import rounded
 from stepscope.models.quantization.schemes import MXFP4, NVFP4
 from stepscope_kernels import fused
+from stepscope_kernels.fused.gpu import gpu_of
 from stepscope_kernels.fused.linear import gemv, matmul, quantized_matmul
 from stepscope_kernels.fused.linear.narrow import run_length
 from stepscope_kernels.inputs import Linear, RmsNorm
@@ -70,14 +71,18 @@ def candidates(weight: Quantized, rows: int) -> Iterator[tuple[Any, str, Any]]:
         for height, warps in product((4, 8, 16), (1, 2, 4)):
             tiles = gemv.Tiles(height, 32 * warps * run_length(weight), warps)
             yield gemv, "choose_narrow_tiles", tiles
-    elif rows <= matmul.TOKENS.value:
-        for height, (columns, stages), warps in product((16, 32), ((64, 4), (128, 3)), (4, 8)):
-            yield matmul, "choose_narrow_tiles", matmul.Tiles(height, columns, stages, warps)
+    elif rows <= matmul.MAX_TOKENS:
+        chosen = matmul.choose_narrow_tiles(weight, rows, gpu_of(weight.device))
+        for height, stages, warps in product((16, 32), (3, 4, 5), (2, 4, 8)):
+            tiles = chosen._replace(rows=height, stages=stages, warps=warps)
+            yield matmul, "choose_narrow_tiles", tiles
     else:
-        for tokens, (height, warps) in product((32, 64, 128, 256), ((32, 4), (64, 4), (128, 8))):
-            if rows >= tokens >= min(rows // 4, 128):
-                tiles = quantized_matmul.Tiles(tokens, height, 128, warps, stages=3)
-                yield quantized_matmul, "choose_tiles", tiles
+        chosen = quantized_matmul.choose_tiles(rows, weight, gpu_of(weight.device))
+        for (height, warps), splits in product(
+            ((64, 4), (128, 8)), (1, 2, 4, 8)[: 1024 // rows or 1]
+        ):
+            tiles = chosen._replace(rows=height, warps=warps, splits=splits)
+            yield quantized_matmul, "choose_tiles", tiles
 
 
 def sweep(run: Callable[[Linear], object], linears: list[Linear], rows: int) -> str:

@@ -88,6 +88,26 @@ def batch() -> None:
     row("– cost of recording", f"{cost:+.2%}", "2%")
 
 
+def quantized() -> None:
+    for quantize in (None, "fp8", "int4"):
+        name, config = quantize or "bfloat16", harness.one_stream(LARGE, quantize=quantize)
+        reports = [harness.checked_run(config) for _ in range(3)]
+        rate = statistics.median(map(harness.decode_rate, reports))
+        utilization = rate * reports[0].setup.step_weight_bytes / ceilings().bytes_per_s
+        row(f"One stream, {LARGE} in {name}", f"{rate:.0f} tokens/s, {utilization:.1%}")
+        eight = harness.config_for(LARGE, [(harness.PROMPT_TOKENS, 128)] * 8, quantize=quantize)
+        step_ms = statistics.median(each.tpot_ms for each in harness.checked_run(eight).requests)
+        row("– a step of 8", f"{step_ms:.2f} ms")
+        prefill = harness.checked_run(harness.config_for(LARGE, [(4096, 1)], quantize=quantize))
+        row("– prefill of 4,096", f"{prefill.requests[0].ttft_ms:.0f} ms")
+
+
+def fp8_cache() -> None:
+    config = harness.config_for(LARGE, [(1000, 1000)] * 200, quantize="fp8", kv_dtype="fp8")
+    rate = harness.checked_run(config).summary.output_tokens_per_s
+    row(f"200 × 1,000 in and 1,000 out, {LARGE}, FP8 weights and cache", f"{rate:,.0f} tokens/s")
+
+
 def attention() -> None:
     from attention import measure_decode, measure_prefill  # needs Triton
 
@@ -126,7 +146,10 @@ def cpu() -> None:
     row("CPU, SmolLM2-135M, float32 ÷ transformers `generate`", figure, "1.2")
 
 
-SECTIONS = {each.__name__: each for each in (start, stream, batch, attention, generate, cpu)}
+SECTIONS = {
+    each.__name__: each
+    for each in (start, stream, batch, quantized, fp8_cache, attention, generate, cpu)
+}
 
 
 def main() -> None:

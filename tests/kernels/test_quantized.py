@@ -22,7 +22,7 @@ from kernel_inputs import (
 from narrow_layouts import LAYOUTS, random_weights
 from stepscope_kernels import fused, reference
 from stepscope_kernels.fused import gpu
-from stepscope_kernels.fused.linear import quantized_matmul
+from stepscope_kernels.fused.linear import planes, quantized_matmul
 from stepscope_kernels.inputs import Experts, Linear, Routes
 
 pytestmark = pytest.mark.slow
@@ -88,6 +88,21 @@ def test_projections_with_a_short_last_group(layout, dtype, tokens):
 @pytest.mark.parametrize("tokens", [1, 3, 17])
 def test_widths_that_cut_runs_short(layout, inputs, tokens):
     check_projections(layout, torch.float16, tokens, 38, inputs, bias=False)
+
+
+@pytest.mark.parametrize("layout", ["fp8", "fp8-blocks", "int4", "int4-rows", "int4-zeros"])
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16])
+@pytest.mark.parametrize(("tokens", "inputs"), [(5, 192), (9, 1216)])
+def test_a_few_rows_by_planes(layout, dtype, tokens, inputs):
+    assert planes.has_planes(random_weights(layout, (38, inputs), dtype, DEVICE)[0])
+    check_projections(layout, dtype, tokens, 38, inputs)
+
+
+@pytest.mark.parametrize("layout", ["fp8-blocks", "int4-zeros", "nvfp4"])
+def test_long_rows_are_split_among_programs(layout):
+    weight, _ = random_weights(layout, (70, 2144), torch.float16, DEVICE)
+    assert quantized_matmul.choose_tiles(35, weight, gpu.gpu_of(weight.device)).splits >= 4
+    check_projections(layout, torch.float16, 35, 70, 2144)
 
 
 @pytest.mark.gpu

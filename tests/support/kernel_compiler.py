@@ -260,7 +260,7 @@ def weights_with_fp8():
 
 
 def narrow_buckets():
-    narrow_linear("int4", 1, 16, 32, 64, 128)
+    narrow_linear("int4", 1, 8, 16, 32, 64, 128)
     narrow_linear("fp8", 32, 64, 128)
 
 

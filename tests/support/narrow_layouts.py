@@ -9,7 +9,8 @@ LAYOUTS = {
     "fp8-blocks": ("fp8", 128),
     "int4": ("int4", 128),
     "int4-rows": ("int4", None),
-    "int4-zeros": ("int4", 32),
+    "int4-zeros": ("int4", 64),
+    "int4-32": ("int4", 32),
     "int4-odd": ("int4", 6),
     "int4-scattered": ("int4", 64),
     "mxfp4": ("fp4", 32),
@@ -43,7 +44,7 @@ def random_weights(layout, shape, dtype, device):
         exponent, mantissa = (nibbles // 2 % 4).double(), nibbles % 2 / 2
         values = torch.where(exponent == 0, mantissa, (1 + mantissa) * (exponent - 1).exp2())
         values = values.where(nibbles < 8, -values)
-    elif layout in ("int4-zeros", "int4-odd", "int4-scattered"):
+    elif layout in ("int4-zeros", "int4-32", "int4-odd", "int4-scattered"):
         parts["zeros"] = integers(16, *by_group)
         values = nibbles.double() - parts["zeros"].gather(-1, groups)
 

@@ -45,6 +45,8 @@ def choose_tiles(outputs: int, inputs: int, gpu: Gpu) -> Tiles:
 def _tiles_by_size(outputs: int, inputs: int) -> Tiles:
     if inputs > 8192:
         return Tiles(rows=2, columns=4096, warps=4)
+    if inputs in (2048, 4096):  # whole rows, so that all is on its way before the input exists
+        return Tiles(rows=8192 // inputs, columns=inputs, warps=4)
     if inputs > max(outputs, 2048):  # few programs, so each must have much in flight
         return Tiles(rows=4, columns=2048, warps=8)
     if outputs > 4 * inputs and inputs > 2048:
@@ -55,14 +57,15 @@ def _tiles_by_size(outputs: int, inputs: int) -> Tiles:
     return Tiles(rows, columns=min(next_pow2(inputs), 1024), warps=4)
 
 
-def choose_narrow_tiles(outputs: int, inputs: int, run: int, gpu: Gpu) -> Tiles:
+def choose_narrow_tiles(weight: Quantized, gpu: Gpu) -> Tiles:
     """A thread takes the same run of several rows, which share the work on its inputs."""
+    (outputs, inputs), run = weight.shape, run_length(weight)
     if not gpu.capability:
         return choose_tiles(outputs, inputs, gpu)
-    runs = min(next_pow2(inputs // run), 128 if run > 1 else 1024)
+    runs = min(next_pow2(inputs // run), 64 if run > 1 else 1024)
     if run == 1:
         return Tiles(rows=4, columns=runs, warps=8)
-    rows_per_thread = 8 if outputs >= 32 * gpu.multiprocessors else 4
+    rows_per_thread = 8 if weight.kind != "fp8" and outputs >= 32 * gpu.multiprocessors else 4
     return Tiles(rows_per_thread * max(32 // runs, 1), runs * run, warps=max(runs // 32, 1))
 
 
@@ -72,7 +75,7 @@ def launch_gemv(
     """Launch a kernel whose last constants are OUTPUTS, INPUTS, ROWS, COLUMNS and PDL."""
     (outputs, inputs), gpu = weight.shape, gpu_of(weight.device)
     if isinstance(weight, Quantized):
-        rows, columns, warps = choose_narrow_tiles(outputs, inputs, run_length(weight), gpu)
+        rows, columns, warps = choose_narrow_tiles(weight, gpu)
         arguments = tuple(as_argument(a) if isinstance(a, Quantized) else a for a in arguments)
     else:
         rows, columns, warps = choose_tiles(outputs, inputs, gpu)

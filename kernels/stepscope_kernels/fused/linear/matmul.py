@@ -4,6 +4,7 @@ The time goes on reading weights, as in a GEMV. Unlike cuBLAS, this kernel uses 
 the gated activation and the residual add.
 """
 
+from math import gcd
 from typing import NamedTuple
 
 import triton
@@ -21,10 +22,16 @@ from stepscope_kernels.fused.linear.narrow import (
     locate_scales,
     run_length,
 )
+from stepscope_kernels.fused.linear.planes import (
+    MIN_GROUP,
+    has_planes,
+    load_groups,
+    multiply_planes,
+)
 from stepscope_kernels.inputs import Activation, Linear
 from stepscope_kernels.quantized import Quantized
 
-TOKENS = tl.constexpr(16)
+MAX_TOKENS = 16
 LINE_BITS = tl.constexpr(1024)
 """Of the L2 cache."""
 WARPS = 4
@@ -36,6 +43,7 @@ class Tiles(NamedTuple):
     """Per warp. Each takes a slice of the inputs, so that their matmuls run side by side."""
     stages: int
     warps: int = WARPS
+    tokens: int = MAX_TOKENS
 
 
 def choose_tiles(outputs: int, gated: bool, gpu: Gpu) -> Tiles:
@@ -48,21 +56,30 @@ def choose_tiles(outputs: int, gated: bool, gpu: Gpu) -> Tiles:
         # One program for each multiprocessor. With PDL, they would crowd onto the first
         # free ones if two could fit in shared memory.
         columns, stages = 128, {8: 6, 16: 5, 32: 4}[rows]
-    stage_bytes = 2 * (rows + TOKENS.value) * WARPS * columns
+    stage_bytes = 2 * (rows + MAX_TOKENS) * WARPS * columns
     return Tiles(rows, columns, min(stages, 1 + gpu.shared_memory // stage_bytes))
 
 
-def choose_narrow_tiles(weight: Quantized, gpu: Gpu) -> Tiles:
-    """Widening is the work here, so it has more warps, and more rows for each read of `x`."""
-    rows = 32 if len(weight) > 16 * gpu.multiprocessors else 16
+def choose_narrow_tiles(weight: Quantized, tokens: int, gpu: Gpu) -> Tiles:
+    """Widening is the work here. Tall matrices get more rows for each read of `x`."""
+    roomy = gpu.shared_memory > 128 * 1024
     if run_length(weight) == 1:
         return Tiles(rows=16, columns=32, stages=2)
-    return Tiles(rows, columns=64, stages=4 if gpu.shared_memory > 128 * 1024 else 3, warps=8)
+    if not has_planes(weight):
+        rows = 32 if len(weight) > 16 * gpu.multiprocessors else 16
+        return Tiles(rows, columns=64, stages=4 if roomy else 3, warps=8)
+    tall = len(weight) > 64 * gpu.multiprocessors
+    return Tiles(
+        rows=32 if tall else 16,
+        columns=gcd(weight.group, 2 * MIN_GROUP),
+        stages=5 if roomy and not tall else 3,
+        tokens=max(next_pow2(tokens), 8),
+    )
 
 
 def has_few_rows(x: Tensor, linear: Linear) -> bool:
     """Whether `skinny_matmul` suits. In fp32 it has no tensor cores to use."""
-    return len(x) <= TOKENS.value and linear.weight.dtype.itemsize == 2
+    return len(x) <= MAX_TOKENS and linear.weight.dtype.itemsize == 2
 
 
 def skinny_matmul(
@@ -76,7 +93,7 @@ def skinny_matmul(
     outputs, inputs = linear.weight.shape
     gpu = gpu_of(x.device)
     if isinstance(linear.weight, Quantized):
-        tiles = choose_narrow_tiles(linear.weight, gpu)
+        tiles = choose_narrow_tiles(linear.weight, len(x), gpu)
     else:
         tiles = choose_tiles(outputs, activation is not None, gpu)
     few_rows_matmul[(ceil_div(outputs, tiles.rows),)](
@@ -89,6 +106,8 @@ def skinny_matmul(
         INPUTS=inputs,
         ACTIVATION=activation,
         ADD=add,
+        PLANES=isinstance(linear.weight, Quantized) and has_planes(linear.weight),
+        TOKENS=tiles.tokens,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         SLICES=tiles.warps,
@@ -109,6 +128,8 @@ def few_rows_matmul(
     INPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
+    PLANES: tl.constexpr,
+    TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -125,7 +146,7 @@ def few_rows_matmul(
         AHEAD: tl.constexpr = 1 if GATED else 2
         result = _multiply(x, real, weight, rows, AHEAD, INPUTS, COLUMNS, SLICES, PDL)
     else:
-        result = _multiply_narrow(x, real, weight, rows, INPUTS, COLUMNS, SLICES, PDL)
+        result = _multiply_narrow(x, real, weight, rows, PLANES, INPUTS, COLUMNS, SLICES, PDL)
     result += load_bias(bias, rows)[None, :]
 
     if GATED:
@@ -152,6 +173,7 @@ def _multiply(
     PDL: tl.constexpr,
 ) -> tl.tensor:
     """[tokens, rows]. It prefetches AHEAD tiles, and then waits for `x`."""
+    TOKENS: tl.constexpr = real.shape[0]
     tokens = tl.arange(0, TOKENS)[None, :, None]
     starts = weight + rows.to(tl.int64)[None, :, None] * INPUTS
     columns = tl.arange(0, SLICES)[:, None, None] * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
@@ -173,12 +195,14 @@ def _multiply_narrow(
     real: tl.tensor,
     weight: Narrow,
     rows: tl.tensor,
+    PLANES: tl.constexpr,
     INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SLICES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> tl.tensor:
     """The weights are the left operand here: transposing them once widened would be slow."""
+    TOKENS: tl.constexpr = real.shape[0]
     tokens, tile_rows = tl.arange(0, TOKENS)[None, :, None], rows.to(tl.int64)[None, :, None]
     slices = tl.arange(0, SLICES)[:, None, None] * COLUMNS
     if PDL:
@@ -188,13 +212,20 @@ def _multiply_narrow(
             GROUPS: tl.constexpr = (INPUTS + weight.group - 1) // weight.group
             _prefetch(weight.scales + locate_scales(weight, tile_rows, INPUTS), 256, GROUPS)
     row_scales = load_row_scales(weight, rows)
+    groups = load_groups(weight, tile_rows, slices, INPUTS) if PLANES else 0
     pdl_wait(PDL)
     sums = tl.zeros((SLICES, rows.shape[0], TOKENS), tl.float32)
     for first in range(0, INPUTS, SLICES * COLUMNS):
-        columns = first + slices + tl.arange(0, COLUMNS)[None, None, :]
-        tile = load_widened(weight, tile_rows, first + slices, INPUTS, COLUMNS)
+        starts = first + slices
+        columns = starts + tl.arange(0, COLUMNS)[None, None, :]
         inputs = tl.load(x + tokens * INPUTS + columns, real[None] & (columns < INPUTS), 0.0)
-        sums = tl.dot(tile.to(inputs.dtype), tl.permute(inputs, 0, 2, 1), sums)
+        if PLANES:
+            following = load_groups(weight, tile_rows, starts + SLICES * COLUMNS, INPUTS)
+            sums = multiply_planes(weight, tile_rows, starts, groups, inputs, sums, INPUTS)
+            groups = following
+        else:
+            tile = load_widened(weight, tile_rows, starts, INPUTS, COLUMNS)
+            sums = tl.dot(tile.to(inputs.dtype), tl.permute(inputs, 0, 2, 1), sums)
     return (tl.sum(sums, 0) * row_scales[:, None]).T
 
 

@@ -11,7 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import Gpu, ceil_div, gpu_of, next_pow2, pdl_wait
+from stepscope_kernels.fused.gpu import (
+    Gpu,
+    arrival_counters,
+    arrives_last,
+    ceil_div,
+    gpu_of,
+    next_pow2,
+    pdl_wait,
+)
 from stepscope_kernels.fused.linear.gemv import NO_NORM, load_bias
 from stepscope_kernels.fused.linear.narrow import (
     Narrow,
@@ -27,6 +35,7 @@ from stepscope_kernels.quantized import Quantized
 
 FP8_MAX = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 FP8_COLUMNS = 128
+MAX_SPLITS, MIN_SPLIT = 8, 512
 MIN_TORCH_TOKENS = 65
 """With fewer, torch's FP8 matmul leaves much of the bandwidth unused."""
 
@@ -37,21 +46,28 @@ class Tiles(NamedTuple):
     columns: int
     warps: int
     stages: int
+    splits: int = 1
+    """So many programs share a tile, each with a part of the inputs (split-K)."""
 
 
 def choose_tiles(tokens: int, weight: Quantized, gpu: Gpu) -> Tiles:
-    """The largest that keep most multiprocessors busy. Only powers of two tell sizes apart."""
+    """The largest that keep the multiprocessors busy. Only powers of two tell sizes apart."""
     if weight.dtype == torch.float32:  # no tensor cores, and large tiles would spill
         return Tiles(tokens=16, rows=64, columns=32, warps=4, stages=2)
     if run_length(weight) == 1:
         return Tiles(tokens=64, rows=64, columns=32, warps=4, stages=2)
-    tokens, stages = next_pow2(tokens), 4 if gpu.shared_memory > 128 * 1024 else 3
-    for height, rows in ((128, 128), (128, 64), (64, 64), (32, 64), (32, 32)):
-        programs = tokens // height * ceil_div(len(weight), rows)
-        if programs >= 0.75 * gpu.multiprocessors:
-            break
-    columns = FP8_COLUMNS if takes_fp8_inputs(weight) or height < 128 else 64
-    return Tiles(height, rows, columns, 8 if rows == 128 else 4, stages)
+    widens, roomy = not takes_fp8_inputs(weight), gpu.shared_memory > 128 * 1024
+    height = min(next_pow2(tokens), 128)
+    tiles = next_pow2(tokens) // height * ceil_div(len(weight), 64)
+    # Widening a tile for few tokens is slow beside its matmul, and more programs hide that.
+    wanted = 1.4 * gpu.multiprocessors * (2 if widens and height == 32 else 1)
+    rows = 128 if tiles >= 2 * wanted else 64
+    columns = 64 if widens and height == 128 and (rows == 128 or not roomy) else FP8_COLUMNS
+    splits = 1
+    while tiles * splits < wanted and splits < min(MAX_SPLITS, weight.shape[1] // MIN_SPLIT):
+        splits *= 2
+    stages = 4 if roomy and (height < 128 or rows == 128) else 3
+    return Tiles(height, rows, columns, 8 if rows == 128 else 4, stages, splits)
 
 
 def takes_fp8_inputs(weight: Quantized) -> bool:
@@ -84,12 +100,16 @@ def quantized_matmul(
             add_output(out, target, None, 1, 1)
         return
     tiles = choose_tiles(len(x), weight, gpu)
-    many_rows_matmul[(ceil_div(len(x), tiles.tokens), ceil_div(outputs, tiles.rows))](
+    grid = ceil_div(len(x), tiles.tokens), ceil_div(outputs, tiles.rows), tiles.splits
+    partial = (*grid, tiles.tokens, tiles.rows)
+    many_rows_matmul[grid](
         x,
         token_scales,
         as_argument(weight),
         bias,
         out,
+        x.new_empty(partial, dtype=torch.float32) if tiles.splits > 1 else None,
+        arrival_counters(x.device),
         len(x),
         OUTPUTS=outputs,
         INPUTS=inputs,
@@ -97,6 +117,7 @@ def quantized_matmul(
         TOKENS=tiles.tokens,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
+        SPLITS=tiles.splits,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         **gpu.pdl,
@@ -149,6 +170,8 @@ def many_rows_matmul(
     weight: Narrow,
     bias: tl.tensor,
     out: tl.tensor,
+    partial: tl.tensor,
+    counters: tl.tensor,
     token_count: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -156,14 +179,30 @@ def many_rows_matmul(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Neighbouring programs take the same weights, so that these leave memory only once."""
     members = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
     outputs = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     tokens, rows = tl.minimum(members, token_count - 1), tl.minimum(outputs, OUTPUTS - 1)
+    part = (0, INPUTS)
+    if SPLITS > 1:
+        steps = tl.cdiv(INPUTS, COLUMNS)
+        split = tl.program_id(2)
+        part = (split * steps // SPLITS * COLUMNS, (split + 1) * steps // SPLITS * COLUMNS)
     pdl_wait(PDL)
-    sums = multiply_tiles(x, token_scales, tokens, weight, rows.to(tl.int64), INPUTS, COLUMNS)
+    sums = multiply_tiles(x, token_scales, tokens, weight, rows.to(tl.int64), part, INPUTS, COLUMNS)
+    if SPLITS > 1:  # the last to finish adds them in order, so every run gives the same sum
+        tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        partial += (tile * SPLITS * TOKENS + tl.arange(0, TOKENS)[:, None]) * ROWS
+        partial += tl.arange(0, ROWS)[None, :]
+        tl.store(partial + split * (TOKENS * ROWS), sums)
+        if not arrives_last(counters + tile, SPLITS):
+            return
+        sums = tl.zeros(sums.shape, tl.float32)
+        for each in tl.static_range(SPLITS):
+            sums += tl.load(partial + each * (TOKENS * ROWS), cache_modifier=".cg")
     sums += load_bias(bias, rows)[None, :]
     targets = out + members[:, None] * OUTPUTS + outputs[None, :]
     wanted = (members[:, None] < token_count) & (outputs[None, :] < OUTPUTS)
@@ -179,16 +218,18 @@ def multiply_tiles(
     tokens: tl.tensor,
     weight: Narrow,
     rows: tl.tensor,
+    part: tl.tuple,
     INPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, rows]. `x` is float8 if it has `token_scales`.
+    """[tokens, rows], over the inputs within `part`. `x` is float8 if it has `token_scales`.
 
     The weights are the left operand, which tensor cores can take from registers.
     """
     sums = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
     first_groups = locate_scales(weight, rows, INPUTS)
-    for first in range(0, INPUTS, COLUMNS):
+    for first in range(part[0], part[1], COLUMNS):
+        first = tl.multiple_of(first, COLUMNS)
         columns = first + tl.arange(0, COLUMNS)[None, :]
         inputs = tl.load(x + tokens[:, None] * INPUTS + columns, columns < INPUTS, 0.0).T
         if token_scales is None:

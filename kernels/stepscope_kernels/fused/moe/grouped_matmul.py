@@ -170,7 +170,9 @@ def grouped_matmul(
             weight = tl.load(matrix + first, first + columns[:, None] < INPUTS, 0.0)
             sums = tl.dot(inputs, weight, sums, input_precision="ieee")
     else:
-        sums = multiply_tiles(x, token_scales, tokens, weights, stacked, INPUTS, COLUMNS)
+        sums = multiply_tiles(
+            x, token_scales, tokens, weights, stacked, (0, INPUTS), INPUTS, COLUMNS
+        )
 
     if bias is not None:
         sums += load_bias(bias, expert * OUTPUTS + rows)[None, :]
