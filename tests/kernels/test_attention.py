@@ -138,6 +138,30 @@ def test_long_contexts_are_partitioned_and_merged(dtype, block_size, window):
 
 
 @main_dtypes
+@pytest.mark.parametrize(
+    ("spans", "options"),
+    [
+        ([(700, 3)], {"shape": (6, 2, 16), "sinks": 6}),
+        ([(0, 9), (600, 13), (40, 1), (300, 2)], {"shape": (3, 1, 80), "padding": 2}),
+        ([(900, 5)], {"block_size": None, "window": 600}),
+        ([(1010, 40)], {"window": 512, "chunked": True}),
+        ([(600, 4)], {"shape": (3, 1, 24), "rope_columns": 8, "fp8": True}),
+    ],
+    ids=["sinks", "mixed", "window", "across chunks", "latent fp8"],
+)
+def test_short_chunks_after_long_contexts_are_partitioned_and_merged(dtype, spans, options):
+    options = options | ({"sinks": sinks(options["sinks"])} if "sinks" in options else {})
+    check_attention(spans, dtype, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 8, 33, 64, 300])
+def test_turns_after_32768_tokens(tokens):
+    for others in ([], [(0, 700), (5000, 17), *((index * 97, 1) for index in range(30))]):
+        check_attention([(32768, tokens), *others], torch.bfloat16, (32, 8, 128))
+
+
+@main_dtypes
 @pytest.mark.parametrize(("block_size", "window"), [(5, None), (None, 3)])
 def test_trees_beside_plain_spans(dtype, block_size, window):
     spans = [(20, 35), (4, 6), (40, 1), (9, 1), (0, 3), (2, 65)]

@@ -23,7 +23,7 @@ def widen_byte(words: tl.tensor, BYTE: tl.constexpr, DTYPE: tl.constexpr) -> tl.
 @triton.constexpr_function
 def byte_unit(dtype: tl.dtype) -> float:
     """Widening only moves bits, so the difference of the exponents' biases remains."""
-    return 2.0 ** (dtype.exponent_bias - 7)
+    return float(2 ** (dtype.exponent_bias - 7))
 
 
 @triton.constexpr_function

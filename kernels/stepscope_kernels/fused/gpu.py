@@ -79,6 +79,23 @@ def pdl_wait_if(has_work: tl.tensor, PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def pdl_wait_first(PDL: tl.constexpr) -> None:
+    """Let the next kernel start only after the wait, so that it may use `pdl_join`."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_join(PDL: tl.constexpr) -> None:
+    """After a kernel that used `pdl_wait_first`: see what it sees, without waiting for its end."""
+    if PDL:
+        FENCE: tl.constexpr = "fence.acq_rel.gpu; mov.b32 $0, 0;"  # drops stale lines from L1
+        tl.inline_asm_elementwise(FENCE, "=r", [], tl.int32, is_pure=False, pack=1)
+        gdc_launch_dependents()
+
+
+@triton.jit
 def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """Whether all the other programs have been here. If so, what they stored can be read."""
     tl.debug_barrier()  # one thread does the counting, so the others' stores must come first

@@ -8,6 +8,7 @@ _R = TypeVar("_R")
 
 class JITFunction(Generic[_P, _R]):
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
+    arg_names: list[str]
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]: ...
 
 @overload

@@ -18,7 +18,12 @@ from stepscope_kernels.fused.attention.online_softmax import (
     locate_queries,
     oldest_seen,
 )
-from stepscope_kernels.fused.attention.split_kv import find_partition, measure_span
+from stepscope_kernels.fused.attention.split_kv import (
+    MERGED_AT_ONCE,
+    find_partition,
+    measure_span,
+    merge_partitions,
+)
 from stepscope_kernels.fused.gpu import (
     Gpu,
     arrival_counters,
@@ -26,12 +31,13 @@ from stepscope_kernels.fused.gpu import (
     ceil_div,
     gpu_of,
     next_pow2,
+    pdl_join,
+    pdl_wait,
     pdl_wait_if,
 )
 from stepscope_kernels.fused.spans import DEPTH, load_span
 from stepscope_kernels.inputs import AttentionOptions, LayerCache, StepLayout
 
-MERGED_AT_ONCE = tl.constexpr(16384)
 CHEAP_TO_MERGE = 2048
 """A partition with more outputs than this, as in MLA, takes a while to merge."""
 
@@ -39,7 +45,7 @@ CHEAP_TO_MERGE = 2048
 def choose_tiles(contexts: int, head_size: int, item_bytes: int, gpu: Gpu) -> Tiles:
     """Few contexts get short partitions, for which a deep pipeline is only a delay."""
     keys = 32 if item_bytes == 4 or head_size > 128 else 64
-    stages = 2 + (2 * contexts > gpu.multiprocessors) + (contexts > gpu.multiprocessors)
+    stages = 2 + (2 * contexts > gpu.multiprocessors) + (contexts > 2 * gpu.multiprocessors)
     return Tiles(16, keys, warps=4, stages=stages).fitted(next_pow2(head_size) * item_bytes, gpu)
 
 
@@ -53,12 +59,17 @@ def _for_fp8(tiles: Tiles, contexts: int, head_size: int, item_bytes: int, gpu: 
 
 
 def count_programs(tiles: Tiles, gpu: Gpu) -> int:
-    """Enough to keep memory busy."""
-    return gpu.multiprocessors * (4 if tiles.warps == 2 else 1 if tiles.stages > 2 else 2)
+    """Several waves of them, or the step would wait for the one long context that starts last."""
+    return gpu.multiprocessors * (4 if tiles.warps == 2 or tiles.stages > 3 else 2)
 
 
 def attend_short_spans(
-    queries: Tensor, cache: LayerCache, layout: StepLayout, options: AttentionOptions, out: Tensor
+    queries: Tensor,
+    cache: LayerCache,
+    layout: StepLayout,
+    options: AttentionOptions,
+    out: Tensor,
+    beside_prefill: bool,
 ) -> None:
     tokens, heads, head_size = out.shape
     kv_heads, gpu = len(cache.keys), gpu_of(queries.device)
@@ -75,12 +86,14 @@ def attend_short_spans(
         max_jobs, rows = spans + tokens * group // tiles.queries, tiles.queries
     merged = rows * next_pow2(head_size)
     partial = (2 * splits, kv_heads, rows)  # a cut makes at most two partitions
-    decode_attention[((max_jobs + splits - 1) * kv_heads,)](
+    decode_attention[((max_jobs + splits - 1) * kv_heads + beside_prefill,)](
         out,
         queries.new_empty((*partial, head_size), dtype=torch.float32),
         queries.new_empty(partial, dtype=torch.float32),
         arrival_counters(queries.device),
         splits,
+        int(beside_prefill),
+        MIN_TILES=1 if tiles.stages <= 2 else 4,
         ROWS=rows,
         MERGE_COST=merged / MERGED_AT_ONCE.value if merged > CHEAP_TO_MERGE else 0.0,
         **attention_arguments(queries, cache, layout, options, tiles),
@@ -88,13 +101,14 @@ def attend_short_spans(
     )
 
 
-@triton.jit(do_not_specialize=["splits", *RUN_TIME_SIZES])
+@triton.jit(do_not_specialize=["splits", "beside_prefill", *RUN_TIME_SIZES])
 def decode_attention(
     out: tl.tensor,
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
     counters: tl.tensor,
     splits: tl.tensor,
+    beside_prefill: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -110,6 +124,7 @@ def decode_attention(
     node_width: tl.tensor,
     slot_count: tl.tensor,
     window: tl.tensor,
+    MIN_TILES: tl.constexpr,
     ROWS: tl.constexpr,
     MERGE_COST: tl.constexpr,
     WINDOW_KIND: tl.constexpr,
@@ -133,7 +148,7 @@ def decode_attention(
     index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     step = (spans, span_count, nodes, node_width, window)
     span, number, cuts, split_tiles = find_partition(
-        index, step, splits, MERGE_COST, WINDOW_KIND, GROUP, QUERIES, KEYS
+        index, step, splits, MIN_TILES, MERGE_COST, WINDOW_KIND, GROUP, QUERIES, KEYS
     )
     row, start, count, offset = load_span(spans, span, span_count)
     jobs, first_tile, tiles = measure_span(span, step, WINDOW_KIND, GROUP, QUERIES, KEYS)
@@ -159,7 +174,12 @@ def decode_attention(
     if sinks is not None:  # they count once, in the first partition
         counted = tl.where(exists, partition, 1) == 0
         sink_scores = tl.load(sinks + heads % (KV_HEADS * GROUP), counted, MIN_SCORE)
-    pdl_wait_if(count > 0, PDL)
+    if beside_prefill:  # only an idle program waits, so that this kernel still ends after that one
+        pdl_join(PDL)
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            pdl_wait(PDL)
+    else:
+        pdl_wait_if(count > 0, PDL)
     if count == 0:
         return
 
@@ -199,45 +219,7 @@ def decode_attention(
     tl.store(partial_out + rows[:, None] * HEAD_SIZE + columns, attended, inside)
     tl.store(partial_lse + rows, lse, exists)
     if arrives_last(counters + cuts * KV_HEADS + kv_head, partitions):
-        _, targets, wanted = locate_queries(job, count, offset, kv_head, KV_HEADS, GROUP, ROWS)
-        _merge(
-            out + targets * HEAD_SIZE,
-            wanted,
-            partial_out + first_row * HEAD_SIZE,
-            partial_lse + first_row,
-            partitions,
-            HEAD_SIZE,
-            COLUMNS,
-        )
-
-
-@triton.jit
-def _merge(
-    targets: tl.tensor,
-    wanted: tl.tensor,
-    partial_out: tl.tensor,
-    partial_lse: tl.tensor,
-    partitions: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Store the partitions' outputs at `targets`, averaged by their softmax denominators."""
-    ROWS: tl.constexpr = targets.shape[0]
-    BATCH: tl.constexpr = min(MERGED_AT_ONCE // (ROWS * COLUMNS), 8)
-    columns = tl.arange(0, COLUMNS)[None, None, :]
-    row_max = tl.full((ROWS, 1, 1), MIN_SCORE, tl.float32)
-    row_sum = tl.zeros((ROWS, 1, 1), tl.float32)
-    merged = tl.zeros((ROWS, 1, COLUMNS), tl.float32)
-    for first in range(0, partitions, BATCH):
-        partition = first + tl.arange(0, BATCH)[None, :, None]
-        rows = partition * ROWS + tl.arange(0, ROWS)[:, None, None]
-        stored = (partition < partitions) & wanted[:, None, None]
-        lses = tl.load(partial_lse + rows, stored, MIN_SCORE, cache_modifier=".cg")
-        offsets, inside = rows * HEAD_SIZE + columns, stored & (columns < HEAD_SIZE)
-        outputs = tl.load(partial_out + offsets, inside, 0.0, cache_modifier=".cg")
-        new_max = tl.maximum(row_max, tl.max(lses, 1, keep_dims=True))
-        weights, rescale = tl.exp2(lses - new_max), tl.exp2(row_max - new_max)
-        merged = merged * rescale + tl.sum(weights * outputs, 1, keep_dims=True)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1, keep_dims=True)
-    inside = wanted[:, None, None] & (columns < HEAD_SIZE)
-    tl.store(targets[:, None, None] + columns, merged / row_sum, inside)
+        _, merged, wanted = locate_queries(job, count, offset, kv_head, KV_HEADS, GROUP, ROWS)
+        partial = (partial_out + first_row * HEAD_SIZE, partial_lse + first_row)
+        targets = out + merged * HEAD_SIZE
+        merge_partitions(targets, wanted, partial, partitions, ROWS, 8, HEAD_SIZE, COLUMNS)

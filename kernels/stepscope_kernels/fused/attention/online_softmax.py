@@ -177,7 +177,7 @@ def attend(
     row_max = tl.full(newest.shape, MIN_SCORE, tl.float32)
     row_sum = tl.zeros(newest.shape, tl.float32)
     zeros = tl.zeros(query[0].shape, tl.float32)
-    out = (zeros, zeros) if FP8 else (zeros,)
+    out: tl.tuple = (zeros, zeros) if FP8 else (zeros,)
     for run in tl.static_range(len(tiles) - 1):
         next_blocks = _load_blocks(blocks, tiles[run], end, TABLES, BLOCK_SIZE, KEYS)
         for tile in range(tiles[run], tiles[run + 1]):
@@ -243,7 +243,7 @@ def _load_rows(
 ) -> tl.tuple:
     """In one part, or from an FP8 cache in two: the even columns and the odd."""
     if starts.dtype.element_ty == tl.uint8:
-        parts = fp8.load_codes(starts, held, WIDTH, COLUMNS)
+        parts: tl.tuple = fp8.load_codes(starts, held, WIDTH, COLUMNS)
     else:
         columns = tl.arange(0, COLUMNS)[None, :]
         parts = (tl.load(starts + columns, (columns < WIDTH) & held, 0.0),)
