@@ -22,7 +22,7 @@ from stepscope.models.quantization.rounding import rounded
 from stepscope.models.quantization.schemes import MXFP4, NVFP4
 from stepscope_kernels import fused
 from stepscope_kernels.fused.gpu import gpu_of
-from stepscope_kernels.fused.linear import gemv, matmul, quantized_matmul
+from stepscope_kernels.fused.linear import fp8_inputs, gemv, matmul, tiled_matmul
 from stepscope_kernels.fused.linear.narrow import run_length
 from stepscope_kernels.inputs import Linear, RmsNorm
 from stepscope_kernels.quantized import Quantized
@@ -72,17 +72,17 @@ def candidates(weight: Quantized, rows: int) -> Iterator[tuple[Any, str, Any]]:
             tiles = gemv.Tiles(height, 32 * warps * run_length(weight), warps)
             yield gemv, "choose_narrow_tiles", tiles
     elif rows <= matmul.MAX_TOKENS:
-        chosen = matmul.choose_narrow_tiles(weight, rows, gpu_of(weight.device))
+        chosen = matmul.choose_narrow_tiles(weight, gpu_of(weight.device))
         for height, stages, warps in product((16, 32), (3, 4, 5), (2, 4, 8)):
             tiles = chosen._replace(rows=height, stages=stages, warps=warps)
             yield matmul, "choose_narrow_tiles", tiles
     else:
-        chosen = quantized_matmul.choose_tiles(rows, weight, gpu_of(weight.device))
+        chosen = tiled_matmul.choose_tiles(rows, weight, gpu_of(weight.device))
         for (height, warps), splits in product(
             ((64, 4), (128, 8)), (1, 2, 4, 8)[: 1024 // rows or 1]
         ):
             tiles = chosen._replace(rows=height, warps=warps, splits=splits)
-            yield quantized_matmul, "choose_tiles", tiles
+            yield tiled_matmul, "choose_tiles", tiles
 
 
 def sweep(run: Callable[[Linear], object], linears: list[Linear], rows: int) -> str:
@@ -91,7 +91,7 @@ def sweep(run: Callable[[Linear], object], linears: list[Linear], rows: int) -> 
     for module, chooser, tiles in candidates(linears[0].weight, rows):
         with ExitStack() as patches:
             patches.enter_context(mock.patch.object(module, chooser, return_value=tiles))
-            patches.enter_context(mock.patch.object(quantized_matmul, "MIN_TORCH_TOKENS", rows + 1))
+            patches.enter_context(mock.patch.object(fp8_inputs, "MIN_TORCH_TOKENS", rows + 1))
             try:
                 times[tiles] = microseconds(run, linears)
             except OutOfResources:

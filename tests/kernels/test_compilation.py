@@ -27,6 +27,8 @@ KERNELS = {
     "gated_rms_norm",
     "grouped_matmul",
     "head_matvec",
+    "many_rows_matmul",
+    "merge_attention",
     "norm_matvec",
     "prefill_attention",
     "qkv_matvec",
@@ -84,7 +86,12 @@ def test_quantized_weights_compile_with_fp8_tensor_cores(reports, capability):
 
 
 def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another(reports):
-    largest = ATTENTION | {"few_rows_matmul", "rotate_and_cache_latent"}
+    largest = ATTENTION | {
+        "merge_attention",
+        "few_rows_matmul",
+        "many_rows_matmul",
+        "rotate_and_cache_latent",
+    }
     assert compiled(reports, 86) == [largest, set()]
 
 

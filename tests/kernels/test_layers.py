@@ -22,7 +22,9 @@ from kernel_inputs import (
 from stepscope_kernels import fused, reference
 from stepscope_kernels.inputs import HeadNorms, LayerCache, Rotation
 
-one_or_more_rows = pytest.mark.parametrize("rows", [1, 3, pytest.param(17, marks=pytest.mark.gpu)])
+one_or_more_rows = pytest.mark.parametrize(
+    "rows", [1, 3, 17, pytest.param(65, marks=pytest.mark.gpu)]
+)
 odd_shapes = pytest.mark.parametrize(
     ("outputs", "inputs", "bias"),
     [

@@ -22,7 +22,7 @@ from kernel_inputs import (
 from narrow_layouts import LAYOUTS, random_weights
 from stepscope_kernels import fused, reference
 from stepscope_kernels.fused import gpu
-from stepscope_kernels.fused.linear import planes, quantized_matmul
+from stepscope_kernels.fused.linear import fp8_inputs, planes, tiled_matmul
 from stepscope_kernels.inputs import Experts, Linear, Routes
 
 pytestmark = pytest.mark.slow
@@ -57,7 +57,7 @@ def swiglu(projected):
 
 
 def assert_close(actual, expected, linear, matmuls=1):
-    if len(actual) > 16 and quantized_matmul.takes_fp8_inputs(linear.weight):
+    if len(actual) > 16 and fp8_inputs.takes_fp8_inputs(linear.weight):
         errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < matmuls * FP8_INPUTS_ERROR
     else:
@@ -101,7 +101,7 @@ def test_a_few_rows_by_planes(layout, dtype, tokens, inputs):
 @pytest.mark.parametrize("layout", ["fp8-blocks", "int4-zeros", "nvfp4"])
 def test_long_rows_are_split_among_programs(layout):
     weight, _ = random_weights(layout, (70, 2144), torch.float16, DEVICE)
-    assert quantized_matmul.choose_tiles(35, weight, gpu.gpu_of(weight.device)).splits >= 4
+    assert tiled_matmul.choose_tiles(35, weight, gpu.gpu_of(weight.device)).splits >= 4
     check_projections(layout, torch.float16, 35, 70, 2144)
 
 
@@ -197,7 +197,7 @@ def test_each_token_has_its_own_scale_on_fp8_tensor_cores(layout):
     codes[:, 0] = 448
     x = (codes * 2.0 ** (torch.arange(35, device=DEVICE) % 12 - 10)[:, None]).half()
     x[-1] = 0
-    assert quantized_matmul.takes_fp8_inputs(linear.weight)
+    assert fp8_inputs.takes_fp8_inputs(linear.weight)
     fused.normed_linear(x, None, linear, out := x.new_empty(35, 70))
     expected = F.linear(x.double(), *wide)
     assert ((out - expected).norm(dim=1) <= TOLERANCE[x.dtype] * expected.norm(dim=1)).all()
@@ -212,6 +212,6 @@ def test_fused_operations_on_fp8_tensor_cores(layout):
 
 @pytest.mark.usefixtures("fp8_tensor_cores")
 def test_float32_inputs_are_never_quantized():
-    assert not quantized_matmul.takes_fp8_inputs(
+    assert not fp8_inputs.takes_fp8_inputs(
         random_weights("fp8", (16, 128), torch.float32, DEVICE)[0]
     )

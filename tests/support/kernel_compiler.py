@@ -191,6 +191,7 @@ def every_kernel():
     step(layout_of(1, 1))
     step(layout_of(9, 2, words=1))
     step(layout_of(17, 2))
+    step(layout_of(99, 2))
     moe(layout_of(300, 2), torch.bfloat16)
     for layout in (layout_of(1, 1), layout_of(17, 2)):
         latent_attention(layout, torch.bfloat16)
@@ -198,21 +199,19 @@ def every_kernel():
 
 def every_variant():
     every_kernel()
-    for layout in (layout_of(20, 20), layout_of(256, 256), layout_of(99, 2, words=1)):
-        step(layout)
-    for layout in (
-        layout_of(1, 1),
-        layout_of(17, 2),
-        layout_of(20, 20),
-        layout_of(256, 256),
-        layout_of(99, 2, words=1),
-    ):
-        attend(layout, torch.bfloat16, 128, window=9)
+    for tokens in (8, 16, 32, 64, 128):
+        step(layout_of(tokens, tokens))
+        attend(layout_of(tokens, tokens), torch.bfloat16, 128, window=9)
+    for words in (0, 1):
+        for tokens in (64, 4096):
+            step(layout_of(tokens, 2, words=words))
+            attend(layout_of(tokens, 2, words=words), torch.bfloat16, 128, window=9)
+    attend(layout_of(1, 1), torch.bfloat16, 128, window=9)
 
 
 def other_sizes():
     fp8_cache(layout_of(33, 2, width=7))
-    for tokens, spans, width in ((1, 1, 2048), (16, 16, 2), (33, 1, 32), (4096, 300, 7)):
+    for tokens, spans, width in ((1, 1, 2048), (3, 3, 5), (13, 13, 2), (33, 1, 32), (3000, 300, 7)):
         step(layout_of(tokens, spans, width), window=tokens)
         step(layout_of(tokens, spans, width, words=spans))
 
@@ -224,8 +223,9 @@ def largest_tiles(slot_size=100):
     for fp8 in (False, True):
         latent_attention(layout_of(300, 256, 1, slot_size), torch.float16, fp8=fp8)
     attend(layout_of(300, 256, 1, slot_size), torch.float16, 512, softcap=50.0)
-    x, weight = empty(2, 2048, dtype=torch.float16), empty(2048, 2048, dtype=torch.float16)
-    fused.add_linear(x, x, Linear(weight))
+    for tokens in (16, 64):
+        x, weight = (empty(rows, 2048, dtype=torch.float16) for rows in (tokens, 2048))
+        fused.add_linear(x, x, Linear(weight))
 
 
 def other_slot_sizes():

@@ -1,9 +1,9 @@
 """Every operation as Triton kernels, for Ampere and later GPUs. `reference` defines the results.
 
 A launch depends on shapes alone, never on a tensor's contents, so CUDA graphs can capture it.
-Kernels are compiled for a model, a dtype and a block size: no batch size, context length or cache
-size compiles another. Tensors are contiguous unless their reference says otherwise, and a device
-runs one operation at a time.
+Kernels are compiled for a model, a dtype, a block size and a few classes of step size: no context
+length or cache size compiles another. Tensors are contiguous unless their reference says otherwise,
+and a device runs one operation at a time.
 """
 
 from stepscope_kernels.fused.attention import attention as attention

@@ -45,12 +45,14 @@ def choose_tiles(outputs: int, inputs: int, gpu: Gpu) -> Tiles:
 def _tiles_by_size(outputs: int, inputs: int) -> Tiles:
     if inputs > 8192:
         return Tiles(rows=2, columns=4096, warps=4)
-    if inputs in (2048, 4096):  # whole rows, so that all is on its way before the input exists
-        return Tiles(rows=8192 // inputs, columns=inputs, warps=4)
     if inputs > max(outputs, 2048):  # few programs, so each must have much in flight
         return Tiles(rows=4, columns=2048, warps=8)
+    if inputs in (2048, 4096):  # whole rows, so that all is on its way before the input exists
+        return Tiles(rows=8192 // inputs, columns=inputs, warps=4)
     if outputs > 4 * inputs and inputs > 2048:
         return Tiles(rows=2, columns=4096, warps=8)
+    if inputs == 768:
+        return Tiles(rows=8, columns=256, warps=1)
     if inputs <= 512:  # short rows, as in an expert's or a head's matrix
         return Tiles(rows=min(4096 // next_pow2(inputs), 32), columns=next_pow2(inputs), warps=4)
     rows = 8 if outputs > 4 * inputs else 4

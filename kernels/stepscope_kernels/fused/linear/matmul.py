@@ -43,7 +43,6 @@ class Tiles(NamedTuple):
     """Per warp. Each takes a slice of the inputs, so that their matmuls run side by side."""
     stages: int
     warps: int = WARPS
-    tokens: int = MAX_TOKENS
 
 
 def choose_tiles(outputs: int, gated: bool, gpu: Gpu) -> Tiles:
@@ -60,7 +59,7 @@ def choose_tiles(outputs: int, gated: bool, gpu: Gpu) -> Tiles:
     return Tiles(rows, columns, min(stages, 1 + gpu.shared_memory // stage_bytes))
 
 
-def choose_narrow_tiles(weight: Quantized, tokens: int, gpu: Gpu) -> Tiles:
+def choose_narrow_tiles(weight: Quantized, gpu: Gpu) -> Tiles:
     """Widening is the work here. Tall matrices get more rows for each read of `x`."""
     roomy = gpu.shared_memory > 128 * 1024
     if run_length(weight) == 1:
@@ -69,12 +68,8 @@ def choose_narrow_tiles(weight: Quantized, tokens: int, gpu: Gpu) -> Tiles:
         rows = 32 if len(weight) > 16 * gpu.multiprocessors else 16
         return Tiles(rows, columns=64, stages=4 if roomy else 3, warps=8)
     tall = len(weight) > 64 * gpu.multiprocessors
-    return Tiles(
-        rows=32 if tall else 16,
-        columns=gcd(weight.group, 2 * MIN_GROUP),
-        stages=5 if roomy and not tall else 3,
-        tokens=max(next_pow2(tokens), 8),
-    )
+    stages = 5 if roomy and not tall else 3
+    return Tiles(32 if tall else 16, gcd(weight.group, 2 * MIN_GROUP), stages)
 
 
 def has_few_rows(x: Tensor, linear: Linear) -> bool:
@@ -83,17 +78,12 @@ def has_few_rows(x: Tensor, linear: Linear) -> bool:
 
 
 def skinny_matmul(
-    x: Tensor,
-    linear: Linear,
-    out: Tensor,
-    *,
-    activation: Activation | None = None,
-    add: bool = False,
+    x: Tensor, linear: Linear, out: Tensor, activation: Activation | None, add: bool
 ) -> None:
     outputs, inputs = linear.weight.shape
     gpu = gpu_of(x.device)
     if isinstance(linear.weight, Quantized):
-        tiles = choose_narrow_tiles(linear.weight, len(x), gpu)
+        tiles = choose_narrow_tiles(linear.weight, gpu)
     else:
         tiles = choose_tiles(outputs, activation is not None, gpu)
     few_rows_matmul[(ceil_div(outputs, tiles.rows),)](
@@ -107,7 +97,7 @@ def skinny_matmul(
         ACTIVATION=activation,
         ADD=add,
         PLANES=isinstance(linear.weight, Quantized) and has_planes(linear.weight),
-        TOKENS=tiles.tokens,
+        TOKENS=max(next_pow2(len(x)), 8),
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,
         SLICES=tiles.warps,

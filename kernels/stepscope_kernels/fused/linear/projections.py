@@ -1,9 +1,10 @@
 """The projections, fused with the RMSNorm before them, or the activation or residual add after.
 
-Each takes a GEMV for one token, the skinny matmul for a few, and for more cuBLAS or, if the
-weights are quantized, `quantized_matmul`.
+Each takes a GEMV for one token, the skinny matmul for a few, and for more the tiled matmul,
+until a library's is faster.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from stepscope_kernels import reference
 from stepscope_kernels.fused.gpu import ceil_div, gpu_of, pdl_wait
 from stepscope_kernels.fused.linear.activation import activate
+from stepscope_kernels.fused.linear.fp8_inputs import scaled_matmul, suits_torch
 from stepscope_kernels.fused.linear.gemv import (
     NO_NORM,
     gemv,
@@ -21,23 +23,54 @@ from stepscope_kernels.fused.linear.gemv import (
     unpair,
 )
 from stepscope_kernels.fused.linear.matmul import has_few_rows, skinny_matmul
-from stepscope_kernels.fused.linear.quantized_matmul import quantized_matmul
+from stepscope_kernels.fused.linear.tiled_matmul import tiled_matmul
 from stepscope_kernels.fused.norm import rmsnorm
 from stepscope_kernels.inputs import Activation, Linear, RmsNorm
 from stepscope_kernels.quantized import Quantized
 
 GATE_COLUMNS = 1024
+MAX_TILED_TOKENS = 64
+"""With more, cuBLAS gains more on unquantized weights than the fusions save."""
+
+
+def _multiply_rows(
+    x: Tensor,
+    norm: RmsNorm | None,
+    linear: Linear,
+    out: Tensor,
+    activation: Activation | None = None,
+    add: bool = False,
+) -> None:
+    """Write activation(linear(norm(x))) to `out`, or add it, for more than one token."""
+    weight, bias = linear
+    if has_few_rows(x, linear):
+        skinny_matmul(rmsnorm(x, norm, weight.dtype), linear, out, activation, add)
+    elif not _library_is_faster(weight, out):
+        tiled_matmul(x, norm, linear, out, activation, add)
+    elif activation:
+        _multiply_rows(x, norm, linear, projected := x.new_empty(len(x), len(weight)))
+        grid, size = (len(x), ceil_div(out.shape[1], GATE_COLUMNS)), out.shape[1]
+        silu_gate[grid](projected, out, activation, size, GATE_COLUMNS, **gpu_of(x.device).pdl)
+    elif isinstance(weight, Quantized):
+        scaled_matmul(x, norm, weight, bias, out, add)
+    elif add:
+        reference.add_linear(out, x, linear)  # cuBLAS adds as it multiplies
+    else:
+        reference.normed_linear(rmsnorm(x, norm, weight.dtype), None, linear, out)
+
+
+def _library_is_faster(weight: Tensor | Quantized, out: Tensor) -> bool:
+    if isinstance(weight, Quantized):
+        return suits_torch(weight, out)
+    is_router = out.dtype != weight.dtype and len(weight) <= 1024  # cuBLAS would work in float32
+    return weight.dtype == torch.float32 or (len(out) > MAX_TILED_TOKENS and not is_router)
 
 
 def normed_linear(x: Tensor, norm: RmsNorm | None, linear: Linear, out: Tensor) -> None:
     if len(x) == 1:
         launch_gemv(norm_matvec, linear.weight, x, *norm or NO_NORM, *linear, out)
-    elif has_few_rows(x, linear):
-        skinny_matmul(rmsnorm(x, norm, linear.weight.dtype), linear, out)
-    elif isinstance(linear.weight, Quantized):
-        quantized_matmul(x, norm, linear.weight, linear.bias, out)
     else:
-        reference.normed_linear(rmsnorm(x, norm, linear.weight.dtype), None, linear, out)
+        _multiply_rows(x, norm, linear, out)
 
 
 @triton.jit
@@ -97,13 +130,8 @@ def gated_linear(
     out = x.new_empty(tokens, size)
     if tokens == 1:
         launch_gemv(gate_matvec, gate_up.weight, x, *norm or NO_NORM, *gate_up, out, activation)
-    elif has_few_rows(x, gate_up):
-        skinny_matmul(rmsnorm(x, norm), gate_up, out, activation=activation)
     else:
-        projected = x.new_empty(tokens, 2 * size)
-        normed_linear(x, norm, gate_up, projected)
-        grid = (tokens, ceil_div(size, GATE_COLUMNS))
-        silu_gate[grid](projected, out, activation, size, GATE_COLUMNS, **gpu_of(x.device).pdl)
+        _multiply_rows(x, norm, gate_up, out, activation)
     return out
 
 
@@ -150,12 +178,8 @@ def gate_matvec(
 def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
     if len(x) == 1:
         launch_gemv(residual_matvec, linear.weight, x, *linear, residual)
-    elif has_few_rows(x, linear):
-        skinny_matmul(x, linear, residual, add=True)
-    elif isinstance(linear.weight, Quantized):
-        quantized_matmul(x, None, linear.weight, linear.bias, residual, add=True)
     else:
-        reference.add_linear(residual, x, linear)  # cuBLAS adds as it multiplies
+        _multiply_rows(x, None, linear, residual, add=True)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepscope_kernels.fused.gpu import ceil_div, gpu_of, pdl_wait
+from stepscope_kernels.fused.gpu import ceil_div, gpu_of, pdl_wait, pdl_wait_first
 from stepscope_kernels.fused.linear.activation import activate, squared_relu
 from stepscope_kernels.fused.linear.gemv import (
     NO_NORM,
@@ -79,22 +79,28 @@ def expert_matvec(
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With an activation, `x` is the token; without, it has a row for each pair."""
+    """With an activation, `x` is the token; without, it has a row for each pair.
+
+    The second launch starts once the first has its experts, and reads their weights meanwhile.
+    """
     GATED: tl.constexpr = ACTIVATION is not None and ACTIVATION != "relu2"
     pair = tl.program_id(1)
-    pdl_wait(PDL)
-    expert = tl.load(topk_ids + pair)
+    if ACTIVATION is not None:
+        pdl_wait_first(PDL)
+    expert = tl.load(topk_ids + pair, cache_modifier=".cg")
     if (expert < 0) | (expert >= EXPERTS):
+        pdl_wait(PDL)
         return
 
     if GATED:
         rows = paired_rows(OUTPUTS // 2, OUTPUTS // 2, ROWS)
     else:
         rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
-    if ACTIVATION is None:
-        x += pair * INPUTS
     stacked = expert * OUTPUTS + rows
     tile, biases = load_tile(weights, stacked, 0, INPUTS, COLUMNS), load_bias(bias, stacked)
+    if ACTIVATION is None:
+        x += pair * INPUTS
+        pdl_wait(PDL)
     result = gemv(x, norm, eps, weights, stacked, tile, INPUTS) + biases
     if GATED:
         gate, up = unpair(result)

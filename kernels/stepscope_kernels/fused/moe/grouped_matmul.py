@@ -13,14 +13,10 @@ from torch import Tensor
 
 from stepscope_kernels.fused.gpu import ceil_div, gpu_of, next_pow2, pdl_wait
 from stepscope_kernels.fused.linear.activation import activate, squared_relu
+from stepscope_kernels.fused.linear.fp8_inputs import FP8_COLUMNS, quantize_tokens, takes_fp8_inputs
 from stepscope_kernels.fused.linear.gemv import load_bias
 from stepscope_kernels.fused.linear.narrow import as_argument, run_length
-from stepscope_kernels.fused.linear.quantized_matmul import (
-    FP8_COLUMNS,
-    multiply_tiles,
-    quantize_tokens,
-    takes_fp8_inputs,
-)
+from stepscope_kernels.fused.linear.tiled_matmul import multiply_tiles
 from stepscope_kernels.inputs import Activation, Linear
 from stepscope_kernels.quantized import Quantized
 
@@ -159,14 +155,16 @@ def grouped_matmul(
     rows = tl.minimum(block * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
     if GATED:
         rows = rows // 2 + rows % 2 * WIDTH
-    tokens, stacked = pair // PAIRS_PER_INPUT, expert.to(tl.int64) * OUTPUTS + rows
+    tokens = tl.where(members < count, pair // PAIRS_PER_INPUT, -1)
+    stacked = expert.to(tl.int64) * OUTPUTS + rows
     if weights.__class__ is tl.tensor:
         columns = tl.arange(0, COLUMNS)
         sources = x + (tokens * INPUTS)[:, None] + columns[None, :]
         matrix = weights + (stacked * INPUTS)[None, :] + columns[:, None]
         sums = tl.zeros((PAIRS, ROWS), tl.float32)
         for first in range(0, INPUTS, COLUMNS):
-            inputs = tl.load(sources + first, first + columns[None, :] < INPUTS, 0.0)
+            real = (tokens[:, None] >= 0) & (first + columns[None, :] < INPUTS)
+            inputs = tl.load(sources + first, real, 0.0)
             weight = tl.load(matrix + first, first + columns[:, None] < INPUTS, 0.0)
             sums = tl.dot(inputs, weight, sums, input_precision="ieee")
     else:

@@ -123,7 +123,7 @@ class Forward:
         """The sizes to warm up, largest first, so that CUDA graphs can reuse earlier memory."""
         tokens, spans, _, tree_samples = self.largest
         sizes = [StepSize(n, n, single_tokens=True) for n in _buckets(spans, 1)]
-        sizes += [StepSize(n, min(n, spans)) for n in _buckets(tokens, 16)]
+        sizes += [StepSize(n, min(n, spans)) for n in _buckets(tokens, 8)]
         if tree_samples:
             sizes += [
                 StepSize(n, min(n, spans), False, min(n, tree_samples)) for n in _buckets(tokens, 4)
