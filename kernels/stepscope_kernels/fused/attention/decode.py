@@ -60,7 +60,8 @@ def _for_fp8(tiles: Tiles, contexts: int, head_size: int, item_bytes: int, gpu: 
 
 def count_programs(tiles: Tiles, gpu: Gpu) -> int:
     """Several waves of them, or the step would wait for the one long context that starts last."""
-    return gpu.multiprocessors * (4 if tiles.warps == 2 or tiles.stages > 3 else 2)
+    small_or_many = tiles.warps < 4 or tiles.stages > 3
+    return gpu.multiprocessors * (4 if small_or_many else 2)
 
 
 def attend_short_spans(
@@ -86,13 +87,14 @@ def attend_short_spans(
         max_jobs, rows = spans + tokens * group // tiles.queries, tiles.queries
     merged = rows * next_pow2(head_size)
     partial = (2 * splits, kv_heads, rows)  # a cut makes at most two partitions
-    decode_attention[((max_jobs + splits - 1) * kv_heads + beside_prefill,)](
+    waiters = int(beside_prefill)  # a last program that only waits for the prefill kernel
+    decode_attention[((max_jobs + splits - 1) * kv_heads + waiters,)](
         out,
         queries.new_empty((*partial, head_size), dtype=torch.float32),
         queries.new_empty(partial, dtype=torch.float32),
         arrival_counters(queries.device),
         splits,
-        int(beside_prefill),
+        waiters,
         MIN_TILES=1 if tiles.stages <= 2 else 4,
         ROWS=rows,
         MERGE_COST=merged / MERGED_AT_ONCE.value if merged > CHEAP_TO_MERGE else 0.0,

@@ -62,8 +62,9 @@ def _multiply_rows(
 def _library_is_faster(weight: Tensor | Quantized, out: Tensor) -> bool:
     if isinstance(weight, Quantized):
         return suits_torch(weight, out)
-    is_router = out.dtype != weight.dtype and len(weight) <= 1024  # cuBLAS would work in float32
-    return weight.dtype == torch.float32 or (len(out) > MAX_TILED_TOKENS and not is_router)
+    # As a router's logits, for which cuBLAS would convert the weights and use no tensor cores.
+    few_wide_outputs = out.dtype != weight.dtype and len(weight) <= 1024
+    return weight.dtype == torch.float32 or (len(out) > MAX_TILED_TOKENS and not few_wide_outputs)
 
 
 def normed_linear(x: Tensor, norm: RmsNorm | None, linear: Linear, out: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The tiled matmul, for more rows than the skinny one takes.
 
 Unlike cuBLAS it uses PDL, and fuses the gated activation. Quantized weights are widened a tile at a
-time, so nothing needs a workspace, unless FP8 tensor cores can take them as they are.
+time, unless FP8 tensor cores can take them as they are.
 """
 
 from typing import NamedTuple
@@ -35,6 +35,8 @@ from stepscope_kernels.inputs import Activation, Linear, RmsNorm
 from stepscope_kernels.quantized import Quantized
 
 MAX_SPLITS, MIN_SPLIT = 8, 512
+BUSY = 1.4
+"""Programs for each multiprocessor, below which FP8 rows are better split."""
 
 
 class Tiles(NamedTuple):
@@ -56,20 +58,23 @@ def choose_tiles(tokens: int, weight: Tensor | Quantized, gpu: Gpu) -> Tiles:
     dense, roomy = isinstance(weight, Tensor), gpu.shared_memory > 128 * 1024
     widens, height = not (dense or takes_fp8_inputs(weight)), min(next_pow2(tokens), 128)
     tiles = next_pow2(tokens) // height * ceil_div(len(weight), 64)
-    rows = 128 if tiles >= 2.8 * gpu.multiprocessors and height > 32 else 64
+    rows = 128 if tiles >= 2 * BUSY * gpu.multiprocessors and height > 32 else 64
     columns = 64 if height == 128 and (dense or (widens and (rows == 128 or not roomy))) else 128
-    # Widening a tile for few tokens is slow beside its matmul, and more programs hide that.
-    wanted = gpu.multiprocessors * (0.7 if dense else 2.8 if widens and height == 32 else 1.4)
+
+    wanted = BUSY * gpu.multiprocessors
+    if dense:
+        wanted /= 2
+    elif widens and height == 32:  # widening is slow beside so small a matmul
+        wanted *= 2
     splits = 1
     while tiles * splits < wanted and splits < min(MAX_SPLITS, weight.shape[1] // MIN_SPLIT):
         splits *= 2
+
     stages = 4 if height < 128 or rows == 128 else 3
     if dense and tiles * splits <= gpu.multiprocessors:  # alone, each must have more in flight
         stages = 6
-    stages = min(
-        stages, gpu.shared_memory // (2 * (height + rows) * columns) if dense else 3 + roomy
-    )
-    return Tiles(height, rows, columns, 8 if rows == 128 else 4, max(stages, 2), splits)
+    fitting = gpu.shared_memory // (2 * (height + rows) * columns) if dense else 4 if roomy else 3
+    return Tiles(height, rows, columns, rows // 16, max(min(stages, fitting), 2), splits)
 
 
 def tiled_matmul(
