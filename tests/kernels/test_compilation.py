@@ -60,7 +60,7 @@ def reports():
 def compiled(reports, capability):
     """The names of the kernels that each of the GPU's scenarios compiles. All must fit it."""
     report = reports[str(capability)]
-    for name, shared, _ in chain(*report):
+    for name, shared, *_ in chain(*report):
         gpu = kernel_compiler.GPUS[capability if name in FITTED_TO_THE_GPU else 86]
         assert shared <= gpu.shared_memory, name
     return [{name for name, *_ in kernels} for kernels in report]
@@ -96,5 +96,9 @@ def test_the_largest_tiles_fit_sm_86_and_no_slot_size_compiles_another(reports):
 
 
 def test_the_scan_has_no_warp_group_matmuls_for_ptxas_to_get_wrong(reports):
-    with_them = {name for name, _, warp_groups in chain(*reports["90"]) if warp_groups}
+    with_them = {name for name, _, warp_groups, _ in chain(*reports["90"]) if warp_groups}
     assert with_them == {"prefill_attention", "grouped_matmul", "many_rows_matmul"}
+
+
+def test_no_matmul_from_registers_is_left_running(reports):
+    assert not {name for name, *_, races in chain(*reports["90"]) if races}

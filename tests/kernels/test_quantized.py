@@ -38,6 +38,8 @@ every_kernel = pytest.mark.parametrize(
 )
 FP8_INPUTS_ERROR = 0.05
 """Rounding to three bits of mantissa errs by about 0.027 of a row's norm."""
+FP8_TIES_ERROR = 0.025
+"""Against inputs that are rounded here too, but may fall the other way at a tie."""
 
 
 def make_linear(layout, shape, dtype, bias=True):
@@ -56,10 +58,20 @@ def swiglu(projected):
     return F.silu(gate) * up
 
 
-def assert_close(actual, expected, linear, matmuls=1):
-    if len(actual) > 16 and fp8_inputs.takes_fp8_inputs(linear.weight):
-        errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
-        assert errors.max() < matmuls * FP8_INPUTS_ERROR
+def has_fp8_inputs(x, linear):
+    return len(x) > 16 and fp8_inputs.takes_fp8_inputs(linear.weight)
+
+
+def as_multiplied(x, linear):
+    if not has_fp8_inputs(x, linear):
+        return x
+    scales = x.abs().amax(1, keepdim=True) / 448
+    return (x / scales).to(torch.float8_e4m3fn).double() * scales
+
+
+def assert_close(actual, expected, linear, fp8_error=FP8_INPUTS_ERROR):
+    if has_fp8_inputs(actual, linear):
+        assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < fp8_error
     else:
         assert_rows_close(actual, expected.to(actual.dtype))
 
@@ -67,14 +79,15 @@ def assert_close(actual, expected, linear, matmuls=1):
 def check_projections(layout, dtype, tokens, outputs, inputs, bias=True):
     linear, wide = make_linear(layout, (outputs, inputs), dtype, bias)
     x, norm = normal(tokens, inputs, dtype=dtype), make_norm(inputs, dtype)
-    projected = F.linear(normed(x, norm), *wide)
+    projected = F.linear(as_multiplied(normed(x, norm), linear), *wide)
 
     fused.normed_linear(x, norm, linear, out := x.new_full((tokens, outputs), torch.nan))
-    assert_close(out, projected, linear)
-    assert_close(fused.gated_linear(x, norm, linear, "silu"), swiglu(projected), linear, matmuls=2)
-    expected = out + F.linear(x.double(), *wide)
+    assert_close(out, projected, linear, FP8_TIES_ERROR)
+    gated = fused.gated_linear(x, norm, linear, "silu")
+    assert_close(gated, swiglu(projected), linear, 2 * FP8_TIES_ERROR)
+    expected = out + F.linear(as_multiplied(x.double(), linear), *wide)
     fused.add_linear(out, x, linear)
-    assert_close(out, expected, linear)
+    assert_close(out, expected, linear, FP8_TIES_ERROR)
 
 
 @every_layout
@@ -111,6 +124,13 @@ def test_long_rows_are_split_among_programs(layout):
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (5760, 2880)])
 def test_real_sizes(layout, tokens, outputs, inputs):
     check_projections(layout, torch.bfloat16, tokens, outputs, inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["fp8", "fp8-blocks", "int4", "int4-zeros", "mxfp4"])
+@pytest.mark.parametrize("tokens", [32, 64, 128, 2048])
+def test_the_tallest_tiles(layout, tokens):
+    check_projections(layout, torch.bfloat16, tokens, 28672, 4096)
 
 
 @pytest.mark.parametrize("layout", ["fp8", "int4"])
@@ -156,7 +176,7 @@ def check_experts(layout, dtype, tokens, count, width, size):
         expected += output * (weights * (ids == expert)).sum(1, keepdim=True)
     out = torch.zeros_like(x)
     fused.add_experts(out, x, norm, Routes(ids, weights), Experts(up, down), None)
-    assert_close(out, expected, up, matmuls=2)
+    assert_close(out, expected, up, 2 * FP8_INPUTS_ERROR)
 
 
 @every_layout

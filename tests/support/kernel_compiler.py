@@ -5,6 +5,7 @@ Run as a script, without TRITON_INTERPRET. The real launchers run, on tensors wi
 
 import json
 import math
+import re
 from types import SimpleNamespace
 
 import torch
@@ -280,8 +281,11 @@ SCENARIOS = {
 
 
 def described(kernel):
-    """Its name, its shared memory, and whether it has warp-group matmuls."""
-    return kernel.name, kernel.metadata.shared, "wgmma" in kernel.asm["ptx"]
+    """Its name, its shared memory, whether it has warp-group matmuls, and whether they race."""
+    code = kernel.asm["ttgir"]
+    from_registers = re.search(r"warp_group_dot .*#ttg.dot_op", code)
+    races = from_registers and re.search(r"pendings = [1-9]", code)
+    return kernel.name, kernel.metadata.shared, "wgmma" in kernel.asm["ptx"], bool(races)
 
 
 def main():

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepscope_kernels.fused.gpu import (
+    INTERPRETED,
     Gpu,
     arrival_counters,
     arrives_last,
@@ -206,7 +207,7 @@ def multiply_tiles(
             sums = tl.dot(tile, inputs, sums, input_precision="ieee")
         elif token_scales is None:
             tile = load_widened(weight, rows[:, None], first, INPUTS, COLUMNS).to(inputs.dtype)
-            sums = tl.dot(tile, inputs, sums, input_precision="ieee")
+            sums = _await(tl.dot(tile, inputs, sums, input_precision="ieee"))
         else:
             tile = tl.load(weight.codes + rows[:, None] * INPUTS + columns, columns < INPUTS, 0.0)
             if weight.scales is None:
@@ -219,3 +220,14 @@ def multiply_tiles(
     if token_scales is not None:
         sums *= tl.load(token_scales + tokens, tokens >= 0, 0.0)[None, :]
     return sums.T
+
+
+@triton.jit
+def _await(sums: tl.tensor) -> tl.tensor:
+    """Use a matmul's result, so that it ends before the next tile is widened.
+
+    On Hopper, Triton would let it run on, and ptxas reuses the registers of its left operand.
+    """
+    if not INTERPRETED:
+        sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, True, 1)
+    return sums
