@@ -10,7 +10,7 @@ import harness
 import peers
 import torch
 
-SHAPES = ["gemma-3-4b", "gemma-4-e2b", "gpt-oss-20b", "deepseek-v2-lite", "qwen3.5-35b-a3b"]
+SHAPES = ["gemma-3-4b", "gpt-oss-20b", "deepseek-v2-lite", "qwen3.5-35b-a3b", "qwen3-30b-a3b"]
 PREFILL_TOKENS, LONG_CONTEXT, BATCH = 4096, 32_000, 32
 
 

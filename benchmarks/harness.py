@@ -10,6 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pandas import DataFrame
+
 import stepscope
 from stepscope import RunConfig
 from stepscope.analysis.report import RunReport
@@ -48,6 +50,10 @@ def checked_run(config: RunConfig) -> RunReport:
     assert [len(r.token_ids) for r in report.requests] == [r.output_length for r in config.requests]
     assert not open_store().reader(report.id).steps()["compiled"].any()
     return report
+
+
+def steps_of(config: RunConfig) -> DataFrame:
+    return open_store().reader(checked_run(config).id).steps()
 
 
 def decode_rate(report: RunReport) -> float:

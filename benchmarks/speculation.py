@@ -17,13 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import harness
-from pandas import DataFrame
 
 import stepscope
 from stepscope import RunConfig
 from stepscope.analysis.report import RunReport
 from stepscope.config.groups import FIRST_RUN_MODEL
-from stepscope.store import open_store
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from medusa_heads import head_tensors, save_heads
@@ -84,10 +82,10 @@ def cost() -> None:
     save_heads(heads, "medusa_lm_head.safetensors", head_tensors(size=4096))
     for prompt_tokens, sizes in ((TIMED_TOKENS, (16, 64)), (2048, (16,))):
         config = always_matching(prompt_tokens)
-        plain_ms = steps_of(config)["step_ms"].median()
+        plain_ms = harness.steps_of(config)["step_ms"].median()
         for nodes, kind in itertools.product(sizes, ("ngram", "lookahead", "medusa")):
             trees = {"draft_tokens": nodes - 1, "lookahead": f"{nodes // 2},3,0"}
-            steps = steps_of(config.changed(speculate=kind, medusa_heads=heads, **trees))
+            steps = harness.steps_of(config.changed(speculate=kind, medusa_heads=heads, **trees))
             full = steps[steps["drafted_tokens"] == nodes - 1]
             step_ms, device_ms = full[["step_ms", "device_ms"]].median()
             print(
@@ -108,10 +106,6 @@ def always_matching(prompt_tokens: int) -> RunConfig:
     first = harness.checked_run(config).requests[0]
     prompt = (first.prompt_token_ids + first.token_ids[::-1])[-prompt_tokens:]
     return config.changed(requests=[{"prompt_token_ids": prompt, "output_length": TIMED_TOKENS}])
-
-
-def steps_of(config: RunConfig) -> DataFrame:
-    return open_store().reader(harness.checked_run(config).id).steps()
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def start() -> None:
 
 def stream() -> None:
     on_h200 = "H200" in torch.cuda.get_device_name()
-    for model, targets in ((SMALL, ("72%", "65%")), (LARGE, ("88%", "85%"))):
+    for model, targets in ((SMALL, ("83%", "75%")), (LARGE, ("93%", "88%"))):
         bandwidth, config = ceilings().bytes_per_s, harness.one_stream(model, logprobs=0)
         reports = [harness.checked_run(config) for _ in range(3)]
         rate = statistics.median(map(harness.decode_rate, reports))
@@ -88,13 +88,25 @@ def batch() -> None:
     row("– cost of recording", f"{cost:+.2%}", "2%")
 
 
+def turn() -> None:
+    """A chat's next turn: a few tokens after a prefix hit."""
+    context, sizes = [7 * index % 100_000 for index in range(32_768)], (8, 16, 32, 64)
+    prompts = [context, *(context + [size] * size for size in sizes)]
+    requests = [{"prompt_token_ids": prompt, "output_length": 16} for prompt in prompts]
+    config = harness.config_for(LARGE, [], requests=requests, prefix_cache=True, concurrency=1)
+    steps = harness.steps_of(config).set_index("prefill_tokens")["device_ms"]
+    row(f"A decode step after 32,768 tokens, {LARGE}", f"{steps[0].median():.2f} ms")
+    for size in sizes:
+        row(f"– {size} new tokens ÷ that", f"{steps[size] / steps[0].median():.2f}", "1.5")
+
+
 def quantized() -> None:
-    for quantize in (None, "fp8", "int4"):
-        name, config = quantize or "bfloat16", harness.one_stream(LARGE, quantize=quantize)
+    for quantize in ("fp8", "int4"):
+        config = harness.one_stream(LARGE, quantize=quantize)
         reports = [harness.checked_run(config) for _ in range(3)]
         rate = statistics.median(map(harness.decode_rate, reports))
         utilization = rate * reports[0].setup.step_weight_bytes / ceilings().bytes_per_s
-        row(f"One stream, {LARGE} in {name}", f"{rate:.0f} tokens/s, {utilization:.1%}")
+        row(f"One stream, {LARGE} in {quantize}", f"{rate:.0f} tokens/s, {utilization:.1%}")
         eight = harness.config_for(LARGE, [(harness.PROMPT_TOKENS, 128)] * 8, quantize=quantize)
         step_ms = statistics.median(each.tpot_ms for each in harness.checked_run(eight).requests)
         row("– a step of 8", f"{step_ms:.2f} ms")
@@ -148,7 +160,7 @@ def cpu() -> None:
 
 SECTIONS = {
     each.__name__: each
-    for each in (start, stream, batch, quantized, fp8_cache, attention, generate, cpu)
+    for each in (start, stream, batch, turn, quantized, fp8_cache, attention, generate, cpu)
 }
 
 
