@@ -182,7 +182,7 @@ def check_experts(layout, dtype, tokens, count, width, size):
 @every_layout
 @every_kernel
 def test_experts(layout, dtype, tokens):
-    check_experts(layout, dtype, tokens, count=3, width=32, size=160)
+    check_experts(layout, dtype, tokens, count=3, width=96, size=160)
 
 
 @pytest.mark.gpu
