@@ -59,7 +59,7 @@ def stream() -> None:
         row("– sampled with top-k and top-p", f"{harness.decode_rate(sampled):.0f} tokens/s")
         if model == SMALL:
             cost, _ = harness.recording_cost(config, harness.REPEATS)
-            row("– cost of recording", f"{cost:+.2%}", "2%")
+            row("– cost of recording", f"{cost:+.2%}", "0.5%")
         twin, request = peers.transformers_twin(config), reports[0].requests[0]
         row("– tokens that transformers picks too", f"{peers.check_answer(twin, request):.1%}")
         ours, theirs = peers.own_agreement(twin, request)
@@ -85,7 +85,7 @@ def batch() -> None:
     summary = report.summary
     figure = f"{summary.output_tokens_per_s:,.0f} tokens/s, {floor_s / summary.duration_s:.1%}"
     row(f"256 requests, {BATCHED}; floor {floor_s:.2f} s", figure, "70%")
-    row("– cost of recording", f"{cost:+.2%}", "2%")
+    row("– cost of recording", f"{cost:+.2%}", "0.5%")
 
 
 def turn() -> None:
