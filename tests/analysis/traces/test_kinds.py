@@ -83,7 +83,7 @@ def test_an_in_place_matmul_is_a_matmul(name):
 OUR_KERNELS = {
     Kind.MATRIX: "few_rows_matmul gate_matvec head_matvec norm_matvec qkv_matvec residual_matvec"
     " many_rows_matmul",
-    Kind.ATTENTION: "decode_attention prefill_attention",
+    Kind.ATTENTION: "decode_attention merge_attention prefill_attention",
     Kind.RECURRENT: "convolve_batch convolve_starts recur_tokens scan_chunks scan_tokens"
     " delta_chunks delta_inverses delta_tokens",
     Kind.EXPERTS: "add_shares choose_experts expert_matvec grouped_matmul sort_pairs",
