@@ -27,6 +27,11 @@ class Gpu(NamedTuple):
         return dict.fromkeys(("PDL", "launch_pdl"), self.capability >= 90)
 
     @property
+    def is_roomy(self) -> bool:
+        """Whether it has a data-centre GPU's shared memory, which holds deeper pipelines."""
+        return self.shared_memory > 128 * 1024
+
+    @property
     def has_fp8(self) -> bool:
         """Whether it converts and multiplies float8. Before that, Triton refuses the type."""
         return self.capability >= 89

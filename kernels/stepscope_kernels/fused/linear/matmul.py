@@ -61,14 +61,13 @@ def choose_tiles(outputs: int, gated: bool, gpu: Gpu) -> Tiles:
 
 def choose_narrow_tiles(weight: Quantized, gpu: Gpu) -> Tiles:
     """Widening is the work here. Tall matrices get more rows for each read of `x`."""
-    roomy = gpu.shared_memory > 128 * 1024
     if run_length(weight) == 1:
         return Tiles(rows=16, columns=32, stages=2)
     if not has_planes(weight):
         rows = 32 if len(weight) > 16 * gpu.multiprocessors else 16
-        return Tiles(rows, columns=64, stages=4 if roomy else 3, warps=8)
+        return Tiles(rows, columns=64, stages=4 if gpu.is_roomy else 3, warps=8)
     tall = len(weight) > 64 * gpu.multiprocessors
-    stages = 5 if roomy and not tall else 3
+    stages = 5 if gpu.is_roomy and not tall else 3
     return Tiles(32 if tall else 16, gcd(weight.group, 2 * MIN_GROUP), stages)
 
 

@@ -56,7 +56,7 @@ def choose_tiles(tokens: int, weight: Tensor | Quantized, gpu: Gpu) -> Tiles:
         return Tiles(tokens=16, rows=64, columns=32, warps=4, stages=2)
     if isinstance(weight, Quantized) and run_length(weight) == 1:
         return Tiles(tokens=64, rows=64, columns=32, warps=4, stages=2)
-    dense, roomy = isinstance(weight, Tensor), gpu.shared_memory > 128 * 1024
+    dense, roomy = isinstance(weight, Tensor), gpu.is_roomy
     widens, height = not (dense or takes_fp8_inputs(weight)), min(next_pow2(tokens), 128)
     tiles = next_pow2(tokens) // height * ceil_div(len(weight), 64)
     rows = 128 if tiles >= 2 * BUSY * gpu.multiprocessors and height > 32 else 64

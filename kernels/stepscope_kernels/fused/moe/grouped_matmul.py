@@ -157,7 +157,7 @@ def grouped_matmul(
         rows = rows // 2 + rows % 2 * WIDTH
     tokens = tl.where(members < count, pair // PAIRS_PER_INPUT, -1)
     stacked = expert.to(tl.int64) * OUTPUTS + rows
-    if weights.__class__ is tl.tensor:
+    if weights.__class__ is tl.tensor:  # `multiply_tiles` would serve, up to 3% slower
         columns = tl.arange(0, COLUMNS)
         sources = x + (tokens * INPUTS)[:, None] + columns[None, :]
         matrix = weights + (stacked * INPUTS)[None, :] + columns[:, None]
