@@ -1,7 +1,7 @@
 """A profile from recorded runs, and the runs that cover every shape of step."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -23,27 +23,46 @@ from stepscope_storage.store import Store
 CPU_SHRINKS_BY = 8
 
 
-def calibration_runs(model: dict[str, Any], on_gpu: bool) -> Iterator[RunConfig]:
+def measure(
+    model: dict[str, Any], on_gpu: bool, execute: Callable[[RunConfig], RunInfo]
+) -> list[RunInfo]:
     """`model` has the model's settings. A CPU gets smaller sizes, so that it takes minutes."""
     shrink, rng = 1 if on_gpu else CPU_SHRINKS_BY, np.random.default_rng(0)
 
-    def run(name: str, count: int, prompts: tuple[int, int], output: int, **more: int) -> RunConfig:
-        shortest, longest = np.log(prompts)
-        lengths = np.exp(rng.uniform(shortest, longest, count)) / shrink
+    def run(
+        name: str, arrivals_s: Sequence[float], prompts: tuple[int, int], output: int, **more: int
+    ) -> RunInfo:
+        lengths = rng.permutation(np.geomspace(*prompts, len(arrivals_s))) / shrink
         requests = [
-            {"prompt_length": max(int(length), 2), "output_length": int(rng.integers(2, output))}
-            for length in lengths
+            {
+                "prompt_length": max(int(length), 2),
+                "output_length": int(rng.integers(2, output)),
+                "arrival_s": arrival_s,
+            }
+            for length, arrival_s in zip(lengths, arrivals_s, strict=True)
         ]
         labels = {"name": f"Calibration: {name}", "tag": ["calibration"]}
-        return RunConfig.parse(model | labels | more | {"requests": requests, "clip": True})
+        return execute(
+            RunConfig.parse(model | labels | more | {"requests": requests, "clip": True})
+        )
 
-    yield run("a full batch that drains", 256 // shrink, (100, 1500), 640 // shrink)
-    yield run("mixed traffic", 320 // shrink, (16, 4096), 256 // shrink, concurrency=64 // shrink)
+    batch, chat = 256 // shrink, ((64, 4096), 512 // shrink)
+    full = run("a full batch that drains", [0] * batch, *chat)
+    # A GPU's clock falls with the power that it draws, so steps are timed in traffic of every load.
+    # The rate rises evenly from nothing to about 1.7 times the full batch's.
+    assert full.summary
+    rising = 1.75 * full.summary["duration_s"] * np.sqrt(np.sort(rng.uniform(size=3 * batch // 2)))
     chunks = {"step_tokens": 256 // shrink, "concurrency": 32 // shrink}
-    yield run("short chunks", 64 // shrink, (256, 4096), 128 // shrink, **chunks)
-    yield run("long contexts", 6, (8192, 32_768), 64, concurrency=3)
-    yield run("short chunks of long contexts", 2, (8192, 16_384), 64, step_tokens=512 // shrink)
-    yield run("a light load", 24, (16, 1024), 48, concurrency=2)
+    return [
+        full,
+        run("rising traffic", (rising - rising[0]).tolist(), *chat),
+        run("short chunks", [0] * (48 // shrink), (256, 4096), 128 // shrink, **chunks),
+        run("long contexts", [0] * 5, (8192, 32_768), 64, concurrency=3),
+        run(
+            "short chunks of long contexts", [0] * 2, (8192, 16_384), 64, step_tokens=512 // shrink
+        ),
+        run("a light load", [0] * 24, (8, 512), 32, concurrency=2),
+    ]
 
 
 def fit_profile(store: Store, runs: Sequence[RunInfo], before: Profile | None = None) -> Profile:

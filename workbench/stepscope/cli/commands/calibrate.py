@@ -14,6 +14,7 @@ from stepscope.errors import InputError
 from stepscope.formatting import format_percent
 
 if TYPE_CHECKING:
+    from stepscope.config import RunConfig
     from stepscope.simulation.profile import Profile
     from stepscope_storage.catalog.records import RunInfo
 
@@ -63,12 +64,14 @@ def execute(args: argparse.Namespace) -> int:
 def _measure(settings: dict[str, Any], before: Profile | None) -> list[RunInfo]:
     from stepscope.cli.own_runs import execute_run
     from stepscope.engine.gpus import choose_device
-    from stepscope.simulation.calibration import calibration_runs, refuse_two_devices
+    from stepscope.simulation.calibration import measure, refuse_two_devices
 
-    on_gpu, runs = choose_device(settings.get("device", "auto")).name != "cpu", []
-    for run in map(execute_run, calibration_runs(settings, on_gpu)):
+    def execute_checked(config: RunConfig) -> RunInfo:
+        run = execute_run(config)
         if run.status != "finished":
             raise InputError(run.error or f"Run {run.id} was cancelled, so nothing is saved.")
         refuse_two_devices([run.environment["device_name"]], before)
-        runs.append(run)
-    return runs
+        return run
+
+    on_gpu = choose_device(settings.get("device", "auto")).name != "cpu"
+    return measure(settings, on_gpu, execute_checked)
