@@ -80,7 +80,7 @@ def held_out(profile: str, trace: str, *shapes: str) -> None:
         at_once = config.changed(simulate=profile, limit=SATURATING_REQUESTS, time_scale=0)
         summary = stepscope.run(at_once).summary
         rate = load * summary.requests / summary.duration_s
-        name = f"{shape} at {load:.0%}{', tight cache' * bool(settings)}"
+        name = f"{shape} at {load:.0%}{', small cache' * bool(settings)}"
         real = stepscope.run(config.changed(rate=rate, limit=round(rate * TRAFFIC_S), name=name))
         print(f"{real.id}: {name}, {rate:.3g} requests/s, {real.summary.evictions} preemptions")
         (calibrated if shape in SHAPES else others).append(real.id)

@@ -15,11 +15,11 @@ pytestmark = pytest.mark.browser
 
 def test_one_click_shows_a_simulated_gpu(page):
     page.goto("/")
-    press(page, "Watch a simulated H200")
+    press(page, "Watch a simulated H100")
     config = shown_run(page).config
-    assert config["simulate"] == "h200" and config["burstiness"] < 1
+    assert config["simulate"] == "h100" and config["burstiness"] < 1
     expect(page.get_by_role("heading", name=re.compile("^Simulated: "))).to_be_visible()
-    expect(page.get_by_text("No model ran. Step times on the NVIDIA H200 are")).to_be_visible()
+    expect(page.get_by_text("No model ran. Step times on the NVIDIA H100 are")).to_be_visible()
 
 
 def test_a_search_goes_on_through_a_reload_and_gives_replicas(page):
@@ -31,7 +31,7 @@ def test_a_search_goes_on_through_a_reload_and_gives_replicas(page):
     page.wait_for_url(re.compile(r"/capacity\?id="))
     page.reload()
     answer = page.locator(".st-key-capacity")
-    expect(answer).to_contain_text(re.compile(r"^Simulated NVIDIA H200: (at least )?[\d.]+ req"))
+    expect(answer).to_contain_text(re.compile(r"^Simulated NVIDIA H100: (at least )?[\d.]+ req"))
     expect(answer).to_contain_text("too short to show a steady state")
     page.get_by_label("Target rate").fill("0.5")
     page.keyboard.press("Enter")
@@ -53,7 +53,7 @@ def test_what_if_compares_two_simulations_of_a_real_run(page, tiny_model):
     expect(page.get_by_text(re.compile("kv_tokens=1024 is .*faster")).first).to_be_visible()
     sides = open_store().runs(experiment_id=query_of(page)["id"])
     assert {(each.config["simulate"], each.config["dtype"]) for each in sides} == {
-        ("h200", "bfloat16")
+        ("h100", "bfloat16")
     }
 
 

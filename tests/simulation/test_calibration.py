@@ -24,7 +24,7 @@ def test_a_steps_work():
     llama, kv_bytes = work_of(LLAMA), 32 * 2 * 8 * 128 * 2
     pairs = 200 * (1000 + 200 / 2)
     assert step_work(llama, [500, 1000], [1, 200], (256, 4096)) == approx(
-        (208, 1500 * kv_bytes / 1e9, pairs * 32 * 4 * 4096 / 1e12, 1, 2)
+        (208, 1500 * kv_bytes / 1e9, pairs * 32 * 4 * 4096 / 1e12, 1, 2, 0)
     )
     assert step_work(llama, [5] * 3, [1] * 3, (256, 4096)).tokens == 4
     assert step_work(llama, [5] * 3, [1] * 3, None).tokens == 3
@@ -38,7 +38,7 @@ def test_a_fit_finds_the_costs_behind_noisy_steps_and_stalls():
     for number in range(2000):
         tokens, prefill = int(2 ** rng.integers(11)), number % 3 == 0
         work = StepWork(
-            tokens, rng.uniform(0, 9), prefill * rng.uniform(), prefill, rng.integers(9)
+            tokens, rng.uniform(0, 9), prefill * rng.uniform(), prefill, rng.integers(9), 0
         )
         ms = (4 + 0.02 * tokens + 0.25 * work.cache_gb + 2 * work.attention_tflop) * rng.normal(
             1, 0.01
@@ -64,8 +64,46 @@ def test_another_model_is_priced_by_its_bytes_and_flops():
 
 @pytest.mark.parametrize("name", SHIPPED_PROFILES)
 def test_a_shipped_profile_knows_its_shapes_as_they_are_now(name):
-    for calibration in open_profile(name).calibrations:
-        assert calibration.model == work_of(calibration.name)
+    calibrations = open_profile(name).calibrations
+    assert len(calibrations) == 5
+    for calibration in calibrations:
+        shape, _, quantize = calibration.name.partition(" in ")
+        assert calibration.model == work_of(shape, quantize=quantize or None)
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "int4"])
+def test_a_quantized_model_is_priced_from_one_of_its_width(quantize):
+    """By its bytes alone a small FP8 model is nearest to the 8B in int4, whose prefill is slow."""
+    prices = Prices(open_profile("h100"), work_of("llama-3.2-1b", quantize=quantize), PLAN)
+    assert prices.calibration.name == f"{LLAMA} in {quantize}"
+    assert prices.describe()["step_error"] is None
+
+
+def test_a_scaled_price_has_the_error_of_scaling_the_profiles_own_models():
+    """The two differ too little for scaling to tell, and one takes twice as long."""
+    quick, slow = made_profile(), made_profile({1: 20, 4096: 20}).calibrations[0]
+    twin = slow.model_copy(update={"model": slow.model.model_copy(update={"dtype": "float16"})})
+    profile = quick.with_only([*quick.calibrations, twin])
+    described = Prices(profile, work_of("llama-3.2-1b"), PLAN).describe()
+    assert described["step_error"] == approx((1 + 0.5) / 2)
+    assert "own models were off by 75%" in described["note"]
+
+
+def test_experts_are_priced_by_a_steps_requests():
+    """Each of 128 experts has 3 × 2,048 × 768 weights in 48 layers, and a token takes 8."""
+    moe, expert_gb = work_of("qwen3-30b-a3b"), 48 * 3 * 2048 * 768 * 2 / 1e9
+    assert step_work(moe, [0], [500], None).experts_gb == 0
+    assert step_work(moe, [9, 9], [1, 1], None).experts_gb == approx(7.5 * expert_gb)
+
+    profile = open_profile("h100")
+    prices = Prices(profile, moe, PLAN)
+    assert "Random weights chose the experts" in prices.describe()["note"]
+    # A dense model that is scaled from it must not get the experts' bytes for nothing.
+    scaled = Prices(profile.with_only([prices.calibration]), work_of(LLAMA), PLAN)
+    step = [100] * 64, [1] * 64
+    assert scaled.step_ms(*step) == approx(
+        Prices(profile, work_of(LLAMA), PLAN).step_ms(*step), rel=0.15
+    )
 
 
 @pytest.mark.parametrize(

@@ -102,14 +102,14 @@ def test_a_repeat_ends_its_answers_where_the_original_did(hub, tmp_path, capsys)
     [
         ({"model": "llama-3.1-70b"}, "The model does not fit: its weights take 131 GiB"),
         ({"speculate": "ngram"}, "cannot price speculate"),
-        ({"quantize": "int4"}, "has no quantized model"),
+        ({"quantize": "int4"}, "has no native model with 4-bit weights"),
         ({"tp": 3}, "tp 3 does not divide"),
         ({"replicas": 2, "route": "prefix"}, "route prefix needs prefix_cache"),
         ({"replicas": 2, "simulate": None}, "replicas are simulated only"),
         ({"replicas": 65}, "replicas.*64"),
         ({"logprobs": 0}, "logprobs needs a model's logits"),
         ({"dtype": "float32"}, "has no model in float32.*Set dtype to bfloat16"),
-        ({"simulate": "b200"}, "There is no profile .*b200. Use h200"),
+        ({"simulate": "b200"}, "There is no profile .*b200. Use h100, h200"),
     ],
 )
 def test_what_cannot_be_priced_is_refused(tmp_path, settings, message):

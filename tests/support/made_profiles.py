@@ -2,6 +2,7 @@
 
 import stepscope
 from stepscope import RunConfig
+from stepscope.config.groups import ModelSettings
 from stepscope.models.families import describe
 from stepscope.models.shapes import SHAPES
 from stepscope.simulation.profile import Calibration, Costs, Profile
@@ -10,8 +11,9 @@ from stepscope.simulation.work import ModelWork, StepWork
 LLAMA = "llama-3.1-8b"
 
 
-def work_of(shape, dtype="bfloat16"):
-    return ModelWork.of(describe(SHAPES[shape]), dtype, None)
+def work_of(shape, dtype="bfloat16", quantize=None):
+    model = describe(SHAPES[shape]).quantized(ModelSettings(quantize=quantize))
+    return ModelWork.of(model, dtype, None)
 
 
 def made_profile(curve=None, *, is_gpu=True, gib=80, **terms):
@@ -21,6 +23,7 @@ def made_profile(curve=None, *, is_gpu=True, gib=80, **terms):
     calibration = Calibration(
         name=LLAMA,
         model=work_of(LLAMA, "bfloat16" if is_gpu else "float32"),
+        random_weights=True,
         costs=Costs(tokens=list(curve), curve=list(curve.values()), terms=terms),
         max_batch=256,
         max_length=4096,

@@ -9,7 +9,7 @@ from stepscope.config.base import Settings
 from stepscope.errors import InputError
 
 Route = Literal["round-robin", "least-loaded", "prefix"]
-SHIPPED_PROFILES = ("h200",)
+SHIPPED_PROFILES = ("h100", "h200")
 MAX_REPLICAS = 64
 UNPRICED = {
     "speculate": None,

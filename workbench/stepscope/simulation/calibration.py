@@ -121,16 +121,22 @@ def _calibrate(store: Store, model: ModelWork, runs: list[RunInfo]) -> Calibrati
         spans = reader.spans()
         steps += _timed_steps(reader, spans, _setup_of(run), model)
         longest = max(longest, int(spans[:, 2:].sum(1).max()))
-    name, prefills = _name(known_config(runs[0])), sum(step.work.has_prefill for step in steps)
+    config = known_config(runs[0])
+    name, prefills = _name(config), sum(step.work.has_prefill for step in steps)
     if len(steps) < MIN_STEPS or prefills in (0, len(steps)):
         raise InputError(
             f"The runs of {name} have {len(steps):,} usable steps, {prefills:,} of them with a "
             f"prefill. A fit needs {MIN_STEPS}, of both kinds. Give more runs, or none."
         )
     costs, error = fit_costs(steps)
-    batch = max(step.work.requests for step in steps)
     return Calibration(
-        name=name, model=model, costs=costs, max_batch=batch, max_length=longest, error=error
+        name=name,
+        model=model,
+        random_weights=config.random_weights,
+        costs=costs,
+        max_batch=max(step.work.requests for step in steps),
+        max_length=longest,
+        error=error,
     )
 
 

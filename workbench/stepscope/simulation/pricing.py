@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cache
 from operator import mul
+from statistics import fmean
 
 import numpy as np
 
@@ -20,6 +21,11 @@ MARGIN = 1.25
 """A size counts as measured up to so many times the largest that was."""
 ARITHMETIC_INTENSITY = {True: 160, False: 8}
 """The FLOPs that take as long as reading a byte, on a GPU and on a CPU."""
+TYPICAL_STEPS = (
+    *(([1024] * batch, [1] * batch) for batch in (1, 16, 128)),
+    *(([0], [tokens]) for tokens in (256, 2048)),
+)
+"""The starts and lengths of their spans."""
 
 
 class Prices:
@@ -52,24 +58,41 @@ class Prices:
         return max(price + len(counts) * self._state_ms, MIN_STEP_MS)
 
     def describe(self) -> dict[str, str | float | None]:
-        """For the record. An error was measured only where nothing is extrapolated."""
-        beyond, error = list(self._beyond_calibration()), self.calibration.error
-        basis = (
-            f"extrapolated: {'; '.join(beyond)}. The error has not been measured"
-            if beyond
-            else f"interpolated. In calibration they were off by {format_percent(error)} on average"
-        )
+        """For the record: the prices' basis, and the error that was measured for it, if any."""
+        known, beyond = self.calibration, list(self._beyond_calibration())
+        error, trial = None if beyond else known.error, "In calibration they were"
+        if known.model != self._model:
+            error = None if beyond else self._scaling_error()
+            trial = "Scaled from each other, the profile's own models were"
+            beyond.insert(0, f"they are scaled by bytes and FLOPs from those of {known.name}")
+        basis = f"extrapolated: {'; '.join(beyond)}" if beyond else "interpolated"
+        note = f"No model ran. Step times on the {self._profile.device_name} are {basis}. "
+        if error is None:
+            note += "The error has not been measured."
+        else:
+            note += f"{trial} off by {format_percent(error)} on average."
+        if self._model.experts and known.model.experts and known.random_weights:
+            note += " Random weights chose the experts; trained ones may take more, and longer."
         return {
             "profile_digest": self._profile.digest,
             "basis": "extrapolated" if beyond else "interpolated",
-            "step_error": None if beyond else error,
-            "note": f"No model ran. Step times on the {self._profile.device_name} are {basis}.",
+            "step_error": error,
+            "note": note,
         }
+
+    def _scaling_error(self) -> float | None:
+        """Each calibrated model of this kind is priced from the others, and from its own costs."""
+        alike, errors = _alike(self._profile, self._model), list[float]()
+        for left_out in alike if len(alike) > 1 else ():
+            own, scaled = (
+                Prices(self._profile.with_only(kept), left_out.model, self._plan)
+                for kept in ([left_out], [each for each in alike if each is not left_out])
+            )
+            errors += (abs(scaled.step_ms(*s) / own.step_ms(*s) - 1) for s in TYPICAL_STEPS)
+        return fmean(errors) if errors else None
 
     def _beyond_calibration(self) -> Iterator[str]:
         known, plan = self.calibration, self._plan
-        if known.model != self._model:
-            yield f"they are scaled by bytes and FLOPs from those of {known.name}"
         if self._links:
             yield self._links.assumption
         for what, size, measured in (
@@ -87,42 +110,52 @@ class Prices:
         known, costs = self.calibration.model, self.calibration.costs
         measured = float(np.interp(tokens, costs.tokens, costs.curve))
         measured *= max(tokens / costs.tokens[-1], 1)
+        if not self._model.experts:  # its steps have no such term, and the roofline counts them
+            measured += costs.terms["experts_gb"] * known.more_expert_bytes(tokens) / 1e9
         latency = max(costs.curve[0] - self._roofline_ms(known, costs.tokens[0]), 0)
         ratio = self._roofline_ms(self._model, tokens) / self._roofline_ms(known, tokens)
         return latency * self._model.layers / known.layers + (measured - latency) * ratio
 
     def _roofline_ms(self, model: ModelWork, tokens: int) -> float:
         computed = 2 * tokens * model.parameters / ARITHMETIC_INTENSITY[self._profile.is_gpu]
-        return 1000 * max(model.bytes_for(tokens), computed) / self._profile.bandwidth_bytes_per_s
+        read = model.weight_bytes + model.more_expert_bytes(tokens)
+        return 1000 * max(read, computed) / self._profile.bandwidth_bytes_per_s
+
+
+def _alike(profile: Profile, model: ModelWork) -> list[Calibration]:
+    """The native models that take the same matmul kernels. Bytes say little about other kernels."""
+    return [
+        each
+        for each in profile.calibrations
+        if each.model.is_native
+        and ELEMENT_BYTES[each.model.dtype] == ELEMENT_BYTES[model.dtype]
+        and each.model.quantized_bits == model.quantized_bits
+    ]
 
 
 def _nearest(profile: Profile, model: ModelWork) -> Calibration:
-    def distance(calibration: Calibration) -> tuple[bool | float, ...]:
+    def distance(calibration: Calibration) -> tuple[bool, float]:
         known = calibration.model
-        return (
-            known != model,
-            known.is_quantized != model.is_quantized,
-            bool(known.experts) != bool(model.experts),
-            abs(math.log(known.weight_bytes / model.weight_bytes)),
-        )
+        other_kind = bool(known.experts) != bool(model.experts)
+        return other_kind, abs(math.log(known.weight_bytes / model.weight_bytes))
 
-    width = ELEMENT_BYTES[model.dtype]
-    usable = [each for each in profile.calibrations if ELEMENT_BYTES[each.model.dtype] == width]
-    if not usable:
+    if own := next((each for each in profile.calibrations if each.model == model), None):
+        return own
+    dtypes = [each.model.dtype for each in profile.calibrations]
+    if ELEMENT_BYTES[model.dtype] not in map(ELEMENT_BYTES.get, dtypes):
         raise InputError(
             f"The profile of the {profile.device_name} has no model in {model.dtype}, which takes "
-            f"other kernels. Set dtype to {profile.calibrations[0].model.dtype}."
+            f"other kernels. Set dtype to {dtypes[0]}."
         )
-    nearest = min(usable, key=distance)
-    if nearest.model != model and not (model.is_native and nearest.model.is_native):
+    if not model.is_native:
         raise InputError(
             "The Transformers backend cannot be priced from another model. Measure this one with "
             "`stepscope calibrate`."
         )
-    if nearest.model.is_quantized != model.is_quantized:  # widening takes time that bytes miss
-        kind = "quantized" if model.is_quantized else "unquantized"
+    if not (alike := _alike(profile, model)):
+        kind = f"{model.quantized_bits}-bit" if model.quantized_bits else "unquantized"
         raise InputError(
-            f"The profile of the {profile.device_name} has no {kind} model, and those take other "
-            "kernels. Add one with `stepscope calibrate`."
+            f"The profile of the {profile.device_name} has no native model with {kind} weights, "
+            "and those take other kernels. Add one with `stepscope calibrate`."
         )
-    return nearest
+    return min(alike, key=distance)

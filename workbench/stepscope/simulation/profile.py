@@ -43,6 +43,7 @@ class Costs(Settings):
 class Calibration(Settings):
     name: str
     model: ModelWork
+    random_weights: bool
     costs: Costs
     max_batch: PositiveInt
     max_length: PositiveInt
@@ -68,6 +69,9 @@ class Profile(Settings):
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:12]
+
+    def with_only(self, calibrations: list[Calibration]) -> Self:
+        return self.model_copy(update={"calibrations": tuple(calibrations)})
 
 
 def open_profile(name: str) -> Profile:

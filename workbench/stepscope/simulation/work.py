@@ -32,7 +32,7 @@ class ModelWork(Settings):
 
     dtype: DType
     layers: PositiveInt
-    is_quantized: bool
+    quantized_bits: PositiveInt | None
     is_native: bool
     weight_bytes: PositiveInt
     """Those that one token reads."""
@@ -66,7 +66,7 @@ class ModelWork(Settings):
         return cls(
             dtype=dtype,
             layers=len(model.layers),
-            is_quantized=model.quantization is not None,
+            quantized_bits=model.quantization.bits if model.quantization else None,
             is_native=not model.transformers_backend,
             weight_bytes=model.step_weight_bytes(dtype, shard),
             parameters=max(active - model.vocab_size * model.hidden_size // shard.ranks, 1),
@@ -80,10 +80,10 @@ class ModelWork(Settings):
             ),
         )
 
-    def bytes_for(self, tokens: int) -> float:
-        """The weights that a step reads, if its tokens choose their experts at random."""
+    def more_expert_bytes(self, tokens: int) -> float:
+        """What so many tokens read beyond one token's experts, if they choose at random."""
         chosen = self.top_k / self.experts if self.experts else 0
-        return self.weight_bytes + self.expert_bytes * (1 - chosen - (1 - chosen) ** tokens)
+        return self.expert_bytes * max(1 - chosen - (1 - chosen) ** tokens, 0)
 
 
 class StepWork(NamedTuple):
@@ -95,6 +95,8 @@ class StepWork(NamedTuple):
     """In its prefill chunks."""
     has_prefill: int
     requests: int
+    experts_gb: float
+    """What a token of each request reads. One prompt's tokens crowd into the same experts."""
 
 
 def step_work(
@@ -116,7 +118,8 @@ def step_work(
         read += seen * layers.bytes_per_token
         for start, count in chunks:
             flops += count * min(start + count / 2, window) * layers.flops_per_pair
-    return StepWork(tokens, read / 1e9, flops / 1e12, bool(chunks), len(counts))
+    experts = model.more_expert_bytes(len(counts))
+    return StepWork(tokens, read / 1e9, flops / 1e12, bool(chunks), len(counts), experts / 1e9)
 
 
 _sizes = cache(padded_sizes)

@@ -70,6 +70,11 @@ class Quantization:
         formats = " and ".join(dict.fromkeys(rule.format.name for rule in self.rules))
         return f"{formats}, {f'from {self.method}' if self.method else 'rounded while loading'}"
 
+    @property
+    def bits(self) -> int:
+        """Of its narrowest format."""
+        return min(8 if rule.format.kind == "fp8" else 4 for rule in self.rules)
+
     def format_of(self, module: str) -> WeightFormat | None:
         if _matches(module, self.ignored) if self.stored is None else module not in self.stored:
             return None

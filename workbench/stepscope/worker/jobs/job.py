@@ -80,6 +80,7 @@ class Job(ABC):
 
     def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
         self.begun = True
+        self._progress.clear()  # or the poll would write it beside the first steps
 
     def polling(self, on_stuck: Callable[[], None] | None) -> AbstractContextManager[None]:
         """`on_stuck` is called, from the thread, when the job does not heed its cancellation."""
