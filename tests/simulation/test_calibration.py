@@ -89,28 +89,45 @@ def test_a_scaled_price_has_the_error_of_scaling_the_profiles_own_models():
     assert "own models were off by 75%" in described["note"]
 
 
+def test_that_error_is_the_profiles_whatever_the_run_allows():
+    profile, small = open_profile("h100"), work_of("llama-3.2-1b")
+    plans = PLAN, CachePlan(16, 10, 64, 1, 64, 1, "")
+    [error] = {Prices(profile, small, plan).describe()["step_error"] for plan in plans}
+    assert error > 0
+
+
+@pytest.mark.parametrize("shape", ["deepseek-v2-lite", "mamba2-2.7b"])
+def test_no_error_is_claimed_for_a_kind_of_layer_that_was_not_calibrated(shape):
+    described = Prices(open_profile("h100"), work_of(shape), PLAN).describe()
+    assert described["step_error"] is None and "other kernels" in described["note"]
+
+
 def test_experts_are_priced_by_a_steps_requests():
     """Each of 128 experts has 3 × 2,048 × 768 weights in 48 layers, and a token takes 8."""
     moe, expert_gb = work_of("qwen3-30b-a3b"), 48 * 3 * 2048 * 768 * 2 / 1e9
     assert step_work(moe, [0], [500], None).experts_gb == 0
     assert step_work(moe, [9, 9], [1, 1], None).experts_gb == approx(7.5 * expert_gb)
+    note = Prices(open_profile("h100"), moe, PLAN).describe()["note"]
+    assert "Random weights chose the experts" in note
 
-    profile = open_profile("h100")
-    prices = Prices(profile, moe, PLAN)
-    assert "Random weights chose the experts" in prices.describe()["note"]
-    # A dense model that is scaled from it must not get the experts' bytes for nothing.
-    scaled = Prices(profile.with_only([prices.calibration]), work_of(LLAMA), PLAN)
-    step = [100] * 64, [1] * 64
-    assert scaled.step_ms(*step) == approx(
-        Prices(profile, work_of(LLAMA), PLAN).step_ms(*step), rel=0.15
-    )
+
+@pytest.mark.parametrize("quantize", [None, "fp8", "int4"])
+@pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "gpt-oss-20b", "llama-3.2-1b"])
+def test_a_decode_step_grows_with_its_batch_and_never_beats_its_bytes(shape, quantize):
+    profile, model = open_profile("h100"), work_of(shape, quantize=quantize)
+    prices, batches = Prices(profile, model, PLAN), (1, 8, 64, 256)
+    times = [prices.step_ms([100] * batch, [1] * batch) for batch in batches]
+    assert times == sorted(times)
+    for batch, ms in zip(batches, times, strict=True):
+        read = model.weight_bytes + model.more_expert_bytes(batch)
+        assert ms > 1000 * read / profile.bandwidth_bytes_per_s
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
         (lambda text: text[:-9], "Invalid JSON"),
-        (lambda text: text.replace("profile_1", "profile_9"), "format: "),
+        (lambda text: text.replace("profile_2", "profile_9"), "format: "),
         (lambda text: text.replace("[10.0,10.0]", "[10.0]"), "one time for each"),
         (lambda text: text.replace("[10.0,10.0]", "[10.0,-1]"), "curve.1: "),
         (lambda text: text.replace("cache_gb", "cache"), "the terms must be"),

@@ -61,8 +61,8 @@ def test_it_counts_the_collectives_that_a_real_step_makes(tiny_model, tmp_path):
 
 
 def test_tp_divides_the_work_and_pp_does_not(tmp_path):
-    """The profile is all bytes and FLOPs: one token takes no more than its weights' reading."""
-    profile = save_profile(tmp_path, {1: 5, 4096: 200}, attention_tflop=4)
+    """The profile is all bytes and FLOPs: a small step takes only its weights' reading."""
+    profile = save_profile(tmp_path, {1: 5, 64: 5, 4096: 200}, attention_tflop=4)
     whole = ttft_ms(profile)
     assert ttft_ms(profile, tp=4, **FREE_LINKS) == approx(whole / 4, rel=0.01)
     assert ttft_ms(profile, pp=4, **FREE_LINKS) == approx(whole)

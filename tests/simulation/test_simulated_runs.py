@@ -7,7 +7,7 @@ from pytest import approx
 
 import stepscope
 from engine_runs import random_prompts, run_engine
-from made_profiles import LLAMA, save_profile, simulated
+from made_profiles import LLAMA, MOE, save_profile, simulated
 from mock_hub import MODEL
 from stepscope import InputError, RunConfig
 from stepscope.analysis.naming import run_title, simulation_note
@@ -66,6 +66,14 @@ def test_it_is_labelled_with_how_far_it_can_be_trusted(tmp_path):
     assert [each["basis"] for each in notes] == ["interpolated", *["extrapolated"] * 2]
     assert [each["step_error"] for each in notes] == [0.02, None, None]
     assert "9,002 tokens" in notes[1]["note"] and LLAMA in notes[2]["note"]
+
+
+@pytest.mark.parametrize(("model", "requests"), [(LLAMA, 4), (MOE, 1), (MOE, 4)])
+def test_only_an_moe_batchs_share_of_the_bandwidth_is_a_lower_bound(model, requests, capsys):
+    main(["show", simulated("h100", *[(8, 20, 0)] * requests, model=model).id])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "of the limit that memory bandwidth sets" in printed
+    assert ("reached at least" in printed) == ((model, requests) == (MOE, 4))
 
 
 @pytest.mark.parametrize("record", [None, "text", [1]])

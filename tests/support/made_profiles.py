@@ -8,7 +8,7 @@ from stepscope.models.shapes import SHAPES
 from stepscope.simulation.profile import Calibration, Costs, Profile
 from stepscope.simulation.work import ModelWork, StepWork
 
-LLAMA = "llama-3.1-8b"
+LLAMA, MOE = "llama-3.1-8b", "qwen3-30b-a3b"
 
 
 def work_of(shape, dtype="bfloat16", quantize=None):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from operator import mul
 from statistics import fmean
@@ -19,8 +20,8 @@ from stepscope.simulation.work import ModelWork, StepWork, step_work
 MIN_STEP_MS = 0.001  # so that the clock moves, whatever a profile holds
 MARGIN = 1.25
 """A size counts as measured up to so many times the largest that was."""
-ARITHMETIC_INTENSITY = {True: 160, False: 8}
-"""The FLOPs that take as long as reading a byte, on a GPU and on a CPU."""
+MEMORY_BOUND_TOKENS = {None: 64, 8: 32, 4: 8}
+"""By the weights' bits: up to this size, a GPU's step grows by latency and not by FLOPs."""
 TYPICAL_STEPS = (
     *(([1024] * batch, [1] * batch) for batch in (1, 16, 128)),
     *(([0], [tokens]) for tokens in (256, 2048)),
@@ -29,7 +30,7 @@ TYPICAL_STEPS = (
 
 
 class Prices:
-    """A model that was not calibrated takes the nearest one's costs, scaled by their rooflines."""
+    """A model that was not calibrated takes the nearest one's costs, scaled by bytes and FLOPs."""
 
     def __init__(
         self, profile: Profile, model: ModelWork, cache_plan: CachePlan, links: Links | None = None
@@ -42,12 +43,16 @@ class Prices:
                 "simulate a GPU."
             )
         self.calibration = _nearest(profile, model)
-        self._terms = [self.calibration.costs.terms[name] for name in StepWork._fields[1:]]
+        known, terms = self.calibration.model, self.calibration.costs.terms
+        self._bytes_ratio = model.weight_bytes / known.weight_bytes
+        self._layers_ratio = model.layers / known.layers
+        ratios = {"has_prefill": self._layers_ratio, "requests": self._bytes_ratio}
+        self._terms = [terms[name] * ratios.get(name, 1) for name in StepWork._fields[1:]]
         self._largest = (
             (cache_plan.max_batch, cache_plan.max_step_tokens) if profile.is_gpu else None
         )
         self._curve_ms = cache(self._scaled_curve_ms)
-        more_state = model.state_bytes - self.calibration.model.state_bytes
+        more_state = model.state_bytes - known.state_bytes
         self._state_ms = max(2000 * more_state / profile.bandwidth_bytes_per_s, 0)
 
     def step_ms(self, starts: Sequence[int], counts: Sequence[int]) -> float:
@@ -62,7 +67,8 @@ class Prices:
         known, beyond = self.calibration, list(self._beyond_calibration())
         error, trial = None if beyond else known.error, "In calibration they were"
         if known.model != self._model:
-            error = None if beyond else self._scaling_error()
+            is_other_shape = known.model.parameters != self._model.parameters
+            error = self._scaling_error() if is_other_shape and not beyond else None
             trial = "Scaled from each other, the profile's own models were"
             beyond.insert(0, f"they are scaled by bytes and FLOPs from those of {known.name}")
         basis = f"extrapolated: {'; '.join(beyond)}" if beyond else "interpolated"
@@ -83,9 +89,10 @@ class Prices:
     def _scaling_error(self) -> float | None:
         """Each calibrated model of this kind is priced from the others, and from its own costs."""
         alike, errors = _alike(self._profile, self._model), list[float]()
+        plan = replace(self._plan, max_batch=256, max_length=4096, step_tokens=4096)
         for left_out in alike if len(alike) > 1 else ():
             own, scaled = (
-                Prices(self._profile.with_only(kept), left_out.model, self._plan)
+                Prices(self._profile.with_only(kept), left_out.model, plan)
                 for kept in ([left_out], [each for each in alike if each is not left_out])
             )
             errors += (abs(scaled.step_ms(*s) / own.step_ms(*s) - 1) for s in TYPICAL_STEPS)
@@ -93,6 +100,10 @@ class Prices:
 
     def _beyond_calibration(self) -> Iterator[str]:
         known, plan = self.calibration, self._plan
+        if self._model.has_latent_attention and not known.model.has_latent_attention:
+            yield "latent attention takes other kernels, whose prefill is slower"
+        if self._model.state_bytes and not known.model.state_bytes:
+            yield "recurrent layers take other kernels, whose prefill is slower"
         if self._links:
             yield self._links.assumption
         for what, size, measured in (
@@ -106,20 +117,21 @@ class Prices:
             yield f"the profile has no step of under {known.costs.tokens[0]:,} tokens"
 
     def _scaled_curve_ms(self, tokens: int) -> float:
-        """What one token takes beyond its roofline is latency, which goes with the layers."""
-        known, costs = self.calibration.model, self.calibration.costs
+        """A small step takes its weights' bytes and each layer's latency. Large ones add FLOPs."""
+        model, known, costs = self._model, self.calibration.model, self.calibration.costs
         measured = float(np.interp(tokens, costs.tokens, costs.curve))
         measured *= max(tokens / costs.tokens[-1], 1)
-        if not self._model.experts:  # its steps have no such term, and the roofline counts them
-            measured += costs.terms["experts_gb"] * known.more_expert_bytes(tokens) / 1e9
-        latency = max(costs.curve[0] - self._roofline_ms(known, costs.tokens[0]), 0)
-        ratio = self._roofline_ms(self._model, tokens) / self._roofline_ms(known, tokens)
-        return latency * self._model.layers / known.layers + (measured - latency) * ratio
-
-    def _roofline_ms(self, model: ModelWork, tokens: int) -> float:
-        computed = 2 * tokens * model.parameters / ARITHMETIC_INTENSITY[self._profile.is_gpu]
-        read = model.weight_bytes + model.more_expert_bytes(tokens)
-        return 1000 * max(read, computed) / self._profile.bandwidth_bytes_per_s
+        if model == known:
+            return measured
+        small = MEMORY_BOUND_TOKENS[known.quantized_bits] if self._profile.is_gpu else 1
+        before_flops = min(float(np.interp(small, costs.tokens, costs.curve)), measured)
+        bytes_per_ms = self._profile.bandwidth_bytes_per_s / 1000
+        reading = min(known.weight_bytes / bytes_per_ms, before_flops)
+        price = reading * self._bytes_ratio + (before_flops - reading) * self._layers_ratio
+        price += (measured - before_flops) * model.parameters / known.parameters
+        if not known.experts:  # it has no term for them
+            price += model.more_expert_bytes(tokens) / bytes_per_ms
+        return price
 
 
 def _alike(profile: Profile, model: ModelWork) -> list[Calibration]:
@@ -134,10 +146,13 @@ def _alike(profile: Profile, model: ModelWork) -> list[Calibration]:
 
 
 def _nearest(profile: Profile, model: ModelWork) -> Calibration:
-    def distance(calibration: Calibration) -> tuple[bool, float]:
+    def distance(calibration: Calibration) -> tuple[bool, bool, float]:
         known = calibration.model
-        other_kind = bool(known.experts) != bool(model.experts)
-        return other_kind, abs(math.log(known.weight_bytes / model.weight_bytes))
+        return (
+            bool(known.experts) != bool(model.experts),
+            len(known.attention) != len(model.attention),
+            abs(math.log(known.weight_bytes / model.weight_bytes)),
+        )
 
     if own := next((each for each in profile.calibrations if each.model == model), None):
         return own

@@ -53,7 +53,7 @@ class Calibration(Settings):
 
 
 class Profile(Settings):
-    format: Literal["profile_1"] = "profile_1"
+    format: Literal["profile_2"] = "profile_2"
     device_name: str
     is_gpu: bool
     memory_bytes: PositiveInt

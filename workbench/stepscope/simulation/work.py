@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
@@ -32,7 +32,7 @@ class ModelWork(Settings):
 
     dtype: DType
     layers: PositiveInt
-    quantized_bits: PositiveInt | None
+    quantized_bits: Literal[4, 8] | None
     is_native: bool
     weight_bytes: PositiveInt
     """Those that one token reads."""
@@ -42,6 +42,7 @@ class ModelWork(Settings):
     experts: NonNegativeInt
     top_k: NonNegativeInt
     state_bytes: NonNegativeInt
+    has_latent_attention: bool
     attention: tuple[AttentionWork, ...]
 
     @model_validator(mode="after")
@@ -74,6 +75,7 @@ class ModelWork(Settings):
             experts=moe[0].experts if moe else 0,
             top_k=moe[0].top_k if moe else 0,
             state_bytes=model.state_bytes_per_slot(dtype),
+            has_latent_attention=any(spec.cache(shard).latent_size for spec in model.attention()),
             attention=tuple(
                 AttentionWork(window=each, bytes_per_token=read[each], flops_per_pair=flops[each])
                 for each in sorted(read)

@@ -71,10 +71,15 @@ def hardware_limit(run: Evidence) -> str:
         bandwidth = f"{format_bytes(run.setup.bandwidth_bytes_per_s)}/s"
         if (gpus := Shard.of(run.config).stage_ranks) > 1 and not on_cpu(run.setup):
             bandwidth = f"{gpus} × {format_bytes(run.setup.bandwidth_bytes_per_s / gpus)}/s"
+        # Only an MoE leaves most of its weights unread, and no record says which a batch read.
+        is_sparse = run.setup.step_weight_bytes < run.setup.weight_bytes / 2
+        reads_more = is_sparse and decoding["decode_tokens"].max() > 1
         sentences.append(
-            f"Decode steps reached {whole_percent(reached)} of the limit that memory bandwidth "
-            f"sets, measured at {bandwidth}."
+            f"Decode steps reached {'at least ' * int(reads_more)}{whole_percent(reached)} of the "
+            f"limit that memory bandwidth sets, measured at {bandwidth}."
         )
+        if reads_more:
+            sentences.append("That counts one token's experts, and a batch reads many more.")
     prefill_ms = steps.loc[steps["prefill_tokens"] > 0, "step_ms"].sum()
     if (fraction := prefill_ms / steps["step_ms"].sum()) >= WORTH_NAMING:
         rate = 1000 * steps["prefill_tokens"].sum() / prefill_ms

@@ -71,9 +71,9 @@ class Quantization:
         return f"{formats}, {f'from {self.method}' if self.method else 'rounded while loading'}"
 
     @property
-    def bits(self) -> int:
+    def bits(self) -> Literal[4, 8]:
         """Of its narrowest format."""
-        return min(8 if rule.format.kind == "fp8" else 4 for rule in self.rules)
+        return 8 if all(rule.format.kind == "fp8" for rule in self.rules) else 4
 
     def format_of(self, module: str) -> WeightFormat | None:
         if _matches(module, self.ignored) if self.stored is None else module not in self.stored:
