@@ -19,7 +19,9 @@ def test_one_click_shows_a_simulated_gpu(page):
     config = shown_run(page).config
     assert config["simulate"] == "h100" and config["burstiness"] < 1
     expect(page.get_by_role("heading", name=re.compile("^Simulated: "))).to_be_visible()
-    expect(page.get_by_text("No model ran. Step times on the NVIDIA H100 are")).to_be_visible()
+    expect(
+        page.get_by_text("No model ran. Step times on the NVIDIA H100 80GB HBM3")
+    ).to_be_visible()
 
 
 def test_a_search_goes_on_through_a_reload_and_gives_replicas(page):
@@ -31,7 +33,7 @@ def test_a_search_goes_on_through_a_reload_and_gives_replicas(page):
     page.wait_for_url(re.compile(r"/capacity\?id="))
     page.reload()
     answer = page.locator(".st-key-capacity")
-    expect(answer).to_contain_text(re.compile(r"^Simulated NVIDIA H100: (at least )?[\d.]+ req"))
+    expect(answer).to_contain_text(re.compile(r"^Simulated NVIDIA H100.*: (at least )?[\d.]+ req"))
     expect(answer).to_contain_text("too short to show a steady state")
     page.get_by_label("Target rate").fill("0.5")
     page.keyboard.press("Enter")
