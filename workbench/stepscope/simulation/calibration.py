@@ -55,7 +55,7 @@ def measure(
     chunks = {"step_tokens": 256 // shrink, "concurrency": 32 // shrink}
     return [
         full,
-        run("rising traffic", (rising - rising[0]).tolist(), *chat),
+        run("rising traffic", (rising - rising[0]).tolist(), *chat, max_batch=batch),
         run("short chunks", [0] * (48 // shrink), (256, 4096), 128 // shrink, **chunks),
         run("long contexts", [0] * 5, (8192, 32_768), 64, concurrency=3),
         run(
