@@ -12,6 +12,8 @@ from stepscope.store import open_store
 
 pytestmark = pytest.mark.browser
 
+GPU = "NVIDIA H100 80GB HBM3"
+
 
 def test_one_click_shows_a_simulated_gpu(page):
     page.goto("/")
@@ -19,9 +21,7 @@ def test_one_click_shows_a_simulated_gpu(page):
     config = shown_run(page).config
     assert config["simulate"] == "h100" and config["burstiness"] < 1
     expect(page.get_by_role("heading", name=re.compile("^Simulated: "))).to_be_visible()
-    expect(
-        page.get_by_text("No model ran. Step times on the NVIDIA H100 80GB HBM3")
-    ).to_be_visible()
+    expect(page.get_by_text(f"No model ran. Step times on the {GPU} are")).to_be_visible()
 
 
 def test_a_search_goes_on_through_a_reload_and_gives_replicas(page):
@@ -33,7 +33,7 @@ def test_a_search_goes_on_through_a_reload_and_gives_replicas(page):
     page.wait_for_url(re.compile(r"/capacity\?id="))
     page.reload()
     answer = page.locator(".st-key-capacity")
-    expect(answer).to_contain_text(re.compile(r"^Simulated NVIDIA H100.*: (at least )?[\d.]+ req"))
+    expect(answer).to_contain_text(re.compile(rf"^Simulated {GPU}: (at least )?[\d.]+ req"))
     expect(answer).to_contain_text("too short to show a steady state")
     page.get_by_label("Target rate").fill("0.5")
     page.keyboard.press("Enter")
@@ -71,6 +71,7 @@ def test_each_replica_has_its_charts_and_the_address_keeps_the_choice(page, tmp_
     expect(page.get_by_text("Steps 50 to 54 are those of replica 2.")).to_be_visible()
     press(page, "Replica 2")
     page.get_by_role("menuitem", name="Replica 1").click()
+    page.wait_for_url(re.compile("replica=1"))
     expect(page.locator(".step-bar")).to_be_hidden()
     page.reload()
     expect(page.get_by_role("button", name="Replica 1")).to_be_visible()
