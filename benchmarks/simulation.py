@@ -38,6 +38,7 @@ HELD_OUT = (
     ("dense", 0.5, {}),
     ("dense", 0.85, {}),
     ("dense", 0.7, {"kv_tokens": 32_768}),
+    ("dense", 0.85, {"kv_tokens": 32_768}),
     ("experts", 0.5, {}),
     ("experts", 0.85, {}),
     ("windowed", 0.7, {}),

@@ -131,6 +131,43 @@ def test_the_attention_function_changes_only_what_is_past_its_window(tiny_model,
     assert (report.logits[1] - run(local, logits=True).logits[1]).abs().max() < 1e-4
 
 
+CAPTURABLE = """
+from stepscope_kernels.operations import triton_operations
+
+
+def attend(queries, cache, layout, options):
+    return triton_operations().attention(queries, cache, layout, options)
+
+
+attend.capturable = True
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("plugin", "source", "keeps_graphs"),
+    [
+        ({"policy": "aging:Aging"}, "", True),
+        ({"speculate": "mine:Repeat"}, EXAMPLES[1].replace("None]", "None] + 10**6"), True),
+        ({"attention": "local:attend"}, "", False),
+        ({"attention": "mine:attend"}, CAPTURABLE, True),
+    ],
+    ids=["policy", "drafts outside the vocabulary", "attention", "capturable attention"],
+)
+def test_a_plugin_keeps_the_answers_and_if_it_can_a_gpus_graphs(
+    tiny_model, folder, device, plugin, source, keeps_graphs
+):
+    if device == "cpu" and source == CAPTURABLE:
+        pytest.skip("it launches Triton's kernels")
+    (folder / "mine.py").write_text(source)
+    plugins.allow(plugin)
+    prompts = random_prompts(20, 3, 11, 7)  # with their answers, within the example's window
+    settings = {"dtype": "float32", "max_tokens": 10, "ignore_eos": True, "max_batch": 2}
+    facts = run_engine(tiny_model, prompts, device=device, **settings, **plugin)
+    assert facts.outputs == run_engine(tiny_model, prompts, **settings).outputs
+    assert facts.setup.graphs == facts.setup.overlap == (keeps_graphs and device == "cuda")
+
+
 def test_the_python_example_passes_the_class(tiny_model, folder, capsys):
     sys.path.append(str(folder))
     small = f"model={str(tiny_model)!r}, device='cpu', limit=2, max_tokens=2, max_batch"
