@@ -2,6 +2,8 @@
 
 import random
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +17,7 @@ from checked_scheduler import (
 )
 from stepscope.errors import RunError
 from stepscope.models.layers.specs.attention import RopeScaling, Window
+from stepscope.scheduler import watchdog
 from stepscope.scheduler.policies import BUILT_IN, Policy
 
 
@@ -150,3 +153,23 @@ class Exits(Policy):
 def test_a_faulty_policy_fails_with_the_reason(policy, reason):
     with pytest.raises(RunError, match=f"The policy .*:{policy.__name__} .*{reason}"):
         Simulation(blocks=6, block_size=4, max_length=16, policy=policy).run(crowd(7))
+
+
+class Spins(Policy):
+    def admit(self, state):
+        while True:
+            with suppress(Exception):
+                sum(range(1000))
+
+
+class WaitsAtABreakpoint(Policy):
+    def __init__(self):
+        time.sleep(3 * watchdog.POLL_S)
+
+
+def test_a_call_that_computes_for_ever_fails_and_one_that_waits_does_not(monkeypatch):
+    monkeypatch.setattr(watchdog, "LIMIT_S", 0.2)
+    sizes = {"blocks": 6, "block_size": 4, "max_length": 16}
+    with pytest.raises(RunError, match=r"hung in admit.* 0.2 s \(test_policies.py, line \d+\)"):
+        Simulation(**sizes, policy=Spins).run(crowd(7))
+    Simulation(**sizes, policy=WaitsAtABreakpoint).run(crowd(7))

@@ -13,6 +13,7 @@ from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.plan import Plan
 from stepscope.scheduler.policies import BUILT_IN, Policy, Request, State
 from stepscope.scheduler.sequence import Sequence
+from stepscope.scheduler.watchdog import Overdue, watched
 
 Answer = TypeVar("Answer")
 
@@ -104,7 +105,9 @@ class CheckedPolicy:
 
     def _call(self, method: str, function: Callable[..., Answer], *arguments: object) -> Answer:
         try:
-            return function(*arguments)
+            return function(*arguments) if self._name in BUILT_IN else watched(function, *arguments)
+        except Overdue as error:
+            raise self._failure(f"hung in {method}. {describe_fault(error, self._name)}") from None
         except PLUGIN_FAULTS as error:
             cause = describe_fault(error, self._name)
             raise self._failure(f"failed in {method}. {cause}") from error
