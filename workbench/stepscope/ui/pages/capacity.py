@@ -12,7 +12,7 @@ from stepscope.charts.capacity import capacity_figure
 from stepscope.config import RunConfig
 from stepscope.config.simulation import SHIPPED_PROFILES
 from stepscope.errors import InputError, RunError
-from stepscope.experiments.capacity.result import capacity_of, curve_rows, runs_of
+from stepscope.experiments.capacity.result import Capacity, capacity_of, curve_rows, runs_of
 from stepscope.experiments.capacity.search import TAG, Search
 from stepscope.formatting import format_time
 from stepscope.store import open_store
@@ -110,7 +110,7 @@ def _search(search_id: str) -> None:
     with st.container(horizontal=True):
         target = st.number_input("Target rate, requests/s", 0.0, value=None, width=220)
         price = st.number_input("Price of a GPU-hour", 0.0, value=None, width=220)
-    capacity = capacity_of(open_store(), runs)
+    capacity = _cached_capacity([(run.id, run.status) for run in runs], runs)
     if not capacity.trials:
         return
     with st.container(border=True, gap="xsmall", key="capacity"):
@@ -134,6 +134,11 @@ def _search(search_id: str) -> None:
         chart(capacity_figure(capacity), key=f"capacity-{search_id}")
     with table_column:
         show_table(curve_rows(capacity))
+
+
+@st.cache_resource(max_entries=8, show_spinner="Reading the latencies…")
+def _cached_capacity(identity: object, _runs: list[RunInfo]) -> Capacity:
+    return capacity_of(open_store(), _runs)
 
 
 @st.fragment(run_every=REFRESH_S)
