@@ -68,7 +68,9 @@ def test_it_is_labelled_with_how_far_it_can_be_trusted(tmp_path):
     assert "9,002 tokens" in notes[1]["note"] and LLAMA in notes[2]["note"]
 
 
-@pytest.mark.parametrize(("model", "requests"), [(LLAMA, 4), (MOE, 1), (MOE, 4)])
+@pytest.mark.parametrize(
+    ("model", "requests"), [(LLAMA, 4), ("gemma-4-e2b", 4), (MOE, 1), (MOE, 4)]
+)
 def test_only_an_moe_batchs_share_of_the_bandwidth_is_a_lower_bound(model, requests, capsys):
     main(["show", simulated("h100", *[(8, 20, 0)] * requests, model=model).id])
     printed = " ".join(capsys.readouterr().out.split())

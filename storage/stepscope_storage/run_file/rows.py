@@ -89,6 +89,8 @@ class RunSetup:
     """On all ranks, with the padding of a table that has too few layers to fill a block."""
     longrope_tokens: int | None = None
     """A request that grows past this length has its cache recomputed, with no preemption."""
+    is_moe: bool | None = None
+    """None in runs of release 0.1."""
 
     @property
     def tables(self) -> int:

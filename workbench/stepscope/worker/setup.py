@@ -85,6 +85,7 @@ def sized_setup(
         cache_groups=list(cache.groups),
         block_bytes=cache.block_bytes,
         longrope_tokens=rope.original if (rope := cache.rope_scaling) and rope.recomputes else None,
+        is_moe=bool(model_config.experts or model_config.inactive_parameters),
     )
 
 

@@ -71,9 +71,9 @@ def hardware_limit(run: Evidence) -> str:
         bandwidth = f"{format_bytes(run.setup.bandwidth_bytes_per_s)}/s"
         if (gpus := Shard.of(run.config).stage_ranks) > 1 and not on_cpu(run.setup):
             bandwidth = f"{gpus} × {format_bytes(run.setup.bandwidth_bytes_per_s / gpus)}/s"
-        # Only an MoE leaves most of its weights unread, and no record says which a batch read.
-        is_sparse = run.setup.step_weight_bytes < run.setup.weight_bytes / 2
-        reads_more = is_sparse and decoding["decode_tokens"].max() > 1
+        # No record says which experts a batch read.
+        is_moe = run.setup.is_moe or run.reader.expert_tokens().size > 0
+        reads_more = is_moe and decoding["decode_tokens"].max() > 1
         sentences.append(
             f"Decode steps reached {'at least ' * int(reads_more)}{whole_percent(reached)} of the "
             f"limit that memory bandwidth sets, measured at {bandwidth}."

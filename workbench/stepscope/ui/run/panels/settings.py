@@ -31,6 +31,7 @@ SETUP_TITLES = {
     "drafter_bytes": "Drafter's weights and cache",
     "state_bytes_per_slot": "Recurrent state of one request",
     "family": "Model family",
+    "is_moe": "Mixture of experts",
     "backend": "Backend",
     "revision": "Model's commit",
     "fallback": "Fell back because",
