@@ -77,6 +77,7 @@ class Prices:
             note += "The error has not been measured."
         else:
             note += f"{trial} off by {format_percent(error)} on average."
+            note += " Near full load, tail latencies err many times more."
         if self._model.experts and known.model.experts and known.random_weights:
             note += " Random weights chose the experts; trained ones may take more, and longer."
         return {
