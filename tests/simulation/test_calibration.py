@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from made_profiles import LLAMA, made_profile, save_profile, work_of
+from made_profiles import LLAMA, made_profile, save_profile, simulated, work_of
 from stepscope import InputError
 from stepscope.cli import main
 from stepscope.config.simulation import SHIPPED_PROFILES
 from stepscope.scheduler.cache_plan import CachePlan
+from stepscope.simulation.calibration import fit_profile
 from stepscope.simulation.fitting import TimedStep, fit_costs
 from stepscope.simulation.pricing import Prices
 from stepscope.simulation.profile import open_profile
@@ -48,6 +49,28 @@ def test_a_fit_finds_the_costs_behind_noisy_steps_and_stalls():
     assert costs.curve == approx([4 + 0.02 * tokens for tokens in costs.tokens], rel=0.01)
     assert (costs.terms["cache_gb"], costs.terms["attention_tflop"]) == approx((0.25, 2), rel=0.02)
     assert 0.005 < error < 0.02
+    assert costs.throttling == 0
+
+
+def test_a_step_is_slower_just_after_heavy_ones_and_not_after_a_pause(tmp_path):
+    """57.2 TFLOP of matmuls and 4.4 of attention take 100 ms. 1 − e⁻² of that rate is kept."""
+    profile = save_profile(tmp_path, {1: 100, 4096: 100}, throttling=0.5)
+    run = simulated(profile, (4096, 1, 0), (4096, 1, 0), (4096, 1, 9), step_tokens=4096)
+    times = open_store().reader(run.id).steps()["device_ms"].tolist()
+    assert times == approx([100, 100 * (1 + 0.5 * (0.616 * 0.865) ** 2), 100], rel=1e-3)
+
+
+def test_a_fit_finds_the_throttling_in_a_runs_record(tmp_path):
+    profile = save_profile(tmp_path, {1: 5, 128: 5, 4096: 100}, throttling=0.3)
+    lengths = np.random.default_rng(0).integers((2, 2), (4096, 30), (90, 2)).tolist()
+    traffic = [(*each, number // 3 * 0.4) for number, each in enumerate(lengths)]
+    store = open_store()
+    run = store.run(simulated(profile, *traffic, step_tokens=4096).id)
+    as_if_real = run._replace(config=run.config | {"simulate": None, "random_weights": True})
+    [fitted] = fit_profile(store, [as_if_real]).calibrations
+    assert fitted.costs.throttling == approx(0.3, rel=0.01)
+    true_curve = np.interp(fitted.costs.tokens, [128, 4096], [5, 100])
+    assert fitted.costs.curve == approx(true_curve.tolist(), rel=0.01)
 
 
 def test_another_model_is_priced_by_its_bytes_and_flops():
@@ -153,6 +176,7 @@ def test_calibrate_measures_a_device_and_adds_to_its_profile(
     file, model = tmp_path / "cpu.json", ["--model", tiny_model, "--device", "cpu"]
     [measured] = printed("calibrate", "--output", file, *model)["calibrations"]
     assert measured["max_batch"] == 8 and measured["costs"]["tokens"][0] == 1
+    assert measured["costs"]["throttling"] == 0
     prompt = ["Hello", "--max-tokens", "30", "--ignore-eos", *model]
     ours = printed("run", *prompt, "--simulate", file)
     assert ours["environment"]["simulation"]["basis"] == "interpolated"

@@ -16,7 +16,7 @@ def work_of(shape, dtype="bfloat16", quantize=None):
     return ModelWork.of(model, dtype, None)
 
 
-def made_profile(curve=None, *, is_gpu=True, gib=80, **terms):
+def made_profile(curve=None, *, is_gpu=True, gib=80, throttling=0, **terms):
     """By default every step takes 10 ms. `curve` gives the ms by tokens."""
     curve = curve or {1: 10, 4096: 10}
     terms = dict.fromkeys(StepWork._fields[1:], 0) | terms
@@ -24,7 +24,9 @@ def made_profile(curve=None, *, is_gpu=True, gib=80, **terms):
         name=LLAMA,
         model=work_of(LLAMA, "bfloat16" if is_gpu else "float32"),
         random_weights=True,
-        costs=Costs(tokens=list(curve), curve=list(curve.values()), terms=terms),
+        costs=Costs(
+            tokens=list(curve), curve=list(curve.values()), terms=terms, throttling=throttling
+        ),
         max_batch=256,
         max_length=4096,
         error=0.02,

@@ -14,10 +14,11 @@ from stepscope.errors import InputError
 from stepscope.models.loading.verdict import inspect_model
 from stepscope.simulation.fitting import MIN_STEPS, TimedStep, fit_costs
 from stepscope.simulation.profile import Calibration, Profile
+from stepscope.simulation.throttling import RecentLoad
 from stepscope.simulation.work import ModelWork, step_work
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import Int32s, RunReader
-from stepscope_storage.run_file.rows import RunSetup
+from stepscope_storage.run_file.rows import RunSetup, StepRow
 from stepscope_storage.store import Store
 
 CPU_SHRINKS_BY = 8
@@ -148,12 +149,15 @@ def _name(config: RunConfig) -> str:
 def _timed_steps(
     reader: RunReader, spans: Int32s, setup: RunSetup, model: ModelWork
 ) -> Iterator[TimedStep]:
-    rows = reader.steps().set_index("step")
-    times = rows.loc[~(rows["compiled"] | rows["profiled"]), "step_ms"].to_dict()
+    rows, load = list(map(StepRow._make, reader.steps().itertuples(index=False))), RecentLoad()
     max_step_tokens = min(setup.step_tokens, setup.max_batch * setup.max_length)
     largest = (setup.max_batch, max_step_tokens) if setup.graphs else None
     spans = spans[spans[:, -1] > 0]
     for own in np.split(spans, np.flatnonzero(np.diff(spans[:, 0])) + 1):
         (step, *_), _, starts, counts = own.T.tolist()
-        if step in times:
-            yield TimedStep(step_work(model, starts, counts, largest), times[step])
+        row, work = rows[step], step_work(model, starts, counts, largest)
+        start_s = row.time_s - row.step_ms / 1000
+        if not (row.compiled or row.profiled):
+            yield TimedStep(work, row.step_ms, load.before(start_s))
+        if setup.device != "cpu":
+            load.add(start_s, row.step_ms, work.tflop(model))

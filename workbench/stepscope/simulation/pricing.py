@@ -15,6 +15,7 @@ from stepscope.models.model_config import ELEMENT_BYTES
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.simulation.links import Links
 from stepscope.simulation.profile import Calibration, Profile
+from stepscope.simulation.throttling import RecentLoad
 from stepscope.simulation.work import ModelWork, StepWork, step_work
 
 MIN_STEP_MS = 0.001  # so that the clock moves, whatever a profile holds
@@ -55,12 +56,22 @@ class Prices:
         more_state = model.state_bytes - known.state_bytes
         self._state_ms = max(2000 * more_state / profile.bandwidth_bytes_per_s, 0)
 
-    def step_ms(self, starts: Sequence[int], counts: Sequence[int]) -> float:
-        tokens, *work = step_work(self._model, starts, counts, self._largest)
-        price: float = self._curve_ms(tokens) + sum(map(mul, work, self._terms))
+    def step_ms(
+        self,
+        starts: Sequence[int],
+        counts: Sequence[int],
+        start_s: float = 0.0,
+        load: RecentLoad | None = None,
+    ) -> float:
+        """The step is added to its device's `load`. Without one, the device was idle."""
+        load, work = load or RecentLoad(), step_work(self._model, starts, counts, self._largest)
+        price: float = self._curve_ms(work.tokens) + sum(map(mul, work[1:], self._terms))
+        price *= 1 + self.calibration.costs.throttling * load.before(start_s)
         if self._links:
             price += self._links.step_ms(sum(counts), len(counts))
-        return max(price + len(counts) * self._state_ms, MIN_STEP_MS)
+        price = max(price + len(counts) * self._state_ms, MIN_STEP_MS)
+        load.add(start_s, price, work.tflop(self._model))
+        return price
 
     def describe(self) -> dict[str, str | float | None]:
         """For the record: the prices' basis, and the error that was measured for it, if any."""

@@ -30,6 +30,8 @@ class Costs(Settings):
     curve: tuple[NonNegativeFloat, ...]
     terms: dict[str, NonNegativeFloat]
     """By field of `StepWork`, after `tokens`."""
+    throttling: NonNegativeFloat = 0.0
+    """The sum is stretched by this fraction times the `RecentLoad`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

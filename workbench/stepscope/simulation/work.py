@@ -100,6 +100,9 @@ class StepWork(NamedTuple):
     experts_gb: float
     """What a token of each request reads. One prompt's tokens crowd into the same experts."""
 
+    def tflop(self, model: ModelWork) -> float:
+        return 2 * self.tokens * model.parameters / 1e12 + self.attention_tflop
+
 
 def step_work(
     model: ModelWork, starts: Sequence[int], counts: Sequence[int], largest: tuple[int, int] | None

@@ -10,6 +10,8 @@ from stepscope.engine.other_ranks import OtherRanks
 from stepscope.engine.step import LaunchedStep
 from stepscope.scheduler.plan import LENGTH, START, Plan
 from stepscope.simulation.links import Links
+from stepscope.simulation.pricing import Prices
+from stepscope.simulation.throttling import RecentLoad
 from stepscope_storage.run_file.rows import RankRow
 
 _NO_RESULTS = torch.empty(0)
@@ -44,25 +46,23 @@ class _Booking(Stopwatch):
 
 
 class SimulatedRunner:
-    """A step starts once the one before it has ended, and takes what `step_ms` gives its spans."""
+    """A step starts once the one before it has ended, and takes its price."""
 
     def __init__(
-        self,
-        clock: SimulatedClock,
-        step_ms: Callable[[Sequence[int], Sequence[int]], float],
-        next_token: Callable[[int, int], int],
+        self, clock: SimulatedClock, prices: Prices, next_token: Callable[[int, int], int]
     ) -> None:
         """`next_token` takes a request, and the position in its output."""
-        self._clock, self._step_ms, self._next_token = clock, step_ms, next_token
-        self._free_s = 0.0
+        self._clock, self._prices, self._next_token = clock, prices, next_token
+        self._free_s, self._load = 0.0, RecentLoad()
 
     def prepare(self, plan: Plan) -> None:
         pass
 
     def launch(self, plan: Plan) -> LaunchedStep:
         starts, counts = plan.spans[START], plan.spans[LENGTH]
-        ms = self._step_ms(starts, counts)
-        self._free_s = max(self._free_s, self._clock.now()) + ms / 1000
+        start_s = max(self._free_s, self._clock.now())
+        ms = self._prices.step_ms(starts, counts, start_s, self._load)
+        self._free_s = start_s + ms / 1000
         booking = _Booking(self._clock, self._free_s, ms)
         step = LaunchedStep(plan, booking, _NO_RESULTS, range(len(counts) + 1))
         step.samples = [

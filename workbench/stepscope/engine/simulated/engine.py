@@ -57,7 +57,7 @@ class SimulatedEngine:
             request_source=source,
             requests=ActiveRequests(self._checkpoint, source, scheduler, sink),
             scheduler=scheduler,
-            runner=SimulatedRunner(clock, self.prices.step_ms, self._next_token),
+            runner=SimulatedRunner(clock, self.prices, self._next_token),
             kv_reads=KvReads(self._checkpoint.model_config),
             profiler=StepProfiler(open_device("cpu"), self._ranks, Path(), None),
             sink=sink,
