@@ -52,6 +52,13 @@ def test_a_fit_finds_the_costs_behind_noisy_steps_and_stalls():
     assert costs.throttling == 0
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_light_runs_give_no_throttling(seed):
+    rng, work = np.random.default_rng(seed), StepWork(1, 0, 0, 0, 1, 0)
+    steps = [TimedStep(work, rng.normal(5, 0.1), rng.uniform(0, 0.003)) for _ in range(200)]
+    assert fit_costs(steps)[0].throttling == 0
+
+
 def test_a_step_is_slower_just_after_heavy_ones_and_not_after_a_pause(tmp_path):
     """57.2 TFLOP of matmuls and 4.4 of attention take 100 ms. 1 − e⁻² of that rate is kept."""
     profile = save_profile(tmp_path, {1: 100, 4096: 100}, throttling=0.5)
@@ -61,7 +68,7 @@ def test_a_step_is_slower_just_after_heavy_ones_and_not_after_a_pause(tmp_path):
 
 
 def test_a_fit_finds_the_throttling_in_a_runs_record(tmp_path):
-    profile = save_profile(tmp_path, {1: 5, 128: 5, 4096: 100}, throttling=0.3)
+    profile = save_profile(tmp_path, {1: 5, 4096: 100}, throttling=0.3)
     lengths = np.random.default_rng(0).integers((2, 2), (4096, 30), (90, 2)).tolist()
     traffic = [(*each, number // 3 * 0.4) for number, each in enumerate(lengths)]
     store = open_store()
@@ -69,7 +76,7 @@ def test_a_fit_finds_the_throttling_in_a_runs_record(tmp_path):
     as_if_real = run._replace(config=run.config | {"simulate": None, "random_weights": True})
     [fitted] = fit_profile(store, [as_if_real]).calibrations
     assert fitted.costs.throttling == approx(0.3, rel=0.01)
-    true_curve = np.interp(fitted.costs.tokens, [128, 4096], [5, 100])
+    true_curve = np.interp(fitted.costs.tokens, [1, 4096], [5, 100])
     assert fitted.costs.curve == approx(true_curve.tolist(), rel=0.01)
 
 
@@ -155,6 +162,7 @@ def test_a_decode_step_grows_with_its_batch_and_never_beats_its_bytes(shape, qua
         (lambda text: text.replace("[10.0,10.0]", "[10.0,-1]"), "curve.1: "),
         (lambda text: text.replace("cache_gb", "cache"), "the terms must be"),
         (lambda text: text.replace('"top_k":0', '"top_k":2'), "more experts than there are"),
+        (lambda text: text.replace('"throttling":0.0', '"throttling":1e308'), "throttling: "),
         (lambda text: text + " " * 2**20, "larger than 1 MiB"),
     ],
 )

@@ -18,7 +18,7 @@ class Overdue(BaseException):
 
 
 class Watchdog:
-    """Counts CPU time, so that neither a debugger's prompt nor a laptop's sleep sets it off."""
+    """Counts the process's CPU time, which passes neither at a breakpoint nor in a sleep."""
 
     def __init__(self) -> None:
         self._calls: dict[int, object] = {}

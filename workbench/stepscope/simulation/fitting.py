@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar, nnls
 
 from stepscope.simulation.profile import Costs
+from stepscope.simulation.throttling import MAX_THROTTLING
 from stepscope.simulation.work import StepWork
 
 Floats = NDArray[np.float64]
@@ -15,7 +16,7 @@ Floats = NDArray[np.float64]
 KNOTS = (1, 2, 4, 8, 16, 32, 64, 80, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192, 16384)
 MIN_STEPS, MIN_STEPS_AT_KNOT = 20, 3
 OUTLIER, HELD_OUT = 1.5, 5
-MAX_THROTTLING = 2.0
+HEAVY_LOAD = 0.2**2  # 0.2 PFLOP/s; lighter steps would give a throttling made of noise
 
 
 class TimedStep(NamedTuple):
@@ -60,6 +61,8 @@ def _fit(features: Floats, loads: Floats, times: Floats) -> tuple[Floats, float]
     def solved(throttling: float) -> tuple[Floats, float]:
         return _solve(features * (1 + throttling * loads[:, None]), times)
 
+    if (loads > HEAVY_LOAD).sum() < MIN_STEPS:
+        return solved(0)[0], 0.0
     best = minimize_scalar(lambda each: solved(each)[1], bounds=(0, MAX_THROTTLING))
     throttling = float(best.x) if best.fun < solved(0)[1] else 0.0
     return solved(throttling)[0], throttling

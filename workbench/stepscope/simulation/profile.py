@@ -18,6 +18,7 @@ from stepscope.config.base import Settings
 from stepscope.config.simulation import SHIPPED_PROFILES
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
+from stepscope.simulation.throttling import MAX_THROTTLING
 from stepscope.simulation.work import ModelWork, StepWork
 
 MAX_PROFILE_BYTES = 2**20
@@ -30,7 +31,7 @@ class Costs(Settings):
     curve: tuple[NonNegativeFloat, ...]
     terms: dict[str, NonNegativeFloat]
     """By field of `StepWork`, after `tokens`."""
-    throttling: NonNegativeFloat = 0.0
+    throttling: float = Field(0.0, ge=0, le=MAX_THROTTLING)
     """The sum is stretched by this fraction times the `RecentLoad`."""
 
     @model_validator(mode="after")

@@ -4,6 +4,7 @@ import math
 
 MEMORY_MS = 50
 """Of 10 to 100 ms, this fits the calibrations of an H100 and an H200 best."""
+MAX_THROTTLING = 2.0
 
 
 class RecentLoad:
