@@ -14,7 +14,10 @@ pytestmark = pytest.mark.browser
 def expect_bare_history(page):
     """The address first: any field is empty in the frame in which it is first drawn."""
     expect(page).to_have_url("/history")
-    expect(page.get_by_text("warmup=off", exact=True)).to_be_visible()
+    expect(page.get_by_text("cache!=none", exact=True)).to_have_count(0)
+    default_filter = page.get_by_text("warmup=off", exact=True)
+    expect(default_filter).to_have_count(1)  # the old field can linger while the page is redrawn
+    expect(default_filter).to_be_visible()
     expect(page.get_by_role("textbox", name="Search")).to_have_value("")
     assert query_of(page) == {}
 
