@@ -19,6 +19,7 @@ from sqlalchemy import (
 )
 
 from stepscope_storage.catalog.labels import clean_tags
+from stepscope_storage.run_file.http_rows import ServerSample
 from stepscope_storage.run_file.rows import CacheGroup, RunSetup, StepRow
 
 ROLLUP_STEPS = 128
@@ -208,9 +209,34 @@ request_events = Table(
     Index("request_events_by_step", "step"),
 )
 
+# A run that was timed over HTTP has these, in place of steps and tokens.
+chunks = Table(
+    "chunks",
+    run_file,
+    _key("request"),
+    _key("position"),
+    *_columns(time_s=Float, tokens=Integer, text=Text),
+    sqlite_with_rowid=False,
+)
+responses = Table(
+    "responses",
+    run_file,
+    _key("request"),
+    *_columns(late_ms=Float, ended_s=Float, status=Integer, counted=Boolean),
+    *_columns(prompt_tokens=Integer, cached_tokens=Integer),
+)
+server_samples = Table(
+    "server_samples",
+    run_file,
+    _key("sample"),
+    *_columns(**dict.fromkeys(ServerSample._fields, Float)),
+)
+client_lags = Table("client_lags", run_file, _key("sample"), *_columns(time_s=Float, lag_ms=Float))
+
 # No revision has done more than add tables, so an older file can be read as it is.
 ADDED_TABLES = {
     "catalog_3": (scorings,),
     "run_file_4": (input_requests, input_images, experiment),
     "run_file_5": (replicas,),
+    "run_file_6": (chunks, responses, server_samples, client_lags),
 }

@@ -7,7 +7,7 @@ import pytest
 from stepscope import RunConfig
 from stepscope.cli import COMMANDS, main
 from stepscope.config.flags import add_settings, command_line, config_from, flag
-from stepscope.config.groups import ServingSettings
+from stepscope.config.groups import RepeatSettings, ServingSettings
 from stepscope.errors import InputError
 from stepscope.export.tables import FORMATS, TABLES
 
@@ -66,7 +66,8 @@ def help_text(capsys, *command):
 def test_every_setting_has_a_flag(capsys):
     text = help_text(capsys, "run")
     unflagged = [name for name in RunConfig.model_fields if flag(name) not in text]
-    assert unflagged == ["prompts", *ServingSettings.model_fields, "repeat_of", "reread"]
+    of_other_commands = [*ServingSettings.model_fields, *RepeatSettings.model_fields]
+    assert unflagged == ["imported", "prompts", *of_other_commands]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -5,7 +5,7 @@ import streamlit as st
 
 from scripted_pages import scripted
 from stepscope.config import RunConfig
-from stepscope.config.groups import ServingSettings
+from stepscope.config.groups import RepeatSettings, ServingSettings
 from stepscope.config.run import SOURCES
 from stepscope.models.loading import hub
 from stepscope.models.shapes import SHAPES
@@ -47,7 +47,10 @@ def test_the_untouched_form_has_every_setting_at_its_default():
     app = form()
     config = config_in(app)
     # The page starts no server.
-    offered = set(RunConfig.model_fields) - {*ServingSettings.model_fields, "repeat_of", "reread"}
+    offered = set(RunConfig.model_fields) - {
+        *ServingSettings.model_fields,
+        *RepeatSettings.model_fields,
+    }
     assert set(app.session_state["entered"]) == offered | set(SOURCES)
     assert "served" not in [box.label for box in app.checkbox]
     assert config == RunConfig(prompts=config.prompts, prefix_cache=True)

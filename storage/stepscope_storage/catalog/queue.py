@@ -117,9 +117,10 @@ class Queue:
         environment = {DEVICES: physical_devices(planned_devices(config, device))}
         self._update_running(run_id, config=config, device=device, environment=environment)
 
-    def begin(self, run_id: str, setup: RunSetup, environment: dict[str, Any]) -> None:
+    def begin(self, run_id: str, setup: RunSetup | None, environment: dict[str, Any]) -> None:
         """Record that the model is loaded and warm, and that the measured time starts."""
-        devices = {DEVICES: physical_devices(setup.rank_devices or [setup.device])}
+        held = (setup.rank_devices or [setup.device]) if setup else ["cpu"]
+        devices = {DEVICES: physical_devices(held)}
         self._update_running(
             run_id, setup=setup, environment=environment | devices, stage=None, fraction=None
         )

@@ -1,7 +1,7 @@
 """The catalog's records of runs, other jobs, experiments and workers. Times are Unix seconds."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
@@ -9,14 +9,25 @@ from typing import Any, Literal, NamedTuple
 from stepscope_storage.run_file.rows import RunSetup
 
 Status = Literal["queued", "running", "finished", "cancelled", "failed"]
+RunKind = Literal["local", "served", "simulated", "remote", "imported"]
 ID_PATTERN = r"[a-z][a-z0-9]{9}"
 _ID_LETTERS = "bcdfghjkmnpqrstvwxz"
+_KIND_SETTINGS: dict[str, RunKind] = {
+    "served": "served",
+    "simulate": "simulated",
+    "url": "remote",
+    "imported": "imported",
+}
 
 
 def new_id() -> str:
     """47 random bits. A letter leads, so that no spreadsheet or shell takes it for a number."""
     rest = (secrets.choice(_ID_LETTERS + "23456789") for _ in range(9))
     return secrets.choice(_ID_LETTERS) + "".join(rest)
+
+
+def kind_of(config: Mapping[str, Any]) -> RunKind:
+    return next((kind for name, kind in _KIND_SETTINGS.items() if config.get(name)), "local")
 
 
 class Priority(IntEnum):
@@ -49,7 +60,7 @@ class RunInfo(NamedTuple):
     config: dict[str, Any]
     environment: dict[str, Any]
     setup: RunSetup | None
-    """Known once the model is loaded and warm."""
+    """Known once the model is loaded and warm. A run over HTTP has none."""
     summary: dict[str, Any] | None
     """Known once the run has ended."""
     created_at: float
@@ -80,6 +91,20 @@ class RunInfo(NamedTuple):
     @property
     def ended(self) -> bool:
         return self.status not in ("queued", "running")
+
+    @property
+    def kind(self) -> RunKind:
+        return kind_of(self.config)
+
+    @property
+    def over_http(self) -> bool:
+        """Whether a client timed it. It then has no steps, no tokens and no setup."""
+        return self.kind in ("remote", "imported")
+
+    @property
+    def began(self) -> bool:
+        """Whether its measured time has started."""
+        return self.setup is not None or (self.over_http and "device_name" in self.environment)
 
     def without_experiment(self) -> "RunInfo":
         return self._replace(experiment_id=None, combination=None, repeat=None)

@@ -17,6 +17,13 @@ from sqlalchemy import Connection, Table, insert
 
 from stepscope_storage import schema
 from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.http_rows import (
+    Chunk,
+    ClientLag,
+    HttpFact,
+    Response,
+    ServerSample,
+)
 from stepscope_storage.run_file.rows import (
     RequestEnd,
     RequestEvent,
@@ -26,7 +33,7 @@ from stepscope_storage.run_file.rows import (
 )
 from stepscope_storage.schema import AGGREGATES, MEASURES, ROLLUP_STEPS
 
-Fact = RequestRow | RequestEvent | RequestEnd | StepRecord
+Fact = RequestRow | RequestEvent | RequestEnd | StepRecord | HttpFact
 MAX_PARAMETERS = 32766  # SQLite's default limit for a statement
 
 # Left alone, the driver stores NumPy's numbers as blobs.
@@ -51,6 +58,10 @@ def write_batch(connection: Connection, facts: Iterable[Fact]) -> int:
     _insert(connection, schema.request_events, ((None, *event) for event in by_kind[RequestEvent]))
     ends = ((*end[:-1], _json(end.prompt_logprobs)) for end in by_kind[RequestEnd])
     _insert(connection, schema.request_ends, ends)
+    _insert(connection, schema.chunks, by_kind[Chunk])
+    _insert(connection, schema.responses, by_kind[Response])
+    _insert(connection, schema.server_samples, ((None, *row) for row in by_kind[ServerSample]))
+    _insert(connection, schema.client_lags, ((None, *row) for row in by_kind[ClientLag]))
     if records := by_kind[StepRecord]:
         _write_steps(connection, records)
         _write_block_events(connection, records)

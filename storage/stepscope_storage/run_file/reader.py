@@ -31,6 +31,7 @@ from sqlalchemy import (
 from stepscope_storage import schema
 from stepscope_storage.catalog.records import Experiment, RunInfo
 from stepscope_storage.database import RUN_FILE, Database, add_empty_views, missing_file
+from stepscope_storage.run_file.http_rows import Response
 from stepscope_storage.run_file.rows import (
     RequestEnd,
     RequestEvent,
@@ -110,9 +111,10 @@ class RunReader:
         return StepRow(*rows[0]) if rows else None
 
     def duration_s(self) -> float:
-        """When the latest step ended, on any replica."""
-        rows = self._rows(select(func.max(schema.rollups.c.time_s_max)))
-        return float(rows[0][0] or 0) if rows else 0.0
+        """When the latest step ended, on any replica. Over HTTP, the client's latest time."""
+        times = schema.rollups.c.time_s_max, schema.responses.c.ended_s, schema.client_lags.c.time_s
+        rows = self._rows(select(*(select(func.max(each)).scalar_subquery() for each in times)))
+        return float(max(filter(None, rows[0]), default=0)) if rows else 0.0
 
     def replicas(self) -> dict[int, range]:
         """The steps of each simulated replica that has run any. Empty for a single engine."""
@@ -350,9 +352,18 @@ class RunReader:
         """The request's answer so far."""
         if ends := self.request_ends(request, request + 1):
             return ends[request].text
-        table = schema.tokens
-        query = select(table.c.text).where(table.c.request == request).order_by(table.c.position)
-        return "".join(text for (text,) in self._rows(query))
+        return "".join(self.pieces(request))
+
+    def pieces(self, request: int, first_position: int = 0) -> list[str]:
+        """The text of each of its tokens, or over HTTP of each of its chunks."""
+        rows: list[Any] = []
+        for piece in (schema.tokens.c, schema.chunks.c):
+            chosen = piece.request == int(request), piece.position >= first_position
+            rows += self._rows(select(piece.text).where(*chosen).order_by(piece.position))
+        return [text for (text,) in rows]
+
+    def responses(self) -> list[Response]:
+        return list(map(Response._make, self._rows(select(schema.responses).order_by("request"))))
 
     def frame(self, query: Select[Any]) -> pd.DataFrame:
         """The result of any query on the run tables in `schema`."""

@@ -8,6 +8,7 @@ from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.database import Database, writing
 from stepscope_storage.errors import StoreError
 from stepscope_storage.run_file.batches import Fact, describe, write_batch
+from stepscope_storage.run_file.http_rows import HttpFact
 from stepscope_storage.run_file.rows import RequestEnd, RequestEvent, RequestRow, StepRecord
 
 FLUSH_INTERVAL_S = 0.1
@@ -42,6 +43,11 @@ class Recorder:
 
     def end_request(self, end: RequestEnd) -> None:
         self._add(end)
+
+    def add_http_fact(self, fact: HttpFact) -> None:
+        """Never waits for the writer, which would spoil the times of every open stream."""
+        self._raise_failure()
+        self._add(fact)
 
     def add_step(self, record: StepRecord) -> float:
         self._add(record)

@@ -8,7 +8,10 @@ from stepscope_storage.run_file.rows import StepRow
 
 _STORED_AS = {int: "integer", bool: "integer", float: "real", str: "text", bytes: "blob"}
 # These hold JSON or optional values, so they are checked as records by whoever reads them.
-_READ_WHOLE = ("run", "experiment", "requests", "request_ends", "request_events", "alternatives")
+_READ_WHOLE = (
+    *("run", "experiment", "requests", "request_ends", "request_events"),
+    *("alternatives", "responses"),
+)
 
 
 def check_run_file(file: Database) -> None:

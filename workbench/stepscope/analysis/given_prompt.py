@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
+from sqlalchemy import select
+
 from stepscope.formatting import format_count
+from stepscope_storage import schema
+from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestRow
 
 
@@ -29,6 +33,12 @@ def given_messages(request: RequestRow) -> list[GivenMessage]:
         else GivenMessage(role, text, "", "")
         for (role, text), span in zip(messages, spans, strict=True)
     ]
+
+
+def clipped_count(reader: RunReader) -> int:
+    requests = schema.requests.c
+    clipped = requests.settings["clipped"].as_boolean()
+    return len(reader.frame(select(requests.request).where(clipped)))
 
 
 def clipping_sentence(request: RequestRow) -> str | None:

@@ -30,6 +30,8 @@ def run_title(run: RunInfo, width: int = MAX_TITLE_LENGTH) -> str:
 def _subject(run: RunInfo) -> str:
     if run.config.get("served"):
         return "Private server" if run.config.get("private") else "Server"
+    if tool := run.config.get("imported"):
+        return f"Imported from {tool}"
     if workload := run.config["workload"]:
         return _workload_label(workload)
     requests = run.config["requests"] or [{"prompt": text} for text in run.config["prompts"]]
@@ -42,7 +44,7 @@ def _subject(run: RunInfo) -> str:
 
 def model_label(config: Mapping[str, Any], *, in_full: bool = False) -> str:
     """The model's short name, or with `in_full` its hub id or folder."""
-    model: str = config["model"]
+    model: str = config["model"] or "the server's first model"
     name = model if in_full else short_model_name(model)
     return f"{name} (random weights)" if config["random_weights"] else name
 

@@ -16,7 +16,7 @@ from stepscope.analysis.run_json import run_json
 from stepscope.analysis.summary import summary_of, with_current_summary
 from stepscope.config import RunConfig
 from stepscope.config.stored import known_config
-from stepscope_storage.catalog.records import RunInfo, Status
+from stepscope_storage.catalog.records import RunInfo, RunKind, Status
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import (
     FinishReason,
@@ -70,6 +70,7 @@ class RunOverview:
     """A run without its requests."""
 
     id: str
+    kind: RunKind
     status: Status
     error: str | None
     name: str | None

@@ -30,9 +30,9 @@ class Summary:
     tokens_per_step: float | None = 1.0
     """None for speculation on random weights, where acceptance means nothing."""
     kv_bytes_per_token: int | None = None
-    prefix_hit_tokens: int = 0
-    evictions: int = 0
-    recomputed_tokens: int = 0
+    prefix_hit_tokens: int | None = 0
+    evictions: int | None = 0
+    recomputed_tokens: int | None = 0
     ttft_p50_ms: float | None = None
     ttft_p90_ms: float | None = None
     ttft_p99_ms: float | None = None
@@ -64,6 +64,14 @@ class Summary:
     slo_met: bool | None = None
     """None without SLOs, as is the goodput, and until the run has ended."""
     goodput_per_s: float | None = None
+    failed_requests: int | None = None
+    """This and those below are for runs over HTTP."""
+    short_answers: int | None = None
+    long_answers: int | None = None
+    uncounted_answers: int | None = None
+    peak_kv_usage: float | None = None
+    client_late_p99_ms: float | None = None
+    client_lag_p90_ms: float | None = None
 
     @classmethod
     def stored(cls, values: dict[str, Any]) -> Self:
@@ -118,6 +126,13 @@ MEANINGS = {
     "recorder_wait_ms": "How long the loop waited for a recorder that had fallen behind.",
     "load_s": "Reading the model and the workload, before the run's clock starts.",
     "warmup_s": "Compiling kernels and capturing graphs, before the run's clock starts.",
+    "failed_requests": "Requests that the server refused, dropped or left without an answer.",
+    "short_answers": "Answers that the server ended before the length that was asked for.",
+    "long_answers": "Answers that went on past max_tokens.",
+    "uncounted_answers": "Answers with no token count from the server. Their chunks stand in.",
+    "peak_kv_usage": "The fullest that the server's /metrics showed its KV cache.",
+    "client_late_p99_ms": "How long after they were due the client sent 99% of the requests.",
+    "client_lag_p90_ms": "How far the client lagged behind its streams, for 90% of the time.",
 }
 SLO_VERDICTS: dict[bool | None, str] = {True: "met", False: "missed"}
 
@@ -165,6 +180,7 @@ SPEED = Result("output_tokens_per_s", "Output tokens/s")
 TTFT_P50 = Result("ttft_p50_ms", "Median time to first token", "ms")
 KV_ALLOCATED = Result("peak_kv_allocated_bytes", "Peak KV allocated", "bytes")
 KV_FILLED = Result("peak_kv_filled_bytes", "Peak KV filled", "bytes")
+KV_USAGE = Result("peak_kv_usage", "Peak KV use", "%")
 STATE = Result("peak_state_bytes", "Peak recurrent state", "bytes")
 TPOT_P50 = Result("tpot_p50_ms", "Median time per token", "ms")
 MAX_ITL = Result("longest_gap_ms", "Longest inter-token latency", "ms")
@@ -193,8 +209,10 @@ RESULTS = (
     KV_ALLOCATED,
     KV_FILLED,
     STATE,
+    KV_USAGE,
     Result("peak_memory_bytes", "Peak memory", "bytes"),
     OUTPUT_TOKENS,
+    Result("failed_requests", "Failed requests"),
     Result("steps", "Steps"),
     TOKENS_PER_STEP,
     Result("prefix_hit_tokens", "Prefix hit tokens"),

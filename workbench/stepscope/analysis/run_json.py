@@ -17,6 +17,7 @@ def run_json(run: RunInfo, summary: dict[str, Any]) -> dict[str, Any]:
     """Settings and results that an older run lacks get their defaults."""
     return {
         "id": run.id,
+        "kind": run.kind,
         "status": run.status,
         "error": run.error,
         "name": run.name,

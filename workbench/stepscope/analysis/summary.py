@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-from sqlalchemy import select
 
+from stepscope.analysis.given_prompt import clipped_count
+from stepscope.analysis.http.summary import http_summary
 from stepscope.analysis.latency.metrics import (
     inter_token_latencies,
     percentiles,
@@ -17,7 +18,6 @@ from stepscope.analysis.latency.objectives import judge, slos_of
 from stepscope.analysis.ranks import sampled_rank_steps, time_fractions
 from stepscope.analysis.results import Summary, stored_results
 from stepscope.analysis.speculation import withholds_acceptance
-from stepscope_storage import schema
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestEvent, RunSetup
@@ -62,7 +62,10 @@ def summarize(run: RunInfo, reader: RunReader) -> Summary:
         summary = _summarize(run, connected)
         if summary.output_tokens <= MAX_TOKENS_FOR_ITL or any(s.metric == "itl" for s in slos):
             itls = inter_token_latencies(connected)
-            summary = replace(summary, **_itl_figures(itls))
+            if run.over_http:
+                summary = http_summary(run, connected, itls)
+            else:
+                summary = replace(summary, **_itl_figures(itls))
         if slos:
             report = judge(connected, slos, itls=itls)
             summary = replace(summary, slo_met=report.met, goodput_per_s=report.goodput_per_s)
@@ -70,9 +73,11 @@ def summarize(run: RunInfo, reader: RunReader) -> Summary:
 
 
 def _summarize(run: RunInfo, reader: RunReader) -> Summary:
+    if run.over_http:
+        return http_summary(run, reader)
     latencies = request_latencies(reader)
     summary = Summary(
-        clipped_requests=_clipped_count(reader),
+        clipped_requests=clipped_count(reader),
         **_request_figures(latencies, reader.request_events()),
         **_latency_figures(without_profiling(latencies, reader)),
         **_image_figures(reader.images()),
@@ -86,12 +91,6 @@ def _summarize(run: RunInfo, reader: RunReader) -> Summary:
         figures = _setup_figures(run.setup, rollups) | _rank_figures(run.setup, reader)
         summary = replace(summary, **figures)
     return replace(summary, tokens_per_step=None) if withholds_acceptance(run) else summary
-
-
-def _clipped_count(reader: RunReader) -> int:
-    requests = schema.requests.c
-    clipped = requests.settings["clipped"].as_boolean()
-    return len(reader.frame(select(requests.request).where(clipped)))
 
 
 def _request_figures(latencies: pd.DataFrame, events: list[RequestEvent]) -> dict[str, Any]:

@@ -11,8 +11,7 @@ from pydantic.fields import FieldInfo
 from stepscope.config.base import Settings
 from stepscope.config.groups import SETTING_GROUPS, NameOrPath, RepeatSettings
 from stepscope.config.plugins import PLUGIN_SETTINGS
-from stepscope.config.presets import with_builtin_settings
-from stepscope.config.run import RunConfig
+from stepscope.config.run import RunConfig, with_implied_settings
 from stepscope.errors import InputError
 
 UNSET = "default"
@@ -111,9 +110,9 @@ def _non_defaults(config: RunConfig) -> dict[str, Any]:
     values = config.model_dump(mode="json", exclude={"prompts", *RepeatSettings.model_fields})
     values["requests"] = [each.model_dump(exclude_defaults=True) for each in config.requests]
     defaults = RunConfig(prompts=("any",)).model_dump(mode="json")
-    given: dict[str, Any] = {"workload": config.workload} if config.workload else {}
+    given = {name: values[name] for name in ("url", "workload") if values[name]}
     while True:
-        implied = defaults | with_builtin_settings(given)
+        implied = defaults | with_implied_settings(given)
         if not (more := {name: value for name, value in values.items() if value != implied[name]}):
             return given
         given |= more

@@ -13,12 +13,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
 )
 
 from stepscope.config.base import Settings
 from stepscope.config.medusa_choices import choices_text, parse_choices
 from stepscope.config.plugins import Reference, choice_or_reference
 from stepscope.config.presets import PRESETS
+from stepscope.config.remote import RemoteSettings
 from stepscope.config.request import (
     MAX_TREE_NODES,
     LookaheadSettings,
@@ -73,6 +75,11 @@ def _absolute_if_path(name: str) -> str:
 NameOrPath = Annotated[PathText, AfterValidator(_absolute_if_path)]
 
 
+def _model_name(name: str, info: ValidationInfo) -> str:
+    """Another engine's name for its model is no path here, whatever files there are."""
+    return name if info.data.get("url") or info.data.get("imported") else _absolute_if_path(name)
+
+
 def _canonical_choices(value: Any) -> str:
     return choices_text(parse_choices(value))
 
@@ -92,7 +99,7 @@ def _or_plugin(setting: str, built_in: Any) -> BeforeValidator:
 class ModelSettings(Settings):
     """Model"""
 
-    model: NameOrPath = Field(
+    model: Annotated[PathText, AfterValidator(_model_name)] = Field(
         FIRST_RUN_MODEL,
         description="A hub id (OWNER/NAME or OWNER/NAME@REVISION), a folder or, with random "
         "weights, a built-in shape.",
@@ -314,6 +321,9 @@ class RepeatSettings(Settings):
     reread: tuple[Literal["workload", "image"], ...] = Field(
         (), description="Inputs to read from their files, and not from the record."
     )
+    url_unconfirmed: bool = Field(
+        False, description="The url came in a saved run, and the user has not given it yet."
+    )
 
 
 class MirrorSettings(Settings):
@@ -349,6 +359,22 @@ SETTING_GROUPS: tuple[type[Settings], ...] = (
     ShardingSettings,
     SloSettings,
     SimulationSettings,
+    RemoteSettings,
     MirrorSettings,
     LabelSettings,
 )
+
+_ENGINE_GROUPS = (
+    *(ModelSettings, CacheSettings, SchedulingSettings, SpeculationSettings, ExecutionSettings),
+    *(ShardingSettings, SimulationSettings, ServingSettings, MirrorSettings),
+)
+ENGINE_SETTINGS = (
+    *(
+        name
+        for group in _ENGINE_GROUPS
+        for name in group.model_fields
+        if name not in ("model", "max_length", "priority")
+    ),
+    *("logprobs", "prefill_only"),
+)
+"""Those that only our own engine can follow, and so no run with a url."""

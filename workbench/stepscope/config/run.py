@@ -1,12 +1,13 @@
 """RunConfig: the one description of a run behind the flags, the form, the store and Python."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 from pydantic import model_validator
 
 from stepscope.config.groups import (
+    ENGINE_SETTINGS,
     FIRST_RUN_MODEL,
     MAX_PROFILED_STEPS,
     MAX_RANKS,
@@ -25,11 +26,12 @@ from stepscope.config.groups import (
 )
 from stepscope.config.plugins import allow, plugins_in
 from stepscope.config.presets import with_builtin_settings
+from stepscope.config.remote import ImportSettings, RemoteSettings
 from stepscope.config.request import OutputSettings
 from stepscope.config.simulation import SimulationSettings
 from stepscope.config.slo import SloSettings
 
-SOURCES = ("prompts", "requests", "workload", "served")
+SOURCES = ("prompts", "requests", "workload", "served", "imported")
 
 
 class RunConfig(
@@ -47,6 +49,8 @@ class RunConfig(
     OutputSettings,
     InputSettings,
     ModelSettings,
+    ImportSettings,  # these two are validated first, since the model depends on them
+    RemoteSettings,
 ):
     """Every setting of a run. Settings that rule each other out are refused here."""
 
@@ -59,21 +63,31 @@ class RunConfig(
         """A validated copy with some settings replaced. A plugin that is new in it is allowed."""
         plugins = plugins_in(changes).items()
         allow({name: plugin for name, plugin in plugins if plugin != getattr(self, name)})
-        return super().changed(**changes)
+        return self.parse(with_changes(dict(self), changes))
 
     @property
     def host_device(self) -> str:
         """The device that the run takes on this machine."""
-        return "cpu" if self.simulate else self.device
+        return "cpu" if self.simulate or self.url else self.device
 
     @model_validator(mode="before")
     @classmethod
-    def _add_builtin_settings(cls, given: Any) -> Any:
-        return with_builtin_settings(given) if isinstance(given, Mapping) else given
+    def _add_implied_settings(cls, given: Any) -> Any:
+        return with_implied_settings(given) if isinstance(given, Mapping) else given
+
+    @model_validator(mode="after")
+    def _check_remote(self) -> Self:
+        for name in ENGINE_SETTINGS if self.url else ():
+            if getattr(self, name) != RunConfig.model_fields[name].default:
+                raise ValueError(
+                    f"{name} is for our own engine, and with url the server's engine answers. "
+                    f"Drop {name}, or url."
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
-        if not self.model.strip():
+        if not (self.model.strip() or self.url):
             raise ValueError(f"The model is empty. Give a folder or a hub id: {FIRST_RUN_MODEL}.")
         if not re.fullmatch(rf"auto|cpu|cuda(:\d+)?|{TORCHRUN}", self.device):
             raise ValueError(
@@ -166,3 +180,28 @@ class RunConfig(
                     "10:14 is steps 10 to 13."
                 )
         return self
+
+
+def with_implied_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, on top of what its built-in workload and its url imply."""
+    settings = with_builtin_settings(given)
+    if not _has_url(given):
+        return settings
+    # The empty model stands for the server's first. A preset's max_length goes with its cache.
+    return {"model": "", **_without(settings, (*ENGINE_SETTINGS, "max_length")), **given}
+
+
+def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """To give a url confirms it, and leaves the settings of our own engine behind."""
+    if "url" in changes:
+        stale = ENGINE_SETTINGS if _has_url(changes) else ()
+        settings = _without(settings, ("url_unconfirmed", *stale))
+    return {**settings, **changes}
+
+
+def _has_url(settings: Mapping[str, Any]) -> bool:
+    return str(settings.get("url") or "").strip() not in ("", "none")
+
+
+def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}

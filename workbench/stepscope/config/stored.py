@@ -4,6 +4,7 @@ from typing import Any, TypeVar, cast
 
 from stepscope.config.base import Settings
 from stepscope.config.plugins import require_allowed
+from stepscope.config.remote import KEY_VARIABLE
 from stepscope.config.run import RunConfig
 from stepscope.errors import InputError
 from stepscope_storage.catalog.records import NewRun, RunInfo
@@ -12,8 +13,19 @@ Group = TypeVar("Group", bound=Settings)
 
 
 def new_run(config: RunConfig) -> NewRun:
-    """What `store.queue.submit` takes. A plugin that no worker of ours may load is refused here."""
+    """What `store.queue.submit` takes. A plugin or a url that the user never gave is refused."""
     require_allowed(dict(config))
+    if config.url and config.url_unconfirmed:
+        raise InputError(
+            f"This would send requests, and any key in ${KEY_VARIABLE}, to {config.url}, which "
+            "came in a saved run. If you trust that server, give its url yourself: with --url, "
+            "or under Run again."
+        )
+    if config.imported:
+        raise InputError(
+            f"Stepscope does not run {config.imported}. `stepscope again RUN` sends requests "
+            "with an imported run's lengths and times."
+        )
     return NewRun(stored_config(config), config.host_device, config.name, list(config.tag))
 
 

@@ -12,12 +12,13 @@ from pydantic import Field, model_validator
 from stepscope.config import RunConfig
 from stepscope.config.base import Settings
 from stepscope.config.groups import LabelSettings, RepeatSettings
+from stepscope.config.run import with_changes
 from stepscope.errors import InputError
 
 MAX_RUNS = 2000
 DEFAULT = "default"
 """The value that leaves a varied setting unset."""
-_FIXED = {*LabelSettings.model_fields, *RepeatSettings.model_fields, "requests"}
+_FIXED = {*LabelSettings.model_fields, *RepeatSettings.model_fields, "requests", "imported"}
 VARIABLE_SETTINGS = tuple(name for name in RunConfig.model_fields if name not in _FIXED)
 # Settings that say the same thing in another way: to give one replaces the others.
 _EITHER_OR = ({"kv_tokens", "kv_memory"}, {"prompts", "requests", "workload"})
@@ -90,7 +91,8 @@ class Plan(Settings):
 def overridden(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """`settings` with `changes`, less any setting that a change says in another way."""
     replaced = {name for names in _EITHER_OR if names & changes.keys() for name in names}
-    return {name: value for name, value in settings.items() if name not in replaced} | changes
+    kept = {name: value for name, value in settings.items() if name not in replaced}
+    return with_changes(kept, changes)
 
 
 def split_values(text: str) -> tuple[str, ...]:

@@ -105,7 +105,7 @@ def _single_run_side(run: RunInfo) -> Side:
         raise InputError(f"Run {run.id} is still {run.status}. Compare it once it has ended.")
     if run.status == "failed":
         raise InputError(f"Run {run.id} has no results: it failed. {run.error or 'Run it again.'}")
-    if run.setup is None:
+    if not run.began:
         raise InputError(
             f"Run {run.id} has no results: it was cancelled before it began. Run it again."
         )

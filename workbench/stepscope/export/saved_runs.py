@@ -30,6 +30,7 @@ from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.database import RUN_FILE, Database, cannot_write, missing_file
 from stepscope_storage.errors import DiskError, StoreError
 from stepscope_storage.run_file.batches import describe
+from stepscope_storage.run_file.http_rows import Response
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestEnd, RequestEvent, RequestRow, RunSetup
 from stepscope_storage.run_file.validation import check_run_file
@@ -47,7 +48,9 @@ _DATABASE = "run.db"
 _TRACE = re.compile(r"traces/\w[\w.-]{0,150}\.pt\.trace\.json(\.gz)?", re.ASCII)
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 _STRICT = ConfigDict(allow_inf_nan=False, revalidate_instances="always")
-_REQUESTS = TypeAdapter(tuple[list[RequestRow], list[RequestEnd], list[RequestEvent]])
+_REQUESTS = TypeAdapter(
+    tuple[list[RequestRow], list[RequestEnd], list[RequestEvent], list[Response]]
+)
 
 
 class Opened(NamedTuple):
@@ -166,14 +169,15 @@ def _checked_run(store: Store, path: Path) -> RunInfo:
         raise InputError(f"It may be from a newer Stepscope, so upgrade yours. {fault}") from None
     except (ValueError, TypeError, LookupError, ArithmeticError):
         raise InputError("What it records is damaged. Save the run again.") from None
-    # Run again, it must not send anything to its author's tracker.
-    config = config.changed(wandb_project=None, wandb_run=None)
+    # Run again, it must not send anything to its author's tracker or server.
+    config = config.changed(wandb_project=None, wandb_run=None, url_unconfirmed=bool(config.url))
     return run._replace(config=stored_config(config), summary=summary if run.summary else None)
 
 
 def _check_facts(run: RunInfo, reader: RunReader) -> None:
     """Reads what comparisons and reports will read, so that damage shows now."""
-    rows = reader.requests(), list(reader.request_ends().values()), reader.request_events()
+    ends = list(reader.request_ends().values())
+    rows = reader.requests(), ends, reader.request_events(), reader.responses()
     _REQUESTS.validate_python(rows, strict=True)
     reader.spans()
     if replicas := reader.replicas():

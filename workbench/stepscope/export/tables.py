@@ -7,15 +7,19 @@ from typing import Any
 
 import pandas as pd
 from pydantic_core import to_json
+from sqlalchemy import select
 
 from stepscope.analysis.causes.explanations import step_causes
 from stepscope.analysis.experts import experts_table
+from stepscope.analysis.http.server_metrics import server_metrics
+from stepscope.analysis.http.summary import response_table
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.ranks import TIME_COLUMNS, rank_steps
 from stepscope.analysis.replicas import FIGURES, admissions, replica_figures, replica_of
 from stepscope.analysis.report import RequestReport, request_reports
 from stepscope.errors import InputError
 from stepscope.export.megatron import megatron_table
+from stepscope_storage import schema
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.store import Store
@@ -34,6 +38,11 @@ def _steps(run: RunInfo, reader: RunReader) -> pd.DataFrame:
 def _requests(run: RunInfo, reader: RunReader) -> pd.DataFrame:
     reports = request_reports(reader)
     latencies = request_latencies(reader)
+    if run.over_http:
+        responses = response_table(reader).drop(columns="max_tokens")
+        latencies = latencies.drop(columns=["admitted_s", "queue_ms"]).join(responses)
+    else:
+        latencies = latencies.drop(columns="is_short")
     columns = [field.name for field in fields(RequestReport) if field.name not in latencies]
     answers = pd.DataFrame(map(asdict, reports), columns=columns).set_index("request")
     if reader.replicas():
@@ -88,6 +97,8 @@ TABLES: dict[str, Callable[[RunInfo, RunReader], pd.DataFrame]] = {
     "replicas": _replicas,
     "experts": lambda run, reader: experts_table(reader.expert_tokens()),
     "images": lambda run, reader: reader.images(),
+    "chunks": lambda run, reader: reader.frame(select(schema.chunks)),
+    "server": lambda run, reader: server_metrics(reader),
 }
 FORMATS: dict[str, Callable[[pd.DataFrame], bytes]] = {
     "csv": csv_bytes,
@@ -96,7 +107,17 @@ FORMATS: dict[str, Callable[[pd.DataFrame], bytes]] = {
 }
 
 
-def export_table(store: Store, run_id: str, table: str, file_format: str) -> bytes:
+def default_table(run: RunInfo) -> str:
+    return "requests" if run.over_http else "steps"
+
+
+def run_table(store: Store, run_id: str, table: str | None) -> pd.DataFrame:
     run = store.run(run_id)
+    if (table := table or default_table(run)) not in TABLES:
+        raise InputError(f"There is no table {table!r}. Choose from {', '.join(TABLES)}.")
     with store.reader(run.id).connected() as reader:
-        return FORMATS[file_format](TABLES[table](run, reader))
+        return TABLES[table](run, reader)
+
+
+def export_table(store: Store, run_id: str, table: str | None, file_format: str) -> bytes:
+    return FORMATS[file_format](run_table(store, run_id, table))

@@ -26,7 +26,10 @@ def _setting(name: str) -> FieldReader:
 
 
 FIELDS: dict[str, FieldReader] = {
-    **{name: operator.attrgetter(name) for name in ("id", "name", "status", "notes", "warmup")},
+    **{
+        name: operator.attrgetter(name)
+        for name in ("id", "kind", "name", "status", "notes", "warmup")
+    },
     "created": operator.attrgetter("created_at"),
     "tag": operator.attrgetter("tags"),
     "experiment": operator.attrgetter("experiment_id"),

@@ -31,25 +31,32 @@ def request_latencies(reader: RunReader) -> pd.DataFrame:
     """A row for each request, indexed by it. What has not happened is NaN.
 
     A request that is in flight or was cut short has its TTFT and its TPOT so far, but no E2E.
+    Nor has one that `is_short`: a server gave it fewer tokens than it was told to.
     """
     frame = reader.frame(_request_times()).set_index("request")
     arrival, admitted, first, last, tokens = (
         frame[name].to_numpy()
         for name in ("arrival_s", "admitted_s", "first_token_s", "last_token_s", "output_tokens")
     )
-    ended = np.where(frame["finish_reason"].isin(COMPLETED), np.fmax(first, last), np.nan)
+    is_short = frame.index.isin(reader.frame(_short_answers())["request"])
+    is_whole = frame["finish_reason"].isin(COMPLETED) & ~is_short
+    ended = np.where(is_whole, np.fmax(first, last), np.nan)
     return frame.assign(
         queue_ms=1000 * (admitted - arrival),
         ttft_ms=1000 * (first - arrival),
         tpot_ms=1000 * (last - first) / np.where(tokens > 1, tokens - 1, np.nan),
         e2e_ms=1000 * (ended - arrival),
+        is_short=is_short,
     )
 
 
 @cache
 def _request_times() -> Select[Any]:
     requests, ends, events = schema.requests, schema.request_ends, schema.request_events
-    tokens, steps = schema.tokens, schema.steps
+    tokens, steps, chunks, responses = schema.tokens, schema.steps, schema.chunks, schema.responses
+
+    def of_chunks(aggregate: ColumnElement[Any]) -> ColumnElement[Any]:
+        return select(aggregate).where(chunks.c.request == requests.c.request).scalar_subquery()
 
     def of_token(column: ColumnElement[Any], order: ColumnElement[Any]) -> ColumnElement[Any]:
         query = select(column).join_from(tokens, steps, tokens.c.step == steps.c.step)
@@ -62,19 +69,40 @@ def _request_times() -> Select[Any]:
     times = select(events.c.request, first_event("arrived"), first_event("admitted"))
     request, arrived, admitted = (joined := times.group_by(events.c.request).subquery()).c
     earliest, latest = tokens.c.position.asc(), tokens.c.position.desc()
-    so_far = {
-        "output_tokens": func.coalesce(of_token(tokens.c.position + 1, latest), 0),
-        "arrival_s": arrived,
-        "first_token_s": of_token(steps.c.time_s, earliest),
-        "last_token_s": of_token(steps.c.time_s, latest),
+    so_far: dict[str, list[Any]] = {
+        "output_tokens": [
+            of_token(tokens.c.position + 1, latest),
+            of_chunks(func.sum(chunks.c.tokens)),
+            0,
+        ],
+        "arrival_s": [arrived],
+        "first_token_s": [of_token(steps.c.time_s, earliest), of_chunks(func.min(chunks.c.time_s))],
+        "last_token_s": [of_token(steps.c.time_s, latest), of_chunks(func.max(chunks.c.time_s))],
     }
+    prompt_tokens = func.coalesce(responses.c.prompt_tokens, requests.c.prompt_tokens)
     return (
-        select(requests.c.request, requests.c.prompt_tokens, ends.c.finish_reason)
-        .add_columns(*(func.coalesce(ends.c[name], so_far[name]).label(name) for name in so_far))
+        select(requests.c.request, prompt_tokens.label("prompt_tokens"), ends.c.finish_reason)
+        .add_columns(*(func.coalesce(ends.c[name], *so_far[name]).label(name) for name in so_far))
         .add_columns(admitted.label("admitted_s"))
+        .select_from(requests)
+        .outerjoin(responses, responses.c.request == requests.c.request)
         .outerjoin(ends, ends.c.request == requests.c.request)
         .outerjoin(joined, request == requests.c.request)
         .order_by(requests.c.request)
+    )
+
+
+@cache
+def _short_answers() -> Select[Any]:
+    responses, requests, ends = schema.responses, schema.requests, schema.request_ends
+    asked, reason = requests.c.settings, ends.c.finish_reason
+    ignored_ignore_eos = (reason == "eos") & asked["ignore_eos"].as_boolean()
+    return (
+        select(responses.c.request)
+        .join_from(responses, ends, ends.c.request == responses.c.request)
+        .join(requests, requests.c.request == responses.c.request)
+        .where(ignored_ignore_eos | ((reason == "length") & responses.c.counted))
+        .where(ends.c.output_tokens < asked["max_tokens"].as_integer())
     )
 
 
@@ -123,7 +151,18 @@ def inter_token_latencies(reader: RunReader) -> pd.DataFrame:
     Tokens of one step are streamed together, so as in vLLM accepted drafts add no ITLs of zero.
     """
     waits = _waits_for_tokens(reader)
+    if waits.empty:
+        return _waits_for_chunks(reader)
     return waits.loc[waits["steps"] > 0, ["request", "ms"]]
+
+
+def _waits_for_chunks(reader: RunReader) -> pd.DataFrame:
+    chunk = schema.chunks.c
+    listed = select(chunk.request, func.group_concat(chunk.time_s).label("times"))
+    rows = reader.frame(listed.where(chunk.time_s.is_not(None)).group_by(chunk.request))
+    waits = [1000 * np.diff(np.sort(np.fromstring(text, sep=","))) for text in rows["times"]]
+    requests = rows["request"].to_numpy().repeat(list(map(len, waits)))
+    return pd.DataFrame({"request": requests, "ms": np.concatenate([[], *waits])}, copy=False)
 
 
 def _waits_for_tokens(reader: RunReader) -> pd.DataFrame:

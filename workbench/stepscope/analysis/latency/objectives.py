@@ -4,7 +4,6 @@ A request that did not complete is lost, and counts as infinitely slow in every 
 rejecting or dropping slow requests can never help a run to meet an SLO.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from stepscope.analysis.latency.metrics import (
     request_latencies,
     without_profiling,
 )
+from stepscope.analysis.latency.tails import Tail
 from stepscope.config.slo import Slo, parse_slos
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import RunReader
@@ -78,16 +78,9 @@ def judge(
         if itls is None and any(slo.metric == "itl" for slo in slos):
             itls = inter_token_latencies(connected)
     completed = latencies["finish_reason"].isin(COMPLETED)
-    lost, results = int((~completed).sum()), []
-    one_token_each = completed.any() and not (latencies["output_tokens"] > 1).any()
+    one_token_each, results = completed.any() and not (latencies["output_tokens"] > 1).any(), []
     for slo in slos:
-        if slo.metric == "itl" and itls is not None:
-            kept = itls[itls["request"].isin(latencies.index[completed])]
-            # A lost request weighs as much as the average one, which has many ITLs.
-            weight = len(kept) / kept["request"].nunique() if len(kept) else 1
-            measured = _percentile(kept["ms"], math.ceil(lost * weight), slo.percentile)
-        else:
-            measured = _percentile(timed[f"{slo.metric}_ms"][completed], lost, slo.percentile)
+        measured = Tail.of(slo.metric, timed, ~completed, itls).percentile(slo.percentile)
         if measured is None:  # which is no success, unless there was no second token to wait for
             met = one_token_each and slo.metric in _BETWEEN_TOKENS
         else:
@@ -99,7 +92,7 @@ def judge(
         met=finished and all(result.met for result in results),
         finished=finished,
         requests=len(latencies),
-        lost_requests=lost,
+        lost_requests=int((~completed).sum()),
         good_requests=count,
         goodput_per_s=count / duration_s if duration_s else 0.0,
     )
@@ -113,7 +106,7 @@ def good_requests(
     A request's own ITL is the SLO's percentile of its ITLs. One with a single token has no TPOT or
     ITL, and passes those limits.
     """
-    good = latencies["finish_reason"].isin(COMPLETED)
+    good = latencies["finish_reason"].isin(COMPLETED) & ~latencies["is_short"]
     for slo in slos:
         if slo.metric == "itl" and itls is not None:
             own = itls.groupby("request")["ms"].quantile(slo.percentile / 100)
@@ -126,15 +119,3 @@ def good_requests(
 def _exceeds(ms: "float | pd.Series[float]", slo: Slo) -> Any:
     """To the nanosecond, so that rounding in a subtraction cannot tip a value over."""
     return np.round(ms, 6) > slo.limit_ms
-
-
-def _percentile(values: "pd.Series[float]", infinite: int, percentile: float) -> float | None:
-    """numpy's percentile of `values` and some infinite ones, of which numpy would make NaN."""
-    known = np.sort(values.dropna().to_numpy())
-    if not (count := len(known) + infinite):
-        return None
-    rank = round((count - 1) * percentile / 100, 9)
-    if rank > len(known) - 1:
-        return math.inf
-    below, above = known[math.floor(rank)], known[math.ceil(rank)]
-    return float(below + (above - below) * (rank % 1))

@@ -9,13 +9,18 @@ from stepscope.cli.output import DONE, printable
 from stepscope.errors import InputError
 
 # The keys of `export.tables.TABLES` and `FORMATS`, whose module loads pandas.
-TABLE_NAMES = ("steps", "requests", "megatron", "ranks", "replicas", "experts", "images")
+TABLE_NAMES = (
+    *("steps", "requests", "megatron", "ranks", "replicas", "experts", "images"),
+    *("chunks", "server"),
+)
 FORMAT_NAMES = ("csv", "jsonl", "parquet")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="A run's id, as `stepscope runs` lists it.")
-    parser.add_argument("--table", choices=TABLE_NAMES, default="steps", help="Default: steps.")
+    parser.add_argument(
+        "--table", choices=TABLE_NAMES, help="Default: steps, or requests for a run over HTTP."
+    )
     parser.add_argument(
         "--format", choices=FORMAT_NAMES, help="Default: the file's suffix, or csv."
     )

@@ -1,0 +1,1 @@
+"""Runs that a client timed over HTTP: remote and imported ones. They have no steps."""

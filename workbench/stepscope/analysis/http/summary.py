@@ -1,0 +1,91 @@
+"""The summary of a run over HTTP. A failed request is infinitely slow, and earns no speed."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+from sqlalchemy import Float, cast, select
+
+from stepscope.analysis.given_prompt import clipped_count
+from stepscope.analysis.http.server_metrics import server_metrics
+from stepscope.analysis.latency.metrics import COMPLETED, request_latencies
+from stepscope.analysis.latency.tails import Tail
+from stepscope.analysis.results import Summary
+from stepscope_storage import schema
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.reader import RunReader
+
+REPORTED = "reported"
+"""Where an imported run's environment keeps the tool's own figures, by their names in `Summary`."""
+
+
+def http_summary(run: RunInfo, reader: RunReader, itls: pd.DataFrame | None = None) -> Summary:
+    """An imported run keeps its tool's figures, and its requests supply those that it lacks."""
+    latencies, duration_s = request_latencies(reader), reader.duration_s()
+    reasons, tokens = latencies["finish_reason"], latencies["output_tokens"]
+    failed, responses = reasons == "failed", response_table(reader)
+    answered = responses.join(latencies[["output_tokens"]][reasons.isin(COMPLETED)], how="inner")
+    lags = reader.frame(select(schema.client_lags.c.lag_ms))["lag_ms"]
+    summary = Summary(
+        duration_s=duration_s,
+        requests=len(latencies),
+        rejected_requests=int((reasons == "rejected").sum()),
+        clipped_requests=clipped_count(reader),
+        failed_requests=int(failed.sum()),
+        short_answers=int(latencies["is_short"].sum()),
+        long_answers=int((answered["output_tokens"] > answered["max_tokens"]).sum()),
+        uncounted_answers=int((~answered["counted"]).sum()),
+        prompt_tokens=int(latencies["prompt_tokens"][tokens > 0].sum()),
+        output_tokens=int(tokens.sum()),
+        output_tokens_per_s=int(tokens[~failed].sum()) / duration_s if duration_s else None,
+        tokens_per_step=None,
+        recomputed_tokens=None,
+        client_late_p99_ms=_finite(responses["late_ms"].quantile(0.99)),
+        client_lag_p90_ms=_finite(lags.quantile(0.9)),
+        **_latency_figures(latencies, failed, itls),
+        **_server_figures(server_metrics(reader), responses["cached_tokens"]),
+    )
+    return (
+        replace(summary, **run.environment.get(REPORTED, {})) if run.kind == "imported" else summary
+    )
+
+
+def response_table(reader: RunReader) -> pd.DataFrame:
+    """By request. What is not known is NaN."""
+    responses, requests = schema.responses.c, schema.requests
+    numbers = responses.status, responses.cached_tokens
+    query = select(responses.request, responses.late_ms, responses.ended_s, responses.counted)
+    query = query.add_columns(
+        *(cast(column, Float).label(column.name) for column in numbers),
+        requests.c.settings["max_tokens"].as_float().label("max_tokens"),
+    )
+    joined = query.join_from(schema.responses, requests, requests.c.request == responses.request)
+    return reader.frame(joined).set_index("request")
+
+
+def _latency_figures(
+    latencies: pd.DataFrame, failed: "pd.Series[bool]", itls: pd.DataFrame | None
+) -> dict[str, Any]:
+    figures = {}
+    for metric in ("ttft", "tpot", "e2e", *["itl"] * (itls is not None)):
+        tail = Tail.of(metric, latencies, failed, itls)
+        figures |= {f"{metric}_p{p}_ms": _finite(tail.percentile(p)) for p in (50, 90, 99)}
+        if metric == "itl":
+            figures["longest_gap_ms"] = _finite(tail.percentile(100))
+    return figures
+
+
+def _server_figures(metrics: pd.DataFrame, cached: "pd.Series[float]") -> dict[str, Any]:
+    """The requests' own counts of cached tokens come first: /metrics counts other clients too."""
+    peaks = {name: _finite(peak) for name, peak in metrics.max().items()}
+    hits = cached.sum() if cached.notna().any() else peaks["prefix_hit_tokens"]
+    return {
+        "peak_kv_usage": peaks["kv_usage"],
+        "evictions": None if (preemptions := peaks["preemptions"]) is None else int(preemptions),
+        "prefix_hit_tokens": None if hits is None else int(hits),
+    }
+
+
+def _finite(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

@@ -1,0 +1,1 @@
+"""Other tools' benchmark results, read into runs."""

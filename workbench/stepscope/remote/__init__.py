@@ -1,0 +1,1 @@
+"""The client that sends a workload to an OpenAI-compatible server, and times its answers."""
