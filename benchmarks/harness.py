@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from pandas import DataFrame
 
 import stepscope
-from stepscope import RunConfig
-from stepscope.analysis.report import RunReport
+from stepscope import RunConfig, RunReport
 from stepscope.store import open_store
 from stepscope.worker.hooks import NullSink
 from stepscope.worker.in_process import _executor

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from stepscope import RunConfig
-from stepscope.analysis.report import RequestReport, RunReport
+from stepscope import RunConfig, RunReport
+from stepscope.analysis.report import RequestReport
 from stepscope.models.families import describe
 from stepscope.models.loading.checkpoint import open_checkpoint
 from stepscope.models.loading.tensors import RandomTensors

@@ -22,7 +22,7 @@ from stepscope.analysis.comparison.outputs.quality_wording import (
     QUALITY_HEADS,
     quality_cells,
 )
-from stepscope.cli.quality import measure_quality
+from stepscope.cli.commands.compare import measure_quality
 from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.experiments.sides import find_sides
 from stepscope.store import open_store
@@ -92,7 +92,7 @@ def main() -> None:
         # Only its set-up is scored, so it need not answer.
         other = stepscope.run(config.changed(limit=1, max_tokens=1, **variant))
         sides = find_sides(open_store(), [baseline.id, other.id])
-        measure_quality(open_store(), sides)
+        measure_quality(sides)
         (quality,) = kept_quality(open_store(), sides)
         assert quality.tokens == len(expected.logits), "The answers exceed what a scoring takes."
         direct = kl_divergence(expected, predictions(args.model, baseline.id, **variant)).mean()

@@ -17,8 +17,7 @@ import torch
 from speed import ceilings, row
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from stepscope import RunConfig
-from stepscope.analysis.report import RunReport
+from stepscope import RunConfig, RunReport
 from stepscope.engine.devices import open_device
 from stepscope.engine.gpus import choose_device
 from stepscope.worker.setup import describe_environment

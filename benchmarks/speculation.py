@@ -20,8 +20,7 @@ import harness
 import torch
 
 import stepscope
-from stepscope import RunConfig
-from stepscope.analysis.report import RunReport
+from stepscope import RunConfig, RunReport
 from stepscope.config.groups import FIRST_RUN_MODEL
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))

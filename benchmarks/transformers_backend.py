@@ -15,7 +15,7 @@ import torch
 from speed import ceilings, row
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from stepscope.analysis.report import RunReport
+from stepscope import RunReport
 from stepscope.engine.devices import open_device
 from stepscope.engine.gpus import choose_device
 from stepscope.models.families import FAMILIES

@@ -5,21 +5,36 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stepscope.analysis.report import RunReport
-    from stepscope.api import run
+    from stepscope.api.comparing import capacity, compare, sweep
+    from stepscope.api.runs import RunReport, load, run, runs
     from stepscope.config import RunConfig
-    from stepscope.errors import InputError
+    from stepscope.errors import InputError, RunError
 
-__all__ = ["InputError", "RunConfig", "RunReport", "run"]
+__all__ = [
+    "InputError",
+    "RunConfig",
+    "RunError",
+    "RunReport",
+    "capacity",
+    "compare",
+    "load",
+    "run",
+    "runs",
+    "sweep",
+]
 
 NEEDS_WSL = "On Windows, Stepscope runs only in WSL 2. Install that with `wsl --install`."
-# Imported on first use: `run` brings torch, which the page and `--help` must do without.
+# Imported on first use: they bring pandas and Plotly, which `--help` must do without.
 _MODULES = {
-    "InputError": "stepscope.errors",
+    **dict.fromkeys(("InputError", "RunError"), "stepscope.errors"),
     "RunConfig": "stepscope.config",
-    "RunReport": "stepscope.analysis.report",
-    "run": "stepscope.api",
+    **dict.fromkeys(("RunReport", "load", "run", "runs"), "stepscope.api.runs"),
+    **dict.fromkeys(("capacity", "compare", "sweep"), "stepscope.api.comparing"),
 }
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

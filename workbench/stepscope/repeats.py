@@ -5,7 +5,7 @@ from stepscope.config.stored import config_of, known_config
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope.workloads.sources.recorded import Original, reads_file
-from stepscope.workloads.sources.replay import replay_config
+from stepscope.workloads.sources.replay import imported_config, replay_config
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file import inputs
 from stepscope_storage.store import Store
@@ -15,6 +15,8 @@ def repeatable_config(store: Store, run: RunInfo) -> RunConfig:
     config = config_of(run)
     if config.served:
         config = replay_config(store, run, config)
+    elif config.imported:
+        config = imported_config(store, run, config)
     # A repeat that never began still names its own original.
     return config.changed(repeat_of=config.repeat_of or run.id)
 

@@ -327,8 +327,9 @@ class RunReader:
         query = select(token.token_id).where(token.request == int(request))
         return [token_id for (token_id,) in self._rows(query.order_by(token.position))]
 
-    def tokens_by_request(self) -> dict[int, list[TokenRow]]:
-        groups = groupby(self._tokens(), lambda token: token.request)
+    def tokens_by_request(self, end: int | None = None) -> dict[int, list[TokenRow]]:
+        chosen = self._tokens(_within(schema.tokens.c.request, 0, end))
+        groups = groupby(chosen, lambda token: token.request)
         return {request: list(tokens) for request, tokens in groups}
 
     def _tokens(self, *chosen: ColumnElement[bool]) -> list[TokenRow]:

@@ -27,6 +27,10 @@ def ending_sentence(request: RequestRow, end: RequestEnd) -> str:
     if end.prompt_logprobs is not None:
         return "Scored the prompt, and generated nothing."
     limit, length = length_limit(request, end), format_count(end.output_tokens, "token")
+    asked = request.settings.get("max_tokens") or 0
+    was_to_go_on = end.finish_reason == "eos" and request.settings.get("ignore_eos")
+    if (was_to_go_on or end.finish_reason == "length") and end.output_tokens < asked:
+        return f"The server ended it after {length}, of the {asked:,} that were asked for."
     if limit in IMPOSED_LIMITS:
         bound, remedy = IMPOSED_LIMITS[limit]
         total = len(request.prompt_token_ids) + end.output_tokens

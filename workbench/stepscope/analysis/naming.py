@@ -160,6 +160,11 @@ def _model_note(setup: RunSetup) -> str | None:
     return None
 
 
+def stage_of(job: RunInfo) -> str:
+    percent = "" if job.fraction is None else f" {job.fraction:.0%}"
+    return f"{job.stage or job.status.capitalize()}…{percent}"
+
+
 def window_text(steps: range) -> str:
     return f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
 

@@ -1,13 +1,14 @@
-"""The public `RunReport`, which `stepscope.run` returns and `run` and `show` print as JSON."""
+"""A run with its requests and findings, as `run` and `show` print it and Python returns it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from stepscope.analysis.endings import ending_sentence, length_limit
 from stepscope.analysis.findings.diagnosis import Diagnosis, diagnose
 from stepscope.analysis.given_prompt import clipping_sentence
+from stepscope.analysis.http.notes import warnings_of
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.latency.objectives import SloReport, judge_run
 from stepscope.analysis.memory.by_layer import CacheByLayer, cache_by_layer
@@ -27,6 +28,8 @@ from stepscope_storage.run_file.rows import (
     TokenRow,
 )
 from stepscope_storage.store import Store
+
+_LATENCIES = ("ttft_ms", "tpot_ms", "e2e_ms")
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class RequestReport:
     ending: str | None
     """Why it ended, in words."""
     error: str | None
+    prompt_tokens: int
+    output_tokens: int
+    """A run over HTTP has these two counts, and no token ids of its answers."""
     ttft_ms: float | None
     tpot_ms: float | None
     e2e_ms: float | None
@@ -84,7 +90,7 @@ class RunOverview:
 
 
 @dataclass(frozen=True)
-class RunReport(RunOverview):
+class RunDocument(RunOverview):
     requests: list[RequestReport]
     """In input order. A live or crashed run has only those that had arrived."""
     diagnosis: Diagnosis
@@ -92,8 +98,8 @@ class RunReport(RunOverview):
     """At the fullest step. None if all layers keep every token's keys and values."""
     slo: SloReport | None
     """Each SLO's measured value and verdict. None without SLOs, and until the run has ended."""
-    logits: dict[int, Any] = field(default_factory=dict, repr=False, compare=False)
-    """From `run(config, logits=True)`: a [prompt tokens, vocabulary] tensor by request."""
+    warnings: list[str]
+    """For a run over HTTP: what went wrong, or should make one doubt its figures."""
 
 
 def run_overview(store: Store, run: RunInfo) -> RunOverview:
@@ -105,34 +111,40 @@ def run_overview(store: Store, run: RunInfo) -> RunOverview:
     return RunOverview(**fields)
 
 
-def run_report(store: Store, run_id: str) -> RunReport:
+def run_report(store: Store, run_id: str, max_requests: int | None = None) -> RunDocument:
     run = store.run(run_id)
     with store.reader(run_id).connected() as reader:
         overview = run_overview(store, with_current_summary(run, reader))
-        requests, diagnosis = request_reports(reader), diagnose(run, reader)
-        return RunReport(
+        requests, diagnosis = request_reports(reader, max_requests), diagnose(run, reader)
+        return RunDocument(
             **vars(overview),
             requests=requests,
             diagnosis=diagnosis,
             cache_by_layer=cache_by_layer(reader),
             slo=judge_run(run, reader),
+            warnings=warnings_of(run, overview.summary, reader),
         )
 
 
-def request_reports(reader: RunReader) -> list[RequestReport]:
-    requests, ends = reader.requests(), reader.request_ends()
-    latencies = request_latencies(reader)[["ttft_ms", "tpot_ms", "e2e_ms"]].to_dict("index")
-    tokens = reader.tokens_by_request()
+def request_reports(reader: RunReader, count: int | None = None) -> list[RequestReport]:
+    """Of the first `count` requests, or of all."""
+    figures = ["prompt_tokens", "output_tokens", *_LATENCIES]
+    latencies = request_latencies(reader)[figures].iloc[:count].to_dict("index")
+    end = max(cast(dict[int, Any], latencies), default=-1) + 1
+    requests, ends = reader.requests(0, end), reader.request_ends(0, end)
+    tokens = reader.tokens_by_request(end)
     return [
         _report(row, tokens.get(row.request, []), ends.get(row.request), latencies[row.request])
         for row in requests
+        if row.request in latencies  # in a live run, another may have arrived since
     ]
 
 
 def _report(
-    row: RequestRow, tokens: list[TokenRow], end: RequestEnd | None, latencies: dict[Any, float]
+    row: RequestRow, tokens: list[TokenRow], end: RequestEnd | None, figures: dict[Any, Any]
 ) -> RequestReport:
-    has_logprobs = row.settings.get("logprobs") is not None
+    has_tokens = tokens or not figures["output_tokens"]
+    has_logprobs = has_tokens and row.settings.get("logprobs") is not None
     top = ([TopLogprob(*pair) for pair in token.top_logprobs or ()] for token in tokens)
     return RequestReport(
         request=row.request,
@@ -149,5 +161,7 @@ def _report(
         length_limit=length_limit(row, end) if end else None,
         ending=ending_sentence(row, end) if end else None,
         error=end.error if end else None,
-        **{name: None if math.isnan(value) else value for name, value in latencies.items()},
+        prompt_tokens=figures["prompt_tokens"],
+        output_tokens=figures["output_tokens"],
+        **{name: None if math.isnan(figures[name]) else figures[name] for name in _LATENCIES},
     )

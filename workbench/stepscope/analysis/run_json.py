@@ -1,4 +1,4 @@
-"""A run's JSON, as `stepscope runs --json` lists it and as `RunReport` begins.
+"""A run's JSON, as `stepscope runs --json` lists it and as `RunDocument` begins.
 
 It loads no pandas and validates nothing, so that ten thousand runs list quickly.
 """

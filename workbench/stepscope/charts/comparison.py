@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import plotly.graph_objects as go
 
 from stepscope.analysis.comparison.comparison import Comparison
@@ -11,6 +12,8 @@ from stepscope.analysis.comparison.labels import shortened
 from stepscope.analysis.comparison.ratio import CONFIDENCE, SAME_WITHIN
 from stepscope.analysis.comparison.sides import Side
 from stepscope.analysis.comparison.wording import ratio_text
+from stepscope.analysis.latency.metrics import request_latencies
+from stepscope.analysis.latency.tails import Tail
 from stepscope.analysis.memory.account import fullest_step
 from stepscope.analysis.memory.block_map import block_map_at
 from stepscope.analysis.memory.by_layer import cache_by_layer
@@ -19,6 +22,7 @@ from stepscope.analysis.results import SPEED, Result
 from stepscope.analysis.series import step_series
 from stepscope.cache_costs import describe_group
 from stepscope.charts.run.block_map import block_map_figure
+from stepscope.charts.run.distributions import MAX_POINTS
 from stepscope.charts.run.memory import slots_figure
 from stepscope.charts.style import GREY, PALETTE, base_figure, chart_text, step_axis, translucent
 from stepscope.formatting import format_bytes, format_count
@@ -108,6 +112,8 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
 
     Of several replicas, the line is the first one's.
     """
+    if not curves_of(sides):
+        return []
     measures = [curve.key for curve in _CURVES]
     readers = [store.reader(side.first.id) for side in sides]
     series = [step_series(each, measures, end=each.engine_steps(0).stop) for each in readers]
@@ -141,6 +147,33 @@ def curve_figures(store: Store, sides: Sequence[Side], axis: CurveAxis) -> list[
                 line={"color": colour, "width": 1.5},
             )
         figures.append(figure)
+    return figures
+
+
+def latency_figures(store: Store, sides: Sequence[Side]) -> list[go.Figure]:
+    """Each latency's distribution in each side's first run. Failed requests keep it below 100%."""
+    tables = [request_latencies(store.reader(side.first.id)) for side in sides]
+    names, figures = chart_labels([side.label for side in sides]), []
+    for metric in ("ttft", "tpot", "e2e"):
+        figure = figure_with_legend(
+            240,
+            names,
+            showlegend=True,
+            xaxis={"title": f"{metric.upper()} (ms)", "rangemode": "tozero"},
+            yaxis={"title": "Requests within", "tickformat": ".0%", "range": [0, 1.04]},
+        )
+        for name, table, colour in zip(names, tables, PALETTE, strict=False):
+            known, lost = Tail.of(metric, table, table["finish_reason"] == "failed")
+            if len(known):
+                ranks = np.unique(np.linspace(0, len(known) - 1, MAX_POINTS).round().astype(int))
+                figure.add_scatter(
+                    x=[known[0], *known[ranks]],
+                    y=[0, *(ranks + 1) / (len(known) + lost)],
+                    name=name,
+                    mode="lines",
+                    line={"color": colour, "width": 1.5, "shape": "hv"},
+                )
+        figures += [figure] * bool(figure.data)
     return figures
 
 

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
+from stepscope.analysis.naming import stage_of
 from stepscope.background import repeating
 from stepscope.cli.output import StatusLine, printable
 from stepscope.formatting import format_count, format_ms
-from stepscope_storage.catalog.records import RunInfo
+from stepscope.store import open_store
 from stepscope_storage.store import Store
 
 LINES_PER_STAGE = 10
@@ -28,20 +29,46 @@ def following(store: Store, run_id: str, answer_to: TextIO | None) -> Iterator[N
     follower.finish()
 
 
+@contextmanager
+def watching_run(run_id: str) -> Iterator[None]:
+    """For one of a command's many runs. What a library prints is kept out of its output."""
+    with following(open_store(), run_id, None), redirect_stdout(sys.stderr):
+        yield
+
+
+@contextmanager
+def watching_named_run(run_id: str) -> Iterator[None]:
+    print(open_store().run(run_id).name, file=sys.stderr)
+    with watching_run(run_id):
+        yield
+
+
+@contextmanager
+def watching_scoring(job_id: str) -> Iterator[None]:
+    line = StatusLine()
+
+    def update() -> None:
+        if scoring := open_store().scorings.find(job_id):
+            line.show(f"{scoring.job.name}: {stage_of(scoring.job)}")
+
+    with line, repeating(update, PROGRESS_INTERVAL_S), redirect_stdout(sys.stderr):
+        yield
+
+
 class _Follower:
     def __init__(self, store: Store, run_id: str, answer_to: TextIO | None) -> None:
         self._store, self._run_id, self._answer_to = store, run_id, answer_to
         self._reader = store.reader(run_id)
-        self._tokens = 0
+        self._pieces = 0
         self._characters = 0
         self.status_line = StatusLine()
 
     def update(self) -> None:
-        if self._answer_to and (tokens := self._reader.tokens(0, self._tokens)):
-            self._tokens += len(tokens)
+        if self._answer_to and (pieces := self._reader.pieces(0, self._pieces)):
+            self._pieces += len(pieces)
             self.status_line.show("")
-            self._write("".join(token.text for token in tokens))
-        elif not self._tokens and sys.stderr.isatty():
+            self._write("".join(pieces))
+        elif not self._pieces and sys.stderr.isatty():
             self.status_line.show(self._status())
 
     def finish(self) -> None:
@@ -53,19 +80,14 @@ class _Follower:
         print(printable(text), end="", file=self._answer_to, flush=True)
 
     def _status(self) -> str:
-        if step := self._reader.last_step():
-            done = self._reader.ended_request_count()
+        if arrived := self._reader.request_count():
+            step, done = self._reader.last_step(), self._reader.ended_request_count()
+            time_s = step.time_s if step else self._reader.duration_s()
             return (
-                f"{format_ms(1000 * step.time_s)}, step {step.step:,}: "
-                f"{format_count(done, 'request')} done, "
-                f"{self._reader.request_count() - done:,} in flight"
+                f"{format_ms(1000 * time_s)}{f', step {step.step:,}' if step else ''}: "
+                f"{format_count(done, 'request')} done, {max(arrived - done, 0):,} in flight"
             )
         return stage_of(self._store.run(self._run_id))
-
-
-def stage_of(job: RunInfo) -> str:
-    percent = "" if job.fraction is None else f" {job.fraction:.0%}"
-    return f"{job.stage or job.status.capitalize()}…{percent}"
 
 
 @contextmanager

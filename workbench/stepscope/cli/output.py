@@ -72,9 +72,9 @@ def check_slo_gate(gated: bool, slos: object) -> None:
         raise InputError("--fail-on-slo has no SLO to check. Add one: --slo 'ttft_p99<500ms'.")
 
 
-def print_json(document: Any, exclude: set[str] | None = None) -> None:
+def print_json(document: Any) -> None:
     """Takes dataclasses and pydantic models too. NaN and infinities become null."""
-    text = to_json(document, exclude=exclude, inf_nan_mode="null").decode()
+    text = to_json(document, inf_nan_mode="null").decode()
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
     print(_escaped(text, "\\u{:04x}"))

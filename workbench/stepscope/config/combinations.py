@@ -6,7 +6,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from stepscope.config.groups import MAX_RANKS
+from stepscope.config.groups import ENGINE_SETTINGS, MAX_RANKS
 from stepscope.config.run import RunConfig
 from stepscope.errors import InputError
 
@@ -80,6 +80,8 @@ def refuse_combinations(config: RunConfig, traits: ModelTraits) -> None:
 
 def ruled_out(values: Mapping[str, Any], traits: ModelTraits | None) -> Collection[str]:
     """The settings that a form disables, given what it holds so far."""
+    if values.get("url"):
+        return ENGINE_SETTINGS
     if values["cache"] != "dynamic":
         return _PAGED_SETTINGS
     if traits and traits.is_recurrent:

@@ -93,7 +93,7 @@ def config_from(args: argparse.Namespace) -> RunConfig:
 
 def command_line(config: RunConfig) -> str:
     """The shell command that runs `config`, with no flag that changes nothing."""
-    settings = _non_defaults(config)
+    settings = fewest_settings(config)
     command = ["stepscope", "serve" if settings.pop("served", False) else "run"]
     flags = flag_words(settings)
     if any(prompt.startswith("-") for prompt in config.prompts):
@@ -105,7 +105,7 @@ def flag_words(settings: dict[str, Any]) -> list[str]:
     return [word for name, value in settings.items() for word in _words(name, value)]
 
 
-def _non_defaults(config: RunConfig) -> dict[str, Any]:
+def fewest_settings(config: RunConfig) -> dict[str, Any]:
     """The fewest settings that give `config`. What a built-in workload implies depends on them."""
     values = config.model_dump(mode="json", exclude={"prompts", *RepeatSettings.model_fields})
     values["requests"] = [each.model_dump(exclude_defaults=True) for each in config.requests]

@@ -84,7 +84,7 @@ def _canonical_choices(value: Any) -> str:
     return choices_text(parse_choices(value))
 
 
-OFF_BY_DEFAULT = ("quantize", "speculate")
+OFF_BY_DEFAULT = ("quantize", "speculate", "url", "imported")
 """Unset, these are "none". Other settings are then chosen for the user."""
 
 

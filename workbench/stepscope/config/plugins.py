@@ -35,7 +35,7 @@ def choice_or_reference(setting: str, choices: tuple[str, ...]) -> Callable[[Any
 
     def validate(value: Any) -> Any:
         if callable(value):
-            value = _reference_to(setting, value)
+            value = reference_to(setting, value)
             allow({setting: value})  # no stored setting is an object
         if value is None or value in choices or is_reference(value):
             return value
@@ -96,7 +96,7 @@ def _from_environment() -> list[tuple[str, str]]:
     return pairs
 
 
-def _reference_to(setting: str, given: Any) -> str:
+def reference_to(setting: str, given: Any) -> str:
     module, name = getattr(given, "__module__", ""), getattr(given, "__qualname__", "")
     found: Any = sys.modules.get(module)
     for part in name.split("."):

@@ -185,7 +185,7 @@ class RunConfig(
 def with_implied_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, on top of what its built-in workload and its url imply."""
     settings = with_builtin_settings(given)
-    if not _has_url(given):
+    if not has_url(given):
         return settings
     # The empty model stands for the server's first. A preset's max_length goes with its cache.
     return {"model": "", **_without(settings, (*ENGINE_SETTINGS, "max_length")), **given}
@@ -194,12 +194,12 @@ def with_implied_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """To give a url confirms it, and leaves the settings of our own engine behind."""
     if "url" in changes:
-        stale = ENGINE_SETTINGS if _has_url(changes) else ()
+        stale = ENGINE_SETTINGS if has_url(changes) else ()
         settings = _without(settings, ("url_unconfirmed", *stale))
     return {**settings, **changes}
 
 
-def _has_url(settings: Mapping[str, Any]) -> bool:
+def has_url(settings: Mapping[str, Any]) -> bool:
     return str(settings.get("url") or "").strip() not in ("", "none")
 
 

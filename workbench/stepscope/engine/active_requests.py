@@ -13,7 +13,7 @@ from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.scheduler.scheduler import Scheduler
 from stepscope.workloads.prepared import PreparedRequest
 from stepscope.workloads.request_source import RequestSource
-from stepscope_storage.run_file.rows import RequestEvent, RequestRow, Sink, TokenRow
+from stepscope_storage.run_file.rows import RequestEvent, Sink, TokenRow
 
 
 class ActiveRequests:
@@ -89,7 +89,7 @@ class ActiveRequests:
         self._open.clear()
 
     def _register(self, request: PreparedRequest) -> RequestState:
-        self._sink.add_request(_row_of(request))
+        self._sink.add_request(request.row)
         return RequestState(request, self._tokenizer, self._eos_tokens)
 
     def _end(self, state: RequestState, step: int, time_s: float) -> None:
@@ -131,15 +131,6 @@ def record_rejections(request_source: RequestSource, sink: Sink) -> None:
     """Record at once every request of a workload in which none fits."""
     while requests := request_source.due(sys.float_info.max):
         for request in requests:
-            sink.add_request(_row_of(request))
+            sink.add_request(request.row)
             sink.end_request(RequestState(request, None, frozenset()).end())
             request_source.ended(request.index, "", request.arrival_s)
-
-
-def _row_of(request: PreparedRequest) -> RequestRow:
-    settings = dict(request.settings, clipped=request.clipped, length_limit=request.length_limit)
-    if request.cut:
-        settings["cut"] = request.cut._asdict()
-    return RequestRow(
-        request.index, request.messages, request.prompt, request.prompt_token_ids, settings
-    )

@@ -14,7 +14,9 @@ class RequestState:
         settings = request.settings
         self.request = request
         tokens = list(request.prompt_token_ids)
-        self.sequence = Sequence(request.index, tokens, settings, request.images, request.arrival_s)
+        self.sequence = Sequence(
+            request.index, tokens, settings, request.images, request.arrival_s, request.cache_salt
+        )
         self.finish_reason: FinishReason | None = "rejected" if request.error else None
         self.error = request.error
         self.output_tokens = 0

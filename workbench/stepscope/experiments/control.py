@@ -88,6 +88,8 @@ def repeat_sides(store: Store, sides: Sequence[Side], count: int) -> list[str]:
 
 def _next_repeats(store: Store, side: Side, count: int) -> list[NewRun]:
     latest = side.runs[-1]
+    if tool := latest.config.get("imported"):
+        raise InputError(f"Only {tool} can repeat {side.label}. Import its repeats, and tag them.")
     run = _background_run(repeatable_config(store, latest))
     if side.reference.startswith(EXPERIMENT):
         used = max(each.repeat or 0 for each in (*side.runs, *side.pending))

@@ -95,6 +95,13 @@ def overridden(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, A
     return with_changes(kept, changes)
 
 
+def value_text(value: object) -> str:
+    """A setting's value as `vary` takes it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return DEFAULT if value is None else str(value)
+
+
 def split_values(text: str) -> tuple[str, ...]:
     """Split at commas. As in CSV, double quotes keep a value with commas whole."""
     try:

@@ -55,7 +55,6 @@ def repeats_frame(progress: Progress) -> pd.DataFrame:
 
 
 def experiment_document(progress: Progress) -> dict[str, Any]:
-    """The experiment as `stepscope sweep --json` prints it."""
     return {
         "id": progress.experiment.id,
         "name": progress.title,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from stepscope.analysis.comparison.caveats import omissions
 from stepscope.analysis.comparison.labels import legible
 from stepscope.analysis.comparison.settings import differing_settings, setting_text
-from stepscope.analysis.comparison.sides import MAX_SIDES, Side, side_of
+from stepscope.analysis.comparison.sides import MAX_SIDES, Side, any_over_http, hardware, side_of
 from stepscope.errors import InputError
 from stepscope.experiments.progress import Progress, progress_of
 from stepscope.store import open_store
@@ -124,11 +124,13 @@ def _listed_side(store: Store, reference: str) -> Side:
 def _with_unique_labels(sides: Sequence[Side]) -> list[Side]:
     """Labels an unnamed side by the settings that differ, and numbers labels that repeat."""
     settings = differing_settings([side.first for side in sides])
+    by_engine = any_over_http(sides) and len({hardware(side.first) for side in sides}) == len(sides)
     labels = []
     for index, side in enumerate(sides):
         apart = ", ".join(f"{k}={setting_text(k, each[index])}" for k, each in settings.items())
         brief = apart if len(apart) <= _MAX_LABEL_LENGTH else ""
-        labels.append(side.label or brief or side.first.id)
+        engine = hardware(side.first) if by_engine else ""
+        labels.append(side.label or engine or brief or side.first.id)
     uses = Counter(labels := legible(labels))
     return [
         replace(side, label=label if uses[label] == 1 else f"{label} ({number})")

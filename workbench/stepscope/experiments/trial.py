@@ -4,7 +4,7 @@ from stepscope.analysis.findings.finding import Cure
 from stepscope.analysis.naming import run_title
 from stepscope.config.groups import MirrorSettings
 from stepscope.config.stored import stored_config
-from stepscope.experiments.plan import Plan, overridden
+from stepscope.experiments.plan import Plan, overridden, value_text
 from stepscope.repeats import repeatable_config
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
@@ -23,7 +23,7 @@ def trial_plan(store: Store, run: RunInfo, cure: Cure) -> Plan:
     repeats = trial_repeats(run)
     return Plan(
         base=overridden(base, cure.held),
-        vary={cure.setting: (_as_text(cure.before), _as_text(cure.after))},
+        vary={cure.setting: (value_text(cure.before), value_text(cure.after))},
         repeats=repeats,
         warmup=repeats == MAX_REPEATS,  # a cold start weighs little in a longer run
     )
@@ -32,7 +32,3 @@ def trial_plan(store: Store, run: RunInfo, cure: Cure) -> Plan:
 def trial_repeats(run: RunInfo) -> int:
     duration_s = (run.summary or {}).get("duration_s") or 1
     return min(max(round(SECONDS_A_SIDE / duration_s), 1), MAX_REPEATS)
-
-
-def _as_text(value: object) -> str:
-    return ("on" if value else "off") if isinstance(value, bool) else str(value)

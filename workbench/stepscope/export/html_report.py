@@ -16,8 +16,9 @@ from stepscope.analysis.comparison.outputs.answers import (
     shared_prompt,
 )
 from stepscope.analysis.comparison.settings import changed_settings, setting_text
-from stepscope.analysis.comparison.sides import Side, hardware
+from stepscope.analysis.comparison.sides import Side, any_over_http, hardware
 from stepscope.analysis.findings.diagnosis import ABOUT_COSTS, NOTHING_FOUND, diagnose
+from stepscope.analysis.http.notes import warnings_of, what_it_lacks
 from stepscope.analysis.latency.objectives import judge_run
 from stepscope.analysis.latency.slo_wording import lost_sentence, verdict_sentence
 from stepscope.analysis.memory.account import fullest_step
@@ -26,10 +27,11 @@ from stepscope.analysis.naming import path_note, replicas_sentence
 from stepscope.analysis.ranks import mean_times, ranks_table, sampled_rank_steps
 from stepscope.analysis.replicas import replica_loads, replicas_table
 from stepscope.analysis.results import HEADLINE_RESULTS, RESULTS
-from stepscope.analysis.summary import with_current_summary
+from stepscope.analysis.summary import summary_of, with_current_summary
 from stepscope.cache_costs import HEADS
 from stepscope.charts import comparison as charts
 from stepscope.charts.run.experts import per_expert_figure, per_layer_figure
+from stepscope.charts.run.http import load_figure
 from stepscope.charts.run.ranks import times_figure
 from stepscope.charts.run.replicas import load_figures
 from stepscope.config.flags import command_line
@@ -61,7 +63,10 @@ def run_html(store: Store, run_id: str) -> str:
         ranks=_ranks(run, reader),
         replicas=_replicas(run, reader),
         experts=_experts(run, reader),
-        command=command_line(config_of(run)),
+        command=run.kind != "imported" and command_line(config_of(run)),
+        lacks=run.over_http and what_it_lacks(run),
+        warnings=warnings_of(run, summary_of(run, reader), reader) if run.over_http else [],
+        load=run.over_http and reader.request_count() and go.Figure(load_figure(reader)),
         figures=figures,
         results=[["Result", "Value"], *([each.title, text] for each, text in figures.items())],
         settings=_name_value_table("Setting", changed_settings(run)),
@@ -97,6 +102,7 @@ def comparison_html(store: Store, comparison: Comparison) -> str:
             for result in HEADLINE_RESULTS
             if result in comparison.measurements
         ],
+        latencies=any_over_http(sides) and charts.latency_figures(store, sides),
         measures=charts.curves_of(sides),
         curves={axis: charts.curve_figures(store, sides, axis) for axis in ("step", "time_s")},
         block_maps=[(side, charts.block_map_of(store, side.first, None)) for side in sides],

@@ -23,6 +23,7 @@ class Sequence:
     settings: OutputSettings
     images: tuple[PlacedImage, ...] = ()
     arrival_s: float = 0.0
+    cache_salt: bytes = b""
 
     prompt_length: int = field(init=False)
     known: int = field(init=False)
@@ -81,6 +82,8 @@ class Sequence:
         fresh = self.tokens[hashed * block_size : count * block_size]
         blocks = iter_unpack(f"{4 * block_size}s", pack(f"{len(fresh)}i", *fresh))
         for index, (block,) in enumerate(blocks, hashed):
+            if not index:
+                self._hash.update(self.cache_salt)
             for start, image in self.images:  # all images have the same tokens
                 if start // block_size == index:
                     self._hash.update(image.digest)

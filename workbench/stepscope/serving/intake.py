@@ -108,4 +108,5 @@ class Intake:
             clipped=bool(lengths) and not fits(size, max_length),
             length_limit=self._plan.limited_by if lacks_room else "max_tokens",
             cut=cut,
+            cache_salt=call.cache_salt,
         )

@@ -79,7 +79,8 @@ class ServedJob(RunJob):
         self._demand = UnknownRequests(config, checkpoint, self._clients)
         return self._demand
 
-    def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
+    def begin(self, setup: RunSetup | None, environment: dict[str, Any]) -> None:
+        assert setup
         super().begin(setup, environment | {"api_url": self._endpoint.url})
         endpoint, config = self._endpoint, self._demand.config
         with_a_block = setup.blocks // setup.tables or setup.max_batch

@@ -25,6 +25,7 @@ class Call(NamedTuple):
     """The output settings that the client gave."""
     default_max_tokens: int | None
     """Applies if neither the client nor the server sets one. None for as many as fit."""
+    cache_salt: bytes = b""
     received_at: float = 0.0
     """By perf_counter, which a machine's processes share."""
 

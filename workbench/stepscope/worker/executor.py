@@ -82,6 +82,8 @@ class Executor:
 
     def resolve(self, config: RunConfig) -> Resolved:
         """Choose the device and the dtype, where the config leaves them open."""
+        if config.url:
+            return Resolved(config, None)
         if config.simulate:
             return Resolved(resolve_simulated(config), None)
         local, why_cpu = self._on_own_device(config)

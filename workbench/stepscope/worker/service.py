@@ -66,7 +66,7 @@ class Worker:
             self._idle()
             return None
         error = self._execute(run)
-        if error is not None and not isinstance(error, InputError):
+        if error is not None and not (isinstance(error, InputError) or run.over_http):
             return error
         self._measure()
         self._beat()

@@ -102,6 +102,14 @@ def describe_environment(device: Device) -> dict[str, Any]:
     }
 
 
+def describe_client() -> dict[str, Any]:
+    """Of a remote run, whose figures depend on no library here but these."""
+    return {
+        "client": f"{platform.platform()}, {os.cpu_count()} CPUs",
+        "client_libraries": ", ".join(f"{n} {_version(n)}" for n in ("stepscope", "aiohttp")),
+    }
+
+
 @cache
 def _version(name: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=name)), None)

@@ -20,6 +20,8 @@ def submit(config: RunConfig) -> str:
 
 def submit_training(config: RunConfig, settings: TrainingSettings, owner: str | None = None) -> str:
     """Returns its id. While `owner` lives, no worker takes it."""
+    if config.url:
+        raise InputError("A training needs the model's weights, which a url hides. Drop url.")
     trainings = open_store().trainings
     check_output(Path(settings.output))
     for other in trainings.all():

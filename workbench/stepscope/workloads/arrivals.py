@@ -13,7 +13,7 @@ import numpy as np
 from stepscope.config import RunConfig
 from stepscope.config.request import MAX_ARRIVAL_S
 from stepscope.errors import InputError
-from stepscope.scheduler.cache_plan import CachePlan
+from stepscope.workloads.fitting import Room
 from stepscope.workloads.prepared import PreparedRequest
 from stepscope.workloads.sources.dataset import Dataset, errors_at
 
@@ -32,7 +32,7 @@ class Arrivals:
     skip_to: Callable[[float], None] | None = None
     """Moves a simulated clock on, in place of waiting."""
 
-    def __init__(self, workload: Workload, plan: CachePlan, concurrency: int | None) -> None:
+    def __init__(self, workload: Workload, plan: Room, concurrency: int | None) -> None:
         self._workload = workload
         self._plan = plan
         self._first_turns = deque(sorted((due_s, index) for index, due_s in workload.times.items()))

@@ -1,13 +1,24 @@
 """Whether a request fits the cache plan, and how one that does not is clipped or rejected."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from stepscope.config.request import DEFAULT_MAX_TOKENS
-from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.sizing import RequestSize
+from stepscope_storage.run_file.rows import LengthLimit
 
 # Clipping shortens the answer first, but leaves it this fraction of max_length.
 MIN_OUTPUT_FRACTION = 0.25
+
+
+class Room(Protocol):
+    """How long a request may be, and why: a cache plan, or a server's word."""
+
+    @property
+    def max_length(self) -> int: ...
+    @property
+    def limit(self) -> str: ...
+    @property
+    def limited_by(self) -> LengthLimit: ...
 
 
 class Fit(NamedTuple):
@@ -43,9 +54,7 @@ def answer_room(size: RequestSize, prompt_tokens: int, max_length: int) -> int:
     return min(wanted_output(size), max_length - prompt_tokens)
 
 
-def rejection(
-    size: RequestSize, plan: CachePlan, abridged: bool, *, to_a_client: bool = False
-) -> str:
+def rejection(size: RequestSize, plan: Room, abridged: bool, *, to_a_client: bool = False) -> str:
     """The error message. A server's client can change its request, but not the run's settings."""
     prompt, shorten = size.prompt_tokens, "Shorten the prompt"
     if prompt > plan.max_length:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stepscope.config.request import OutputSettings
 from stepscope.models.vision.images import PlacedImage
-from stepscope_storage.run_file.rows import LengthLimit
+from stepscope_storage.run_file.rows import LengthLimit, RequestRow
 
 Chat = list[dict[str, str]]
 Kept = list[tuple[int, int] | None]
@@ -50,3 +50,12 @@ class PreparedRequest:
     cut: Cut | None = None
     logits_from: int = 0
     """The first position of its prompt whose logits are kept, if any are."""
+    cache_salt: bytes = b""
+    """It shares cached blocks only with requests that have the same."""
+
+    @property
+    def row(self) -> RequestRow:
+        settings = dict(self.settings, clipped=self.clipped, length_limit=self.length_limit)
+        if self.cut:
+            settings["cut"] = self.cut._asdict()
+        return RequestRow(self.index, self.messages, self.prompt, self.prompt_token_ids, settings)

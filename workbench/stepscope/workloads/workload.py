@@ -11,7 +11,6 @@ from stepscope.config import RunConfig
 from stepscope.config.request import SEEDS, OutputSettings, RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.vision.images import ImageReader
-from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.sizing import RequestSize
 from stepscope.workloads.arrivals import Arrivals, arrival_times
 from stepscope.workloads.clipping import clip_prompt
@@ -23,7 +22,7 @@ from stepscope.workloads.encoding import (
     PromptEncoder,
     Tokenizer,
 )
-from stepscope.workloads.fitting import Fit, answer_room, fit, fits, rejection, wanted_output
+from stepscope.workloads.fitting import Fit, Room, answer_room, fit, fits, rejection, wanted_output
 from stepscope.workloads.prepared import Cut, PreparedRequest, continued
 from stepscope.workloads.random_prompts import RandomPrompts, Segment
 from stepscope.workloads.sources.builtin import BUILTINS
@@ -81,7 +80,7 @@ class Workload:
                 f"{config.model} has no tokenizer, so no text can match stop. Drop it."
             )
 
-    def arrivals(self, plan: CachePlan) -> Arrivals:
+    def arrivals(self, plan: Room) -> Arrivals:
         # All at once and in input order, so that the tokens depend on neither plan nor timing.
         self._segments = self._segments or {
             index: self._random_prompts.segments(turn.spec.prefix_ids)
@@ -102,7 +101,7 @@ class Workload:
             turn.spec.output.get(setting, getattr(self._settings, setting)) for turn in self.turns
         ]
 
-    def why_nothing_fits(self, plan: CachePlan) -> str | None:
+    def why_nothing_fits(self, plan: Room) -> str | None:
         sizes, count = self.sizes, len(self.times)
         if any(fit(sizes[index], plan.max_length, self._config.clip) for index in self.times):
             return None
@@ -110,7 +109,7 @@ class Workload:
         reason = rejection(sizes[shortest], plan, self.turns[shortest].prompt.abridged)
         return reason if count == 1 else f"None of the {count:,} requests fits. Shortest: {reason}"
 
-    def shortened_answers(self, plan: CachePlan) -> list[int]:
+    def shortened_answers(self, plan: Room) -> list[int]:
         """The `max_tokens` of each request whose answer gets less room than it wants."""
         rooms = []
         for index, lengths in self._fits(plan):
@@ -138,13 +137,13 @@ class Workload:
         """Whether another turn follows this request."""
         return index + 1 < len(self.turns) and self.turns[index + 1].is_later
 
-    def prepare(self, index: int, plan: CachePlan, arrival_s: float) -> PreparedRequest:
+    def prepare(self, index: int, plan: Room, arrival_s: float) -> PreparedRequest:
         """Prepare the first turn of a conversation."""
         prompt = self.turns[index].prompt
         return self._fitted(index, prompt, self.sizes[index], plan, self._config.clip, arrival_s)
 
     def next_turn(
-        self, before: PreparedRequest, answer: str, plan: CachePlan, arrival_s: float
+        self, before: PreparedRequest, answer: str, plan: Room, arrival_s: float
     ) -> PreparedRequest:
         index = before.index + 1
         if before.error or before.messages is None:
@@ -203,7 +202,7 @@ class Workload:
         index: int,
         prompt: Prompt,
         size: RequestSize,
-        plan: CachePlan,
+        plan: Room,
         clip: bool,
         arrival_s: float,
     ) -> PreparedRequest:
@@ -246,7 +245,7 @@ class Workload:
     def _clip(self, prompt: Prompt, lengths: Fit) -> tuple[list[int], Cut | None]:
         return clip_prompt(self._encoder, prompt, lengths.prompt_tokens, self._config.clip_side)
 
-    def _fits(self, plan: CachePlan) -> Iterator[tuple[int, Fit]]:
+    def _fits(self, plan: Room) -> Iterator[tuple[int, Fit]]:
         for index, size in enumerate(self.sizes):
             if lengths := fit(size, plan.max_length, self._config.clip):
                 yield index, lengths

@@ -7,8 +7,9 @@ from functools import partial
 from stepscope.analysis.comparison.inputs import prompts_digest
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import REASONS, Reason, Side, hardware
+from stepscope.analysis.http.notes import warnings_of
 from stepscope.analysis.naming import on_cpu, simulation_of
-from stepscope.analysis.results import OUTPUT_TOKENS, result_reader
+from stepscope.analysis.results import OUTPUT_TOKENS, Summary, result_reader
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
 from stepscope.config.plugins import is_reference, plugins_in, source_key
 from stepscope.formatting import format_count, one_line
@@ -43,6 +44,9 @@ _SIDE_CAVEATS: dict[str, Callable[[RunInfo], object]] = {
     ),
     "{} was a server, whose tokens/s leaves out idle time. Its latencies can be compared.": (
         lambda run: run.config.get("served")
+    ),
+    "{} was timed by another tool, with its own prompts and its own start and end.": (
+        lambda run: run.kind == "imported"
     ),
     "{} ran on transformers' own class, a slower path with fewer fused kernels.": (
         lambda run: run.setup and run.setup.backend == "transformers"
@@ -83,6 +87,7 @@ def caveats(store: Store, sides: Sequence[Side]) -> list[str]:
     left_out = (f"{side.label} leaves out {each}" for side in sides for each in omissions(side))
     return [
         *left_out,
+        *_clients(store, sides),
         *_between_sides(store, sides),
         *_software(sides),
         *_plugin_sources(sides),
@@ -101,13 +106,33 @@ def omissions(side: Side) -> Iterator[str]:
         yield f"{format_count(len(ids), 'run')}, {REASONS[reason]} ({listed}){ending}"
 
 
+def _clients(store: Store, sides: Sequence[Side]) -> Iterator[str]:
+    over_http = [side.label for side in sides if any(run.over_http for run in side.runs)]
+    inside = [side.label for side in sides if not all(run.over_http for run in side.runs)]
+    if over_http and inside:
+        yield (
+            f"{' and '.join(over_http)} was timed over HTTP, and {' and '.join(inside)} was not. "
+            "Only the former pays for the network, and for a server's parsing and streaming. "
+            "To time both alike, send the workload to `stepscope serve` too."
+        )
+    for side in sides:
+        of_runs = (
+            warnings_of(run, Summary.stored(run.summary or {}), store.reader(run.id))
+            for run in side.runs
+        )
+        where = f"A run of {side.label}" if side.runs[1:] else side.label
+        yield from (f"{where}: {warning}" for warning in max(of_runs, key=len))
+
+
 def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:
     runs = [run for side in sides for run in side.runs]
-    if len(devices := dict.fromkeys(map(hardware, runs))) > 1:
-        yield f"The runs used different hardware: {' and '.join(devices)}."
-    is_private = any(run.config.get("private") for run in runs)
-    if not is_private and len({prompts_digest(store, side.first) for side in sides}) > 1:
-        yield "The runs had different prompts."
+    for noun, over_http in (("hardware", False), ("servers", True)):
+        if len(used := dict.fromkeys(hardware(r) for r in runs if r.over_http == over_http)) > 1:
+            yield f"The runs used different {noun}: {' and '.join(used)}."
+    if not any(run.config.get("private") or run.kind == "imported" for run in runs):
+        any_remote = any(run.over_http for run in runs)
+        if len({prompts_digest(store, side.first, any_remote) for side in sides}) > 1:
+            yield "The runs had different prompts."
     if len({tuple(run.config.get("image", ())) for run in runs}) > 1:
         yield "The runs had different images."
     counts = OUTPUT_TOKENS.values(runs)

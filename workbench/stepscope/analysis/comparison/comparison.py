@@ -64,6 +64,13 @@ class Comparison:
         own, first = side.first.config, self.sides[0].first.config
         return any(own.get(name) != first.get(name) for name in ("rate", "time_scale"))
 
+    def flattered(self, side: Side, ratio: Ratio | None) -> Side | None:
+        """This side or the first, if it dodged work and the ratio does not go against it."""
+        verdict, first = speed_verdict(ratio), self.sides[0]
+        if side.dodged_work and verdict != "slower":
+            return side
+        return first if first.dodged_work and verdict != "faster" else None
+
     @property
     def verdicts(self) -> list[Verdict]:
         """The verdict on the speed of each side after the first."""
@@ -77,7 +84,10 @@ class Comparison:
     @property
     def _speed_ratios(self) -> list[Ratio | None]:
         speeds = zip(self.sides[1:], self.measurements[SPEED][1:], strict=True)
-        return [None if self.at_other_rate(side) else speed.ratio for side, speed in speeds]
+        return [
+            None if self.at_other_rate(side) or self.flattered(side, speed.ratio) else speed.ratio
+            for side, speed in speeds
+        ]
 
 
 def compare(store: Store, sides: Sequence[Side], slos: Sequence[Slo] = ()) -> Comparison:

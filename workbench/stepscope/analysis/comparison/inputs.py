@@ -17,14 +17,21 @@ def input_digest(store: Store, run: RunInfo) -> int | None:
     )
 
 
-def prompts_digest(store: Store, run: RunInfo) -> int | None:
-    """For a run that has ended. None if it recorded no request."""
-    return _prompts_digest(store, run.id, run.config.get("turns", 1) > 1)
+def prompts_digest(store: Store, run: RunInfo, without_tokens: bool = False) -> int | None:
+    """For a run that has ended. None if it recorded no request, or its tool kept no prompts.
+
+    A digest `without_tokens` can be set beside a remote run's, whose server has the tokenizer.
+    """
+    if run.kind == "imported":
+        return None
+    return _prompts_digest(store, run.id, run.config.get("turns", 1) > 1, without_tokens)
 
 
 @lru_cache(maxsize=4096)  # a trace's prompts are millions of tokens, and a page asks on each redraw
-def _prompts_digest(store: Store, run_id: str, has_turns: bool) -> int | None:
+def _prompts_digest(store: Store, run_id: str, has_turns: bool, without_tokens: bool) -> int | None:
     rows = store.reader(run_id).requests()
+    if rows and without_tokens:
+        return hash(tuple(row.prompt or len(row.prompt_token_ids) for row in rows))
     return hash(tuple(_prompt_of(row, has_turns) for row in rows)) if rows else None
 
 

@@ -6,14 +6,23 @@ from typing import Any
 
 from stepscope.analysis.comparison.labels import shortened
 from stepscope.config import RunConfig
-from stepscope.config.groups import OFF_BY_DEFAULT, LabelSettings, RepeatSettings
+from stepscope.config.groups import ENGINE_SETTINGS, OFF_BY_DEFAULT, LabelSettings, RepeatSettings
 from stepscope.formatting import format_bytes
 from stepscope_storage.catalog.records import RunInfo
 
 MAX_TEXT_LENGTH = 200
+NOT_KNOWN = "not known"
+_OF_IMPORTS = ("imported", "model", "rate", "burstiness", "concurrency")
 SETTING_DEFAULTS = RunConfig.model_construct().model_dump(
     mode="json", exclude={*LabelSettings.model_fields, *RepeatSettings.model_fields}
 )
+
+
+def has_setting(run: RunInfo, name: str) -> bool:
+    """A server's own settings are not known, and nor is most of what another tool was told."""
+    if run.kind == "imported":
+        return name in _OF_IMPORTS
+    return run.kind != "remote" or name not in ENGINE_SETTINGS
 
 
 def differing_settings(runs: Sequence[RunInfo]) -> dict[str, list[Any]]:
@@ -21,12 +30,16 @@ def differing_settings(runs: Sequence[RunInfo]) -> dict[str, list[Any]]:
 
     SLOs are left out: they judge a run, and change nothing in it.
     """
-    values = {
-        name: [run.config.get(name, default) for run in runs]
-        for name, default in SETTING_DEFAULTS.items()
-        if name != "slo"
-    }
-    return {name: each for name, each in values.items() if each.count(each[0]) < len(each)}
+    differing, all_known = {}, not any(run.over_http for run in runs)
+    for name, default in SETTING_DEFAULTS.items():
+        known = values = [run.config.get(name, default) for run in runs]
+        if not all_known:
+            pairs = zip(runs, values, strict=True)
+            values = [value if has_setting(run, name) else NOT_KNOWN for run, value in pairs]
+            known = [value for value in values if value is not NOT_KNOWN]
+        if name != "slo" and any(value != known[0] for value in known):
+            differing[name] = values
+    return differing
 
 
 def changed_settings(run: RunInfo) -> dict[str, Any]:

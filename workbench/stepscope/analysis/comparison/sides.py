@@ -49,6 +49,12 @@ class Side:
         return self.runs[0]
 
     @property
+    def dodged_work(self) -> bool:
+        """Whether its server failed requests or cut answers short, which may have sped it up."""
+        summaries = [run.summary or {} for run in self.runs]
+        return any(each.get("failed_requests") or each.get("short_answers") for each in summaries)
+
+    @property
     def standing(self) -> str:
         """Such as "5 runs", or "1 of 6 runs: 3 failed, 2 to come"."""
         others = Counter(REASONS[each.reason] for each in self.left_out)
@@ -123,10 +129,23 @@ def _same_tags(one: RunInfo, other: RunInfo) -> bool:
     return set(one.tags) == set(other.tags)
 
 
+def why_no_outputs(sides: Sequence[Side]) -> str | None:
+    runs = [run for side in sides for run in side.runs]
+    if any(run.kind == "simulated" for run in runs):
+        return "A simulation makes no outputs"
+    if any(run.config.get("private") for run in runs):
+        return "A private record keeps no outputs"
+    if any(run.kind == "imported" for run in runs):
+        return "An imported run's outputs answer other prompts"
+    return None
+
+
 def has_outputs(sides: Sequence[Side]) -> bool:
-    """A private server's record has no tokens to compare, and a simulation's are made up."""
-    configs = [run.config for side in sides for run in side.runs]
-    return not any(config.get("private") or config.get("simulate") for config in configs)
+    return why_no_outputs(sides) is None
+
+
+def any_over_http(sides: Sequence[Side]) -> bool:
+    return any(run.over_http for side in sides for run in side.runs)
 
 
 def hardware(run: RunInfo) -> str:

@@ -26,6 +26,8 @@ def _workload(run: RunInfo) -> str:
     config = run.config
     if config.get("served"):
         return "a server's traffic"
+    if tool := config.get("imported"):
+        return f"{tool}'s own"
     if config["workload"] in BUILTINS:
         return f"the built-in workload {config['workload']}"
     if config["workload"]:

@@ -8,7 +8,7 @@ from stepscope.analysis.comparison.comparison import Comparison, Measurement, me
 from stepscope.analysis.comparison.outputs.differences import Kind
 from stepscope.analysis.comparison.ratio import CONFIDENCE, Ratio, Verdict, speed_verdict
 from stepscope.analysis.comparison.settings import setting_texts
-from stepscope.analysis.comparison.sides import has_outputs
+from stepscope.analysis.comparison.sides import why_no_outputs
 from stepscope.analysis.comparison.subject import subject_of
 from stepscope.analysis.latency.slo_wording import format_measured, standing_text
 from stepscope.analysis.results import (
@@ -31,6 +31,7 @@ _MAX_INTERVAL_SPAN = 100
 _KINDS: dict[Kind, str] = {
     "investigate": "to investigate",
     "near_tie": "at a near tie",
+    "text": "in their text",
     "length": "in length only",
     "input": "with another prompt, model, quantization or sampling",
 }
@@ -188,6 +189,11 @@ def _speed(comparison: Comparison) -> Iterator[str]:
                 f"{label} was offered another load than {first}, so speed gets no verdict. "
                 f"{TTFT_P99.title}: {_values_in_a_row(TTFT_P99, [first_tail, tail])}."
             )
+        elif flattered := comparison.flattered(side, ratio):
+            yield (
+                f"{flattered.label} failed requests or cut answers short, so the speed of {label} "
+                f"against {first} gets no verdict."
+            )
         elif ratio is None:
             yield f"The speed of {label} against {first} is unknown: one has no output tokens/s."
         elif ratio.interval is None:
@@ -213,7 +219,8 @@ def _notable_changes(comparison: Comparison) -> Iterator[str]:
         tokens = comparison.measurements[TOKENS_PER_STEP]
         yield f"{TOKENS_PER_STEP.title}: {_values_in_a_row(TOKENS_PER_STEP, tokens)}."
     allocated = comparison.measurements.get(KV_ALLOCATED, [])
-    if len({KV_ALLOCATED.format(side.typical) for side in allocated}) > 1:
+    sizes = {KV_ALLOCATED.format(side.typical) for side in allocated}
+    if len(sizes) > 1 and not any(run.over_http for run in runs):
         yield f"KV allocated: {_values_in_a_row(KV_ALLOCATED, allocated)}."
     if states := comparison.measurements.get(STATE):
         texts = [STATE.format(side.typical) if side.typical else "none" for side in states]
@@ -235,10 +242,8 @@ def _values_in_a_row(result: Result, sides: list[Measurement]) -> str:
 
 
 def outputs_sentence(comparison: Comparison) -> str:
-    if any(run.config.get("simulate") for side in comparison.sides for run in side.runs):
-        return "A simulation makes no outputs, so they are not compared."
-    if not has_outputs(comparison.sides):
-        return "A private record keeps no outputs, so they are not compared."
+    if why := why_no_outputs(comparison.sides):
+        return f"{why}, so they are not compared."
     if comparison.identical is None:
         return "No tokens were generated, so there are no outputs to compare."
     if comparison.identical:

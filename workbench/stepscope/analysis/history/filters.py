@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS, has_setting
 from stepscope.analysis.history.search import search_runs
 from stepscope.analysis.results import Summary, result_reader
 from stepscope.errors import InputError
@@ -22,7 +22,7 @@ FieldReader = Callable[[RunInfo], Any]
 
 def _setting(name: str) -> FieldReader:
     default = SETTING_DEFAULTS[name]
-    return lambda run: run.config.get(name, default)
+    return lambda run: run.config.get(name, default) if has_setting(run, name) else None
 
 
 FIELDS: dict[str, FieldReader] = {
@@ -62,6 +62,15 @@ _SPAN_LENGTHS = {
 }
 # pydantic would take the leading digits of any other text for a size: 1,000 for one byte.
 _QUANTITY = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)? ?[a-z]*", re.IGNORECASE)
+
+
+def choose_runs(
+    runs: Iterable[RunInfo], tag: str | None, limit: int | None, **criteria: Any
+) -> list[RunInfo]:
+    """The first `limit` of those with `tag` that `find_runs` gives."""
+    if limit is not None and limit < 1:
+        raise InputError(f"limit cannot be {limit}. Give 1 or more.")
+    return find_runs((run for run in runs if tag in (None, *run.tags)), **criteria)[:limit]
 
 
 def find_runs(

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from stepscope.analysis.history.filters import field_reader
+from stepscope.analysis.history.filters import FIELDS, field_reader
 from stepscope.analysis.naming import run_title
-from stepscope.analysis.results import MEANINGS, RESULTS, SLO_VERDICTS
+from stepscope.analysis.results import HEADLINE_RESULTS, MEANINGS, RESULTS, SLO_VERDICTS
 from stepscope.config import RunConfig
 from stepscope_storage.catalog.records import RunInfo
 
@@ -28,6 +28,14 @@ def history_table(runs: Sequence[RunInfo], names: Sequence[str]) -> pd.DataFrame
         else:
             columns[name] = pd.Series(list(map(_cell, values))).convert_dtypes()
     return pd.DataFrame(columns)
+
+
+def runs_frame(runs: Sequence[RunInfo]) -> pd.DataFrame:
+    """Every field that runs can be filtered by, under that name and in its own unit."""
+    first = "id", "name", "kind", "status", "created", "tag", "model"
+    names = dict.fromkeys([*first, *(result.key for result in HEADLINE_RESULTS), *FIELDS])
+    frame = pd.DataFrame({name: list(map(FIELDS[name], runs)) for name in names})
+    return frame.assign(created=pd.to_datetime(frame["created"], unit="s", utc=True))
 
 
 def meaning_of(name: str) -> str | None:

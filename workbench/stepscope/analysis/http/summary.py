@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, SupportsFloat
 
 import pandas as pd
 from sqlalchemy import Float, cast, select
@@ -67,7 +67,7 @@ def response_table(reader: RunReader) -> pd.DataFrame:
 def _latency_figures(
     latencies: pd.DataFrame, failed: "pd.Series[bool]", itls: pd.DataFrame | None
 ) -> dict[str, Any]:
-    figures = {}
+    figures: dict[str, Any] = {}
     for metric in ("ttft", "tpot", "e2e", *["itl"] * (itls is not None)):
         tail = Tail.of(metric, latencies, failed, itls)
         figures |= {f"{metric}_p{p}_ms": _finite(tail.percentile(p)) for p in (50, 90, 99)}
@@ -87,5 +87,5 @@ def _server_figures(metrics: pd.DataFrame, cached: "pd.Series[float]") -> dict[s
     }
 
 
-def _finite(value: float | None) -> float | None:
+def _finite(value: SupportsFloat | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None

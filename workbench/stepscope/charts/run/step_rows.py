@@ -1,6 +1,6 @@
 """The rows of a run's charts: requests, memory, KV cache, recurrent state and step time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from stepscope.analysis.memory.account import MemoryAccount, account_series
 from stepscope.charts import style
 from stepscope.charts.run.memory import CATEGORIES, account_sizes
+from stepscope.charts.run.stack import Row, area, whole_ticks
 from stepscope.charts.style import Spec
 from stepscope.formatting import byte_unit, format_bytes
 from stepscope_storage.run_file.rows import RunSetup
 
 MAX_MARKERS = 200
 MIN_USE_TO_DRAW_CAPACITY = 0.1
-MIN_COUNT_FOR_AUTO_TICKS = 5  # with fewer, Plotly would put ticks between whole numbers
 MEASURES = (
     *("kv_capacity_tokens", "kv_allocated_tokens", "kv_filled_tokens", "kv_cached_tokens"),
     *("state_slots_used", "memory_bytes", "recomputed_tokens", "profiled"),
@@ -27,14 +27,6 @@ NO_TOOLTIP: Spec = {"hoverinfo": "skip", "hovertemplate": ""}
 _LIMIT: Spec = {"line": {"color": style.GREY, "width": 1.5, "dash": "dot"}}
 # Those that never change go at the bottom of the stack, and give the others a level base.
 _STEADY = ("Weights", "Drafter", "Everything else")
-
-
-@dataclass(frozen=True)
-class Row:
-    title: str
-    height: int
-    traces: list[Spec]
-    axis: Spec = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,7 +59,7 @@ class Points:
 def requests(points: Points, preemptions: pd.DataFrame) -> Row:
     series = points.series
     traces = [
-        points.trace(series[name], name, colour, "%{y:,}", **_area(colour, 0.15))
+        points.trace(series[name], name, colour, "%{y:,}", **area(colour, 0.15))
         for name, colour in QUEUES.items()
         if name != "paused" or series[name].any()
     ]
@@ -76,7 +68,7 @@ def requests(points: Points, preemptions: pd.DataFrame) -> Row:
         marks = Points(preemptions, points.by_time)
         options = {"mode": "markers", "marker": marker, "cliponaxis": False, **NO_TOOLTIP}
         traces.append(marks.trace(preemptions["running"], "preemption", style.RED, "", **options))
-    return Row("<b>Requests</b>", 105, traces, _whole_ticks(series[list(QUEUES)].max(axis=None)))
+    return Row("<b>Requests</b>", 105, traces, whole_ticks(series[list(QUEUES)].max(axis=None)))
 
 
 def memory(points: Points, setup: RunSetup) -> Row:
@@ -104,14 +96,14 @@ def cache(points: Points, setup: RunSetup) -> Row | None:
     filled, allocated, cached, capacity = (
         points.series[f"kv_{name}_tokens"] for name in ("filled", "allocated", "cached", "capacity")
     )
-    empty = _area(style.ALLOCATED, 0.3, down_to="tonexty")
+    empty = area(style.ALLOCATED, 0.3, down_to="tonexty")
     if len(filled) > MAX_MARKERS:  # a dense line's own strokes would pass for waste
-        empty = _area(style.ALLOCATED, 0.6, down_to="tonexty")
+        empty = area(style.ALLOCATED, 0.6, down_to="tonexty")
         empty["line"] = {"width": 0, "shape": points.shape}
     unit = "tokens" if setup.tables == 1 else "token equivalents"
     tooltip, limit = f"%{{y:,}} {unit}", _capacity(capacity, allocated + cached)
     traces = [
-        points.trace(filled, "filled", style.FILLED, tooltip, **_area(style.FILLED, 0.35)),
+        points.trace(filled, "filled", style.FILLED, tooltip, **area(style.FILLED, 0.35)),
         points.trace(allocated, "allocated", style.ALLOCATED, tooltip, **empty),
         points.trace(cached, "cached", style.CACHED, tooltip, visible=bool(cached.any())),
         points.trace(capacity, "capacity", style.GREY, tooltip) | limit,
@@ -127,11 +119,11 @@ def state(points: Points, setup: RunSetup) -> Row | None:
     held, tooltip = points.series["state_slots_used"], "%{y:,} slots"
     slots = pd.Series(setup.max_batch, held.index)
     traces = [
-        points.trace(held, "held", style.STATE, tooltip, **_area(style.STATE, 0.3)),
+        points.trace(held, "held", style.STATE, tooltip, **area(style.STATE, 0.3)),
         points.trace(slots, "capacity", style.GREY, tooltip) | _capacity(slots, held),
     ]
     title = f"<b>Recurrent state</b>, slots ({format_bytes(setup.state_bytes_per_slot)} each)"
-    return Row(title, 60, traces, _whole_ticks(setup.max_batch))
+    return Row(title, 60, traces, whole_ticks(setup.max_batch))
 
 
 def step_time(points: Points) -> Row:
@@ -160,16 +152,8 @@ def step_time(points: Points) -> Row:
     return Row("<b>Step time</b>, ms", 105, traces)
 
 
-def _area(colour: str, opacity: float, down_to: str = "tozeroy") -> Spec:
-    return {"fill": down_to, "fillcolor": style.translucent(colour, opacity)}
-
-
 def _capacity(capacity: "pd.Series[Any]", used: "pd.Series[Any]") -> Spec:
     """A capacity that would flatten the use is only named, until its legend entry is clicked."""
     if used.max() < MIN_USE_TO_DRAW_CAPACITY * capacity.max():
         return _LIMIT | {"name": f"capacity: {capacity.max():,.0f}", "visible": "legendonly"}
     return _LIMIT
-
-
-def _whole_ticks(most: Any) -> Spec:
-    return {"dtick": 1} if most < MIN_COUNT_FOR_AUTO_TICKS else {}

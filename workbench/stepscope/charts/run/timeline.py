@@ -1,6 +1,7 @@
 """A run over time: its requests' phases and its throughput."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,8 +29,11 @@ _MAX_GAPPED_ROWS = 120
 
 
 def timeline_figure(phases: Sequence[Phase]) -> go.Figure:
-    """A row for each request; a point's y is its request."""
-    frame = pd.DataFrame(phases, columns=Phase._fields)
+    return phase_bars(pd.DataFrame(phases, columns=Phase._fields), PHASE_COLOURS)
+
+
+def phase_bars(frame: pd.DataFrame, colours: Mapping[Any, str]) -> go.Figure:
+    """From request, name, start_s and end_s: a row for each request, which is a point's y."""
     rows = frame["request"].nunique()
     figure = base_figure(
         min(max(24 * rows, 60), 480) + 90,
@@ -46,7 +50,7 @@ def timeline_figure(phases: Sequence[Phase]) -> go.Figure:
             "dtick": 1 if rows <= 24 else None,
         },
     )
-    for name, colour in PHASE_COLOURS.items():
+    for name, colour in colours.items():
         if not (bars := frame[frame["name"] == name]).empty:
             seconds = (bars["end_s"] - bars["start_s"]).to_numpy()
             # Among many rows a bar is thinner than a pixel, and only its outline keeps it in sight.

@@ -62,12 +62,13 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _measure(settings: dict[str, Any], before: Profile | None) -> list[RunInfo]:
-    from stepscope.cli.own_runs import execute_run
+    from stepscope.cli.follow import watching_named_run
     from stepscope.engine.gpus import choose_device
     from stepscope.simulation.calibration import measure, refuse_two_devices
+    from stepscope.worker.own_jobs import execute_run
 
     def execute_checked(config: RunConfig) -> RunInfo:
-        run = execute_run(config)
+        run = execute_run(config, watching_named_run)
         if run.status != "finished":
             raise InputError(run.error or f"Run {run.id} was cancelled, so nothing is saved.")
         refuse_two_devices([run.environment["device_name"]], before)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from functools import partial
 
 from stepscope.cli.output import (
     DONE,
@@ -35,14 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from stepscope.cli.own_runs import execute_run
+    from stepscope.cli.follow import watching_named_run
     from stepscope.experiments.capacity.result import capacity_of, curve_rows, runs_of
     from stepscope.experiments.capacity.search import Search
     from stepscope.store import open_store
+    from stepscope.worker.own_jobs import execute_run
 
     store, search = open_store(), Search(config_from(args))
     try:
-        search.run(execute_run)
+        search.run(partial(execute_run, watch=watching_named_run))
     except RunError as error:
         complain(str(error))
         return FAILED

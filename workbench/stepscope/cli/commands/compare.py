@@ -1,6 +1,10 @@
 """`stepscope compare`"""
 
+from __future__ import annotations
+
 import argparse
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from stepscope.cli.output import (
     DONE,
@@ -13,6 +17,9 @@ from stepscope.cli.output import (
 )
 from stepscope.config.slo import parse_slos
 from stepscope.errors import InputError
+
+if TYPE_CHECKING:
+    from stepscope.analysis.comparison.sides import Side
 
 SIDES_HELP = (
     "A run's id, RUN+RUN or tag:NAME for a group of repeats, or experiment:ID for its "
@@ -28,6 +35,14 @@ def add_quality_flag(parser: argparse.ArgumentParser) -> None:
         help="Feed the baseline's answers to every side, and report KL divergence, top-1 "
         "agreement and the perplexity ratio. It loads the models.",
     )
+
+
+def measure_quality(sides: Sequence[Side]) -> None:
+    from stepscope.cli.follow import watching_scoring
+    from stepscope.worker import own_jobs
+
+    if withheld := own_jobs.measure_quality(sides, watching_scoring):
+        complain(withheld)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from stepscope.analysis.comparison.comparison import compare
     from stepscope.analysis.comparison.document import comparison_document
+    from stepscope.analysis.comparison.sides import why_no_outputs
     from stepscope.analysis.latency.objectives import slos_of
-    from stepscope.cli.quality import measure_quality
     from stepscope.cli.views.comparison import print_conclusions, print_details
     from stepscope.experiments.sides import check_unambiguous, find_sides
     from stepscope.store import open_store
@@ -68,10 +83,11 @@ def execute(args: argparse.Namespace) -> int:
     check_slo_gate(args.fail_on_slo, slos)
     if any(given for name, given in vars(args).items() if name.startswith("fail_on_")):
         check_unambiguous(sides)
-    if args.fail_on_output_change and any(side.first.config.get("simulate") for side in sides):
-        raise InputError("A simulation makes no outputs. Drop --fail-on-output-change.")
+    kinds = {side.first.kind for side in sides}
+    if args.fail_on_output_change and kinds & {"simulated", "imported"}:
+        raise InputError(f"{why_no_outputs(sides)}. Drop --fail-on-output-change.")
     if args.quality:
-        measure_quality(store, sides)
+        measure_quality(sides)
     comparison = compare(store, sides, slos)
     if args.json:
         print_json(comparison_document(comparison))

@@ -9,6 +9,7 @@ from stepscope.cli.output import DONE, add_json_flag, complain, print_json
 from stepscope.config import RunConfig
 from stepscope.config.flags import add_settings, config_from
 from stepscope.config.groups import TORCHRUN
+from stepscope.errors import InputError
 
 if TYPE_CHECKING:
     from stepscope.workloads.preview.preview import Preview
@@ -28,6 +29,8 @@ def execute(args: argparse.Namespace) -> int:
     from stepscope.cli.views.preview import preview_json, print_preview
 
     config = config_from(args)
+    if config.url:
+        raise InputError("A preview is of our own engine's tokens and memory. Drop url.")
     preview_on = _on_torchrun_worker if config.device == TORCHRUN else _on_local_device
     preview_on = _on_simulated_device if config.simulate else preview_on
     result = preview_on(config, args.download)

@@ -38,7 +38,7 @@ def run_and_report(config: RunConfig, as_json: bool, fail_on_slo: bool = False) 
     from stepscope.analysis.naming import missed_profile
     from stepscope.analysis.report import run_report
     from stepscope.cli.follow import following
-    from stepscope.cli.views.run import closing_lines, print_report
+    from stepscope.cli.views.run import MAX_REQUESTS_SHOWN, closing_lines, print_report
     from stepscope.store import open_store
     from stepscope.worker.in_process import reserved_run, run_here
 
@@ -52,10 +52,10 @@ def run_and_report(config: RunConfig, as_json: bool, fail_on_slo: bool = False) 
     ):
         outcome = run_here(run_id, owner)
 
-    report = run_report(store, run_id)
+    report = run_report(store, run_id, None if as_json else MAX_REQUESTS_SHOWN)
     refused = outcome is not None and isinstance(outcome.error, InputError)
     if as_json and (report.requests or not refused):
-        print_json(report, exclude={"logits"})
+        print_json(report)
     elif streams and not refused:
         print(closing_lines(report), file=sys.stderr)
     elif not refused:

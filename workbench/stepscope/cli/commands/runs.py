@@ -4,7 +4,6 @@ import argparse
 from typing import get_args
 
 from stepscope.cli.output import DONE, add_json_flag, print_json
-from stepscope.errors import InputError
 from stepscope_storage.catalog.records import Status
 from stepscope_storage.gc_pause import gc_paused
 
@@ -31,22 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @gc_paused()
 def execute(args: argparse.Namespace) -> int:
-    from stepscope.analysis.history.filters import find_runs
+    from stepscope.analysis.history.filters import choose_runs
     from stepscope.cli.views.run_list import listed_run_json, print_runs
     from stepscope.store import open_store
 
-    if args.limit is not None and args.limit < 1:
-        raise InputError(f"limit cannot be {args.limit}. Give 1 or more.")
     store = open_store()
-    every = store.runs(status=args.status, with_setups=args.json)
-    chosen = find_runs(
-        (run for run in every if args.tag in (None, *run.tags)),
+    runs = choose_runs(
+        store.runs(status=args.status, with_setups=args.json),
+        args.tag,
+        args.limit,
         search=args.search,
         conditions=args.where,
         sort=args.sort,
         descending=not args.ascending,
     )
-    runs = chosen[: args.limit]
     if args.json:
         print_json([listed_run_json(store, run) for run in runs])
     elif runs:

@@ -12,12 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from stepscope.analysis.report import run_report
-    from stepscope.cli.views.run import print_report
+    from stepscope.cli.views.run import MAX_REQUESTS_SHOWN, print_report
     from stepscope.store import open_store
 
-    report = run_report(open_store(), args.run)
+    report = run_report(open_store(), args.run, None if args.json else MAX_REQUESTS_SHOWN)
     if args.json:
-        print_json(report, exclude={"logits"})
+        print_json(report)
         return DONE
     print_report(report)
     if report.error:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
 from typing import TYPE_CHECKING
 
-from stepscope.cli.commands.compare import add_quality_flag
+from stepscope.cli.commands.compare import add_quality_flag, measure_quality
 from stepscope.cli.output import (
     DONE,
     FAILED,
@@ -24,6 +26,7 @@ from stepscope.experiments.plan import DEFAULT, Plan, parse_vary
 from stepscope_storage.catalog.records import RunInfo
 
 if TYPE_CHECKING:
+    from stepscope.experiments.progress import Progress
     from stepscope_storage.store import Store
 
 
@@ -52,7 +55,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from stepscope.cli.views.experiment import print_experiment
     from stepscope.experiments import control
-    from stepscope.experiments.progress import progress_of
     from stepscope.experiments.results import slo_verdicts
     from stepscope.store import open_store
 
@@ -60,14 +62,11 @@ def execute(args: argparse.Namespace) -> int:
     with store.owners.hold() as owner:
         experiment_id = _queue(store, args, owner)
         try:
-            errors = _execute_runs(store, experiment_id, owner)
+            progress = _execute_runs(store, experiment_id, owner)
         except KeyboardInterrupt:
             control.cancel(store, experiment_id)
             complain(f"Cancelled. To go on: stepscope sweep --resume {experiment_id}")
             return INTERRUPTED
-    progress = progress_of(store, experiment_id)
-    if errors and all(isinstance(error, InputError) for error in errors) and not progress.finished:
-        raise InputError(str(errors[0]))
     scored = not args.quality or _measure_quality(store, experiment_id)
     print_experiment(store, progress, args.json)
     if args.fail_on_slo and not all(all(slo_verdicts(each)) for each in progress.outcomes):
@@ -78,11 +77,10 @@ def execute(args: argparse.Namespace) -> int:
 
 def _measure_quality(store: Store, experiment_id: str) -> bool:
     """Returns whether it could. A refusal must not cost the other results."""
-    from stepscope.cli.quality import measure_quality
     from stepscope.experiments.sides import EXPERIMENT, find_sides
 
     try:
-        measure_quality(store, find_sides(store, [EXPERIMENT + experiment_id]))
+        measure_quality(find_sides(store, [EXPERIMENT + experiment_id]))
     except InputError as refusal:
         complain(f"Quality is not measured. {refusal}")
         return False
@@ -109,23 +107,22 @@ def _queue(store: Store, args: argparse.Namespace, owner: str) -> str:
     return str(args.resume)
 
 
-def _execute_runs(store: Store, experiment_id: str, owner: str) -> list[Exception | None]:
-    """Returns each run's error, or None."""
-    from stepscope.cli.follow import following
+def _execute_runs(store: Store, experiment_id: str, owner: str) -> Progress:
+    from stepscope.cli.follow import watching_run
 
-    runs = store.runs(status="queued", experiment_id=experiment_id)[::-1]
-    print(f"Experiment {experiment_id}: {len(runs):,} runs to do.", file=sys.stderr)
+    total, numbers = len(store.runs(status="queued", experiment_id=experiment_id)), count(1)
+    print(f"Experiment {experiment_id}: {total:,} runs to do.", file=sys.stderr)
 
-    from stepscope.worker.in_process import run_here
+    from stepscope.worker.own_jobs import execute_experiment
 
-    errors = []
-    for number, run in enumerate(runs, start=1):
-        if run.id not in store.queue.waiting():
-            continue  # it was cancelled from the page
-        with following(store, run.id, None), redirect_stdout(sys.stderr):
-            errors.append(run_here(run.id, owner).error)
-        print(printable(f"{number}/{len(runs)}  {_outcome(store.run(run.id))}"), file=sys.stderr)
-    return errors
+    @contextmanager
+    def watch(run_id: str) -> Iterator[None]:
+        with watching_run(run_id):
+            yield
+        outcome = _outcome(store.run(run_id))
+        print(printable(f"{next(numbers)}/{total}  {outcome}"), file=sys.stderr)
+
+    return execute_experiment(experiment_id, owner, watch)
 
 
 def _outcome(run: RunInfo) -> str:

@@ -6,9 +6,10 @@ from statistics import fmean
 
 from stepscope.analysis.endings import IMPOSED_LIMITS
 from stepscope.analysis.findings.diagnosis import NOTHING_FOUND
+from stepscope.analysis.http.notes import LACKS
 from stepscope.analysis.latency import slo_wording
 from stepscope.analysis.naming import model_label, path_note, replicas_sentence, split_label
-from stepscope.analysis.report import RequestReport, RunOverview, RunReport
+from stepscope.analysis.report import RequestReport, RunDocument, RunOverview
 from stepscope.analysis.results import Summary
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD
 from stepscope.cache_costs import HEADS
@@ -41,12 +42,16 @@ def closing_line(run: RunOverview) -> str:
     )
 
 
-def print_report(report: RunReport) -> None:
+def print_report(report: RunDocument) -> None:
     for request in report.requests[:MAX_REQUESTS_SHOWN]:
         print(printable(_request_text(request)), end="\n\n")
-    if (more := len(report.requests) - MAX_REQUESTS_SHOWN) > 0:
+    if report.requests and (more := report.summary.requests - MAX_REQUESTS_SHOWN) > 0:
         print(f"…and {more:,} more: stepscope export {report.id} --table requests\n")
-    rows = _identity(report) + (_figures(report) if report.summary.steps else [])
+    rows = _identity(report)
+    if report.summary.steps:
+        rows += _figures(report)
+    elif report.kind in ("remote", "imported") and report.summary.requests:
+        rows += _http_figures(report.summary)
     print_table([(label, text) for label, text in rows if text])
     if by_layer := report.cache_by_layer:
         print(f"\nThe cache at its fullest, step {by_layer.step:,}:")
@@ -54,19 +59,24 @@ def print_report(report: RunReport) -> None:
     if verdict := _slo_lines(report):
         print("", *verdict, sep="\n")
     # Last, where a terminal leaves them in view.
-    for paragraph in _findings(report):
+    for paragraph in (*_findings(report), *_warnings(report)):
         print(f"\n{paragraph}")
     if report.diagnosis.hardware_limit and not report.diagnosis.findings:
         print(f"\n{NOTHING_FOUND}. {report.diagnosis.hardware_limit}")
 
 
-def closing_lines(report: RunReport) -> str:
+def closing_lines(report: RunDocument) -> str:
     """What follows an answer that was streamed."""
     notes = [note for request in report.requests for note in _shortenings(request)]
-    return "\n".join([*notes, *_findings(report), *_slo_lines(report), closing_line(report)])
+    notes += [*_findings(report), *_warnings(report)]
+    return "\n".join([*notes, *_slo_lines(report), closing_line(report)])
 
 
-def _slo_lines(report: RunReport) -> list[str]:
+def _warnings(report: RunDocument) -> list[str]:
+    return [printable(f"Warning: {warning}") for warning in report.warnings]
+
+
+def _slo_lines(report: RunDocument) -> list[str]:
     if not (slo := report.slo):
         return []
     lines = [f"SLO {each.slo} {slo_wording.result_text(each)}" for each in slo.results]
@@ -76,7 +86,7 @@ def _slo_lines(report: RunReport) -> list[str]:
     return [*lines, f"Goodput: {slo_wording.goodput_text(slo)}"]
 
 
-def _findings(report: RunReport) -> Iterator[str]:
+def _findings(report: RunDocument) -> Iterator[str]:
     for rank, finding in enumerate(report.diagnosis.findings, start=1):
         lines = [f"{rank}. {finding.title}. {finding.cost}", finding.evidence]
         lines.append(f"See {finding.place}.")
@@ -91,12 +101,12 @@ def _shortenings(request: RequestReport) -> list[str]:
 
 
 def _request_text(request: RequestReport) -> str:
-    prompt = request.prompt or f"({format_count(len(request.prompt_token_ids), 'token')})"
+    prompt = request.prompt or f"({format_count(request.prompt_tokens, 'token')})"
     if request.prompt_logprobs:
         answer = f"Mean log-probability: {format_number(fmean(request.prompt_logprobs))}"
     else:
         answer = (
-            request.error or request.text or f"({format_count(len(request.token_ids), 'token')})"
+            request.error or request.text or f"({format_count(request.output_tokens, 'token')})"
         )
     ending = (request.finish_reason or "unfinished") + (", clipped" if request.clipped else "")
     heading = f"[{request.request}, {ending}] {one_line(prompt, PROMPT_WIDTH)}"
@@ -112,12 +122,16 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Name", run.name),
         ("Tags", ", ".join(run.tags)),
         ("Notes", run.notes),
-        ("Command", _brief(command_line(run.config))),
+        ("Imported from", run.config.imported),
+        ("Command", None if run.config.imported else _brief(command_line(run.config))),
         ("Model", model_label(dict(run.config), in_full=True)),
         ("Device", f"{setup.device}, {setup.dtype}{attention}" if setup else None),
         ("Path", path_note(setup, run.environment) if setup else None),
         ("Replicas", replicas_sentence(dict(run.config), run.status)),
-        ("Hardware", run.environment.get("device_name")),
+        (
+            "Server" if run.kind in ("remote", "imported") else "Hardware",
+            run.environment.get("device_name"),
+        ),
         ("Shared its device with", one_line(", ".join(shared_with), COMMAND_WIDTH)),
     ]
 
@@ -131,14 +145,8 @@ def _brief(command: str) -> str:
 
 def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
     summary = run.summary
-
-    def percentiles(metric: str) -> str:
-        names = ("p50", "p90", "p99") if summary.requests > 1 or metric == "itl" else ("p50",)
-        times = [format_ms(getattr(summary, f"{metric}_{name}_ms")) for name in names]
-        return ", ".join(map("{} {}".format, names, times)) if len(names) > 1 else times[0]
-
     waited, profiled = summary.recorder_wait_ms, summary.profiled_steps
-    clipped, max_itl = summary.clipped_requests, summary.longest_gap_ms
+    clipped = summary.clipped_requests
     return [
         (
             "Before the run",
@@ -152,15 +160,48 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Tokens", f"{summary.prompt_tokens:,} in, {summary.output_tokens:,} out"),
         ("Output tokens/s", format_number(summary.output_tokens_per_s)),
         ("Speculation", run.config.speculate and _acceptance(run.config.speculate, summary)),
+        *_latencies(summary),
+        *_cache(summary),
+        ("Preemptions", f"{summary.evictions:,}"),
+        ("Memory at peak", format_bytes(summary.peak_memory_bytes)),
+        *_images_and_ranks(run),
+    ]
+
+
+def _http_figures(summary: Summary) -> list[tuple[str, str | None]]:
+    lost = f"{summary.failed_requests:,} failed, {summary.rejected_requests:,} rejected"
+    hits, preemptions, late = (
+        summary.prefix_hit_tokens,
+        summary.evictions,
+        summary.client_late_p99_ms,
+    )
+    usage = summary.peak_kv_usage
+    return [
+        ("Timed over HTTP", f"{_seconds(summary.duration_s)}; it has {LACKS}"),
+        ("Requests", f"{summary.requests:,}, {lost}"),
+        ("Tokens", f"{summary.prompt_tokens:,} in, {summary.output_tokens:,} out"),
+        ("Output tokens/s", format_number(summary.output_tokens_per_s)),
+        *_latencies(summary),
+        ("Client's lateness", None if late is None else f"p99 {format_ms(late)}"),
+        ("KV cache at peak", None if usage is None else format_percent(usage)),
+        ("Reuse", None if hits is None else f"{format_count(hits, 'token')} from the prefix cache"),
+        ("Preemptions", None if preemptions is None else f"{preemptions:,}"),
+    ]
+
+
+def _latencies(summary: Summary) -> list[tuple[str, str | None]]:
+    def percentiles(metric: str) -> str:
+        names = ("p50", "p90", "p99") if summary.requests > 1 or metric == "itl" else ("p50",)
+        times = [format_ms(getattr(summary, f"{metric}_{name}_ms")) for name in names]
+        return ", ".join(map("{} {}".format, names, times)) if len(names) > 1 else times[0]
+
+    max_itl = summary.longest_gap_ms
+    return [
         ("First token (TTFT)", percentiles("ttft")),
         ("Per token (TPOT)", percentiles("tpot")),
         ("Between tokens (ITL)", None if summary.itl_p50_ms is None else percentiles("itl")),
         ("Longest inter-token latency", None if max_itl is None else format_ms(max_itl)),
         ("Whole request (E2E)", percentiles("e2e")),
-        *_cache(summary),
-        ("Preemptions", f"{summary.evictions:,}"),
-        ("Memory at peak", format_bytes(summary.peak_memory_bytes)),
-        *_images_and_ranks(run),
     ]
 
 
@@ -173,7 +214,8 @@ def _cache(summary: Summary) -> Iterator[tuple[str, str]]:
         held, capacity = map(format_bytes, (summary.peak_state_bytes, summary.state_capacity_bytes))
         yield "Recurrent state at peak", f"{held} held, of {capacity}"
     else:
-        yield "Reuse", f"{format_count(summary.prefix_hit_tokens, 'token')} from the prefix cache"
+        hits = format_count(summary.prefix_hit_tokens or 0, "token")
+        yield "Reuse", f"{hits} from the prefix cache"
 
 
 def _images_and_ranks(run: RunOverview) -> Iterator[tuple[str, str]]:

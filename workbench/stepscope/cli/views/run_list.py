@@ -35,7 +35,7 @@ def _row(store: Store, run: RunInfo, judged: bool) -> tuple[str, ...]:
         time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created_at)),
         run.status,
         model_label(run.config),
-        run.config["cache"],
+        f"({run.kind})" if run.over_http else run.config["cache"],
         f"{summary['output_tokens']:,}",
         format_number(summary["output_tokens_per_s"]),
         *slo * judged,

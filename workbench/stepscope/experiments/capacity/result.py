@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from stepscope.analysis.http.notes import client_warning
+from stepscope.analysis.http.server_metrics import server_metrics
 from stepscope.analysis.latency.objectives import SloReport, judge_run
 from stepscope.analysis.latency.slo_wording import format_measured
 from stepscope.analysis.naming import replicas_label, simulation_note, simulation_of, split_label
@@ -24,7 +26,7 @@ LIMITS: dict[Limit, str] = {
     "cache": "the KV cache: requests wait for room in it",
     "batch": "max_batch: requests wait for a place in the batch",
 }
-BLOCKED_TIME = 0.05
+BLOCKED_TIME, FULL_CACHE = 0.05, 0.9
 STEADY_MEDIANS, STEADY_TAILS, STEADY_REQUESTS = 10, 2, 100
 
 
@@ -68,6 +70,12 @@ class Capacity:
     def environment(self) -> Mapping[str, Any]:
         return self.trials[0].run.environment if self.trials else {}
 
+    @property
+    def client_warning(self) -> str | None:
+        """Of the runs that decide the rate."""
+        deciding = filter(None, [self.best, self.missed])
+        return next(filter(None, (client_warning(each.summary) for each in deciding)), None)
+
     def replicas(self, target_rate: float | None) -> int | None:
         if not (self.best and target_rate):
             return None
@@ -88,6 +96,7 @@ class Capacity:
             "rate": self.best and self.best.rate,
             "limited_by": self.limited_by,
             "steady": self.is_steady,
+            "client_warning": self.client_warning,
             "replicas": self.replicas(target_rate),
             "cost_per_million_tokens": self.cost_per_million_tokens(price),
             "runs": [
@@ -118,11 +127,11 @@ class Capacity:
                 needed = format_count(replicas, "replica")
                 yield f"{format_number(target_rate)} a second need {needed}."
             if cost := self.cost_per_million_tokens(price):
-                yield f"A million output tokens cost {cost:.3g}, at {price:g} for a GPU-hour."
+                unit = "an hour of the server" if self.best.run.over_http else "a GPU-hour"
+                yield f"A million output tokens cost {cost:.3g}, at {price:g} for {unit}."
             if not self.is_steady:
                 yield "The workload is too short to show a steady state. Give more requests."
-        if note := simulation_note(self.environment):
-            yield note
+        yield from filter(None, [self.client_warning, simulation_note(self.environment)])
 
 
 def runs_of(store: Store, search_id: str) -> list[RunInfo]:
@@ -151,7 +160,11 @@ def _trial(store: Store, run: RunInfo) -> Trial | None:
     return Trial(run, (len(times) - 1) / (max(times) - min(times)), report)
 
 
-def _limit(store: Store, run: RunInfo) -> Limit:
+def _limit(store: Store, run: RunInfo) -> Limit | None:
+    if run.over_http:  # a server's metrics can show a full cache, and no other limit
+        samples = server_metrics(store.reader(run.id))
+        is_full = (samples["kv_usage"] > FULL_CACHE) & (samples["waiting"] > 0)
+        return "cache" if is_full.mean() > BLOCKED_TIME else None
     steps = store.reader(run.id).steps(columns=["step_ms", "wait_reason", "prefill_tokens"])
     share, waits = steps["step_ms"] / steps["step_ms"].sum(), steps["wait_reason"]
     setup = run.setup

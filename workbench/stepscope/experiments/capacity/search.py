@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+from stepscope.analysis.http.load import in_flight
+from stepscope.analysis.latency.metrics import COMPLETED, request_latencies
 from stepscope.config import RunConfig
 from stepscope.errors import InputError, RunError
 from stepscope.repeats import original_of
@@ -67,8 +69,19 @@ class Search:
 
 def _busy_s(run: RunInfo) -> float:
     """Of all replicas. A draining batch's empty places, which traffic would fill, are left out."""
+    if run.over_http:
+        return _server_busy_s(run)
     columns = "step_ms", "prefill_tokens", "waiting", "running"
     steps = open_store().reader(run.id).steps(columns=columns)
     draining = (steps["prefill_tokens"] == 0) & (steps["waiting"] == 0)
     filled = (steps["running"] / steps["running"].max()).where(draining, 1)
     return float((steps["step_ms"] * filled).sum()) / 1000
+
+
+def _server_busy_s(run: RunInfo) -> float:
+    """Likewise, from its streams. Had the requests that failed been served, it would be longer."""
+    requests = request_latencies(open_store().reader(run.id))
+    served = requests[requests["finish_reason"].isin(COMPLETED)]
+    all_begun_s, most_at_once = served["first_token_s"].max(), in_flight(served)["streaming"].max()
+    draining_s = (served["last_token_s"] - all_begun_s).clip(lower=0).sum() / max(most_at_once, 1)
+    return float(all_begun_s + draining_s) * len(requests) / len(served)

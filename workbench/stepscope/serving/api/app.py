@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
+from importlib.metadata import version
 
 from prometheus_client.exposition import choose_encoder
 from pydantic_core import from_json
@@ -20,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 from stepscope.access import Guard
 from stepscope.config.openai_bodies import Body
 from stepscope.models.text.token_text import TokenTexts
-from stepscope.serving.api.bodies import ParsedBody, read_chat, read_completion
+from stepscope.serving.api.bodies import ParsedBody, read_chat, read_completion, read_tokenize
 from stepscope.serving.api.engine_client import EngineClient
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.api.replies import ChatReply, CompletionReply, Reply
@@ -50,6 +51,21 @@ def make_app(engine: EngineClient) -> Starlette:
     async def health(_: Request) -> Response:
         return Response() if engine.connected else stopping().response
 
+    async def release(_: Request) -> Response:
+        return JSONResponse({"version": version("stepscope")})
+
+    async def tokenize(request: Request) -> Response:
+        asked = read_tokenize(await _read_body(request))
+        _check_model(asked.model, ready)
+        if not ready.tokenizer:
+            raise ApiError("The model has no tokenizer.")
+        tokens = await asyncio.to_thread(
+            ready.tokenizer.encode, asked.prompt, add_special_tokens=asked.add_special_tokens
+        )
+        return JSONResponse(
+            {"count": len(tokens), "max_model_len": ready.max_length, "tokens": tokens}
+        )
+
     async def metrics(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(engine.metrics.registry), media_type=media_type)
@@ -63,6 +79,8 @@ def make_app(engine: EngineClient) -> Starlette:
             Route("/v1/models", models),
             Route("/v1/models/{name:path}", model),
             Route("/health", health),
+            Route("/version", release),
+            Route("/tokenize", tokenize, methods=["POST"]),
             Route("/metrics", metrics),
         ],
         middleware=[Middleware(Guard, access=ready.access, refusal=_refusal)],

@@ -1,10 +1,13 @@
 """Parses a request's body into a call to the engine, within the server's own limits."""
 
 from collections.abc import Callable
+from hashlib import sha256
 from typing import NamedTuple
 
 from stepscope.config import openai_bodies
+from stepscope.config.base import Settings
 from stepscope.config.openai_bodies import Body, Completion, FieldError, Options
+from stepscope.errors import InputError
 from stepscope.serving.api.errors import ApiError
 from stepscope.serving.link import Call
 
@@ -18,6 +21,19 @@ class ParsedBody(NamedTuple):
     options: Options
 
 
+class Tokenize(Settings):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+
+
+def read_tokenize(body: Body) -> Tokenize:
+    try:
+        return Tokenize.parse(body)
+    except InputError as error:
+        raise ApiError(str(error)) from None
+
+
 def read_completion(body: Body) -> ParsedBody:
     return _parse(openai_bodies.read_completion, body, COMPLETION_TOKENS)
 
@@ -27,6 +43,7 @@ def read_chat(body: Body) -> ParsedBody:
 
 
 def _parse(read: Callable[[Body], Completion], body: Body, max_tokens: int | None) -> ParsedBody:
+    salt = _salt(body.pop("cache_salt", None))
     try:
         prompts, output, options = read(body)
     except FieldError as error:
@@ -36,4 +53,12 @@ def _parse(read: Callable[[Body], Completion], body: Body, max_tokens: int | Non
     if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         limits = f"{MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
         raise ApiError(f"stop takes up to {limits}. Shorten it.", param="stop")
-    return ParsedBody(Call(prompts, options.n, output, max_tokens), options)
+    return ParsedBody(Call(prompts, options.n, output, max_tokens, salt), options)
+
+
+def _salt(given: object) -> bytes:
+    if given is None:
+        return b""
+    if not (isinstance(given, str) and given):
+        raise ApiError("cache_salt must be some text.", param="cache_salt")
+    return sha256(given.encode()).digest()

@@ -13,6 +13,7 @@ from stepscope.ui.run.conversation import conversation
 from stepscope.ui.run.feed import FeedQuery
 from stepscope.ui.run.findings import show_diagnosis
 from stepscope.ui.run.live_html import show_parts
+from stepscope.ui.run.load_charts import load_charts
 from stepscope.ui.run.metrics import metrics_parts
 from stepscope.ui.run.panels.experts import experts_panel
 from stepscope.ui.run.panels.latency import latency_panel
@@ -24,10 +25,11 @@ from stepscope.ui.run.panels.replicas import replicas_panel
 from stepscope.ui.run.panels.settings import show_settings
 from stepscope.ui.run.panels.speculation import speculation_panel
 from stepscope.ui.run.panels.step import step_panel
+from stepscope.ui.run.panels.streams import streams_panel
 from stepscope.ui.run.panels.timeline import timeline_panel
 from stepscope.ui.run.step_bar import step_bar
 from stepscope.ui.run.step_charts import step_charts
-from stepscope.ui.run.view import RunView, view_of
+from stepscope.ui.run.view import RequestsView, RunView, view_of
 from stepscope.ui.widgets.address import chosen, keep_choice
 from stepscope.ui.widgets.bindings import address_tabs
 from stepscope.ui.widgets.chart import mark_step
@@ -52,6 +54,12 @@ PANELS: dict[str, Callable[[RunView], None]] = {
     "Profile": profile_panel,
     "Settings": lambda view: show_settings(view.run),
 }
+HTTP_PANELS: dict[str, Callable[[RequestsView], None]] = {
+    "Timeline": streams_panel,
+    "Latency": latency_panel,
+    "Outputs": outputs_panel,
+    "Settings": lambda view: show_settings(view.run),
+}
 
 
 def run_page() -> None:
@@ -62,11 +70,13 @@ def run_page() -> None:
     status.run_path_note(run)
     # A workload's diagnosis waits for its end. A server has none to wait for.
     with st.container():  # always present, or the charts below would be rebuilt
-        if view and (run.ended or view.config.served):
+        if isinstance(view, RunView) and (run.ended or view.config.served):
             st.fragment(_diagnosis)(run)
     st.fragment(_overview)(run, view is not None)
-    if view:
+    if isinstance(view, RunView):
         st.fragment(_panels)(run, _tab_names(view))
+    elif view and (view.live or view.reader.request_count()):
+        st.fragment(_http_panels)(run)
     elif run.ended:
         show_settings(run)
 
@@ -85,7 +95,7 @@ def _header(run: RunInfo) -> None:
 
 def _diagnosis(before: RunInfo) -> None:
     with input_errors_shown():
-        if view := view_of(open_store().run(before.id)):
+        if isinstance(view := view_of(open_store().run(before.id)), RunView):
             show_diagnosis(view)
     if not before.ended:
         refresh_again(DIAGNOSIS_REFRESH_S, key="diagnosis")
@@ -110,7 +120,7 @@ def _overview(before: RunInfo, started: bool) -> None:
             refresh_again(OVERVIEW_REFRESH_S, key="overview")
 
 
-def _text_and_charts(view: RunView) -> None:
+def _text_and_charts(view: RequestsView) -> None:
     show_parts(view, metrics_parts(view))
     if view.one_prompt:
         text_column, chart_column = st.columns([1, 2], gap="medium")
@@ -119,9 +129,12 @@ def _text_and_charts(view: RunView) -> None:
     else:
         chart_column = st.container()
     with chart_column, st.container(gap=None):
-        shown = step_charts(view)
+        if isinstance(view, RunView):
+            query = FeedQuery(id=view.run.id, **step_charts(view)._asdict())
+        else:
+            query = FeedQuery(id=view.run.id)
+            load_charts(view)
     if view.live:
-        query = FeedQuery(id=view.run.id, **shown._asdict())
         refresh_again(OVERVIEW_REFRESH_S, key="overview", feed_url=query.url)
 
 
@@ -139,7 +152,7 @@ def _panels(run: RunInfo, names: list[str]) -> None:
     keep_choice()
     with input_errors_shown():
         view = view_of(open_store().run(run.id))
-        assert view, "a run never loses its steps"
+        assert isinstance(view, RunView), "a run never loses its steps"
         row = None if chosen("step") is None else view.reader.step(view.step)
         with st.container(key="step-bar"):
             if row:
@@ -149,5 +162,18 @@ def _panels(run: RunInfo, names: list[str]) -> None:
             name, tab = address_tabs(names)
         with tab, input_errors_shown():
             PANELS[name](view)
+    if not run.ended:
+        refresh_again(PANEL_REFRESH_S, key="panels")
+
+
+def _http_panels(run: RunInfo) -> None:
+    keep_choice()
+    with input_errors_shown():
+        view = view_of(open_store().run(run.id))
+        assert view, "it has begun"
+        with st.container(key="details"):
+            name, tab = address_tabs(list(HTTP_PANELS))
+        with tab, input_errors_shown():
+            HTTP_PANELS[name](view)
     if not run.ended:
         refresh_again(PANEL_REFRESH_S, key="panels")

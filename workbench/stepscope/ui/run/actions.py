@@ -11,7 +11,7 @@ from stepscope.config.flags import command_line
 from stepscope.config.stored import config_of
 from stepscope.export import saved_runs
 from stepscope.export.html_report import run_html
-from stepscope.export.tables import FORMATS, TABLES, export_table
+from stepscope.export.tables import FORMATS, TABLES, default_table, export_table
 from stepscope.formatting import format_count
 from stepscope.repeats import repeatable_config
 from stepscope.store import open_store
@@ -106,14 +106,16 @@ def _exports(run: RunInfo) -> None:
         "images and traces."
     )
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        table = st.selectbox("Table", TABLES)
+        table = st.selectbox("Table", TABLES, list(TABLES).index(default_table(run)))
         kind = st.selectbox("Format", FORMATS, format_func=_FORMAT_NAMES.__getitem__)
         download_button(
             "Table",
             f"{run.id}-{table}.{kind}",
             lambda: export_table(store, run.id, table, kind),
-            disabled=run.setup is None,
+            disabled=not run.began,
         )
+    if run.kind == "imported":
+        return
     st.caption("The same run from a terminal:")
     with input_errors_shown():
         st.code(command_line(config_of(run)), "shell", wrap_lines=True)

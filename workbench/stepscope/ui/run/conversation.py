@@ -11,7 +11,7 @@ from stepscope.config import RunConfig
 from stepscope.config.stored import config_of
 from stepscope.formatting import format_count
 from stepscope.ui.run.live_html import Parts, show_parts
-from stepscope.ui.run.view import RunView
+from stepscope.ui.run.view import RequestsView
 from stepscope.ui.widgets.address import start_and_open
 from stepscope.ui.widgets.form.images import show_images
 from stepscope.ui.widgets.readouts import note
@@ -24,7 +24,7 @@ MAX_MESSAGE_CHARS = 20_000
 MAX_IDS = 24
 
 
-def conversation(view: RunView, index: int) -> None:
+def conversation(view: RequestsView, index: int) -> None:
     requests = view.reader.requests(index, index + 1)
     # A chat opens on its newest turn.
     has_history = any(len(request.messages or ()) > 2 for request in requests)
@@ -37,7 +37,7 @@ def conversation(view: RunView, index: int) -> None:
         _offer_follow_up(view, request)
 
 
-def _offer_follow_up(view: RunView, request: RequestRow) -> None:
+def _offer_follow_up(view: RequestsView, request: RequestRow) -> None:
     if request.prompt is None or request.settings.get("prefill_only"):
         return
     if turn := st.chat_input("Ask a follow-up", disabled=view.live, key=f"follow-up-{view.run.id}"):
@@ -65,7 +65,7 @@ def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) ->
     )
 
 
-def conversation_parts(view: RunView, index: int) -> Parts:
+def conversation_parts(view: RequestsView, index: int) -> Parts:
     """The prompt and the answer apart, so that a selection in the prompt survives updates."""
     for request in view.reader.requests(index, index + 1):
         return {
@@ -75,28 +75,30 @@ def conversation_parts(view: RunView, index: int) -> Parts:
     return {"prompt": note(f"There is no request {index:,}{' yet' * view.live}."), "answer": ""}
 
 
-def _prompt(view: RunView, request: RequestRow) -> Iterator[str]:
+def _prompt(view: RequestsView, request: RequestRow) -> Iterator[str]:
     if view.run.config.get("private"):
         length = format_count(len(request.prompt_token_ids), "token")
         yield note(f"This record is private, and keeps no text. The prompt had {length}.")
     elif messages := given_messages(request):
         for role, before, given, after in messages:
             yield _message(role, _dropped(before) + _excerpt(given) + _dropped(after))
+    elif view.run.kind == "imported":
+        yield note("The imported file does not hold this prompt.")
     else:
         yield _message("prompt", _token_ids(request.prompt_token_ids))
     if clipping := clipping_sentence(request):
         yield note(clipping)
 
 
-def _answer(view: RunView, request: RequestRow) -> Iterator[str]:
+def _answer(view: RequestsView, request: RequestRow) -> Iterator[str]:
     index = request.request
     end = view.reader.request_ends(index, index + 1).get(index)
     if end and end.prompt_logprobs is not None:
         yield note("The prompt was scored; “stepscope show --json” has its log-probabilities.")
         return
-    if not (view.run.config.get("private") or (end and end.error)):
-        # A model without a tokenizer makes tokens but no text.
-        text = view.reader.text(index) or _token_ids(view.reader.token_ids(index))
+    # A model without a tokenizer makes tokens but no text.
+    text = view.reader.text(index) or _token_ids(view.reader.token_ids(index))
+    if not view.run.config.get("private") and (text or (view.live and not end)):
         role = "assistant (random weights)" if view.run.config["random_weights"] else "assistant"
         yield _message(role, _excerpt(text if end or not view.live else f"{text}▍"))
     if end:

@@ -16,9 +16,10 @@ from starlette.routing import Route
 from stepscope.errors import InputError
 from stepscope.store import open_store
 from stepscope.ui.run.conversation import conversation_parts
+from stepscope.ui.run.load_charts import load_figures
 from stepscope.ui.run.metrics import metrics_parts
 from stepscope.ui.run.step_charts import Shown, zoomed_step_figure
-from stepscope.ui.run.view import RunView, view_of
+from stepscope.ui.run.view import RequestsView, RunView, view_of
 from stepscope.ui.widgets.chart import figure_json
 from stepscope_storage.errors import StoreError
 
@@ -58,10 +59,14 @@ def _respond(request: Request) -> Response:
         return PlainTextResponse(str(error), HTTPStatus.BAD_REQUEST)
 
 
-def _update(view: RunView, query: FeedQuery) -> dict[str, object]:
-    shown = Shown(query.by_time, query.replica, query.zoom)
+def _update(view: RequestsView, query: FeedQuery) -> dict[str, object]:
+    if isinstance(view, RunView):
+        shown = Shown(query.by_time, query.replica, query.zoom)
+        figures = {shown.key(view): zoomed_step_figure(view, shown)}
+    else:
+        figures = load_figures(view)
     return {
         "run": view.run.id,
         "parts": metrics_parts(view) | (conversation_parts(view, 0) if view.one_prompt else {}),
-        "figures": {shown.key(view): figure_json(zoomed_step_figure(view, shown))},
+        "figures": {key: figure_json(figure) for key, figure in figures.items()},
     }

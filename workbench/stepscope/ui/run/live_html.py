@@ -2,13 +2,13 @@
 
 import streamlit as st
 
-from stepscope.ui.run.view import RunView
+from stepscope.ui.run.view import RequestsView
 
 Parts = dict[str, str]
 """HTML by name."""
 
 
-def show_parts(view: RunView, parts: Parts) -> None:
+def show_parts(view: RequestsView, parts: Parts) -> None:
     """Show each part in an element that the feed can find."""
     # Once the run has ended, a late response of the feed finds nothing to replace.
     run = f' data-run="{view.run.id}"' if view.live else ""

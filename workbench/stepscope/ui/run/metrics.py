@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from stepscope.analysis.http.notes import warnings_of
 from stepscope.analysis.latency import slo_wording
 from stepscope.analysis.latency.objectives import SloReport, judge
 from stepscope.analysis.naming import replicas_sentence
-from stepscope.analysis.results import MEANINGS, Summary
+from stepscope.analysis.results import KV_USAGE, MEANINGS, Summary
 from stepscope.analysis.summary import summary_of
 from stepscope.config.slo import Slo
 from stepscope.formatting import (
+    MISSING,
     format_bytes,
     format_count,
     format_ms,
@@ -20,7 +22,7 @@ from stepscope.formatting import (
 )
 from stepscope.store import open_store
 from stepscope.ui.run.live_html import Parts
-from stepscope.ui.run.view import RunView
+from stepscope.ui.run.view import RequestsView, RunView
 from stepscope.ui.widgets.readouts import Readout, note, readouts_html
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RunSetup
@@ -28,43 +30,70 @@ from stepscope_storage.run_file.rows import RunSetup
 # A summary costs more as requests pile up. A live one may take this fraction of a core.
 MAX_SUMMARY_CPU_FRACTION = 0.05
 LATENCIES = {"ttft": "Time to first token", "tpot": "Time per output token", "e2e": "Whole request"}
+_ABOUT_SPEED = {
+    "served": " A server's idle time is left out.",
+    "remote": " The tokens of failed requests are left out.",
+}
 
 
-def metrics_parts(view: RunView) -> Parts:
+def metrics_parts(view: RequestsView) -> Parts:
     summary = current_summary(view)
-    unprofiled = " Profiled steps are left out." if summary.profiled_steps else ""
-    idle = " A server's idle time is left out." if view.run.config.get("served") else ""
-    generated = (
-        f"Generated in {format_count(summary.steps, 'step')}, from "
-        f"{format_count(summary.prompt_tokens, 'prompt token')}."
-    )
+    caveat = " Profiled steps are left out." if summary.profiled_steps else ""
     latencies = [name for name in LATENCIES if name != "e2e" or not view.one_prompt]
     readouts = [
-        *(_latency(summary, name, view.one_prompt, unprofiled) for name in latencies),
+        *(_latency(view, summary, name, caveat) for name in latencies),
         Readout(
             "Output tokens/s",
             format_number(summary.output_tokens_per_s),
-            MEANINGS["output_tokens_per_s"] + idle + unprofiled,
+            MEANINGS["output_tokens_per_s"] + _ABOUT_SPEED.get(view.run.kind, "") + caveat,
         ),
-        Readout("Output tokens", f"{summary.output_tokens:,}", generated)
-        if view.one_prompt
-        else Readout("Requests", f"{summary.requests:,}", MEANINGS["requests"]),
+        _count(summary, view.one_prompt),
         *_goodput(summary),
-        *_memory(view.setup, summary),
+        *(
+            _memory(view.setup, summary)
+            if isinstance(view, RunView)
+            else _client_and_server(summary)
+        ),
     ]
     notes = (
         _slo_note(view)
         + _replicas_note(view)
         + _rejections(summary)
-        + "".join(map(note, _notes(view.setup, summary)))
+        + "".join(map(note, _notes(view.run.setup, summary)))
     )
-    return {"metrics": readouts_html(readouts), "notes": notes}
+    warnings = warnings_of(view.run, summary, view.reader)
+    return {
+        "metrics": readouts_html(readouts),
+        "notes": notes,
+        "warnings": "".join(note(warning, alarming=True) for warning in warnings),
+    }
 
 
-def _latency(summary: Summary, name: str, one_prompt: bool, caveat: str) -> Readout:
+def _count(summary: Summary, one_prompt: bool) -> Readout:
+    if not one_prompt:
+        failed = f"{summary.failed_requests:,} failed" if summary.failed_requests else ""
+        return Readout("Requests", f"{summary.requests:,}", MEANINGS["requests"], failed)
+    steps = f" in {format_count(summary.steps, 'step')}," if summary.steps else ""
+    generated = f"Generated{steps} from {format_count(summary.prompt_tokens, 'prompt token')}."
+    return Readout("Output tokens", f"{summary.output_tokens:,}", generated)
+
+
+def _client_and_server(summary: Summary) -> Iterator[Readout]:
+    if summary.peak_kv_usage is not None:
+        yield Readout(KV_USAGE.title, KV_USAGE.format(summary.peak_kv_usage), KV_USAGE.meaning)
+    if (late_ms := summary.client_late_p99_ms) is not None:
+        yield Readout(
+            "Client's lateness", format_ms(late_ms), MEANINGS["client_late_p99_ms"], "p99"
+        )
+
+
+def _latency(view: RequestsView, summary: Summary, name: str, caveat: str) -> Readout:
     label, meaning = LATENCIES[name], MEANINGS[f"{name}_p50_ms"]
-    median, p99 = (format_ms(getattr(summary, f"{name}_{rank}_ms")) for rank in ("p50", "p99"))
-    if one_prompt:
+    lost = summary.failed_requests or (name == "e2e" and summary.short_answers)
+    unknown = slo_wording.UNBOUNDED if lost and view.run.kind == "remote" else MISSING
+    values = (getattr(summary, f"{name}_{rank}_ms") for rank in ("p50", "p99"))
+    median, p99 = (unknown if ms is None else format_ms(ms) for ms in values)
+    if view.one_prompt:
         return Readout(label, median, meaning + caveat)
     meaning += " 99% of them took at most the second figure."
     return Readout(label, f"{median} / {p99}", meaning + caveat, "median / p99")
@@ -76,7 +105,7 @@ def _goodput(summary: Summary) -> Iterator[Readout]:
         yield Readout("Goodput", value, MEANINGS["goodput_per_s"], "requests/s")
 
 
-def slo_report(view: RunView) -> SloReport | None:
+def slo_report(view: RequestsView) -> SloReport | None:
     """None without SLOs, and until the run has ended."""
     if view.live or not view.config.slo:
         return None
@@ -87,7 +116,7 @@ def _judge(reader: RunReader, slos: tuple[Slo, ...], finished: bool) -> SloRepor
     return judge(reader, slos, finished=finished)
 
 
-def _slo_note(view: RunView) -> str:
+def _slo_note(view: RequestsView) -> str:
     if report := slo_report(view):
         sentences = slo_wording.verdict_sentence(report), slo_wording.lost_sentence(report)
         return note(" ".join(filter(None, sentences)), alarming=not report.met)
@@ -95,7 +124,7 @@ def _slo_note(view: RunView) -> str:
     return note(f"To be judged when the run ends: {slos}.") if slos else ""
 
 
-def _replicas_note(view: RunView) -> str:
+def _replicas_note(view: RequestsView) -> str:
     sentence = replicas_sentence(view.run.config, view.run.status)
     return note(sentence) if sentence else ""
 
@@ -124,7 +153,7 @@ def _rejections(summary: Summary) -> str:
     return note(f"Rejected {rejected}; the Outputs tab says why.", alarming=True)
 
 
-def _notes(setup: RunSetup, summary: Summary) -> list[str]:
+def _notes(setup: RunSetup | None, summary: Summary) -> list[str]:
     notes = []
     if summary.clipped_requests:
         notes.append(f"Clipped {format_count(summary.clipped_requests, 'request')} to fit.")
@@ -133,17 +162,17 @@ def _notes(setup: RunSetup, summary: Summary) -> list[str]:
             f"The prefix cache supplied {summary.prefix_hit_tokens:,} of "
             f"{summary.prompt_tokens:,} prompt tokens."
         )
-    if setup.longrope_tokens and summary.recomputed_tokens:
+    evictions = f"{format_count(summary.evictions or 0, 'eviction')} (preemption)"
+    if setup and setup.longrope_tokens and summary.recomputed_tokens:
         notes.append(
-            f"Recomputed {format_count(summary.recomputed_tokens, 'token')}, with "
-            f"{format_count(summary.evictions, 'eviction')} (preemption). LongRoPE recomputes a "
-            f"request that grows past {setup.longrope_tokens:,} tokens."
+            f"Recomputed {format_count(summary.recomputed_tokens, 'token')}, with {evictions}. "
+            f"LongRoPE recomputes a request that grows past {setup.longrope_tokens:,} tokens."
         )
+    elif summary.evictions and summary.recomputed_tokens is None:
+        notes.append(f"The server counted {evictions}.")
     elif summary.evictions:
-        notes.append(
-            f"{format_count(summary.evictions, 'eviction')} (preemption) cost "
-            f"{format_count(summary.recomputed_tokens, 'recomputed token')}."
-        )
+        recomputed = format_count(summary.recomputed_tokens or 0, "recomputed token")
+        notes.append(f"{evictions} cost {recomputed}.")
     if summary.images and summary.image_tokens:
         notes.append(
             f"Encoding {format_count(summary.images, 'image')} into "
@@ -177,7 +206,7 @@ def _final_summary(reader: RunReader, run_id: str) -> Summary:
     return summary_of(open_store().run(run_id), reader)
 
 
-def current_summary(view: RunView) -> Summary:
+def current_summary(view: RequestsView) -> Summary:
     if not view.live:
         return view.read(_final_summary, view.run.id)
     cached = _cached_summary(view.run.id)

@@ -4,6 +4,7 @@ from typing import Literal
 
 import streamlit as st
 
+from stepscope.analysis.http.notes import what_it_lacks
 from stepscope.analysis.naming import (
     model_label,
     path_label,
@@ -77,6 +78,8 @@ def run_facts(run: RunInfo) -> None:
 
 
 def _cache_label(run: RunInfo) -> str:
+    if run.over_http:
+        return run.kind
     cache = run.config["cache"]
     if cache == "none":
         return "no cache"
@@ -86,7 +89,8 @@ def _cache_label(run: RunInfo) -> str:
 
 
 def run_path_note(run: RunInfo) -> None:
-    if run.setup and (note := path_note(run.setup, run.environment)):
+    of_http = what_it_lacks(run) if run.over_http else None
+    if note := path_note(run.setup, run.environment) if run.setup else of_http:
         st.caption(f":material/info: {literal(note)}")
 
 
@@ -146,5 +150,7 @@ def run_outcome(run: RunInfo) -> None:
         show_error(run.error)
     elif run.config.get("served") and run.setup and not (run.summary or {}).get("steps"):
         st.info("This server answered no request.")
-    elif run.status == "cancelled" and not (run.summary or {}).get("steps"):
+    elif run.status == "cancelled" and run.over_http and not run.began:
+        st.info("This run was cancelled before its first request.")
+    elif run.status == "cancelled" and not (run.over_http or (run.summary or {}).get("steps")):
         st.info("This run was cancelled before its first step.")

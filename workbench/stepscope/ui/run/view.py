@@ -1,4 +1,7 @@
-"""RunView: the run, its reader and a cache of reads, which every panel is given."""
+"""The views that panels are given: the run, its reader and a cache of reads.
+
+A panel that needs steps takes a RunView. One that takes a RequestsView shows any kind of run.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,17 +23,48 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class RunView:
-    """A run that has made at least one step, as it is at this refresh."""
+class RequestsView:
+    """A run with requests to show, as it is at this refresh."""
 
     run: RunInfo
     reader: RunReader
-    setup: RunSetup
-    steps: int
 
     @property
     def live(self) -> bool:
         return not self.run.ended
+
+    @property
+    def one_prompt(self) -> bool:
+        """A workload's size is known only once it has ended."""
+        typed = len(self.config.prompts) + len(self.config.requests)
+        recorded = (self.run.summary or {}).get("requests")
+        return self.run.kind not in ("served", "imported") and (recorded or typed) == 1
+
+    @cached_property
+    def config(self) -> RunConfig:
+        return known_config(self.run)
+
+    @contextmanager
+    def connected(self) -> Iterator[Self]:
+        """A view that holds one connection open, for many small reads of a live run."""
+        with self.reader.connected() as reader:
+            yield replace(self, reader=reader)
+
+    def read(
+        self, query: Callable[[RunReader, *Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """`query(reader, *arguments)`. An ended run's result is cached, so do not change it."""
+        if self.live:
+            return query(self.reader, *arguments)
+        return cast(Result, _cached(query, self.reader, *arguments))
+
+
+@dataclass(frozen=True)
+class RunView(RequestsView):
+    """A run that has made at least one step."""
+
+    setup: RunSetup
+    steps: int
 
     @property
     def step(self) -> int:
@@ -59,31 +93,6 @@ class RunView:
         everything = range(self.steps)
         return everything if replica is None else self.replicas.get(replica, everything)
 
-    @property
-    def one_prompt(self) -> bool:
-        """A workload's size is known only once it has ended."""
-        typed = len(self.config.prompts) + len(self.config.requests)
-        recorded = (self.run.summary or {}).get("requests")
-        return not self.config.served and (recorded or typed) == 1
-
-    @cached_property
-    def config(self) -> RunConfig:
-        return known_config(self.run)
-
-    @contextmanager
-    def connected(self) -> Iterator[Self]:
-        """A view that holds one connection open, for many small reads of a live run."""
-        with self.reader.connected() as reader:
-            yield replace(self, reader=reader)
-
-    def read(
-        self, query: Callable[[RunReader, *Arguments], Result], *arguments: *Arguments
-    ) -> Result:
-        """`query(reader, *arguments)`. An ended run's result is cached, so do not change it."""
-        if self.live:
-            return query(self.reader, *arguments)
-        return cast(Result, _cached(query, self.reader, *arguments))
-
 
 @lru_cache(maxsize=64)
 def _cached(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -96,8 +105,10 @@ def _reader(store: Store, run_id: str) -> RunReader:
     return store.reader(run_id)
 
 
-def view_of(run: RunInfo) -> RunView | None:
-    """The view as of now, or None until the run's first step."""
+def view_of(run: RunInfo) -> RequestsView | None:
+    """The view as of now. None until the run's first step or, over HTTP, until it has begun."""
     reader = _reader(open_store(), run.id)
+    if run.over_http:
+        return RequestsView(run, reader) if run.began and reader.check_file() else None
     steps = reader.step_count()
     return RunView(run, reader, run.setup, steps) if run.setup and steps else None

@@ -78,7 +78,7 @@ class Job(ABC):
     def report(self, stage: str, fraction: float | None = None) -> None:
         self._progress.append((stage, fraction))
 
-    def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
+    def begin(self, setup: RunSetup | None, environment: dict[str, Any]) -> None:
         self.begun = True
         self._progress.clear()  # or the poll would write it beside the first steps
 

@@ -39,8 +39,13 @@ class Outcome:
 def open_job(store: Store, run: RunInfo, config: RunConfig) -> Job:
     if scoring := store.scorings.find(run.id):
         return ScoringJob(store, scoring, config)
-    training = store.trainings.find(run.id)
-    return TrainingJob(store, training, config) if training else RunJob(store, run, config)
+    if training := store.trainings.find(run.id):
+        return TrainingJob(store, training, config)
+    if config.url:
+        from stepscope.worker.jobs.remote import RemoteJob  # brings aiohttp
+
+        return RemoteJob(store, run, config)
+    return RunJob(store, run, config)
 
 
 def execute_job(

@@ -43,7 +43,7 @@ class RunJob(Job):
         record_input(self._store, self._run.id, config, workload.source)
         return workload
 
-    def begin(self, setup: RunSetup, environment: dict[str, Any]) -> None:
+    def begin(self, setup: RunSetup | None, environment: dict[str, Any]) -> None:
         super().begin(setup, environment)
         environment |= {source_key(name): value for name, value in self._plugin_hashes.items()}
         if self._tokenizer:

@@ -15,12 +15,12 @@ from stepscope.experiments.scoring import scoring_config
 from stepscope.models.loading.checkpoint import Checkpoint, open_checkpoint
 from stepscope.models.text.token_text import TokenTexts
 from stepscope.models.text.tokenizer import vocabulary_of
-from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.worker.executor import Executor
 from stepscope.worker.hooks import Cancelled, NullSink, report_or_stop
 from stepscope.worker.jobs.job import Job
 from stepscope.worker.quality.answers import Answer, choose_answers
 from stepscope.worker.quality.divergence import quality_of
+from stepscope.workloads.fitting import Room
 from stepscope.workloads.prepared import PreparedRequest
 from stepscope.workloads.sources.loading import load_dataset
 from stepscope.workloads.workload import Workload
@@ -85,7 +85,7 @@ class _AnswerWorkload(Workload):
         super().__init__(config, dataset, None, sizes.vocab_size, None, sizes.max_positions)
         self._answers = answers
 
-    def prepare(self, index: int, plan: CachePlan, arrival_s: float) -> PreparedRequest:
+    def prepare(self, index: int, plan: Room, arrival_s: float) -> PreparedRequest:
         request = super().prepare(index, plan, arrival_s)
         return replace(request, logits_from=len(self._answers[index].prompt) - 1)
 

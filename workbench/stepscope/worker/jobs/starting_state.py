@@ -28,7 +28,7 @@ def restore_starting_state(
     asked_for = config.repeat_of is not None
     if run.experiment_id and not asked_for:
         config = config.changed(repeat_of=_first_with_same_input(store, run))
-    original = original_of(config)
+    original = None if config.url else original_of(config)
     if not (original and (setup := original.run.setup) and config.model == original.config.model):
         return config
     config = config.changed(model=hub.pinned(config.model, setup.revision))

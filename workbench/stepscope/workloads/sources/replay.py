@@ -1,4 +1,4 @@
-"""A server's traffic as a workload, to run under the same settings or others."""
+"""A server's traffic, or an imported run's, as a workload to run again."""
 
 import json
 from collections.abc import Iterator
@@ -34,6 +34,23 @@ def replay_config(store: Store, run: RunInfo, config: RunConfig) -> RunConfig:
         name=None,
         tag=(),
     )
+
+
+def imported_config(store: Store, run: RunInfo, config: RunConfig) -> RunConfig:
+    """The settings that send requests with the lengths and times of those that completed."""
+    reader, lines = store.reader(run.id), []
+    ends = reader.request_ends()
+    for response in reader.responses():
+        end = ends.get(response.request)
+        if end and not end.error and end.output_tokens and response.prompt_tokens:
+            lengths = {"prompt_length": response.prompt_tokens, "output_length": end.output_tokens}
+            # Under a limit on concurrency, the times were the old server's doing.
+            timed = {} if config.concurrency and not config.rate else {"arrival_s": end.arrival_s}
+            lines.append(f"{json.dumps(lengths | timed)}\n")
+    if not lines:
+        raise InputError(f"Run {run.id} lists no request's lengths, so there is nothing to send.")
+    workload = store_upload(store.home, replay_name(run.id), "".join(lines).encode())
+    return config.changed(imported=None, workload=workload, rate=None, name=None, tag=())
 
 
 def _same_cache(config: RunConfig, setup: RunSetup) -> dict[str, int]:

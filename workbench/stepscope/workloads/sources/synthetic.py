@@ -1,6 +1,7 @@
 """Random lengths, written `synthetic:requests=256,input=100-1024,output=100-1024`."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -74,8 +75,9 @@ class SyntheticLengths(Settings):
         lengths = np.random.default_rng([seed, _LENGTH_STREAM]).integers(
             low, high, (self.requests, 2), endpoint=True
         )
+        spec_of = lru_cache(RequestSpec)  # equal requests share one, which takes a kilobyte
         return [
-            RequestSpec(prompt_length=prompt, output_length=output)
+            spec_of(prompt_length=prompt, output_length=output)
             for prompt, output in lengths[:limit].tolist()
         ]
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from stepscope.analysis.comparison.outputs.differences import Difference
-from stepscope.analysis.comparison.sides import Side, has_outputs
+from stepscope.analysis.comparison.sides import Side, any_over_http, has_outputs
 from stepscope_storage.run_file.rows import RequestRow
 from stepscope_storage.store import Store
 
@@ -39,17 +40,16 @@ def marked_answers(
     """A request's answer on each side. The baseline is marked at the earliest difference."""
     own = [difference for difference in differences if difference.request == request]
     earliest = min((each.position for each in own if not each.in_prompt), default=None)
-    answers = [_marked(store, sides[0].label, sides[0].first.id, request, earliest)]
+    marked = partial(_marked_text if any_over_http(sides) else _marked, store)
+    answers = [marked(sides[0].label, sides[0].first.id, request, earliest)]
     by_side = {difference.side: difference for difference in own}
     for index, side in enumerate(sides):
         if found := by_side.get(index):
             label = side.label if found.run == side.first.id else f"{side.label}, run {found.run}"
-            answer = _marked(
-                store, label, found.run, request, None if found.in_prompt else found.position
-            )
+            answer = marked(label, found.run, request, None if found.in_prompt else found.position)
             answers.append(replace(answer, note=f"{found.place.capitalize()}. {found.explanation}"))
         elif index:
-            answers.append(_marked(store, side.label, side.first.id, request, None))
+            answers.append(marked(side.label, side.first.id, request, None))
     prompts = _prompts(store, [answer.run for answer in answers], request)
     marks = _visible([answer.marked for answer in answers])
     return [
@@ -108,3 +108,13 @@ def _marked(
     token, after = tokens[position], "".join(token.text for token in tokens[position + 1 :])
     # An end-of-sequence token, or the first byte of a character, has no text of its own.
     return MarkedAnswer(label, run_id, before, token.text or f"⟨token {token.token_id}⟩", after)
+
+
+def _marked_text(
+    store: Store, label: str, run_id: str, request: int, position: int | None
+) -> MarkedAnswer:
+    text = store.reader(run_id).text(request)
+    if position is None:
+        return MarkedAnswer(label, run_id, text, None, "")
+    before, rest = text[:position], text[position:]
+    return MarkedAnswer(label, run_id, before, rest[:1] or "⟨end⟩", rest[1:])

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from stepscope.analysis.comparison.sides import Side
+from stepscope.analysis.comparison.sides import Side, any_over_http
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
 
@@ -17,7 +18,8 @@ from stepscope_storage.store import Store
 FLOAT32_TIE_MARGIN = 1e-3
 HALF_PRECISION_TIE_MARGIN = 0.5
 
-Kind = Literal["near_tie", "investigate", "length", "input"]
+Kind = Literal["near_tie", "investigate", "length", "input", "text"]
+EXCERPT_CHARACTERS = 12
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,13 @@ class Difference:
     text: str | None = None
     """The text of the first side's token; None if it had ended, or `in_prompt`."""
     other_text: str | None = None
+    in_text: bool = False
+    """Whether a side has text alone, as a remote run has. `position` then counts characters."""
 
     @property
     def place(self) -> str:
-        return f"{'prompt token' if self.in_prompt else 'token'} {self.position}"
+        unit = "prompt token" if self.in_prompt else "character" if self.in_text else "token"
+        return f"{unit} {self.position}"
 
     @property
     def explanation(self) -> str:
@@ -53,6 +58,7 @@ class Difference:
         return {
             "near_tie": f"A near tie (logit margins {margins}), which rounding can overturn.",
             "investigate": f"Not a near tie (logit margins {margins}): something to investigate.",
+            "text": "A server gives no logit margins, so it may or may not be a near tie.",
             "length": "One answer ends here, and the other goes on.",
             "input": "To be expected: the input, model, quantization or sampling is not the same.",
         }[self.kind]
@@ -65,11 +71,12 @@ def compare_outputs(store: Store, sides: Sequence[Side]) -> tuple[list[Differenc
     difference to investigate.
     """
     baseline = _RunOutputs(store, sides[0].first)
+    differences = _text_differences if any_over_http(sides) else _differences
     found: dict[tuple[int, int], Difference] = {}
     for index, side in enumerate(sides):
         for run in side.runs:
             if run.id != baseline.run.id:
-                for difference in _differences(baseline, _RunOutputs(store, run), index):
+                for difference in differences(baseline, _RunOutputs(store, run), index):
                     kept = found.setdefault((difference.request, index), difference)
                     if difference.kind == "investigate" and kept.kind != "investigate":
                         found[difference.request, index] = difference
@@ -86,6 +93,7 @@ class _RunOutputs:
             self.tokens = reader.token_table(("request", "position", "token_id", "gap", "text"))
             ends = reader.request_ends().values()
         self.scores = {end.request: end.prompt_logprobs for end in ends if end.prompt_logprobs}
+        self.texts = {end.request: end.text for end in ends}
 
     @cached_property
     def inputs(self) -> dict[int, tuple[Any, ...]]:
@@ -95,6 +103,17 @@ class _RunOutputs:
         images = config.get("image", [])
         return {
             row.request: (model, images, row.prompt_token_ids, _sampling(config | row.settings))
+            for row in self._reader.requests()
+        }
+
+    @cached_property
+    def questions(self) -> dict[int, tuple[Any, ...]]:
+        """As `inputs`, as far as a client can tell them. A server has its own name for a model."""
+        return {
+            row.request: (
+                row.messages or row.prompt or row.prompt_token_ids,
+                _sampling(self.run.config | row.settings),
+            )
             for row in self._reader.requests()
         }
 
@@ -150,3 +169,18 @@ def _score_differences(
             kind = "input"
         position = 1 + (shared if agree.all() else int(agree.argmin()))  # the first has no score
         yield Difference(side, other.run.id, request, position, None, None, kind, in_prompt=True)
+
+
+def _text_differences(baseline: _RunOutputs, other: _RunOutputs, side: int) -> Iterator[Difference]:
+    for request in baseline.texts.keys() | other.texts.keys():
+        ours, theirs = baseline.texts.get(request, ""), other.texts.get(request, "")
+        if ours == theirs:
+            continue
+        pairs = enumerate(zip_longest(ours, theirs))
+        position = next(index for index, (one, other) in pairs if one != other)
+        texts = [text[position : position + EXCERPT_CHARACTERS] or None for text in (ours, theirs)]
+        kind: Kind = "text" if all(texts) else "length"
+        if baseline.questions.get(request) != other.questions.get(request):
+            kind = "input"
+        found = Difference(side, other.run.id, request, position, None, None, kind, in_text=True)
+        yield replace(found, text=texts[0], other_text=texts[1])

@@ -67,6 +67,8 @@ def why_unscorable(runs: Sequence[RunInfo]) -> str | None:
             return QUALITY_WITHHELD
         if run.config.get("simulate"):
             return f"Run {run.id} is simulated, so quality has no model. Compare other runs."
+        if run.over_http:
+            return f"Run {run.id} is {run.kind}, so quality has no logits. Compare local runs."
         if run.config.get("private"):
             return f"Run {run.id} is private, so quality has no tokens. Compare other runs."
         if run.config.get("image"):

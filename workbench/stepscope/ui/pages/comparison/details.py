@@ -15,7 +15,7 @@ from stepscope.analysis.comparison.outputs.answers import (
     requests_to_show,
     shared_prompt,
 )
-from stepscope.analysis.comparison.sides import Side, has_outputs
+from stepscope.analysis.comparison.sides import Side, any_over_http, has_outputs
 from stepscope.analysis.comparison.wording import (
     results_table,
     settings_table,
@@ -48,8 +48,11 @@ def show_details(comparison: Comparison) -> None:
     else:
         st.caption("None.")
     _results(comparison, key)
-    _curves(comparison.sides, key)
-    _block_maps(comparison.sides, key)
+    if any_over_http(comparison.sides):
+        _latencies(comparison.sides, key)
+    else:
+        _curves(comparison.sides, key)
+        _block_maps(comparison.sides, key)
     if has_outputs(comparison.sides):
         _outputs(comparison, key)
 
@@ -73,6 +76,15 @@ def _results(comparison: Comparison, key: str) -> None:
     with st.expander("All results, with ratios and their intervals"):
         show_table(results_table(comparison))
         explain(comparison.measurements)
+
+
+def _latencies(sides: Sequence[Side], key: str) -> None:
+    if figures := charts.latency_figures(open_store(), sides):
+        st.subheader("Latencies", anchor=False)
+        for number, (figure, cell) in enumerate(zip(figures, two_column_grid(), strict=False)):
+            with cell:
+                chart(figure, key=f"latency-{number}-{key}")
+        st.caption("Of each side's first repeat. A curve stays below 100% by its failed requests.")
 
 
 @st.fragment

@@ -52,6 +52,7 @@ def show_recent_runs() -> None:
 
 def _facts(run: RunInfo) -> list[str]:
     rate = (run.summary or {}).get("output_tokens_per_s")
-    facts = [format_time(run.created_at), model_label(run.config), f"cache: {run.config['cache']}"]
+    engine = run.kind if run.over_http else f"cache: {run.config['cache']}"
+    facts = [format_time(run.created_at), model_label(run.config), engine]
     facts += technique_labels(run.config)
     return [*facts, f"{format_number(rate)} tokens/s"] if rate else facts

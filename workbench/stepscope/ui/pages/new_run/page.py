@@ -61,10 +61,13 @@ def start_or_predict(
         if not (start or any(values.get(source) for source in SOURCES)):
             return  # until a file is uploaded there is nothing to predict, and nothing wrong yet
         config = RunConfig.parse(values)
-        preview = predict(config)
+        preview = None if config.url else predict(config)
         if start:  # even against the prediction, which may rest on estimates: the worker decides
             run = partial(submit, without_unsupported_prefix_cache(config))
             start_and_open("run", draft.spending(run, *spent))
+        if not preview:
+            panel.caption("The server has the model, and nothing is sent until you press Generate.")
+            return
         if config.workload:
             show_preview(preview)
         with panel:

@@ -11,12 +11,13 @@ import streamlit as st
 from stepscope.analysis.latency import metrics, slo_wording
 from stepscope.analysis.latency.objectives import SloReport, good_requests
 from stepscope.analysis.results import MAX_ITL
+from stepscope.analysis.summary import MAX_TOKENS_FOR_ITL
 from stepscope.charts import style
 from stepscope.charts.run.distributions import MAX_POINTS, cdf_figure
 from stepscope.config.slo import Slo
 from stepscope.formatting import format_count, format_ms, format_number, format_percent
 from stepscope.ui.run.metrics import current_summary, slo_report
-from stepscope.ui.run.view import RunView
+from stepscope.ui.run.view import RequestsView
 from stepscope.ui.widgets.address import choose
 from stepscope.ui.widgets.bindings import bind
 from stepscope.ui.widgets.chart import chart
@@ -38,11 +39,14 @@ ABOUT_ITL = (
 )
 
 
-def latency_panel(view: RunView) -> None:
+def latency_panel(view: RequestsView) -> None:
     if report := slo_report(view):
         _slos(view, report)
     latencies = metrics.request_latencies(view.reader)
     timed = metrics.without_profiling(latencies, view.reader)
+    if view.run.over_http:
+        timed = timed[timed["finish_reason"] != "failed"]
+        _caveat(view)
     *columns, last = st.columns(len(METRICS) + 1, gap="medium")
     limits = []
     for column, metric in zip(columns, METRICS, strict=True):
@@ -54,7 +58,17 @@ def latency_panel(view: RunView) -> None:
     _goodput(view, latencies, limits)
 
 
-def _slos(view: RunView, report: SloReport) -> None:
+def _caveat(view: RequestsView) -> None:
+    if failed := current_summary(view).failed_requests:
+        left_out = f"These distributions leave out {format_count(failed, 'failed request')}"
+        st.warning(f"{left_out}, so they look better than the run was.", icon=":material/warning:")
+    if view.run.kind == "imported":
+        st.caption(
+            "Worked out here from the file's requests. The figures above are the tool's own."
+        )
+
+
+def _slos(view: RequestsView, report: SloReport) -> None:
     readouts = (
         Readout(
             f"SLO: {slo.quantity}",
@@ -67,11 +81,11 @@ def _slos(view: RunView, report: SloReport) -> None:
     readout_row(readouts, key="slos")
 
 
-def _slo_limit(view: RunView, metric: str) -> float | None:
+def _slo_limit(view: RequestsView, metric: str) -> float | None:
     return min((slo.limit_ms for slo in view.config.slos if slo.metric == metric), default=None)
 
 
-def _metric(view: RunView, metric: str, values: "pd.Series[float]") -> float | None:
+def _metric(view: RequestsView, metric: str, values: "pd.Series[float]") -> float | None:
     """Show one latency's percentiles and distribution. Returns the user's limit for it."""
     title, meaning, colour = METRICS[metric]
     st.subheader(title, anchor=False)
@@ -94,12 +108,14 @@ def _spread_table(spread: metrics.Percentiles) -> None:
     st.markdown(f"| Mean | Median | p90 | p99 |\n|-|-|-|-|\n| {figures_row} |")
 
 
-def _itl(view: RunView) -> None:
+def _itl(view: RequestsView) -> None:
     st.subheader("ITL", anchor=False)
     st.caption("Each inter-token latency.", help=ABOUT_ITL)
     if view.live:
         st.caption("Known once the run has ended.")
-    elif current_summary(view).itl_p50_ms is not None and (found := view.read(_itl_distribution)):
+    elif current_summary(view).output_tokens <= MAX_TOKENS_FOR_ITL and (
+        found := view.read(_itl_distribution)
+    ):
         _spread_table(found[0])
         figure = cdf_figure(found[1], style.TEAL, _slo_limit(view, "itl"), "ITLs")
         chart(figure, key=f"itl_ms-{view.run.id}")
@@ -135,7 +151,7 @@ def _good_by_itl(reader: RunReader, slos: tuple[Slo, ...]) -> int:
     return good_requests(metrics.request_latencies(reader), slos, itls)
 
 
-def _goodput(view: RunView, latencies: pd.DataFrame, limits: list[Slo]) -> None:
+def _goodput(view: RequestsView, latencies: pd.DataFrame, limits: list[Slo]) -> None:
     duration_s = view.reader.duration_s()
     per_s = 1 / duration_s if duration_s else 0.0
     on_itl = [slo for slo in view.config.slos if slo.metric == "itl" and not view.live]

@@ -6,14 +6,14 @@ from sqlalchemy import func, select
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.ui.run.conversation import conversation
 from stepscope.ui.run.scrubber import request_field
-from stepscope.ui.run.view import RunView
+from stepscope.ui.run.view import RequestsView
 from stepscope.ui.widgets.address import choose
 from stepscope_storage import schema
 
 MAX_EXCERPT_CHARS = 120
 
 
-def outputs_panel(view: RunView) -> None:
+def outputs_panel(view: RequestsView) -> None:
     if view.one_prompt:  # its conversation is above
         _table(view)
         return
@@ -26,7 +26,7 @@ def outputs_panel(view: RunView) -> None:
         conversation(view, request_field("outputs", newest))
 
 
-def _table(view: RunView) -> None:
+def _table(view: RequestsView) -> None:
     requests, ends = schema.requests, schema.request_ends
     excerpts = select(
         requests.c.request,
@@ -38,7 +38,7 @@ def _table(view: RunView) -> None:
     columns = {
         "request": number("Request", help="Its index in the input, from 0."),
         "prompt": text("Prompt", width=180),
-        "answer": text("Answer", width=300, help="Or why the request was rejected."),
+        "answer": text("Answer", width=300, help="Or why the request was rejected or failed."),
         "finish_reason": text(
             "Finish reason", help="eos, stop, length, rejected, failed or cancelled."
         ),

@@ -6,7 +6,7 @@ from typing import Any
 
 import streamlit as st
 
-from stepscope.analysis.comparison.settings import SETTING_DEFAULTS, changed_settings
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS, changed_settings, has_setting
 from stepscope.cache_costs import describe_group
 from stepscope.formatting import format_bytes, format_ms
 from stepscope.ui.widgets.readouts import fact_table
@@ -43,11 +43,17 @@ SETUP_TITLES = {
 
 def show_settings(run: RunInfo) -> None:
     changed = changed_settings(run)
-    defaults = {name: value for name, value in SETTING_DEFAULTS.items() if name not in changed}
+    defaults = {
+        name: value
+        for name, value in SETTING_DEFAULTS.items()
+        if name not in changed and has_setting(run, name)
+    }
     left, middle, right = st.columns(3, gap="large")
     with left:
         _section("Settings", changed)
-        _section("Hardware and libraries", run.environment)
+        _section(
+            "Client and server" if run.over_http else "Hardware and libraries", run.environment
+        )
     with middle:
         _section("Left at their defaults", defaults)
     with right:

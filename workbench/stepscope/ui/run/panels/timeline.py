@@ -28,7 +28,7 @@ def timeline_panel(view: RunView) -> None:
     requests, phases_of_one = st.columns([3, 2], gap="large")
     with requests:
         st.subheader("Requests", anchor=False)
-        first = _first_request(reader.last_request() + 1)
+        first = first_request(reader.last_request() + 1)
         figure = timeline_figure(request_phases(reader, first, first + MAX_ROWS))
         if click := chart(figure, key=f"timeline-{run_id}-{first}", clicks=True):
             choose("request", int(click.y))
@@ -47,7 +47,7 @@ def timeline_panel(view: RunView) -> None:
     st.caption("Tokens of each kind, in equal intervals of time. Idle time counts.")
 
 
-def _first_request(requests: int) -> int:
+def first_request(requests: int) -> int:
     if requests <= MAX_ROWS:
         return 0
     return st.selectbox(

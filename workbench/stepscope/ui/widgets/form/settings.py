@@ -11,6 +11,7 @@ from stepscope.config import RunConfig
 from stepscope.config.base import Settings
 from stepscope.config.combinations import PARALLEL_SIZES, PREFIX_SETTINGS, ruled_out
 from stepscope.config.groups import (
+    ENGINE_SETTINGS,
     FIRST_RUN_MODEL,
     SETTING_GROUPS,
     CacheKind,
@@ -18,8 +19,8 @@ from stepscope.config.groups import (
     ShardingSettings,
 )
 from stepscope.config.plugins import allowed, plugins_in
-from stepscope.config.presets import with_builtin_settings
-from stepscope.config.run import SOURCES
+from stepscope.config.remote import EXAMPLE_URL, KEY_VARIABLE
+from stepscope.config.run import SOURCES, has_url, with_implied_settings
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
 from stepscope.models.loading.configs import find_model_config
@@ -28,6 +29,7 @@ from stepscope.models.shapes import SHAPES
 from stepscope.store import open_store
 from stepscope.ui.widgets.form.draft import Draft, open_draft
 from stepscope.ui.widgets.form.fields import (
+    check_field,
     choice_field,
     default_of,
     help_of,
@@ -55,19 +57,26 @@ def run_form(
     initial = initial and _without_unnamed_plugins(initial)
     start = {name: default_of(name) for name in RunConfig.model_fields} | dict(initial or {})
     start["random_weights"] &= start["model"] not in SHAPES  # choosing a real model turns it off
+    is_remote = has_url({"url": draft.entries.get("url", start["url"])})
     model_column, cache_column = st.columns([3, 2])
     with model_column:
-        values = model_field(draft, start["model"])
+        if is_remote:
+            values = _served_model_field(draft, start["model"] if start["url"] else "")
+        else:
+            values = model_field(draft, start["model"] or FIRST_RUN_MODEL)
     with cache_column:
-        values["cache"] = _cache(draft, start["cache"])
-    entered, suggested = _input(draft, initial)
+        values["cache"] = _cache(draft, start["cache"], disabled=is_remote)
+    values |= _url_field(draft, start)
+    entered, suggested = _input(draft, initial, values["url"])
     values |= entered
-    model_config = _local_model_config(values)
+    model_config = None if is_remote else _local_model_config(values)
     with st.container():  # always present, or the widgets below would be rebuilt
         values["image"] = choose_images(draft, start["image"], start["repeat_of"], model_config)
     for name, column in zip(unfolded, st.columns(len(unfolded)) if unfolded else (), strict=True):
         with column:
-            values[name] = setting_field(draft, name, start[name])
+            values[name] = setting_field(
+                draft, name, start[name], is_remote and name in ENGINE_SETTINGS
+            )
     with st.expander("More settings", icon=":material/tune:"):
         folded = _other_settings(draft, start | suggested, values, model_config)
     _show_folded(draft, folded)
@@ -152,11 +161,33 @@ def model_field(draft: Draft, initial: str) -> dict[str, Any]:
     return {"model": model, "random_weights": True} if is_shape else {"model": model}
 
 
+def _served_model_field(draft: Draft, initial: str) -> dict[str, Any]:
+    hint, first = "The server's name for it.", "The first that the server lists"
+    name = text_field(draft, "served_model", "Model", initial, help=hint, placeholder=first)
+    return {"model": name.strip()}
+
+
+def _url_field(draft: Draft, start: dict[str, Any]) -> dict[str, Any]:
+    hint = f"Empty for our own engine, or such as {EXAMPLE_URL}"
+    before, options = start["url"] or "", {"placeholder": hint, "help": help_of("url")}
+    url = text_field(draft, "url", "Server URL", before, **options).strip()
+    with st.container():  # always present, or the widgets below would be rebuilt
+        if not (start["url_unconfirmed"] and url == before):
+            return {"url": url if has_url({"url": url}) else None}
+        label = (
+            f"This URL came in a saved run. Send it the requests, and any key in ${KEY_VARIABLE}"
+        )
+        confirmed = check_field(draft, "url_confirmed", literal(label), False)
+    return {"url": url, "url_unconfirmed": not confirmed}
+
+
 def _model_label(name: str) -> str:
     return literal(f"{name} (random weights)" if name in SHAPES else name)
 
 
-def _cache(draft: Draft, initial: str) -> str:
+def _cache(draft: Draft, initial: str, disabled: bool) -> str:
+    if disabled:
+        draft, initial = Draft(f"{draft.name}.disabled"), default_of("cache")
     return choice_field(
         draft,
         "cache",
@@ -167,6 +198,7 @@ def _cache(draft: Draft, initial: str) -> str:
         segments,
         width="stretch",
         help=help_of("cache"),
+        disabled=disabled,
     )
 
 
@@ -176,13 +208,15 @@ def input_field(draft: Draft, kinds: list[str]) -> str:
     )
 
 
-def _input(draft: Draft, initial: RunConfig | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def _input(
+    draft: Draft, initial: RunConfig | None, url: str | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings that were entered here, and suggestions that suit them for the others."""
     defaults = {name: default_of(name) for name in INPUT_SETTINGS}
     typed = initial is None or len(initial.prompts) == 1
     kind = input_field(draft, ["Same requests"] * (not typed) + ["Prompt", "Workload"])
     if kind == "Workload":
-        entered, suggested = _workload(draft, initial)
+        entered, suggested = _workload(draft, initial, url)
         return defaults | entered, suggested
     if kind == "Same requests":
         return {name: getattr(initial, name) for name in INPUT_SETTINGS}, {}
@@ -192,11 +226,14 @@ def _input(draft: Draft, initial: RunConfig | None) -> tuple[dict[str, Any], dic
     return defaults | {"prompts": [prompt]}, {} if initial else {"prefix_cache": True}
 
 
-def _workload(draft: Draft, initial: RunConfig | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def _workload(
+    draft: Draft, initial: RunConfig | None, url: str | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
     entered = choose_workload(draft, initial)
     as_before = initial and entered["workload"] == initial.workload
     capacity = {name: draft.entries[name] for name in CAPACITIES if draft.entries.get(name)}
-    suggested = dict(initial or {}) if as_before else with_builtin_settings(entered | capacity)
+    implied = with_implied_settings(entered | capacity | {"url": url})
+    suggested = dict(initial or {}) if as_before else implied
     suggested = {name: value for name, value in suggested.items() if name not in capacity}
     names = (*ARRIVAL_SETTINGS, "clip")
     for name, column in zip(
@@ -213,7 +250,9 @@ def _other_settings(
     titles = [str(group.__doc__) for group in SETTING_GROUPS]
     tabs = dict(zip(SETTING_GROUPS, st.tabs(titles), strict=True))
     with tabs.pop(ShardingSettings):  # first, since the sizes rule other settings out
-        values = _group_fields(draft, ShardingSettings, start, shown, ())
+        values = _group_fields(
+            draft, ShardingSettings, start, shown, ENGINE_SETTINGS if shown["url"] else ()
+        )
         st.caption(_about_sharding(model_config))
     unused = ruled_out(shown | values, model_config)
     for group, tab in tabs.items():

@@ -1,0 +1,84 @@
+"""What a run over HTTP lacks, and what should make one doubt its figures, in sentences."""
+
+from collections.abc import Iterator
+
+from sqlalchemy import func, select
+
+from stepscope.analysis.results import Summary
+from stepscope.formatting import format_count, format_ms
+from stepscope_storage import schema
+from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.run_file.reader import RunReader
+
+NOTES, SALTED = "notes", "cache_salted"
+"""Keys of the environment: sentences, and whether earlier runs' cached prefixes were kept out."""
+MAX_LATE_MS, MAX_LATE_FRACTION, MAX_LAG_MS = 10.0, 0.1, 5.0
+MAX_ERRORS = 3
+LACKS = "no steps, memory, block map, token ids or profile"
+
+
+def what_it_lacks(run: RunInfo) -> str:
+    if run.kind == "imported":
+        return f"{run.config['imported']} timed this run over HTTP, so it has {LACKS}."
+    return f"This run is timed over HTTP, from each request's sending, so it has {LACKS}."
+
+
+def warnings_of(run: RunInfo, summary: Summary, reader: RunReader) -> list[str]:
+    """Empty for a run on our own engine."""
+    if not run.over_http:
+        return []
+    notes = run.environment.get(NOTES)
+    return [
+        *_failures(run, summary, reader),
+        *_lengths(summary),
+        *filter(None, [client_warning(summary)]),
+        *_cache(run, summary),
+        *map(str, notes if isinstance(notes, list) else ()),
+    ]
+
+
+def _failures(run: RunInfo, summary: Summary, reader: RunReader) -> Iterator[str]:
+    if not (failed := summary.failed_requests):
+        return
+    ends, count = schema.request_ends.c, func.count().label("count")
+    query = select(ends.error).add_columns(count).where(ends.finish_reason == "failed")
+    query = query.group_by(ends.error)
+    errors = reader.frame(query.order_by(count.desc(), ends.error).limit(MAX_ERRORS)).dropna()
+    sentences = [f"{failed:,} of {format_count(summary.requests, 'request')} failed."]
+    if run.kind == "remote":
+        sentences.append("They count as infinitely slow, and add nothing to the tokens/s.")
+    yield " ".join([*sentences, *(f"{n:,} × {error}" for error, n in errors.itertuples(False))])
+
+
+def _lengths(summary: Summary) -> Iterator[str]:
+    if short := summary.short_answers:
+        yield (
+            f"The server ended {format_count(short, 'answer')} before the length that was asked "
+            "for, so it did less work. Such an answer has no E2E, and earns no goodput."
+        )
+    if long := summary.long_answers:
+        yield f"The server let {format_count(long, 'answer')} go on past max_tokens."
+    if uncounted := summary.uncounted_answers:
+        yield (
+            f"The server gave no token count for {format_count(uncounted, 'answer')}. Chunks were "
+            "counted instead, so there may have been more tokens."
+        )
+
+
+def client_warning(summary: Summary) -> str | None:
+    late_ms, lag_ms = summary.client_late_p99_ms or 0, summary.client_lag_p90_ms or 0
+    faults = []
+    if late_ms > max(MAX_LATE_MS, MAX_LATE_FRACTION * (summary.e2e_p50_ms or 0)):
+        faults.append(f"sent requests up to {format_ms(late_ms)} late, which thinned the load")
+    if lag_ms > MAX_LAG_MS:
+        faults.append(f"read chunks about {format_ms(lag_ms)} late, which is in the latencies")
+    remedy = "Give it a core of its own, or send less at once."
+    return f"The client was a bottleneck: it {', and '.join(faults)}. {remedy}" if faults else None
+
+
+def _cache(run: RunInfo, summary: Summary) -> Iterator[str]:
+    if run.kind == "remote" and summary.prefix_hit_tokens and not run.environment.get(SALTED):
+        yield (
+            f"The server found {format_count(summary.prefix_hit_tokens, 'prompt token')} in its "
+            "prefix cache. It takes no cache salt, so an earlier run may have left some there."
+        )

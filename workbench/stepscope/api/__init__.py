@@ -1,0 +1,1 @@
+"""The Python API. It calls the same code as the commands, and returns what a notebook can show."""
