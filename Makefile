@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest
 SPREAD := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test test-quick test-page test-rest lint style types test-install test-lowest bench pins
+.PHONY: run test test-quick test-page test-rest lint style types test-install test-llama-cpp test-lowest bench pins
 
 run: $(VENV)/.run
 	$(BIN)/stepscope $(ARGS)
@@ -37,6 +37,10 @@ types: $(VENV)/.dev
 
 test-install: $(VENV)/.dev
 	$(BIN)/pytest --capture no tests/install/check_install.py
+
+# Needs llama.cpp's server, on the PATH or as LLAMA_SERVER.
+test-llama-cpp: $(VENV)/.dev
+	$(PYTEST) --capture no tests/remote/check_llama_cpp.py
 
 # The tests in an environment of their own, with each dependency at its lower bound.
 test-lowest:

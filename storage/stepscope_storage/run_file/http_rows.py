@@ -50,7 +50,7 @@ class ServerSample(NamedTuple):
 class ClientLag(NamedTuple):
     time_s: float
     lag_ms: float
-    """Since the sample before, the mean delay with which the client got round to a timer."""
+    """Since the sample before, the mean delay with which the client noticed a timer."""
 
 
 HttpFact = Chunk | Response | ServerSample | ClientLag

@@ -7,13 +7,14 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
-from typing import Protocol
+from typing import Protocol, cast
 
 from aiohttp import ClientResponse
 
 from stepscope.remote.answer import Answer
 from stepscope.remote.bodies import Bodies
 from stepscope.remote.connection import Connection, ServerError
+from stepscope.remote.event_loop import StampingLoop
 from stepscope.remote.metrics import read_sample
 from stepscope.workloads.arrivals import Arrivals
 from stepscope.workloads.prepared import PreparedRequest
@@ -47,6 +48,7 @@ class Client:
         self._cut_off: set[int] = set()
         """Turns that follow one that failed."""
         self._changed = asyncio.Event()
+        self._loop = cast(StampingLoop, asyncio.get_running_loop())
         self._origin = math.inf
         self.completed = 0
         self.first_error: str | None = None
@@ -73,6 +75,9 @@ class Client:
     def _now(self) -> float:
         """0 until the run's clock starts."""
         return max(time.perf_counter() - self._origin, 0.0)
+
+    def _woken_at(self) -> float:
+        return self._loop.woken_at - self._origin
 
     async def _dispatch(self, tasks: asyncio.TaskGroup) -> None:
         while self._open or self._arrivals.due_s < math.inf:
@@ -107,17 +112,23 @@ class Client:
 
     async def _send(self, answer: Answer) -> None:
         route, body = self._bodies.of(answer.request)
+
+        def note_sending(sent_at: float) -> None:
+            answer.sent_s = sent_at - self._origin
+
         try:
             async with (
                 asyncio.timeout(self._timeout_s) as silence,
-                self._connection.request(self._connection.url + route, body) as response,
+                self._connection.request(
+                    self._connection.url + route, body, note_sending
+                ) as response,
             ):
                 answer.status = response.status
                 await self._read(response, answer, silence)
                 answer.close()
                 self._end(answer)
                 if not answer.error:  # only a response that was read to its end is reused
-                    silence.reschedule(asyncio.get_running_loop().time() + DRAIN_S)
+                    silence.reschedule(self._loop.time() + DRAIN_S)
                     while await response.content.readany():
                         pass
         except TimeoutError:
@@ -132,13 +143,12 @@ class Client:
         await self._connection.check(response)
         if response.content_type == "application/json":
             raise ServerError("The server did not stream its answer, so it has no times.")
-        clock = asyncio.get_running_loop().time
         while not answer.is_over and (data := await response.content.readany()):
-            if chunk := answer.read(data, self._now()):
+            if chunk := answer.read(data, self._woken_at()):
                 self._sink.add_http_fact(chunk)
                 # With a little to spare, since a new timer for each chunk would be slow.
-                if (silence.when() or 0) < clock() + self._timeout_s:
-                    silence.reschedule(clock() + 1.01 * self._timeout_s)
+                if (silence.when() or 0) < self._loop.time() + self._timeout_s:
+                    silence.reschedule(self._loop.time() + 1.01 * self._timeout_s)
 
     def _end(self, answer: Answer) -> None:
         if self._open.pop(answer.request.index, None):
@@ -175,7 +185,7 @@ class Client:
             lags, until_s = [], self._now() + SAMPLE_INTERVAL_S
             while (before_s := self._now()) < until_s:
                 await asyncio.sleep(LAG_PROBE_S)
-                lags.append(self._now() - before_s - LAG_PROBE_S)
+                lags.append(self._woken_at() - before_s - LAG_PROBE_S)
             self._sink.add_http_fact(ClientLag(self._now(), 1000 * fmean(lags or [0])))
 
     async def _watch_metrics(self) -> None:

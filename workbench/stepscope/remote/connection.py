@@ -3,9 +3,11 @@
 import asyncio
 import os
 import resource
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
+from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
@@ -38,12 +40,19 @@ class Connection:
         self._session, self._key = session, key
 
     @asynccontextmanager
-    async def request(self, url: str, body: Any = None) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A POST, or without `body` a GET. Whatever fails in the block is a ServerError."""
+    async def request(
+        self, url: str, body: Any = None, on_sent: Callable[[float], None] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A POST, or without `body` a GET. Whatever fails in the block is a ServerError.
+
+        `on_sent` gets the perf_counter at which the body left, less any time spent connecting:
+        that counts as the server's, and the client's own delays do not.
+        """
         data = None if body is None else aiohttp.BytesPayload(to_json(body), content_type=_JSON)
+        method, sending = "POST" if data else "GET", {"on_sent": on_sent}
         try:
             async with self._session.request(
-                "POST" if data else "GET", url, data=data, allow_redirects=False
+                method, url, data=data, allow_redirects=False, trace_request_ctx=sending
             ) as response:
                 yield response
         except aiohttp.ClientConnectorError as error:
@@ -98,8 +107,27 @@ async def connected(url: str) -> AsyncIterator[Connection]:
         headers=headers | {"Authorization": f"Bearer {key}"} if key else headers,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),
+        trace_configs=[_timing_of_sends()],
     ) as session:
         yield Connection(url, session, key)
+
+
+def _timing_of_sends() -> aiohttp.TraceConfig:
+    async def connecting(_: object, trace: SimpleNamespace, __: object) -> None:
+        trace.connecting_since = time.perf_counter()
+
+    async def has_connected(_: object, trace: SimpleNamespace, __: object) -> None:
+        trace.connecting_s = time.perf_counter() - trace.connecting_since
+
+    async def sending(_: object, trace: SimpleNamespace, __: object) -> None:
+        if on_sent := trace.trace_request_ctx.pop("on_sent", None):
+            on_sent(time.perf_counter() - getattr(trace, "connecting_s", 0))
+
+    tracing = aiohttp.TraceConfig()
+    tracing.on_connection_create_start.append(connecting)
+    tracing.on_connection_create_end.append(has_connected)
+    tracing.on_request_chunk_sent.append(sending)
+    return tracing
 
 
 def error_text(body: bytes) -> str:

@@ -16,6 +16,7 @@ from stepscope.formatting import one_line
 from stepscope.remote.bodies import Bodies
 from stepscope.remote.client import Client
 from stepscope.remote.connection import connected
+from stepscope.remote.event_loop import run_stamping
 from stepscope.remote.server import Server, identify
 from stepscope.remote.workload import RemoteWorkload, room_of, with_answer_lengths
 from stepscope.repeats import original_of
@@ -46,7 +47,7 @@ class RemoteJob(RunJob):
         # In a thread, since a notebook's own event loop is already running in this one.
         with ThreadPoolExecutor(1, "client") as thread:
             try:
-                thread.submit(asyncio.run, self._until_cancelled(config, dataset, moved)).result()
+                thread.submit(run_stamping, self._until_cancelled(config, dataset, moved)).result()
             except KeyboardInterrupt:
                 self.cancel()
                 raise
