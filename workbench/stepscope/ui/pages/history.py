@@ -10,15 +10,16 @@ import streamlit as st
 from stepscope.analysis.comparison.sides import MAX_SIDES, group_repeats
 from stepscope.analysis.history.filters import FIELDS, find_runs
 from stepscope.analysis.history.table import history_table, meaning_of
-from stepscope.analysis.naming import MAX_TITLE_LENGTH
+from stepscope.analysis.naming import MAX_TITLE_LENGTH, run_title
 from stepscope.analysis.results import GOODPUT, HEADLINE_RESULTS, MEANINGS
 from stepscope.export import saved_runs
 from stepscope.export.tables import csv_bytes
 from stepscope.formatting import format_count
+from stepscope.imports.opening import Source, open_files
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.page import open_comparison
 from stepscope.ui.run.actions import delete_runs_button, run_actions
-from stepscope.ui.widgets.address import open_page, page_url
+from stepscope.ui.widgets.address import open_page, page_link, page_url
 from stepscope.ui.widgets.bindings import bind_choice, bind_list, bind_text
 from stepscope.ui.widgets.buttons import close_dialog, dialog_button, download_button
 from stepscope.ui.widgets.text import literal
@@ -44,8 +45,8 @@ MAX_ROWS_IN_VIEW = 16
 def history_page() -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         st.title("History", anchor=False)
-        title = "Open a saved run"
-        dialog_button(title, ":material/upload:", target="", title=title, show=_open_saved_run)
+        title = "Open a saved run or result"
+        dialog_button(title, ":material/upload:", target="", title=title, show=_open_files)
     everything = open_store().runs(with_setups=False)
     if not everything:
         st.caption("No runs yet. Every run that you start is kept here.")
@@ -190,7 +191,20 @@ def _tag(run_ids: Sequence[str]) -> None:
             close_dialog()
 
 
-def _open_saved_run() -> None:
+def _open_files() -> None:
     st.caption("It needs neither a GPU nor the model. A run that is here already stays as it is.")
-    if file := st.file_uploader(f"A {saved_runs.SUFFIX} file"):
-        open_page("run", id=saved_runs.open_run(open_store(), file, file.name).run_id)
+    files = st.file_uploader(
+        f"A {saved_runs.SUFFIX} file, or the JSON of `vllm bench serve`, GuideLLM or AIPerf. "
+        "Choose AIPerf's summary and its records together.",
+        accept_multiple_files=True,
+    )
+    store, sources = open_store(), [Source(file, file.name) for file in files]
+    with st.spinner("Reading"):
+        run_ids = [run_id for run_id, _ in open_files(store, sources, saved_runs.open_run)]
+    if len(run_ids) == 1:
+        open_page("run", id=run_ids[0])
+    # They keep their own dates, so they may be far down the table.
+    for run_id in run_ids:
+        page_link("run", literal(run_title(store.run(run_id))), id=run_id)
+    if run_ids and st.button("Done", type="primary"):
+        close_dialog()
