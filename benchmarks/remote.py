@@ -12,12 +12,14 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import harness
 import pandas as pd
+import psutil
 from paced_server import GAP_S
 from serving import serving
 
@@ -80,13 +82,28 @@ def memory() -> bool:
             workload = f"synthetic:requests={count},input=100-1000,output=32-96"
             flags = "--url", url, "--workload", workload, "--concurrency", str(STREAMS)
             command = [sys.executable, "-m", "stepscope", "run", *flags]
-            process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+            process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+            first, last = sending_mib(process, count)
             _, status, usage = os.wait4(process.pid, 0)
             assert status == 0
-            peaks.append(usage.ru_maxrss)
-            print(f"{count:,} requests: {usage.ru_maxrss / 1024:.0f} MiB at the peak")
-    print(f"Growth: {peaks[1] / peaks[0] - 1:.1%}")
+            peaks.append(usage.ru_maxrss / 1024)
+            print(
+                f"{count:,} requests, MiB: {first:.0f} once the first {STREAMS} have ended, "
+                f"{last:.0f} as the last are sent, {peaks[-1]:.0f} at the peak"
+            )
+    print(f"The peak grows by {peaks[1] / peaks[0] - 1:.1%}.")
     return peaks[1] <= (1 + MAX_GROWTH) * peaks[0]
+
+
+def sending_mib(process: psutil.Process, count: int) -> tuple[float, float]:
+    store, sizes = open_store(), []
+    while not (live := store.runs(status="running")):
+        time.sleep(0.2)
+    for ended in (STREAMS, count - STREAMS):
+        while store.reader(live[0].id).ended_request_count() < ended:
+            time.sleep(0.2)
+        sizes.append(process.memory_info().rss / 2**20)
+    return sizes[0], sizes[1]
 
 
 def agrees(report: RunReport, theirs: pd.DataFrame) -> bool:

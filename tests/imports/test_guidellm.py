@@ -54,14 +54,16 @@ def test_the_recorded_requests_give_guidellms_figures(pairs):
     for run, theirs in pairs:
         reader, totals, metrics = open_store().reader(run.id), totals_of(theirs), theirs["metrics"]
         table = request_latencies(reader)
-        reasons = [list(table["finish_reason"]).count(r) for r in ("length", "failed", "cancelled")]
+        reasons = [
+            list(table["finish_reason"]).count(r) for r in ("completed", "failed", "cancelled")
+        ]
         assert reasons == [totals[status] for status in ("successful", "errored", "incomplete")]
         assert table["output_tokens"].sum() == run.summary["output_tokens"]
         sent = table[table["finish_reason"] != "failed"]
         assert sent["prompt_tokens"].sum() == run.summary["prompt_tokens"]
         assert table["arrival_s"].min() == 0 and inter_token_latencies(reader).empty
 
-        good = table[table["finish_reason"] == "length"]
+        good = table[table["finish_reason"] == "completed"]
         tpot = np.average(good["tpot_ms"], weights=good["output_tokens"] - 1)
         assert tpot == approx(metrics["inter_token_latency_ms"]["successful"]["mean"])
         # It leaves out a first token that came in the warm-up.

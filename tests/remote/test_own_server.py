@@ -8,6 +8,7 @@ import stepscope
 from api_servers import MODEL, api_server
 from stepscope import RunConfig, cli
 from stepscope.analysis.latency.metrics import request_latencies
+from tiny_models import BOS
 from waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -109,3 +110,21 @@ def test_every_command_takes_a_remote_run(server, tmp_path, capsys, monkeypatch)
         ["compare", one.id, other.id, "--quality"],
     ):
         assert cli.main(refused) == 2
+
+
+def test_the_server_keeps_salts_apart_and_tokenizes(server):
+    def hits(**salt):
+        before = server.metric("vllm:prefix_cache_hits_total")
+        body = {"prompt": "Salted " * 9, "max_tokens": 1, **salt}
+        assert server.http.post("/v1/completions", json=body).status_code == 200
+        return server.metric("vllm:prefix_cache_hits_total") - before
+
+    salts = {}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "a"}, {}
+    assert [hits(**salt) for salt in salts] == [0, 0, 0, 48, 48]
+    counted = server.http.post("/tokenize", json={"prompt": "é"}).json()
+    assert (counted["count"], counted["tokens"][0]) == (3, BOS)
+    for path, body in {
+        "/tokenize": {},
+        "/v1/completions": {"prompt": "a", "cache_salt": 1},
+    }.items():
+        assert server.http.post(path, json=body).status_code == 400

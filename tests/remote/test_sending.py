@@ -5,6 +5,7 @@ import base64
 import io
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import PIL.Image
@@ -213,8 +214,8 @@ def test_it_runs_inside_a_running_event_loop_as_in_a_notebook():
     async def cell():
         return run(server, requests=lengths(1))
 
-    with standing_in() as server:
-        assert asyncio.run(cell()).status == "finished"
+    with standing_in() as server, ThreadPoolExecutor(1) as kernel:
+        assert kernel.submit(asyncio.run, cell()).result().status == "finished"
 
 
 @pytest.mark.parametrize(

@@ -94,10 +94,10 @@ def standing_in(answer=plain_answer, **options):
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
         return runner
 
-    runner = loop.run_until_complete(start())
-    stand_in.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
+    runner = asyncio.run_coroutine_threadsafe(start(), loop).result()
+    stand_in.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
     try:
         yield stand_in
     finally:

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 Backend = Literal["native", "transformers"]
 CacheKind = Literal["full", "sliding", "chunked", "latent"]
-FinishReason = Literal["eos", "stop", "length", "rejected", "cancelled", "failed"]
+FinishReason = Literal["eos", "stop", "length", "completed", "rejected", "cancelled", "failed"]
+"""Completed: in an imported run, whose file does not say for which of the three reasons before."""
 LengthLimit = Literal["max_tokens", "output_length", "max_length", "cache", "model"]
 WaitReason = Literal["no_blocks", "no_slot", "step_budget", "static_batch", "policy"]
 RequestEventKind = Literal[

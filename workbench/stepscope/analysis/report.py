@@ -8,7 +8,7 @@ from typing import Any, cast
 from stepscope.analysis.endings import ending_sentence, length_limit
 from stepscope.analysis.findings.diagnosis import Diagnosis, diagnose
 from stepscope.analysis.given_prompt import clipping_sentence
-from stepscope.analysis.http.notes import warnings_of
+from stepscope.analysis.http.notes import warnings_of, what_it_lacks
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.latency.objectives import SloReport, judge_run
 from stepscope.analysis.memory.by_layer import CacheByLayer, cache_by_layer
@@ -98,6 +98,8 @@ class RunDocument(RunOverview):
     """At the fullest step. None if all layers keep every token's keys and values."""
     slo: SloReport | None
     """Each SLO's measured value and verdict. None without SLOs, and until the run has ended."""
+    lacks: str | None
+    """What a run over HTTP does not have, in words."""
     warnings: list[str]
     """For a run over HTTP: what went wrong, or should make one doubt its figures."""
 
@@ -122,6 +124,7 @@ def run_report(store: Store, run_id: str, max_requests: int | None = None) -> Ru
             diagnosis=diagnosis,
             cache_by_layer=cache_by_layer(reader),
             slo=judge_run(run, reader),
+            lacks=what_it_lacks(run),
             warnings=warnings_of(run, overview.summary, reader),
         )
 

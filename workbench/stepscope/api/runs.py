@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 from stepscope.analysis.comparison.sides import hardware
 from stepscope.analysis.history.filters import choose_runs
 from stepscope.analysis.history.table import runs_frame
-from stepscope.analysis.http.notes import what_it_lacks
+from stepscope.analysis.http.environment import has_timeline
 from stepscope.analysis.latency.slo_wording import verdict_sentence
 from stepscope.analysis.naming import model_label, path_note, run_title
 from stepscope.analysis.report import RunDocument, run_report
@@ -47,7 +47,7 @@ class RunReport(RunDocument):
         """The run page's charts: by step for one request, and else by time."""
         with store_errors_as_input():
             run, reader = open_store().run(self.id), open_store().reader(self.id)
-            if run.over_http and reader.request_count():
+            if has_timeline(run, reader):
                 return go.Figure(load_figure(reader))
             engines = reader.replicas() or {0: range(reader.step_count())}
             if not (steps := engines.get(replica)):
@@ -75,7 +75,7 @@ class RunReport(RunDocument):
             run_title(run),
             [
                 " · ".join(facts),
-                what_it_lacks(run) if run.over_http else None,
+                self.lacks,
                 path_note(self.setup, self.environment) if self.setup else None,
                 verdict_sentence(self.slo) if self.slo else None,
                 *(f"{f.title}. {f.cost} {f.evidence}" for f in self.diagnosis.findings),

@@ -30,7 +30,7 @@ COMMANDS = {
     "again": "Repeat a run or replay a server's traffic, with changes.",
     "report": "Write a run or a comparison as one HTML file.",
     "save": "Save a run as one file, with its traces.",
-    "open": "Add saved runs to the history.",
+    "open": "Add saved runs, or other tools' benchmark results, to the history.",
     "label": "Rename runs, or change their notes and tags.",
     "delete": "Delete runs, with their traces.",
     "trace": "Summarise a profiler trace, or compare two.",

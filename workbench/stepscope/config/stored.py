@@ -18,8 +18,8 @@ def new_run(config: RunConfig) -> NewRun:
     if config.url and config.url_unconfirmed:
         raise InputError(
             f"This would send requests, and any key in ${KEY_VARIABLE}, to {config.url}, which "
-            "came in a saved run. If you trust that server, give its url yourself: with --url, "
-            "or under Run again."
+            "came in a saved run. If you trust that server, confirm it: give it as --url, or tick "
+            "the box under Run again."
         )
     if config.imported:
         raise InputError(

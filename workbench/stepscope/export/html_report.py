@@ -18,6 +18,7 @@ from stepscope.analysis.comparison.outputs.answers import (
 from stepscope.analysis.comparison.settings import changed_settings, setting_text
 from stepscope.analysis.comparison.sides import Side, any_over_http, hardware
 from stepscope.analysis.findings.diagnosis import ABOUT_COSTS, NOTHING_FOUND, diagnose
+from stepscope.analysis.http.environment import has_timeline
 from stepscope.analysis.http.notes import warnings_of, what_it_lacks
 from stepscope.analysis.latency.objectives import judge_run
 from stepscope.analysis.latency.slo_wording import lost_sentence, verdict_sentence
@@ -64,9 +65,9 @@ def run_html(store: Store, run_id: str) -> str:
         replicas=_replicas(run, reader),
         experts=_experts(run, reader),
         command=run.kind != "imported" and command_line(config_of(run)),
-        lacks=run.over_http and what_it_lacks(run),
+        lacks=what_it_lacks(run),
         warnings=warnings_of(run, summary_of(run, reader), reader) if run.over_http else [],
-        load=run.over_http and reader.request_count() and go.Figure(load_figure(reader)),
+        load=has_timeline(run, reader) and go.Figure(load_figure(reader)),
         figures=figures,
         results=[["Result", "Value"], *([each.title, text] for each, text in figures.items())],
         settings=_name_value_table("Setting", changed_settings(run)),

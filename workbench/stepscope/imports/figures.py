@@ -38,7 +38,7 @@ def notes_on(benchmark: Benchmark) -> Iterator[str]:
     if listed and benchmark.is_sample:
         yield (
             f"The file lists only {len(listed):,} of the {benchmark.reported['requests']:,} "
-            "requests. The summary is of all, but charts and SLO verdicts are of these."
+            "requests. The summary is of all, but the tabs are of these."
         )
     failures = sum(request.outcome == "failed" for request in listed)
     if failures := int(benchmark.reported.get("failed_requests") or failures):

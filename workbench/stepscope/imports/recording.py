@@ -9,11 +9,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from stepscope.analysis.http.summary import REPORTED
+from stepscope.analysis.http.environment import ARRIVALS_UNKNOWN, NOTES, REPORTED
 from stepscope.analysis.summary import summarize
 from stepscope.config import RunConfig
 from stepscope.config.stored import stored_config
-from stepscope.imports.benchmark import STEADY, Benchmark, Outcome, Request
+from stepscope.imports.benchmark import STEADY, Benchmark, Request
 from stepscope.imports.figures import figures_of, notes_on
 from stepscope.imports.redaction import public_error, public_url
 from stepscope_storage.catalog.records import Priority, RunInfo
@@ -23,7 +23,7 @@ from stepscope_storage.run_file.batches import Fact, describe, write_batch
 from stepscope_storage.run_file.description import redescribe
 from stepscope_storage.run_file.http_rows import Chunk, Response
 from stepscope_storage.run_file.reader import RunReader
-from stepscope_storage.run_file.rows import FinishReason, RequestEnd, RequestRow
+from stepscope_storage.run_file.rows import RequestEnd, RequestRow
 from stepscope_storage.store import Store
 from stepscope_storage.transfer import adopt
 
@@ -31,12 +31,6 @@ UNKNOWN_MODEL = "unknown model"
 MIN_BURSTINESS = 0.01
 BATCH_FACTS = 100_000
 _ID_LETTERS = "bcdfghjkmnpqrstvwxz"
-# No file says why an answer ended, and a benchmark nearly always sets its length.
-_REASONS: dict[Outcome, FinishReason] = {
-    "completed": "length",
-    "failed": "failed",
-    "cancelled": "cancelled",
-}
 
 
 def add_benchmark(store: Store, benchmark: Benchmark) -> tuple[str, bool]:
@@ -112,12 +106,12 @@ def _environment(benchmark: Benchmark) -> dict[str, Any]:
     stated = {
         "tool_version": benchmark.version,
         "target": benchmark.target and public_url(benchmark.target),
-        "arrivals_unknown": not benchmark.has_arrivals,
+        ARRIVALS_UNKNOWN: not benchmark.has_arrivals,
     }
     return {
         "device_name": f"A server timed by {benchmark.tool}",
         **{name: value for name, value in stated.items() if value},
-        "notes": [*notes_on(benchmark), *benchmark.notes],
+        NOTES: [*notes_on(benchmark), *benchmark.notes],
         REPORTED: figures_of(benchmark),
     }
 
@@ -136,7 +130,7 @@ def _request_facts(index: int, request: Request, sent_s: float) -> Iterator[Fact
     error = None
     if request.outcome == "failed":
         error = public_error(request.error or "") or "The tool recorded no cause."
-    reason, tokens = _REASONS[request.outcome], request.output_tokens
+    reason, tokens = request.outcome, request.output_tokens
     yield RequestRow(index, None, None, [], {})
     yield RequestEnd(index, reason, error, request.text, tokens, sent_s, first_s, last_s, None)
     yield Response(

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stepscope.analysis.comparison.sides import Side
+from stepscope.analysis.http.environment import lists_every_request
 from stepscope.analysis.latency.objectives import SloReport, judge
 from stepscope.analysis.latency.slo_wording import standing_text
 from stepscope.config.slo import Slo
+from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
 
 
@@ -57,9 +59,22 @@ class Attainment:
         return {"met": self.met, "unfinished_runs": self.unfinished, "results": results}
 
 
+def why_unjudged(store: Store, sides: Sequence[Side]) -> str | None:
+    for side in sides:
+        if not all(lists_every_request(run, store.reader(run.id)) for run in side.runs):
+            return (
+                f"No SLO can be judged, since the file of {side.label} does not list every request."
+            )
+    return None
+
+
 def attainment_of(store: Store, side: Side, slos: Sequence[Slo]) -> Attainment:
+    def report(run: RunInfo) -> SloReport:
+        finished, duration_s = run.status == "finished", (run.summary or {}).get("duration_s")
+        return judge(store.reader(run.id), slos, finished=finished, duration_s=duration_s)
+
     return Attainment(
-        [judge(store.reader(r.id), slos, finished=r.status == "finished") for r in side.runs],
+        list(map(report, side.runs)),
         left_out=sum(each.reason in ("failed", "cancelled") for each in side.left_out),
     )
 

@@ -5,7 +5,12 @@ from dataclasses import dataclass, replace
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from stepscope.analysis.comparison.attainment import Attainment, attainment_of, with_goodput
+from stepscope.analysis.comparison.attainment import (
+    Attainment,
+    attainment_of,
+    why_unjudged,
+    with_goodput,
+)
 from stepscope.analysis.comparison.caveats import caveats
 from stepscope.analysis.comparison.outputs.differences import Difference, compare_outputs
 from stepscope.analysis.comparison.outputs.quality import Quality, kept_quality
@@ -95,6 +100,8 @@ def compare(store: Store, sides: Sequence[Side], slos: Sequence[Slo] = ()) -> Co
     check_files(store, sides)
     sides = [_with_current_summaries(store, side) for side in sides]
     slos = slos or slos_of(run for side in sides for run in side.runs)
+    if unjudged := why_unjudged(store, sides) if slos else None:
+        slos = ()
     if attainments := [attainment_of(store, side, slos) for side in sides if slos]:
         sides = list(map(with_goodput, sides, attainments))
     measured = {result: measure(result, sides) for result in RESULTS}
@@ -103,7 +110,7 @@ def compare(store: Store, sides: Sequence[Side], slos: Sequence[Slo] = ()) -> Co
     return Comparison(
         sides,
         differing_settings([side.first for side in sides]),
-        caveats(store, sides),
+        [*caveats(store, sides), *filter(None, [unjudged])],
         {
             result: each
             for result, each in measured.items()

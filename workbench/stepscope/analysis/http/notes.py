@@ -4,36 +4,37 @@ from collections.abc import Iterator
 
 from sqlalchemy import func, select
 
+from stepscope.analysis.http.environment import SALTED, notes_of
 from stepscope.analysis.results import Summary
 from stepscope.formatting import format_count, format_ms
 from stepscope_storage import schema
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import RunReader
 
-NOTES, SALTED = "notes", "cache_salted"
-"""Keys of the environment: sentences, and whether earlier runs' cached prefixes were kept out."""
 MAX_LATE_MS, MAX_LATE_FRACTION, MAX_LAG_MS = 10.0, 0.1, 5.0
 MAX_ERRORS = 3
-LACKS = "no steps, memory, block map, token ids or profile"
+_LACKS = "no steps, memory, block map, token ids or profile"
 
 
-def what_it_lacks(run: RunInfo) -> str:
+def what_it_lacks(run: RunInfo) -> str | None:
+    """None for a run on our own engine."""
     if run.kind == "imported":
-        return f"{run.config['imported']} timed this run over HTTP, so it has {LACKS}."
-    return f"This run is timed over HTTP, from each request's sending, so it has {LACKS}."
+        lack = f"{run.config['imported']} timed this run over HTTP, so it has {_LACKS}."
+        return " ".join([lack, *notes_of(run)])
+    lack = f"This run is timed over HTTP, from each request's sending, so it has {_LACKS}."
+    return lack if run.over_http else None
 
 
 def warnings_of(run: RunInfo, summary: Summary, reader: RunReader) -> list[str]:
     """Empty for a run on our own engine."""
     if not run.over_http:
         return []
-    notes = run.environment.get(NOTES)
     return [
         *_failures(run, summary, reader),
         *_lengths(summary),
         *filter(None, [client_warning(summary)]),
         *_cache(run, summary),
-        *map(str, notes if isinstance(notes, list) else ()),
+        *(notes_of(run) if run.kind == "remote" else ()),
     ]
 
 
@@ -47,6 +48,8 @@ def _failures(run: RunInfo, summary: Summary, reader: RunReader) -> Iterator[str
     sentences = [f"{failed:,} of {format_count(summary.requests, 'request')} failed."]
     if run.kind == "remote":
         sentences.append("They count as infinitely slow, and add nothing to the tokens/s.")
+    else:
+        sentences.append("The tool's percentiles leave them out.")
     yield " ".join([*sentences, *(f"{n:,} × {error}" for error, n in errors.itertuples(False))])
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from sqlalchemy import Float, cast, select
 
 from stepscope.analysis.given_prompt import clipped_count
+from stepscope.analysis.http.environment import REPORTED
 from stepscope.analysis.http.server_metrics import server_metrics
 from stepscope.analysis.latency.metrics import COMPLETED, request_latencies
 from stepscope.analysis.latency.tails import Tail
@@ -16,13 +17,11 @@ from stepscope_storage import schema
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import RunReader
 
-REPORTED = "reported"
-"""Where an imported run's environment keeps the tool's own figures, by their names in `Summary`."""
-
 
 def http_summary(run: RunInfo, reader: RunReader, itls: pd.DataFrame | None = None) -> Summary:
     """An imported run keeps its tool's figures, and its requests supply those that it lacks."""
-    latencies, duration_s = request_latencies(reader), reader.duration_s()
+    latencies = request_latencies(reader)
+    duration_s = latest_time_s(reader, latencies)
     reasons, tokens = latencies["finish_reason"], latencies["output_tokens"]
     failed, responses = reasons == "failed", response_table(reader)
     answered = responses.join(latencies[["output_tokens"]][reasons.isin(COMPLETED)], how="inner")
@@ -49,6 +48,11 @@ def http_summary(run: RunInfo, reader: RunReader, itls: pd.DataFrame | None = No
     return (
         replace(summary, **run.environment.get(REPORTED, {})) if run.kind == "imported" else summary
     )
+
+
+def latest_time_s(reader: RunReader, latencies: pd.DataFrame) -> float:
+    """In a live run, the newest chunk may be later than anything else on record."""
+    return max(reader.duration_s(), _finite(latencies["last_token_s"].max()) or 0)
 
 
 def response_table(reader: RunReader) -> pd.DataFrame:

@@ -16,7 +16,8 @@ from sqlalchemy import ColumnElement, Select, func, select
 from stepscope_storage import schema
 from stepscope_storage.run_file.reader import RunReader
 
-COMPLETED = ("eos", "stop", "length")
+COMPLETED = ("eos", "stop", "length", "completed")
+REQUESTS_A_READ = 512
 
 
 @dataclass(frozen=True)
@@ -157,12 +158,18 @@ def inter_token_latencies(reader: RunReader) -> pd.DataFrame:
 
 
 def _waits_for_chunks(reader: RunReader) -> pd.DataFrame:
-    chunk = schema.chunks.c
+    """A few requests at a time, since their times take most room as text."""
+    chunk, requests, waits = schema.chunks.c, [np.zeros(0, np.int32)], [np.zeros(0)]
     listed = select(chunk.request, func.group_concat(chunk.time_s).label("times"))
-    rows = reader.frame(listed.where(chunk.time_s.is_not(None)).group_by(chunk.request))
-    waits = [1000 * np.diff(np.sort(np.fromstring(text, sep=","))) for text in rows["times"]]
-    requests = rows["request"].to_numpy().repeat(list(map(len, waits)))
-    return pd.DataFrame({"request": requests, "ms": np.concatenate([[], *waits])}, copy=False)
+    listed = listed.where(chunk.time_s.is_not(None)).group_by(chunk.request).order_by(chunk.request)
+    after = -1
+    while len(rows := reader.frame(listed.where(chunk.request > after).limit(REQUESTS_A_READ))):
+        own = [np.diff(np.sort(np.fromstring(text, sep=","))) for text in rows["times"]]
+        requests.append(rows["request"].to_numpy(np.int32).repeat(list(map(len, own))))
+        waits.append(1000 * np.concatenate(own))
+        after = int(rows["request"].iloc[-1])
+    columns = {"request": np.concatenate(requests), "ms": np.concatenate(waits)}
+    return pd.DataFrame(columns, copy=False)
 
 
 def _waits_for_tokens(reader: RunReader) -> pd.DataFrame:

@@ -66,14 +66,16 @@ def judge(
     *,
     finished: bool = True,
     itls: pd.DataFrame | None = None,
+    duration_s: float | None = None,
 ) -> SloReport:
     """Judge the record of a run that has ended, by any SLOs.
 
     A run that was not `finished` misses them: requests that never arrived are not on record.
-    `itls` spares reading the run's `inter_token_latencies` again.
+    `itls` spares reading the run's `inter_token_latencies` again. `duration_s` is an imported
+    run's, which its requests may not show.
     """
     with reader.connected() as connected:
-        latencies, duration_s = request_latencies(connected), connected.duration_s()
+        latencies, duration_s = request_latencies(connected), duration_s or connected.duration_s()
         timed = without_profiling(latencies, connected)
         if itls is None and any(slo.metric == "itl" for slo in slos):
             itls = inter_token_latencies(connected)

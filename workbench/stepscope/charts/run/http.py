@@ -6,6 +6,7 @@ import plotly.graph_objects as go
 
 from stepscope.analysis.http.load import MAX_POINTS, in_flight, output_rate, sent_requests
 from stepscope.analysis.http.server_metrics import server_metrics
+from stepscope.analysis.http.summary import latest_time_s
 from stepscope.charts import style
 from stepscope.charts.run.stack import FIXED_LABELS, Row, area, stacked, whole_ticks
 from stepscope.charts.run.timeline import phase_bars
@@ -24,7 +25,8 @@ PHASE_COLOURS = {
 
 def load_figure(reader: RunReader) -> Spec:
     """A row that the record has nothing for is left out."""
-    requests, now_s, server = sent_requests(reader), reader.duration_s(), server_metrics(reader)
+    requests, server = sent_requests(reader), server_metrics(reader)
+    now_s = latest_time_s(reader, requests)
     rate = _line(output_rate(requests, now_s), "tokens_per_s", "output", style.DECODE)
     rows = [
         _client_requests(requests, now_s),

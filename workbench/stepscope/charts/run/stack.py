@@ -30,6 +30,7 @@ def stacked(rows: Sequence[Row], x_axis: Spec) -> Spec:
         plot_height + MARGIN["t"] + MARGIN["b"],
         # Fixed, since Plotly draws legends and labels once more to see what room they need.
         margin=MARGIN | {"autoexpand": False},
+        showlegend=True,  # it holds a row's title, so even a lone trace needs it
         hovermode="x unified",
         hoversubplots="axis",
         hoverdistance=-1,

@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    from stepscope.analysis.comparison.attainment import why_unjudged
     from stepscope.analysis.comparison.comparison import compare
     from stepscope.analysis.comparison.document import comparison_document
     from stepscope.analysis.comparison.sides import why_no_outputs
@@ -81,6 +82,8 @@ def execute(args: argparse.Namespace) -> int:
     sides = find_sides(store, args.sides)
     slos = parse_slos(args.slo) or slos_of(run for side in sides for run in side.runs)
     check_slo_gate(args.fail_on_slo, slos)
+    if args.fail_on_slo and (unjudged := why_unjudged(store, sides)):
+        raise InputError(f"{unjudged} Drop --fail-on-slo.")
     if any(given for name, given in vars(args).items() if name.startswith("fail_on_")):
         check_unambiguous(sides)
     kinds = {side.first.kind for side in sides}

@@ -6,7 +6,6 @@ from statistics import fmean
 
 from stepscope.analysis.endings import IMPOSED_LIMITS
 from stepscope.analysis.findings.diagnosis import NOTHING_FOUND
-from stepscope.analysis.http.notes import LACKS
 from stepscope.analysis.latency import slo_wording
 from stepscope.analysis.naming import model_label, path_note, replicas_sentence, split_label
 from stepscope.analysis.report import RequestReport, RunDocument, RunOverview
@@ -53,6 +52,8 @@ def print_report(report: RunDocument) -> None:
     elif report.kind in ("remote", "imported") and report.summary.requests:
         rows += _http_figures(report.summary)
     print_table([(label, text) for label, text in rows if text])
+    if report.lacks:
+        print(printable(f"\n{report.lacks}"))
     if by_layer := report.cache_by_layer:
         print(f"\nThe cache at its fullest, step {by_layer.step:,}:")
         print_table(by_layer.rows, HEADS)
@@ -169,7 +170,7 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
 
 
 def _http_figures(summary: Summary) -> list[tuple[str, str | None]]:
-    lost = f"{summary.failed_requests:,} failed, {summary.rejected_requests:,} rejected"
+    lost = f"{summary.failed_requests or 0:,} failed, {summary.rejected_requests:,} rejected"
     hits, preemptions, late = (
         summary.prefix_hit_tokens,
         summary.evictions,
@@ -177,7 +178,7 @@ def _http_figures(summary: Summary) -> list[tuple[str, str | None]]:
     )
     usage = summary.peak_kv_usage
     return [
-        ("Timed over HTTP", f"{_seconds(summary.duration_s)}; it has {LACKS}"),
+        ("Timed over HTTP", _seconds(summary.duration_s)),
         ("Requests", f"{summary.requests:,}, {lost}"),
         ("Tokens", f"{summary.prompt_tokens:,} in, {summary.output_tokens:,} out"),
         ("Output tokens/s", format_number(summary.output_tokens_per_s)),

@@ -55,7 +55,7 @@ def make_app(engine: EngineClient) -> Starlette:
         return JSONResponse({"version": version("stepscope")})
 
     async def tokenize(request: Request) -> Response:
-        asked = read_tokenize(await _read_body(request))
+        asked = read_tokenize(_parsed(await _read_body(request)))
         _check_model(asked.model, ready)
         if not ready.tokenizer:
             raise ApiError("The model has no tokenizer.")
@@ -108,7 +108,10 @@ class Completions:
                 await whole(scope, receive, send)
 
         with suppress(ClientDisconnect):
-            call, options = self.read(await _read_body(Request(scope, receive)))
+            data = await _read_body(Request(scope, receive))
+            received_at = time.perf_counter()
+            call, options = self.read(_parsed(data))
+            call = call._replace(received_at=received_at)
             _check_model(options.model, self.engine.ready)
             async with self.engine.submit(call, options.stream) as active:
                 reply = self.reply(active, options, self.engine.ready, self.token_texts)
@@ -129,12 +132,16 @@ async def _until_disconnect(responding: asyncio.Task[None], receive: Receive) ->
         disconnect.cancel()
 
 
-async def _read_body(request: Request) -> Body:
+async def _read_body(request: Request) -> bytearray:
     data, stated = bytearray(), int(request.headers.get("content-length", 0))
     _check_size(stated)
     async for chunk in request.stream():
         data += chunk
         _check_size(len(data))
+    return data
+
+
+def _parsed(data: bytearray) -> Body:
     try:
         body = from_json(data, allow_inf_nan=False)
     except ValueError as error:

@@ -1,6 +1,5 @@
 """The API's client of the engine: sends calls, and routes each token back to its call."""
 
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -31,7 +30,7 @@ class EngineClient:
         active = ActiveCall(call, streams)
         self._free_slots -= slots
         self._pending.append(active)
-        self._link.send(call._replace(received_at=time.perf_counter()))
+        self._link.send(call)
         try:
             await active.accepted()
             yield active
@@ -71,7 +70,8 @@ class EngineClient:
             case Stepped():
                 tokens = list(map(TokenRow._make, message.tokens))
                 self.metrics.stepped(message, tokens)
-                for token in tokens:
+                # Streams are written in this order, and TTFT should not wait for a whole batch.
+                for token in sorted(tokens, key=lambda token: token.position > 0):
                     if active := self._by_request.get(token.request):
                         active.add(token)
             case RequestEnd():

@@ -2,6 +2,7 @@
 
 import streamlit as st
 
+from stepscope.analysis.http.environment import has_timeline
 from stepscope.analysis.http.server_metrics import server_metrics
 from stepscope.charts.run.http import load_figure
 from stepscope.charts.style import Spec
@@ -24,7 +25,7 @@ SERVER_FIGURES = {
 
 
 def load_charts(view: RequestsView) -> None:
-    if not (view.live or view.reader.request_count()):
+    if not has_timeline(view.run, view.reader):
         return
     lacking = "" if view.live or view.run.kind == "imported" else _lacking(view)
     with st.container(key="chart-controls"):

@@ -89,8 +89,7 @@ def _cache_label(run: RunInfo) -> str:
 
 
 def run_path_note(run: RunInfo) -> None:
-    of_http = what_it_lacks(run) if run.over_http else None
-    if note := path_note(run.setup, run.environment) if run.setup else of_http:
+    if note := path_note(run.setup, run.environment) if run.setup else what_it_lacks(run):
         st.caption(f":material/info: {literal(note)}")
 
 

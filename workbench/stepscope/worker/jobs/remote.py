@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepscope.analysis.http.notes import NOTES, SALTED
+from stepscope.analysis.http.environment import NOTES, SALTED
 from stepscope.config import RunConfig
 from stepscope.errors import InputError, RunError
 from stepscope.formatting import one_line

@@ -40,17 +40,21 @@ def imported_config(store: Store, run: RunInfo, config: RunConfig) -> RunConfig:
     """The settings that send requests with the lengths and times of those that completed."""
     reader, lines = store.reader(run.id), []
     ends = reader.request_ends()
+    # Under concurrency alone the times were the old server's doing. Some files list none, or few.
+    is_whole = len(ends) == (run.summary or {}).get("requests")
+    has_times = is_whole and any(end.arrival_s for end in ends.values())
+    keeps_times = has_times and (config.rate or not config.concurrency)
     for response in reader.responses():
         end = ends.get(response.request)
         if end and not end.error and end.output_tokens and response.prompt_tokens:
             lengths = {"prompt_length": response.prompt_tokens, "output_length": end.output_tokens}
-            # Under a limit on concurrency, the times were the old server's doing.
-            timed = {} if config.concurrency and not config.rate else {"arrival_s": end.arrival_s}
+            timed = {"arrival_s": end.arrival_s} if keeps_times else {}
             lines.append(f"{json.dumps(lengths | timed)}\n")
     if not lines:
         raise InputError(f"Run {run.id} lists no request's lengths, so there is nothing to send.")
     workload = store_upload(store.home, replay_name(run.id), "".join(lines).encode())
-    return config.changed(imported=None, workload=workload, rate=None, name=None, tag=())
+    rate = None if keeps_times else config.rate
+    return config.changed(imported=None, workload=workload, rate=rate, name=None, tag=())
 
 
 def _same_cache(config: RunConfig, setup: RunSetup) -> dict[str, int]:

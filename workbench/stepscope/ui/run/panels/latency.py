@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import streamlit as st
 
+from stepscope.analysis.http.environment import lists_every_request
 from stepscope.analysis.latency import metrics, slo_wording
 from stepscope.analysis.latency.objectives import SloReport, good_requests
 from stepscope.analysis.results import MAX_ITL
@@ -55,7 +56,8 @@ def latency_panel(view: RequestsView) -> None:
             limits += [] if limit is None else [Slo(metric, 100, limit)]
     with last, st.container(key="itl_ms"):
         _itl(view)
-    _goodput(view, latencies, limits)
+    if lists_every_request(view.run, view.reader):
+        _goodput(view, latencies, limits)
 
 
 def _caveat(view: RequestsView) -> None:
@@ -152,7 +154,7 @@ def _good_by_itl(reader: RunReader, slos: tuple[Slo, ...]) -> int:
 
 
 def _goodput(view: RequestsView, latencies: pd.DataFrame, limits: list[Slo]) -> None:
-    duration_s = view.reader.duration_s()
+    duration_s = view.reader.duration_s() if view.live else current_summary(view).duration_s
     per_s = 1 / duration_s if duration_s else 0.0
     on_itl = [slo for slo in view.config.slos if slo.metric == "itl" and not view.live]
     good = (

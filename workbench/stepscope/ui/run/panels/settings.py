@@ -7,12 +7,14 @@ from typing import Any
 import streamlit as st
 
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS, changed_settings, has_setting
+from stepscope.analysis.http.environment import NOTES, REPORTED
 from stepscope.cache_costs import describe_group
 from stepscope.formatting import format_bytes, format_ms
 from stepscope.ui.widgets.readouts import fact_table
 from stepscope_storage.catalog.records import RunInfo
 
 MAX_VALUE_CHARS = 500
+_SHOWN_ABOVE = (NOTES, REPORTED)
 # The rest of a RunSetup's fields are named as the settings that they resolve.
 SETUP_TITLES = {
     "blocks": "Blocks in the cache",
@@ -64,7 +66,7 @@ def _section(title: str, facts: Mapping[str, Any] | None) -> None:
     rows = [
         (SETUP_TITLES.get(name, name), _as_text(name, value)[:MAX_VALUE_CHARS])
         for name, value in (facts or {}).items()
-        if value not in (None, [])
+        if value not in (None, []) and name not in _SHOWN_ABOVE
     ]
     if rows:
         fact_table(title, rows)
