@@ -4,6 +4,7 @@ TTFT is from its arrival to its first token, queueing included; E2E from its arr
 TPOT is (E2E - TTFT) / (n - 1), the mean of its inter-token latencies (ITL).
 """
 
+from array import array
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -159,17 +160,16 @@ def inter_token_latencies(reader: RunReader) -> pd.DataFrame:
 
 def _waits_for_chunks(reader: RunReader) -> pd.DataFrame:
     """A few requests at a time, since their times take most room as text."""
-    chunk, requests, waits = schema.chunks.c, [np.zeros(0, np.int32)], [np.zeros(0)]
+    chunk, requests, waits = schema.chunks.c, array("q"), array("d")
     listed = select(chunk.request, func.group_concat(chunk.time_s).label("times"))
     listed = listed.where(chunk.time_s.is_not(None)).group_by(chunk.request).order_by(chunk.request)
-    after = -1
-    while len(rows := reader.frame(listed.where(chunk.request > after).limit(REQUESTS_A_READ))):
-        own = [np.diff(np.sort(np.fromstring(text, sep=","))) for text in rows["times"]]
-        requests.append(rows["request"].to_numpy(np.int32).repeat(list(map(len, own))))
-        waits.append(1000 * np.concatenate(own))
-        after = int(rows["request"].iloc[-1])
-    columns = {"request": np.concatenate(requests), "ms": np.concatenate(waits)}
-    return pd.DataFrame(columns, copy=False)
+    request = -1
+    while len(rows := reader.frame(listed.where(chunk.request > request).limit(REQUESTS_A_READ))):
+        for request, text in rows.itertuples(index=False):
+            own = 1000 * np.diff(np.sort(np.fromstring(text, sep=",")))
+            requests += array("q", [request]) * len(own)
+            waits.frombytes(own.tobytes())
+    return pd.DataFrame({"request": np.asarray(requests), "ms": np.asarray(waits)}, copy=False)
 
 
 def _waits_for_tokens(reader: RunReader) -> pd.DataFrame:
