@@ -107,6 +107,8 @@ def test_bad_input_raises_input_error(config):
     for call, cause in [
         (lambda: stepscope.load("bcdfghjkmn"), "no run"),
         (lambda: stepscope.compare(report, "bcdfghjkmn"), "no run"),
+        (lambda: stepscope.compare(1, 2), "no run"),
+        (lambda: stepscope.sweep(config, {"max_tokens": 0}), "greater than 0"),
         (lambda: stepscope.compare(report), "2 to 8"),
         (lambda: report.table("nothing"), "no table"),
         (lambda: report.plot(replica=3), "Replica 3"),

@@ -49,6 +49,7 @@ def test_run_show_and_runs_give_the_same_documented_json(stepscope, tiny_run):
 
     assert json.loads(stepscope("show", document["id"], "--json")[1]) == document
     assert (document.pop("cache_by_layer"), document.pop("slo")) == (None, None)
+    assert (document.pop("lacks"), document.pop("warnings")) == (None, [])
     del document["requests"], document["diagnosis"]
     assert json.loads(stepscope("runs", "--json")[1]) == [document]
 

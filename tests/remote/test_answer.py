@@ -69,6 +69,7 @@ def test_events_that_came_together_are_one_chunk():
 
 def test_a_stream_reads_the_same_however_it_is_split_and_whatever_its_line_ends():
     whole = b": ping\n\n" + event("é\u2028") + b"event: x\n" + event("😀", "length", 2) + DONE
+    whole = whole.replace(b'"usage"', b'\ndata: "usage"')
     whole = whole.replace(b"\n", b"\r\n").replace(b"data: ", b"data:")
     _, chunks, end, _ = read({2 + index: whole[index : index + 1] for index in range(len(whole))})
     assert [text for *_, text in chunks] == ["é\u2028", "😀"]
@@ -96,13 +97,16 @@ def test_without_a_count_the_chunks_stand_in():
             "failed the request: Engine died",
         ),
         (b'data: {"object": "error", "message": "Old vLLM"}\n\n' + DONE, "Old vLLM"),
+        (b'error: {"code": 500, "message": "Old llama.cpp"}\n\n' + DONE, "request: Old llama.cpp"),
+        (b'event: error\ndata: {"message": "boom"}\n\n' + DONE, "request: boom"),
+        (event("b", count=2) + DONE, "dropped the stream"),
         (event("", "abort") + DONE, "gave the request up: abort"),
         (b"data: <html>\n\n", "not in OpenAI's format"),
         (event("", "length", -1), "not in OpenAI's format"),
         (b"data: " + b"x" * 5 * 2**20, "over 4 MiB"),
         (event("x") * 2000, "far past max_tokens"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_stream_that_goes_wrong_fails_and_keeps_what_came(ending, error):
     _, _, end, _ = read({2: event("a"), 3: ending})
@@ -113,3 +117,8 @@ def test_a_stream_that_goes_wrong_fails_and_keeps_what_came(ending, error):
 def test_an_answer_with_no_token_is_no_success():
     _, _, end, _ = read({2: event("", "stop", 0) + DONE})
     assert (end.finish_reason, end.first_token_s) == ("failed", None)
+
+
+@pytest.mark.parametrize(("count", "reason"), [(6, "length"), (2, "eos")])
+def test_a_total_stands_in_for_a_finish_reason(count, reason):
+    assert read({2: event("a"), 3: event(count=count) + DONE})[2].finish_reason == reason

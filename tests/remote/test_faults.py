@@ -157,6 +157,72 @@ def test_a_side_that_failed_requests_is_never_found_faster():
         assert any("2 of 10 requests failed" in warning for warning in compared.warnings)
 
 
+def test_one_repeat_with_an_unbounded_tail_is_not_left_out_of_its_side():
+    with standing_in() as server:
+        clean = [run(server, **TEN) for _ in range(3)]
+        server.answer = for_two_in_ten(too_many)
+        failing = run(server, **TEN)
+    compared = stepscope.compare(clean[:2], [clean[2], failing])
+    assert compared.results.e2e_p99_ms[1] == {"values": [], "ratio": None, "interval": None}
+    assert len(compared.results.e2e_p50_ms[1]["values"]) == 2
+    assert "unbounded" in compared._repr_html_()
+    assert any("reports no prefix hits" in warning for warning in compared.warnings)
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_server_with_room_for_less_is_not_found_faster_for_it(clip):
+    async def answer(stream):
+        await asyncio.sleep(len(stream.body["prompt"]) / 4000)
+        await plain_answer(stream)
+
+    requests = [{"prompt_length": length, "output_length": 2} for length in (10, 2000)]
+    sides = []
+    for room in (4096, 64, 64):
+        with standing_in(answer, model={"id": MODEL, "max_model_len": room}) as server:
+            sides.append([run(server, requests=requests, clip=clip) for _ in range(2)])
+    large, small, also_small = sides
+    assert "gets no verdict" in stepscope.compare(large, small).sentences[0]
+    assert "gets no verdict" not in stepscope.compare(small, also_small).sentences[0]
+    assert (small[0].summary.ttft_p99_ms is None) != clip
+    assert ("Clipped 1" if clip else "Too long") in small[0].warnings[0]
+
+
+def test_an_answer_that_a_proxy_held_back_has_no_tpot():
+    async def all_at_once(stream):
+        token = b'data: {"choices": [{"text": "a"}]}\n\n'
+        end = (
+            b'data: {"choices": [{"finish_reason": "length"}], "usage": {"completion_tokens": 20}}'
+        )
+        await stream.raw(20 * token + end + b"\n\n")
+
+    with standing_in(all_at_once) as server:
+        report = run(server, prompts=["Hi"], max_tokens=20, slo=["tpot_p99<5ms"])
+    assert (report.summary.tpot_p50_ms, report.summary.slo_met) == (None, False)
+    assert "fewer chunks than tokens" in report.warnings[0]
+
+
+def test_metrics_are_asked_for_again_after_a_failure():
+    pages = iter([web.Response(status=503)])
+    routes = {"/metrics": lambda _: next(pages, web.Response(text="sglang:token_usage 0.5\n"))}
+    with standing_in(lambda stream: plain_answer(stream, 0.3), routes=routes) as server:
+        assert run(server, prompts=["Hi"], max_tokens=5).summary.peak_kv_usage == 0.5
+
+
+def test_a_sweep_with_a_password_in_one_url_is_refused_whole(capsys):
+    urls = "url=http://me:secret@127.0.0.1:1,http://127.0.0.1:1"
+    assert cli.main(["sweep", "Hi", "--vary", urls]) == 2
+    assert "secret" not in capsys.readouterr().err and not open_store().experiments.all()
+
+
+def test_a_run_that_is_interrupted_before_its_start_is_left_to_no_worker(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("stepscope.worker.in_process.run_here", interrupted)
+    assert cli.main(["run", "Hi", "--url", "http://127.0.0.1:1"]) == 130
+    assert [each.status for each in open_store().runs()] == ["cancelled"]
+
+
 def test_the_key_is_sent_but_never_stored_or_printed_even_if_the_server_repeats_it(
     monkeypatch, stepscope_home, capsys
 ):

@@ -165,6 +165,13 @@ def test_the_servers_name_for_its_model_is_not_taken_for_a_file_here(tmp_path, m
     assert any("does not list other" in warning for warning in other.warnings)
 
 
+def test_a_url_can_be_added_to_a_config_and_taken_away():
+    local = RunConfig(prompts=["Hi"], max_tokens=1)
+    with standing_in() as server:
+        assert stepscope.run(local.changed(url=server.url, name="a")).config.model == MODEL
+        assert RunConfig(url=server.url, prompts=["Hi"], max_tokens=1).changed(url=None) == local
+
+
 def test_the_servers_counters_count_from_the_runs_start():
     def metrics(_):
         sent = len(server.bodies)

@@ -32,7 +32,9 @@ class Stream:
 
     async def finish(self, tokens, reason="length", **usage):
         await self.text("", reason)
-        counts = {"prompt_tokens": 7, "completion_tokens": tokens, **usage}
+        prompt = self.body.get("prompt")
+        length = len(prompt) if isinstance(prompt, list) else 7
+        counts = {"prompt_tokens": length, "completion_tokens": tokens, **usage}
         await self.event({"choices": [], "usage": counts})
         await self.raw(b"data: [DONE]\n\n")
 

@@ -155,7 +155,7 @@ def test_the_command_filters_and_sorts(runs, capsys):
 
 
 def test_the_list_tells_of_each_run_what_show_tells(runs, capsys):
-    only_shown = ("requests", "slo", "diagnosis", "cache_by_layer")
+    only_shown = ("requests", "slo", "diagnosis", "cache_by_layer", "lacks", "warnings")
     main(["runs", "--json"])
     for listed in json.loads(capsys.readouterr().out):
         main(["show", listed["id"], "--json"])

@@ -1,11 +1,11 @@
 """A run's summary: its fields, their help texts, and titles for those most often shown."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
 from stepscope.formatting import byte_unit, format_bytes, format_ms, format_number, format_percent
-from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.catalog.records import RunInfo, RunKind
 
 _FORMATS: dict[str, Callable[[float | None], str]] = {
     "ms": format_ms,
@@ -69,6 +69,7 @@ class Summary:
     short_answers: int | None = None
     long_answers: int | None = None
     uncounted_answers: int | None = None
+    bunched_answers: int | None = None
     peak_kv_usage: float | None = None
     client_late_p99_ms: float | None = None
     client_lag_p90_ms: float | None = None
@@ -130,10 +131,13 @@ MEANINGS = {
     "short_answers": "Answers that the server ended before the length that was asked for.",
     "long_answers": "Answers that went on past max_tokens.",
     "uncounted_answers": "Answers with no token count from the server. Their chunks stand in.",
+    "bunched_answers": "Answers that came in far fewer chunks than they have tokens.",
     "peak_kv_usage": "The fullest that the server's /metrics showed its KV cache.",
     "client_late_p99_ms": "How long after they were due the client sent 99% of the requests.",
     "client_lag_p90_ms": "How far the client lagged behind its streams, for 90% of the time.",
 }
+_LATENCY_KEYS = ("ttft_", "tpot_", "itl_", "e2e_", "longest_gap_")
+UNBOUNDED = "unbounded"
 SLO_VERDICTS: dict[bool | None, str] = {True: "met", False: "missed"}
 
 
@@ -142,6 +146,18 @@ def stored_results(run: RunInfo) -> dict[str, Any]:
     results = run.summary or {}
     stopped_early = results.get("slo_met") and run.status != "finished"
     return results | {"slo_met": False} if stopped_early else results
+
+
+def is_unbounded(kind: RunKind, summary: Mapping[str, Any], key: str) -> bool:
+    """Whether a latency is None because it falls among the requests that a server lost."""
+    if kind != "remote" or summary.get(key) is not None or not key.startswith(_LATENCY_KEYS):
+        return False
+    lost = summary.get("failed_requests") or summary.get("rejected_requests")
+    return bool(lost or (key.startswith("e2e") and summary.get("short_answers")))
+
+
+def latency_text(kind: RunKind, summary: Summary, key: str) -> str:
+    return UNBOUNDED if is_unbounded(kind, vars(summary), key) else format_ms(getattr(summary, key))
 
 
 def result_reader(key: str) -> Callable[[RunInfo], Any]:
@@ -171,9 +187,14 @@ class Result:
         unit, size = byte_unit(largest) if self.unit == "bytes" else plain
         return f"{self.title} ({unit})" if unit else self.title, size
 
-    def values(self, runs: Iterable[RunInfo]) -> list[float]:
-        """The value of each run that has this result."""
+    def values(self, runs: Sequence[RunInfo]) -> list[float]:
+        """The value of each run that has this result. None at all if one's is unbounded."""
+        if self.is_unbounded(runs):
+            return []
         return [value for value in map(result_reader(self.key), runs) if value is not None]
+
+    def is_unbounded(self, runs: Sequence[RunInfo]) -> bool:
+        return any(is_unbounded(run.kind, run.summary or {}, self.key) for run in runs)
 
 
 SPEED = Result("output_tokens_per_s", "Output tokens/s")

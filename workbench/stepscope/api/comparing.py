@@ -152,9 +152,7 @@ def sweep(
     """As `stepscope sweep`. Among a setting's values, None leaves it unset."""
     from stepscope.worker.own_jobs import execute_experiment
 
-    texts = {
-        name: [_text(name, v) for v in listed(values)] for name, values in (vary or {}).items()
-    }
+    texts = {name: _texts(name, values) for name, values in (vary or {}).items()}
     kept = config.model_dump(
         include={"prompts", *RepeatSettings.model_fields}, exclude_defaults=True
     )
@@ -195,11 +193,16 @@ def capacity(
 def _reference(side: SideGiven) -> str:
     if isinstance(side, SweepReport):
         return f"{EXPERIMENT}{side.id}"
-    if isinstance(side, str | RunReport):
-        return side if isinstance(side, str) else side.id
-    if isinstance(side, pd.DataFrame):
-        side = side["id"]
-    return "+".join(map(_reference, side))
+    if isinstance(side, RunReport):
+        return side.id
+    if isinstance(side, str) or not isinstance(side, Iterable):
+        return str(side)
+    return "+".join(map(_reference, side["id"] if isinstance(side, pd.DataFrame) else side))
+
+
+def _texts(name: str, values: Any) -> list[str]:
+    is_one = isinstance(values, str) or not isinstance(values, Iterable)
+    return [_text(name, value) for value in ([values] if is_one else values)]
 
 
 def _text(name: str, value: Any) -> str:

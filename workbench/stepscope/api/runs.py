@@ -15,7 +15,7 @@ from stepscope.analysis.http.environment import has_timeline
 from stepscope.analysis.latency.slo_wording import verdict_sentence
 from stepscope.analysis.naming import model_label, path_note, run_title
 from stepscope.analysis.report import RunDocument, run_report
-from stepscope.analysis.results import LATENCIES, RESULTS, SPEED, TTFT_P50
+from stepscope.analysis.results import LATENCIES, RESULTS, SPEED, latency_text
 from stepscope.api.progress import Bar, request_count
 from stepscope.api.views import html_view
 from stepscope.charts.run.http import load_figure
@@ -63,14 +63,18 @@ class RunReport(RunDocument):
             f"<RunReport {self.id}, {self.kind}, {self.status}: "
             f"{format_count(summary.requests, 'request')}, "
             f"{SPEED.format(summary.output_tokens_per_s)} tokens/s, "
-            f"median TTFT {TTFT_P50.format(summary.ttft_p50_ms)}>"
+            f"median TTFT {latency_text(self.kind, summary, 'ttft_p50_ms')}>"
         )
 
     def _repr_html_(self) -> str:
         run = open_store().run(self.id)
         facts = [model_label(run.config), hardware(run), self.status, f"run {self.id}"]
-        values = {each: getattr(self.summary, each.key) for each in RESULTS}
-        shown = {each: value for each, value in values.items() if value or each in LATENCIES}
+        shown = {
+            each.title: each.format(value)
+            for each in RESULTS
+            if (value := getattr(self.summary, each.key))
+        }
+        shown |= {each.title: latency_text(self.kind, self.summary, each.key) for each in LATENCIES}
         return html_view(
             run_title(run),
             [
@@ -80,7 +84,7 @@ class RunReport(RunDocument):
                 verdict_sentence(self.slo) if self.slo else None,
                 *(f"{f.title}. {f.cost} {f.evidence}" for f in self.diagnosis.findings),
             ],
-            [["Result", "Value"], *([each.title, each.format(v)] for each, v in shown.items())],
+            [["Result", "Value"], *shown.items()],
             [*filter(None, [self.error]), *self.warnings],
         )
 
@@ -109,7 +113,7 @@ def run(config: RunConfig, *, logits: bool = False, progress: bool | None = None
 def load(run_id: str) -> RunReport:
     """The report of any run in the history. That of a live run is as it stands now."""
     with store_errors_as_input():
-        return RunReport(**vars(run_report(open_store(), run_id)))
+        return RunReport(**vars(run_report(open_store(), str(run_id))))
 
 
 def runs(
@@ -123,7 +127,7 @@ def runs(
     limit: int | None = None,
 ) -> pd.DataFrame:
     """As `stepscope runs`: a row for each run, with its id, labels, results and settings."""
-    conditions = [*listed(where), *[f"status={status}"] * bool(status)]
+    conditions = [*listed(where), f"status={status}"] if status else listed(where)
     criteria = {"search": search, "conditions": conditions, "sort": sort}
     every = open_store().runs(with_setups=False)
     return runs_frame(choose_runs(every, tag, limit, **criteria, descending=not ascending))

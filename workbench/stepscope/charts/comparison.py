@@ -12,6 +12,7 @@ from stepscope.analysis.comparison.labels import shortened
 from stepscope.analysis.comparison.ratio import CONFIDENCE, SAME_WITHIN
 from stepscope.analysis.comparison.sides import Side
 from stepscope.analysis.comparison.wording import ratio_text
+from stepscope.analysis.http.summary import LOST
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.latency.tails import Tail
 from stepscope.analysis.memory.account import fullest_step
@@ -163,7 +164,7 @@ def latency_figures(store: Store, sides: Sequence[Side]) -> list[go.Figure]:
             yaxis={"title": "Requests within", "tickformat": ".0%", "range": [0, 1.04]},
         )
         for name, table, colour in zip(names, tables, PALETTE, strict=False):
-            known, lost = Tail.of(metric, table, table["finish_reason"] == "failed")
+            known, lost = Tail.of(metric, table, table["finish_reason"].isin(LOST))
             if len(known):
                 ranks = np.unique(np.linspace(0, len(known) - 1, MAX_POINTS).round().astype(int))
                 figure.add_scatter(

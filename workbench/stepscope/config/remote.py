@@ -9,6 +9,7 @@ from stepscope.config.base import Settings
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 EXAMPLE_URL = "http://127.0.0.1:8000/v1"
+UNCONFIRMED = f"Its url came in a saved run, and would get any key in ${KEY_VARIABLE}."
 
 Tool = Literal["vllm bench serve", "GuideLLM", "AIPerf"]
 

@@ -194,8 +194,8 @@ def with_implied_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """To give a url confirms it, and leaves the settings of our own engine behind."""
     if "url" in changes:
-        stale = ENGINE_SETTINGS if has_url(changes) else ()
-        settings = _without(settings, ("url_unconfirmed", *stale))
+        stale = ["url_unconfirmed", *(ENGINE_SETTINGS if has_url(changes) else ())]
+        settings = _without(settings, stale if settings.get("model") else [*stale, "model"])
     return {**settings, **changes}
 
 

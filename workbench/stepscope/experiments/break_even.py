@@ -150,7 +150,7 @@ def _scope(runs: Sequence[RunInfo]) -> str:
 
 
 def _level(concurrency: int, pairs: Sequence[tuple[Outcome, Outcome]]) -> Level:
-    plain = SPEED.values(run for baseline, _ in pairs for run in baseline.finished)
+    plain = SPEED.values([run for baseline, _ in pairs for run in baseline.finished])
     runs = [run for _, outcome in pairs for run in outcome.finished]
     speeds, tokens = SPEED.values(runs), TOKENS_PER_STEP.values(runs)
     return Level(

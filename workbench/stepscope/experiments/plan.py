@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from stepscope.config import RunConfig
 from stepscope.config.base import Settings
 from stepscope.config.groups import LabelSettings, RepeatSettings
+from stepscope.config.remote import RemoteSettings
 from stepscope.config.run import with_changes
 from stepscope.errors import InputError
 
@@ -60,6 +61,10 @@ class Plan(Settings):
                 raise ValueError(f"{name} has no values. List them with commas between.")
             if len(set(values)) < len(values):
                 raise ValueError(f"A value of {name} is given twice. Quote one that has commas.")
+        for url in {self.base.get("url"), *self.vary.get("url", ())} - {DEFAULT}:
+            RemoteSettings.parse(
+                {"url": url}
+            )  # the plan is stored, and a faulty one may hold a key
         if self.run_count > MAX_RUNS:
             raise ValueError(
                 f"This experiment has {self.run_count:,} runs, and the limit is {MAX_RUNS:,}. "

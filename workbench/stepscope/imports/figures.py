@@ -9,7 +9,7 @@ from stepscope.formatting import format_count
 from stepscope.imports.benchmark import PERCENTILES, Benchmark, Figures, Request
 
 # No file says what length each request asked for, or who counted its tokens.
-_UNKNOWN = ("short_answers", "long_answers", "uncounted_answers")
+_UNKNOWN = ("short_answers", "long_answers", "uncounted_answers", "bunched_answers")
 
 
 def figures_of(benchmark: Benchmark) -> Figures:

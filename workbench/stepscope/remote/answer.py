@@ -47,7 +47,7 @@ class _Event(BaseModel):
     object: str | None = None
 
 
-_NO_DELTA, _NO_USAGE = _Delta(), _Usage()
+_NO_DELTA, _NO_USAGE, _NO_EVENT = _Delta(), _Usage(), _Event()
 
 
 class Answer:
@@ -60,11 +60,13 @@ class Answer:
         self.error: str | None = None
         self.is_over = False
         self._rest = b""
+        self._data: list[bytes] = []
+        self._is_error_event = False
         self._pieces: list[str] = []
         self._reply: list[str] = []
         self._chunks = self._tokens = 0
         self._usage = _NO_USAGE
-        self._counts_as_it_goes = self._has_final_count = False
+        self._counts_as_it_goes = self._is_counted = self._has_total = False
         self._reason: str | None = None
         self._first_s: float | None = None
         self._last_s: float | None = None
@@ -78,12 +80,12 @@ class Answer:
     def read(self, data: bytes, time_s: float) -> Chunk | None:
         """Events that came together are one chunk: they have no waits between them."""
         *lines, self._rest = (self._rest + data).split(b"\n")
-        if len(self._rest) > MAX_EVENT_BYTES:
-            self.fail(f"The server sent an event of over {MAX_EVENT_BYTES >> 20} MiB.")
         before = len(self._pieces)
         for line in lines:
-            if line.startswith(b"data:") and not self.is_over:
-                self._take(line[5:].strip(), time_s)
+            if not self.is_over:
+                self._take_line(line.strip(), time_s)
+        if len(self._rest) + sum(map(len, self._data)) > MAX_EVENT_BYTES:
+            self.fail(f"The server sent an event of over {MAX_EVENT_BYTES >> 20} MiB.")
         pieces = self._pieces[before:]
         tokens = len(pieces)
         if self._counts_as_it_goes:  # which tells a token with no text from an empty chunk
@@ -94,50 +96,74 @@ class Answer:
         self.error, self.is_over = self.error or error, True
 
     def close(self, error: str = DROPPED) -> None:
-        """No more will come, which after its finish reason costs the answer nothing but a count."""
-        if not (self.is_over or self._reason):
+        """No more will come. After the server's word that it has ended, that is no fault."""
+        if not (self._reason or self._has_total):
             self.fail(error)
         self.is_over = True
 
     def facts(self, ended_s: float) -> tuple[RequestEnd, Response]:
         """One that is not over counts as cancelled."""
-        usage, request = self._usage, self.request
-        counted = self._has_final_count and not self.error
-        tokens = usage.completion_tokens or 0 if counted else self._tokens
-        first_s, last_s = self._first_s, self._last_s
+        usage, index = self._usage, self.request.index
+        counted = self._is_counted and not self.error
+        tokens = (usage.completion_tokens or 0) if counted else self._tokens
+        last_s = self._last_s
         if tokens > self._tokens:  # the last had no text, as an end-of-sequence token has none
             last_s = self._finished_s or last_s
-        if self.is_over and not tokens:
+        if self.is_over and not (tokens and last_s):
             self.fail("The server's answer was empty.")
-        times = self.sent_s, first_s or last_s, last_s
-        text, reason = "".join(self._pieces), self._finish_reason()
-        cached = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens
-        late_ms = 1000 * (self.sent_s - request.arrival_s)
-        return RequestEnd(request.index, reason, self.error, text, tokens, *times, None), Response(
-            request.index, late_ms, ended_s, self.status, counted, usage.prompt_tokens, cached
+        end = RequestEnd(
+            index,
+            self._finish_reason(tokens),
+            self.error,
+            "".join(self._pieces),
+            tokens,
+            arrival_s=self.sent_s,
+            first_token_s=self._first_s or last_s,
+            last_token_s=last_s,
+            prompt_logprobs=None,
         )
+        return end, Response(
+            index,
+            late_ms=1000 * (self.sent_s - self.request.arrival_s),
+            ended_s=ended_s,
+            status=self.status,
+            counted=counted,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=(usage.prompt_tokens_details or _PromptDetails()).cached_tokens,
+        )
+
+    def _take_line(self, line: bytes, time_s: float) -> None:
+        """Some releases of llama.cpp put an error in a field of that name."""
+        field, _, value = line.partition(b":")
+        if field in (b"data", b"error"):
+            self._data.append(value)
+        if field == b"error" or (field == b"event" and value.strip() == b"error"):
+            self._is_error_event = True
+        if not line and (payload := b"\n".join(self._data).strip()):
+            self._data = []
+            self._take(payload, time_s)
 
     def _take(self, payload: bytes, time_s: float) -> None:
         if payload == b"[DONE]":
-            self.is_over = True
+            self.close()
             return
         try:
-            event = _Event.model_validate_json(payload or b"{}")
+            event = _NO_EVENT if self._is_error_event else _Event.model_validate_json(payload)
         except ValidationError:
             text = self._quoted(payload.decode(errors="replace"))
             self.fail(f"The server sent an event that is not in OpenAI's format: {text}")
             return
-        if event.error or event.object == "error":
+        if self._is_error_event or event.error or event.object == "error":
             self.fail(f"The server failed the request: {self._quoted(error_text(payload))}")
             return
         if event.choices:
             self._take_choice(event.choices[0], time_s)
         if event.usage and (count := event.usage.completion_tokens) is not None:
-            self._usage = event.usage
+            self._usage, self._is_counted = event.usage, count > 0
+            self._has_total = self._is_counted and not event.choices
             self._counts_as_it_goes |= bool(event.choices) and not self._reason
-            self._has_final_count = count > 0
         elif event.choices and not self._reason:
-            self._has_final_count = False
+            self._is_counted = self._has_total = False
 
     def _take_choice(self, choice: _Choice, time_s: float) -> None:
         delta = choice.delta or _NO_DELTA
@@ -159,9 +185,11 @@ class Answer:
             self.fail(f"The server went on far past max_tokens, {asked:,}, and was cut off.")
         return Chunk(self.request.index, self._chunks - 1, time_s, tokens, text)
 
-    def _finish_reason(self) -> FinishReason:
+    def _finish_reason(self, tokens: int) -> FinishReason:
         if self.error or not self.is_over:
             return "failed" if self.error else "cancelled"
-        if self._reason == "length":
+        if self._reason == "length" or (
+            not self._reason and tokens == self.request.settings.max_tokens
+        ):
             return "length"
         return "stop" if self.request.settings.stop else "eos"

@@ -24,6 +24,7 @@ from stepscope_storage.run_file.rows import FinishReason, RequestEnd, RequestEve
 
 SAMPLE_INTERVAL_S = 0.5
 LAG_PROBE_S = 0.013  # out of step with the round intervals of everything else
+MAX_DOUBLINGS = 5
 DRAIN_S = 1.0
 
 
@@ -50,17 +51,18 @@ class Client:
         self._changed = asyncio.Event()
         self._loop = cast(StampingLoop, asyncio.get_running_loop())
         self._origin = math.inf
+        self._failed_samples = 0
+        """In a row. Each doubles the wait, since the server may have no /metrics."""
         self.completed = 0
         self.first_error: str | None = None
 
     async def run(self) -> None:
         """If it is cancelled, every request is recorded as it then stands."""
-        has_metrics = await self._sample_metrics()
+        await self._sample_metrics()
         self._origin = time.perf_counter()
         try:
             async with asyncio.TaskGroup() as tasks:
-                watchers = [self._watch_lag, *[self._watch_metrics] * has_metrics]
-                watching = [tasks.create_task(watch()) for watch in watchers]
+                watching = [*map(tasks.create_task, (self._watch_lag(), self._watch_metrics()))]
                 await self._dispatch(tasks)
                 for task in watching:
                     task.cancel()
@@ -69,7 +71,7 @@ class Client:
         except asyncio.CancelledError:
             self._record_cancellation()
             raise
-        if has_metrics:
+        if not self._failed_samples:
             await self._sample_metrics()
 
     def _now(self) -> float:
@@ -141,8 +143,8 @@ class Client:
         self, response: ClientResponse, answer: Answer, silence: asyncio.Timeout
     ) -> None:
         await self._connection.check(response)
-        if response.content_type == "application/json":
-            raise ServerError("The server did not stream its answer, so it has no times.")
+        if (kind := response.content_type) in ("application/json", "text/html"):
+            raise ServerError(f"The server did not stream its answer, but sent {kind}.")
         while not answer.is_over and (data := await response.content.readany()):
             if chunk := answer.read(data, self._woken_at()):
                 self._sink.add_http_fact(chunk)
@@ -159,9 +161,8 @@ class Client:
     def _end_unsent(
         self, request: PreparedRequest, reason: FinishReason, error: str | None
     ) -> None:
-        self._record_end(
-            RequestEnd(request.index, reason, error, "", 0, None, None, None, None), ""
-        )
+        never = None, None, None
+        self._record_end(RequestEnd(request.index, reason, error, "", 0, *never, None), "")
 
     def _record_end(self, end: RequestEnd, reply: str) -> None:
         self._sink.end_request(end)
@@ -190,14 +191,14 @@ class Client:
 
     async def _watch_metrics(self) -> None:
         while True:
-            await asyncio.sleep(SAMPLE_INTERVAL_S)
+            await asyncio.sleep(SAMPLE_INTERVAL_S * 2 ** min(self._failed_samples, MAX_DOUBLINGS))
             await self._sample_metrics()
 
-    async def _sample_metrics(self) -> bool:
-        """Returns whether it could."""
+    async def _sample_metrics(self) -> None:
+        sample = None
         with suppress(ServerError):
             page = await self._connection.fetch(f"{self._connection.root}/metrics")
-            if sample := read_sample(page, self._now()):
-                self._sink.add_http_fact(sample)
-                return True
-        return False
+            sample = read_sample(page, self._now())
+        self._failed_samples = 0 if sample else self._failed_samples + 1
+        if sample:
+            self._sink.add_http_fact(sample)

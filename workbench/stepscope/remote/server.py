@@ -56,8 +56,8 @@ class Server:
         return f"{name} at {urlsplit(self.url).netloc}"
 
 
-async def identify(connection: Connection, model: str, only_if_listed: bool = False) -> Server:
-    """Without `model`, or if it is `only_if_listed` and is not, the first that is listed."""
+async def identify(connection: Connection, model: str, insist: bool) -> Server:
+    """A `model` that is not listed gives way to the first that is, unless we `insist` on it."""
     try:
         models = await _models(connection)
     except Unreachable:
@@ -65,11 +65,11 @@ async def identify(connection: Connection, model: str, only_if_listed: bool = Fa
     except ServerError as error:
         if not model:
             raise ServerError(
-                f"{error} No model is listed, so check the url, or name one."
+                f"No model is listed, so check the url, or name one. {error}"
             ) from None
         return Server(connection.url, model, [], Engine(), None, None)
     entry = next((each for each in models if each.id == model), None)
-    if not (entry or (model and not only_if_listed)):
+    if entry is None and not insist:
         entry, model = models[0], models[0].id
     engine = ENGINES.get(str((entry or models[0]).owned_by), Engine())
     version, listed = await _version(connection, engine), [each.id for each in models]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 from stepscope.config import RunConfig
@@ -14,6 +14,7 @@ from stepscope.worker.executor import Executor
 from stepscope.worker.jobs.lifecycle import Outcome, execute_job
 from stepscope.worker.routing import fail_stranded
 from stepscope_storage.catalog.records import RunInfo
+from stepscope_storage.errors import StoreError
 from stepscope_storage.store import Store
 
 POLL_S = 0.2
@@ -25,7 +26,12 @@ def reserved_run(config: RunConfig) -> Iterator[tuple[str, str]]:
     store = open_store()
     with store.owners.hold() as owner:
         (run_id,) = store.queue.submit([new_run(config)], owner)
-        yield run_id, owner
+        try:
+            yield run_id, owner
+        finally:  # if it was interrupted before its start, a worker would take it later
+            with suppress(StoreError):
+                if run_id in store.queue.waiting():
+                    store.queue.cancel(run_id)
 
 
 def run_here(run_id: str, owner: str, *, keep_logits: bool = False) -> Outcome:

@@ -7,7 +7,7 @@ from functools import partial
 from stepscope.analysis.comparison.inputs import prompts_digest
 from stepscope.analysis.comparison.settings import differing_settings
 from stepscope.analysis.comparison.sides import REASONS, Reason, Side, hardware
-from stepscope.analysis.http.notes import warnings_of
+from stepscope.analysis.http.notes import cache_doubt, warnings_of
 from stepscope.analysis.naming import on_cpu, simulation_of
 from stepscope.analysis.results import OUTPUT_TOKENS, Summary, result_reader
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD, speculates, withholds_acceptance
@@ -67,7 +67,9 @@ _SIDE_CAVEATS: dict[str, Callable[[RunInfo], object]] = {
         and is_reference(run.setup.attention)
         and not (on_cpu(run.setup) or run.setup.graphs)
     ),
-    "{} had requests rejected, so it did less work.": result_reader("rejected_requests"),
+    "{} had requests rejected, so it did less work.": lambda run: (
+        not run.over_http and result_reader("rejected_requests")(run)
+    ),
     "{} was cancelled before its end.": lambda run: run.status == "cancelled",
     "{} was a warm-up, which may have paid for what later runs find ready.": lambda run: run.warmup,
 }
@@ -122,6 +124,7 @@ def _clients(store: Store, sides: Sequence[Side]) -> Iterator[str]:
         )
         where = f"A run of {side.label}" if side.runs[1:] else side.label
         yield from (f"{where}: {warning}" for warning in max(of_runs, key=len))
+    yield from dict.fromkeys(filter(None, (cache_doubt(side.first) for side in sides)))
 
 
 def _between_sides(store: Store, sides: Sequence[Side]) -> Iterator[str]:

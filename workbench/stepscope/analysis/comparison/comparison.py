@@ -32,6 +32,8 @@ class Measurement:
     """The value in each repeat."""
     ratio: Ratio | None
     """The ratio to the first side, and None for that side itself."""
+    is_unbounded: bool = False
+    """In some repeat, the latency falls among lost requests. There are then no values."""
 
     @property
     def typical(self) -> float | None:
@@ -72,9 +74,9 @@ class Comparison:
     def flattered(self, side: Side, ratio: Ratio | None) -> Side | None:
         """This side or the first, if it dodged work and the ratio does not go against it."""
         verdict, first = speed_verdict(ratio), self.sides[0]
-        if side.dodged_work and verdict != "slower":
+        if side.dodged_work(first) and verdict != "slower":
             return side
-        return first if first.dodged_work and verdict != "faster" else None
+        return first if first.dodged_work(side) and verdict != "faster" else None
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -114,7 +116,8 @@ def compare(store: Store, sides: Sequence[Side], slos: Sequence[Slo] = ()) -> Co
         {
             result: each
             for result, each in measured.items()
-            if result in shown_at_zero or any(any(side.values) for side in each)
+            if result in shown_at_zero
+            or any(any(side.values) or side.is_unbounded for side in each)
         },
         differences,
         scored,
@@ -145,8 +148,10 @@ def typical(values: Sequence[float]) -> float | None:
 
 
 def measure(result: Result, sides: Sequence[Side]) -> list[Measurement]:
-    baseline, *others = (result.values(side.runs) for side in sides)
+    values = [result.values(side.runs) for side in sides]
     return [
-        Measurement(baseline, None),
-        *(Measurement(values, ratio_of(baseline, values)) for values in others),
+        Measurement(
+            own, ratio_of(values[0], own) if index else None, result.is_unbounded(side.runs)
+        )
+        for index, (side, own) in enumerate(zip(sides, values, strict=True))
     ]

@@ -13,6 +13,7 @@ from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
 
 MAX_SIDES = 8
+SAME_WORK = 0.99
 
 Reason = Literal["failed", "cancelled", "gone", "warmup", "other_input"]
 REASONS: dict[Reason, str] = {
@@ -48,11 +49,15 @@ class Side:
         """The run that stands for the side in curves and block maps."""
         return self.runs[0]
 
-    @property
-    def dodged_work(self) -> bool:
-        """Whether its server failed requests or cut answers short, which may have sped it up."""
+    def dodged_work(self, other: "Side") -> bool:
+        """Whether a server lost requests, cut answers short, or had room for less than `other`."""
+        if not any_over_http([self, other]):
+            return False
         summaries = [run.summary or {} for run in self.runs]
-        return any(each.get("failed_requests") or each.get("short_answers") for each in summaries)
+        if any(each.get("failed_requests") or each.get("short_answers") for each in summaries):
+            return True
+        limited = summaries[0].get("rejected_requests") or summaries[0].get("clipped_requests")
+        return bool(limited) and _tokens(self.first) < SAME_WORK * _tokens(other.first)
 
     @property
     def standing(self) -> str:
@@ -62,6 +67,10 @@ class Side:
         total = format_count(len(self.runs) + others.total(), "run")
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in others.items())
         return f"{len(self.runs):,} of {total}: {reasons}" if others else total
+
+
+def _tokens(run: RunInfo) -> int:
+    return sum((run.summary or {}).get(name, 0) for name in ("prompt_tokens", "output_tokens"))
 
 
 def side_of(

@@ -20,6 +20,7 @@ from stepscope.analysis.results import (
     TOKENS_PER_STEP,
     TTFT_P50,
     TTFT_P99,
+    UNBOUNDED,
     Result,
 )
 from stepscope.analysis.speculation import speculates, withholds_acceptance
@@ -105,6 +106,8 @@ def result_sentences(comparison: Comparison, result: Result) -> list[str]:
 def _change(
     result: Result, label: str, side: Measurement, first: str, baseline: Measurement
 ) -> str:
+    if lost := [name for name, each in ((label, side), (first, baseline)) if each.is_unbounded]:
+        return f"was {UNBOUNDED} with {' and '.join(lost)}, which lost requests"
     if lacking := [name for name, each in ((label, side), (first, baseline)) if not each.values]:
         return f"was not measured with {' or '.join(lacking)}"
     after, before = result.format(side.typical), result.format(baseline.typical)
@@ -169,8 +172,12 @@ def _header(corner: str, comparison: Comparison) -> list[str]:
     return [corner, *(side.label for side in comparison.sides)]
 
 
+def _typical_text(result: Result, side: Measurement) -> str:
+    return UNBOUNDED if side.is_unbounded else result.format(side.typical)
+
+
 def _cell(result: Result, side: Measurement) -> str:
-    value = result.format(side.typical)
+    value = _typical_text(result, side)
     return f"{value} · {ratio_text(side.ratio)}" if side.ratio else value
 
 
@@ -191,7 +198,7 @@ def _speed(comparison: Comparison) -> Iterator[str]:
             )
         elif flattered := comparison.flattered(side, ratio):
             yield (
-                f"{flattered.label} failed requests or cut answers short, so the speed of {label} "
+                f"{flattered.label} did not do all the work, so the speed of {label} "
                 f"against {first} gets no verdict."
             )
         elif ratio is None:
@@ -234,7 +241,7 @@ def _notable_changes(comparison: Comparison) -> Iterator[str]:
 
 def _values_in_a_row(result: Result, sides: list[Measurement]) -> str:
     """90 → 3 MiB, or with each unit if they are not the same."""
-    texts = [result.format(side.typical) for side in sides]
+    texts = [_typical_text(result, side) for side in sides]
     unit = " " + texts[-1].rpartition(" ")[2]
     if all(text.endswith(unit) for text in texts):
         return " → ".join(text.removesuffix(unit) for text in texts) + unit

@@ -25,14 +25,26 @@ def what_it_lacks(run: RunInfo) -> str | None:
     return lack if run.over_http else None
 
 
+def cache_doubt(run: RunInfo) -> str | None:
+    """For where runs repeat each other's prompts."""
+    hits = (run.summary or {}).get("prefix_hit_tokens")
+    if run.kind != "remote" or run.environment.get(SALTED) or hits is not None:
+        return None
+    return (
+        "The server takes no cache salt and reports no prefix hits. If it has a prefix cache, "
+        "each run but the first may have found its prompts there."
+    )
+
+
 def warnings_of(run: RunInfo, summary: Summary, reader: RunReader) -> list[str]:
     """Empty for a run on our own engine."""
     if not run.over_http:
         return []
     return [
         *_failures(run, summary, reader),
+        *_limits(summary),
         *_lengths(summary),
-        *filter(None, [client_warning(summary)]),
+        *_client(summary),
         *_cache(run, summary),
         *(notes_of(run) if run.kind == "remote" else ()),
     ]
@@ -53,6 +65,16 @@ def _failures(run: RunInfo, summary: Summary, reader: RunReader) -> Iterator[str
     yield " ".join([*sentences, *(f"{n:,} × {error}" for error, n in errors.itertuples(False))])
 
 
+def _limits(summary: Summary) -> Iterator[str]:
+    if rejected := summary.rejected_requests:
+        yield (
+            f"Too long to be sent, and so infinitely slow: {format_count(rejected, 'request')}. "
+            "clip would shorten them."
+        )
+    if clipped := summary.clipped_requests:
+        yield f"Clipped {format_count(clipped, 'request')} to fit, so the server did less work."
+
+
 def _lengths(summary: Summary) -> Iterator[str]:
     if short := summary.short_answers:
         yield (
@@ -66,17 +88,23 @@ def _lengths(summary: Summary) -> Iterator[str]:
             f"The server gave no token count for {format_count(uncounted, 'answer')}. Chunks were "
             "counted instead, so there may have been more tokens."
         )
+    if bunched := summary.bunched_answers:
+        yield (
+            f"{format_count(bunched, 'answer')} came in far fewer chunks than tokens, so TPOT may "
+            "be too low. A proxy may be buffering, or the server hiding its reasoning."
+        )
 
 
-def client_warning(summary: Summary) -> str | None:
+def _client(summary: Summary) -> Iterator[str]:
     late_ms, lag_ms = summary.client_late_p99_ms or 0, summary.client_lag_p90_ms or 0
     faults = []
     if late_ms > max(MAX_LATE_MS, MAX_LATE_FRACTION * (summary.e2e_p50_ms or 0)):
         faults.append(f"sent requests up to {format_ms(late_ms)} late, which thinned the load")
     if lag_ms > MAX_LAG_MS:
         faults.append(f"read chunks about {format_ms(lag_ms)} late, which is in the latencies")
-    remedy = "Give it a core of its own, or send less at once."
-    return f"The client was a bottleneck: it {', and '.join(faults)}. {remedy}" if faults else None
+    if faults:
+        remedy = "Give it a core of its own, or send less at once."
+        yield f"The client was a bottleneck: it {', and '.join(faults)}. {remedy}"
 
 
 def _cache(run: RunInfo, summary: Summary) -> Iterator[str]:

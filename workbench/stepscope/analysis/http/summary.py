@@ -1,4 +1,4 @@
-"""The summary of a run over HTTP. A failed request is infinitely slow, and earns no speed."""
+"""The summary of a run over HTTP. A lost request is infinitely slow, and earns no speed."""
 
 import math
 from dataclasses import replace
@@ -17,13 +17,16 @@ from stepscope_storage import schema
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.run_file.reader import RunReader
 
+LOST = ("failed", "rejected")
+MAX_TOKENS_A_CHUNK = 6  # more than speculation gives
+
 
 def http_summary(run: RunInfo, reader: RunReader, itls: pd.DataFrame | None = None) -> Summary:
     """An imported run keeps its tool's figures, and its requests supply those that it lacks."""
     latencies = request_latencies(reader)
     duration_s = latest_time_s(reader, latencies)
     reasons, tokens = latencies["finish_reason"], latencies["output_tokens"]
-    failed, responses = reasons == "failed", response_table(reader)
+    lost, responses = reasons.isin(LOST), response_table(reader)
     answered = responses.join(latencies[["output_tokens"]][reasons.isin(COMPLETED)], how="inner")
     lags = reader.frame(select(schema.client_lags.c.lag_ms))["lag_ms"]
     summary = Summary(
@@ -31,18 +34,19 @@ def http_summary(run: RunInfo, reader: RunReader, itls: pd.DataFrame | None = No
         requests=len(latencies),
         rejected_requests=int((reasons == "rejected").sum()),
         clipped_requests=clipped_count(reader),
-        failed_requests=int(failed.sum()),
+        failed_requests=int((reasons == "failed").sum()),
         short_answers=int(latencies["is_short"].sum()),
         long_answers=int((answered["output_tokens"] > answered["max_tokens"]).sum()),
         uncounted_answers=int((~answered["counted"]).sum()),
+        bunched_answers=None if itls is None else _bunched_count(answered["output_tokens"], itls),
         prompt_tokens=int(latencies["prompt_tokens"][tokens > 0].sum()),
         output_tokens=int(tokens.sum()),
-        output_tokens_per_s=int(tokens[~failed].sum()) / duration_s if duration_s else None,
+        output_tokens_per_s=int(tokens[~lost].sum()) / duration_s if duration_s else None,
         tokens_per_step=None,
         recomputed_tokens=None,
         client_late_p99_ms=_finite(responses["late_ms"].quantile(0.99)),
         client_lag_p90_ms=_finite(lags.quantile(0.9)),
-        **_latency_figures(latencies, failed, itls),
+        **_latency_figures(latencies, lost, itls),
         **_server_figures(server_metrics(reader), responses["cached_tokens"]),
     )
     return (
@@ -68,15 +72,21 @@ def response_table(reader: RunReader) -> pd.DataFrame:
     return reader.frame(joined).set_index("request")
 
 
+def _bunched_count(tokens: "pd.Series[int]", itls: pd.DataFrame) -> int:
+    chunks = 1 + itls["request"].value_counts().reindex(tokens.index, fill_value=0)
+    return int((tokens > MAX_TOKENS_A_CHUNK * chunks).sum())
+
+
 def _latency_figures(
-    latencies: pd.DataFrame, failed: "pd.Series[bool]", itls: pd.DataFrame | None
+    latencies: pd.DataFrame, lost: "pd.Series[bool]", itls: pd.DataFrame | None
 ) -> dict[str, Any]:
+    tails = {name: Tail.of(name, latencies, lost) for name in ("ttft", "tpot", "e2e")}
     figures: dict[str, Any] = {}
-    for metric in ("ttft", "tpot", "e2e", *["itl"] * (itls is not None)):
-        tail = Tail.of(metric, latencies, failed, itls)
-        figures |= {f"{metric}_p{p}_ms": _finite(tail.percentile(p)) for p in (50, 90, 99)}
-        if metric == "itl":
-            figures["longest_gap_ms"] = _finite(tail.percentile(100))
+    if itls is not None:
+        tails["itl"] = Tail.of("itl", latencies, lost, itls)
+        figures["longest_gap_ms"] = _finite(tails["itl"].percentile(100))
+    for name, tail in tails.items():
+        figures |= {f"{name}_p{p}_ms": _finite(tail.percentile(p)) for p in (50, 90, 99)}
     return figures
 
 

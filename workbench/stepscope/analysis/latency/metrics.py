@@ -41,12 +41,13 @@ def request_latencies(reader: RunReader) -> pd.DataFrame:
         for name in ("arrival_s", "admitted_s", "first_token_s", "last_token_s", "output_tokens")
     )
     is_short = frame.index.isin(reader.frame(_short_answers())["request"])
-    is_whole = frame["finish_reason"].isin(COMPLETED) & ~is_short
-    ended = np.where(is_whole, np.fmax(first, last), np.nan)
+    came_whole = (first == last) & np.isnan(admitted)  # over HTTP, in one chunk
+    is_complete = frame["finish_reason"].isin(COMPLETED) & ~is_short
+    ended = np.where(is_complete, np.fmax(first, last), np.nan)
     return frame.assign(
         queue_ms=1000 * (admitted - arrival),
         ttft_ms=1000 * (first - arrival),
-        tpot_ms=1000 * (last - first) / np.where(tokens > 1, tokens - 1, np.nan),
+        tpot_ms=1000 * (last - first) / np.where((tokens > 1) & ~came_whole, tokens - 1, np.nan),
         e2e_ms=1000 * (ended - arrival),
         is_short=is_short,
     )

@@ -3,9 +3,9 @@
 import math
 
 from stepscope.analysis.latency.objectives import SloReport, SloResult
+from stepscope.analysis.results import UNBOUNDED
 from stepscope.formatting import format_count, format_ms, format_number
 
-UNBOUNDED = "unbounded"
 ABOUT_LOST = "A request that was rejected, failed or never finished counts as infinitely slow."
 
 

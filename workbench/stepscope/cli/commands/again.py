@@ -3,9 +3,10 @@
 import argparse
 
 from stepscope.cli.commands.run import run_and_report
-from stepscope.cli.output import DONE, add_json_flag, add_slo_gate, printable
+from stepscope.cli.output import DONE, add_json_flag, add_slo_gate, complain, printable
 from stepscope.config import RunConfig
 from stepscope.config.flags import add_settings, command_line, settings_from
+from stepscope.config.remote import UNCONFIRMED
 from stepscope.experiments.plan import overridden
 
 
@@ -36,6 +37,8 @@ def execute(args: argparse.Namespace) -> int:
         before = before.changed(reread=sorted(named))
     config = RunConfig.parse(overridden(dict(before), changes))
     if args.command:
+        if config.url_unconfirmed:
+            complain(UNCONFIRMED)
         print(printable(command_line(config)))
         return DONE
     # A file that is needed and gone starts no run.

@@ -9,14 +9,14 @@ from stepscope.cli.output import DONE, add_json_flag, complain, print_json
 from stepscope.config import RunConfig
 from stepscope.config.flags import add_settings, config_from
 from stepscope.config.groups import TORCHRUN
-from stepscope.errors import InputError
+from stepscope.config.remote import RemoteSettings
 
 if TYPE_CHECKING:
     from stepscope.workloads.preview.preview import Preview
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser)
+    add_settings(parser, without=RemoteSettings.model_fields)
     add_json_flag(parser)
     parser.add_argument(
         "--download",
@@ -29,8 +29,6 @@ def execute(args: argparse.Namespace) -> int:
     from stepscope.cli.views.preview import preview_json, print_preview
 
     config = config_from(args)
-    if config.url:
-        raise InputError("A preview is of our own engine's tokens and memory. Drop url.")
     preview_on = _on_torchrun_worker if config.device == TORCHRUN else _on_local_device
     preview_on = _on_simulated_device if config.simulate else preview_on
     result = preview_on(config, args.download)

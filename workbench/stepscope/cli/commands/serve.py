@@ -10,6 +10,7 @@ from stepscope.cli.output import BAD_INPUT, DONE, FAILED, INTERRUPTED, complain
 from stepscope.config import RunConfig
 from stepscope.config.flags import add_settings, settings_from
 from stepscope.config.groups import InputSettings, ServingSettings
+from stepscope.config.remote import RemoteSettings
 from stepscope.errors import InputError
 
 DEFAULT_PORT = 8000
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="The model's name in the API (default: --model).",
     )
     add_settings(parser, [ServingSettings], without={"served"})
-    add_settings(parser, without={"warm_prefix", *LEFT_TO_CLIENTS})
+    add_settings(parser, without={"warm_prefix", *RemoteSettings.model_fields, *LEFT_TO_CLIENTS})
 
 
 def execute(args: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from stepscope.analysis.findings.diagnosis import NOTHING_FOUND
 from stepscope.analysis.latency import slo_wording
 from stepscope.analysis.naming import model_label, path_note, replicas_sentence, split_label
 from stepscope.analysis.report import RequestReport, RunDocument, RunOverview
-from stepscope.analysis.results import Summary
+from stepscope.analysis.results import Summary, latency_text
 from stepscope.analysis.speculation import ACCEPTANCE_WITHHELD
 from stepscope.cache_costs import HEADS
 from stepscope.cli.output import print_table, printable
@@ -36,7 +36,7 @@ def closing_line(run: RunOverview) -> str:
         f"Run {run.id} {run.status}{label}: "
         f"{format_count(summary.output_tokens, 'token')}, "
         f"{format_number(summary.output_tokens_per_s)} tokens/s, "
-        f"first token in {format_ms(summary.ttft_p50_ms)}"
+        f"first token in {latency_text(run.kind, summary, 'ttft_p50_ms')}"
         f"{', clipped to fit' if summary.clipped_requests else ''}"
     )
 
@@ -50,7 +50,7 @@ def print_report(report: RunDocument) -> None:
     if report.summary.steps:
         rows += _figures(report)
     elif report.kind in ("remote", "imported") and report.summary.requests:
-        rows += _http_figures(report.summary)
+        rows += _http_figures(report)
     print_table([(label, text) for label, text in rows if text])
     if report.lacks:
         print(printable(f"\n{report.lacks}"))
@@ -161,7 +161,7 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Tokens", f"{summary.prompt_tokens:,} in, {summary.output_tokens:,} out"),
         ("Output tokens/s", format_number(summary.output_tokens_per_s)),
         ("Speculation", run.config.speculate and _acceptance(run.config.speculate, summary)),
-        *_latencies(summary),
+        *_latencies(run),
         *_cache(summary),
         ("Preemptions", f"{summary.evictions:,}"),
         ("Memory at peak", format_bytes(summary.peak_memory_bytes)),
@@ -169,7 +169,8 @@ def _figures(run: RunOverview) -> list[tuple[str, str | None]]:
     ]
 
 
-def _http_figures(summary: Summary) -> list[tuple[str, str | None]]:
+def _http_figures(run: RunOverview) -> list[tuple[str, str | None]]:
+    summary = run.summary
     lost = f"{summary.failed_requests or 0:,} failed, {summary.rejected_requests:,} rejected"
     hits, preemptions, late = (
         summary.prefix_hit_tokens,
@@ -182,7 +183,7 @@ def _http_figures(summary: Summary) -> list[tuple[str, str | None]]:
         ("Requests", f"{summary.requests:,}, {lost}"),
         ("Tokens", f"{summary.prompt_tokens:,} in, {summary.output_tokens:,} out"),
         ("Output tokens/s", format_number(summary.output_tokens_per_s)),
-        *_latencies(summary),
+        *_latencies(run),
         ("Client's lateness", None if late is None else f"p99 {format_ms(late)}"),
         ("KV cache at peak", None if usage is None else format_percent(usage)),
         ("Reuse", None if hits is None else f"{format_count(hits, 'token')} from the prefix cache"),
@@ -190,10 +191,12 @@ def _http_figures(summary: Summary) -> list[tuple[str, str | None]]:
     ]
 
 
-def _latencies(summary: Summary) -> list[tuple[str, str | None]]:
+def _latencies(run: RunOverview) -> list[tuple[str, str | None]]:
+    summary = run.summary
+
     def percentiles(metric: str) -> str:
         names = ("p50", "p90", "p99") if summary.requests > 1 or metric == "itl" else ("p50",)
-        times = [format_ms(getattr(summary, f"{metric}_{name}_ms")) for name in names]
+        times = [latency_text(run.kind, summary, f"{metric}_{name}_ms") for name in names]
         return ", ".join(map("{} {}".format, names, times)) if len(names) > 1 else times[0]
 
     max_itl = summary.longest_gap_ms

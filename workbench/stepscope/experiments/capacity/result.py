@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from stepscope.analysis.http.notes import client_warning
+from stepscope.analysis.http.notes import cache_doubt, warnings_of
 from stepscope.analysis.http.server_metrics import server_metrics
 from stepscope.analysis.latency.objectives import SloReport, judge_run
 from stepscope.analysis.latency.slo_wording import format_measured
@@ -55,6 +55,8 @@ class Capacity:
     missed: Trial | None
     """The lowest above that."""
     limited_by: Limit | None
+    warnings: list[str]
+    """Of a server, from the runs that decide the rate."""
 
     @property
     def is_steady(self) -> bool:
@@ -69,12 +71,6 @@ class Capacity:
     @property
     def environment(self) -> Mapping[str, Any]:
         return self.trials[0].run.environment if self.trials else {}
-
-    @property
-    def client_warning(self) -> str | None:
-        """Of the runs that decide the rate."""
-        deciding = filter(None, [self.best, self.missed])
-        return next(filter(None, (client_warning(each.summary) for each in deciding)), None)
 
     def replicas(self, target_rate: float | None) -> int | None:
         if not (self.best and target_rate):
@@ -96,7 +92,7 @@ class Capacity:
             "rate": self.best and self.best.rate,
             "limited_by": self.limited_by,
             "steady": self.is_steady,
-            "client_warning": self.client_warning,
+            "warnings": self.warnings,
             "replicas": self.replicas(target_rate),
             "cost_per_million_tokens": self.cost_per_million_tokens(price),
             "runs": [
@@ -131,7 +127,7 @@ class Capacity:
                 yield f"A million output tokens cost {cost:.3g}, at {price:g} for {unit}."
             if not self.is_steady:
                 yield "The workload is too short to show a steady state. Give more requests."
-        yield from filter(None, [self.client_warning, simulation_note(self.environment)])
+        yield from filter(None, [*self.warnings, simulation_note(self.environment)])
 
 
 def runs_of(store: Store, search_id: str) -> list[RunInfo]:
@@ -146,7 +142,16 @@ def capacity_of(store: Store, runs: Sequence[RunInfo]) -> Capacity:
     trials.sort(key=lambda trial: trial.rate)
     best = next((trial for trial in reversed(trials) if trial.report.met), None)
     missed = next((trial for trial in trials if best and trial.rate > best.rate), None)
-    return Capacity(trials, best, missed, _limit(store, (missed or best).run) if best else None)
+    limit = _limit(store, (missed or best).run) if best else None
+    deciding = [each for each in (best, missed) if each] or trials[:1]
+    return Capacity(trials, best, missed, limit, list(dict.fromkeys(_warnings(store, deciding))))
+
+
+def _warnings(store: Store, trials: Sequence[Trial]) -> Iterator[str]:
+    for trial in trials:
+        for warning in warnings_of(trial.run, trial.summary, store.reader(trial.run.id)):
+            yield f"At {format_number(trial.rate)} a second: {warning}"
+    yield from filter(None, (cache_doubt(trial.run) for trial in trials))
 
 
 def _trial(store: Store, run: RunInfo) -> Trial | None:

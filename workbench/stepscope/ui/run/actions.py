@@ -8,6 +8,7 @@ import streamlit as st
 
 from stepscope.analysis.naming import run_title
 from stepscope.config.flags import command_line
+from stepscope.config.remote import UNCONFIRMED
 from stepscope.config.stored import config_of
 from stepscope.export import saved_runs
 from stepscope.export.html_report import run_html
@@ -19,7 +20,7 @@ from stepscope.ui.run.what_if import what_if_button
 from stepscope.ui.widgets.address import open_page, start_and_open
 from stepscope.ui.widgets.buttons import close_dialog, delete_button, dialog_button, download_button
 from stepscope.ui.widgets.form.draft import discard_draft
-from stepscope.ui.widgets.text import input_errors_shown
+from stepscope.ui.widgets.text import input_errors_shown, literal
 from stepscope.worker.submit import submit
 from stepscope_storage.catalog.labels import clean_tags
 from stepscope_storage.catalog.records import RunInfo
@@ -116,7 +117,8 @@ def _exports(run: RunInfo) -> None:
         )
     if run.kind == "imported":
         return
-    st.caption("The same run from a terminal:")
+    caution = f" {UNCONFIRMED}" if run.config.get("url_unconfirmed") else ""
+    st.caption(literal(f"The same run from a terminal.{caution}"))
     with input_errors_shown():
         st.code(command_line(config_of(run)), "shell", wrap_lines=True)
 

@@ -9,11 +9,10 @@ from stepscope.analysis.http.notes import warnings_of
 from stepscope.analysis.latency import slo_wording
 from stepscope.analysis.latency.objectives import SloReport, judge
 from stepscope.analysis.naming import replicas_sentence
-from stepscope.analysis.results import KV_USAGE, MEANINGS, Summary
+from stepscope.analysis.results import KV_USAGE, MEANINGS, Summary, latency_text
 from stepscope.analysis.summary import summary_of
 from stepscope.config.slo import Slo
 from stepscope.formatting import (
-    MISSING,
     format_bytes,
     format_count,
     format_ms,
@@ -58,7 +57,7 @@ def metrics_parts(view: RequestsView) -> Parts:
     notes = (
         _slo_note(view)
         + _replicas_note(view)
-        + _rejections(summary)
+        + (_limits(summary) if isinstance(view, RunView) else "")
         + "".join(map(note, _notes(view.run.setup, summary)))
     )
     warnings = warnings_of(view.run, summary, view.reader)
@@ -89,10 +88,7 @@ def _client_and_server(summary: Summary) -> Iterator[Readout]:
 
 def _latency(view: RequestsView, summary: Summary, name: str, caveat: str) -> Readout:
     label, meaning = LATENCIES[name], MEANINGS[f"{name}_p50_ms"]
-    lost = summary.failed_requests or (name == "e2e" and summary.short_answers)
-    unknown = slo_wording.UNBOUNDED if lost and view.run.kind == "remote" else MISSING
-    values = (getattr(summary, f"{name}_{rank}_ms") for rank in ("p50", "p99"))
-    median, p99 = (unknown if ms is None else format_ms(ms) for ms in values)
+    median, p99 = (latency_text(view.run.kind, summary, f"{name}_p{p}_ms") for p in (50, 99))
     if view.one_prompt:
         return Readout(label, median, meaning + caveat)
     meaning += " 99% of them took at most the second figure."
@@ -146,17 +142,16 @@ def _peak(label: str, summary: Summary, key: str, capacity_bytes: int | None) ->
     return Readout(label, peak, MEANINGS[key], f"of {capacity}")
 
 
-def _rejections(summary: Summary) -> str:
-    if not summary.rejected_requests:
-        return ""
-    rejected = format_count(summary.rejected_requests, "request")
-    return note(f"Rejected {rejected}; the Outputs tab says why.", alarming=True)
+def _limits(summary: Summary) -> str:
+    """Over HTTP, these are among the warnings."""
+    rejected, clipped = summary.rejected_requests, summary.clipped_requests
+    why = f"Rejected {format_count(rejected, 'request')}; the Outputs tab says why."
+    clipping = f"Clipped {format_count(clipped, 'request')} to fit."
+    return (note(why, alarming=True) if rejected else "") + (note(clipping) if clipped else "")
 
 
 def _notes(setup: RunSetup | None, summary: Summary) -> list[str]:
     notes = []
-    if summary.clipped_requests:
-        notes.append(f"Clipped {format_count(summary.clipped_requests, 'request')} to fit.")
     if summary.prefix_hit_tokens:
         notes.append(
             f"The prefix cache supplied {summary.prefix_hit_tokens:,} of "

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepscope.analysis.http.environment import NOTES, SALTED
 from stepscope.config import RunConfig
+from stepscope.config.groups import FIRST_RUN_MODEL
 from stepscope.errors import InputError, RunError
 from stepscope.formatting import one_line
 from stepscope.remote.bodies import Bodies
@@ -26,7 +27,7 @@ from stepscope.worker.setup import describe_client
 from stepscope.workloads.preview.token_counts import BYTES_PER_TOKEN
 from stepscope.workloads.sources.dataset import Dataset
 from stepscope.workloads.sources.loading import load_dataset
-from stepscope.workloads.sources.recorded import record_input
+from stepscope.workloads.sources.recorded import Original, record_input
 
 CANCEL_POLL_S = 0.05
 
@@ -41,30 +42,28 @@ class RemoteJob(RunJob):
         for omission in dataset.omissions():
             logging.getLogger(__name__).warning("%s: %s", dataset.name, omission)
         record_input(self._store, self._run.id, config, dataset)
-        # Another server need not have the original's name for the model.
-        before = original.config if original else config
-        moved = before.url != config.url and before.model == config.model
+        insist = _names_its_model(config, original)
         # In a thread, since a notebook's own event loop is already running in this one.
         with ThreadPoolExecutor(1, "client") as thread:
             try:
-                thread.submit(run_stamping, self._until_cancelled(config, dataset, moved)).result()
+                thread.submit(run_stamping, self._until_cancelled(config, dataset, insist)).result()
             except KeyboardInterrupt:
                 self.cancel()
                 raise
         return {}
 
-    async def _until_cancelled(self, config: RunConfig, dataset: Dataset, moved: bool) -> None:
-        sending = asyncio.create_task(self._send(config, dataset, moved))
+    async def _until_cancelled(self, config: RunConfig, dataset: Dataset, insist: bool) -> None:
+        sending = asyncio.create_task(self._send(config, dataset, insist))
         while not (sending.done() or self.cancelled()):
             await asyncio.wait([sending], timeout=CANCEL_POLL_S)
         sending.cancel()
         with suppress(asyncio.CancelledError):
             await sending
 
-    async def _send(self, config: RunConfig, dataset: Dataset, moved: bool) -> None:
+    async def _send(self, config: RunConfig, dataset: Dataset, insist: bool) -> None:
         self.report("Asking the server for its models")
         async with connected(str(config.url)) as connection:
-            server = await identify(connection, config.model, only_if_listed=moved)
+            server = await identify(connection, config.model, insist)
             self._config = self._config.changed(model=server.model)
             self._store_config(self._config)
             self.report("Measuring the workload's answers")
@@ -83,6 +82,13 @@ class RemoteJob(RunJob):
                 gc.unfreeze()
         if not client.completed:
             raise RunError(f"No request completed. {client.first_error}")
+
+
+def _names_its_model(config: RunConfig, original: Original | None) -> bool:
+    """A default, or another engine's name for the model, was not meant for this server."""
+    before = original.config if original else config
+    is_inherited = before.url != config.url and before.model == config.model
+    return config.model not in ("", FIRST_RUN_MODEL) and not is_inherited
 
 
 def _environment(server: Server, exact_lengths: bool) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def experiment_form() -> dict[str, Any]:
     draft = open_draft("experiment")
     base = run_form(draft, RunConfig(prompts=(FIRST_PROMPT,)))
     names_column, repeats_column = st.columns([4, 1])
-    names, key = draft.field("vary", ["cache"])
+    names, key = draft.field("vary", ["concurrency" if base["url"] else "cache"])
     names_column.multiselect(
         "Settings to vary", VARIABLE_SETTINGS, names, select_all=False, key=key
     )
