@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, SupportsFloat
 
+import numpy as np
 import pandas as pd
 from sqlalchemy import Float, cast, select
 
@@ -73,7 +74,8 @@ def response_table(reader: RunReader) -> pd.DataFrame:
 
 
 def _bunched_count(tokens: "pd.Series[int]", itls: pd.DataFrame) -> int:
-    chunks = 1 + itls["request"].value_counts().reindex(tokens.index, fill_value=0)
+    waited, own = itls["request"].to_numpy(), tokens.index.to_numpy(np.int32)  # in order
+    chunks = 1 + waited.searchsorted(own, "right") - waited.searchsorted(own)
     return int((tokens > MAX_TOKENS_A_CHUNK * chunks).sum())
 
 

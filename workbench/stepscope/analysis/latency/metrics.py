@@ -161,14 +161,14 @@ def inter_token_latencies(reader: RunReader) -> pd.DataFrame:
 
 def _waits_for_chunks(reader: RunReader) -> pd.DataFrame:
     """A few requests at a time, since their times take most room as text."""
-    chunk, requests, waits = schema.chunks.c, array("q"), array("d")
+    chunk, requests, waits = schema.chunks.c, array("i"), array("d")
     listed = select(chunk.request, func.group_concat(chunk.time_s).label("times"))
     listed = listed.where(chunk.time_s.is_not(None)).group_by(chunk.request).order_by(chunk.request)
     request = -1
     while len(rows := reader.frame(listed.where(chunk.request > request).limit(REQUESTS_A_READ))):
         for request, text in rows.itertuples(index=False):
             own = 1000 * np.diff(np.sort(np.fromstring(text, sep=",")))
-            requests += array("q", [request]) * len(own)
+            requests += array("i", [request]) * len(own)
             waits.frombytes(own.tobytes())
     return pd.DataFrame({"request": np.asarray(requests), "ms": np.asarray(waits)}, copy=False)
 
