@@ -13,7 +13,7 @@ from stepscope_storage import schema
 from stepscope_storage.run_file.reader import RunReader
 
 MAX_POINTS = 1000
-INTERVALS, TOKENS_PER_INTERVAL = 120, 4
+INTERVALS = 120
 
 
 def sent_requests(reader: RunReader) -> pd.DataFrame:
@@ -47,8 +47,7 @@ def output_rate(requests: pd.DataFrame, now_s: float) -> pd.DataFrame:
     answers = requests.dropna(subset=["first_token_s", "last_token_s"])
     first, last = (answers[name].to_numpy() for name in ("first_token_s", "last_token_s"))
     tokens = answers["output_tokens"].to_numpy()
-    intervals = np.clip(tokens.sum() // TOKENS_PER_INTERVAL, 1, INTERVALS)
-    edges = np.linspace(0, now_s or 1, intervals + 1)
+    edges = np.linspace(0, now_s or 1, INTERVALS + 1)
     lengths = np.maximum(last - first, 1e-9)
     accrued = [np.clip(1 + (edge - last) / lengths, 0, 1) @ tokens for edge in edges]
     rates = np.diff(accrued) / np.diff(edges)

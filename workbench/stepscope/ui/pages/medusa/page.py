@@ -23,7 +23,8 @@ from stepscope.ui.run.status import status_badge
 from stepscope.ui.widgets.address import page_link, start_and_open
 from stepscope.ui.widgets.form.draft import Draft, open_draft
 from stepscope.ui.widgets.form.fields import default_of, setting_field, submit_button, text_field
-from stepscope.ui.widgets.form.settings import input_field, model_field
+from stepscope.ui.widgets.form.model import model_field
+from stepscope.ui.widgets.form.settings import input_field
 from stepscope.ui.widgets.form.workload import choose_workload
 from stepscope.ui.widgets.text import literal
 from stepscope.worker.submit import submit_training

@@ -19,17 +19,14 @@ from stepscope.config.groups import (
     ShardingSettings,
 )
 from stepscope.config.plugins import allowed, plugins_in
-from stepscope.config.remote import EXAMPLE_URL, KEY_VARIABLE
 from stepscope.config.run import SOURCES, has_url, with_implied_settings
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
 from stepscope.models.loading.configs import find_model_config
 from stepscope.models.model_config import ModelConfig
 from stepscope.models.shapes import SHAPES
-from stepscope.store import open_store
 from stepscope.ui.widgets.form.draft import Draft, open_draft
 from stepscope.ui.widgets.form.fields import (
-    check_field,
     choice_field,
     default_of,
     help_of,
@@ -38,6 +35,7 @@ from stepscope.ui.widgets.form.fields import (
     text_field,
 )
 from stepscope.ui.widgets.form.images import choose_images
+from stepscope.ui.widgets.form.model import model_field, served_model_field, url_field
 from stepscope.ui.widgets.form.workload import choose_workload
 from stepscope.ui.widgets.text import literal
 
@@ -47,7 +45,6 @@ ARRIVAL_SETTINGS = ("limit", "turns", "rate", "concurrency", "time_scale")
 CAPACITIES = ("kv_tokens", "kv_memory")
 FIELDS_IN_A_ROW = 3
 TWO_LINES_PX = 48
-RECENT_RUNS_FOR_MODELS = 50
 
 
 def run_form(
@@ -61,12 +58,12 @@ def run_form(
     model_column, cache_column = st.columns([3, 2])
     with model_column:
         if is_remote:
-            values = _served_model_field(draft, start["model"] if start["url"] else "")
+            values = served_model_field(draft, start["model"] if start["url"] else "")
         else:
             values = model_field(draft, start["model"] or FIRST_RUN_MODEL)
     with cache_column:
         values["cache"] = _cache(draft, start["cache"], disabled=is_remote)
-    values |= _url_field(draft, start)
+    values |= url_field(draft, start)
     entered, suggested = _input(draft, initial, values["url"])
     values |= entered
     model_config = None if is_remote else _local_model_config(values)
@@ -142,47 +139,6 @@ def _local_model_config(values: dict[str, Any]) -> ModelConfig | None:
         return find_model_config(ModelSettings.parse(model), download=False)
     except InputError:
         return None
-
-
-def model_field(draft: Draft, initial: str) -> dict[str, Any]:
-    recent = [
-        run.config["model"] for run in open_store().runs(limit=RECENT_RUNS_FOR_MODELS) if run.setup
-    ]
-    models = list(dict.fromkeys([initial, FIRST_RUN_MODEL, *sorted(recent), *SHAPES]))
-    with st.container(horizontal=True, vertical_alignment="bottom", gap="xsmall"):
-        field = st.container()
-        if chosen := st.menu_button("Choose", models, format_func=_model_label, key="models"):
-            draft.entries["model"] = chosen
-    with field:
-        hint = "A hub id, the path of a folder, or a built-in shape, which has random weights."
-        is_shape = draft.entries.get("model", initial).strip() in SHAPES
-        label = "Model (random weights)" if is_shape else "Model"
-        model = text_field(draft, "model", label, initial, help=hint).strip()
-    return {"model": model, "random_weights": True} if is_shape else {"model": model}
-
-
-def _served_model_field(draft: Draft, initial: str) -> dict[str, Any]:
-    hint, first = "The server's name for it.", "The first that the server lists"
-    name = text_field(draft, "served_model", "Model", initial, help=hint, placeholder=first)
-    return {"model": name.strip()}
-
-
-def _url_field(draft: Draft, start: dict[str, Any]) -> dict[str, Any]:
-    hint = f"Empty for our own engine, or such as {EXAMPLE_URL}"
-    before, options = start["url"] or "", {"placeholder": hint, "help": help_of("url")}
-    url = text_field(draft, "url", "Server URL", before, **options).strip()
-    with st.container():  # always present, or the widgets below would be rebuilt
-        if not (start["url_unconfirmed"] and url == before):
-            return {"url": url if has_url({"url": url}) else None}
-        label = (
-            f"This URL came in a saved run. Send it the requests, and any key in ${KEY_VARIABLE}"
-        )
-        confirmed = check_field(draft, "url_confirmed", literal(label), False)
-    return {"url": url, "url_unconfirmed": not confirmed}
-
-
-def _model_label(name: str) -> str:
-    return literal(f"{name} (random weights)" if name in SHAPES else name)
 
 
 def _cache(draft: Draft, initial: str, disabled: bool) -> str:
