@@ -1,6 +1,7 @@
 """A server that misbehaves never looks better for it, and never gets the key elsewhere."""
 
 import asyncio
+import re
 import socket
 
 import pytest
@@ -9,6 +10,7 @@ from aiohttp import web
 import stepscope
 from stand_in_servers import MODEL, plain_answer, standing_in
 from stepscope import InputError, RunConfig, cli
+from stepscope.export.html_report import run_html
 from stepscope.store import open_store
 
 pytestmark = pytest.mark.slow
@@ -88,6 +90,12 @@ def test_a_failure_is_recorded_not_retried_and_counts_as_infinitely_slow(fault, 
     assert summary.ttft_p99_ms is summary.e2e_p90_ms is summary.longest_gap_ms is None
     assert summary.output_tokens_per_s == pytest.approx(8 * 3 / summary.duration_s)
     assert (summary.slo_met, report.slo.good_requests) == (False, 8)
+
+
+def test_a_report_lists_an_unbounded_tail():
+    with standing_in(for_two_in_ten(too_many)) as server:
+        html = run_html(open_store(), run(server, **TEN).id)
+    assert re.search(r"p99 time to first token</t[dh]>\s*<td[^>]*>unbounded<", html)
 
 
 def test_an_answer_that_keeps_coming_outlasts_the_timeout():

@@ -27,7 +27,7 @@ from stepscope.analysis.memory.by_layer import cache_by_layer
 from stepscope.analysis.naming import path_note, replicas_sentence
 from stepscope.analysis.ranks import mean_times, ranks_table, sampled_rank_steps
 from stepscope.analysis.replicas import replica_loads, replicas_table
-from stepscope.analysis.results import HEADLINE_RESULTS, RESULTS
+from stepscope.analysis.results import HEADLINE_RESULTS, RESULTS, UNBOUNDED
 from stepscope.analysis.summary import summary_of, with_current_summary
 from stepscope.cache_costs import HEADS
 from stepscope.charts import comparison as charts
@@ -48,7 +48,11 @@ def run_html(store: Store, run_id: str) -> str:
     reader = store.reader(run_id)
     run = with_current_summary(store.run(run_id), reader)
     slo = judge_run(run, reader)
-    figures = {each: each.format(value) for each in RESULTS for value in each.values([run])}
+    figures = {
+        each: each.format(values[0]) if values else UNBOUNDED
+        for each in RESULTS
+        if (values := each.values([run])) or each.is_unbounded([run])
+    }
     sides = [Side(run.id, run.id, (run,))]
     by_layer = cache_by_layer(reader)
     return _render(
