@@ -126,3 +126,12 @@ def test_reading_runs_loads_no_torch(config):
 stepscope.load({run_id!r}).plot(), stepscope.runs(), stepscope.compare({run_id!r}, {run_id!r})
 sys.exit("torch" in sys.modules)"""
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_quality_that_is_already_scored_loads_no_torch(config):
+    sides = [stepscope.run(config).id for _ in range(2)]
+    stepscope.compare(*sides, quality=True)
+    code = f"""import stepscope, sys
+assert stepscope.compare(*{sides!r}, quality=True).quality.top1_agreement == 1
+sys.exit("torch" in sys.modules)"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -34,6 +34,7 @@ from stepscope.experiments.results import outcomes_table, repeats_frame
 from stepscope.experiments.sides import EXPERIMENT, find_sides
 from stepscope.formatting import one_line
 from stepscope.store import open_store
+from stepscope.worker.own_jobs import execute_experiment, execute_run, measure_quality
 
 REPR_WIDTH = 200
 
@@ -133,8 +134,6 @@ def compare(
     with store_errors_as_input():
         found, slos = find_sides(open_store(), [*map(_reference, sides)]), parse_slos(listed(slo))
         if quality:
-            from stepscope.worker.own_jobs import measure_quality  # brings torch
-
             with Bar(progress, "sides", len(found) - 1) as bar:
                 if withheld := measure_quality(found, bar.counting_jobs):
                     warnings.warn(withheld, stacklevel=2)
@@ -150,8 +149,6 @@ def sweep(
     progress: bool | None = None,
 ) -> SweepReport:
     """As `stepscope sweep`. Among a setting's values, None leaves it unset."""
-    from stepscope.worker.own_jobs import execute_experiment
-
     texts = {name: _texts(name, values) for name, values in (vary or {}).items()}
     kept = config.model_dump(
         include={"prompts", *RepeatSettings.model_fields}, exclude_defaults=True
@@ -178,8 +175,6 @@ def capacity(
     progress: bool | None = None,
 ) -> CapacityReport:
     """As `stepscope capacity`. If one of its runs fails, it raises a RunError."""
-    from stepscope.worker.own_jobs import execute_run
-
     for name, value in {"target_rate": target_rate, "gpu_hour_price": gpu_hour_price}.items():
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{name} cannot be {value}. Give a number above zero.")

@@ -1,6 +1,7 @@
 """Executing a series of jobs in this process, for the commands and for Python alike.
 
-The caller's `Watch` shows a job's progress while its block lasts.
+The caller's `Watch` shows a job's progress while its block lasts. `in_process` brings torch, so it
+is imported only once there is a job to execute.
 """
 
 import time
@@ -18,7 +19,6 @@ from stepscope.errors import InputError
 from stepscope.experiments.progress import Progress, progress_of
 from stepscope.experiments.scoring import submit_scorings
 from stepscope.store import open_store
-from stepscope.worker.in_process import POLL_S, reserved_run, run_here
 from stepscope_storage.catalog.records import RunInfo
 
 Watch = Callable[[str], AbstractContextManager[object]]
@@ -27,6 +27,8 @@ Watch = Callable[[str], AbstractContextManager[object]]
 
 def execute_run(config: RunConfig, watch: Watch) -> RunInfo:
     """Returns the run once it has ended. Bad input raises."""
+    from stepscope.worker.in_process import reserved_run, run_here
+
     with reserved_run(config) as (run_id, owner), watch(run_id):
         if isinstance(error := run_here(run_id, owner).error, InputError):
             raise error
@@ -35,6 +37,8 @@ def execute_run(config: RunConfig, watch: Watch) -> RunInfo:
 
 def execute_experiment(experiment_id: str, owner: str, watch: Watch) -> Progress:
     """Executes its queued runs. Bad input raises only if it spoils all."""
+    from stepscope.worker.in_process import run_here
+
     store, errors = open_store(), []
     for run in reversed(store.runs(status="queued", experiment_id=experiment_id)):
         if run.id in store.queue.waiting():  # or else it was cancelled from the page
@@ -68,6 +72,8 @@ def measure_quality(sides: Sequence[Side], watch: Watch) -> str | None:
 
 def _score(job_id: str, owner: str) -> None:
     """If another process has it, waits for that."""
+    from stepscope.worker.in_process import POLL_S, run_here
+
     while (scoring := open_store().scorings.find(job_id)) and not scoring.job.ended:
         if scoring.job.status == "queued" and scoring.job.owner in (None, owner):
             run_here(job_id, owner)

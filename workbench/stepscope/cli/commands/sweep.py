@@ -109,11 +109,10 @@ def _queue(store: Store, args: argparse.Namespace, owner: str) -> str:
 
 def _execute_runs(store: Store, experiment_id: str, owner: str) -> Progress:
     from stepscope.cli.follow import watching_run
+    from stepscope.worker.own_jobs import execute_experiment
 
     total, numbers = len(store.runs(status="queued", experiment_id=experiment_id)), count(1)
     print(f"Experiment {experiment_id}: {total:,} runs to do.", file=sys.stderr)
-
-    from stepscope.worker.own_jobs import execute_experiment
 
     @contextmanager
     def watch(run_id: str) -> Iterator[None]:
