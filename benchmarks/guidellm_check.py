@@ -61,11 +61,7 @@ def main(program: str, model: str = FIRST_RUN_MODEL) -> bool:
         our_ms = ours[name].median()
         near = abs(their_ms - our_ms) <= max(TOLERATED_FRACTION * our_ms, TOLERATED_MS)
         rows.append((f"median {name}", round(their_ms, 1), round(our_ms, 1), near))
-
-    print("| Figure | GuideLLM | Stepscope | Agree |\n|---|---|---|---|")
-    for name, their_value, our_value, agrees in rows:
-        print(f"| {name} | {their_value:,} | {our_value:,} | {'yes' if agrees else 'NO'} |")
-    return all(agrees for *_, agrees in rows)
+    return harness.print_agreement("GuideLLM", "Stepscope", rows)
 
 
 if __name__ == "__main__":

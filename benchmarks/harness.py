@@ -104,3 +104,11 @@ class _Unrecorded(NullSink):
     def add_step(self, record: Any) -> float:
         self.duration_s = record.row.time_s
         return 0.0
+
+
+def print_agreement(one: str, other: str, rows: list[tuple[str, float, float, bool]]) -> bool:
+    """Each row is a figure's name, its two values, and whether they agree. Returns if all do."""
+    print(f"| Figure | {one} | {other} | Agree |\n|---|---|---|---|")
+    for name, first, second, agrees in rows:
+        print(f"| {name} | {first:,} | {second:,} | {'yes' if agrees else 'NO'} |")
+    return all(agrees for *_, agrees in rows)

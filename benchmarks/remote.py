@@ -116,10 +116,7 @@ def agrees(report: RunReport, theirs: pd.DataFrame) -> bool:
         our_ms, their_ms = ours[name].median(), theirs[name].median()
         near = abs(our_ms - their_ms) <= max(TOLERATED_FRACTION * their_ms, TOLERATED_MS)
         rows.append((f"median {name}", round(our_ms, 2), round(their_ms, 2), near))
-    print("| Figure | The client | The server's record | Agree |\n|---|---|---|---|")
-    for name, our_value, their_value, near in rows:
-        print(f"| {name} | {our_value:,} | {their_value:,} | {'yes' if near else 'NO'} |")
-    return all(near for *_, near in rows)
+    return harness.print_agreement("The client", "The server's record", rows)
 
 
 def agreement(model: str = FIRST_RUN_MODEL) -> bool:

@@ -4,12 +4,13 @@ import re
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from sqlalchemy import insert, select
 
 from stepscope_storage.catalog.experiments import find_experiment
 from stepscope_storage.catalog.records import ID_PATTERN, RunInfo
-from stepscope_storage.database import RUN_FILE, Database
+from stepscope_storage.database import RUN_FILE, Database, cannot_write
 from stepscope_storage.errors import StoreError
 from stepscope_storage.privacy import make_private, make_private_folder
 from stepscope_storage.run_file.description import redescribe, write_description
@@ -35,6 +36,14 @@ def copy_run_file(store: Store, run_id: str, target: Path) -> None:
     else:
         with Database(target, RUN_FILE).creating() as connection:
             write_description(connection, run, None)
+
+
+def scratch_folder(store: Store) -> TemporaryDirectory[str]:
+    """For a run that is to be adopted. It is in the data folder, so that its files need no copy."""
+    try:
+        return TemporaryDirectory(dir=store.home)
+    except OSError as error:
+        raise cannot_write(store.home, error) from None
 
 
 def adopt(store: Store, run_file: Path, trace_folder: Path | None = None) -> str:

@@ -82,7 +82,7 @@ def test_a_trace_keeps_its_lengths_its_shared_prefixes_and_its_times():
 def test_concurrency_is_a_limit_and_without_one_there_is_none():
     with standing_in(partial(plain_answer, wait_s=0.03)) as server:
         run(server, requests=lengths(9), concurrency=3)
-    assert (len(server.bodies), server.most_at_once) == (9, 3)
+    assert (len(server.bodies), server.peak_in_flight) == (9, 3)
 
     async def once_all_have_come(stream):
         while len(server.bodies) < 150:
@@ -91,7 +91,7 @@ def test_concurrency_is_a_limit_and_without_one_there_is_none():
 
     with standing_in(once_all_have_come) as server:
         report = run(server, requests=lengths(150), request_timeout=30)
-    assert (server.most_at_once, report.summary.failed_requests) == (150, 0)
+    assert (server.peak_in_flight, report.summary.failed_requests) == (150, 0)
 
 
 def test_a_later_turn_holds_the_servers_answer_and_is_not_sent_after_a_failure():
@@ -149,7 +149,7 @@ def test_llama_cpp_may_use_its_cache_only_for_what_this_run_has_begun_alike():
 def test_a_built_in_workload_leaves_its_cache_settings_behind():
     with standing_in() as server:
         report = run(server, workload="shared-prefix", max_tokens=1)
-    assert report.summary.requests > 2 and server.most_at_once <= 2
+    assert report.summary.requests > 2 and server.peak_in_flight <= 2
     assert command_line(report.config) == (
         f"stepscope run --url {server.url} --workload shared-prefix --model {MODEL} --max-tokens 1"
     )

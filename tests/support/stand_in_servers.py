@@ -61,8 +61,8 @@ class StandIn:
     times: list = field(default_factory=list)
     seen: list = field(default_factory=list)
     """The path and the Authorization header of everything that came."""
-    at_once: int = 0
-    most_at_once: int = 0
+    in_flight: int = 0
+    peak_in_flight: int = 0
 
     async def handle(self, request):
         self.seen.append((request.path, request.headers.get("Authorization")))
@@ -76,12 +76,12 @@ class StandIn:
         stream = Stream(request, body, len(self.bodies))
         self.bodies.append(body)
         self.times.append(time.perf_counter())
-        self.at_once += 1
-        self.most_at_once = max(self.most_at_once, self.at_once)
+        self.in_flight += 1
+        self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
         try:
             own = await self.answer(stream)
         finally:
-            self.at_once -= 1
+            self.in_flight -= 1
         return stream.response if own is None else own
 
 

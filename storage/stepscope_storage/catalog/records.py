@@ -1,7 +1,8 @@
 """The catalog's records of runs, other jobs, experiments and workers. Times are Unix seconds."""
 
+import hashlib
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,7 @@ from stepscope_storage.run_file.rows import RunSetup
 
 Status = Literal["queued", "running", "finished", "cancelled", "failed"]
 RunKind = Literal["local", "served", "simulated", "remote", "imported"]
+OVER_HTTP = ("remote", "imported")
 ID_PATTERN = r"[a-z][a-z0-9]{9}"
 _ID_LETTERS = "bcdfghjkmnpqrstvwxz"
 _KIND_SETTINGS: dict[str, RunKind] = {
@@ -26,8 +28,10 @@ def new_id() -> str:
     return secrets.choice(_ID_LETTERS) + "".join(rest)
 
 
-def kind_of(config: Mapping[str, Any]) -> RunKind:
-    return next((kind for name, kind in _KIND_SETTINGS.items() if config.get(name)), "local")
+def id_from(content: str) -> str:
+    """The same for the same content."""
+    digest = hashlib.sha256(content.encode()).digest()
+    return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in digest[:10])
 
 
 class Priority(IntEnum):
@@ -94,12 +98,15 @@ class RunInfo(NamedTuple):
 
     @property
     def kind(self) -> RunKind:
-        return kind_of(self.config)
+        for setting, kind in _KIND_SETTINGS.items():
+            if self.config.get(setting):
+                return kind
+        return "local"
 
     @property
     def over_http(self) -> bool:
         """Whether a client timed it. It then has no steps, no tokens and no setup."""
-        return self.kind in ("remote", "imported")
+        return self.kind in OVER_HTTP
 
     @property
     def began(self) -> bool:

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from tqdm import TqdmWarning
@@ -49,10 +49,8 @@ class Bar:
             yield
         self._bar.update()
 
-    @contextmanager
-    def counting_requests(self, run_id: str) -> Iterator[None]:
-        with self._following(run_id, counts_requests=True):
-            yield
+    def counting_requests(self, run_id: str) -> AbstractContextManager[None]:
+        return self._following(run_id, counts_requests=True)
 
     @contextmanager
     def _following(self, job_id: str, counts_requests: bool) -> Iterator[None]:

@@ -4,7 +4,6 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
 import plotly.graph_objects as go
 
 from stepscope.analysis.comparison.comparison import Comparison
@@ -23,7 +22,7 @@ from stepscope.analysis.results import SPEED, Result
 from stepscope.analysis.series import step_series
 from stepscope.cache_costs import describe_group
 from stepscope.charts.run.block_map import block_map_figure
-from stepscope.charts.run.distributions import MAX_POINTS
+from stepscope.charts.run.distributions import plotted_ranks
 from stepscope.charts.run.memory import slots_figure
 from stepscope.charts.style import GREY, PALETTE, base_figure, chart_text, step_axis, translucent
 from stepscope.formatting import format_bytes, format_count
@@ -166,7 +165,7 @@ def latency_figures(store: Store, sides: Sequence[Side]) -> list[go.Figure]:
         for name, table, colour in zip(names, tables, PALETTE, strict=False):
             known, lost = Tail.of(metric, table, table["finish_reason"].isin(LOST))
             if len(known):
-                ranks = np.unique(np.linspace(0, len(known) - 1, MAX_POINTS).round().astype(int))
+                ranks = plotted_ranks(len(known))
                 figure.add_scatter(
                     x=[known[0], *known[ranks]],
                     y=[0, *(ranks + 1) / (len(known) + lost)],
@@ -174,7 +173,8 @@ def latency_figures(store: Store, sides: Sequence[Side]) -> list[go.Figure]:
                     mode="lines",
                     line={"color": colour, "width": 1.5, "shape": "hv"},
                 )
-        figures += [figure] * bool(figure.data)
+        if figure.data:
+            figures.append(figure)
     return figures
 
 

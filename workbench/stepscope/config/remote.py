@@ -14,10 +14,15 @@ UNCONFIRMED = f"Its url came in a saved run, and would get any key in ${KEY_VARI
 Tool = Literal["vllm bench serve", "GuideLLM", "AIPerf"]
 
 
+def is_url_given(url: object) -> bool:
+    return url is not None and str(url).strip() not in ("", "none")
+
+
 def _base_url(given: Any) -> str | None:
     """No message quotes it, since a faulty one may hold a key."""
-    if given is None or (text := str(given).strip()) in ("", "none"):
+    if not is_url_given(given):
         return None
+    text = str(given).strip()
     try:
         url = urlsplit(text)
         is_sound = url.scheme in ("http", "https") and url.hostname and url.port != 0

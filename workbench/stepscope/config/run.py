@@ -26,7 +26,7 @@ from stepscope.config.groups import (
 )
 from stepscope.config.plugins import allow, plugins_in
 from stepscope.config.presets import with_builtin_settings
-from stepscope.config.remote import ImportSettings, RemoteSettings
+from stepscope.config.remote import ImportSettings, RemoteSettings, is_url_given
 from stepscope.config.request import OutputSettings
 from stepscope.config.simulation import SimulationSettings
 from stepscope.config.slo import SloSettings
@@ -185,7 +185,7 @@ class RunConfig(
 def with_implied_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, on top of what its built-in workload and its url imply."""
     settings = with_builtin_settings(given)
-    if not has_url(given):
+    if not is_url_given(given.get("url")):
         return settings
     # The empty model stands for the server's first. A preset's max_length goes with its cache.
     return {"model": "", **_without(settings, (*ENGINE_SETTINGS, "max_length")), **given}
@@ -194,13 +194,9 @@ def with_implied_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """To give a url confirms it, and leaves the settings of our own engine behind."""
     if "url" in changes:
-        stale = ["url_unconfirmed", *(ENGINE_SETTINGS if has_url(changes) else ())]
+        stale = ["url_unconfirmed", *(ENGINE_SETTINGS if is_url_given(changes["url"]) else ())]
         settings = _without(settings, stale if settings.get("model") else [*stale, "model"])
     return {**settings, **changes}
-
-
-def has_url(settings: Mapping[str, Any]) -> bool:
-    return str(settings.get("url") or "").strip() not in ("", "none")
 
 
 def _without(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

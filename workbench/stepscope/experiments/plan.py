@@ -61,10 +61,9 @@ class Plan(Settings):
                 raise ValueError(f"{name} has no values. List them with commas between.")
             if len(set(values)) < len(values):
                 raise ValueError(f"A value of {name} is given twice. Quote one that has commas.")
+        # The plan is stored, and a faulty url may hold a key.
         for url in {self.base.get("url"), *self.vary.get("url", ())} - {DEFAULT}:
-            RemoteSettings.parse(
-                {"url": url}
-            )  # the plan is stored, and a faulty one may hold a key
+            RemoteSettings.parse({"url": url})
         if self.run_count > MAX_RUNS:
             raise ValueError(
                 f"This experiment has {self.run_count:,} runs, and the limit is {MAX_RUNS:,}. "

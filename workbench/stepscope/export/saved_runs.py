@@ -27,7 +27,7 @@ from stepscope.formatting import format_bytes
 from stepscope_storage import schema
 from stepscope_storage.catalog.device_sharing import SHARED_WITH
 from stepscope_storage.catalog.records import RunInfo
-from stepscope_storage.database import RUN_FILE, Database, cannot_write, missing_file
+from stepscope_storage.database import RUN_FILE, Database, missing_file
 from stepscope_storage.errors import DiskError, StoreError
 from stepscope_storage.run_file.batches import describe
 from stepscope_storage.run_file.http_rows import Response
@@ -35,7 +35,7 @@ from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestEnd, RequestEvent, RequestRow, RunSetup
 from stepscope_storage.run_file.validation import check_run_file
 from stepscope_storage.store import Store
-from stepscope_storage.transfer import adopt, copy_run_file
+from stepscope_storage.transfer import adopt, copy_run_file, scratch_folder
 
 SUFFIX = ".stepscope"
 MAX_UNPACKED_BYTES = 8 * 2**30
@@ -100,11 +100,7 @@ def _copied(store: Store, run_id: str, folders: list[Path | None]) -> Iterator[P
 
 def open_run(store: Store, source: Path | IO[bytes], name: str) -> Opened:
     """Add a saved run to the history. `name` is what to call the file in a refusal."""
-    try:
-        scratch_folder = TemporaryDirectory(dir=store.home)
-    except OSError as error:
-        raise cannot_write(store.home, error) from None
-    with scratch_folder as scratch:
+    with scratch_folder(store) as scratch:
         database, traces = Path(scratch, _DATABASE), Path(scratch, "traces")
         try:
             _unpack(source, Path(scratch))

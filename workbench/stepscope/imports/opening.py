@@ -1,41 +1,30 @@
 """Adds the files that a user opens to the history, telling saved runs from results by content."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from stepscope.export.saved_runs import Opened, open_run
 from stepscope.imports.recording import add_benchmark
 from stepscope.imports.results import Source, read_results
 from stepscope_storage.store import Store
 
-__all__ = ["Source", "open_files"]
 
-Opened = tuple[str, bool]
-"""A run's id, and whether it is new."""
-
-
-def open_files(
-    store: Store,
-    sources: Sequence[Source],
-    open_saved_run: Callable[[Store, Path | IO[bytes], str], Opened],
-) -> Iterator[Opened]:
-    """The runs, in the order of their files. A result that is refused stops all from being added.
-
-    `open_saved_run` is `export.saved_runs.open_run`, which this layer cannot import.
-    """
+def open_files(store: Store, sources: Sequence[Source]) -> Iterator[Opened]:
+    """The runs, in the order of their files. A refused result stops all from being added."""
     saved = [_is_zip(source.content) for source in sources]
     others = [source for source, is_saved in zip(sources, saved, strict=True) if not is_saved]
     results, added = iter(read_results(others)), set[str]()
     for source, is_saved in zip(sources, saved, strict=True):
         if is_saved:
-            yield open_saved_run(store, *source)
+            yield open_run(store, *source)
             continue
         for benchmark in next(results):
-            run_id, is_new = add_benchmark(store, benchmark)
-            if run_id not in added:  # each of AIPerf's files brings the other
-                added.add(run_id)
-                yield run_id, is_new
+            opened = add_benchmark(store, benchmark)
+            if opened.run_id not in added:  # each of AIPerf's files brings the other
+                added.add(opened.run_id)
+                yield opened
 
 
 def _is_zip(content: Path | IO[bytes]) -> bool:

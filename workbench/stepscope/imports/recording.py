@@ -1,23 +1,22 @@
 """Adds a benchmark to the store, as a finished run."""
 
-import hashlib
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import accumulate, islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from stepscope.analysis.http.environment import ARRIVALS_UNKNOWN, NOTES, REPORTED
 from stepscope.analysis.summary import summarize
 from stepscope.config import RunConfig
 from stepscope.config.stored import stored_config
+from stepscope.export.saved_runs import Opened
 from stepscope.imports.benchmark import STEADY, Benchmark, Request
 from stepscope.imports.figures import figures_of, notes_on
 from stepscope.imports.redaction import public_error, public_url
-from stepscope_storage.catalog.records import Priority, RunInfo
-from stepscope_storage.database import RUN_FILE, Database, cannot_write
+from stepscope_storage.catalog.records import Priority, RunInfo, id_from
+from stepscope_storage.database import RUN_FILE, Database
 from stepscope_storage.gc_pause import gc_paused
 from stepscope_storage.run_file.batches import Fact, describe, write_batch
 from stepscope_storage.run_file.description import redescribe
@@ -25,21 +24,16 @@ from stepscope_storage.run_file.http_rows import Chunk, Response
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestEnd, RequestRow
 from stepscope_storage.store import Store
-from stepscope_storage.transfer import adopt
+from stepscope_storage.transfer import adopt, scratch_folder
 
 UNKNOWN_MODEL = "unknown model"
 MIN_BURSTINESS = 0.01
 BATCH_FACTS = 100_000
-_ID_LETTERS = "bcdfghjkmnpqrstvwxz"
 
 
-def add_benchmark(store: Store, benchmark: Benchmark) -> tuple[str, bool]:
-    """Returns the run's id, and whether it is new. One that was here already stays as it is."""
-    try:
-        scratch_folder = TemporaryDirectory(dir=store.home)
-    except OSError as error:
-        raise cannot_write(store.home, error) from None
-    with scratch_folder as scratch:
+def add_benchmark(store: Store, benchmark: Benchmark) -> Opened:
+    """One that was here already stays as it is."""
+    with scratch_folder(store) as scratch:
         path, run, facts = Path(scratch, "run.db"), _run(benchmark), _facts(benchmark.requests)
         with gc_paused(), Database(path, RUN_FILE).creating() as connection:
             describe(connection, run)
@@ -48,7 +42,7 @@ def add_benchmark(store: Store, benchmark: Benchmark) -> tuple[str, bool]:
         summary = summarize(run, RunReader(path))
         ended_at = run.created_at + summary.duration_s
         redescribe(path, run._replace(summary=asdict(summary), ended_at=ended_at), None)
-        return adopt(store, path), not path.exists()  # only a new run's file is moved
+        return Opened(adopt(store, path), is_new=not path.exists())  # only a new run's is moved
 
 
 def _run(benchmark: Benchmark) -> RunInfo:
@@ -85,8 +79,7 @@ def _id_of(benchmark: Benchmark) -> str:
     """From what was measured, so that neither the file's name nor its encoding changes it."""
     times = [(request.sent_s, request.first_token_s) for request in benchmark.requests]
     content = benchmark.tool, benchmark.model, sorted(benchmark.reported.items()), times
-    digest = hashlib.sha256(repr(content).encode()).digest()
-    return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in digest[:10])
+    return id_from(repr(content))
 
 
 def _config(benchmark: Benchmark) -> RunConfig:

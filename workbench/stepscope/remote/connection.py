@@ -98,9 +98,9 @@ async def connected(url: str) -> AsyncIterator[Connection]:
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"${KEY_VARIABLE} holds a character that no key has. Set it again.")
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # each stream takes a descriptor, and the usual limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     headers = {"Accept-Encoding": "identity"}  # a compressor would hold chunks back
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),

@@ -49,8 +49,7 @@ def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Workload:
     original = original_of(config)
     dataset = load_dataset(config, original)
     model_config, tokenizer = checkpoint.model_config, checkpoint.tokenizer
-    for omission in dataset.omissions():
-        logging.getLogger(__name__).warning("%s: %s", dataset.name, omission)
+    dataset.log_omissions()
     return Workload(
         config,
         dataset,

@@ -20,9 +20,9 @@ SETTING_DEFAULTS = RunConfig.model_construct().model_dump(
 
 def has_setting(run: RunInfo, name: str) -> bool:
     """A server's own settings are not known, and nor is most of what another tool was told."""
-    if run.kind == "imported":
+    if (kind := run.kind) == "imported":
         return name in _OF_IMPORTS
-    return run.kind != "remote" or name not in ENGINE_SETTINGS
+    return kind != "remote" or name not in ENGINE_SETTINGS
 
 
 def differing_settings(runs: Sequence[RunInfo]) -> dict[str, list[Any]]:

@@ -24,8 +24,7 @@ def sent_requests(reader: RunReader) -> pd.DataFrame:
 
 def in_flight(requests: pd.DataFrame, now_s: float = 0.0) -> pd.DataFrame:
     """From each time_s on: the requests that are `awaiting` their first token, and `streaming`."""
-    sent, first = requests["arrival_s"], requests["first_token_s"]
-    ended = requests.get("ended_s", requests["last_token_s"])
+    sent, first, ended = requests["arrival_s"], requests["first_token_s"], requests["ended_s"]
     times = np.unique(np.nan_to_num(np.concatenate([[0, now_s], sent, first, ended])))
     if len(times) > MAX_POINTS:
         times = np.linspace(0, times[-1], MAX_POINTS)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from numpy.typing import NDArray
 
 from stepscope.charts import style
 
@@ -11,13 +12,18 @@ MAX_BARS = 40
 FEW_REQUESTS = 4  # below this, Plotly would put ticks at halves
 
 
+def plotted_ranks(count: int) -> NDArray[np.int_]:
+    """An even sample of sorted values, with the lowest and the highest."""
+    return np.unique(np.linspace(0, count - 1, MAX_POINTS).round().astype(int))
+
+
 def cdf_figure(
     values: "pd.Series[float]", colour: str, limit: float | None, counted: str = "Requests"
 ) -> go.Figure:
     """The fraction of the values that took at most each time. `values` and `limit` are in ms."""
     unit, unit_ms = ("s", 1000) if values.max() >= 2000 else ("ms", 1)
     ordered = np.sort(values) / unit_ms
-    ranks = np.unique(np.linspace(0, len(ordered) - 1, MAX_POINTS).round().astype(int))
+    ranks = plotted_ranks(len(ordered))
     figure = style.base_figure(
         220,
         margin={"t": 8},

@@ -59,8 +59,8 @@ def _client_requests(requests: pd.DataFrame, now_s: float) -> Row:
         marker = {"color": style.RED, "size": 8, "symbol": "x"}
         marks = {"mode": "markers", "marker": marker, "cliponaxis": False, "hoverinfo": "skip"}
         traces.append({"name": "failed", "x": [*failed["ended_s"]], "y": [0] * len(failed)} | marks)
-    most = counts[["streaming", "awaiting"]].max(axis=None)
-    return Row("<b>Requests</b>, at the client", ROW_HEIGHT, traces, whole_ticks(most))
+    peak = counts[["streaming", "awaiting"]].max(axis=None)
+    return Row("<b>Requests</b>, at the client", ROW_HEIGHT, traces, whole_ticks(peak))
 
 
 def _server_requests(server: pd.DataFrame) -> Row | None:
@@ -74,12 +74,12 @@ def _server_requests(server: pd.DataFrame) -> Row | None:
 def _server_row(server: pd.DataFrame, key: str, title: str, name: str, colour: str) -> Row | None:
     if server[key].isna().all():
         return None
-    trace, most = _line(_thinned(server), key, name, colour), server[key].max()
+    trace, peak = _line(_thinned(server), key, name, colour), server[key].max()
     if key == "kv_usage":
         trace["hovertemplate"] = "%{y:.1%}"
-        return Row(title, ROW_HEIGHT, [trace], {"tickformat": ".1~%"} | ({} if most else _UNIT))
-    ticks = whole_ticks(most) | {"tickformat": "~s", "nticks": 4}
-    return Row(title, COUNTER_HEIGHT, [trace], ticks | ({} if most else _UNIT))
+        return Row(title, ROW_HEIGHT, [trace], {"tickformat": ".1~%"} | ({} if peak else _UNIT))
+    ticks = whole_ticks(peak) | {"tickformat": "~s", "nticks": 4}
+    return Row(title, COUNTER_HEIGHT, [trace], ticks | ({} if peak else _UNIT))
 
 
 def _first_tokens(requests: pd.DataFrame) -> Row:

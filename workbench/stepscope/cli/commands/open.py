@@ -18,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from stepscope.export.saved_runs import open_run
-    from stepscope.imports.opening import Source, open_files
+    from stepscope.imports.opening import open_files
+    from stepscope.imports.results import Source
     from stepscope.store import open_store
 
     sources = [Source(path, str(path)) for path in args.files]
-    for run_id, is_new in open_files(open_store(), sources, open_run):
+    for run_id, is_new in open_files(open_store(), sources):
         print(run_id)
         if not is_new:
             complain(f"Run {run_id} was here already, and stays as it is.")

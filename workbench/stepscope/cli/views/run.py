@@ -23,6 +23,7 @@ from stepscope.formatting import (
     one_line,
 )
 from stepscope_storage.catalog.device_sharing import SHARED_WITH
+from stepscope_storage.catalog.records import OVER_HTTP
 
 MAX_REQUESTS_SHOWN = 8
 PROMPT_WIDTH = 80
@@ -49,7 +50,7 @@ def print_report(report: RunDocument) -> None:
     rows = _identity(report)
     if report.summary.steps:
         rows += _figures(report)
-    elif report.kind in ("remote", "imported") and report.summary.requests:
+    elif report.kind in OVER_HTTP and report.summary.requests:
         rows += _http_figures(report)
     print_table([(label, text) for label, text in rows if text])
     if report.lacks:
@@ -130,7 +131,7 @@ def _identity(run: RunOverview) -> list[tuple[str, str | None]]:
         ("Path", path_note(setup, run.environment) if setup else None),
         ("Replicas", replicas_sentence(dict(run.config), run.status)),
         (
-            "Server" if run.kind in ("remote", "imported") else "Hardware",
+            "Server" if run.kind in OVER_HTTP else "Hardware",
             run.environment.get("device_name"),
         ),
         ("Shared its device with", one_line(", ".join(shared_with), COMMAND_WIDTH)),

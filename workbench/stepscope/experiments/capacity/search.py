@@ -82,6 +82,7 @@ def _server_busy_s(run: RunInfo) -> float:
     """Likewise, from its streams. Had the requests that failed been served, it would be longer."""
     requests = request_latencies(open_store().reader(run.id))
     served = requests[requests["finish_reason"].isin(COMPLETED)]
-    all_begun_s, most_at_once = served["first_token_s"].max(), in_flight(served)["streaming"].max()
-    draining_s = (served["last_token_s"] - all_begun_s).clip(lower=0).sum() / max(most_at_once, 1)
+    all_begun_s = served["first_token_s"].max()
+    peak_streams = in_flight(served.assign(ended_s=served["last_token_s"]))["streaming"].max()
+    draining_s = (served["last_token_s"] - all_begun_s).clip(lower=0).sum() / max(peak_streams, 1)
     return float(all_begun_s + draining_s) * len(requests) / len(served)

@@ -15,7 +15,8 @@ from stepscope.analysis.results import GOODPUT, HEADLINE_RESULTS, MEANINGS
 from stepscope.export import saved_runs
 from stepscope.export.tables import csv_bytes
 from stepscope.formatting import format_count
-from stepscope.imports.opening import Source, open_files
+from stepscope.imports.opening import open_files
+from stepscope.imports.results import Source
 from stepscope.store import open_store
 from stepscope.ui.pages.comparison.page import open_comparison
 from stepscope.ui.run.actions import delete_runs_button, run_actions
@@ -200,7 +201,7 @@ def _open_files() -> None:
     )
     store, sources = open_store(), [Source(file, file.name) for file in files]
     with st.spinner("Reading"):
-        run_ids = [run_id for run_id, _ in open_files(store, sources, saved_runs.open_run)]
+        run_ids = [run_id for run_id, _ in open_files(store, sources)]
     if len(run_ids) == 1:
         open_page("run", id=run_ids[0])
     # They keep their own dates, so they may be far down the table.

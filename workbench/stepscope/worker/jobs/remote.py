@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -39,8 +38,7 @@ class RemoteJob(RunJob):
         self.report("Reading the workload")
         original = original_of(config)
         dataset = load_dataset(config, original)
-        for omission in dataset.omissions():
-            logging.getLogger(__name__).warning("%s: %s", dataset.name, omission)
+        dataset.log_omissions()
         record_input(self._store, self._run.id, config, dataset)
         insist = _names_its_model(config, original)
         # In a thread, since a notebook's own event loop is already running in this one.

@@ -1,5 +1,6 @@
 """A dataset: a run's requests as they were read, before any model is involved."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +52,10 @@ class Dataset:
     unused_columns: Sequence[str] = ()
     images: Sequence[ImageFile] = ()
     file_info: FileInfo | None = None
+
+    def log_omissions(self) -> None:
+        for omission in self.omissions():
+            logging.getLogger(__name__).warning("%s: %s", self.name, omission)
 
     def omissions(self) -> Iterator[str]:
         """Sentences on what the file holds that the run will not use."""

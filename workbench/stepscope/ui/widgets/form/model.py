@@ -4,19 +4,12 @@ from typing import Any
 
 import streamlit as st
 
-from stepscope.config.groups import (
-    FIRST_RUN_MODEL,
-)
-from stepscope.config.remote import EXAMPLE_URL, KEY_VARIABLE
-from stepscope.config.run import has_url
+from stepscope.config.groups import FIRST_RUN_MODEL
+from stepscope.config.remote import EXAMPLE_URL, KEY_VARIABLE, is_url_given
 from stepscope.models.shapes import SHAPES
 from stepscope.store import open_store
 from stepscope.ui.widgets.form.draft import Draft
-from stepscope.ui.widgets.form.fields import (
-    check_field,
-    help_of,
-    text_field,
-)
+from stepscope.ui.widgets.form.fields import check_field, help_of, text_field
 from stepscope.ui.widgets.text import literal
 
 RECENT_RUNS_FOR_MODELS = 50
@@ -51,7 +44,7 @@ def url_field(draft: Draft, start: dict[str, Any]) -> dict[str, Any]:
     url = text_field(draft, "url", "Server URL", before, **options).strip()
     with st.container():  # always present, or the widgets below would be rebuilt
         if not (start["url_unconfirmed"] and url == before):
-            return {"url": url if has_url({"url": url}) else None}
+            return {"url": url if is_url_given(url) else None}
         label = (
             f"This URL came in a saved run. Send it the requests, and any key in ${KEY_VARIABLE}"
         )

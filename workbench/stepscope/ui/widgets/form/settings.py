@@ -19,7 +19,8 @@ from stepscope.config.groups import (
     ShardingSettings,
 )
 from stepscope.config.plugins import allowed, plugins_in
-from stepscope.config.run import SOURCES, has_url, with_implied_settings
+from stepscope.config.remote import is_url_given
+from stepscope.config.run import SOURCES, with_implied_settings
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
 from stepscope.models.loading.configs import find_model_config
@@ -54,7 +55,7 @@ def run_form(
     initial = initial and _without_unnamed_plugins(initial)
     start = {name: default_of(name) for name in RunConfig.model_fields} | dict(initial or {})
     start["random_weights"] &= start["model"] not in SHAPES  # choosing a real model turns it off
-    is_remote = has_url({"url": draft.entries.get("url", start["url"])})
+    is_remote = is_url_given(draft.entries.get("url", start["url"]))
     model_column, cache_column = st.columns([3, 2])
     with model_column:
         if is_remote:
