@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV := .venv
 LOWEST := .venv-lowest
+CLIENTS := .venv-clients
 CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 # One thread a process: the tests run side by side, and their tensors are tiny.
 PYTEST := OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/pytest
 SPREAD := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test test-quick test-page test-rest lint style types test-install test-llama-cpp test-lowest bench pins
+.PHONY: run test test-quick test-page test-rest lint style types test-install test-llama-cpp test-clients test-lowest bench pins
 
 run: $(VENV)/.run
 	$(BIN)/stepscope $(ARGS)
@@ -41,6 +42,13 @@ test-install: $(VENV)/.dev
 # Needs llama.cpp's server, on the PATH or as LLAMA_SERVER.
 test-llama-cpp: $(VENV)/.dev
 	$(PYTEST) --capture no tests/remote/check_llama_cpp.py
+
+# LangChain and lm-eval bring many dependencies, so they get an environment of their own.
+test-clients:
+	$(MAKE) $(CLIENTS)/.dev VENV=$(CLIENTS)
+	$(CLIENTS)/bin/pip install langchain-openai 'lm-eval[api]' accelerate
+	LANGSMITH_TRACING=false HF_HUB_DISABLE_TELEMETRY=1 HF_UPDATE_DOWNLOAD_COUNTS=0 \
+		$(CLIENTS)/bin/pytest --capture no tests/serving/check_clients.py
 
 # The tests in an environment of their own, with each dependency at its lower bound.
 test-lowest:

@@ -21,7 +21,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from stepscope.config import RunConfig
-from stepscope.config.request import OutputSettings
+from stepscope.config.requests.output import OutputSettings
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler
 from stepscope.scheduler.sequence import Sequence

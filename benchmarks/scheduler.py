@@ -8,7 +8,7 @@ import statistics
 import time
 
 from stepscope.config import RunConfig
-from stepscope.config.request import OutputSettings
+from stepscope.config.requests.output import OutputSettings
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.policies import BUILT_IN
 from stepscope.scheduler.scheduler import Scheduler

@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import harness
 
@@ -43,9 +43,9 @@ def serving(*flags: str) -> Iterator[Server]:
             process.terminate()
 
 
-async def stream(port: int, prompt: list[int]) -> None:
+async def stream(port: int, prompt: list[int], settings: dict[str, Any]) -> None:
     """A bare client that reads every event: a library's parsing would be what is measured."""
-    asked = {"prompt": prompt, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True}
+    asked = {"prompt": prompt, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True} | settings
     body = json.dumps(asked | {"stream": True, "stream_options": {"include_usage": True}})
     head = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -55,11 +55,11 @@ async def stream(port: int, prompt: list[int]) -> None:
     assert f'"completion_tokens":{OUTPUT_TOKENS},'.encode() in response[-400:], response[-400:]
 
 
-async def rate_over_http(port: int, prompts: list[list[int]]) -> float:
+async def rate_over_http(port: int, prompts: list[list[int]], **settings: Any) -> float:
     """By the client's clock, from before the first connection to the last byte."""
     began = time.perf_counter()
-    await asyncio.gather(*(stream(port, prompt) for prompt in prompts))
-    return STREAMS * OUTPUT_TOKENS / (time.perf_counter() - began)
+    await asyncio.gather(*(stream(port, prompt, settings) for prompt in prompts))
+    return len(prompts) * OUTPUT_TOKENS / (time.perf_counter() - began)
 
 
 def main(model: str = MODEL) -> None:
@@ -77,7 +77,7 @@ def main(model: str = MODEL) -> None:
         for _ in range(1 + harness.REPEATS):  # in turns, and the first of each is a warm-up
             report = harness.checked_run(config)
             direct.append(report.summary.output_tokens_per_s)
-            served.append(asyncio.run(rate_over_http(server.port, prompts)))
+            served.append(asyncio.run(rate_over_http(server.port, prompts, temperature=0)))
 
     print(f"{report.environment['device_name']}, {model}, output tokens/s: median (range)")
     for name, (_, *rates) in {"Directly": direct, "Over HTTP": served}.items():

@@ -13,7 +13,7 @@ import pytest
 from engine_runs import CIRCUMSTANCES, assert_circumstance_arose, random_prompts, run_engine
 from stepscope import InputError, RunConfig, run
 from stepscope.config import plugins
-from stepscope.config.openai_bodies import read_completion
+from stepscope.config.requests.openai_bodies import read_completion
 from stepscope.config.stored import config_of, stored_config
 from stepscope.engine.devices import open_device
 from stepscope.parallel.follower import Follower

@@ -57,9 +57,7 @@ class Format:
 # Many processes write to the catalog, and before 3.51.3 SQLite can corrupt a WAL that has several
 # writers. A run's file has one writer at a time.
 CATALOG = Format("catalog", schema.catalog, ("catalog_2", "catalog_3"), "DELETE")
-RUN_FILE = Format(
-    "run_file", schema.run_file, ("run_file_3", "run_file_4", "run_file_5", "run_file_6"), "WAL"
-)
+RUN_FILE = Format("run_file", schema.run_file, tuple(f"run_file_{n}" for n in range(3, 8)), "WAL")
 # Formats from before the first release, and how that release upgrades each.
 _RETIRED = {"catalog_1": "`stepscope runs`"} | dict.fromkeys(
     ("run_file_1", "run_file_2"),

@@ -181,6 +181,19 @@ tokens = Table(
 top_logprobs = Table(
     "alternatives", run_file, _key("request"), _key("position"), *_columns(top_logprobs=Json)
 )
+prompt_top_logprobs = Table(
+    "prompt_top_logprobs", run_file, _key("request"), *_columns(top_logprobs=Json)
+)
+masks = Table(
+    "masks", run_file, _key("step"), *_columns(requests=Integer, mask_ms=Float, waited_ms=Float)
+)
+prefix_matches = Table(
+    "prefix_matches",
+    run_file,
+    _key("request"),
+    *_columns(cached_tokens=Integer, earlier=Integer, shared_tokens=Integer, lost_to=Text),
+    *_columns(differs=Boolean, text_before=Text, text=Text, earlier_text=Text),
+)
 # What the run read from files, so that it can be repeated without them.
 input_requests = Table(
     "input_requests", run_file, _key("entry"), *_columns(arrival_s=Float, spec=Text)
@@ -239,4 +252,5 @@ ADDED_TABLES = {
     "run_file_4": (input_requests, input_images, experiment),
     "run_file_5": (replicas,),
     "run_file_6": (chunks, responses, server_samples, client_lags),
+    "run_file_7": (prompt_top_logprobs, masks, prefix_matches),
 }

@@ -3,7 +3,7 @@
 import pytest
 
 from stepscope.config import RunConfig
-from stepscope.config.request import Lookahead
+from stepscope.config.requests.output import Lookahead
 from stepscope.drafters.lookahead import shape_tree
 from stepscope.errors import InputError
 from stepscope.scheduler.draft_tree import Tree, TreeShape, chain

@@ -40,6 +40,19 @@ def test_unfiltered(dtype, vocab_size):
     check_sample(2 * normal(4, vocab_size, dtype=dtype), [GREEDY, PLAIN, PLAIN, GREEDY], False)
 
 
+@pytest.mark.parametrize("operations", [fused, reference])
+def test_a_top_p_of_0_keeps_the_likeliest_token(operations):
+    logits = normal(3, 700, dtype=torch.float32)
+    _, out = sampled(operations, logits, [(5.0, 0, 0.0, 0.0)] * 3, True)
+    assert out[:, 0].tolist() == logits.argmax(1).tolist()
+
+
+def test_masked_logits():
+    logits = 2 * normal(6, 700, dtype=torch.float32)
+    logits[:, 3:], logits[::2, :2], logits[::2, 2] = -torch.inf, -torch.inf, -1e30
+    check_sample(logits, [GREEDY, PLAIN, *FILTERS], True)
+
+
 @every_dtype
 def test_filtered(dtype):
     logits = 2 * normal(6, 700, dtype=dtype)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from stepscope.config.request import OutputSettings
+from stepscope.config.requests.output import OutputSettings
 from stepscope.remote.answer import Answer
 from stepscope.workloads.prepared import PreparedRequest
 

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from stepscope.config import RunConfig
 from stepscope.config.groups import FIRST_RUN_MODEL
-from stepscope.config.request import OutputSettings
+from stepscope.config.requests.output import OutputSettings
 from stepscope.errors import InputError
 from stepscope.models.families import describe
 from stepscope.models.loading import hub

@@ -19,7 +19,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def api(tiny_model, tmp_path_factory):
-    flags = ("--max-length", MAX_LENGTH, "--prefix-cache")
+    flags = ("--max-length", MAX_LENGTH, "--prefix-cache", "--temperature", 0)
     with api_server(tmp_path_factory.mktemp("api"), tiny_model, *flags) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
@@ -148,10 +148,18 @@ def test_a_chat_goes_on_until_eos_or_the_limit(api):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("frequency_penalty", 0.5),
-        ("logit_bias", {"1": 5}),
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
-        ("response_format", {"type": "json_object"}),
+        ("frequency_penalty", 2.5),
+        ("logit_bias", {"one": 5}),
+        ("logit_bias", {"1": 101}),
+        ("tools", [{"type": "web_search"}]),
+        ("tools", [{"type": "function", "function": {"name": "a b"}}]),
+        ("tools", "tools.json"),
+        ("tool_choice", {"type": "allowed_tools"}),
+        ("response_format", {"type": "yaml"}),
+        ("response_format", {"type": "json_schema"}),
+        ("chat_template_kwargs", {"messages": []}),
+        ("stop_token_ids", [-1]),
+        ("functions", [{"name": "f"}]),
         ("echo", True),
         ("temprature", 1),
         ("temperature", -1),
@@ -165,7 +173,6 @@ def test_a_chat_goes_on_until_eos_or_the_limit(api):
         ("stream_options", {"include_everything": True}),
         ("stream_options", {"include_obfuscation": True}),
         ("messages", []),
-        ("messages", [{"role": "user", "content": "Hi", "name": "first"}]),
         ("messages", [{"role": "wizard", "content": "Hi"}]),
         ("messages", [{"role": "assistant", "content": "Hi", "tool_calls": [{"id": "1"}]}]),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from recorded_runs import held_tokens
 from stepscope.analysis.memory.block_map import BlockMap
 from stepscope.config import RunConfig
-from stepscope.config.request import OutputSettings
+from stepscope.config.requests.output import OutputSettings
 from stepscope.models.layers.specs.attention import RopeScaling, Window
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler

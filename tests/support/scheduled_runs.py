@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from recorded_runs import SETUP, record, step_row
 from stepscope.config import RunConfig
-from stepscope.config.request import OutputSettings
+from stepscope.config.requests.output import OutputSettings
 from stepscope.models.layers.specs.attention import RopeScaling
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler

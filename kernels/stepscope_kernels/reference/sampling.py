@@ -66,6 +66,7 @@ def _cutoff(logits: Tensor, settings: SamplingTable) -> Tensor:
     probabilities = scaled.masked_fill(dropped, -torch.inf).softmax(1)
     dropped |= probabilities < min_p * probabilities[:, :1]
     dropped |= (probabilities.cumsum(1) - probabilities >= top_p) & (top_p < 1)
+    dropped[:, 0] = False  # even at a top-p of 0
     return ranked.masked_fill(dropped, torch.inf).amin(1, keepdim=True)
 
 

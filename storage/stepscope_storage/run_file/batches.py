@@ -67,6 +67,7 @@ def write_batch(connection: Connection, facts: Iterable[Fact]) -> int:
         _write_block_events(connection, records)
         _write_drafts(connection, records)
         _write_model_facts(connection, records)
+        _write_request_facts(connection, records)
         _write_tokens(connection, list(chain.from_iterable(record.tokens for record in records)))
     return len(records)
 
@@ -121,6 +122,14 @@ def _write_model_facts(connection: Connection, records: list[StepRecord]) -> Non
     if (totals := records[-1].expert_tokens) is not None:
         row = {"experts": totals.shape[1], "totals": totals.astype("<i8").tobytes()}
         connection.execute(insert(schema.expert_tokens).prefix_with("OR REPLACE"), row)
+
+
+def _write_request_facts(connection: Connection, records: list[StepRecord]) -> None:
+    """Facts that only some requests have: grammars, scored prompts and prefix matches."""
+    _insert(connection, schema.masks, ((r.row.step, *r.masks) for r in records if r.masks))
+    tops = ((x.request, _json(x.top_logprobs)) for r in records for x in r.scored_prompts)
+    _insert(connection, schema.prompt_top_logprobs, tops)
+    _insert(connection, schema.prefix_matches, (x for r in records for x in r.prefix_matches))
 
 
 def _write_tokens(connection: Connection, tokens: list[TokenRow]) -> None:

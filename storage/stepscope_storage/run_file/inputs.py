@@ -38,7 +38,7 @@ def warm_prefixes(reader: RunReader, setup: RunSetup) -> dict[int, list[int]]:
     warm: set[int] = set()
     lengths: dict[int, int] = {}
     for _, change, request, index, block in reader.block_events().tolist():
-        if request == NO_REQUEST:
+        if request == NO_REQUEST and change == BlockChange.KEEP:
             warm.add(block)
         elif change == BlockChange.TAKE:
             warm.discard(block)

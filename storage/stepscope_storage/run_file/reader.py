@@ -33,6 +33,7 @@ from stepscope_storage.catalog.records import Experiment, RunInfo
 from stepscope_storage.database import RUN_FILE, Database, add_empty_views, missing_file
 from stepscope_storage.run_file.http_rows import Response
 from stepscope_storage.run_file.rows import (
+    PrefixMatch,
     RequestEnd,
     RequestEvent,
     RequestRow,
@@ -223,6 +224,10 @@ class RunReader:
         query = select(drafts.step, drafts.draft_ms).where(_among(drafts.step, steps))
         return self.frame(query.order_by(drafts.step))
 
+    def masks_at(self, steps: Iterable[int]) -> pd.DataFrame:
+        """Columns step and those of `rows.MaskRow`, for those of `steps` that had a grammar."""
+        return self.frame(select(schema.masks).where(_among(schema.masks.c.step, steps)))
+
     def token_texts(self, token_ids: Iterable[int]) -> dict[int, str]:
         """The text of tokens that were in a draft tree. A model without a tokenizer has none."""
         table = schema.token_texts
@@ -309,6 +314,18 @@ class RunReader:
         table = schema.request_ends
         query = select(table).where(_within(table.c.request, first, end))
         return {row.request: RequestEnd(*row) for row in self._rows(query)}
+
+    def prompt_top_logprobs(self, end: int | None = None) -> dict[int, list[list[Any]]]:
+        table = schema.prompt_top_logprobs
+        return dict(self._rows(select(table).where(_within(table.c.request, 0, end))))
+
+    def has_prefix_matches(self) -> bool:
+        return self._count(schema.prefix_matches) > 0
+
+    def prefix_matches(self, first: int = 0, end: int | None = None) -> list[PrefixMatch]:
+        table = schema.prefix_matches
+        query = select(table).where(_within(table.c.request, first, end)).order_by("request")
+        return list(map(PrefixMatch._make, self._rows(query)))
 
     def request_events(self, first: int = 0, end: int | None = None) -> list[RequestEvent]:
         """In the order in which they happened."""

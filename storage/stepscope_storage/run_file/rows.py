@@ -13,6 +13,7 @@ CacheKind = Literal["full", "sliding", "chunked", "latent"]
 FinishReason = Literal["eos", "stop", "length", "completed", "rejected", "cancelled", "failed"]
 """Completed: in an imported run, whose file does not say for which of the three reasons before."""
 LengthLimit = Literal["max_tokens", "output_length", "max_length", "cache", "model"]
+PrefixLoss = Literal["eviction", "reset", "scoring"]
 WaitReason = Literal["no_blocks", "no_slot", "step_budget", "static_batch", "policy"]
 RequestEventKind = Literal[
     "arrived", "blocked", "admitted", "paused", "resumed", "evicted", "finished"
@@ -182,7 +183,8 @@ class BlockChange(IntEnum):
 
 
 NO_REQUEST = -1
-"""The holder in the KEEP events that open a run with a warm prefix cache."""
+"""The holder in the KEEP events that open a run with a warm prefix cache, and in the FREE events
+of a prefix cache that is reset."""
 WITHHELD_TOKEN = -1
 """Stands for every token id in a private record."""
 
@@ -201,7 +203,7 @@ class Drafts(NamedTuple):
 
 class ImageRow(NamedTuple):
     image: int
-    """Its index among the run's distinct images."""
+    """Counts the encodings. An image is encoded again only after many others."""
     step: int
     """The step that encoded it, and whose `device_ms` includes `encoder_ms`."""
     name: str
@@ -218,6 +220,44 @@ class RankRow(NamedTuple):
     """In collectives and sends. A collective includes the wait for its slowest rank."""
     memory_bytes: int
     memory_free_bytes: int
+
+
+class MaskRow(NamedTuple):
+    """The token masks of a step's requests that follow a grammar."""
+
+    requests: int
+    mask_ms: float
+    """The host's time to build them."""
+    waited_ms: float
+    """The part of it for which the device stood idle. It is not in the step's `device_ms`."""
+
+
+class ScoredPrompt(NamedTuple):
+    """For `prompt_logprobs`. Each list has an entry for every prompt token but the first."""
+
+    request: int
+    logprobs: list[float]
+    ranks: list[int]
+    """1 for the likeliest token."""
+    top_logprobs: list[list[tuple[int, float]]]
+
+
+class PrefixMatch(NamedTuple):
+    """At a request's first admission: the earlier one that shared most of its prompt."""
+
+    request: int
+    cached_tokens: int
+    earlier: int | None = None
+    shared_tokens: int = 0
+    """With the earlier one's prompt and, if it had ended, its answer."""
+    lost_to: PrefixLoss | None = None
+    """Why some of the shared blocks did not come from the cache."""
+    differs: bool = False
+    """The next token is another. If not, one of the two ends there."""
+    text_before: str = ""
+    text: str = ""
+    earlier_text: str = ""
+    """Where they differ: the end of the shared text, and how each goes on."""
 
 
 class StepRecord(NamedTuple):
@@ -239,19 +279,23 @@ class StepRecord(NamedTuple):
     """An int64 array [MoE layers, experts]: the tokens routed to each in the run so far."""
     replica: int | None = None
     """Which of several ran it. A replica's steps all come before the next one's."""
+    masks: MaskRow | None = None
+    scored_prompts: Sequence[ScoredPrompt] = ()
+    prefix_matches: Sequence[PrefixMatch] = ()
 
 
 class RequestRow(NamedTuple):
     request: int
     """Its index in the input, from 0."""
-    messages: list[dict[str, str]] | None
+    messages: list[dict[str, Any]] | None
     """The chat, if the chat template was used."""
     prompt: str | None
     """The raw prompt or the chat's last message; None if only token ids were given."""
     prompt_token_ids: list[int]
     settings: dict[str, Any]
     """Its output settings, with `max_tokens` worked out; `length_limit`, the LengthLimit that set
-    it; `clipped`, if it was shortened to fit; and `cut`, if its prompt was."""
+    it; `clipped`, if it was shortened to fit; `cut`, if its prompt was; and `reply_format`,
+    if its text has markup for reasoning or tool calls."""
 
 
 class RequestEvent(NamedTuple):

@@ -4,13 +4,14 @@ from sqlalchemy import Column, ColumnElement, Connection, Table, func, or_, sele
 
 from stepscope_storage import schema
 from stepscope_storage.database import Database
-from stepscope_storage.run_file.rows import StepRow
+from stepscope_storage.run_file.rows import PrefixMatch, StepRow
 
 _STORED_AS = {int: "integer", bool: "integer", float: "real", str: "text", bytes: "blob"}
+_ROW_TYPES = {"steps": StepRow, "prefix_matches": PrefixMatch}
 # These hold JSON or optional values, so they are checked as records by whoever reads them.
 _READ_WHOLE = (
     *("run", "experiment", "requests", "request_ends", "request_events"),
-    *("alternatives", "responses"),
+    *("alternatives", "prompt_top_logprobs", "responses"),
 )
 
 
@@ -40,8 +41,8 @@ def _check_types(connection: Connection, table: Table) -> None:
 def _has_wrong_type(column: Column[object]) -> ColumnElement[bool]:
     """NaN is stored as NULL, so a float may be NULL, except in `steps`, which holds no NaN."""
     kind = column.type.python_type
-    if column.table is schema.steps:
-        may_be_null = StepRow.__annotations__[column.name] is not kind
+    if row_type := _ROW_TYPES.get(column.table.name):
+        may_be_null = row_type.__annotations__[column.name] is not kind
     else:
         may_be_null = kind is float
     return func.typeof(column).not_in([_STORED_AS[kind], *["null"] * may_be_null])

@@ -179,11 +179,9 @@ def test_a_misspelled_setting_is_refused(read, name, column, setting):
 
 def test_labels_that_resemble_a_setting_are_ignored(read):
     labels = ["prompt_id", "system_id", "topic", "step", "num_tokens", "post", "completion_tokens"]
+    labels += ["tool", "tool_calls", "n_tokens", "schema", "reasoning", "logits", "token_ids"]
     record = {"prompt": "Why?"} | dict.fromkeys(labels, 1)
     assert read("a.jsonl", lines(record)).unused_columns == labels
-
-
-CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": "c"}]}
 
 
 @pytest.mark.parametrize(
@@ -192,13 +190,9 @@ CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": "c"}]}
         ("functions", {"functions": [{"name": "f"}]}),
         ("do_sample", {"do_sample": False, "temperature": 1}),
         ("enable_thinking", {"enable_thinking": False}),
-        ("min_tokens", {"min_tokens": 4}),
-        ("stop_token_ids", {"stop_token_ids": [4]}),
-        ("chat_template_kwargs", {"chat_template_kwargs": {"enable_thinking": False}}),
-        ("continue_final_message", {"continue_final_message": True}),
         ("add_generation_prompt", {"add_generation_prompt": False}),
-        ("presence_penalty", {"presence_penalty": 0.5}),
-        ("tool_calls", {"messages": [USER, CALL, {"role": "tool", "content": "hot"}]}),
+        ("guided_regex", {"guided_regex": "a+"}),
+        ("function_call", {"messages": [USER, ANSWER | {"function_call": {"name": "f"}}, USER]}),
     ],
 )
 def test_what_the_server_refuses_a_file_refuses_in_the_same_words(read, name, fields):
@@ -218,11 +212,46 @@ def test_a_batch_ignores_no_unknown_field(read):
 
 def test_what_the_server_applies_a_file_applies(read):
     body = {"messages": [USER], "max_completion_tokens": 7, "seed": -1, "top_k": -1, "n": 1}
-    body |= {"logprobs": True, "top_logprobs": 2, "frequency_penalty": 0, "tools": []}
+    body |= {"logprobs": True, "top_logprobs": 2, "best_of": 1, "functions": []}
     served = bodies.read_chat(body).call.output
     assert served == {"max_tokens": 7, "seed": 2**63 - 1, "top_k": 0, "logprobs": 2}
     for file, record in (("a.jsonl", batch(**body)), ("a.jsonl", body), ("a.csv", body)):
         assert specs(read(file, WRITERS[file]([record])))[0]["output"] == served
+
+
+def test_a_file_applies_an_agents_settings_as_the_server_does(read):
+    call = {"id": "c", "type": "function", "function": {"name": "boil", "arguments": "{}"}}
+    chat = [USER | {"name": "ann"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    schema = {"type": "object", "properties": {"b": {"type": "null"}, "a": {"const": 1}}}
+    body = {
+        "messages": [*chat, {"role": "tool", "tool_call_id": "c", "content": "hot"}],
+        "tools": [{"type": "function", "function": {"name": "boil"}}],
+        "tool_choice": {"type": "function", "function": {"name": "boil"}},
+        "parallel_tool_calls": False,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}},
+        "chat_template_kwargs": {"enable_thinking": False},
+        "reasoning_effort": "low",
+        "logit_bias": {"7": -2.5},
+        "stop_token_ids": [4, 5],
+        "min_tokens": 4,
+        "prompt_logprobs": 0,
+        "top_p": 0,
+        "repetition_penalty": 1.25,
+        "presence_penalty": 0.5,
+        "frequency_penalty": -0.5,
+    }
+    served = bodies.read_chat(dict(body)).call
+    assert len(served.output) == len(body) - 1
+    assert (served.output["json_schema"], served.output["logit_bias"]) == (schema, {7: -2.5})
+    for file, record in (("a.jsonl", batch(**body)), ("a.jsonl", body), ("a.csv", body)):
+        (entry,) = read(file, WRITERS[file]([record])).entries
+        assert entry.spec == served.prompts[0].changed(output=served.output)
+
+
+def test_a_last_answer_that_is_to_be_continued_is_no_reference(read):
+    record = {"messages": [USER, ANSWER], "continue_final_message": True}
+    for file in ("a.jsonl", "a.csv"):
+        assert specs(read(file, WRITERS[file]([record])))[0]["messages"] == [USER, ANSWER]
 
 
 def test_a_batchs_chat_keeps_its_last_answer_as_the_server_does(read):

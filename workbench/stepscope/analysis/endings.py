@@ -24,7 +24,7 @@ def ending_sentence(request: RequestRow, end: RequestEnd) -> str:
     """For a request that was rejected or failed, it is the error."""
     if end.error:
         return end.error
-    if end.prompt_logprobs is not None:
+    if end.prompt_logprobs is not None and not end.output_tokens:
         return "Scored the prompt, and generated nothing."
     limit, length = length_limit(request, end), format_count(end.output_tokens, "token")
     asked = request.settings.get("max_tokens") or 0
@@ -35,6 +35,9 @@ def ending_sentence(request: RequestRow, end: RequestEnd) -> str:
         bound, remedy = IMPOSED_LIMITS[limit]
         total = len(request.prompt_token_ids) + end.output_tokens
         return f"Cut short after {length}: with the prompt that is {total:,}, {bound}. {remedy}."
+    if end.finish_reason == "stop" and request.settings.get("stop_token_ids"):
+        what = "stop string or token" if request.settings.get("stop") else "stop token"
+        return f"Reached a {what} after {length}."
     reason = _ASKED_FOR.get(limit) or _REASONS.get(end.finish_reason, "Ended")
     return f"{reason} after {length}."
 

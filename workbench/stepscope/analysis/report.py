@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import starmap
 from typing import Any, cast
 
 from stepscope.analysis.endings import ending_sentence, length_limit
@@ -12,11 +13,14 @@ from stepscope.analysis.http.notes import warnings_of, what_it_lacks
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.analysis.latency.objectives import SloReport, judge_run
 from stepscope.analysis.memory.by_layer import CacheByLayer, cache_by_layer
+from stepscope.analysis.memory.prefix_misses import prefix_misses
+from stepscope.analysis.replies import reply_of
 from stepscope.analysis.results import Summary, stored_results
 from stepscope.analysis.run_json import run_json
 from stepscope.analysis.summary import summary_of, with_current_summary
 from stepscope.config import RunConfig
 from stepscope.config.stored import known_config
+from stepscope.models.replies.parts import Call
 from stepscope_storage.catalog.records import RunInfo, RunKind, Status
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import (
@@ -55,7 +59,7 @@ class RequestReport:
     """With the logprobs setting: one for each generated token, from the raw logits."""
     top_logprobs: list[list[TopLogprob]] | None
     prompt_logprobs: list[float] | None
-    """With prefill_only: one for each prompt token but the first."""
+    """With prefill_only or prompt_logprobs: one for each prompt token but the first."""
     finish_reason: FinishReason | None
     """None while the request is in flight, or if the run failed before it ended."""
     length_limit: LengthLimit | None
@@ -69,6 +73,13 @@ class RequestReport:
     ttft_ms: float | None
     tpot_ms: float | None
     e2e_ms: float | None
+    content: str
+    """`text` without its reasoning and its tool calls."""
+    reasoning: str | None
+    tool_calls: list[Call]
+    prompt_top_logprobs: list[list[TopLogprob]] | None
+    prefix_cache: str | None
+    """How much of its prompt was found there, and why not the rest, in words."""
 
 
 @dataclass(frozen=True)
@@ -136,19 +147,35 @@ def request_reports(reader: RunReader, count: int | None = None) -> list[Request
     end = max(cast(dict[int, Any], latencies), default=-1) + 1
     requests, ends = reader.requests(0, end), reader.request_ends(0, end)
     tokens = reader.tokens_by_request(end)
+    prompt_tops = reader.prompt_top_logprobs(end)
+    misses = {miss.match.request: miss.explanation for miss in prefix_misses(reader, 0, end)}
     return [
-        _report(row, tokens.get(row.request, []), ends.get(row.request), latencies[row.request])
+        _report(
+            row,
+            tokens.get(row.request, []),
+            ends.get(row.request),
+            latencies[row.request],
+            prompt_tops.get(row.request),
+            misses.get(row.request),
+        )
         for row in requests
         if row.request in latencies  # in a live run, another may have arrived since
     ]
 
 
 def _report(
-    row: RequestRow, tokens: list[TokenRow], end: RequestEnd | None, figures: dict[Any, Any]
+    row: RequestRow,
+    tokens: list[TokenRow],
+    end: RequestEnd | None,
+    figures: dict[Any, Any],
+    prompt_top: list[list[Any]] | None,
+    prefix_cache: str | None,
 ) -> RequestReport:
     has_tokens = tokens or not figures["output_tokens"]
     has_logprobs = has_tokens and row.settings.get("logprobs") is not None
     top = ([TopLogprob(*pair) for pair in token.top_logprobs or ()] for token in tokens)
+    text = end.text if end else "".join(token.text for token in tokens)
+    reply = reply_of(row, text)
     return RequestReport(
         request=row.request,
         prompt=row.prompt,
@@ -156,7 +183,7 @@ def _report(
         clipped=row.settings.get("clipped", False),
         clipping=clipping_sentence(row),
         token_ids=[token.token_id for token in tokens],
-        text=end.text if end else "".join(token.text for token in tokens),
+        text=text,
         logprobs=[token.logprob for token in tokens] if has_logprobs else None,
         top_logprobs=list(top) if has_logprobs else None,
         prompt_logprobs=end.prompt_logprobs if end else None,
@@ -166,5 +193,10 @@ def _report(
         error=end.error if end else None,
         prompt_tokens=figures["prompt_tokens"],
         output_tokens=figures["output_tokens"],
+        content=reply.content,
+        reasoning=reply.reasoning or None,
+        tool_calls=reply.tool_calls,
+        prompt_top_logprobs=prompt_top and [list(starmap(TopLogprob, top)) for top in prompt_top],
+        prefix_cache=prefix_cache,
         **{name: None if math.isnan(figures[name]) else figures[name] for name in _LATENCIES},
     )

@@ -22,7 +22,7 @@ from stepscope.config import RunConfig
 from stepscope.config.flags import fewest_settings
 from stepscope.config.groups import RepeatSettings
 from stepscope.config.plugins import allow, reference_to
-from stepscope.config.request import listed
+from stepscope.config.requests.output import listed
 from stepscope.config.slo import parse_slos
 from stepscope.errors import InputError
 from stepscope.experiments import control

@@ -22,7 +22,7 @@ from stepscope.charts.run.http import load_figure
 from stepscope.charts.run.steps import step_figure
 from stepscope.config import RunConfig
 from stepscope.config.groups import TORCHRUN
-from stepscope.config.request import listed
+from stepscope.config.requests.output import listed
 from stepscope.errors import InputError
 from stepscope.export.tables import run_table
 from stepscope.formatting import format_count

@@ -37,6 +37,12 @@ class Settings(BaseModel):
         return self.parse({**dict(self), **changes})
 
 
+class Lenient(Settings):
+    """Another tool's object, which may have keys that we ignore."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
 def _is_number(kind: Any) -> bool:
     return kind in (int, float) or (
         get_origin(kind) is not tuple and any(map(_is_number, get_args(kind)))

@@ -11,11 +11,16 @@ from pydantic.fields import FieldInfo
 from stepscope.config.base import Settings
 from stepscope.config.groups import SETTING_GROUPS, NameOrPath, RepeatSettings
 from stepscope.config.plugins import PLUGIN_SETTINGS
+from stepscope.config.requests.json_values import FILE_SETTINGS, JSON_SETTINGS
 from stepscope.config.run import RunConfig, with_implied_settings
 from stepscope.errors import InputError
 
 UNSET = "default"
 """The value that leaves a number to Stepscope, where a built-in workload would set it."""
+_PLACEHOLDERS = {
+    **dict.fromkeys(("requests", "logit_bias", "chat_template_kwargs"), "JSON"),
+    **dict.fromkeys(FILE_SETTINGS, "FILE"),
+}
 
 
 class _AppendText(argparse.Action):
@@ -54,7 +59,7 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     kinds = (field.annotation, *get_args(field.annotation))
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     choices += ["MODULE:NAME"] * (name in PLUGIN_SETTINGS)
-    placeholder = "JSON" if name == "requests" else name.split("_")[-1].upper()
+    placeholder = _PLACEHOLDERS.get(name) or name.split("_")[-1].upper()
     return {"metavar": "|".join(choices) or placeholder}
 
 
@@ -110,7 +115,7 @@ def fewest_settings(config: RunConfig) -> dict[str, Any]:
     values = config.model_dump(mode="json", exclude={"prompts", *RepeatSettings.model_fields})
     values["requests"] = [each.model_dump(exclude_defaults=True) for each in config.requests]
     defaults = RunConfig(prompts=("any",)).model_dump(mode="json")
-    given = {name: values[name] for name in ("url", "workload") if values[name]}
+    given = {name: values[name] for name in ("url", "workload", "served") if values[name]}
     while True:
         implied = defaults | with_implied_settings(given)
         if not (more := {name: value for name, value in values.items() if value != implied[name]}):
@@ -123,7 +128,7 @@ def _words(name: str, value: Any) -> list[str]:
         return [flag(name if value else f"no_{name}")]
     if _is_repeatable(RunConfig.model_fields[name]):
         return [word for text in value for word in _pair(name, text)]
-    if name == "requests":
+    if name == "requests" or (name in JSON_SETTINGS and value is not None):
         return _pair(name, json.dumps(value, ensure_ascii=False))
     if isinstance(value, list):
         return _pair(name, ":".join(map(str, value)))

@@ -21,15 +21,17 @@ from stepscope.config.medusa_choices import choices_text, parse_choices
 from stepscope.config.plugins import Reference, choice_or_reference
 from stepscope.config.presets import PRESETS
 from stepscope.config.remote import RemoteSettings
-from stepscope.config.request import (
+from stepscope.config.requests.chat import MAX_IMAGES, ChatSettings
+from stepscope.config.requests.json_values import JSON_SETTINGS
+from stepscope.config.requests.output import (
     MAX_TREE_NODES,
     LookaheadSettings,
     PrioritySettings,
-    RequestSpec,
     SamplingSettings,
     Texts,
     listed,
 )
+from stepscope.config.requests.spec import RequestSpec
 from stepscope.config.simulation import SimulationSettings
 from stepscope.config.slo import SloSettings
 from stepscope_storage.catalog.labels import clean_tags
@@ -38,7 +40,6 @@ from stepscope_storage.catalog.records import ID_PATTERN
 FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # An eager step adds up to 5 MB of JSON to a trace.
 MAX_PROFILED_STEPS = 50
-MAX_IMAGES = 16
 MAX_RANKS = 256
 TORCHRUN = "torchrun"
 
@@ -84,7 +85,7 @@ def _canonical_choices(value: Any) -> str:
     return choices_text(parse_choices(value))
 
 
-OFF_BY_DEFAULT = ("quantize", "speculate", "url", "imported")
+OFF_BY_DEFAULT = ("quantize", "speculate", "url", "imported", *JSON_SETTINGS)
 """Unset, these are "none". Other settings are then chosen for the user."""
 
 
@@ -352,6 +353,7 @@ SETTING_GROUPS: tuple[type[Settings], ...] = (
     ModelSettings,
     InputSettings,
     SamplingSettings,
+    ChatSettings,
     CacheSettings,
     SchedulingSettings,
     SpeculationSettings,
@@ -375,6 +377,6 @@ ENGINE_SETTINGS = (
         for name in group.model_fields
         if name not in ("model", "max_length", "priority")
     ),
-    *("logprobs", "prefill_only"),
+    *("logprobs", "prompt_logprobs", "prefill_only"),
 )
 """Those that only our own engine can follow, and so no run with a url."""

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from stepscope.config.request import MAX_TREE_NODES
+from stepscope.config.requests.output import MAX_TREE_NODES
 
 Choice = tuple[int, ...]
 

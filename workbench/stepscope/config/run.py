@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from stepscope.config.groups import (
     ENGINE_SETTINGS,
@@ -27,7 +27,9 @@ from stepscope.config.groups import (
 from stepscope.config.plugins import allow, plugins_in
 from stepscope.config.presets import with_builtin_settings
 from stepscope.config.remote import ImportSettings, RemoteSettings, is_url_given
-from stepscope.config.request import OutputSettings
+from stepscope.config.requests.chat import PLAIN_CHAT, ChatSettings
+from stepscope.config.requests.json_values import with_files_read
+from stepscope.config.requests.output import OutputSettings
 from stepscope.config.simulation import SimulationSettings
 from stepscope.config.slo import SloSettings
 
@@ -54,6 +56,11 @@ class RunConfig(
 ):
     """Every setting of a run. Settings that rule each other out are refused here."""
 
+    temperature: float | None = Field(  # type: ignore[assignment]
+        0.0, ge=0, le=1e6, description=OutputSettings.model_fields["temperature"].description
+    )
+    """None for a server that leaves it to the model."""
+
     def __new__(cls, **settings: Any) -> Self:
         """`RunConfig(policy=...)` allows a plugin. `parse`, which reads stored runs, does not."""
         allow(settings)  # pydantic would call an __init__ from `parse` too
@@ -70,10 +77,17 @@ class RunConfig(
         """The device that the run takes on this machine."""
         return "cpu" if self.simulate or self.url else self.device
 
+    @property
+    def output(self) -> OutputSettings:
+        """The output settings of a request that has none of its own."""
+        values = {name: getattr(self, name) for name in OutputSettings.model_fields}
+        return OutputSettings.parse(values | {"temperature": self.temperature or 0.0})
+
     @model_validator(mode="before")
     @classmethod
     def _add_implied_settings(cls, given: Any) -> Any:
-        return with_implied_settings(given) if isinstance(given, Mapping) else given
+        is_mapping = isinstance(given, Mapping)
+        return with_files_read(with_implied_settings(given)) if is_mapping else given
 
     @model_validator(mode="after")
     def _check_remote(self) -> Self:
@@ -112,6 +126,11 @@ class RunConfig(
             raise ValueError("The prompt is empty. Write something for the model to answer.")
         if self.raw and self.system is not None:
             raise ValueError("A system message needs the chat template. Drop raw or system.")
+        for name in ChatSettings.model_fields if self.raw else ():
+            if getattr(self, name) != getattr(PLAIN_CHAT, name):
+                raise ValueError(f"{name} needs the chat template. Drop raw or {name}.")
+        if self.prompts:
+            self.check_tool_choice()
         if self.image and self.clip:
             raise ValueError("clip could cut an image in two. Drop clip, or image.")
         return self
@@ -161,13 +180,13 @@ class RunConfig(
     def _check_serving(self) -> Self:
         if self.private and not self.served:
             raise ValueError("private is for `stepscope serve` only. Drop it.")
-        for name in ("system", "stop"):
+        for name in ("system", "stop", "json_schema", "tools"):
             if self.private and getattr(self, name):
                 raise ValueError(
                     f"{name} would be recorded, and private is on. Let clients send it."
                 )
         if self.served and self.image:
-            raise ValueError("A server takes no images. Drop image.")
+            raise ValueError("A server's images come from its clients. Drop image.")
         return self
 
     @model_validator(mode="after")
@@ -183,12 +202,14 @@ class RunConfig(
 
 
 def with_implied_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, on top of what its built-in workload and its url imply."""
+    """`given`, on top of what its built-in workload, its url and being served imply."""
     settings = with_builtin_settings(given)
-    if not is_url_given(given.get("url")):
-        return settings
-    # The empty model stands for the server's first. A preset's max_length goes with its cache.
-    return {"model": "", **_without(settings, (*ENGINE_SETTINGS, "max_length")), **given}
+    if given.get("served"):
+        return {"temperature": None, **settings}
+    if is_url_given(given.get("url")):
+        # The empty model stands for the server's first. A preset's max_length goes with its cache.
+        settings = {"model": "", **_without(settings, (*ENGINE_SETTINGS, "max_length")), **given}
+    return settings | {"temperature": 0.0} if settings.get("temperature", 0) is None else settings
 
 
 def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

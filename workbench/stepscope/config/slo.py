@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import Field, field_validator
 
 from stepscope.config.base import MAX_QUOTED_LENGTH, Settings
-from stepscope.config.request import Texts
+from stepscope.config.requests.output import Texts
 from stepscope.errors import InputError
 
 METRICS = ("ttft", "tpot", "itl", "e2e")

@@ -7,7 +7,7 @@ from stepscope.config import RunConfig
 from stepscope.config.combinations import NamedModel, refuse_draft_model
 from stepscope.config.groups import ShardingSettings
 from stepscope.config.plugin_loading import PLUGIN_FAULTS, describe_fault, load
-from stepscope.config.request import MAX_TREE_NODES, Lookahead
+from stepscope.config.requests.output import MAX_TREE_NODES, Lookahead
 from stepscope.drafters.draft_model import ModelDrafter
 from stepscope.drafters.lookahead import LookaheadDrafter
 from stepscope.drafters.medusa.loading import open_medusa

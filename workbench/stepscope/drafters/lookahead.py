@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from stepscope.config.request import Lookahead
+from stepscope.config.requests.output import Lookahead
 from stepscope.engine.devices import Device
 from stepscope.engine.runner.device_state import DeviceState
 from stepscope.engine.runner.staging import StagedTables, host_ints

@@ -9,11 +9,15 @@ from torch import Tensor
 from stepscope.engine.request_state import RequestState
 from stepscope.engine.step import SAMPLE_FIELDS, LaunchedStep
 from stepscope.errors import InputError
+from stepscope.formatting import one_line
 from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.models.text.token_text import TokenTexts
+from stepscope.scheduler.plan import Plan
+from stepscope.scheduler.prefix_history import PrefixHistory
 from stepscope.scheduler.scheduler import Scheduler
 from stepscope.workloads.prepared import PreparedRequest
 from stepscope.workloads.request_source import RequestSource
-from stepscope_storage.run_file.rows import RequestEvent, Sink, TokenRow
+from stepscope_storage.run_file.rows import PrefixMatch, RequestEvent, Sink, TokenRow
 
 
 class ActiveRequests:
@@ -30,6 +34,11 @@ class ActiveRequests:
         self._request_source, self._scheduler, self._sink = request_source, scheduler, sink
         self._open: dict[int, RequestState] = {}
         self._finished: list[RequestState] = []
+        self._history: PrefixHistory | None = None
+        if block_size := scheduler.prefix_block_size:
+            texts = TokenTexts(self._tokenizer.backend_tokenizer if self._tokenizer else None)
+            self._history = PrefixHistory(scheduler.pool, block_size, texts)
+        request_source.watch(scheduler.pool)
 
     def receive(self, now_s: float) -> None:
         """Queue what is due, and drop what is withdrawn. A rejection can make more due at once."""
@@ -48,6 +57,14 @@ class ActiveRequests:
             if withdrawn := self._open.pop(index, None):
                 self._scheduler.remove(withdrawn.sequence)
                 self._end(withdrawn, max(self._scheduler.step - 1, 0), now_s)
+
+    def match_prefixes(self, plan: Plan) -> list[PrefixMatch]:
+        """For the requests that the plan admits for the first time."""
+        if self._history is None:
+            return []
+        hits = {e.request: e.tokens for e in plan.request_events if e.kind == "admitted"}
+        new = (sequence for sequence in plan.admitted if not sequence.discarded)
+        return [self._history.admit(sequence, hits[sequence.index]) for sequence in new]
 
     def deliver(self, step: LaunchedStep, time_s: float) -> list[TokenRow]:
         """Give each request its samples; return those that are output. Fills in `step.paths`."""
@@ -74,7 +91,7 @@ class ActiveRequests:
         for state in finished:
             self._scheduler.remove(state.sequence)
             self._end(self._open.pop(state.request.index), step, time_s)
-            if state.error:
+            if state.is_damaged:
                 # NaN spreads to a chunk's earlier tokens too, and a later prompt could share them.
                 self._scheduler.pool.forget(state.sequence.keys)
                 if not self._request_source.continues_after_failure:
@@ -94,15 +111,17 @@ class ActiveRequests:
 
     def _end(self, state: RequestState, step: int, time_s: float) -> None:
         end = state.end()
+        if self._history:
+            self._history.end(state.sequence, is_reusable=not state.is_damaged)
         self._sink.add_event(RequestEvent(end.request, "finished", step, time_s))
         self._sink.end_request(end)
         self._request_source.ended(end.request, end.text, time_s)
 
     def _keep_prompt_scores(self, step: LaunchedStep) -> None:
-        # By position, because a preempted prompt is scored again from its start.
-        for sequence, start, logprobs, logits in step.prompt_scores:
-            if state := self._open.get(sequence.index):
-                state.prompt_logprobs[start:] = logprobs.tolist()
+        for sequence, start, scores, logits, is_last in step.prompt_scores:
+            state = self._open.get(sequence.index)
+            if state and (scored := state.take_scores(start, scores, is_last)):
+                step.scored_prompts.append(scored)
             if state and logits is not None:
                 row = start - state.request.logits_from
                 earlier = self.prompt_logits.get(sequence.index, logits)[: max(row, 0)]
@@ -114,10 +133,15 @@ def _emit_token(
 ) -> TokenRow | None:
     sampled, logprob, margin = step.samples[sample][:SAMPLE_FIELDS]
     if math.isnan(logprob):
+        state.is_damaged = True
         state.fail(
             f"The model's logits are not numbers in step {step.plan.step}. Its weights are "
             "damaged, or they overflow this dtype: try bfloat16 or float32."
         )
+        return None
+    if (matcher := state.sequence.matcher) and matcher.is_error():
+        reason = one_line(matcher.get_error().partition("\n")[0])
+        state.fail(f"The answer's grammar cannot be followed further: {reason}. Simplify it.")
         return None
     token, position, request = int(sampled), state.output_tokens, state.request
     if (text := state.accept(token, time_s)) is None:

@@ -5,6 +5,7 @@ from itertools import compress
 
 from tokenizers.decoders import DecodeStream
 
+from stepscope.models.replies.formats import ReplyFormat
 from stepscope.models.text.tokenizer import ModelTokenizer
 
 HALF_CHARACTER = "\ufffd"
@@ -61,25 +62,30 @@ class Detokenizer:
 
 
 class TextStream:
-    """Special tokens are not shown. A stop string matches with them, and without them."""
+    """Of special tokens, only markup is shown. A stop string matches with them, and without."""
 
     def __init__(
-        self, tokenizer: ModelTokenizer, prompt: Sequence[int], stops: tuple[str, ...]
+        self,
+        tokenizer: ModelTokenizer,
+        prompt: Sequence[int],
+        stops: tuple[str, ...],
+        reply_format: ReplyFormat | None = None,
     ) -> None:
         self.stopped = False
         self._detokenizer = Detokenizer(tokenizer, prompt)
         self._special_texts = tokenizer.special_texts
-        self._stops = stops
+        self._stops, self._reply_format = stops, reply_format
         self._held = ""
         self._shown: list[bool] = []
         """Whether each held character is shown."""
 
-    def push(self, token: int) -> str:
+    def push(self, token: int, may_stop: bool = True) -> str:
         """The text that this token releases. Sets `stopped` at a stop string."""
-        text = self._detokenizer.push(token)
+        text, hidden = self._detokenizer.push(token), self._special_texts.get(token, "")
+        if hidden and self._reply_format and self._reply_format.shows(hidden):
+            text, hidden = text + hidden, ""
         if not self._stops:
             return text
-        hidden = self._special_texts.get(token, "")
         self._held += text + hidden
         self._shown += [True] * len(text) + [False] * len(hidden)
         # One token can complete a stop string and also begin a character.
@@ -90,7 +96,8 @@ class TextStream:
             indices = list(compress(range(len(seen)), shown))
             variants.append(("".join(compress(seen, shown)), indices))
 
-        found = [at[text.index(s)] for text, at in variants for s in self._stops if s in text]
+        stops = self._stops if may_stop else ()
+        found = [at[text.index(s)] for text, at in variants for s in stops if s in text]
         self.stopped = bool(found)
         cut = min(found or [len(self._held), *self._stop_beginnings(variants)])
         self._held, self._shown = self._held[cut:], self._shown[cut:]
@@ -107,5 +114,5 @@ class TextStream:
             at[start]
             for text, at in variants
             for start in range(max(len(text) - longest, 0), len(text))
-            if any(stop.startswith(text[start:]) for stop in self._stops)
+            if any(stop[:-1].startswith(text[start:]) for stop in self._stops)
         ]

@@ -5,6 +5,7 @@ import re
 import time
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Self
 
 import psutil
 import torch
@@ -28,6 +29,10 @@ class Stopwatch:
         """Wait for the work, and say how long it took."""
         return (self._end - self._start) * 1e3
 
+    def idle_ms(self, earlier: Self) -> float:
+        """The time between the earlier one's work and its own, once it has been waited for."""
+        return (self._start - earlier._end) * 1e3
+
 
 class CudaStopwatch(Stopwatch):
     def __init__(self) -> None:
@@ -43,6 +48,19 @@ class CudaStopwatch(Stopwatch):
     def wait_ms(self) -> float:
         self._events[1].synchronize()
         return float(self._events[0].elapsed_time(self._events[1]))
+
+    def idle_ms(self, earlier: Self) -> float:
+        return float(earlier._events[1].elapsed_time(self._events[0]))
+
+
+class SplitStopwatch(Stopwatch):
+    """Two pieces of work, without the wait between them."""
+
+    def __init__(self, first: Stopwatch, second: Stopwatch) -> None:
+        self._first, self._second = first, second
+
+    def wait_ms(self) -> float:
+        return self._first.wait_ms() + self._second.wait_ms()
 
 
 class Device:

@@ -19,6 +19,7 @@ from stepscope.engine.runner.device_state import DeviceState
 from stepscope.engine.runner.execution_path import ExecutionPath
 from stepscope.engine.runner.graphs import forward_class
 from stepscope.engine.runner.images import ImageFeed
+from stepscope.engine.runner.resampler import Resampler
 from stepscope.engine.runner.runner import Runner
 from stepscope.engine.speculation.drafter import Drafter
 from stepscope.engine.speculation.verifier import Speculation
@@ -28,7 +29,7 @@ from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.models.loading.hub import Progress
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.scheduler import Scheduler
-from stepscope.workloads.request_source import RequestSource
+from stepscope.workloads.request_source import ExpectedRequests, RequestSource
 from stepscope_storage.run_file.rows import Sink
 
 
@@ -42,6 +43,7 @@ class Engine:
     other_ranks: OtherRanks
     cache: CachePlan
     drafter: Drafter | None
+    expected: ExpectedRequests
     keep_logits: bool
 
     def __post_init__(self) -> None:
@@ -49,7 +51,7 @@ class Engine:
         self.scheduler = Scheduler(self.config, cache)
         self._state = DeviceState(device, decoder, cache)
         images = None
-        if self.config.image and self.checkpoint.vision:
+        if self.expected.has_images and self.checkpoint.vision:
             images = ImageFeed(device, self.checkpoint.vision, decoder, cache.max_step_tokens)
         drafts = None
         if drafter := self.drafter:
@@ -57,7 +59,8 @@ class Engine:
                 drafter.max_nodes, drafter.max_drafts
             )
         forward = forward_class(self.path)(device, decoder, ops, self._state, cache, drafts, images)
-        self._runner = Runner(forward, self.keep_logits)
+        resampler = Resampler(forward, self.checkpoint) if self.expected.processes_logits else None
+        self._runner = Runner(forward, resampler, self.keep_logits)
         self._speculation: Speculation | None = None
         self.plain_step_ms: list[list[float]] = []
 

@@ -62,6 +62,8 @@ class Loop:
             self._in_flight = self._launch() if self.scheduler.has_work() else None
         if before:
             self._collect(before)
+        if self._in_flight:  # while the device runs its forward pass
+            self.runner.resample(self._in_flight)
         return bool(before or self._in_flight) or self._wait_for_requests()
 
     def _may_overlap(self) -> bool:
@@ -81,7 +83,10 @@ class Loop:
             with label("schedule"):
                 plan = (self.speculation or self.scheduler).schedule(self.clock.now())
                 self.runner.prepare(plan)
-            return (self.speculation or self.runner).launch(plan)
+            step = (self.speculation or self.runner).launch(plan)
+        if plan.admitted:
+            step.prefix_matches = self.requests.match_prefixes(plan)
+        return step
 
     def _collect(self, step: LaunchedStep) -> None:
         plan, clock = step.plan, self.clock
@@ -107,9 +112,9 @@ class Loop:
         for event in plan.request_events:
             self.sink.add_event(event)
         model_facts = plan.state_slots, step.images, ranks, self._count_expert_tokens(step)
-        record = StepRecord(
-            row, plan.recorded_spans, plan.block_events, tokens, drafts, *model_facts, self.replica
-        )
+        request_facts = step.masks, step.scored_prompts, step.prefix_matches
+        facts = drafts, *model_facts, self.replica, *request_facts
+        record = StepRecord(row, plan.recorded_spans, plan.block_events, tokens, *facts)
         clock.recorder_wait_s += self.sink.add_step(record)
         self.requests.end_finished(plan.step, lap.time_s)
         if self.profiler.ends_with(plan.step):

@@ -1,10 +1,11 @@
 """A request's state in the engine: its output so far, and its finish reason."""
 
 from stepscope.engine.detokenizer import TextStream
+from stepscope.engine.step import Scores
 from stepscope.models.text.tokenizer import ModelTokenizer
 from stepscope.scheduler.sequence import Sequence
 from stepscope.workloads.prepared import PreparedRequest
-from stepscope_storage.run_file.rows import FinishReason, RequestEnd
+from stepscope_storage.run_file.rows import FinishReason, RequestEnd, ScoredPrompt
 
 
 class RequestState:
@@ -14,15 +15,19 @@ class RequestState:
         settings = request.settings
         self.request = request
         tokens = list(request.prompt_token_ids)
-        self.sequence = Sequence(
-            request.index, tokens, settings, request.images, request.arrival_s, request.cache_salt
-        )
+        facts = request.images, request.arrival_s, request.cache_salt, request.matcher
+        self.sequence = Sequence(request.index, tokens, settings, *facts)
         self.finish_reason: FinishReason | None = "rejected" if request.error else None
         self.error = request.error
         self.output_tokens = 0
-        self.prompt_logprobs: list[float] = []
+        self.is_damaged = False
+        """Its logits were not numbers, and so its cache may not be."""
+        self._scored = ScoredPrompt(request.index, [], [], [])
         self._eos_tokens = frozenset() if settings.ignore_eos else eos_tokens
-        self._stream = TextStream(tokenizer, tokens, settings.stop) if tokenizer else None
+        self._stop_tokens = settings.stop_token_ids or ()
+        self._stream = tokenizer and TextStream(
+            tokenizer, tokens, settings.stop, request.reply_format
+        )
         self._pieces: list[str] = []
         self._first_token_s: float | None = None
         self._last_token_s: float | None = None
@@ -40,9 +45,24 @@ class RequestState:
         self.output_tokens += 1
         if token in self._eos_tokens:
             self.finish_reason = "eos"
+        elif token in self._stop_tokens:
+            self.finish_reason = "stop"
         elif len(self.sequence.tokens) == self.sequence.final_length:
             self.finish_reason = "length"
         return self._detokenize(token, self._stream) if self._stream else ""
+
+    def take_scores(self, start: int, scores: Scores, is_last: bool) -> ScoredPrompt | None:
+        """Returns them all, once, if they were asked for. A preempted prompt is scored anew."""
+        if self.output_tokens:  # with no cache, a step that was already launched repeats them
+            return None
+        scored = self._scored
+        scored.logprobs[start:] = scores.logprobs.tolist()
+        if self.request.settings.prompt_logprobs is None:
+            return None
+        tops = zip(scores.top_tokens.tolist(), scores.top_logprobs.tolist(), strict=True)
+        scored.ranks[start:] = scores.ranks.tolist()
+        scored.top_logprobs[start:] = [list(zip(*top, strict=True)) for top in tops]
+        return scored if is_last else None
 
     def fail(self, error: str) -> None:
         self.finish_reason, self.error = "failed", error
@@ -51,7 +71,7 @@ class RequestState:
         """The request's outcome. One that has not finished counts as cancelled."""
         succeeded = self.finish_reason and not self.error
         unshown = self._stream.flush() if self._stream and not succeeded else ""
-        scored = succeeded and self.request.settings.prefill_only
+        scored = succeeded and self.request.settings.scores_prompt
         return RequestEnd(
             request=self.request.index,
             finish_reason=self.finish_reason or "cancelled",
@@ -61,11 +81,12 @@ class RequestState:
             arrival_s=self.request.arrival_s,
             first_token_s=self._first_token_s,
             last_token_s=self._last_token_s,
-            prompt_logprobs=self.prompt_logprobs if scored else None,
+            prompt_logprobs=self._scored.logprobs if scored else None,
         )
 
     def _detokenize(self, token: int, stream: TextStream) -> str:
-        piece = "" if self.finish_reason == "eos" else stream.push(token)
+        may_stop = self.output_tokens > self.request.settings.min_tokens
+        piece = "" if self.finish_reason in ("eos", "stop") else stream.push(token, may_stop)
         if stream.stopped:
             self.finish_reason = "stop"
         if self.finish_reason:

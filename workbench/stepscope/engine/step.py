@@ -1,6 +1,7 @@
 """A step between its launch and its collection."""
 
 from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -11,17 +12,35 @@ from stepscope.engine.devices import Stopwatch
 from stepscope.scheduler.draft_tree import Tree
 from stepscope.scheduler.plan import Plan
 from stepscope.scheduler.sequence import Sequence
-from stepscope_storage.run_file.rows import ImageRow
+from stepscope_storage.run_file.rows import ImageRow, MaskRow, PrefixMatch, ScoredPrompt
 
 # The sampler writes (token, logprob, logit margin) for each sample, as floats.
-SAMPLE_FIELDS, SAMPLED_TOKEN = 3, 0
+SAMPLE_FIELDS, SAMPLED_TOKEN, SAMPLED_LOGPROB = 3, 0, 1
+
+
+class Scores(NamedTuple):
+    """Of consecutive tokens of a prompt."""
+
+    logprobs: Tensor
+    ranks: Tensor
+    top_tokens: Tensor
+    top_logprobs: Tensor
 
 
 class PromptScores(NamedTuple):
     sequence: Sequence
     start: int
-    logprobs: Tensor
+    scores: Scores
     logits: Tensor | None
+    is_last: bool
+
+
+class Resampled(NamedTuple):
+    """Samples from processed logits, which replace those from the raw ones."""
+
+    samples: list[int]
+    results: Tensor
+    masks: Callable[[], MaskRow] | None
 
 
 @dataclass
@@ -38,12 +57,23 @@ class LaunchedStep:
     prompt_scores: list[PromptScores] = field(default_factory=list)
     images: list[ImageRow] = field(default_factory=list)
     expert_tokens: Tensor | None = None
+    resampled: Resampled | None = None
+    scored_prompts: list[ScoredPrompt] = field(default_factory=list)
+    prefix_matches: abc.Sequence[PrefixMatch] = ()
     paths: dict[int, list[int]] = field(default_factory=dict)
     """The accepted path of each tree, by its span's index: the nodes whose samples are output."""
 
     @cached_property
     def samples(self) -> list[list[float]]:
-        return self.results.tolist()
+        samples = self.results.tolist()
+        if resampled := self.resampled:
+            for index, fields in zip(resampled.samples, resampled.results.tolist(), strict=True):
+                samples[index][:SAMPLE_FIELDS] = fields
+        return samples
+
+    @property
+    def masks(self) -> MaskRow | None:
+        return self.resampled.masks() if self.resampled and self.resampled.masks else None
 
     @cached_property
     def trees(self) -> dict[int, Tree]:
@@ -70,3 +100,6 @@ class StepRunner(Protocol):
     def prepare(self, plan: Plan) -> None: ...
 
     def launch(self, plan: Plan) -> LaunchedStep: ...
+
+    def resample(self, step: LaunchedStep) -> None:
+        """Called once the step before has been read, since a grammar needs its tokens."""

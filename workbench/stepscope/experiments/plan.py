@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -103,6 +104,8 @@ def value_text(value: object) -> str:
     """A setting's value as `vary` takes it."""
     if isinstance(value, bool):
         return "on" if value else "off"
+    if isinstance(value, dict) or (isinstance(value, list | tuple) and dict in map(type, value)):
+        return json.dumps(value, ensure_ascii=False)
     return DEFAULT if value is None else str(value)
 
 

@@ -17,11 +17,25 @@ _ENDS_WELL = ("stop", "length", "tool_calls", "function_call", "eos", "eos_token
 _Count = Annotated[int, Field(ge=0, lt=2**31)] | None
 
 
+class _Function(BaseModel):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _Call(BaseModel):
+    function: _Function | None = None
+
+    @property
+    def text(self) -> str:
+        function = self.function or _Function()
+        return (f"{function.name} " if function.name else "") + (function.arguments or "")
+
+
 class _Delta(BaseModel):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[_Call] | None = None
 
 
 class _Choice(BaseModel):
@@ -169,7 +183,8 @@ class Answer:
         delta = choice.delta or _NO_DELTA
         reply, thought = choice.text or delta.content, delta.reasoning or delta.reasoning_content
         if reply or thought or delta.tool_calls:
-            self._pieces.append((thought or "") + (reply or ""))
+            calls = "".join(call.text for call in delta.tool_calls or ())
+            self._pieces.append((thought or "") + (reply or "") + calls)
             self._reply.append(reply or "")
         if reason := choice.finish_reason:
             self._reason, self._finished_s = reason, time_s

@@ -6,14 +6,19 @@ from collections.abc import Sequence
 from io import BytesIO
 from typing import Any
 
-from stepscope.config.openai_bodies import Body
-from stepscope.config.request import OutputSettings
+from stepscope.config.requests.chat import TOOL_CHOICES, Chat, ChatSettings
+from stepscope.config.requests.openai_bodies import Body
+from stepscope.config.requests.openai_messages import openai_message
+from stepscope.config.requests.output import OutputSettings
 from stepscope.models.vision.image_files import ImageFile, open_image
 from stepscope.remote.server import LLAMA_CPP, Server
-from stepscope.workloads.prepared import Chat, PreparedRequest
+from stepscope.workloads.prepared import PreparedRequest
 
 # Sent only where they are set: OpenAI's own API refuses most of them.
-_OPTIONAL = ("top_p", "top_k", "min_p", "stop", "ignore_eos", "priority")
+_OPTIONAL = (
+    *("top_p", "top_k", "min_p", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "priority"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
+)
 _DEFAULTS = OutputSettings()
 OPENING_TOKENS, OPENING_CHARACTERS = 16, 64
 
@@ -46,6 +51,7 @@ class Bodies:
         return is_known
 
     def _with_images(self, chat: Chat) -> Sequence[Body]:
+        chat = list(map(openai_message, chat))
         if not self._images:
             return chat
         first = next((message for message in chat if message["role"] == "user"), chat[0])
@@ -56,9 +62,16 @@ class Bodies:
 def _output(settings: OutputSettings, is_chat: bool) -> Body:
     """The temperature is always sent, since a server's default is not ours."""
     body: Body = {"max_tokens": settings.max_tokens, "temperature": settings.temperature}
-    for name in _OPTIONAL:
+    for name in (*_OPTIONAL, *(ChatSettings.model_fields if is_chat else ())):
         if (value := getattr(settings, name)) != getattr(_DEFAULTS, name):
             body[name] = value
+    if settings.tool_choice not in TOOL_CHOICES:
+        body["tool_choice"] = {"type": "function", "function": {"name": settings.tool_choice}}
+    if settings.continue_final_message:
+        body["add_generation_prompt"] = False
+    if settings.json_schema is not None:
+        named = {"name": "answer", "schema": settings.json_schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": named}
     if settings.temperature:
         body["seed"] = settings.seed
     if (count := settings.logprobs) is not None:

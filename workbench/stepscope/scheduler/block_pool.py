@@ -21,6 +21,7 @@ class BlockPool:
         self.held_by_table = [0] * cache.tables
         self.entries = 0
         """The lengths of all sequences' `blocks` together."""
+        self.resets = 0
         self._block_size, self._tables = cache.block_size, cache.tables
         self._windows = {table: window for table, window in enumerate(cache.windows) if window}
         self._ref_counts = [0] * blocks
@@ -102,6 +103,16 @@ class BlockPool:
             if (block := self._block_of.pop(key, None)) is not None:
                 self._key_of[block] = random_key = os.urandom(len(key))
                 self._block_of[random_key] = block
+
+    def reset(self) -> None:
+        """Empty the prefix cache. Blocks in use go on serving their holders, and are then freed."""
+        for block in self._cached:
+            self._events += (FREE, NO_REQUEST, 0, block)
+        self._free += self._cached
+        self._cached.clear()
+        self._block_of.clear()
+        self._key_of = [b""] * self.size
+        self.resets += 1
 
     def share(self, sequence: Sequence, entries: list[int]) -> None:
         """Begin the sequence with the prefix that `match` found."""

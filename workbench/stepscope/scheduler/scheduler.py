@@ -33,6 +33,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         """In the order of their admission, including the paused."""
+        self.prefix_block_size = cache.block_size if config.prefix_cache else None
         self._config = config
         self._cache = cache
         self._rows = list(reversed(range(cache.max_batch)))
@@ -282,7 +283,7 @@ class Scheduler:
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         # Scoring needs the logits of every token, and generating needs those of the last.
-        if not self._config.prefix_cache or sequence.settings.prefill_only:
+        if not self._config.prefix_cache or sequence.awaits_scores:
             return []
         return self.pool.match(sequence, (sequence.known - 1) // self._cache.block_size)
 
@@ -319,7 +320,9 @@ class Scheduler:
         Output blocks wait for the request's end, since hardly any prompt could match them sooner.
         """
         if self._config.prefix_cache:
-            self.pool.publish(sequence, min(sequence.computed, len(sequence.tokens)))
+            tokens = min(sequence.computed, len(sequence.tokens))
+            sequence.offered = max(sequence.offered, tokens)
+            self.pool.publish(sequence, tokens)
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)

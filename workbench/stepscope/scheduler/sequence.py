@@ -6,7 +6,9 @@ from functools import partial
 from hashlib import blake2b
 from struct import iter_unpack, pack
 
-from stepscope.config.request import OutputSettings
+from llguidance import LLMatcher
+
+from stepscope.config.requests.output import OutputSettings
 from stepscope.models.layers.specs.attention import RopeScaling
 from stepscope.models.vision.images import PlacedImage
 
@@ -24,6 +26,8 @@ class Sequence:
     images: tuple[PlacedImage, ...] = ()
     arrival_s: float = 0.0
     cache_salt: bytes = b""
+    matcher: LLMatcher | None = None
+    """Its place in its grammar. Until its first token, other requests share it."""
 
     prompt_length: int = field(init=False)
     known: int = field(init=False)
@@ -31,6 +35,7 @@ class Sequence:
     final_length: int = field(init=False)
     decodes_from: int = field(init=False)
     """The first position that is neither prompt nor recomputation."""
+    processes_logits: bool = field(init=False)
     computed: int = 0
     drafter_computed: int = 0
     """`computed` for a drafter that keeps its own KV cache under the same block table."""
@@ -52,6 +57,8 @@ class Sequence:
     """While `computed` is below this, a step decodes one token and needs no new block."""
     published: int = 0
     """How many of its `blocks` the prefix cache has been offered."""
+    offered: int = 0
+    """The most tokens that it ever offered to the prefix cache."""
     keys: list[bytes] = field(default_factory=list)
     """Prefix cache keys of its first `blocks`. Each hashes all tokens up to the block's end."""
     _hash: blake2b = field(default_factory=partial(blake2b, digest_size=16))
@@ -60,11 +67,17 @@ class Sequence:
         self.prompt_length = self.known = self.decodes_from = len(self.tokens)
         max_tokens = 0 if self.settings.prefill_only else self.settings.max_tokens or 0
         self.final_length = self.prompt_length + max_tokens
+        self.processes_logits = self.matcher is not None or self.settings.adjusts_logits
 
     @property
     def last_plain_decode(self) -> int:
         """A later step needs the scheduler's attention: to release it in time, or to restart it."""
         return min(self.final_length - 2, self.valid_until)
+
+    @property
+    def awaits_scores(self) -> bool:
+        """Whether it needs the logits of its whole prompt, so that none of it can be a hit."""
+        return self.settings.scores_prompt and len(self.tokens) == self.prompt_length
 
     def scale_rope(self, scaling: RopeScaling | None) -> None:
         """Choose the frequencies with which its cache is about to be computed."""

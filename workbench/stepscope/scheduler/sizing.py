@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stepscope.config import RunConfig
 from stepscope.config.groups import DType
-from stepscope.config.request import DEFAULT_MAX_TOKENS
+from stepscope.config.requests.output import DEFAULT_MAX_TOKENS
 from stepscope.errors import InputError
 from stepscope.formatting import format_bytes
 from stepscope.models.cache_layout import CacheLayout
@@ -79,7 +79,7 @@ def plan_cache(
     memory_fraction = GPU_MEMORY_FRACTION if on_gpu else CPU_MEMORY_FRACTION
 
     max_step_tokens = min(step_tokens, sum(size.tokens + drafts for size in sizes))
-    images = sizes[0].image_tokens  # every prompt shows the same
+    images = max((size.image_tokens for size in sizes), key=sum)
     spare = free_bytes - _workspace_bytes(model_config, dtype, max_step_tokens, max_batch, images)
     spare -= _rope_bytes(model_config, config.max_length or max(size.tokens for size in sizes))
     spare -= COMMUNICATOR_BYTES if on_gpu and shard.ranks > 1 else 0

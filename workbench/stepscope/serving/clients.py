@@ -4,13 +4,24 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from stepscope.errors import InputError, RunError
+from stepscope.scheduler.block_pool import BlockPool
 from stepscope.serving.intake import Intake
-from stepscope.serving.link import Call, LinkToApi, Refused, Withdrawal
+from stepscope.serving.link import (
+    CacheState,
+    Call,
+    LinkToApi,
+    Refused,
+    ResetCache,
+    Tokenize,
+    Withdrawal,
+)
 from stepscope.workloads.prepared import PreparedRequest
 
 log = logging.getLogger(__name__)
@@ -28,7 +39,7 @@ class Clients:
     def __init__(self, link: LinkToApi) -> None:
         self._link = link
         # One queue for both, so that no withdrawal overtakes its request. None ends a wait.
-        self._inbox: SimpleQueue[Arrival | Withdrawal | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Arrival | Withdrawal | ResetCache | None] = SimpleQueue()
         self._arrivals: list[Arrival] = []
         self._withdrawn: list[int] = []
         self._clock_origin = math.inf
@@ -41,6 +52,12 @@ class Clients:
         """End the engine's wait. Safe in any thread, and in a signal handler."""
         self._closed = True
         self._inbox.put(None)
+
+    def watch(self, pool: BlockPool) -> None:
+        self._pool = pool
+
+    def cached_blocks(self) -> int:
+        return self._pool.cached
 
     def due(self, now_s: float) -> list[PreparedRequest]:
         # A thread switch between the two clock readings can only make this estimate too late.
@@ -62,6 +79,7 @@ class Clients:
 
     def wait(self, now_s: float) -> bool:
         if not (self._closed or self._cut_off):
+            self._link.send(CacheState(self._pool.cached, was_reset=False))
             self._take()
         return True
 
@@ -77,26 +95,37 @@ class Clients:
                 self._arrivals.append(arrival)
             case Withdrawal(requests):
                 self._withdrawn += requests
+            case ResetCache():
+                self._pool.reset()
+                self._link.send(CacheState(self._pool.cached, was_reset=True))
 
     def _listen(self, intake: Intake) -> None:
         try:
             for message in self._link.messages():
-                self._inbox.put(
-                    self._prepare(message, intake) if isinstance(message, Call) else message
-                )
+                if isinstance(message, Call):
+                    self._inbox.put(self._prepare(message, intake))
+                elif isinstance(message, Tokenize):
+                    with self._refusing():
+                        self._link.send(intake.tokenize(message))
+                else:
+                    self._inbox.put(message)
         finally:
             self._cut_off = True
             self._inbox.put(None)
 
     def _prepare(self, call: Call, intake: Intake) -> Arrival:
         requests: list[PreparedRequest] = []
-        try:
+        with self._refusing():
             requests = intake.prepare(call)
+            self._link.send(intake.response(call, requests))
+        return Arrival(call.received_at, requests)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
         except InputError as error:
             self._link.send(Refused(str(error)))
         except Exception as error:  # a chat template is a program, and can raise anything
             log.error("A request could not be read.", exc_info=error)
             self._link.send(Refused(f"The request cannot be read: {type(error).__name__}: {error}"))
-        else:
-            self._link.send(intake.response(requests))
-        return Arrival(call.received_at, requests)

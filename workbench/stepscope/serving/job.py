@@ -7,11 +7,12 @@ from typing import Any
 from stepscope.access import Access
 from stepscope.analysis.naming import short_model_name
 from stepscope.config import RunConfig
-from stepscope.config.request import DEFAULT_MAX_TOKENS
+from stepscope.config.requests.output import DEFAULT_MAX_TOKENS
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.sizing import RequestSize
 from stepscope.serving.clients import Clients
+from stepscope.serving.defaults import default_sampling
 from stepscope.serving.intake import Intake
 from stepscope.serving.link import LinkToApi, Ready
 from stepscope.serving.sinks import Private, Relay
@@ -46,6 +47,11 @@ class UnknownRequests:
     config: RunConfig
     checkpoint: Checkpoint
     clients: Clients
+    processes_logits = True
+
+    @property
+    def has_images(self) -> bool:
+        return self.checkpoint.vision is not None and self.config.ranks == 1
 
     @property
     def sizes(self) -> list[RequestSize]:
@@ -70,9 +76,9 @@ class ServedJob(RunJob):
 
     def __init__(self, endpoint: Endpoint, store: Store, run: RunInfo, config: RunConfig) -> None:
         super().__init__(store, run, config)
-        self.sink = Relay(endpoint.link, Private(self.sink) if config.private else self.sink)
-        self._endpoint = endpoint
-        self._clients = Clients(endpoint.link)
+        self._endpoint, self._clients = endpoint, Clients(endpoint.link)
+        record = Private(self.sink) if config.private else self.sink
+        self.sink = Relay(endpoint.link, record, self._clients.cached_blocks)
 
     def _read_requests(self, config: RunConfig, checkpoint: Checkpoint) -> UnknownRequests:
         self._tokenizer = checkpoint.tokenizer
@@ -81,8 +87,9 @@ class ServedJob(RunJob):
 
     def begin(self, setup: RunSetup | None, environment: dict[str, Any]) -> None:
         assert setup
-        super().begin(setup, environment | {"api_url": self._endpoint.url})
         endpoint, config = self._endpoint, self._demand.config
+        sampling = default_sampling(config, self._demand.checkpoint)
+        super().begin(setup, environment | {"api_url": endpoint.url, "default_sampling": sampling})
         with_a_block = setup.blocks // setup.tables or setup.max_batch
         ready = Ready(
             access=endpoint.access,
@@ -91,6 +98,7 @@ class ServedJob(RunJob):
             max_requests=min(setup.max_batch, with_a_block) + config.max_queue,
             prefix_cache=config.prefix_cache,
             tokenizer=self._tokenizer,
+            takes_images=self._demand.has_images,
         )
         endpoint.link.send(ready)
         endpoint.on_ready()

@@ -4,16 +4,17 @@ import asyncio
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from stepscope.access import Access
-from stepscope.config.request import RequestSpec
+from stepscope.config.requests.spec import RequestSpec
+from stepscope.models.replies.formats import ReplyFormat
 from stepscope.models.text.tokenizer import ModelTokenizer
-from stepscope_storage.run_file.rows import RequestEnd, RequestEvent, StepRow
+from stepscope_storage.run_file.rows import RequestEnd, RequestEvent, ScoredPrompt, StepRow
 
 
 class Call(NamedTuple):
@@ -28,6 +29,18 @@ class Call(NamedTuple):
     cache_salt: bytes = b""
     received_at: float = 0.0
     """By perf_counter, which a machine's processes share."""
+    wants_prompts: bool = False
+
+
+class Tokenize(NamedTuple):
+    """Asks for the tokens that a chat would have."""
+
+    chat: RequestSpec
+    output: dict[str, Any]
+
+
+class ResetCache(NamedTuple):
+    pass
 
 
 class Withdrawal(NamedTuple):
@@ -45,6 +58,13 @@ class Ready(NamedTuple):
     """The most requests running and waiting together."""
     prefix_cache: bool
     tokenizer: ModelTokenizer | None
+    takes_images: bool = False
+
+
+class GivenPrompt(NamedTuple):
+    token_ids: list[int]
+    text: str | None
+    """None if it came as token ids, or was clipped."""
 
 
 class Accepted(NamedTuple):
@@ -54,6 +74,22 @@ class Accepted(NamedTuple):
     """By request, in the order of the choices."""
     contexts: list[list[int]]
     """For each choice, the end of its prompt that its text depends on."""
+    reply_format: ReplyFormat | None = None
+    prompts: Sequence[GivenPrompt] = ()
+    """For each choice, if they were wanted."""
+
+
+class Tokenized(NamedTuple):
+    """Every Tokenize gets this or a Refused, in the same order."""
+
+    tokens: list[int]
+
+
+class CacheState(NamedTuple):
+    """Sent when the engine falls idle, and for each ResetCache."""
+
+    cached_blocks: int
+    was_reset: bool
 
 
 class Refused(NamedTuple):
@@ -67,10 +103,12 @@ class Stepped(NamedTuple):
     tokens: list[tuple[Any, ...]]
     """TokenRows as plain tuples, which pickle several times as fast."""
     draft_trees: int
+    cached_blocks: int = 0
+    scored_prompts: Sequence[ScoredPrompt] = ()
 
 
-ToEngine = Call | Withdrawal
-ToApi = Ready | Accepted | Refused | Stepped | RequestEnd
+ToEngine = Call | Tokenize | ResetCache | Withdrawal
+ToApi = Ready | Accepted | Tokenized | Refused | CacheState | Stepped | RequestEnd
 
 
 class LinkToApi:

@@ -1,7 +1,10 @@
 """Sinks between the engine and the recorder: one relays to the API, one withholds text."""
 
+from collections.abc import Callable
 from math import nan
+from typing import Any
 
+from stepscope.config.requests.json_values import JSON_SETTINGS
 from stepscope.engine.speculation.verifier import DRAFT_PARENT, DRAFT_TOKEN
 from stepscope.scheduler.draft_tree import ROOT
 from stepscope.serving.link import LinkToApi, Stepped
@@ -16,12 +19,18 @@ from stepscope_storage.run_file.rows import (
     TokenRow,
 )
 
+WITHHELD_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys((*JSON_SETTINGS, "logprobs", "prompt_logprobs", "reply_format")),
+    "stop": (),
+    "tool_choice": "auto",
+}
+
 
 class Relay:
     """Sends each step's tokens to the API before the recorder has them."""
 
-    def __init__(self, link: LinkToApi, record: Sink) -> None:
-        self._link, self._record = link, record
+    def __init__(self, link: LinkToApi, record: Sink, cached_blocks: Callable[[], int]) -> None:
+        self._link, self._record, self._cached_blocks = link, record, cached_blocks
         self._events: list[RequestEvent] = []
 
     def add_request(self, request: RequestRow) -> None:
@@ -38,7 +47,10 @@ class Relay:
 
     def add_step(self, record: StepRecord) -> float:
         trees = record.drafts.nodes[DRAFT_PARENT].count(ROOT) if record.drafts else 0
-        self._link.send(Stepped(record.row, self._events, list(map(tuple, record.tokens)), trees))
+        tokens, cached = list(map(tuple, record.tokens)), self._cached_blocks()
+        self._link.send(
+            Stepped(record.row, self._events, tokens, trees, cached, record.scored_prompts)
+        )
         self._events = []
         return self._record.add_step(record)
 
@@ -51,7 +63,7 @@ class Private:
 
     def add_request(self, request: RequestRow) -> None:
         token_ids = [WITHHELD_TOKEN] * len(request.prompt_token_ids)
-        settings = request.settings | {"stop": (), "logprobs": None}
+        settings = request.settings | WITHHELD_SETTINGS
         if cut := settings.get("cut"):  # it would give the length of each message
             settings["cut"] = cut | {"kept": None}
         self._record.add_request(RequestRow(request.request, None, None, token_ids, settings))
@@ -71,6 +83,8 @@ class Private:
             nodes = drafts.nodes.copy()
             nodes[DRAFT_TOKEN] = [WITHHELD_TOKEN] * len(nodes[DRAFT_TOKEN])
             drafts = Drafts(drafts.draft_ms, nodes, {})
-        return self._record.add_step(
-            record._replace(tokens=tokens, drafts=drafts, expert_tokens=None)
-        )
+        matches = [
+            m._replace(text_before="", text="", earlier_text="") for m in record.prefix_matches
+        ]
+        record = record._replace(tokens=tokens, drafts=drafts, prefix_matches=matches)
+        return self._record.add_step(record._replace(expert_tokens=None, scored_prompts=()))

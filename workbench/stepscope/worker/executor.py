@@ -58,6 +58,7 @@ def read_workload(config: RunConfig, checkpoint: Checkpoint) -> Workload:
         checkpoint.vision,
         model_config.max_positions,
         original.prompts(config, tokenizer.digest) if original and tokenizer else None,
+        checkpoint.grammars,
     )
 
 
@@ -157,9 +158,8 @@ class Executor:
             loaded = time.perf_counter()
             report("Warming up", 0.0)
             path, checkpoint = path.for_model(model.model_config), model.checkpoint
-            engine = Engine(
-                config, device, path, checkpoint, decoder, other_ranks, cache, drafter, keep_logits
-            )
+            parts = checkpoint, decoder, other_ranks, cache, drafter
+            engine = Engine(config, device, path, *parts, requests, keep_logits)
             engine.warm_up(partial(report, "Warming up"), warm_prefix)
             del warm_prefix
             times = loaded - began, time.perf_counter() - loaded

@@ -109,9 +109,9 @@ def _describe(
 
 def _refuse_scores(requests: ExpectedRequests) -> None:
     asked = {
-        "logprobs": any(count is not None for count in requests.values_of("logprobs")),
-        "prefill_only": any(requests.values_of("prefill_only")),
-    }
+        name: any(count is not None for count in requests.values_of(name))
+        for name in ("logprobs", "prompt_logprobs")
+    } | {"prefill_only": any(requests.values_of("prefill_only"))}
     if setting := next(filter(asked.get, asked), None):
         raise InputError(
             f"{setting} needs a model's logits, and none runs. Drop it, or drop simulate."

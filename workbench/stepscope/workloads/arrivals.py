@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stepscope.config import RunConfig
-from stepscope.config.request import MAX_ARRIVAL_S
+from stepscope.config.requests.spec import MAX_ARRIVAL_S
 from stepscope.errors import InputError
 from stepscope.workloads.fitting import Room
 from stepscope.workloads.prepared import PreparedRequest
@@ -58,6 +58,9 @@ class Arrivals:
             if self._workload.continues(request.index):
                 self._awaiting_answer[request.index] = request
         return sorted(requests, key=lambda request: request.arrival_s)
+
+    def watch(self, pool: object) -> None:
+        pass
 
     def withdrawn(self) -> tuple[()]:
         return ()

@@ -67,7 +67,7 @@ class _TextClipper:
             for message, span in zip(self.prompt.chat, kept, strict=True)
             if span
         ]
-        return list(self.encoder.encode_chat(chat).token_ids)
+        return list(self.encoder.encode_chat(chat, self.prompt.settings).token_ids)
 
     def _with_messages_cut(self, kept: Kept) -> Kept | None:
         """The last message alone, if it is the longest and that suffices; or else the longest."""

@@ -1,17 +1,28 @@
 """Encodes a request's prompt as token ids: the chat template, images and clipping."""
 
+import json
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from stepscope.config import RunConfig
+from stepscope.config.combinations import IMAGE_MODELS
 from stepscope.config.groups import ClipSide
-from stepscope.config.request import MAX_REQUEST_LENGTH, RequestSpec
+from stepscope.config.requests.chat import MAX_IMAGES, PLAIN_CHAT, Chat, ChatSettings
+from stepscope.config.requests.spec import MAX_REQUEST_LENGTH, RequestSpec
 from stepscope.errors import InputError
-from stepscope.models.vision.image_files import ImageFile
-from stepscope.models.vision.images import ImageReader, PlacedImage, place_images, with_image_marks
-from stepscope.workloads.prepared import Chat, Cut
+from stepscope.models.replies.formats import ReplyFormat, reply_format
+from stepscope.models.text.template_messages import template_messages
+from stepscope.models.vision.image_files import ImageFile, from_data_url
+from stepscope.models.vision.images import (
+    Image,
+    ImageReader,
+    PlacedImage,
+    place_images,
+    with_image_marks,
+)
+from stepscope.workloads.prepared import Cut
 
 # A text that seems too long is first measured in chunks, which take little memory.
 CHARACTERS_PER_TOKEN = 6  # more than prose or code has, so that a prompt that fits is read once
@@ -19,6 +30,7 @@ MAX_UNMEASURED_CHARACTERS = 2**20
 CHUNK_CHARACTERS = 2**16
 MARGIN_TOKENS = 2048  # for the tokens that the chunks' edges split
 ENDING_CHARACTERS = 1024  # for what a template writes after the last message
+_TEMPLATE_SETTINGS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
 
 
 class Tokenizer(Protocol):
@@ -27,27 +39,32 @@ class Tokenizer(Protocol):
     makes_text: bool
 
     @property
-    def chat_template(self) -> str | None: ...
+    def response_template(self) -> dict[str, Any] | None: ...
 
     @property
     def bos_token_id(self) -> int | None: ...
 
     def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]: ...
 
-    def render(self, chat: Any) -> str: ...
+    def template_for(self, settings: ChatSettings) -> str | None: ...
+
+    def render(self, chat: Chat, settings: ChatSettings) -> str: ...
 
 
 class ByteTokenizer:
     """For weights without a tokenizer: the ids are the text's UTF-8 bytes."""
 
     makes_text = False
-    chat_template = "a message a line"
+    response_template = None
     bos_token_id = None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
         return text.encode()
 
-    def render(self, chat: Chat) -> str:
+    def template_for(self, settings: ChatSettings) -> str | None:
+        return "a message a line"
+
+    def render(self, chat: Chat, settings: ChatSettings) -> str:
         return "\n".join(message["content"] for message in chat)
 
 
@@ -58,6 +75,8 @@ class Prompt(NamedTuple):
     images: tuple[PlacedImage, ...] = ()
     abridged: bool = False
     """Far too long to fit, so its ids are only those that clipping could keep, and some more."""
+    settings: ChatSettings = PLAIN_CHAT
+    reply_format: ReplyFormat | None = None
 
 
 class KnownPrompt(NamedTuple):
@@ -70,8 +89,11 @@ KnownPrompts = Mapping[tuple[Hashable, int | None], KnownPrompt]
 """By `prompt_key`, and by their room if they were clipped."""
 
 
-def prompt_key(prompt: Chat | str) -> Hashable:
-    return prompt if isinstance(prompt, str) else tuple((m["role"], m["content"]) for m in prompt)
+def prompt_key(prompt: Chat | str, settings: Mapping[str, Any]) -> Hashable:
+    """Equal for prompts that give the same text to the tokenizer, on the same day."""
+    if isinstance(prompt, str):
+        return prompt
+    return (json.dumps([prompt, *(settings.get(name) or None for name in _TEMPLATE_SETTINGS)]),)
 
 
 class PromptEncoder:
@@ -94,8 +116,12 @@ class PromptEncoder:
         self._images = list(map(image_reader.read, images)) if image_reader else []
         self._known = known or {}
 
-    def encode(self, spec: RequestSpec) -> Prompt:
+    def encode(self, spec: RequestSpec, settings: ChatSettings = PLAIN_CHAT) -> Prompt:
         """The prompt of a request that has text or token ids."""
+        settings.check_tool_choice()
+        is_raw = spec.prompt_token_ids or spec.raw or self._config.raw
+        if is_raw and not spec.messages and (name := _chat_setting(settings)):
+            raise InputError(f"{name} needs a chat. Drop it, or give text that is not raw.")
         if given := spec.prompt_token_ids:
             abridged = len(given) > self._max_tokens_read + CHUNK_CHARACTERS
             if abridged:
@@ -103,20 +129,33 @@ class PromptEncoder:
                 given = given[:read] if self._config.clip_side == "end" else given[-read:]
             return self._with_images(Prompt(self.checked(given), abridged=abridged))
         if spec.messages:
-            return self.encode_chat([message.model_dump() for message in spec.messages])
+            return self.encode_chat([message.model_dump() for message in spec.messages], settings)
         assert spec.prompt is not None
-        wants_chat = self._tokenizer.chat_template or self._config.system is not None
-        if wants_chat and not (spec.raw or self._config.raw):
-            return self.encode_chat([{"role": "user", "content": spec.prompt}])
+        needs_chat = self._config.system is not None or _chat_setting(settings)
+        if (self._tokenizer.template_for(settings) or needs_chat) and not is_raw:
+            return self.encode_chat([{"role": "user", "content": spec.prompt}], settings)
         return self.encode_text(spec.prompt)
 
     def encode_text(self, text: str) -> Prompt:
-        return self._encoded(Prompt((), text))
+        return self._encoded(Prompt((), text), text)
 
-    def encode_chat(self, chat: Chat) -> Prompt:
+    def encode_chat(self, chat: Chat, settings: ChatSettings = PLAIN_CHAT) -> Prompt:
         if self._config.system is not None and chat[0]["role"] != "system":
             chat = [{"role": "system", "content": self._config.system}, *chat]
-        return self._encoded(Prompt((), chat[-1]["content"], chat))
+        tokenizer = self._tokenizer
+        if not (template := tokenizer.template_for(settings)):
+            raise InputError(
+                f"{self._config.model} has no chat template, which messages, system and tools "
+                "need. Give plain prompts, or use an instruction-tuned model."
+            )
+        messages = template_messages(chat, settings, template)
+        images = self._own_images(messages)
+        if reader := self._image_reader:
+            messages = with_image_marks(messages, len(self._images), reader, template)
+        text = tokenizer.render(messages, settings)
+        reply = reply_format(template, tokenizer.response_template, settings, chat, text)
+        prompt = Prompt((), chat[-1]["content"], chat, settings=settings, reply_format=reply)
+        return self._encoded(prompt, text, images)
 
     def count(self, text: str) -> int:
         """The text's tokens, give or take one or two for each chunk after the first."""
@@ -133,13 +172,14 @@ class PromptEncoder:
     def recorded(self, prompt: Prompt, room: int | None = None) -> KnownPrompt | None:
         """The prompt as the original of a repeat sent it: whole, or clipped to `room` tokens."""
         given = prompt.chat or prompt.text
-        known = self._known.get((prompt_key(given), room)) if given and self._known else None
+        if not (given and self._known):
+            return None
+        known = self._known.get((prompt_key(given, vars(prompt.settings)), room))
         return known and known._replace(token_ids=list(self.checked(known.token_ids)))
 
-    def _encoded(self, prompt: Prompt) -> Prompt:
-        if known := self.recorded(prompt):
+    def _encoded(self, prompt: Prompt, text: str, images: Sequence[Image] = ()) -> Prompt:
+        if not images and (known := self.recorded(prompt)):
             return prompt._replace(token_ids=known.token_ids)
-        text = self._render(prompt.chat) if prompt.chat else str(prompt.text)
         kept = self._abridged(text)
         # A template writes its own special tokens, but LLaVA's leave the BOS to the tokenizer.
         adds_bos = bool(self._image_reader or not prompt.chat)
@@ -147,9 +187,8 @@ class PromptEncoder:
         if adds_bos and list(token_ids[:2]) == [self._tokenizer.bos_token_id] * 2:
             token_ids = token_ids[1:]  # the text has its own
         abridged = len(kept) < len(text)
-        return self._with_images(
-            prompt._replace(token_ids=self.checked(token_ids), abridged=abridged)
-        )
+        prompt = prompt._replace(token_ids=self.checked(token_ids), abridged=abridged)
+        return prompt if abridged and images else self._with_images(prompt, images)
 
     def _abridged(self, text: str) -> str:
         """Leaves out text that could never fit: tokenizing takes 100 times a text's memory."""
@@ -184,30 +223,30 @@ class PromptEncoder:
             )
         return self._given_tokenizer
 
-    def _render(self, chat: Chat) -> str:
-        if not self._tokenizer.chat_template:
-            raise InputError(
-                f"{self._config.model} has no chat template, which messages and system need. "
-                "Give plain prompts, or use an instruction-tuned model."
-            )
-        return self._tokenizer.render(self._with_image_marks(chat))
+    def _own_images(self, chat: Chat) -> list[Image]:
+        """Those of the messages. A remote run's server reads them itself."""
+        urls = [image["url"] for message in chat for image in message.get("images", ())]
+        config, reader = self._config, self._image_reader
+        if not urls or config.url:
+            return []
+        if reader is None or config.ranks > 1:
+            cause = "A sharded model" if reader else config.model
+            raise InputError(f"{cause} takes no images here. Send text, or use {IMAGE_MODELS}.")
+        if config.image:
+            raise InputError("A chat has images of its own, and image is set. Keep one of the two.")
+        if len(urls) > MAX_IMAGES:
+            raise InputError(f"The chat has {len(urls):,} images, and the limit is {MAX_IMAGES}.")
+        return [reader.read(from_data_url(f"image {n}", url)) for n, url in enumerate(urls, 1)]
 
-    def _with_image_marks(self, chat: Chat) -> Any:
-        if self._image_reader is None:
-            return chat
-        return with_image_marks(
-            chat, len(self._images), self._image_reader, self._tokenizer.chat_template
-        )
-
-    def _with_images(self, prompt: Prompt) -> Prompt:
+    def _with_images(self, prompt: Prompt, own: Sequence[Image] = ()) -> Prompt:
         """Images that the prompt has no placeholder for come first, after any BOS."""
-        if not (self._image_reader and self._images):
+        if not (self._image_reader and (shown := own or self._images)):
             return prompt
         token, token_ids = self._image_reader.token, list(prompt.token_ids)
         if token not in token_ids:
             first = int(token_ids[0] == getattr(self._given_tokenizer, "bos_token_id", None))
-            token_ids[first:first] = self._image_reader.mark * len(self._images)
-        token_ids, images = place_images(token_ids, self._images, token)
+            token_ids[first:first] = self._image_reader.mark * len(shown)
+        token_ids, images = place_images(token_ids, shown, token)
         return prompt._replace(token_ids=token_ids, images=images)
 
     def _tokenize(self, text: str, special_tokens: bool) -> Sequence[int]:
@@ -228,3 +267,8 @@ class PromptEncoder:
                 f"Use ids from 0 to {self._vocab_size - 1}, made by this model's tokenizer."
             )
         return token_ids
+
+
+def _chat_setting(settings: ChatSettings) -> str | None:
+    """One that a prompt without a template would miss. A template's variables it does not."""
+    return next((n for n in ("tools", "continue_final_message") if getattr(settings, n)), None)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from stepscope.config.request import DEFAULT_MAX_TOKENS
+from stepscope.config.requests.output import DEFAULT_MAX_TOKENS
 from stepscope.scheduler.sizing import RequestSize
 from stepscope_storage.run_file.rows import LengthLimit
 

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stepscope.config.request import OutputSettings
+from llguidance import LLMatcher
+
+from stepscope.config.requests.chat import Chat
+from stepscope.config.requests.output import OutputSettings
+from stepscope.models.replies.formats import ReplyFormat
 from stepscope.models.vision.images import PlacedImage
 from stepscope_storage.run_file.rows import LengthLimit, RequestRow
 
-Chat = list[dict[str, str]]
 Kept = list[tuple[int, int] | None]
 """For each message, or for a raw prompt: the range of its characters that was kept, if any."""
 
@@ -52,10 +55,15 @@ class PreparedRequest:
     """The first position of its prompt whose logits are kept, if any are."""
     cache_salt: bytes = b""
     """It shares cached blocks only with requests that have the same."""
+    reply_format: ReplyFormat | None = None
+    matcher: LLMatcher | None = None
+    """Its grammar, which other requests may share."""
 
     @property
     def row(self) -> RequestRow:
         settings = dict(self.settings, clipped=self.clipped, length_limit=self.length_limit)
         if self.cut:
             settings["cut"] = self.cut._asdict()
+        if self.reply_format:
+            settings["reply_format"] = self.reply_format.model_dump(exclude_defaults=True)
         return RequestRow(self.index, self.messages, self.prompt, self.prompt_token_ids, settings)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.config.request import PREFIX_ID_TOKENS
+from stepscope.config.requests.spec import PREFIX_ID_TOKENS
 
 _ROOT = -1
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+from stepscope.scheduler.block_pool import BlockPool
 from stepscope.scheduler.cache_plan import CachePlan
 from stepscope.scheduler.sizing import RequestSize
 from stepscope.workloads.prepared import PreparedRequest
@@ -15,6 +16,9 @@ class RequestSource(Protocol):
     """The message, if no request fits."""
     continues_after_failure: bool
     """Whether the run goes on after a request has failed."""
+
+    def watch(self, pool: BlockPool) -> None:
+        """Called once, before any request: a server's clients can ask about the prefix cache."""
 
     def due(self, now_s: float) -> list[PreparedRequest]:
         """The requests to send now, rejected ones included, in order of arrival."""
@@ -37,6 +41,13 @@ class ExpectedRequests(Protocol):
 
     @property
     def sizes(self) -> Sequence[RequestSize]: ...
+
+    @property
+    def has_images(self) -> bool: ...
+
+    @property
+    def processes_logits(self) -> bool:
+        """Whether any may have a penalty, a bias or a grammar."""
 
     def values_of(self, setting: str) -> list[Any]:
         """The values that an output setting will take."""

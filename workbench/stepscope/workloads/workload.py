@@ -7,9 +7,14 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any, NamedTuple
 
+from llguidance import LLMatcher
+
 from stepscope.config import RunConfig
-from stepscope.config.request import SEEDS, OutputSettings, RequestSpec
+from stepscope.config.requests.output import DEFAULT_MAX_TOKENS, SEEDS, OutputSettings
+from stepscope.config.requests.spec import RequestSpec
 from stepscope.errors import InputError
+from stepscope.models.replies.constraints import Grammars, check_token_ids
+from stepscope.models.replies.parser import parse_reply
 from stepscope.models.vision.images import ImageReader
 from stepscope.scheduler.sizing import RequestSize
 from stepscope.workloads.arrivals import Arrivals, arrival_times
@@ -40,6 +45,9 @@ class Turn(NamedTuple):
     prompt: Prompt
     """For a later turn, its message alone: the rest depends on the model's answers."""
     is_later: bool = False
+    matcher: LLMatcher | None = None
+    error: str | None = None
+    """Why its grammar cannot be followed, for which it alone is rejected."""
 
 
 class Workload:
@@ -52,12 +60,11 @@ class Workload:
         image_reader: ImageReader | None = None,
         max_positions: int = sys.maxsize,
         known: KnownPrompts | None = None,
+        grammars: Grammars | None = None,
     ) -> None:
         """Tokenizes the dataset, or raises an InputError that says where it is faulty."""
         self._config, self.source = config, dataset
-        self._settings = OutputSettings.parse(
-            {name: getattr(config, name) for name in OutputSettings.model_fields}
-        )
+        self._settings, self._grammars, self._vocab_size = config.output, grammars, vocab_size
         # Not kv_tokens: with sliding windows, a request can be far longer than that.
         max_length = min(max_positions, config.max_length or max_positions)
         self._encoder = PromptEncoder(
@@ -66,6 +73,7 @@ class Workload:
         self._random_prompts = RandomPrompts(config.seed, vocab_size)
         self._segments: dict[int, tuple[Segment, ...]] = {}
         self._clipped: dict[int, tuple[list[int], Cut | None]] = {}
+        self.has_images = bool(dataset.images) or any(e.spec.has_images for e in dataset.entries)
         self.turns: list[Turn] = []
         self.sizes: list[RequestSize] = []
         """The size of every request, in input order. `max_tokens` is 0 for a prefill-only one."""
@@ -95,6 +103,13 @@ class Workload:
         }
         return Arrivals(self, plan, self._config.concurrency)
 
+    @property
+    def processes_logits(self) -> bool:
+        each = (
+            t.matcher or self._settings.overridden(t.spec.output).adjusts_logits for t in self.turns
+        )
+        return any(each)
+
     def values_of(self, setting: str) -> list[Any]:
         """Each request's value of an output setting."""
         return [
@@ -103,9 +118,12 @@ class Workload:
 
     def why_nothing_fits(self, plan: Room) -> str | None:
         sizes, count = self.sizes, len(self.times)
-        if any(fit(sizes[index], plan.max_length, self._config.clip) for index in self.times):
+        sound = [index for index in self.times if not self.turns[index].error]
+        if not sound:
+            return self.turns[0].error
+        if any(fit(sizes[index], plan.max_length, self._may_clip(index)) for index in sound):
             return None
-        shortest = min(self.times, key=lambda index: sizes[index].tokens)
+        shortest = min(sound, key=lambda index: sizes[index].tokens)
         reason = rejection(sizes[shortest], plan, self.turns[shortest].prompt.abridged)
         return reason if count == 1 else f"None of the {count:,} requests fits. Shortest: {reason}"
 
@@ -139,8 +157,10 @@ class Workload:
 
     def prepare(self, index: int, plan: Room, arrival_s: float) -> PreparedRequest:
         """Prepare the first turn of a conversation."""
-        prompt = self.turns[index].prompt
-        return self._fitted(index, prompt, self.sizes[index], plan, self._config.clip, arrival_s)
+        turn, size = self.turns[index], self.sizes[index]
+        if turn.error:
+            return self._not_running(index, turn.prompt, arrival_s, turn.error)
+        return self._fitted(index, turn.prompt, size, plan, self._may_clip(index), arrival_s)
 
     def next_turn(
         self, before: PreparedRequest, answer: str, plan: Room, arrival_s: float
@@ -149,11 +169,12 @@ class Workload:
         if before.error or before.messages is None:
             error = f"The turn before it, request {before.index}, was rejected."
             return self._not_running(index, self.turns[index].prompt, arrival_s, error)
+        answer = parse_reply(answer, before.reply_format, before.settings).remembered
         chat = continued(before.messages, answer, self.turns[index].prompt.text or "")
-        prompt = self._encoder.encode_chat(chat)
+        prompt = self._encoder.encode_chat(chat, before.settings)
         planned = self.sizes[index]
         # Read back as text, an answer can take more tokens than were generated and planned for.
-        clip = self._config.clip or (fits(planned, plan.max_length) and not prompt.images)
+        clip = (self._config.clip or fits(planned, plan.max_length)) and not prompt.images
         size = RequestSize(len(prompt.token_ids), planned.max_tokens)
         return self._fitted(index, prompt, size, plan, clip, arrival_s)
 
@@ -165,37 +186,56 @@ class Workload:
                 return
 
     def _add_conversation(self, spec: RequestSpec) -> None:
-        max_tokens = self._max_tokens(spec)
+        settings = self._settings.overridden(spec.output)
+        max_tokens = self._max_tokens(spec, settings)
+        check_token_ids(settings, self._vocab_size)
         if spec.prompt_length and self._config.image:
             raise InputError("A prompt that is only a length takes no image. Drop image.")
+        if spec.prompt_length and (settings.tools or settings.must_call):
+            raise InputError("A prompt that is only a length takes no tools. Drop them.")
         if spec.prompt_length:
-            self.turns.append(Turn(spec, NO_PROMPT))
+            self.turns.append(self._first_turn(spec, NO_PROMPT, settings))
             self.sizes.append(RequestSize(spec.prompt_length, max_tokens))
             return
-        prompt = self._encoder.encode(spec)
-        self.turns.append(Turn(spec, prompt))
+        prompt = self._encoder.encode(spec, settings)
+        self.turns.append(first := self._first_turn(spec, prompt, settings))
         image_tokens = tuple(placed.image.tokens for placed in prompt.images)
         self.sizes.append(RequestSize(len(prompt.token_ids), max_tokens, image_tokens))
         answer_tokens = spare = 0
         for message in spec.later_turns[: self._config.turns - 1]:
             if prompt.chat is None:
                 raise InputError("Later turns need a chat template. Drop raw, or set turns to 1.")
-            prompt = self._encoder.encode_chat(continued(prompt.chat, "", message))
+            if settings.continue_final_message:
+                raise InputError("Later turns cannot be continued. Set turns to 1.")
+            prompt = self._encoder.encode_chat(continued(prompt.chat, "", message), settings)
             answer_tokens += wanted_output(self.sizes[-1])
-            self.turns.append(Turn(spec, Prompt((), message), is_later=True))
+            self.turns.append(Turn(spec, Prompt((), message), True, first.matcher))
             spare += SPARE_TOKENS_PER_ANSWER
             length = len(prompt.token_ids) + answer_tokens
             self.sizes.append(RequestSize(length, max_tokens, spare_tokens=spare))
 
-    def _max_tokens(self, spec: RequestSpec) -> int | None:
-        if spec.output.get("prefill_only", self._settings.prefill_only):
+    def _first_turn(self, spec: RequestSpec, prompt: Prompt, settings: OutputSettings) -> Turn:
+        if self._grammars is None:
+            return Turn(spec, prompt)
+        try:
+            return Turn(spec, prompt, matcher=self._grammars.matcher(settings, prompt.reply_format))
+        except InputError as error:
+            return Turn(spec, prompt, error=str(error))
+
+    def _max_tokens(self, spec: RequestSpec, settings: OutputSettings) -> int | None:
+        if settings.prefill_only:
             return 0
         if own := spec.output.get("max_tokens"):
             return int(own)
         length = spec.output_length
         if spec.recorded_answer:
             length = self._encoder.count(spec.recorded_answer)
-        return min(filter(None, (length, self._settings.max_tokens)), default=None)
+        default = settings.min_tokens if settings.min_tokens > DEFAULT_MAX_TOKENS else None
+        return min(filter(None, (length, settings.max_tokens)), default=default)
+
+    def _may_clip(self, index: int) -> bool:
+        """Clipping could cut an image in two."""
+        return self._config.clip and not self.turns[index].prompt.images
 
     def _fitted(
         self,
@@ -233,6 +273,8 @@ class Workload:
             images=prompt.images,
             length_limit=self._own_limit(index) if has_room else plan.limited_by,
             cut=cut,
+            reply_format=prompt.reply_format,
+            matcher=self.turns[index].matcher,
         )
 
     def _own_limit(self, index: int) -> LengthLimit:
@@ -247,7 +289,7 @@ class Workload:
 
     def _fits(self, plan: Room) -> Iterator[tuple[int, Fit]]:
         for index, size in enumerate(self.sizes):
-            if lengths := fit(size, plan.max_length, self._config.clip):
+            if lengths := fit(size, plan.max_length, self._may_clip(index)):
                 yield index, lengths
 
     def _not_running(
@@ -269,7 +311,7 @@ class Workload:
             **spec.output,
             "max_tokens": max(max_tokens, 1),
         }
-        return self._settings.model_copy(update=changes)
+        return self._settings.overridden(changes)
 
 
 def stand_in_tokenizer(config: RunConfig) -> Tokenizer | None:

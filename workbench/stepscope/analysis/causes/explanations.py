@@ -25,6 +25,8 @@ from stepscope_storage.run_file.reader import RunReader
 
 NOTABLE_FRACTION = 0.2
 """An interruption is named when it took this much of its step."""
+HIDDEN_FRACTION = 0.1
+"""Masks count as hidden when the device waited for less than this much of their time."""
 MAX_NAMED_REQUESTS = 2
 _STEPS_PER_READ = 20_000
 
@@ -41,7 +43,10 @@ def step_causes(
     images = reader.images()
     images = images[images["step"].isin(rows.index)]
     encoder_ms = images.groupby("step")["encoder_ms"].sum().reindex(rows.index, fill_value=0)
-    rows = rows.assign(busy_ms=busy_ms(rows) - encoder_ms, explained_ms=baseline.explained_ms(rows))
+    masks = reader.masks_at(rows.index).set_index("step")
+    rows = rows.assign(masks_waited_ms=masks["waited_ms"].reindex(rows.index, fill_value=0))
+    own_ms = busy_ms(rows) - encoder_ms - rows["masks_waited_ms"]
+    rows = rows.assign(busy_ms=own_ms, explained_ms=baseline.explained_ms(rows))
 
     bulk = bulk_tokens(rows) > 0
     setup = reader.setup()
@@ -49,7 +54,9 @@ def step_causes(
     causes.update(_bulk_work(reader, rows[bulk]) if keeps_cache(reader) else _uncached(rows[bulk]))
     for step, drafts in _pairs(rows.loc[rows["drafted_tokens"] > 0, "drafted_tokens"]):
         causes[step] = _with_drafts(causes[step], int(drafts))
-    disturbances = chain(_image_encoding(images), _interruptions(rows), _slowness(rows, baseline))
+    disturbances = chain(
+        _image_encoding(images), _masking(masks), _interruptions(rows), _slowness(rows, baseline)
+    )
     for step, disturbance in disturbances:
         causes[step] = f"{causes[step].removeprefix('ordinary ')}; {disturbance}"
     return pd.Series([causes[step] for step in steps["step"].tolist()], steps.index, str)
@@ -146,6 +153,15 @@ def _image_encoding(images: pd.DataFrame) -> Phrases:
         yield step, f"encoding {count} into {tokens} took {format_ms(own['encoder_ms'].sum())}"
 
 
+def _masking(masks: pd.DataFrame) -> Phrases:
+    for step, requests, mask_ms, waited_ms in masks.itertuples():
+        took = f"grammar masks for {format_count(requests, 'request')} took {format_ms(mask_ms)}"
+        if waited_ms < HIDDEN_FRACTION * mask_ms:
+            yield step, f"{took}, hidden behind the forward pass"
+        else:
+            yield step, f"{took}, and held it up for {format_ms(waited_ms)}"
+
+
 def _interruptions(rows: pd.DataFrame) -> Phrases:
     for column, words in (
         ("gc_ms", "garbage collection took"),
@@ -168,7 +184,7 @@ def _slowness(rows: pd.DataFrame, baseline: Baseline) -> Phrases:
         yield step, f"held up by the drafter, which took {format_ms(ms)}"
     slow, half_excess = slow[~drafting], half_excess[~drafting]
 
-    outside = outside_device_ms(slow)
+    outside = outside_device_ms(slow) - slow["masks_waited_ms"]
     on_host = outside - baseline.outside_device_ms > half_excess
     for step, ms in _pairs(outside[on_host]):
         yield step, f"held up by the host, not the device: {format_ms(ms)} outside the forward pass"

@@ -12,7 +12,7 @@ from stepscope_storage.run_file.rows import RequestEvent
 
 _ENDINGS = {
     "eos": "finished with an end-of-sequence token",
-    "stop": "finished at a stop string",
+    "stop": "finished at a stop string or token",
     "length": "finished at its token limit",
     "rejected": "rejected",
     "cancelled": "cancelled",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stepscope.analysis.findings import decoding, drafting, prefill, queueing
+from stepscope.analysis.findings import decoding, drafting, masks, prefill, queueing
 from stepscope.analysis.findings.evidence import Evidence
 from stepscope.analysis.findings.finding import Finding
 from stepscope_storage.catalog.records import RunInfo
@@ -25,6 +25,7 @@ DETECTORS = (
     prefill.unshared_prefixes,
     prefill.no_cache,
     decoding.host_bound,
+    masks.slow_masks,
     drafting.losing_speculation,
 )
 

@@ -134,7 +134,10 @@ def _first_prompts(run: Evidence) -> Iterator[tuple[int, int, list[int]]]:
     read = 0
     for request, step in admissions[["request", "end"]].to_numpy(np.int64).tolist():
         (row,) = run.reader.requests(request, request + 1)
-        if not row.settings.get("prefill_only"):  # scoring needs every token's logits
+        is_scored = (
+            row.settings.get("prefill_only") or row.settings.get("prompt_logprobs") is not None
+        )
+        if not is_scored:  # scoring needs every token's logits
             yield request, step, row.prompt_token_ids
         read += max(len(row.prompt_token_ids), MAX_PROMPT_TOKENS_READ // MAX_PROMPTS_READ)
         if read > MAX_PROMPT_TOKENS_READ:

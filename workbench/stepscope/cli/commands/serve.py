@@ -15,14 +15,19 @@ from stepscope.errors import InputError
 
 DEFAULT_PORT = 8000
 _SERVERS_OWN = {"system", "clip", "clip_side"}
-LEFT_TO_CLIENTS = {*InputSettings.model_fields, "logprobs", "prefill_only"} - _SERVERS_OWN
+LEFT_TO_CLIENTS = {
+    *InputSettings.model_fields,
+    *("logprobs", "prompt_logprobs", "prefill_only", "continue_final_message"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
+} - _SERVERS_OWN
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--host HOST] [--port PORT] [settings]"
     parser.epilog = (
         "The output settings are defaults, for requests that do not give their own. Without "
-        "--max-tokens, a completion gets 16 tokens and a chat as many as fit."
+        "--max-tokens, a completion gets 16 tokens and a chat as many as fit. Without "
+        "--temperature, sampling follows the model's generation config, or else has temperature 1."
     )
     parser.add_argument(
         "--host", default=DEFAULT_HOST, help="The address to listen on (default: %(default)s)."

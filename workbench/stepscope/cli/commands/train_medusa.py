@@ -18,7 +18,7 @@ from stepscope.cli.output import (
 )
 from stepscope.config.flags import add_settings, settings_from
 from stepscope.config.groups import CacheSettings, InputSettings, ModelSettings, SchedulingSettings
-from stepscope.config.request import SamplingSettings
+from stepscope.config.requests.output import SamplingSettings
 from stepscope.drafters.medusa.training.settings import (
     TRAINING_MAX_TOKENS,
     Recipe,

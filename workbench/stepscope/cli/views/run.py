@@ -104,7 +104,7 @@ def _shortenings(request: RequestReport) -> list[str]:
 
 def _request_text(request: RequestReport) -> str:
     prompt = request.prompt or f"({format_count(request.prompt_tokens, 'token')})"
-    if request.prompt_logprobs:
+    if request.prompt_logprobs and not request.output_tokens:
         answer = f"Mean log-probability: {format_number(fmean(request.prompt_logprobs))}"
     else:
         answer = (

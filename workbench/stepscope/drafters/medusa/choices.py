@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from stepscope.config.medusa_choices import Choice, in_tree_order
-from stepscope.config.request import MAX_TREE_NODES
+from stepscope.config.requests.output import MAX_TREE_NODES
 from stepscope.scheduler.draft_tree import ROOT, TreeShape
 
 Accuracies = Sequence[Sequence[float]]

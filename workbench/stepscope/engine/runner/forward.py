@@ -72,7 +72,7 @@ class Forward:
         drafts: DraftTables | None = None,
         images: ImageFeed | None = None,
     ) -> None:
-        self.device, self.decoder, self._ops = device, decoder, ops
+        self.device, self.decoder, self.ops = device, decoder, ops
         self.state, self.images, self.drafts = state, images, drafts
         max_nodes = drafts.sampled.shape[1] if drafts else 0
         tokens = cache.max_step_tokens
@@ -123,7 +123,7 @@ class Forward:
     def sample(self, out: Tensor, filtered: bool) -> None:
         """After a step without trees: sample for its first `len(out)` spans."""
         state, rows = self.state, slice(len(out))
-        self._ops.sample(
+        self.ops.sample(
             self.logits[rows], self.spans[rows], state.sampling, state.tokens, out, filtered
         )
 
@@ -198,19 +198,17 @@ class Forward:
             nodes=self._nodes[: size.tokens] if size.tree_samples else None,
         )
         if size.tree_samples:
-            self._ops.place_trees(layout.spans, layout.nodes, self.drafts, self._tree_samples)
+            self.ops.place_trees(layout.spans, layout.nodes, self.drafts, self._tree_samples)
         memory, images = state.memory, self.images.rows(size.tokens) if self.images else None
         if memory.expert_tokens.numel():
             memory.expert_tokens.zero_()
         lengths = self._rope_lengths.on_device[0][: size.tokens, 0] if self._rope_lengths else None
-        self.decoder.forward(
-            Batch(self._ops, state.tokens, layout, memory, images, lengths), hidden
-        )
+        self.decoder.forward(Batch(self.ops, state.tokens, layout, memory, images, lengths), hidden)
         if size.tree_samples:
             hidden = hidden[self._tree_samples[: size.tree_samples].view(-1)[OFFSET]]
         elif not size.single_tokens:
             hidden = hidden[layout.last_tokens]
-        self.decoder.logits(self._ops, hidden, self.logits[: len(hidden)])
+        self.decoder.logits(self.ops, hidden, self.logits[: len(hidden)])
         if size.tree_samples:
             self._verify(layout, size.tree_samples)
 
@@ -219,7 +217,7 @@ class Forward:
 
         Their RoPE is already right.
         """
-        ops, state, moves = self._ops, self.state, self._moves[: len(layout.spans)]
+        ops, state, moves = self.ops, self.state, self._moves[: len(layout.spans)]
         results, drafted = self.verified[:samples, :SAMPLE_FIELDS], self.verified[:samples, -1]
         spans = self._tree_samples[:samples]
         ops.sample(self.logits[:samples], spans, state.sampling, None, results, filtered=True)

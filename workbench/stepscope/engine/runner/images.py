@@ -1,9 +1,12 @@
 """A step's image inputs: the embeddings of its image tokens, and its M-RoPE position shifts."""
 
+from itertools import count
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stepscope.config.requests.chat import MAX_IMAGES
 from stepscope.engine.devices import Device
 from stepscope.engine.profiling import label
 from stepscope.engine.runner.staging import StagedTables
@@ -19,11 +22,12 @@ IS_IMAGE, SHIFTS = slice(0, 1), slice(1, 4)
 
 
 class ImageFeed:
-    """An image is encoded once. Its embeddings stay, for other requests and for recomputation."""
+    """An image is encoded when a span reaches it. The latest ones' embeddings are kept."""
 
     def __init__(self, device: Device, vision: Vision, decoder: Decoder, tokens: int) -> None:
         self._device, self._vision = device, vision
-        self._encoded: dict[bytes, Tensor] = {}
+        self._encoded: dict[bytes, Tensor] = {}  # least recently used first
+        self._encodings, self._is_marked = count(), False
         model_config = decoder.model_config
         levels = 1 + model_config.deepstack_layers
         self._features = decoder.zeros(levels, tokens, model_config.hidden_size)
@@ -39,29 +43,35 @@ class ImageFeed:
 
     def stage(self, plan: Plan) -> list[ImageRow]:
         """Upload the step's image inputs. Returns the images that had to be encoded."""
-        encoded = [
-            self._encode(image, plan.step)
-            for sequence in plan.admitted
-            for _, image in sequence.images
-            if image.digest not in self._encoded
-        ]
-        marks = self._marks.on_host[0]
+        shown = [index for index, sequence in enumerate(plan.sequences) if sequence.images]
+        if not (shown or self._is_marked):
+            return []
+        self._is_marked, marks, encoded = bool(shown), self._marks.on_host[0], list[ImageRow]()
         marks[:] = 0
-        for index, sequence in enumerate(plan.sequences):
-            _, start, count, offset = plan.span(index)
-            span = slice(offset, offset + count)
-            for placed in sequence.images:
+        for index in shown:
+            _, start, length, offset = plan.span(index)
+            span = slice(offset, offset + length)
+            for placed in plan.sequences[index].images:
+                if start - placed.image.tokens < placed.start < start + length:
+                    encoded += self._make_ready(placed.image, plan.step)
                 self._fill_span(placed, start, marks[span], self._features[:, span])
         self._marks.upload(through=0, rows=len(marks))
         return encoded
 
-    def _encode(self, image: Image, step: int) -> ImageRow:
+    def _make_ready(self, image: Image, step: int) -> list[ImageRow]:
+        if image.digest in self._encoded:
+            self._encoded[image.digest] = self._encoded.pop(image.digest)
+            return []
+        if len(self._encoded) == MAX_IMAGES:
+            del self._encoded[next(iter(self._encoded))]
         stopwatch = self._device.stopwatch()
         stopwatch.start()
         with label("encode image"):
             self._encoded[image.digest] = self._vision.encode(image)
         stopwatch.stop()
-        return ImageRow(len(self._encoded) - 1, step, image.name, image.tokens, stopwatch.wait_ms())
+        return [
+            ImageRow(next(self._encodings), step, image.name, image.tokens, stopwatch.wait_ms())
+        ]
 
     def _fill_span(
         self, placed: PlacedImage, start: int, marks: NDArray[np.int32], features: Tensor

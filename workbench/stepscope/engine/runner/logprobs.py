@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from stepscope.engine.runner.staging import to_host
+from stepscope.engine.step import Scores
 from stepscope.models.decoder import Decoder
 from stepscope_kernels.operations import torch_operations
 
@@ -18,19 +19,22 @@ def top_logprobs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def score_prompt(
-    decoder: Decoder, hidden: Tensor, following: Tensor, keep_logits: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The log-probability of the token `following` each hidden state, and perhaps all logits.
+    decoder: Decoder, hidden: Tensor, following: Tensor, count: int, keep_logits: bool
+) -> tuple[Scores, Tensor | None]:
+    """The scores of the token `following` each hidden state, and perhaps all logits.
 
     A prompt's last position has no following token, so `following` may be one short.
     """
-    scores, kept = [], []
+    chunks, kept = [], []
     for start in range(0, len(hidden), SCORING_CHUNK_TOKENS):
         part = hidden[start : start + SCORING_CHUNK_TOKENS]
         logits = part.new_empty(len(part), decoder.model_config.vocab_size)
         decoder.logits(torch_operations(), part, logits)
         targets = following[start : start + SCORING_CHUNK_TOKENS, None].long()
-        scores.append(logits.float().log_softmax(-1).gather(1, targets).flatten())
+        logprobs = logits[: len(targets)].float().log_softmax(-1)
+        own, top = logprobs.gather(1, targets), logprobs.topk(min(count, logits.shape[1]))
+        chunks.append((own.flatten(), 1 + (logprobs > own).sum(1), top.indices, top.values))
         if keep_logits:
             kept.append(logits.float().cpu())
-    return to_host(torch.cat(scores)), torch.cat(kept) if keep_logits else None
+    scores = Scores._make(to_host(torch.cat(each)) for each in zip(*chunks, strict=True))
+    return scores, torch.cat(kept) if keep_logits else None

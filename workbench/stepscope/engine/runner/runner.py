@@ -6,10 +6,11 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from stepscope.config.request import MAX_LOGPROBS, OutputSettings
+from stepscope.config.requests.output import MAX_LOGPROBS, OutputSettings
 from stepscope.engine.profiling import label
 from stepscope.engine.runner import logprobs
 from stepscope.engine.runner.forward import Forward, TreeInputs
+from stepscope.engine.runner.resampler import Resampler
 from stepscope.engine.runner.staging import to_host
 from stepscope.engine.step import SAMPLE_FIELDS, LaunchedStep, PromptScores
 from stepscope.models.loading.hub import Progress
@@ -22,11 +23,14 @@ TIMED_BATCHES, TIMINGS = (1, 2, 4, 16, 64), 3
 
 
 class Runner:
-    def __init__(self, forward: Forward, keep_logits: bool) -> None:
+    def __init__(self, forward: Forward, resampler: Resampler | None, keep_logits: bool) -> None:
+        """Without a `resampler`, no request may need one."""
         self.forward, self._state, self._keep_logits = forward, forward.state, keep_logits
         device, decoder = forward.device, forward.decoder
         self._has_experts = bool(decoder.model_config.experts)
         self._stopwatches = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
+        self._resampler = resampler
+        self._resampling = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
         # Pinned, so that the sampler writes straight to the host.
         shape = STEPS_IN_FLIGHT, forward.largest.spans, SAMPLE_FIELDS
         self._results = torch.zeros(shape, pin_memory=device.is_gpu)
@@ -37,6 +41,7 @@ class Runner:
         self._filtered_rows: set[int] = set()
         self._top_logprob_rows: set[int] = set()
         self._scored_rows: set[int] = set()
+        self._processed_rows: set[int] = set()
 
     def warm_up(self, progress: Progress) -> None:
         self.forward.warm_up(progress)
@@ -44,6 +49,8 @@ class Runner:
         self._state.admit([Sequence(0, [0], OutputSettings(), row=row)])
         self._state.update_block_table([row, index, block])
         logprobs.top_logprobs(self.forward.logits[:1], MAX_LOGPROBS)
+        if self._resampler:
+            self._resampler.warm_up()
 
     def time_plain_steps(self) -> list[list[float]]:
         """Batch sizes, each with the least time that a decode step with no context took."""
@@ -94,6 +101,12 @@ class Runner:
         step.stopwatch.stop()
         return step
 
+    def resample(self, step: LaunchedStep) -> None:
+        plan = step.plan
+        if self._processed_rows and not self._processed_rows.isdisjoint(plan.spans[ROW]):
+            assert self._resampler
+            self._resampler.resample(step, self._resampling[plan.step % STEPS_IN_FLIGHT])
+
     def draft_budget(self, plan: Plan) -> int:
         largest = self.forward.largest
         return min(largest.tokens - plan.tokens, largest.tree_samples - len(plan.sequences))
@@ -105,7 +118,8 @@ class Runner:
             for rows, wanted in (
                 (self._filtered_rows, settings.filters_logits),
                 (self._top_logprob_rows, settings.logprobs),
-                (self._scored_rows, settings.prefill_only),
+                (self._scored_rows, settings.scores_prompt),
+                (self._processed_rows, sequence.processes_logits),
             ):
                 (rows.add if wanted else rows.discard)(sequence.row)
 
@@ -113,11 +127,13 @@ class Runner:
         scores, decoder = [], self.forward.decoder
         for index, sequence in enumerate(plan.sequences):
             row, start, count, offset = plan.span(index)
-            if row in self._scored_rows:
+            if sequence.awaits_scores and (count := min(count, sequence.prompt_length - start)) > 0:
                 hidden = self.forward.hidden[offset : offset + count]
                 following = self._state.tokens[row, : sequence.prompt_length][start + 1 :][:count]
-                scored = logprobs.score_prompt(decoder, hidden, following, self._keep_logits)
-                scores.append(PromptScores(sequence, start, *scored))
+                top = sequence.settings.prompt_logprobs or 0
+                scored = logprobs.score_prompt(decoder, hidden, following, top, self._keep_logits)
+                is_last = start + count == sequence.prompt_length
+                scores.append(PromptScores(sequence, start, *scored, is_last))
         return scores
 
 

@@ -71,6 +71,9 @@ class SimulatedRunner:
         ]
         return step
 
+    def resample(self, step: LaunchedStep) -> None:
+        pass
+
 
 class SimulatedRanks(OtherRanks):
     """Each stage is taken to have an equal part of a step, and idles through the others'."""

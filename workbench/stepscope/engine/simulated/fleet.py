@@ -44,6 +44,9 @@ class Inbox:
             requests.append(replace(request, prompt_token_ids=tokens.tolist()))
         return requests
 
+    def watch(self, pool: object) -> None:
+        pass
+
     def withdrawn(self) -> tuple[()]:
         return ()
 

@@ -118,7 +118,9 @@ class Speculation:
         if not self._drafter.needs_blocks:
             self._draft(plan)
         last, lengths = self._last.plan, plan.spans[LENGTH]
-        drafted_for = {last.sequences[index] for index in last.sampling}
+        # Drafts are verified against the raw logits.
+        sampled = (last.sequences[index] for index in last.sampling)
+        drafted_for = {sequence for sequence in sampled if not sequence.processes_logits}
         trees = {index: chain(0) for index in plan.sampling if lengths[index] == 1}
         indices = [index for index in trees if plan.sequences[index] in drafted_for]
         spare = self._runner.draft_budget(plan)

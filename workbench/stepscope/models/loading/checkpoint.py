@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from stepscope.models.loading.configs import built_in_config, read_config
 from stepscope.models.loading.pretrained import load_pretrained, loading, quiet
 from stepscope.models.model_config import ModelConfig
 from stepscope.models.quantization.schemes import read_quantization
+from stepscope.models.replies.constraints import Grammars
 from stepscope.models.text.tokenizer import DEFINITION, ModelTokenizer, tokenizer_settings
 from stepscope.models.transformers_backend.probe import probe_model_config
 from stepscope.models.vision.tower import Vision
@@ -43,6 +45,10 @@ class Checkpoint:
     @property
     def text_config(self) -> PreTrainedConfig:
         return self.config.get_text_config()
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.model_config.vocab_size, self.eos_tokens)
 
     @property
     def revision(self) -> str | None:

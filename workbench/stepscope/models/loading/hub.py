@@ -55,6 +55,7 @@ METADATA_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
+    "additional_chat_templates/tool_use.jinja",
     *OLDER_TOKENIZER_FILES,
 ]
 

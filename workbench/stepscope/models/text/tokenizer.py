@@ -12,6 +12,7 @@ from typing import Any
 
 import tokenizers
 
+from stepscope.config.requests.chat import PLAIN_CHAT, Chat, ChatSettings
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
 from stepscope.models.text.chat_template import render_chat
@@ -19,6 +20,7 @@ from stepscope.models.text.chat_template import render_chat
 # One text is encoded at a time. A pool would only reserve 64 MiB of address space for each core.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 DEFINITION = "tokenizer.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _BOS_EOS = ("bos_token", "eos_token")
 _STANDARD_NAMES = (*_BOS_EOS, "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -33,7 +35,9 @@ class ModelTokenizer:
             definition = definition or (folder / DEFINITION).read_text(encoding="utf-8")
             self.backend_tokenizer = tokenizers.Tokenizer.from_str(definition)
             settings = tokenizer_settings(folder)
-            self.chat_template = _chat_template(folder, settings)
+            templates = _chat_templates(folder, settings)
+            self.chat_template, self._tool_template = map(templates.get, ("default", "tool_use"))
+            self.response_template: dict[str, Any] | None = settings.get("response_template")
             self._special_tokens = _special_tokens(settings)
             self._add_missing_tokens(folder, settings)
             self._special_tokens |= self._bos_eos_from_config(folder, settings)
@@ -57,13 +61,17 @@ class ModelTokenizer:
         )
         return list(encoding.ids)
 
-    def render(self, chat: Any) -> str:
-        return render_chat(self.chat_template or "", chat, self._special_tokens)
+    def template_for(self, settings: ChatSettings) -> str | None:
+        return (settings.tools and self._tool_template) or self.chat_template
+
+    def render(self, chat: Chat, settings: ChatSettings = PLAIN_CHAT) -> str:
+        return render_chat(self.template_for(settings) or "", chat, self._special_tokens, settings)
 
     @property
     def digest(self) -> str:
         """Equal for tokenizers that turn the same chat into the same tokens."""
         parts = [self._definition_digest, self.chat_template, self._special_tokens]
+        parts += [self._tool_template] if self._tool_template else []
         return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     def _id_of(self, name: str) -> int | None:
@@ -132,16 +140,17 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8")
+def _chat_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """By name. Hermes' models have one of their own for chats with tools."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE}
+    if files["default"].exists():
+        return {name: f.read_text(encoding="utf-8") for name, f in files.items() if f.exists()}
     # Older multimodal checkpoints keep theirs where only transformers' processors look.
-    template = (settings | _read_json(folder / "chat_template.json")).get("chat_template")
-    if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}
-    if isinstance(template, dict):
-        template = template.get("default")
-    return str(template) if template else None
+    given = (settings | _read_json(folder / "chat_template.json")).get("chat_template")
+    if isinstance(given, list):
+        given = {each["name"]: each["template"] for each in given}
+    named = given if isinstance(given, dict) else {"default": given}
+    return {name: str(template) for name, template in named.items() if template}
 
 
 def vocabulary_of(tokenizer: ModelTokenizer | None) -> dict[str, int] | None:

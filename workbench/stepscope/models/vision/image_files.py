@@ -1,5 +1,6 @@
 """Reading an image file, within limits."""
 
+import base64
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -29,6 +30,13 @@ def read_image_file(path: str) -> ImageFile:
     except (OSError, ValueError) as error:
         raise _unreadable(path, error) from None
     return ImageFile(path, data)
+
+
+def from_data_url(name: str, url: str) -> ImageFile:
+    try:
+        return ImageFile(name, base64.b64decode(url.partition(",")[2]))
+    except ValueError as error:
+        raise _unreadable(name, error) from None
 
 
 def open_image(file: ImageFile) -> PIL.Image.Image:

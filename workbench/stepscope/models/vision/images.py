@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from stepscope.config.requests.chat import Chat
+from stepscope.config.requests.openai_messages import content_parts
 from stepscope.errors import InputError
 from stepscope.models.vision.image_files import ImageFile
 
@@ -52,26 +54,27 @@ def require_image_processor(folder: Path) -> None:
         )
 
 
-def with_image_marks(
-    chat: list[dict[str, str]], images: int, image_reader: ImageReader, template: object
-) -> list[dict[str, Any]]:
-    """The chat with its images at the start of the user's first message, unless it marks them.
+def with_image_marks(chat: Chat, shared: int, image_reader: ImageReader, template: str) -> Chat:
+    """The chat with a mark for each image of its messages, and for the `shared` ones of its run.
 
-    A template that knows of images reads each message as a list of parts, and drops plain text.
+    Those go at the start of the user's first message, unless the chat marks them itself. A
+    template that knows of images reads each message as a list of parts, and drops plain text.
     """
     if any(image_reader.placeholder in message["content"] for message in chat):
-        images = 0
+        shared = 0
     first = next((message for message in chat if message["role"] == "user"), chat[0])
 
-    def content(text: str, marks: int) -> Any:
-        if "image" in str(template):
-            return [*[{"type": "image"}] * marks, {"type": "text", "text": text}]
-        return image_reader.placeholder * marks + text
+    def marked(message: dict[str, Any]) -> dict[str, Any]:
+        parts = [*[{}] * shared * (message is first), *content_parts(message)]
+        content: Any = "".join(p if isinstance(p, str) else image_reader.placeholder for p in parts)
+        if "image" in template:
+            content = [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+                for part in parts
+            ]
+        return {key: message[key] for key in message if key != "images"} | {"content": content}
 
-    return [
-        {**message, "content": content(message["content"], images * (message is first))}
-        for message in chat
-    ]
+    return list(map(marked, chat))
 
 
 def place_images(

@@ -7,8 +7,14 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from stepscope.serving.api.errors import ApiError, stopping
-from stepscope.serving.link import Call
-from stepscope_storage.run_file.rows import FinishReason, RequestEnd, TokenRow
+from stepscope.serving.link import Accepted, Call
+from stepscope_storage.run_file.rows import (
+    FinishReason,
+    RequestEnd,
+    RequestEvent,
+    ScoredPrompt,
+    TokenRow,
+)
 
 FINISH_REASONS: dict[FinishReason, str] = {"eos": "stop", "stop": "stop", "length": "length"}
 
@@ -28,15 +34,19 @@ class ActiveCall:
     requests: range = range(0)
     """The run's numbers for its choices, once the engine has accepted it."""
     prompt_tokens: int = 0
-    contexts: list[list[int]] = field(default_factory=list)
+    cached_tokens: int = 0
+    acceptance: Accepted = field(init=False)
+    scored_prompts: dict[int, ScoredPrompt] = field(default_factory=dict)
+    """By choice."""
     unfinished: set[int] = field(default_factory=set)
     _tokens: dict[int, list[TokenRow]] = field(default_factory=dict)
+    _admitted: set[int] = field(default_factory=set)
     _endings: dict[int, str] = field(default_factory=dict)
     _error: ApiError | None = None
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def accept(self, prompt_lengths: dict[int, int], contexts: list[list[int]]) -> None:
-        self.contexts = contexts
+    def accept(self, acceptance: Accepted) -> None:
+        self.acceptance, prompt_lengths = acceptance, acceptance.prompt_lengths
         self.requests = range(min(prompt_lengths), max(prompt_lengths) + 1)
         self.unfinished = set(self.requests)
         self.prompt_tokens = sum(prompt_lengths.values()) // self.call.choices
@@ -45,6 +55,16 @@ class ActiveCall:
     def fail(self, error: ApiError) -> None:
         self._error = error
         self._changed.set()
+
+    def admit(self, event: RequestEvent) -> None:
+        """A prompt counts once, so its hits are those that its first choice to run found."""
+        prompt = (event.request - self.requests.start) // self.call.choices
+        if prompt not in self._admitted:
+            self._admitted.add(prompt)
+            self.cached_tokens += event.tokens
+
+    def score(self, scored: ScoredPrompt) -> None:
+        self.scored_prompts[scored.request - self.requests.start] = scored
 
     def add(self, token: TokenRow) -> None:
         self._tokens.setdefault(token.request, []).append(token)

@@ -19,15 +19,25 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from stepscope.access import Guard
-from stepscope.config.openai_bodies import Body
+from stepscope.config.requests.openai_bodies import Body
 from stepscope.models.text.token_text import TokenTexts
-from stepscope.serving.api.bodies import ParsedBody, read_chat, read_completion, read_tokenize
+from stepscope.models.text.tokenizer import ModelTokenizer
+from stepscope.serving.api.bodies import (
+    Detokenize,
+    ParsedBody,
+    TokenizeText,
+    read_as,
+    read_chat,
+    read_completion,
+)
 from stepscope.serving.api.engine_client import EngineClient
 from stepscope.serving.api.errors import ApiError, stopping
-from stepscope.serving.api.replies import ChatReply, CompletionReply, Reply
-from stepscope.serving.link import Ready
+from stepscope.serving.api.replies.base import Reply
+from stepscope.serving.api.replies.chat import ChatReply
+from stepscope.serving.api.replies.completion import CompletionReply
+from stepscope.serving.link import Ready, Tokenize
 
-MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES = 4 * 2**20, 32 * 2**20
 
 
 def make_app(engine: EngineClient) -> Starlette:
@@ -55,16 +65,31 @@ def make_app(engine: EngineClient) -> Starlette:
         return JSONResponse({"version": version("stepscope")})
 
     async def tokenize(request: Request) -> Response:
-        asked = read_tokenize(_parsed(await _read_body(request)))
-        _check_model(asked.model, ready)
-        if not ready.tokenizer:
-            raise ApiError("The model has no tokenizer.")
-        tokens = await asyncio.to_thread(
-            ready.tokenizer.encode, asked.prompt, add_special_tokens=asked.add_special_tokens
-        )
+        body = _parsed(await _read_body(request, ready))
+        if "messages" in body:
+            call, options = read_chat(body)
+            _check_model(options.model, ready)
+            tokens = await engine.tokenize(Tokenize(call.prompts[0], call.output))
+        else:
+            asked = read_as(TokenizeText, body)
+            encode, special = _tokenizer(asked.model, ready).encode, asked.add_special_tokens
+            _check_size(len(asked.prompt), MAX_BODY_BYTES)
+            tokens = await asyncio.to_thread(encode, asked.prompt, add_special_tokens=special)
         return JSONResponse(
             {"count": len(tokens), "max_model_len": ready.max_length, "tokens": tokens}
         )
+
+    async def detokenize(request: Request) -> Response:
+        asked = read_as(Detokenize, _parsed(await _read_body(request, ready)))
+        backend = _tokenizer(asked.model, ready).backend_tokenizer
+        if (highest := max(asked.tokens, default=0)) >= backend.get_vocab_size():
+            raise ApiError(f"Token id {highest} is outside the vocabulary.", param="tokens")
+        (text,) = await asyncio.to_thread(backend.decode_batch, [asked.tokens], False)
+        return JSONResponse({"prompt": text})
+
+    async def reset_prefix_cache(_: Request) -> Response:
+        await engine.reset_prefix_cache()
+        return JSONResponse({"success": True})
 
     async def metrics(request: Request) -> Response:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
@@ -81,6 +106,8 @@ def make_app(engine: EngineClient) -> Starlette:
             Route("/health", health),
             Route("/version", release),
             Route("/tokenize", tokenize, methods=["POST"]),
+            Route("/detokenize", detokenize, methods=["POST"]),
+            Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"]),
             Route("/metrics", metrics),
         ],
         middleware=[Middleware(Guard, access=ready.access, refusal=_refusal)],
@@ -108,7 +135,7 @@ class Completions:
                 await whole(scope, receive, send)
 
         with suppress(ClientDisconnect):
-            data = await _read_body(Request(scope, receive))
+            data = await _read_body(Request(scope, receive), self.engine.ready)
             received_at = time.perf_counter()
             call, options = self.read(_parsed(data))
             call = call._replace(received_at=received_at)
@@ -132,12 +159,13 @@ async def _until_disconnect(responding: asyncio.Task[None], receive: Receive) ->
         disconnect.cancel()
 
 
-async def _read_body(request: Request) -> bytearray:
+async def _read_body(request: Request, ready: Ready) -> bytearray:
+    limit = MAX_BYTES_WITH_IMAGES if ready.takes_images else MAX_BODY_BYTES
     data, stated = bytearray(), int(request.headers.get("content-length", 0))
-    _check_size(stated)
+    _check_size(stated, limit)
     async for chunk in request.stream():
         data += chunk
-        _check_size(len(data))
+        _check_size(len(data), limit)
     return data
 
 
@@ -151,9 +179,16 @@ def _parsed(data: bytearray) -> Body:
     return body
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.", 413)
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(f"The body is over {limit >> 20} MiB. Send less.", 413)
+
+
+def _tokenizer(model: str | None, ready: Ready) -> ModelTokenizer:
+    _check_model(model, ready)
+    if not ready.tokenizer:
+        raise ApiError("The model has no tokenizer.")
+    return ready.tokenizer
 
 
 def _check_model(name: str | None, ready: Ready) -> None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Annotated, NamedTuple, TypeVar
 
-from stepscope.config import openai_bodies
+from pydantic import Field
+
 from stepscope.config.base import Settings
-from stepscope.config.openai_bodies import Body, Completion, FieldError, Options
+from stepscope.config.requests import openai_bodies
+from stepscope.config.requests.openai_bodies import Body, Completion, FieldError, Options
 from stepscope.errors import InputError
 from stepscope.serving.api.errors import ApiError
 from stepscope.serving.link import Call
@@ -15,21 +17,28 @@ from stepscope.serving.link import Call
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat has none
 
+Shape = TypeVar("Shape", bound=Settings)
+
 
 class ParsedBody(NamedTuple):
     call: Call
     options: Options
 
 
-class Tokenize(Settings):
+class TokenizeText(Settings):
     model: str | None = None
     prompt: str
     add_special_tokens: bool = True
 
 
-def read_tokenize(body: Body) -> Tokenize:
+class Detokenize(Settings):
+    model: str | None = None
+    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]]
+
+
+def read_as(kind: type[Shape], body: Body) -> Shape:
     try:
-        return Tokenize.parse(body)
+        return kind.parse(body)
     except InputError as error:
         raise ApiError(str(error)) from None
 
@@ -53,7 +62,9 @@ def _parse(read: Callable[[Body], Completion], body: Body, max_tokens: int | Non
     if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         limits = f"{MAX_STOPS} strings of {MAX_STOP_LENGTH} characters"
         raise ApiError(f"stop takes up to {limits}. Shorten it.", param="stop")
-    return ParsedBody(Call(prompts, options.n, output, max_tokens, salt), options)
+    wants_prompts = "prompt_logprobs" in output or getattr(options, "echo", False)
+    call = Call(prompts, options.n, output, max_tokens, salt, wants_prompts=wants_prompts)
+    return ParsedBody(call, options)
 
 
 def _salt(given: object) -> bytes:

@@ -1,15 +1,44 @@
 """The API's client of the engine: sends calls, and routes each token back to its call."""
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
+from typing import Generic, TypeVar
 
 from stepscope.serving.api.active_call import ActiveCall
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.api.metrics import Metrics
-from stepscope.serving.link import Accepted, Call, LinkToEngine, Ready, Refused, Stepped, Withdrawal
+from stepscope.serving.link import (
+    Accepted,
+    CacheState,
+    Call,
+    LinkToEngine,
+    Ready,
+    Refused,
+    ResetCache,
+    Stepped,
+    Tokenize,
+    Tokenized,
+    Withdrawal,
+)
 from stepscope_storage.run_file.rows import RequestEnd, TokenRow
+
+Answer = TypeVar("Answer")
+
+
+class _Question(Generic[Answer]):
+    def __init__(self) -> None:
+        self.future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+
+    def answer(self, value: Answer) -> None:
+        if not self.future.done():
+            self.future.set_result(value)
+
+    def fail(self, error: ApiError) -> None:
+        if not self.future.done():
+            self.future.set_exception(error)
 
 
 class EngineClient:
@@ -19,7 +48,8 @@ class EngineClient:
         self.connected = True
         self._link = link
         self._free_slots = ready.max_requests
-        self._pending: deque[ActiveCall] = deque()
+        self._pending: deque[ActiveCall | _Question[list[int]]] = deque()
+        self._resets: deque[_Question[None]] = deque()
         self._by_request: dict[int, ActiveCall] = {}
 
     @asynccontextmanager
@@ -41,14 +71,26 @@ class EngineClient:
             if active.unfinished and self.connected:
                 self._link.send(Withdrawal(sorted(active.unfinished)))
 
+    async def tokenize(self, asked: Tokenize) -> list[int]:
+        self._check_capacity(0)
+        self._pending.append(question := _Question[list[int]]())
+        self._link.send(asked)
+        return await question.future
+
+    async def reset_prefix_cache(self) -> None:
+        self._check_capacity(0)
+        self._resets.append(question := _Question[None]())
+        self._link.send(ResetCache())
+        await question.future
+
     async def listen(self) -> None:
         """Dispatch the engine's messages until it has gone."""
         while message := await self._link.receive():
             self._dispatch(message)
         self.connected = False
-        for active in (*self._pending, *self._by_request.values()):
-            if active.unfinished or not active.requests:
-                active.fail(stopping())
+        unfinished = (active for active in self._by_request.values() if active.unfinished)
+        for waiting in (*self._pending, *self._resets, *unfinished):
+            waiting.fail(stopping())
 
     def _check_capacity(self, slots: int) -> None:
         limit = self.ready.max_requests
@@ -70,6 +112,7 @@ class EngineClient:
             case Stepped():
                 tokens = list(map(TokenRow._make, message.tokens))
                 self.metrics.stepped(message, tokens)
+                self._tell_of_prompts(message)
                 # Streams are written in this order, and TTFT should not wait for a whole batch.
                 for token in sorted(tokens, key=lambda token: token.position > 0):
                     if active := self._by_request.get(token.request):
@@ -78,10 +121,27 @@ class EngineClient:
                 self.metrics.ended(message)
                 if active := self._by_request.get(message.request):
                     active.end(message)
-            case Accepted(prompt_lengths, contexts):
+            case Accepted(prompt_lengths):
                 self.metrics.accepted(prompt_lengths)
-                active = self._pending.popleft()
-                active.accept(prompt_lengths, contexts)
-                self._by_request |= dict.fromkeys(prompt_lengths, active)
+                caller = self._pending.popleft()
+                assert isinstance(caller, ActiveCall)
+                caller.accept(message)
+                self._by_request |= dict.fromkeys(prompt_lengths, caller)
+            case Tokenized(token_ids):
+                question = self._pending.popleft()
+                assert isinstance(question, _Question)
+                question.answer(token_ids)
             case Refused(reason, code):
                 self._pending.popleft().fail(ApiError(reason, code=code))
+            case CacheState(cached_blocks, was_reset):
+                self.metrics.cached_blocks = cached_blocks
+                if was_reset:
+                    self._resets.popleft().answer(None)
+
+    def _tell_of_prompts(self, step: Stepped) -> None:
+        for event in step.events:
+            if event.kind == "admitted" and (active := self._by_request.get(event.request)):
+                active.admit(event)
+        for scored in step.scored_prompts:
+            if active := self._by_request.get(scored.request):
+                active.score(scored)

@@ -35,6 +35,7 @@ class Metrics:
         self._open: dict[int, RequestTimes] = {}
         self._row: StepRow | None = None
         """The latest step, unless the engine has fallen idle since."""
+        self.cached_blocks = 0
         self._declare_gauges()
         self._declare_counters()
         self._declare_histograms()
@@ -43,7 +44,7 @@ class Metrics:
         self._open |= {request: RequestTimes(length) for request, length in prompt_lengths.items()}
 
     def stepped(self, step: Stepped, tokens: list[TokenRow]) -> None:
-        row = step.row
+        row, self.cached_blocks = step.row, step.cached_blocks
         self._row = row if self._open else None
         for event in step.events:
             self._observe_event(event)
@@ -107,6 +108,9 @@ class Metrics:
         waiting.set_function(lambda: len(self._open) - self._running())
         usage = self._new(Gauge, "kv_cache_usage_perc", "Fraction of blocks in use, 0 to 1.")
         usage.set_function(self._cache_usage)
+        meaning = "Blocks that only the prefix cache holds."
+        cached = Gauge("stepscope:kv_cached_blocks", meaning, self._labels, registry=self.registry)
+        cached.labels(**self._labels).set_function(lambda: self.cached_blocks)
 
     def _declare_counters(self) -> None:
         def family(name: str, meaning: str, *labels: str) -> Counter:

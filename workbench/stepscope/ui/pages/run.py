@@ -19,6 +19,7 @@ from stepscope.ui.run.panels.experts import experts_panel
 from stepscope.ui.run.panels.latency import latency_panel
 from stepscope.ui.run.panels.memory import memory_panel
 from stepscope.ui.run.panels.outputs import outputs_panel
+from stepscope.ui.run.panels.prefix_cache import prefix_cache_panel
 from stepscope.ui.run.panels.profile import profile_panel
 from stepscope.ui.run.panels.ranks import ranks_panel
 from stepscope.ui.run.panels.replicas import replicas_panel
@@ -45,6 +46,7 @@ PANELS: dict[str, Callable[[RunView], None]] = {
     "Replicas": replicas_panel,
     "Speculation": speculation_panel,
     "Memory": memory_panel,
+    "Prefix cache": prefix_cache_panel,
     "Step": step_panel,
     "Ranks": ranks_panel,
     "Experts": experts_panel,
@@ -142,6 +144,7 @@ def _tab_names(view: RunView) -> list[str]:
     applies = {
         "Replicas": bool(view.replicas),
         "Speculation": speculates(view.run),
+        "Prefix cache": view.config.prefix_cache and view.read(RunReader.has_prefix_matches),
         "Ranks": bool(view.setup.rank_devices),
         "Experts": view.read(RunReader.expert_tokens).size > 0,
     }

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from html import escape
+from itertools import zip_longest
 
 import streamlit as st
 
 from stepscope.analysis.endings import ending_sentence, was_cut_short
 from stepscope.analysis.given_prompt import clipping_sentence, given_messages
+from stepscope.analysis.replies import reply_of
 from stepscope.config import RunConfig
 from stepscope.config.stored import config_of
 from stepscope.formatting import format_count
+from stepscope.models.replies.parts import Call
 from stepscope.ui.run.live_html import Parts, show_parts
 from stepscope.ui.run.view import RequestsView
 from stepscope.ui.widgets.address import start_and_open
@@ -50,12 +53,16 @@ def follow_up(config: RunConfig, request: RequestRow, answer: str, turn: str) ->
     if request.messages is None:
         spec = {"prompt": f"{request.prompt}{answer}{turn}", "raw": True}
     else:
-        spec = {"messages": continued(request.messages, answer, turn)}
+        chat, answer = request.messages, reply_of(request, answer).remembered
+        if request.settings.get("continue_final_message"):
+            chat, answer = chat[:-1], chat[-1]["content"] + answer
+        spec = {"messages": continued(chat, answer, turn)}
     return config.changed(
         prompts=(),
         workload=None,
         requests=[spec],
         system=None,  # already among the messages
+        continue_final_message=False,
         clip_side="start",  # the new question is at the end
         warm_prefix=config.prefix_cache and config.ranks == 1,
         repeat_of=None,
@@ -80,8 +87,15 @@ def _prompt(view: RequestsView, request: RequestRow) -> Iterator[str]:
         length = format_count(len(request.prompt_token_ids), "token")
         yield note(f"This record is private, and keeps no text. The prompt had {length}.")
     elif messages := given_messages(request):
-        for role, before, given, after in messages:
-            yield _message(role, _dropped(before) + _excerpt(given) + _dropped(after))
+        if tools := request.settings.get("tools"):
+            yield _message("tools", _excerpt(", ".join(t["function"]["name"] for t in tools)))
+        for (role, before, given, after), whole in zip_longest(messages, request.messages or ()):
+            images = "[image] " * len((whole or {}).get("images", ()))
+            calls = [Call(c["name"], c["arguments"]) for c in (whole or {}).get("tool_calls", ())]
+            text = images + _dropped(before) + _excerpt(given) + _dropped(after)
+            if text or not calls:
+                yield _message(role, text)
+            yield from map(_call, calls)
     elif view.run.kind == "imported":
         yield note("The imported file does not hold this prompt.")
     else:
@@ -93,14 +107,19 @@ def _prompt(view: RequestsView, request: RequestRow) -> Iterator[str]:
 def _answer(view: RequestsView, request: RequestRow) -> Iterator[str]:
     index = request.request
     end = view.reader.request_ends(index, index + 1).get(index)
-    if end and end.prompt_logprobs is not None:
+    if end and end.prompt_logprobs is not None and not end.output_tokens:
         yield note("The prompt was scored; “stepscope show --json” has its log-probabilities.")
         return
     # A model without a tokenizer makes tokens but no text.
     text = view.reader.text(index) or _token_ids(view.reader.token_ids(index))
     if not view.run.config.get("private") and (text or (view.live and not end)):
         role = "assistant (random weights)" if view.run.config["random_weights"] else "assistant"
-        yield _message(role, _excerpt(text if end or not view.live else f"{text}▍"))
+        reply, cursor = reply_of(request, text), "▍" * (view.live and not end)
+        if reply.reasoning:
+            yield _message("reasoning", _excerpt(reply.reasoning))
+        if reply.content or not (reply.reasoning or reply.tool_calls):
+            yield _message(role, _excerpt(reply.content + cursor))
+        yield from map(_call, reply.tool_calls)
     if end:
         alarming = bool(end.error) or was_cut_short(request, end)
         yield note(ending_sentence(request, end), alarming=alarming)
@@ -109,6 +128,10 @@ def _answer(view: RequestsView, request: RequestRow) -> Iterator[str]:
 def _message(role: str, html: str) -> str:
     kind = "turn answering" if role.startswith("assistant") else "turn"
     return f'<div class="{kind}"><span>{escape(role)}</span><p>{html}</p></div>'
+
+
+def _call(call: Call) -> str:
+    return _message("assistant calls", _excerpt(f"{call.name} {call.arguments}"))
 
 
 def _dropped(text: str) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepscope.analysis.comparison.outputs.quality import why_unscorable
 from stepscope.config import RunConfig
-from stepscope.config.request import RequestSpec
+from stepscope.config.requests.spec import RequestSpec
 from stepscope.errors import InputError
 from stepscope.experiments.scoring import scoring_config
 from stepscope.models.loading.checkpoint import Checkpoint, open_checkpoint

@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.config import RunConfig
-from stepscope.config.groups import InputSettings
-from stepscope.config.stored import settings_of
 from stepscope.errors import InputError
 from stepscope.models.loading import hub
 from stepscope.models.loading.checkpoint import Checkpoint
@@ -43,8 +41,7 @@ def _first_with_same_input(store: Store, run: RunInfo) -> str | None:
     """An experiment reads a file once, however long it takes and whenever it is resumed."""
 
     def input_of(each: RunInfo) -> list[Any]:
-        settings = settings_of(each, InputSettings)
-        return [getattr(settings, name) for name in (*FILE_SETTINGS, "limit")]
+        return [each.config.get(name) or None for name in (*FILE_SETTINGS, "limit")]
 
     finished = reversed(store.runs(status="finished", experiment_id=run.experiment_id))
     alike = [each for each in finished if input_of(each) == input_of(run)]

@@ -11,7 +11,7 @@ from stepscope.config.combinations import (
     refuse_draft_model,
     refuse_missing_triton,
 )
-from stepscope.config.request import RequestSpec
+from stepscope.config.requests.spec import RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.loading import hub
 from stepscope.models.loading.configs import built_in_config
@@ -92,14 +92,17 @@ def preview(
     characters = sum(len(text) for entry in dataset.entries for text in _texts(entry.spec))
     takes_images = model_config is not None and model_config.takes_images
     # A run reports a refused model first, whatever becomes of its tokenizer.
-    estimated = config.image or (verdict and verdict.problem)
+    has_images = bool(config.image) or any(entry.spec.has_images for entry in dataset.entries)
+    estimated = has_images or (verdict and verdict.problem)
     tokenizer = EstimatingTokenizer() if estimated else _tokenizer(config, characters)
     vocab_size, positions = (
         (model_config.vocab_size, model_config.max_positions) if model_config else [UNBOUNDED] * 2
     )
     image_reader = _image_reader(config, dataset, takes_images)
+    if has_images and model_config is None:  # whether it takes them is not yet known
+        dataset = _without_message_images(dataset)
     workload = Workload(config, dataset, tokenizer, vocab_size, image_reader, positions)
-    counted = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or config.image)
+    counted = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or has_images)
     abridged = sum(turn.prompt.abridged for turn in workload.turns)
     fit = predict_fit(config, verdict, workload, free_bytes, on_gpu, gpus) if verdict else None
     if fit and fit.backend:
@@ -170,6 +173,14 @@ def _image_reader(
     for file in dataset.images:
         open_image(file)  # a faulty one is refused even before the model is here
     return None
+
+
+def _without_message_images(dataset: Dataset) -> Dataset:
+    def text_only(spec: RequestSpec) -> RequestSpec:
+        chat = spec.messages and tuple(m.model_copy(update={"images": ()}) for m in spec.messages)
+        return spec.model_copy(update={"messages": chat})
+
+    return replace(dataset, entries=[e._replace(spec=text_only(e.spec)) for e in dataset.entries])
 
 
 def _request_preview(workload: Workload, index: int) -> RequestPreview:

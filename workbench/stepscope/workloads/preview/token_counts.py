@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
+from stepscope.config.requests.chat import Chat, ChatSettings
 from stepscope.models.text.tokenizer import DEFINITION, ModelTokenizer
 from stepscope.workloads.encoding import ByteTokenizer, Tokenizer
-from stepscope.workloads.prepared import Chat
 
 # About right for English prose and today's vocabularies.
 BYTES_PER_TOKEN = 4
@@ -21,7 +21,7 @@ class EstimatingTokenizer(ByteTokenizer):
     def encode(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
         return bytes(-(-len(text.encode()) // BYTES_PER_TOKEN))
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, settings: ChatSettings) -> str:
         markup = " " * (TEMPLATE_TOKENS_PER_MESSAGE * BYTES_PER_TOKEN)
         return "".join(markup + message["content"] for message in chat)
 

@@ -8,7 +8,7 @@ from io import StringIO
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from stepscope.config.request import MAX_REQUEST_LENGTH
+from stepscope.config.requests.spec import MAX_REQUEST_LENGTH
 from stepscope.errors import InputError
 from stepscope.workloads.readers.cells import find_decimal_mark
 from stepscope.workloads.readers.layouts import key_of

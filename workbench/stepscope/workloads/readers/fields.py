@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from stepscope.config.requests.chat import ChatSettings
 from stepscope.errors import InputError
 from stepscope.workloads.readers.cells import Cells, is_date
 from stepscope.workloads.readers.layouts import (
@@ -32,6 +33,10 @@ def _prompt(cells: Cells, column: str, cell: Any) -> Any:
     return cell if isinstance(cell, list) else cells.text(column, cell)
 
 
+def _switch(cells: Cells, column: str, cell: Any) -> bool:
+    return ChatSettings.parse({"continue_final_message": cell}).continue_final_message
+
+
 def _of(reader: Callable[[Cells, str, Any], Any], *fields: str) -> dict[str, Any]:
     return dict.fromkeys(fields, reader)
 
@@ -48,7 +53,10 @@ READERS = (
     | _of(Cells.text, "context", "system", "recorded_answer", "url")
     | _of(_as_stored, "stop", "lookahead", "time", "raw", "ignore_eos", "prefill_only")
     | _of(Cells.decimal, "arrival_s", "temperature", "top_p", "min_p")
-    | _of(Cells.integer, "seed", "top_k")
+    | _of(Cells.decimal, "repetition_penalty", "presence_penalty", "frequency_penalty")
+    | _of(_switch, "continue_final_message")
+    | _of(_as_stored, "stop_token_ids", "json_schema", "tools", "logit_bias")
+    | _of(Cells.integer, "seed", "top_k", "min_tokens", "prompt_logprobs")
     | _of(_priority, "priority")
     | _of(Cells.count, "prompt_length", "output_length", "max_tokens", "max_completion_tokens")
     | _of(Cells.structure, "messages", "conversations", "body", "turns", "later_turns")

@@ -29,8 +29,13 @@ MAX_NAMES_SHOWN = 12
 _NOT_LITERAL = re.compile(r'\\[nt]|^\[".*"\]$')
 
 
-def read_file(path: Path, limit: int | None = None, prompt_column: str | None = None) -> Dataset:
-    """The file's first `limit` requests, or an InputError that names the line and the cause."""
+def read_file(
+    path: Path, limit: int | None = None, prompt_column: str | None = None, continues: bool = False
+) -> Dataset:
+    """The file's first `limit` requests, or an InputError that names the line and the cause.
+
+    With `continues`, a chat's final answer is kept, for the model to go on with.
+    """
     if not os.access(path, os.F_OK):
         raise InputError(
             f"There is no workload file {str(path)!r}. Give a file, synthetic, or a built-in: "
@@ -39,7 +44,8 @@ def read_file(path: Path, limit: int | None = None, prompt_column: str | None = 
     whole = limit is None or limit > MAX_REQUESTS
     with errors_at(path.name), open_container(path, prompt_column, whole) as container:
         layout = _layout(container, prompt_column)
-        return _collect(path.name, container, layout, MAX_REQUESTS + 1 if whole else limit)
+        limit = MAX_REQUESTS + 1 if whole else limit
+        return _collect(path.name, container, layout, limit, continues)
 
 
 def column_choices(path: Path) -> list[str]:
@@ -78,8 +84,10 @@ def _layout(container: Container, prompt_column: str | None) -> Layout:
     )
 
 
-def _collect(name: str, container: Container, layout: Layout, limit: int | None) -> Dataset:
-    fields, requests = FieldReader(layout, container.decimal_mark), RequestReader(layout)
+def _collect(
+    name: str, container: Container, layout: Layout, limit: int | None, continues: bool
+) -> Dataset:
+    fields, requests = FieldReader(layout, container.decimal_mark), RequestReader(layout, continues)
     skipped: Counter[str] = Counter()
 
     def usable() -> Iterator[Entry]:

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import ijson
 import yaml
 
-from stepscope.config.request import MAX_REQUEST_LENGTH
+from stepscope.config.requests.spec import MAX_REQUEST_LENGTH
 from stepscope.errors import InputError
 from stepscope.formatting import one_line
 from stepscope.workloads.readers.layouts import find_layout

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from stepscope.config.openai_bodies import NEUTRAL_VALUES
-from stepscope.config.request import PREFIX_ID_TOKENS, OutputSettings
+from stepscope.config.requests.openai_bodies import NEUTRAL_VALUES
+from stepscope.config.requests.output import OutputSettings
+from stepscope.config.requests.spec import PREFIX_ID_TOKENS
 from stepscope.errors import InputError
 
 MISSPELLING_SIMILARITY = 0.85
@@ -20,7 +21,7 @@ def _same(*names: str) -> dict[str, str]:
 
 SETTINGS = _same(
     *OutputSettings.model_fields,
-    *("max_completion_tokens", "top_logprobs", "arrival_s", "output_length"),
+    *("max_completion_tokens", "top_logprobs", "response_format", "arrival_s", "output_length"),
     *("system", "raw", "later_turns", "recorded_answer", "prefix_ids", "prefix_id_tokens"),
 ) | {"output_tokens": "output_length", "system_prompt": "system"}
 # These change the answer, so they are never ignored. Only a neutral value is accepted.
@@ -31,7 +32,10 @@ SETTING_ALIASES = {
     "stop": ("stop_sequences", "stop_strings", "stop_words", "until"),
     "arrival_s": ("arrival", "arrival_time"),
 }
-NOT_SETTINGS = ("completiontokens", "systemid", "contextid", "inputid", "inputids", "priorityid")
+NOT_SETTINGS = (
+    *("completiontokens", "systemid", "contextid", "inputid", "inputids", "priorityid"),
+    *("tool", "toolid", "toolcalls", "ntokens", "intokens"),
+)
 # Where other tools keep a request's settings.
 SETTINGS_OBJECTS = ("output", "options", "parameters", "settings", "generation_config")
 

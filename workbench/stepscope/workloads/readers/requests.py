@@ -4,17 +4,18 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from stepscope.config.openai_bodies import (
+from stepscope.config.base import Lenient
+from stepscope.config.requests.openai_bodies import (
+    OUR_SETTINGS,
     ChatOptions,
     CompletionOptions,
-    Lenient,
     Options,
-    plain_messages,
     read_chat,
     read_completion,
     read_settings,
 )
-from stepscope.config.request import PROMPT_FORMS, RequestSpec
+from stepscope.config.requests.openai_messages import read_messages
+from stepscope.config.requests.spec import PROMPT_FORMS, RequestSpec
 from stepscope.errors import InputError
 from stepscope.workloads.readers.fields import Fields
 from stepscope.workloads.readers.layouts import OWN, Layout
@@ -24,8 +25,6 @@ SHAREGPT_USERS = ("human", "user")
 SHAREGPT_MODELS = ("gpt", "assistant", "chatgpt", "bing", "bard", "model")
 SEVERAL_PROMPTS = "prompt holds several prompts. Give each a record of its own."
 SPEC_FIELDS = frozenset(RequestSpec.model_fields)
-OUR_SETTINGS = ("prefill_only", "lookahead")
-"""The output settings that OpenAI's API lacks."""
 
 
 class ShareGptMessage(Lenient):
@@ -38,8 +37,9 @@ class ShareGptRecord(Lenient):
 
 
 class RequestReader:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, continues: bool) -> None:
+        """`continues` is the run's continue_final_message."""
+        self._layout, self._continues = layout, continues
         self.reference_answers = 0
         """How many chats ended in an answer, which was left out."""
 
@@ -87,12 +87,13 @@ class RequestReader:
             fields["prompt"] += f"\n\n{context}"
         return {"messages": self._question(fields)} if "messages" in fields else {}
 
-    def _question(self, fields: Fields) -> list[dict[str, str]]:
+    def _question(self, fields: Fields) -> list[dict[str, Any]]:
         """The chat without its final reference answer, which many datasets include."""
-        chat = plain_messages(fields.pop("messages"))
+        chat = read_messages(fields.pop("messages"))
         if any(message["content"] == fields.get("prompt") for message in chat):
             del fields["prompt"]  # many sets repeat the question beside the chat
-        if len(chat) > 1 and chat[-1]["role"].strip().lower() == "assistant":
+        continues = fields.get("continue_final_message", self._continues)
+        if len(chat) > 1 and chat[-1]["role"].strip().lower() == "assistant" and not continues:
             self.reference_answers += 1
             chat.pop()
         return chat

@@ -9,7 +9,7 @@ from typing import IO, TextIO
 
 from charset_normalizer import from_bytes
 
-from stepscope.config.request import MAX_REQUEST_LENGTH
+from stepscope.config.requests.spec import MAX_REQUEST_LENGTH
 from stepscope.errors import InputError
 from stepscope.workloads.readers.records import Container, Record
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle
 
-from stepscope.config.request import RequestSpec
+from stepscope.config.requests.spec import RequestSpec
 from stepscope.workloads.sources import builtin_texts as texts
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stepscope.config.request import RequestSpec
+from stepscope.config.requests.spec import RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.vision.image_files import ImageFile
 

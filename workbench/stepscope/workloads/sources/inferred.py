@@ -5,7 +5,8 @@ from math import inf
 from typing import Any
 
 from stepscope.config import RunConfig
-from stepscope.config.request import DEFAULT_MAX_TOKENS, OutputSettings, RequestSpec
+from stepscope.config.requests.output import DEFAULT_MAX_TOKENS, OutputSettings
+from stepscope.config.requests.spec import RequestSpec
 from stepscope.workloads.sources.dataset import Entry
 from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestEnd, RequestRow

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stepscope.config import RunConfig
-from stepscope.config.request import RequestSpec
+from stepscope.config.requests.spec import RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.vision.image_files import read_image_file
 from stepscope.workloads.readers.files import read_file
@@ -36,7 +36,9 @@ def _requests(config: RunConfig, original: Original | None) -> Dataset:
         return _numbered("", "prompts", list(specs[: config.limit]))
     if reads_file(config):
         recorded = original.dataset(config) if original else None
-        return recorded or read_file(Path(name), config.limit, config.prompt_column)
+        return recorded or read_file(
+            Path(name), config.limit, config.prompt_column, config.continue_final_message
+        )
     if name in BUILTINS:
         return _numbered(name, "built-in", BUILTINS[name].requests()[: config.limit])
     specs = SyntheticLengths.from_text(name).sample(config.seed, config.limit)

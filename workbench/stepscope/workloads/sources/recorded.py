@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stepscope.config import RunConfig
-from stepscope.config.request import RequestSpec
+from stepscope.config.requests.spec import RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.vision.image_files import ImageFile
 from stepscope.workloads.encoding import KnownPrompt, KnownPrompts, prompt_key
@@ -21,7 +21,7 @@ from stepscope_storage.run_file.reader import RunReader
 from stepscope_storage.run_file.rows import RequestRow
 from stepscope_storage.store import Store
 
-FILE_SETTINGS = ("workload", "prompt_column")
+FILE_SETTINGS = ("workload", "prompt_column", "continue_final_message")
 
 
 def reads_file(config: RunConfig) -> bool:
@@ -70,8 +70,8 @@ class Original:
         for row in self.reader.requests_with_text():
             cut = _cut_of(row, setup.max_length)
             if same_side or not cut:
-                key = prompt_key(row.messages or str(row.prompt)), cut.room if cut else None
-                known[key] = KnownPrompt(row.prompt_token_ids, cut)
+                key = prompt_key(row.messages or str(row.prompt), row.settings)
+                known[key, cut.room if cut else None] = KnownPrompt(row.prompt_token_ids, cut)
         return known
 
     def _entries(self, repeat: RunConfig) -> list[Entry]:

@@ -1,11 +1,13 @@
 """A server's traffic, or an imported run's, as a workload to run again."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stepscope.config import RunConfig
 from stepscope.config.groups import ServingSettings
+from stepscope.config.requests.chat import ChatSettings
+from stepscope.config.requests.openai_messages import openai_message
 from stepscope.errors import InputError
 from stepscope.workloads.sources.uploads import replay_name, store_upload
 from stepscope_storage.catalog.records import RunInfo
@@ -16,10 +18,21 @@ from stepscope_storage.store import Store
 # A night's silence teaches nothing, but a replay that is slower needs some time to catch up.
 LONGEST_IDLE_S = 10.0
 SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+# These have had their effect on the recorded requests.
+SPENT_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(("system", "max_tokens", "stop_token_ids", "json_schema", "logit_bias")),
+    "stop": (),
+    "min_tokens": 0,
+}
+OTHER_SETTINGS = (
+    *("logprobs", "prompt_logprobs", "prefill_only", "priority", "min_tokens", "json_schema"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
+)
 
 
 def replay_config(store: Store, run: RunInfo, config: RunConfig) -> RunConfig:
     """The settings that send a served run's requests again."""
+    config = config.changed(**SPENT_SETTINGS, temperature=config.temperature or 0.0)
     lines = "".join(f"{json.dumps(line)}\n" for line in _lines(store.reader(run.id), config))
     if not (lines and run.setup):
         raise InputError(f"Server {run.id} has answered no request, so there is nothing to replay.")
@@ -27,10 +40,6 @@ def replay_config(store: Store, run: RunInfo, config: RunConfig) -> RunConfig:
         **dict(ServingSettings()),
         **_same_cache(config, run.setup),
         workload=store_upload(store.home, replay_name(run.id), lines.encode()),
-        # These have had their effect on the recorded requests.
-        system=None,
-        max_tokens=None,
-        stop=(),
         name=None,
         tag=(),
     )
@@ -88,22 +97,27 @@ def _lines(reader: RunReader, config: RunConfig) -> Iterator[dict[str, Any]]:
 
 def _sampling(settings: dict[str, Any], config: RunConfig) -> dict[str, Any]:
     names = SAMPLING_SETTINGS if settings["temperature"] else ("temperature",)
-    own = {
-        name: settings[name]
-        for name in (*names, "logprobs", "priority")
-        if settings.get(name) not in (None, getattr(config, name))
-    }
+    own = _departures(settings, (*names, *OTHER_SETTINGS), config)
     return own | {"seed": settings["seed"]} if settings["temperature"] else own
+
+
+def _departures(
+    settings: dict[str, Any], names: Iterable[str], config: RunConfig
+) -> dict[str, Any]:
+    return {n: settings[n] for n in names if settings.get(n) not in (None, getattr(config, n))}
 
 
 def _prompt(request: RequestRow, config: RunConfig) -> dict[str, Any]:
     """Text where there is any: it gives the same tokens, and another model can read it too."""
-    if config.private:
+    chat, settings = request.messages or [], request.settings
+    if config.private or any("images" in message for message in chat):
         return {"prompt_length": len(request.prompt_token_ids)}
     # In a file, a chat's last answer would be taken for a reference, and left out.
-    ends_in_answer = request.messages and request.messages[-1]["role"] == "assistant"
-    if request.prompt is None or request.settings["clipped"] or ends_in_answer:
+    ends_in_answer = chat and chat[-1]["role"] == "assistant"
+    is_dropped = ends_in_answer and not settings.get("continue_final_message")
+    if request.prompt is None or settings["clipped"] or is_dropped:
         return {"prompt_token_ids": request.prompt_token_ids}
-    if request.messages:
-        return {"messages": request.messages}
+    if chat:
+        own = _departures(settings, ChatSettings.model_fields, config)
+        return {"messages": list(map(openai_message, chat)), **own}
     return {"prompt": request.prompt, "raw": True}

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from stepscope.config.base import Settings
-from stepscope.config.request import MAX_REQUEST_LENGTH, RequestSpec
+from stepscope.config.requests.spec import MAX_REQUEST_LENGTH, RequestSpec
 from stepscope.errors import InputError
 from stepscope.workloads.sources.dataset import MAX_REQUESTS, errors_at
 

@@ -10,7 +10,9 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
 from stepscope.analysis.comparison.sides import Side, any_over_http
+from stepscope.config.requests.chat import ChatSettings
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
 
@@ -83,6 +85,13 @@ def compare_outputs(store: Store, sides: Sequence[Side]) -> tuple[list[Differenc
     return [found[key] for key in sorted(found)], bool(baseline.scores)
 
 
+_SAMPLED_BY = ("temperature", "top_k", "top_p", "min_p", "seed")
+_SHAPED_BY = (
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "min_tokens"),
+    *("json_schema", *ChatSettings.model_fields),
+)
+
+
 class _RunOutputs:
     """One run's output tokens, and as `scores` the logprobs of its prefill-only prompts."""
 
@@ -92,7 +101,8 @@ class _RunOutputs:
         with self._reader.connected() as reader:
             self.tokens = reader.token_table(("request", "position", "token_id", "gap", "text"))
             ends = reader.request_ends().values()
-        self.scores = {end.request: end.prompt_logprobs for end in ends if end.prompt_logprobs}
+        scored = (end for end in ends if not end.output_tokens)
+        self.scores = {end.request: end.prompt_logprobs for end in scored if end.prompt_logprobs}
         self.texts = {end.request: end.text for end in ends}
 
     @cached_property
@@ -119,8 +129,8 @@ class _RunOutputs:
 
 
 def _sampling(settings: dict[str, Any]) -> list[Any]:
-    names = ("temperature", "top_k", "top_p", "min_p", "seed")
-    return [settings.get(name) for name in names] if settings.get("temperature") else []
+    names = (*_SAMPLED_BY, *_SHAPED_BY) if settings.get("temperature") else _SHAPED_BY
+    return [settings.get(name, SETTING_DEFAULTS[name]) for name in names]
 
 
 def _all_in_float32(run: RunInfo) -> bool:

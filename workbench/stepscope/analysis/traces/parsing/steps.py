@@ -17,6 +17,7 @@ OLD_VLLM_LABEL = re.compile(rf"execute_new_{COUNT}_cached_{COUNT}")
 SGLANG_LABEL = re.compile(rf"step\[(\w+) bs={COUNT}(?: toks={COUNT})?(?: [^\]]*)?\]")
 
 STEP_LABEL = re.compile(f"step {COUNT}")
+RESAMPLE_LABEL = re.compile(f"resample {COUNT}")
 COLLECT_LABEL = re.compile(f"collect {COUNT}")
 PROFILER_STEP_LABEL = re.compile(f"ProfilerStep#{COUNT}")
 SAMPLING_OPERATORS = ("aten::argmax", "aten::multinomial")
@@ -32,7 +33,8 @@ class StepRange(NamedTuple):
 def find_steps(events: Events) -> tuple[StepSource, list[StepRange]]:
     """How the steps were found, and the steps in order. A trace with no sign of any has one."""
     if steps := labelled_ranges(events, STEP_LABEL):
-        return "stepscope", steps
+        later = {each.number: each.end for each in labelled_ranges(events, RESAMPLE_LABEL)}
+        return "stepscope", [each._replace(end=later.get(each.number, each.end)) for each in steps]
     if steps := _batch_ranges(events):
         is_sglang = any(SGLANG_LABEL.fullmatch(event.name) for event in events.ranges)
         return "sglang" if is_sglang else "vllm", _with_sampling(steps, events)

@@ -11,7 +11,7 @@ from stepscope.config import RunConfig
 from stepscope.config.base import Settings
 from stepscope.config.groups import PathText
 from stepscope.config.presets import with_builtin_settings
-from stepscope.config.request import MAX_TREE_NODES
+from stepscope.config.requests.output import MAX_TREE_NODES
 from stepscope.errors import InputError
 
 TRAINING_MAX_TOKENS = 160

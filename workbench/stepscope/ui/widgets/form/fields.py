@@ -4,6 +4,7 @@ None needs Enter: a text field reports its text when it loses the focus, which a
 new options does not.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -12,10 +13,12 @@ import streamlit as st
 from stepscope.config import RunConfig
 from stepscope.config.groups import OFF_BY_DEFAULT
 from stepscope.config.plugins import allowed
+from stepscope.config.requests.json_values import FILE_SETTINGS, JSON_SETTINGS
 from stepscope.ui.widgets.form.draft import Draft
 from stepscope.ui.widgets.text import literal
 
 Option = TypeVar("Option")
+_LONG = ("system", *FILE_SETTINGS)
 
 
 def text_field(draft: Draft, name: str, label: str, suggested: str = "", **options: Any) -> str:
@@ -80,8 +83,8 @@ def setting_field(draft: Draft, name: str, suggested: Any, disabled: bool = Fals
         return choice_field(draft, name, name, choices, suggested, lambda c: c or unset, **options)
     if isinstance(default, tuple):
         return _lines_field(draft, name, suggested, options)
-    shown = "" if suggested == default else _as_text(suggested)
-    options |= {"placeholder": _as_text(default)} | ({"height": 68} if name == "system" else {})
+    shown = "" if suggested == default else _as_text(name, suggested)
+    options |= {"placeholder": _as_text(name, default)} | ({"height": 68} if name in _LONG else {})
     text = text_field(draft, name, name, shown, **options)
     return suggested if text == shown else (text if name == "system" else text.strip()) or default
 
@@ -91,7 +94,9 @@ def _choices(kind: Any) -> tuple[Any, ...]:
     return get_args(literals[0]) if literals else ()
 
 
-def _as_text(value: Any) -> str:
+def _as_text(name: str, value: Any) -> str:
+    if name in JSON_SETTINGS and value is not None:
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, tuple):
         return ":".join(map(str, value))
     return "" if value is None else str(value)

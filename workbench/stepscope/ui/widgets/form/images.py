@@ -7,7 +7,7 @@ from pathlib import Path
 import streamlit as st
 
 from stepscope.config.combinations import IMAGE_MODELS
-from stepscope.config.groups import MAX_IMAGES
+from stepscope.config.requests.chat import MAX_IMAGES
 from stepscope.errors import InputError
 from stepscope.formatting import format_bytes
 from stepscope.models.model_config import ModelConfig

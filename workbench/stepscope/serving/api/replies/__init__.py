@@ -1,0 +1,1 @@
+"""Responses in OpenAI's formats, whole or as server-sent events."""
