@@ -15,6 +15,7 @@ SPAN_FIELDS = ROW, START, COUNT, OFFSET = range(4)
 NODE_FIELDS = TOKEN, DEPTH, MASK = range(3)
 LINK_FIELDS = PARENT, SAMPLE = -2, -1
 """After its mask, a node has its parent's number in the tree, and its row of the logits or -1."""
+PENALTY_FIELDS = REPETITION, PRESENCE, FREQUENCY, PROMPT_LENGTH = range(4)
 NO_TOKEN = -1
 NO_SLOT = -1
 FROM_ROOT = -(2**30)
@@ -291,6 +292,17 @@ class SamplingTable(NamedTuple):
     """float32"""
     seed: Tensor
     """int64, not negative."""
+
+
+class Processors(NamedTuple):
+    """What changes the logits of some spans, in the order in which it applies."""
+
+    masks: Tensor | None
+    """int32 [the first spans, words]: a bit for each token, set if the grammar allows it."""
+    biases: Tensor | None
+    """float32 [spans, vocabulary]"""
+    penalties: Tensor | None
+    """float32 [spans, 4]: the PENALTY_FIELDS."""
 
 
 class DraftTables(NamedTuple):

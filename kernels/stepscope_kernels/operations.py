@@ -22,6 +22,7 @@ class Operations(NamedTuple):
     gated_linear: Callable[..., Tensor]
     normed_linear: Callable[..., None]
     head_linear: Callable[..., None]
+    process_logits: Callable[..., Tensor]
     sample: Callable[..., None]
     rmsnorm: Callable[..., Tensor]
     add_output: Callable[..., None]

@@ -3,7 +3,7 @@ import torch
 
 from kernel_inputs import DEVICE, every_dtype, integers, normal
 from stepscope_kernels import fused, reference
-from stepscope_kernels.inputs import SamplingTable
+from stepscope_kernels.inputs import Processors, SamplingTable
 
 # temperature, top-k, top-p, min-p
 GREEDY = (0.0, 3, 0.1, 0.9)
@@ -98,3 +98,33 @@ def test_nan_logits_still_give_a_token_of_the_vocabulary():
 def test_a_real_vocabulary(dtype, rows):
     settings = [(0.8, 50, 0.9, 0.0), GREEDY, PLAIN, *FILTERS] * rows
     check_sample(3 * normal(rows, 151_936, dtype=dtype), settings[:rows], True)
+
+
+@every_dtype
+@pytest.mark.parametrize("used", ["m", "b", "p", "mbp"])
+def test_processed_logits_and_their_samples(dtype, used):
+    """Spans take the rows of the logits and of the tokens out of order, and two have a mask."""
+    vocab_size, rng = 2500, torch.Generator().manual_seed(0)
+    logits, table = (
+        2 * normal(5, vocab_size, dtype=dtype),
+        make_table([GREEDY, PLAIN, *FILTERS[:2]]),
+    )
+    spans = integers([(2, 5000, 0, 4), (0, 1, 0, 0), (3, 513, 0, 2)])
+    texts = (torch.randint(60, (4, 5001), generator=rng) * 42).int().to(DEVICE)
+    masks = torch.randint(-(2**31), 2**31, (2, 81), generator=rng).int().to(DEVICE)
+    penalties = torch.tensor(
+        [(1.3, 0.5, 0.01, 700), (0.8, 1, 1, 1), (1, -1, 0.2, 3)], device=DEVICE
+    )
+    given = masks, normal(3, vocab_size, dtype=torch.float32), penalties
+    processors = Processors(
+        *(each if n in used else None for n, each in zip("mbp", given, strict=True))
+    )
+
+    def results(operations):
+        tokens, out = texts.clone(), torch.zeros(3, 3, device=DEVICE)
+        scores = operations.process_logits(logits, spans, tokens, processors)
+        operations.sample(scores, spans, table, tokens, out, True, logits)
+        assert torch.equal(tokens[spans[:, 0], spans[:, 1]], out[:, 0].int())
+        return scores, out, tokens
+
+    torch.testing.assert_close(results(fused), results(reference), rtol=1e-5, atol=1e-4)

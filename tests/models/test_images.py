@@ -77,7 +77,9 @@ def test_generation(saved, pictures, family, circumstance):
     prompt = facts.requests[0].prompt_token_ids
     text = len(f"_[user]||{PROMPTS[0]}[assistant]")
     assert sum(image.tokens for image in encoded) == len(prompt) - text
-    assert 0 < sum(image.encoder_ms for image in encoded) < facts.steps[0].device_ms
+    for record in facts.records:
+        assert sum(image.encoder_ms for image in record.images) < record.row.device_ms
+    assert all(image.encoder_ms > 0 for image in encoded)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

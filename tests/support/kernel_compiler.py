@@ -26,6 +26,7 @@ from stepscope_kernels.inputs import (
     LayerCache,
     Linear,
     LookaheadPools,
+    Processors,
     RmsNorm,
     Rotation,
     Router,
@@ -175,6 +176,10 @@ def step(layout, dtype=torch.bfloat16, window=None):
     for filtered in (False, True):
         out = empty(rows, 3, dtype=torch.float32)
         fused.sample(logits, layout.spans, table, tokens, out, filtered)
+    biases, penalties = (empty(rows, n, dtype=torch.float32) for n in (vocab_size, 4))
+    processors = Processors(empty(rows, vocab_size // 32), biases, penalties)
+    scores = fused.process_logits(logits, layout.spans, tokens, processors)
+    fused.sample(scores, layout.spans, table, tokens, out, False, logits)
 
 
 def fp8_cache(layout):

@@ -20,6 +20,7 @@ from stepscope_kernels.fused.moe.router import route as route
 from stepscope_kernels.fused.norm import add_output as add_output
 from stepscope_kernels.fused.norm import gated_rmsnorm as gated_rmsnorm
 from stepscope_kernels.fused.norm import rmsnorm as rmsnorm
+from stepscope_kernels.fused.sampling.processors import process_logits as process_logits
 from stepscope_kernels.fused.sampling.sample import sample as sample
 from stepscope_kernels.fused.speculation.drafting import draft_lookahead as draft_lookahead
 from stepscope_kernels.fused.speculation.drafting import draft_ngrams as draft_ngrams

@@ -15,6 +15,7 @@ from stepscope_kernels.reference.moe import route as route
 from stepscope_kernels.reference.qkv import cache_kv as cache_kv
 from stepscope_kernels.reference.qkv import cache_latent as cache_latent
 from stepscope_kernels.reference.qkv import project_qkv as project_qkv
+from stepscope_kernels.reference.sampling import process_logits as process_logits
 from stepscope_kernels.reference.sampling import sample as sample
 from stepscope_kernels.reference.ssm import causal_conv1d as causal_conv1d
 from stepscope_kernels.reference.ssm import gated_delta_rule as gated_delta_rule

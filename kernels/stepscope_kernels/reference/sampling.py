@@ -8,9 +8,33 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stepscope_kernels.inputs import COUNT, ROW, START, SamplingTable
+from stepscope_kernels.inputs import COUNT, OFFSET, ROW, START, Processors, SamplingTable
 
 LOGITS_AT_ONCE = 2**17  # few enough for a CPU's cache
+
+
+def process_logits(logits: Tensor, spans: Tensor, tokens: Tensor, processors: Processors) -> Tensor:
+    """float32 scores [spans, vocabulary], from the rows of `logits` that the spans' offsets name.
+
+    Each span is empty, and starts at the position to be sampled. The repetition penalty counts
+    every token before that, and the other two only those after the prompt.
+    """
+    scores, (masks, biases, penalties) = logits[spans[:, OFFSET]].float(), processors
+    if masks is not None:
+        bits = masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=masks.device)
+        barred = (bits & 1 == 0).flatten(1)[:, : scores.shape[1]]
+        scores[: len(masks)].masked_fill_(barred, -torch.inf)
+    if biases is not None:
+        scores += biases
+    if penalties is None:
+        return scores
+    for own, span, penalty in zip(scores, spans.tolist(), penalties.tolist(), strict=True):
+        repetition, presence, frequency, prompt_length = penalty
+        text = tokens[span[ROW], : span[START]].long()
+        own[text] = torch.where(own[text] > 0, own[text] / repetition, own[text] * repetition)
+        seen, counts = text[int(prompt_length) :].unique(return_counts=True)
+        own[seen] -= frequency * counts + presence
+    return scores
 
 
 def sample(
@@ -20,6 +44,7 @@ def sample(
     tokens: Tensor | None,
     out: Tensor,
     filtered: bool,
+    raw: Tensor | None = None,
 ) -> None:
     """Sample the token after each span from `logits` [spans, vocabulary].
 
@@ -28,6 +53,9 @@ def sample(
     included; infinite if the filters leave no other). The token also goes into `tokens`, if
     given, at the span's end, unless that entry holds one already: free entries hold -1.
     `filtered` must be set if any span samples with top-k, top-p or min-p.
+
+    With `raw`, `logits` are what `process_logits` made of it. The logprob is then `raw`'s, and the
+    token replaces whatever `tokens` holds.
     """
     rows, positions = spans[:, ROW], spans[:, START] + spans[:, COUNT]
     at_once = max(LOGITS_AT_ONCE // logits.shape[1], 1)
@@ -35,9 +63,13 @@ def sample(
         part = slice(first, first + at_once)
         settings = SamplingTable._make(column[rows[part], None] for column in table)
         out[part] = _sample_rows(logits[part].float(), settings, positions[part, None], filtered)
+    if raw is not None:
+        logprobs = raw[spans[:, OFFSET]].float().log_softmax(1)
+        out[:, 1:2] = logprobs.gather(1, out[:, :1].to(raw.device, torch.int64))
     if tokens is not None:
         held = tokens[rows, positions]
-        tokens[rows, positions] = torch.where(held < 0, out[:, 0].to(held), held)
+        is_free = (held < 0) | (raw is not None)
+        tokens[rows, positions] = torch.where(is_free, out[:, 0].to(held), held)
 
 
 def _sample_rows(

@@ -92,7 +92,7 @@ OUR_KERNELS = {
     " delta_chunks delta_inverses delta_tokens",
     Kind.EXPERTS: "add_shares choose_experts expert_matvec grouped_matmul sort_pairs",
     Kind.CACHE: "rotate_and_cache rotate_and_cache_latent compact_cache",
-    Kind.SAMPLING: "sample_cutoff sample_token",
+    Kind.SAMPLING: "sample_counts sample_cutoff sample_scores sample_token",
     Kind.OTHER: "add_normed embed_tokens gated_rms_norm quantize_rows rms_norm silu_gate"
     " fill_nodes accept_paths look_up_ngrams look_ahead",
 }

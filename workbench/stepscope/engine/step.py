@@ -15,7 +15,7 @@ from stepscope.scheduler.sequence import Sequence
 from stepscope_storage.run_file.rows import ImageRow, MaskRow, PrefixMatch, ScoredPrompt
 
 # The sampler writes (token, logprob, logit margin) for each sample, as floats.
-SAMPLE_FIELDS, SAMPLED_TOKEN, SAMPLED_LOGPROB = 3, 0, 1
+SAMPLE_FIELDS, SAMPLED_TOKEN = 3, 0
 
 
 class Scores(NamedTuple):

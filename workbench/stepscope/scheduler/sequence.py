@@ -75,6 +75,10 @@ class Sequence:
         return min(self.final_length - 2, self.valid_until)
 
     @property
+    def is_too_short(self) -> bool:
+        return len(self.tokens) - self.prompt_length < self.settings.min_tokens
+
+    @property
     def awaits_scores(self) -> bool:
         """Whether it needs the logits of its whole prompt, so that none of it can be a hit."""
         return self.settings.scores_prompt and len(self.tokens) == self.prompt_length

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepscope_kernels.fused.gpu import arrival_counters, arrives_last, ceil_div, gpu_of
 from stepscope_kernels.fused.sampling.cutoff import find_cutoffs, rank_of
-from stepscope_kernels.fused.spans import COUNT, ROW, SPAN_WIDTH, START
+from stepscope_kernels.fused.spans import COUNT, OFFSET, ROW, SPAN_WIDTH, START
 from stepscope_kernels.inputs import SamplingTable
 
 COLUMNS = tl.constexpr(1024)
@@ -27,12 +27,14 @@ def sample(
     tokens: Tensor | None,
     out: Tensor,
     filtered: bool,
+    raw: Tensor | None = None,
 ) -> None:
     rows, vocab_size = logits.shape
     programs = 16 * gpu_of(logits.device).multiprocessors
     parts = max(min(programs // rows, ceil_div(vocab_size, COLUMNS.value), MAX_PARTS.value), 1)
     sample_token[(parts, rows)](
         logits,
+        raw,
         spans,
         table.temperature,
         table.seed,
@@ -53,6 +55,7 @@ def sample(
 )
 def sample_token(
     logits: tl.tensor,
+    raw: tl.tensor,
     spans: tl.tensor,
     temperatures: tl.tensor,
     seeds: tl.tensor,
@@ -71,7 +74,8 @@ def sample_token(
     logits += index.to(tl.int64) * VOCAB_SIZE
     cutoff = None if cutoffs is None else tl.load(cutoffs + index)
     key = _noise_key(tl.load(seeds + row), position)
-    partial = _scan(logits, tl.load(temperatures + row), key, cutoff, VOCAB_SIZE)
+    own_raw = None if raw is None else raw + tl.load(span + OFFSET).to(tl.int64) * VOCAB_SIZE
+    partial = _scan(logits, own_raw, tl.load(temperatures + row), key, cutoff, VOCAB_SIZE)
 
     if parts > 1:
         partials += index * parts * PARTIAL_FIELDS
@@ -83,19 +87,25 @@ def sample_token(
 
     best, runner_up, winner, top, total = partial
     token = tl.minimum(winner, VOCAB_SIZE - 1).to(tl.int32)  # NaN logits have no winner
-    logprob = tl.load(logits + token).to(tl.float32) - top - tl.log(total)
+    logprob = (
+        tl.load((logits if raw is None else own_raw) + token).to(tl.float32) - top - tl.log(total)
+    )
     out += index * OUT_STRIDE
     tl.store(out, token.to(tl.float32))
     tl.store(out + 1, logprob)
     tl.store(out + 2, best - runner_up)
     if tokens is not None:
         target = tokens + row.to(tl.int64) * max_length + position
-        tl.store(target, token, tl.load(target, position < max_length, 0) < 0)
+        if raw is None:
+            tl.store(target, token, tl.load(target, position < max_length, 0) < 0)
+        else:
+            tl.store(target, token)
 
 
 @triton.jit
 def _scan(
     logits: tl.tensor,
+    raw_logits: tl.tensor,
     temperature: tl.tensor,
     key: tl.tensor,
     cutoff: tl.tensor,
@@ -113,6 +123,8 @@ def _scan(
             scores = raw + temperature * _gumbel_noise(key, tokens)
             if cutoff is not None:
                 scores = tl.where(rank_of(raw) >= cutoff, scores, -float("inf"))
+        if raw_logits is not None:  # for the logprob
+            raw = tl.load(raw_logits + tokens, tokens < VOCAB_SIZE, -float("inf")).to(tl.float32)
         winner = tl.where(scores > best, tokens, winner)
         best, runner_up = tl.maximum(best, scores), tl.maximum(runner_up, tl.minimum(best, scores))
         smaller = tl.exp(-tl.abs(raw - top))  # of the old top and the new logit, against the other

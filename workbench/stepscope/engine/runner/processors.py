@@ -1,114 +1,104 @@
-"""Logits processors, in vLLM's order: the grammar, min_tokens, logit_bias, then the penalties.
+"""The host's side of the logits processors: grammars' masks, biases and penalties.
 
-Each changes float32 `scores` in place, with a row for each of its sequences. None keeps state on
-the device, so preemption and overlapped steps cannot put one out of step.
+A step's are staged once the step before has been read, so one set of buffers serves them all.
 """
 
-import os
-from collections.abc import Iterator
-from functools import cached_property
-from itertools import accumulate
-
 import torch
-from llguidance import LLExecutor
-from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
 from stepscope.engine.devices import Device
-from stepscope.engine.runner.staging import upload
+from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.scheduler.sequence import Sequence
+from stepscope_kernels.inputs import PENALTY_FIELDS, SPAN_FIELDS, Processors
 
 # Finite, so that an EOS is still taken when the grammar allows nothing else.
 TOO_EARLY = -1e30
-MAX_MASK_THREADS = 8
 
 
-class GrammarMasks:
-    """For each sequence, a bit for each token that its grammar allows next."""
+class _Staged:
+    """A table in pinned memory, and its copy on the device."""
 
-    def __init__(self, device: Device, vocab_size: int) -> None:
-        self._device, self._words = device, -(-vocab_size // 32)
-        self._bits = (1 << torch.arange(8, dtype=torch.uint8)).to(device.torch)
+    def __init__(self, device: Device, rows: int, columns: int, dtype: torch.dtype) -> None:
+        self._host = torch.zeros(rows, columns, dtype=dtype, pin_memory=device.is_gpu)
+        self._device = self._host.to(device.torch)
+        self.values = self._host.numpy()
 
-    def build(self, sequences: list[Sequence]) -> Tensor:
-        """On the host. Call it once for each token, when the one before it is known."""
-        matchers = []
-        for index, sequence in enumerate(sequences):
+    def upload(self, rows: int) -> Tensor:
+        return self._device[:rows].copy_(self._host[:rows], non_blocking=True)
+
+
+class ProcessorInputs:
+    """Its methods take a step's sequences in one order, those with a grammar first."""
+
+    def __init__(self, device: Device, checkpoint: Checkpoint, rows: int) -> None:
+        self._device, self._eos_tokens = device, checkpoint.eos_tokens
+        self._vocab_size = checkpoint.model_config.vocab_size
+        self._spans = _Staged(device, rows, len(SPAN_FIELDS), torch.int32)
+        self._masks = _Staged(device, rows, -(-checkpoint.grammars.vocab_size // 32), torch.int32)
+        self._penalties = _Staged(device, rows, len(PENALTY_FIELDS), torch.float32)
+
+    def build_masks(self, guided: list[Sequence]) -> None:
+        """Call it once for each token, when the one before it is known."""
+        masks = self._masks.values
+        first, size = masks.ctypes.data, masks.strides[0]
+        for index, sequence in enumerate(guided):
             assert sequence.matcher
             if len(sequence.tokens) == sequence.prompt_length:
                 sequence.matcher = sequence.matcher.deep_copy()
             else:
                 sequence.matcher.consume_token(sequence.tokens[-1])
-            matchers.append((sequence.matcher, index))
-        masks = self.empty(len(sequences))
-        # One call for all, since each lets go of the GIL, which may take milliseconds to return.
-        fill_next_token_bitmask_par(self._threads, matchers, masks.numpy())
-        return masks
+            sequence.matcher.unsafe_compute_mask_ptr(first + index * size, size)
 
-    def empty(self, rows: int) -> Tensor:
-        return torch.empty(rows, self._words, dtype=torch.int32, pin_memory=self._device.is_gpu)
+    def spans(self, sequences: list[Sequence], samples: list[int]) -> Tensor:
+        """Empty spans at the positions to sample, whose offsets are their rows of the logits."""
+        pairs = zip(sequences, samples, strict=True)
+        self._spans.values[: len(samples)] = [(s.row, len(s.tokens), 0, row) for s, row in pairs]
+        return self._spans.upload(len(samples))
 
-    def apply(self, scores: Tensor, masks: Tensor) -> None:
-        packed = masks.view(torch.uint8).to(scores.device, non_blocking=True)
-        barred = (packed[:, :, None] & self._bits).logical_not().flatten(1)
-        scores.masked_fill_(barred[:, : scores.shape[1]], -torch.inf)
+    def upload(self, sequences: list[Sequence], masks: int) -> Processors:
+        return Processors(
+            self._masks.upload(masks) if masks else None,
+            self._biases(sequences),
+            self._upload_penalties(sequences),
+        )
 
-    @cached_property
-    def _threads(self) -> LLExecutor:
-        return LLExecutor(min(max((os.cpu_count() or 1) // 2, 1), MAX_MASK_THREADS))
+    def _biases(self, sequences: list[Sequence]) -> Tensor | None:
+        width, device = self._vocab_size, self._device
+        given = {
+            row * width + token: bias
+            for row, sequence in enumerate(sequences)
+            for token, bias in self._biases_of(sequence)
+            if token < width
+        }
+        if not given:
+            return None
+        indices, values = (
+            torch.tensor(list(each), dtype=dtype, pin_memory=device.is_gpu).to(
+                device.torch, non_blocking=True
+            )
+            for each, dtype in ((given, torch.int64), (given.values(), torch.float32))
+        )
+        return values.new_zeros(len(sequences) * width).scatter_(0, indices, values).view(-1, width)
 
+    def _biases_of(self, sequence: Sequence) -> list[tuple[int, float]]:
+        settings = sequence.settings
+        biases = list(settings.logit_bias.items()) if settings.logit_bias else []
+        if sequence.is_too_short:
+            biases += [
+                (end, TOO_EARLY) for end in (*self._eos_tokens, *(settings.stop_token_ids or ()))
+            ]
+        return biases
 
-def add_biases(
-    scores: Tensor, sequences: list[Sequence], eos_tokens: frozenset[int], device: Device
-) -> None:
-    """`logit_bias`, and the ban on ending before `min_tokens`."""
-    width = scores.shape[1]
-    biases = {
-        row * width + token: bias
-        for row, sequence in enumerate(sequences)
-        for token, bias in _biases(sequence, eos_tokens)
-        if token < width
-    }
-    if biases:
-        indices = upload(device, list(biases), torch.int64)
-        scores.view(-1).index_add_(0, indices, upload(device, list(biases.values()), torch.float32))
-
-
-def _biases(sequence: Sequence, eos_tokens: frozenset[int]) -> Iterator[tuple[int, float]]:
-    settings = sequence.settings
-    yield from (settings.logit_bias or {}).items()
-    if is_too_short(sequence):
-        yield from ((token, TOO_EARLY) for token in (*eos_tokens, *(settings.stop_token_ids or ())))
-
-
-def is_too_short(sequence: Sequence) -> bool:
-    return len(sequence.tokens) - sequence.prompt_length < sequence.settings.min_tokens
-
-
-def penalize(scores: Tensor, sequences: list[Sequence], tokens: Tensor, device: Device) -> None:
-    """`tokens` is the device's table. Only the scores of tokens that have occurred are touched."""
-    chosen = {row: each for row, each in enumerate(sequences) if each.settings.penalizes}
-    if not chosen:
-        return
-    lengths = [len(each.tokens) for each in chosen.values()]
-    firsts = list(accumulate(lengths, initial=0))
-    columns = [
-        (row * scores.shape[1], each.row * tokens.stride(0) - first, first + each.prompt_length)
-        for (row, each), first in zip(chosen.items(), firsts, strict=False)
-    ]
-    penalties = [
-        (each.repetition_penalty, each.presence_penalty, each.frequency_penalty)
-        for each in (sequence.settings for sequence in chosen.values())
-    ]
-    # From here on there is an entry for each token of each text, one text after the other.
-    owners = torch.repeat_interleave(upload(device, lengths, torch.int64), output_size=firsts[-1])
-    in_scores, in_tokens, first_output = upload(device, columns, torch.int64)[owners].T
-    repetition, presence, frequency = upload(device, penalties, torch.float32)[owners].T
-    entries = torch.arange(firsts[-1], device=scores.device)
-    targets = in_scores + tokens.view(-1)[in_tokens + entries]
-
-    is_output = (entries >= first_output).float()
-    counts = scores.new_zeros(scores.numel()).index_add_(0, targets, is_output)[targets]
-    own = scores.view(-1)[targets]
-    own = torch.where(own > 0, own / repetition, own * repetition)
-    scores.view(-1)[targets] = own - frequency * counts - presence * (counts > 0)
+    def _upload_penalties(self, sequences: list[Sequence]) -> Tensor | None:
+        if not any(sequence.settings.penalizes for sequence in sequences):
+            return None
+        self._penalties.values[: len(sequences)] = [
+            (
+                own.repetition_penalty,
+                own.presence_penalty,
+                own.frequency_penalty,
+                each.prompt_length,
+            )
+            for each, own in ((sequence, sequence.settings) for sequence in sequences)
+        ]
+        return self._penalties.upload(len(sequences))

@@ -30,7 +30,6 @@ class Runner:
         self._has_experts = bool(decoder.model_config.experts)
         self._stopwatches = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
         self._resampler = resampler
-        self._resampling = [device.stopwatch() for _ in range(STEPS_IN_FLIGHT)]
         # Pinned, so that the sampler writes straight to the host.
         shape = STEPS_IN_FLIGHT, forward.largest.spans, SAMPLE_FIELDS
         self._results = torch.zeros(shape, pin_memory=device.is_gpu)
@@ -102,10 +101,9 @@ class Runner:
         return step
 
     def resample(self, step: LaunchedStep) -> None:
-        plan = step.plan
-        if self._processed_rows and not self._processed_rows.isdisjoint(plan.spans[ROW]):
+        if self._processed_rows and not self._processed_rows.isdisjoint(step.plan.spans[ROW]):
             assert self._resampler
-            self._resampler.resample(step, self._resampling[plan.step % STEPS_IN_FLIGHT])
+            self._resampler.resample(step)
 
     def draft_budget(self, plan: Plan) -> int:
         largest = self.forward.largest

@@ -1,9 +1,8 @@
 """Copies between host and device. Small tables go in one copy: each costs the host 25 µs."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,11 +20,6 @@ def upload_table(device: Device, flat: list[int], width: int) -> Tensor:
     table = torch.empty(len(flat), dtype=torch.int32, device=device.torch)
     device.upload(host_ints(flat), table)
     return table.view(-1, width)
-
-
-def upload(device: Device, values: Sequence[Any], dtype: torch.dtype) -> Tensor:
-    on_host = torch.tensor(values, dtype=dtype, pin_memory=device.is_gpu)
-    return on_host.to(device.torch, non_blocking=True)
 
 
 def to_host(tensor: Tensor) -> Tensor:

@@ -17,6 +17,13 @@ MAX_GRAMMAR_BYTES = 256 * 2**10
 MAX_GRAMMAR_SYMBOLS = 20_000
 CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(max_grammar_size=MAX_GRAMMAR_SYMBOLS, verbose_errors=False)
+# Sets of tokens that a mask takes whole. The short ones serve the end of a string's maxLength.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[ \n\r\t]+",
+    *(f"{_IN_STRING}{{1,{n}}}" for n in (2, 4, 6, 8, 10, 14, 30)),
+    f"{_IN_STRING}+",
+]
 _FAULT = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*)")
 
 
@@ -55,7 +62,7 @@ class Grammars:
             raise InputError(f"The model has no {lacks}, which a schema or a required call needs.")
         backend = self._tokenizer.backend_tokenizer
         try:
-            return LLTokenizer(backend.to_str(), self.vocab_size, sorted(self._eos_tokens))
+            return LLTokenizer(backend.to_str(), self.vocab_size, sorted(self._eos_tokens), _SLICES)
         except ValueError as error:
             raise InputError(
                 f"No grammar can be followed with this model's tokenizer: {one_line(error)}"
