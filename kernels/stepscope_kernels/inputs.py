@@ -298,7 +298,7 @@ class Processors(NamedTuple):
     """What changes the logits of some spans, in the order in which it applies."""
 
     masks: Tensor | None
-    """int32 [the first spans, words]: a bit for each token, set if the grammar allows it."""
+    """int32 [spans, words]: a bit for each token, set if the grammar allows it."""
     biases: Tensor | None
     """float32 [spans, vocabulary]"""
     penalties: Tensor | None

@@ -103,28 +103,29 @@ def test_a_real_vocabulary(dtype, rows):
 @every_dtype
 @pytest.mark.parametrize("used", ["m", "b", "p", "mbp"])
 def test_processed_logits_and_their_samples(dtype, used):
-    """Spans take the rows of the logits and of the tokens out of order, and two have a mask."""
+    """Spans take the rows of the logits and of the tokens out of order, and the last is padding."""
     vocab_size, rng = 2500, torch.Generator().manual_seed(0)
     logits, table = (
         2 * normal(5, vocab_size, dtype=dtype),
         make_table([GREEDY, PLAIN, *FILTERS[:2]]),
     )
-    spans = integers([(2, 5000, 0, 4), (0, 1, 0, 0), (3, 513, 0, 2)])
+    spans = integers([(2, 5000, 0, 4), (0, 1, 0, 0), (3, 513, 0, 2), (0, 0, 0, 0)])
     texts = (torch.randint(60, (4, 5001), generator=rng) * 42).int().to(DEVICE)
-    masks = torch.randint(-(2**31), 2**31, (2, 81), generator=rng).int().to(DEVICE)
+    masks = torch.randint(-(2**31), 2**31, (4, 81), generator=rng).int().to(DEVICE)
     penalties = torch.tensor(
-        [(1.3, 0.5, 0.01, 700), (0.8, 1, 1, 1), (1, -1, 0.2, 3)], device=DEVICE
+        [(1.3, 0.5, 0.01, 700), (0.8, 1, 1, 1), (1, -1, 0.2, 3), (1, 0, 0, 0)], device=DEVICE
     )
-    given = masks, normal(3, vocab_size, dtype=torch.float32), penalties
+    given = masks, normal(4, vocab_size, dtype=torch.float32), penalties
     processors = Processors(
         *(each if n in used else None for n, each in zip("mbp", given, strict=True))
     )
 
     def results(operations):
-        tokens, out = texts.clone(), torch.zeros(3, 3, device=DEVICE)
+        tokens, out = texts.clone(), torch.zeros(4, 3, device=DEVICE)
         scores = operations.process_logits(logits, spans, tokens, processors)
         operations.sample(scores, spans, table, tokens, out, True, logits)
-        assert torch.equal(tokens[spans[:, 0], spans[:, 1]], out[:, 0].int())
+        assert torch.equal(tokens[spans[:3, 0], spans[:3, 1]], out[:3, 0].int())
+        assert tokens[0, 0] == texts[0, 0]
         return scores, out, tokens
 
     torch.testing.assert_close(results(fused), results(reference), rtol=1e-5, atol=1e-4)

@@ -23,7 +23,7 @@ def process_logits(logits: Tensor, spans: Tensor, tokens: Tensor, processors: Pr
     if masks is not None:
         bits = masks[:, :, None] >> torch.arange(32, dtype=torch.int32, device=masks.device)
         barred = (bits & 1 == 0).flatten(1)[:, : scores.shape[1]]
-        scores[: len(masks)].masked_fill_(barred, -torch.inf)
+        scores.masked_fill_(barred, -torch.inf)
     if biases is not None:
         scores += biases
     if penalties is None:
@@ -55,7 +55,7 @@ def sample(
     `filtered` must be set if any span samples with top-k, top-p or min-p.
 
     With `raw`, `logits` are what `process_logits` made of it. The logprob is then `raw`'s, and the
-    token replaces whatever `tokens` holds.
+    token replaces whatever `tokens` holds. A span at position 0 is padding, and changes nothing.
     """
     rows, positions = spans[:, ROW], spans[:, START] + spans[:, COUNT]
     at_once = max(LOGITS_AT_ONCE // logits.shape[1], 1)
@@ -68,7 +68,7 @@ def sample(
         out[:, 1:2] = logprobs.gather(1, out[:, :1].to(raw.device, torch.int64))
     if tokens is not None:
         held = tokens[rows, positions]
-        is_free = (held < 0) | (raw is not None)
+        is_free = held < 0 if raw is None else positions > 0
         tokens[rows, positions] = torch.where(is_free, out[:, 0].to(held), held)
 
 

@@ -26,9 +26,9 @@ def process_logits(logits: Tensor, spans: Tensor, tokens: Tensor, processors: Pr
             spans, tokens, penalties, counts, tokens.stride(0), vocab_size
         )
     scores = logits.new_empty((rows, vocab_size), dtype=torch.float32)
-    masked_rows, words = (0, 0) if masks is None else masks.shape
+    words = 0 if masks is None else masks.shape[1]
     sample_scores[(ceil_div(vocab_size, COLUMNS.value), rows)](
-        logits, spans, masks, biases, penalties, counts, scores, masked_rows, words, vocab_size
+        logits, spans, masks, biases, penalties, counts, scores, words, vocab_size
     )
     return scores
 
@@ -56,7 +56,7 @@ def sample_counts(
         tl.atomic_add(targets, IN_OUTPUT, exists & ~is_prompt, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["masked_rows"])
+@triton.jit
 def sample_scores(
     logits: tl.tensor,
     spans: tl.tensor,
@@ -65,7 +65,6 @@ def sample_scores(
     penalties: tl.tensor,
     counts: tl.tensor,
     scores: tl.tensor,
-    masked_rows: tl.tensor,
     WORDS: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
 ) -> None:
@@ -75,8 +74,7 @@ def sample_scores(
     logits += tl.load(spans + index * SPAN_WIDTH + OFFSET).to(tl.int64) * VOCAB_SIZE
     score = tl.load(logits + tokens, exists, 0.0).to(tl.float32)
     if masks is not None:
-        masked_tokens = tl.where(index < masked_rows, VOCAB_SIZE, 0)
-        words = tl.load(masks + index * WORDS + tokens // 32, tokens < masked_tokens, -1)
+        words = tl.load(masks + index * WORDS + tokens // 32, exists, 0)
         score = tl.where((words >> (tokens % 32)) & 1 == 0, -float("inf"), score)
     if biases is not None:
         score += tl.load(biases + own, exists, 0.0)

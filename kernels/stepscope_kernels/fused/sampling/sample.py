@@ -99,7 +99,7 @@ def sample_token(
         if raw is None:
             tl.store(target, token, tl.load(target, position < max_length, 0) < 0)
         else:
-            tl.store(target, token)
+            tl.store(target, token, position > 0)
 
 
 @triton.jit

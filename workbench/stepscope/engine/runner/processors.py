@@ -3,16 +3,29 @@
 A step's are staged once the step before has been read, so one set of buffers serves them all.
 """
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from stepscope.engine.devices import Device
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.scheduler.sequence import Sequence
-from stepscope_kernels.inputs import PENALTY_FIELDS, SPAN_FIELDS, Processors
+from stepscope_kernels.inputs import OFFSET, PENALTY_FIELDS, ROW, SPAN_FIELDS, START, Processors
 
 # Finite, so that an EOS is still taken when the grammar allows nothing else.
 TOO_EARLY = -1e30
+
+
+class StagedShape(NamedTuple):
+    """All that the launches for staged inputs depend on, so that a CUDA graph can hold them."""
+
+    rows: int
+    masks: bool
+    penalties: bool
+    filtered: bool
 
 
 class _Staged:
@@ -30,43 +43,72 @@ class _Staged:
 class ProcessorInputs:
     """Its methods take a step's sequences in one order, those with a grammar first."""
 
-    def __init__(self, device: Device, checkpoint: Checkpoint, rows: int) -> None:
+    def __init__(self, device: Device, checkpoint: Checkpoint, rows: int, max_batch: int) -> None:
         self._device, self._eos_tokens = device, checkpoint.eos_tokens
         self._vocab_size = checkpoint.model_config.vocab_size
         self._spans = _Staged(device, rows, len(SPAN_FIELDS), torch.int32)
         self._masks = _Staged(device, rows, -(-checkpoint.grammars.vocab_size // 32), torch.int32)
         self._penalties = _Staged(device, rows, len(PENALTY_FIELDS), torch.float32)
+        self._penalties.values[:] = 1, 0, 0, 0  # padding must not divide by 0
+        self._first_mask = self._masks.values.ctypes.data
+        # By row, so that a step looks at no request's settings.
+        self._penalties_of = np.zeros((max_batch, len(PENALTY_FIELDS)), np.float32)
+        self._penalized: set[int] = set()
+        self._filtered: set[int] = set()
+        self._biased: set[int] = set()
+
+    def admit(self, sequence: Sequence) -> None:
+        own, row = sequence.settings, sequence.row
+        penalties = own.repetition_penalty, own.presence_penalty, own.frequency_penalty
+        self._penalties_of[row] = *penalties, sequence.prompt_length
+        for rows, wanted in (
+            (self._penalized, own.penalizes),
+            (self._filtered, own.filters_logits),
+            (self._biased, own.logit_bias or own.min_tokens),
+        ):
+            (rows.add if wanted else rows.discard)(row)
 
     def build_masks(self, guided: list[Sequence]) -> None:
-        """Call it once for each token, when the one before it is known."""
-        masks = self._masks.values
-        first, size = masks.ctypes.data, masks.strides[0]
+        """Call it once for each token, when the one before it is known.
+
+        One after the other: a mask takes less time than it takes to wake a pool's threads.
+        """
+        size = self._masks.values.strides[0]
         for index, sequence in enumerate(guided):
             assert sequence.matcher
             if len(sequence.tokens) == sequence.prompt_length:
                 sequence.matcher = sequence.matcher.deep_copy()
             else:
                 sequence.matcher.consume_token(sequence.tokens[-1])
-            sequence.matcher.unsafe_compute_mask_ptr(first + index * size, size)
+            sequence.matcher.unsafe_compute_mask_ptr(self._first_mask + index * size, size)
 
-    def spans(self, sequences: list[Sequence], samples: list[int]) -> Tensor:
-        """Empty spans at the positions to sample, whose offsets are their rows of the logits."""
-        pairs = zip(sequences, samples, strict=True)
-        self._spans.values[: len(samples)] = [(s.row, len(s.tokens), 0, row) for s, row in pairs]
-        return self._spans.upload(len(samples))
+    def stage(
+        self, sequences: list[Sequence], samples: list[int], guided: int, size: int
+    ) -> StagedShape:
+        """Pads them to `size`, with spans that sample nothing."""
+        count, rows = len(sequences), [sequence.row for sequence in sequences]
+        spans = self._spans.values[:size]
+        spans[:count, ROW], spans[:count, OFFSET], spans[count:] = rows, samples, 0
+        spans[:count, START] = [len(sequence.tokens) for sequence in sequences]
+        if guided:
+            self._masks.values[guided:size] = -1
+        if penalties := not self._penalized.isdisjoint(rows):
+            self._penalties.values[:count] = self._penalties_of[rows]
+        return StagedShape(size, guided > 0, penalties, not self._filtered.isdisjoint(rows))
 
-    def upload(self, sequences: list[Sequence], masks: int) -> Processors:
-        return Processors(
-            self._masks.upload(masks) if masks else None,
-            self._biases(sequences),
-            self._upload_penalties(sequences),
-        )
+    def upload(self, shape: StagedShape, biases: Tensor | None) -> tuple[Tensor, Processors]:
+        """The spans and the processors of `process_logits`."""
+        masks = self._masks.upload(shape.rows) if shape.masks else None
+        penalties = self._penalties.upload(shape.rows) if shape.penalties else None
+        return self._spans.upload(shape.rows), Processors(masks, biases, penalties)
 
-    def _biases(self, sequences: list[Sequence]) -> Tensor | None:
+    def biases(self, sequences: list[Sequence], rows: int) -> Tensor | None:
+        """`logit_bias`, and the ban on ending before `min_tokens`."""
         width, device = self._vocab_size, self._device
         given = {
             row * width + token: bias
             for row, sequence in enumerate(sequences)
+            if sequence.row in self._biased
             for token, bias in self._biases_of(sequence)
             if token < width
         }
@@ -78,27 +120,12 @@ class ProcessorInputs:
             )
             for each, dtype in ((given, torch.int64), (given.values(), torch.float32))
         )
-        return values.new_zeros(len(sequences) * width).scatter_(0, indices, values).view(-1, width)
+        return values.new_zeros(rows * width).scatter_(0, indices, values).view(rows, width)
 
-    def _biases_of(self, sequence: Sequence) -> list[tuple[int, float]]:
+    def _biases_of(self, sequence: Sequence) -> Iterator[tuple[int, float]]:
         settings = sequence.settings
-        biases = list(settings.logit_bias.items()) if settings.logit_bias else []
+        yield from (settings.logit_bias or {}).items()
         if sequence.is_too_short:
-            biases += [
+            yield from (
                 (end, TOO_EARLY) for end in (*self._eos_tokens, *(settings.stop_token_ids or ()))
-            ]
-        return biases
-
-    def _upload_penalties(self, sequences: list[Sequence]) -> Tensor | None:
-        if not any(sequence.settings.penalizes for sequence in sequences):
-            return None
-        self._penalties.values[: len(sequences)] = [
-            (
-                own.repetition_penalty,
-                own.presence_penalty,
-                own.frequency_penalty,
-                each.prompt_length,
             )
-            for each, own in ((sequence, sequence.settings) for sequence in sequences)
-        ]
-        return self._penalties.upload(len(sequences))

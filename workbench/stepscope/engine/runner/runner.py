@@ -40,7 +40,6 @@ class Runner:
         self._filtered_rows: set[int] = set()
         self._top_logprob_rows: set[int] = set()
         self._scored_rows: set[int] = set()
-        self._processed_rows: set[int] = set()
 
     def warm_up(self, progress: Progress) -> None:
         self.forward.warm_up(progress)
@@ -90,7 +89,7 @@ class Runner:
             rows = plan.spans[ROW]
             if trees:
                 results.copy_(self.forward.verified[: trees.samples], non_blocking=True)
-            else:
+            elif not (self._resampler and self._resampler.takes_all(rows)):
                 self.forward.sample(results, not self._filtered_rows.isdisjoint(rows))
             if not self._top_logprob_rows.isdisjoint(rows):
                 logits = self.forward.logits[: len(results)]
@@ -101,8 +100,7 @@ class Runner:
         return step
 
     def resample(self, step: LaunchedStep) -> None:
-        if self._processed_rows and not self._processed_rows.isdisjoint(step.plan.spans[ROW]):
-            assert self._resampler
+        if self._resampler:
             self._resampler.resample(step)
 
     def draft_budget(self, plan: Plan) -> int:
@@ -117,9 +115,10 @@ class Runner:
                 (self._filtered_rows, settings.filters_logits),
                 (self._top_logprob_rows, settings.logprobs),
                 (self._scored_rows, settings.scores_prompt),
-                (self._processed_rows, sequence.processes_logits),
             ):
                 (rows.add if wanted else rows.discard)(sequence.row)
+            if self._resampler:
+                self._resampler.admit(sequence)
 
     def _score_prompts(self, plan: Plan) -> list[PromptScores]:
         scores, decoder = [], self.forward.decoder
