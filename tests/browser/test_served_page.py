@@ -1,8 +1,10 @@
+import re
+
 import pytest
 from openai import BadRequestError
 from playwright.sync_api import expect
 
-from api_servers import api_server
+from api_servers import OLD_ENDPOINT, api_server
 from waiting import eventually
 
 pytestmark = pytest.mark.browser
@@ -51,3 +53,26 @@ def test_a_private_run_says_so_in_place_of_its_tokens(page, server, tiny_model):
     expect(page.locator(".tree .root")).to_have_text("•")
     page.get_by_role("tab", name="Outputs").click()
     expect(page.locator(".st-key-conversation")).to_contain_text("The prompt had 24 tokens")
+
+
+@OLD_ENDPOINT
+def test_the_page_says_why_a_prefix_missed_and_shows_tool_calls(page, server, tiny_model):
+    with api_server(server.home.parent, tiny_model, "--prefix-cache") as api:
+        for time in ("09:41", "<b>10:02</b>"):
+            api.complete(f"You are a careful agent. It is {time}\nnow.", max_tokens=1)
+        page.goto(f"/run?id={api.run_id}&tab=Prefix+cache")
+        details = page.locator(".st-key-prefix-miss")
+        expect(details).to_contain_text("It shared the first 32 with request 0. Token 33 differs")
+        expect(details.locator("mark")).to_have_text(["<b>10:02</b>↵now", "09:41↵now."])
+
+        tools = [{"type": "function", "function": {"name": "boil"}}]
+        api.chat(tools=tools, tool_choice="required", parallel_tool_calls=False, temperature=0)
+        expect(details).to_contain_text("request 2")
+        page.get_by_role("tab", name="Outputs").click()
+        expect(page.locator(".turn.answering")).to_have_text(
+            re.compile(r"assistant callsboil \{\s*\}")
+        )
+        page.get_by_role("tab", name="Step", exact=True).click()
+        expect(page.locator(".st-key-inspector")).to_contain_text(
+            "grammar masks for 1 request took"
+        )

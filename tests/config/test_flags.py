@@ -1,4 +1,5 @@
 import argparse
+import json
 import re
 import shlex
 
@@ -26,6 +27,14 @@ def parse(words):
         {"prompts": "x", "kv_memory": "2GiB", "profile": "10:14", "graphs": False, "logprobs": 0},
         {"prompts": "x", "temperature": 1e-7, "raw": True, "cache": "static", "dtype": "float16"},
         {"requests": [{"messages": [{"role": "user", "content": "'"}], "output": {"seed": 3}}]},
+        {"prompts": "x", "json_schema": {}, "logit_bias": {3: -1.5}, "stop_token_ids": [1, 2]},
+        {
+            "prompts": "x",
+            "tools": [{"name": "f"}],
+            "tool_choice": "f",
+            "parallel_tool_calls": False,
+        },
+        {"prompts": "x", "chat_template_kwargs": {"a": "'ż'"}, "reasoning_effort": "none"},
         {"workload": "shared-prefix", "prefix_cache": False},
         {"workload": "mixed-lengths", "kv_tokens": None},
         {"workload": "mixed-lengths", "kv_tokens": 4096, "max_length": 1024},
@@ -88,3 +97,59 @@ def test_a_number_may_have_commas_between_its_thousands():
     for decimal_comma in "0,500", "1,5":
         with pytest.raises(InputError, match="temperature cannot be"):
             config.changed(temperature=decimal_comma)
+
+
+def test_a_servers_command_names_a_temperature_only_if_it_was_given():
+    assert command_line(RunConfig(served=True)) == "stepscope serve"
+    assert command_line(RunConfig(served=True, temperature=0)).endswith("serve --temperature 0.0")
+
+
+SCHEMA = {"type": "object", "properties": {"żółw": {"type": "null"}}}
+NAMED = {"name": "pet", "strict": True, "schema": SCHEMA}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("saved", [SCHEMA, NAMED, {"type": "json_schema", "json_schema": NAMED}])
+def test_a_schemas_file_is_read_into_the_settings(tmp_path, saved, encoding):
+    file = tmp_path / "schema.json"
+    file.write_text(json.dumps(saved, ensure_ascii=False, indent=2), encoding)
+    assert parse(["x", "--json-schema", str(file)]).json_schema == SCHEMA
+    assert RunConfig(prompts="x", json_schema=file).json_schema == SCHEMA
+
+
+def test_a_file_of_tools_may_hold_a_list_one_tool_or_a_body(tmp_path):
+    tool, file = {"type": "function", "function": {"name": "f"}}, tmp_path / "tools.json"
+    for saved in ([tool], tool, {"tools": [tool]}, [{"name": "f"}]):
+        file.write_text(json.dumps(saved))
+        assert parse(["x", "--tools", str(file)]).tools == (tool,)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (None, "cannot be read: No such file"),
+        (b"{'type': 1}", "not valid JSON: .* line 1 column 2"),
+        ('{"title": "é"}'.encode("cp1252"), "not in UTF-8"),
+        (b"[1]", "json_schema cannot be"),
+        (b" " * (4 * 2**20 + 1), "over the limit of 4 MiB"),
+    ],
+    ids=range(5),
+)
+def test_a_faulty_file_is_refused_with_the_cause(tmp_path, data, message):
+    if data:
+        (tmp_path / "a.json").write_bytes(data)
+    with pytest.raises(InputError, match=message):
+        parse(["x", "--json-schema", str(tmp_path / "a.json")])
+
+
+def test_a_request_cannot_name_a_file(tmp_path):
+    (tmp_path / "a.json").write_text("{}")
+    with pytest.raises(InputError, match="not valid JSON"):
+        RunConfig.parse(
+            {"requests": [{"prompt": "x", "output": {"json_schema": f"{tmp_path}/a.json"}}]}
+        )
+
+
+@pytest.mark.parametrize("text", ["13,198", "13 198", "[13, 198]"])
+def test_token_ids_are_listed_in_any_usual_way(text):
+    assert parse(["x", "--stop-token-ids", text]).stop_token_ids == (13, 198)

@@ -44,7 +44,7 @@ def simulate(config: RunConfig, hooks: RunHooks, read_requests: ReadRequests) ->
     refuse_combinations(config, checkpoint.model_config)
     hooks.report("Reading the workload")
     requests = read_requests(config, checkpoint)
-    _refuse_scores(requests)
+    _refuse_requests(requests)
     next_token = _token_source(config, checkpoint)
     engine = SimulatedEngine(config, profile, checkpoint, requests.sizes, next_token)
     arrivals = requests.arrivals(engine.cache)
@@ -107,11 +107,13 @@ def _describe(
     }
 
 
-def _refuse_scores(requests: ExpectedRequests) -> None:
+def _refuse_requests(requests: ExpectedRequests) -> None:
     asked = {
         name: any(count is not None for count in requests.values_of(name))
         for name in ("logprobs", "prompt_logprobs")
     } | {"prefill_only": any(requests.values_of("prefill_only"))}
+    if requests.has_images:
+        raise InputError("No profile prices a chat's images. Remove them, or drop simulate.")
     if setting := next(filter(asked.get, asked), None):
         raise InputError(
             f"{setting} needs a model's logits, and none runs. Drop it, or drop simulate."

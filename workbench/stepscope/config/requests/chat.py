@@ -85,6 +85,11 @@ class Message(Settings):
         return {key: value for key, value in dump(self).items() if value or key == "content"}
 
 
+def _listed_tools(value: Any) -> Any:
+    """A file may hold one tool, or a request's body."""
+    return value.get("tools", [value]) if isinstance(value, dict) else value
+
+
 def _checked_tools(tools: tuple[Tool, ...] | None) -> tuple[Tool, ...] | None:
     """Datasets often list bare functions, which get OpenAI's wrapping."""
     wrapped: dict[str, Tool] = {}
@@ -124,6 +129,7 @@ class ChatSettings(Settings):
 
     tools: Annotated[
         Annotated[tuple[JsonObject, ...], Field(max_length=MAX_TOOLS)] | None,
+        BeforeValidator(_listed_tools),
         BeforeValidator(from_text),
         AfterValidator(_checked_tools),
     ] = Field(

@@ -63,6 +63,17 @@ class OpenAiChat(Lenient):
     messages: tuple[OpenAiMessage, ...]
 
 
+def is_only_openais(message: Any) -> bool:
+    """A plain message is the same in both formats."""
+    if not isinstance(message, dict):
+        return False
+    calls = message.get("tool_calls")
+    has_calls = isinstance(calls, list) and any(
+        isinstance(c, dict) and "function" in c for c in calls
+    )
+    return has_calls or "reasoning_content" in message or isinstance(message.get("content"), list)
+
+
 def read_messages(given: Any) -> Chat:
     messages = OpenAiChat.parse({"messages": given}).messages
     for name in UNSUPPORTED:

@@ -73,9 +73,13 @@ def _without_nulls(bias: Any) -> Any:
     return {k: v for k, v in bias.items() if v is not None} if isinstance(bias, dict) else bias
 
 
-def _schema_of_model(value: Any) -> Any:
-    is_model = isinstance(value, type) and issubclass(value, BaseModel)
-    return value.model_json_schema() if is_model else value
+def _bare_schema(value: Any) -> Any:
+    """Taken for a schema, OpenAI's wrapping of one would allow any JSON."""
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return value.model_json_schema()
+    if isinstance(value, dict) and value.get("type") == "json_schema":
+        value = value.get("json_schema", value)
+    return value["schema"] if isinstance(value, dict) and "schema" in value else value
 
 
 _FEW = Field(max_length=MAX_LISTED_TOKENS)
@@ -146,7 +150,7 @@ class SamplingSettings(Settings):
         AfterValidator(unset_if_empty),
     ] = Field(None, description='Added to logits, by token id: {"13": -100}. From -100 to 100.')
     json_schema: Annotated[
-        JsonObject | None, BeforeValidator(from_text), BeforeValidator(_schema_of_model)
+        JsonObject | None, BeforeValidator(_bare_schema), BeforeValidator(from_text)
     ] = Field(None, description="A JSON schema that the answer must follow: a file, or JSON.")
     seed: int = Field(0, ge=0, lt=SEEDS, description="Seed of sampling and of generated workloads.")
     logprobs: int | None = Field(

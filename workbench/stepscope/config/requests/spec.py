@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from stepscope.config.base import Settings
 from stepscope.config.requests.chat import Message
+from stepscope.config.requests.openai_messages import is_only_openais, read_messages
 from stepscope.config.requests.output import OutputSettings
 
 MAX_REQUEST_LENGTH = 16_000_000
@@ -50,6 +51,13 @@ class RequestSpec(Settings):
         fields = dict(given)
         own, output = {"priority": fields.pop("priority")}, fields.get("output", {})
         return fields | {"output": output | own if isinstance(output, dict) else output}
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _take_openai_messages(cls, given: Any) -> Any:
+        if not isinstance(given, list | tuple):
+            return given
+        return [read_messages([each])[0] if is_only_openais(each) else each for each in given]
 
     @field_validator("arrival_s")
     @classmethod
