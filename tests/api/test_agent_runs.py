@@ -55,7 +55,7 @@ def test_a_pydantic_class_is_a_schema_whose_masks_are_a_cause(tiny_model):
     report = stepscope.run(config)
     assert all(Switch.model_validate_json(request.content) for request in report.requests)
     causes = report.table("steps")["cause"]
-    assert causes.str.contains(r"; grammar masks for \d requests? took .*, and held it up").all()
+    assert causes.str.contains(r"; grammar masks for \d requests? took ").all()
 
 
 def test_a_history_may_be_given_in_openais_format():

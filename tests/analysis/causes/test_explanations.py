@@ -5,9 +5,10 @@ import pytest
 from recorded_runs import SETUP, record, step_row
 from stepscope.analysis.causes.explanations import step_causes
 from stepscope.store import open_store
-from stepscope_storage.run_file.rows import RequestRow, StepRecord
+from stepscope_storage.run_file.rows import MaskRow, RequestRow, StepRecord
 
 ORDINARY = "ordinary decoding for 4 requests"
+MASKS = "grammar masks for 3 requests took"
 UNEXPLAINED = "as long as its work accounts for, and the record does not say why"
 
 
@@ -24,7 +25,8 @@ def causes_of(*steps, baseline=40, device="cpu"):
         sink.add_request(RequestRow(9, None, None, [1] * 600, {}))
         for step, values in enumerate([decode()] * baseline + list(steps)):
             spans = [0, 50, 1, 9, 0, values.get("prefill_tokens", 0)]
-            sink.add_step(StepRecord(step_row(step, **values), spans, [], []))
+            row, masks = {k: v for k, v in values.items() if k != "masks"}, values.get("masks")
+            sink.add_step(StepRecord(step_row(step, **row), spans, [], [], masks=masks))
 
     reader = open_store().reader(record(write, setup=replace(SETUP, device=device)))
     return step_causes(reader, reader.steps()).tolist()[baseline:]
@@ -40,6 +42,12 @@ def causes_in(reader):
     [
         (decode(40, gc_ms=30), "garbage collection took 30 ms"),
         (decode(40, recorder_wait_ms=30), "the recorder fell behind and held it for 30 ms"),
+        (decode(masks=MaskRow(3, 2, 0.1)), f"{MASKS} 2 ms, hidden behind the forward pass"),
+        (decode(40, device_ms=9, masks=MaskRow(3, 30, 30)), f"{MASKS} 30 ms"),
+        (
+            decode(40, device_ms=9, masks=MaskRow(3, 38, 30)),
+            f"{MASKS} 38 ms, and held it up for 30 ms",
+        ),
         (decode(900, compiled=True), "a kernel was compiled"),
         (decode(40, profiled=True), "the profiler was on"),
         (

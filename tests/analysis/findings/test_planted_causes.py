@@ -11,7 +11,7 @@ from stepscope.analysis.findings import evidence
 from stepscope.analysis.findings.diagnosis import Diagnosis, diagnose
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.store import open_store
-from stepscope_storage.run_file.rows import Drafts, RequestEvent, StepRecord
+from stepscope_storage.run_file.rows import Drafts, MaskRow, RequestEvent, StepRecord
 
 CALM = traffic(12, prompt=60, output=30, every_s=0.02)
 SHORT_ANSWERS = traffic(12, prompt=118, output=10)
@@ -261,3 +261,14 @@ def test_a_drafter_with_no_guess_is_charged_the_overlap_that_it_prevents():
     setup = replace(SETUP, overlap=True, plain_step_ms=[[1, 7.0]], kv_bytes_per_token=0)
     (finding,) = diagnosis_of(record_drafts([NO_DRAFT] * 10, step_ms=10.0, setup=setup)).findings
     assert finding.cost_s == pytest.approx(10 * (10 - 7) / 1000)
+
+
+@pytest.mark.parametrize(("waited_ms", "costs"), [(0.1, []), (4.0, [0.4])])
+def test_masks_are_a_finding_only_for_the_time_that_steps_waited(waited_ms, costs):
+    def write(sink):
+        for step in range(20):
+            row = step_row(step, step_ms=10.0, device_ms=10 - waited_ms, decode_tokens=2, running=2)
+            sink.add_step(StepRecord(row, [], [], [], masks=MaskRow(2, 5.0, waited_ms)))
+
+    findings = diagnosis_of(record(write)).findings
+    assert [f.cost_fraction for f in findings if f.kind == "slow_masks"] == pytest.approx(costs)

@@ -119,7 +119,7 @@ MEANINGS = {
     "state_capacity_bytes": "All slots of recurrent state.",
     "peak_memory_bytes": "The most measured on the GPU; on a CPU, in the whole process.",
     "images": "Distinct images. Each is encoded once, however many prompts show it.",
-    "image_tokens": "The tokens that the distinct images became.",
+    "image_tokens": "The tokens that the encoded images became.",
     "image_encoder_ms": "The vision tower's time for all images.",
     "communication_share": "The fraction of all ranks' time spent in collectives and sends.",
     "rank_idle_share": "The fraction of all ranks' time spent waiting for other stages or rank 0.",

@@ -158,8 +158,10 @@ def _masking(masks: pd.DataFrame) -> Phrases:
         took = f"grammar masks for {format_count(requests, 'request')} took {format_ms(mask_ms)}"
         if waited_ms < HIDDEN_FRACTION * mask_ms:
             yield step, f"{took}, hidden behind the forward pass"
-        else:
+        elif waited_ms < mask_ms:
             yield step, f"{took}, and held it up for {format_ms(waited_ms)}"
+        else:
+            yield step, took
 
 
 def _interruptions(rows: pd.DataFrame) -> Phrases:

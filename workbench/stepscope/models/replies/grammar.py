@@ -73,7 +73,7 @@ class _Builder:
             thought = f"{self._header('analysis')} {self._text_until(formats.END)}"
             return f'({thought} {self._marker(formats.START)} "assistant")?'
         if tags is None or section == "content":
-            return "SPACE?"
+            return '" "?'  # with which SentencePiece begins a word
         thought = f"{self._text_until(tags[1])} SPACE?"
         return thought if section == "reasoning" else f"SPACE? ({self._marker(tags[0])} {thought})?"
 

@@ -43,7 +43,7 @@ def _totals(misses: list[PrefixMiss]) -> None:
         ("From the cache", cached, "Prompt tokens that were found at a request's first admission."),
         ("Shared, but not found", lost, "Evicted, reset or scored. A larger cache evicts less."),
         (
-            "Never cached",
+            "Not shared",
             total - cached - lost,
             "New or different tokens, and those before them that did not fill a block.",
         ),
