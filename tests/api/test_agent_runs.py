@@ -91,3 +91,12 @@ def test_a_remote_run_sends_each_setting_as_a_server_reads_it():
     body = json.loads(json.dumps(_output(settings, is_chat=True) | {"messages": [USER]}))
     assert "json_schema" not in body and body["tool_choice"]["function"] == {"name": "weather"}
     assert OutputSettings.parse(bodies.read_chat(body).call.output) == settings
+
+
+def test_a_preview_finds_the_schemas_that_a_run_would_reject(tiny_model, capsys):
+    faulty = {"prompt": "a", "output": {"json_schema": {"type": "text"}}}
+    words = ["preview", "--model", str(tiny_model), "--requests"]
+    assert main([*words, json.dumps([faulty, {"prompt": "b"}])]) == 0
+    assert "1 of the requests would be rejected" in capsys.readouterr().out
+    assert main([*words, json.dumps([faulty])]) == 2
+    assert "Invalid type: text" in capsys.readouterr().err

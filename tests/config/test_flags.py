@@ -10,6 +10,7 @@ from stepscope.cli import COMMANDS, main
 from stepscope.config.flags import add_settings, command_line, config_from, flag
 from stepscope.config.groups import RepeatSettings, ServingSettings
 from stepscope.errors import InputError
+from stepscope.experiments.plan import parse_vary
 from stepscope.export.tables import FORMATS, TABLES
 
 
@@ -102,6 +103,25 @@ def test_a_number_may_have_commas_between_its_thousands():
 def test_a_servers_command_names_a_temperature_only_if_it_was_given():
     assert command_line(RunConfig(served=True)) == "stepscope serve"
     assert command_line(RunConfig(served=True, temperature=0)).endswith("serve --temperature 0.0")
+    assert command_line(RunConfig(served=True, top_k=0)).endswith("serve --top-k 0")
+
+
+def test_a_private_server_takes_template_switches_and_no_text():
+    assert RunConfig(served=True, private=True, chat_template_kwargs={"enable_thinking": False})
+    with pytest.raises(ValueError, match="chat_template_kwargs would be recorded"):
+        RunConfig(served=True, private=True, chat_template_kwargs={"signature": "Ann"})
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("[1,2],[3]", ("[1,2]", "[3]")),
+        ('none, {"a": "],", "b": 1} ,b.json', ("none", '{"a": "],", "b": 1}', "b.json")),
+        ('"[1,[2]]",4', ("[1,[2]]", "4")),
+    ],
+)
+def test_json_is_one_value_of_a_sweep(text, values):
+    assert parse_vary([f"json_schema={text}"]) == {"json_schema": values}
 
 
 SCHEMA = {"type": "object", "properties": {"żółw": {"type": "null"}}}

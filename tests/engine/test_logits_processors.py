@@ -117,6 +117,8 @@ def test_min_tokens_holds_off_stop_strings_and_raises_the_default_length(tiny_mo
     (end,) = run_engine(tiny_model, ["Hi"], **a, stop="aa", min_tokens=5).ends.values()
     assert (end.finish_reason, end.text, end.output_tokens) == ("stop", "aaaa", 6)
     assert run_engine(tiny_model, ["Hi"], min_tokens=140).ends[0].output_tokens == 140
+    own = [{"prompt": "Hi", "output": {"min_tokens": 9}}]
+    assert run_engine(tiny_model, requests=own, max_tokens=5).ends[0].output_tokens == 9
 
 
 def test_a_finished_grammar_outweighs_min_tokens_and_ignore_eos(tiny_model):

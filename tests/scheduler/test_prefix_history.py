@@ -4,6 +4,9 @@ import random
 from itertools import takewhile
 from types import SimpleNamespace
 
+import pytest
+
+from engine_runs import run_engine
 from stepscope.config.requests.output import OutputSettings
 from stepscope.models.text.token_text import TokenTexts
 from stepscope.scheduler import prefix_history
@@ -40,3 +43,14 @@ def test_it_forgets_the_oldest_beyond_its_bound(monkeypatch):
         for index, token in enumerate([1, 2, 3, 1, 3])
     ]
     assert [match.earlier for match in matches] == [None, None, None, None, 2]
+
+
+@pytest.mark.slow
+def test_an_answer_can_be_matched_as_soon_as_its_blocks_are_cached(tiny_model):
+    settings = {"max_tokens": 20, "ignore_eos": True, "max_batch": 1, "block_size": 4}
+    prompt = list(range(10))
+    (answer,) = run_engine(tiny_model, [prompt], **settings).outputs
+    prompts = [prompt, prompt + answer]
+    facts = run_engine(tiny_model, prompts, prefix_cache=True, run_ahead=True, **settings)
+    _, match = (match for record in facts.records for match in record.prefix_matches)
+    assert (match.earlier, match.cached_tokens, match.shared_tokens) == (0, 28, 29)

@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal
 
 import jsonschema
@@ -14,6 +15,8 @@ from transformers import AutoTokenizer
 from api_servers import MODEL, OLD_ENDPOINT, api_server
 from engine_runs import expected_logits, run_engine
 from schemas import SCHEMAS
+from stepscope.config.stored import config_of
+from stepscope.workloads.sources.replay import replay_config
 from tiny_models import BOS, EOS
 from waiting import eventually
 
@@ -34,6 +37,11 @@ def following(schema):
     return {
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
     }
+
+
+def chain_of_references(length):
+    links = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)}
+    return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
 
 
 def recorded_settings(api, reply):
@@ -67,6 +75,31 @@ def test_the_client_parses_an_answer_into_its_own_class(api):
         assert isinstance(stream.get_final_completion().choices[0].message.parsed, Verdict)
 
 
+def test_pydantics_unions_and_formats_are_followed(api):
+    class Cat(pydantic.BaseModel, extra="forbid"):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(pydantic.BaseModel, extra="forbid"):
+        kind: Literal["dog"] = "dog"
+
+    class Home(pydantic.BaseModel, extra="forbid"):
+        format: Cat | Dog = pydantic.Field(discriminator="kind")
+        file: Path
+
+    reply = api.chat(n=12, seed=0, logit_bias={"1": 3}, **following(Home.model_json_schema()))
+    homes = [Home.model_validate_json(choice.message.content) for choice in reply.choices]
+    assert {home.format.kind for home in homes} == {"cat", "dog"}
+
+
+def test_the_longest_chain_of_references_that_is_taken_compiles(api):
+    assert api.chat(max_tokens=2, **following(chain_of_references(399))).choices
+
+
+def test_too_many_scores_are_refused(api):
+    with pytest.raises(openai.BadRequestError, match="over 1,000,000 log-probabilities"):
+        api.complete([5] * 500, n=128, extra_body={"prompt_logprobs": 20})
+
+
 def test_json_mode_gives_an_object(api):
     closing = {"92": 100}
     reply = api.chat(response_format={"type": "json_object"}, logit_bias=closing, seed=0)
@@ -80,6 +113,8 @@ def test_json_mode_gives_an_object(api):
         ({"$ref": "#/$defs/lost"}, "cannot be enforced"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"enum": [f"word {n}" for n in range(30_000)]}, "over 256 KiB"),
+        (chain_of_references(2000), "refers to 2,001 definitions"),
+        ({"$ref": "#"}, "no text fits it"),
         ({"properties": {f"p{n}": {"type": "null"} for n in range(3000)}}, "too big"),
     ],
 )
@@ -178,7 +213,7 @@ GREEDY = {"temperature": 0, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
-    [(("--top-k", 7), RECOMMENDED | {"top_k": 7}), (("--temperature", 0), GREEDY)],
+    [(("--top-k", 0), RECOMMENDED | {"top_k": 0}), (("--temperature", 0), GREEDY)],
 )
 def test_the_generation_config_is_the_default_of_last_resort(tiny_model, tmp_path, flags, expected):
     model = shutil.copytree(tiny_model, tmp_path / "model")
@@ -187,6 +222,10 @@ def test_the_generation_config_is_the_default_of_last_resort(tiny_model, tmp_pat
         assert expected.items() <= recorded_settings(api, api.chat(max_tokens=1)).items()
         own = recorded_settings(api, api.chat(max_tokens=1, temperature=0.2))
         assert (own["temperature"], own["top_p"], own["repetition_penalty"]) == (0.2, 1, 1)
+    replay = replay_config(api.store, api.run, config_of(api.run))
+    assert expected.items() <= dict(replay).items()
+    first, second = map(json.loads, Path(replay.workload).read_text().splitlines())
+    assert expected.keys().isdisjoint(first) and second["temperature"] == 0.2
 
 
 def test_the_role_comes_alone_so_that_the_client_lists_each_logprob_once(api):

@@ -152,6 +152,8 @@ def test_a_replay_sends_an_agents_requests_as_they_were(tiny_model, tmp_path, mo
         for messages, extra in [
             (chat, {"tools": TOOLS, "tool_choice": "required", "frequency_penalty": 1}),
             (chat[:1], {"json_schema": SCHEMAS["flat"], "logit_bias": {"70": 2}}),
+            (chat[:2], {"tools": TOOLS, "tool_choice": "weather"}),
+            (chat[:1], {"logit_bias": {"70": 100}, "stop_token_ids": [70], "min_tokens": 8}),
             ([chat[0], {"role": "assistant", "content": "So"}], {"continue_final_message": True}),
         ]:
             api.recorded_end(create(messages=messages, extra_body=extra))
@@ -173,7 +175,7 @@ def test_images_come_as_data_urls_and_each_has_its_own_prefix(tmp_path):
     model = save_vision_model(tmp_path / "model", "qwen2_5_vl")
     one, two = (save_picture(tmp_path / f"{n}.png", 84, 56, seed=n) for n in range(2))
     text = {"type": "text", "text": "Compare these two pictures:"}
-    with api_server(tmp_path, model, *FLAGS) as api:
+    with api_server(tmp_path, model, *FLAGS, "--max-length", 1024) as api:
         for pictures in ([one, two], [one, one], []):
             reply = api.chat([text, *map(image_part, pictures), text], max_tokens=4, logprobs=True)
             request = api.recorded_end(reply).request
@@ -189,6 +191,9 @@ def test_images_come_as_data_urls_and_each_has_its_own_prefix(tmp_path):
         assert differing.text.startswith("[image") and differing.text != differing.earlier_text
         assert len(api.reader.images()) == 2
 
+        wide = image_part(save_picture(tmp_path / "wide.png", 840, 560))
+        with pytest.raises(openai.BadRequestError, match="The first 2 of the images take"):
+            api.chat([wide] * 16)
         for url, message in [
             (f"{api.url}/health", "fetches nothing"),
             ("data:image/png;base64,AAAA", "image 1 is not an image"),

@@ -122,11 +122,15 @@ def test_content_may_come_before_a_call():
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"type": "boolean"}, "True", True),
         ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"const": "123"}, "123", "123"),
+        ({"$ref": "#/$defs/text"}, "123", "123"),
         ({"type": "array"}, '[1, "a"]', [1, "a"]),
     ],
 )
 def test_an_xml_argument_takes_the_type_of_its_schema(schema, text, value):
-    tools = [{"name": "f", "parameters": {"properties": {"x": schema}}}]
+    parameters = {"properties": {"x": schema}, "$defs": {"text": {"type": "string"}}}
+    tools = [{"name": "f", "parameters": parameters}]
     reply = f"</think><tool_call><function=f><parameter=x>\n{text}\n</parameter></function>"
     ((_, arguments),) = parsed("qwen_xml", reply, tools=tools)[2]
     assert json.loads(arguments) == {"x": value}

@@ -61,3 +61,8 @@ def test_a_continued_message_is_trimmed_only_if_its_template_trims():
     for ending, expected in (("}}END", "So "), ("| trim }}END", "So")):
         template = f"{{{{ messages[-1].content {ending}"
         assert rendered(template, chat, continue_final_message=True) == expected
+
+
+def test_arguments_that_were_cut_off_do_not_end_the_chat():
+    chat = [CHAT[0], CHAT[1] | {"tool_calls": [CALLS[0] | {"arguments": '{"city": "Os'}]}]
+    assert '<parameter=invalid_json>\n{"city": "Os' in rendered(FAMILIES["qwen_xml"].template, chat)

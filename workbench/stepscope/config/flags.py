@@ -9,9 +9,9 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from stepscope.config.base import Settings
-from stepscope.config.groups import SETTING_GROUPS, NameOrPath, RepeatSettings
+from stepscope.config.groups import MODEL_DEFAULTS, SETTING_GROUPS, NameOrPath, RepeatSettings
 from stepscope.config.plugins import PLUGIN_SETTINGS
-from stepscope.config.requests.json_values import FILE_SETTINGS, JSON_SETTINGS
+from stepscope.config.requests.json_values import JSON_FILE_SETTINGS, JSON_SETTINGS
 from stepscope.config.run import RunConfig, with_implied_settings
 from stepscope.errors import InputError
 
@@ -19,7 +19,7 @@ UNSET = "default"
 """The value that leaves a number to Stepscope, where a built-in workload would set it."""
 _PLACEHOLDERS = {
     **dict.fromkeys(("requests", "logit_bias", "chat_template_kwargs"), "JSON"),
-    **dict.fromkeys(FILE_SETTINGS, "FILE"),
+    **dict.fromkeys(JSON_FILE_SETTINGS, "FILE"),
 }
 
 
@@ -115,7 +115,12 @@ def fewest_settings(config: RunConfig) -> dict[str, Any]:
     values = config.model_dump(mode="json", exclude={"prompts", *RepeatSettings.model_fields})
     values["requests"] = [each.model_dump(exclude_defaults=True) for each in config.requests]
     defaults = RunConfig(prompts=("any",)).model_dump(mode="json")
-    given = {name: values[name] for name in ("url", "workload", "served") if values[name]}
+    given = {name: values[name] for name in ("url", "workload") if values[name]}
+    if config.served:  # there, even a default value matters
+        left = values.pop("model_defaults")
+        given |= {
+            n: values[n] for n in (MODEL_DEFAULTS if left else ["temperature"]) if n not in left
+        }
     while True:
         implied = defaults | with_implied_settings(given)
         if not (more := {name: value for name, value in values.items() if value != implied[name]}):

@@ -42,6 +42,7 @@ FIRST_RUN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_PROFILED_STEPS = 50
 MAX_RANKS = 256
 TORCHRUN = "torchrun"
+MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 AttentionKind = Literal["auto", "triton", "sdpa"]
 CacheKind = Literal["dynamic", "static", "none"]
@@ -303,6 +304,9 @@ class ServingSettings(Settings):
     """Serving"""
 
     served: bool = Field(False, description="Requests come from clients: `stepscope serve`.")
+    model_defaults: tuple[str, ...] = Field(
+        (), description="The sampling settings that were not given, and so follow the model's own."
+    )
     max_queue: NonNegativeInt = Field(
         1024, description="Most requests that wait beyond a full batch. More are answered with 429."
     )

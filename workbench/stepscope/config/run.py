@@ -4,13 +4,14 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from stepscope.config.groups import (
     ENGINE_SETTINGS,
     FIRST_RUN_MODEL,
     MAX_PROFILED_STEPS,
     MAX_RANKS,
+    MODEL_DEFAULTS,
     TORCHRUN,
     CacheSettings,
     ExecutionSettings,
@@ -56,11 +57,6 @@ class RunConfig(
 ):
     """Every setting of a run. Settings that rule each other out are refused here."""
 
-    temperature: float | None = Field(  # type: ignore[assignment]
-        0.0, ge=0, le=1e6, description=OutputSettings.model_fields["temperature"].description
-    )
-    """None for a server that leaves it to the model."""
-
     def __new__(cls, **settings: Any) -> Self:
         """`RunConfig(policy=...)` allows a plugin. `parse`, which reads stored runs, does not."""
         allow(settings)  # pydantic would call an __init__ from `parse` too
@@ -81,7 +77,7 @@ class RunConfig(
     def output(self) -> OutputSettings:
         """The output settings of a request that has none of its own."""
         values = {name: getattr(self, name) for name in OutputSettings.model_fields}
-        return OutputSettings.parse(values | {"temperature": self.temperature or 0.0})
+        return OutputSettings.parse(values)
 
     @model_validator(mode="before")
     @classmethod
@@ -180,8 +176,11 @@ class RunConfig(
     def _check_serving(self) -> Self:
         if self.private and not self.served:
             raise ValueError("private is for `stepscope serve` only. Drop it.")
-        for name in ("system", "stop", "json_schema", "tools"):
-            if self.private and getattr(self, name):
+        texts = {name: getattr(self, name) for name in ("system", "stop", "json_schema", "tools")}
+        variables = (self.chat_template_kwargs or {}).values()
+        texts["chat_template_kwargs"] = not all(isinstance(v, int | float) for v in variables)
+        for name, has_text in texts.items():
+            if self.private and has_text:
                 raise ValueError(
                     f"{name} would be recorded, and private is on. Let clients send it."
                 )
@@ -204,12 +203,12 @@ class RunConfig(
 def with_implied_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, on top of what its built-in workload, its url and being served imply."""
     settings = with_builtin_settings(given)
-    if given.get("served"):
-        return {"temperature": None, **settings}
-    if is_url_given(given.get("url")):
-        # The empty model stands for the server's first. A preset's max_length goes with its cache.
-        settings = {"model": "", **_without(settings, (*ENGINE_SETTINGS, "max_length")), **given}
-    return settings | {"temperature": 0.0} if settings.get("temperature", 0) is None else settings
+    if given.get("served") and "temperature" not in given:
+        settings["model_defaults"] = [name for name in MODEL_DEFAULTS if name not in given]
+    if not is_url_given(given.get("url")):
+        return settings
+    # The empty model stands for the server's first. A preset's max_length goes with its cache.
+    return {"model": "", **_without(settings, (*ENGINE_SETTINGS, "max_length")), **given}
 
 
 def with_changes(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from torch import Tensor
 from stepscope.engine.request_state import RequestState
 from stepscope.engine.step import SAMPLE_FIELDS, LaunchedStep
 from stepscope.errors import InputError
-from stepscope.formatting import one_line
 from stepscope.models.loading.checkpoint import Checkpoint
+from stepscope.models.replies.constraints import dead_end
 from stepscope.models.text.token_text import TokenTexts
 from stepscope.scheduler.plan import Plan
 from stepscope.scheduler.prefix_history import PrefixHistory
@@ -38,6 +38,7 @@ class ActiveRequests:
         if block_size := scheduler.prefix_block_size:
             texts = TokenTexts(self._tokenizer.backend_tokenizer if self._tokenizer else None)
             self._history = PrefixHistory(scheduler.pool, block_size, texts)
+            scheduler.on_release = self._history.extend
         request_source.watch(scheduler.pool)
 
     def receive(self, now_s: float) -> None:
@@ -112,7 +113,7 @@ class ActiveRequests:
     def _end(self, state: RequestState, step: int, time_s: float) -> None:
         end = state.end()
         if self._history:
-            self._history.end(state.sequence, is_reusable=not state.is_damaged)
+            self._history.end(state.sequence, state.is_damaged)
         self._sink.add_event(RequestEvent(end.request, "finished", step, time_s))
         self._sink.end_request(end)
         self._request_source.ended(end.request, end.text, time_s)
@@ -140,8 +141,7 @@ def _emit_token(
         )
         return None
     if (matcher := state.sequence.matcher) and matcher.is_error():
-        reason = one_line(matcher.get_error().partition("\n")[0])
-        state.fail(f"The answer's grammar cannot be followed further: {reason}. Simplify it.")
+        state.fail(dead_end(matcher))
         return None
     token, position, request = int(sampled), state.output_tokens, state.request
     if (text := state.accept(token, time_s)) is None:

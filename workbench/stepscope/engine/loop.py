@@ -111,10 +111,21 @@ class Loop:
             self.speculation.update_switch(plan, row)
         for event in plan.request_events:
             self.sink.add_event(event)
-        model_facts = plan.state_slots, step.images, ranks, self._count_expert_tokens(step)
-        request_facts = step.masks, step.scored_prompts, step.prefix_matches
-        facts = drafts, *model_facts, self.replica, *request_facts
-        record = StepRecord(row, plan.recorded_spans, plan.block_events, tokens, *facts)
+        record = StepRecord(
+            row,
+            plan.recorded_spans,
+            plan.block_events,
+            tokens,
+            drafts,
+            state_slots=plan.state_slots,
+            images=step.images,
+            ranks=ranks,
+            expert_tokens=self._count_expert_tokens(step),
+            replica=self.replica,
+            masks=step.masks,
+            scored_prompts=step.scored_prompts,
+            prefix_matches=step.prefix_matches,
+        )
         clock.recorder_wait_s += self.sink.add_step(record)
         self.requests.end_finished(plan.step, lap.time_s)
         if self.profiler.ends_with(plan.step):

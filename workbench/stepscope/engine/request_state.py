@@ -15,8 +15,15 @@ class RequestState:
         settings = request.settings
         self.request = request
         tokens = list(request.prompt_token_ids)
-        facts = request.images, request.arrival_s, request.cache_salt, request.matcher
-        self.sequence = Sequence(request.index, tokens, settings, *facts)
+        self.sequence = Sequence(
+            request.index,
+            tokens,
+            settings,
+            images=request.images,
+            arrival_s=request.arrival_s,
+            cache_salt=request.cache_salt,
+            matcher=request.matcher,
+        )
         self.finish_reason: FinishReason | None = "rejected" if request.error else None
         self.error = request.error
         self.output_tokens = 0

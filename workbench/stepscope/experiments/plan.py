@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,6 +15,7 @@ from stepscope.config import RunConfig
 from stepscope.config.base import Settings
 from stepscope.config.groups import LabelSettings, RepeatSettings
 from stepscope.config.remote import RemoteSettings
+from stepscope.config.requests.json_values import JSON_SETTINGS
 from stepscope.config.run import with_changes
 from stepscope.errors import InputError
 
@@ -24,6 +26,9 @@ _FIXED = {*LabelSettings.model_fields, *RepeatSettings.model_fields, "requests",
 VARIABLE_SETTINGS = tuple(name for name in RunConfig.model_fields if name not in _FIXED)
 # Settings that say the same thing in another way: to give one replaces the others.
 _EITHER_OR = ({"kv_tokens", "kv_memory"}, {"prompts", "requests", "workload"})
+
+_JSON_VALUE = re.compile(r'(?:(?:"[^"]*"|[^",])*?,)*?\s*(?=[\[{])')
+"""Up to the first value that opens with a bracket, outside quotes."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,18 @@ def split_values(text: str) -> tuple[str, ...]:
     return tuple(value.strip() for value in rows[0] if value.strip())
 
 
+def setting_values(name: str, text: str) -> tuple[str, ...]:
+    """For a setting that takes JSON, an array or an object is one value, whatever its commas."""
+    if name not in (*JSON_SETTINGS, "medusa_choices") or not (found := _JSON_VALUE.match(text)):
+        return split_values(text)
+    try:
+        _, end = json.JSONDecoder().raw_decode(text, found.end())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"A value of {name} is not valid JSON: {error}.") from None
+    before, value = split_values(found[0]), text[found.end() : end]
+    return (*before, value, *setting_values(name, text[end:]))
+
+
 def parse_vary(options: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """Read options such as `cache=static,dynamic`. Naming a setting again adds values to it."""
     vary: dict[str, tuple[str, ...]] = {}
@@ -128,5 +145,5 @@ def parse_vary(options: Iterable[str]) -> dict[str, tuple[str, ...]]:
         if not equals:
             raise InputError(f"Cannot vary {option!r}. Write it like cache=static,dynamic.")
         name = flag.strip().lstrip("-").replace("-", "_")
-        vary[name] = vary.get(name, ()) + split_values(values)
+        vary[name] = vary.get(name, ()) + setting_values(name, values)
     return vary

@@ -45,12 +45,20 @@ class PrefixHistory:
         self._add(_Entry(key, self._admissions, sequence.index, self._pool.resets))
         return match
 
-    def end(self, sequence: Sequence, is_reusable: bool) -> None:
-        """From now on, its answer can be matched too."""
+    def extend(self, sequence: Sequence) -> None:
+        """It has left the batch, and its answer so far is in the cache for others to match."""
+        if sequence.offered > sequence.prompt_length:
+            self._replace(sequence, sequence.offered)
+
+    def end(self, sequence: Sequence, is_damaged: bool) -> None:
+        """A prompt that was given up halfway counts only so far."""
+        if is_damaged or sequence.offered < sequence.prompt_length:
+            self._replace(sequence, 0 if is_damaged else sequence.offered)
+
+    def _replace(self, sequence: Sequence, length: int) -> None:
         if entry := self._by_request.get(sequence.index):
             self._remove(entry)
-            if is_reusable:
-                self._add(entry._replace(key=_key(sequence, sequence.offered)))
+            self._add(entry._replace(key=_key(sequence, length)))
 
     def _match(self, sequence: Sequence, key: bytes, cached_tokens: int) -> PrefixMatch:
         at = bisect_left(self._sorted, (key,))

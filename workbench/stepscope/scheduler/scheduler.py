@@ -34,6 +34,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         """In the order of their admission, including the paused."""
         self.prefix_block_size = cache.block_size if config.prefix_cache else None
+        self.on_release: Callable[[Sequence], None] = lambda _: None
         self._config = config
         self._cache = cache
         self._rows = list(reversed(range(cache.max_batch)))
@@ -326,6 +327,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
+        self.on_release(sequence)
         self.pool.release(sequence)
         self.running.remove(sequence)
         self._rows.append(sequence.row)

@@ -4,8 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -14,9 +13,10 @@ from stepscope.errors import InputError, RunError
 from stepscope.scheduler.block_pool import BlockPool
 from stepscope.serving.intake import Intake
 from stepscope.serving.link import (
+    Answer,
     CacheState,
-    Call,
     LinkToApi,
+    Question,
     Refused,
     ResetCache,
     Tokenize,
@@ -100,32 +100,33 @@ class Clients:
                 self._link.send(CacheState(self._pool.cached, was_reset=True))
 
     def _listen(self, intake: Intake) -> None:
+        """Reading images can take seconds, so those chats have a thread of their own."""
+        for_images = ThreadPoolExecutor(1, "images")
         try:
             for message in self._link.messages():
-                if isinstance(message, Call):
-                    self._inbox.put(self._prepare(message, intake))
-                elif isinstance(message, Tokenize):
-                    with self._refusing():
-                        self._link.send(intake.tokenize(message))
-                else:
+                if not isinstance(message, Question):
                     self._inbox.put(message)
+                elif any(prompt.has_images for prompt in message.asked.prompts):
+                    for_images.submit(self._answer, message, intake)
+                else:
+                    self._answer(message, intake)
         finally:
+            for_images.shutdown(wait=False, cancel_futures=True)
             self._cut_off = True
             self._inbox.put(None)
 
-    def _prepare(self, call: Call, intake: Intake) -> Arrival:
-        requests: list[PreparedRequest] = []
-        with self._refusing():
-            requests = intake.prepare(call)
-            self._link.send(intake.response(call, requests))
-        return Arrival(call.received_at, requests)
-
-    @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _answer(self, question: Question, intake: Intake) -> None:
+        number, asked = question
         try:
-            yield
+            if isinstance(asked, Tokenize):
+                self._link.send(Answer(number, intake.tokenize(asked)))
+                return
+            requests = intake.prepare(asked)
+            self._link.send(Answer(number, intake.response(asked, requests)))
+            self._inbox.put(Arrival(asked.received_at, requests))
         except InputError as error:
-            self._link.send(Refused(str(error)))
+            self._link.send(Answer(number, Refused(str(error))))
         except Exception as error:  # a chat template is a program, and can raise anything
             log.error("A request could not be read.", exc_info=error)
-            self._link.send(Refused(f"The request cannot be read: {type(error).__name__}: {error}"))
+            message = f"The request cannot be read: {type(error).__name__}: {error}"
+            self._link.send(Answer(number, Refused(message)))

@@ -1,5 +1,6 @@
 """Turns a client's call into the engine's requests: template, tokens, settings and seeds."""
 
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +24,7 @@ from stepscope.workloads.prepared import PreparedRequest
 from stepscope.workloads.workload import stand_in_tokenizer
 
 EXCERPT_CHARACTERS = 1000
+MAX_SCORES = 1_000_000
 
 
 class Intake:
@@ -38,7 +40,7 @@ class Intake:
         self._encoder = PromptEncoder(
             config, tokenizer, vocab_size, plan.max_length, checkpoint.vision
         )
-        self._count = 0
+        self._count, self._numbering = 0, threading.Lock()
         check_token_ids(self._defaults, vocab_size)
         self._grammars.matcher(self._defaults, None)
         with suppress(InputError):  # now, since later it would stall every stream
@@ -57,13 +59,16 @@ class Intake:
             _refuse_unreadable_calls(prompt)
             size = self._size(call, prompt)
             if not self._fit(prompt, size):
-                return [self._request(call, prompt, size, settings)]
+                with self._numbering:
+                    return [self._request(call, prompt, size, settings)]
             fitting.append((prompt, size, self._grammars.matcher(settings, prompt.reply_format)))
-        return [
-            self._request(call, prompt, size, self._seeded(settings, call, choice), matcher)
-            for prompt, size, matcher in fitting
-            for choice in range(call.choices)
-        ]
+        _check_scores(settings, call.choices * sum(size.prompt_tokens for _, size, _ in fitting))
+        with self._numbering:  # a call's requests are neighbours
+            return [
+                self._request(call, prompt, size, self._seeded(settings, call, choice), matcher)
+                for prompt, size, matcher in fitting
+                for choice in range(call.choices)
+            ]
 
     def response(self, call: Call, requests: list[PreparedRequest]) -> Accepted | Refused:
         """The message that tells the API whether a prepared call was accepted."""
@@ -82,7 +87,7 @@ class Intake:
         return Accepted(lengths, contexts, requests[0].reply_format, given)
 
     def tokenize(self, asked: Tokenize) -> Tokenized:
-        prompt = self._encoder.encode(asked.chat, self._defaults.overridden(asked.output))
+        prompt = self._encoder.encode(asked.prompts[0], self._defaults.overridden(asked.output))
         if prompt.abridged:
             raise InputError(f"The chat is far over {self._plan.max_length:,} tokens. Shorten it.")
         return Tokenized(list(prompt.token_ids))
@@ -157,6 +162,17 @@ class Intake:
             images=prompt.images if lengths else (),
             reply_format=prompt.reply_format,
             matcher=matcher,
+        )
+
+
+def _check_scores(settings: OutputSettings, tokens: int) -> None:
+    if (
+        settings.prompt_logprobs is not None
+        and tokens * (1 + settings.prompt_logprobs) > MAX_SCORES
+    ):
+        raise InputError(
+            f"That would be over {MAX_SCORES:,} log-probabilities of prompts. "
+            "Ask for fewer, or send the prompts in parts."
         )
 
 

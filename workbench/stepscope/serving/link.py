@@ -35,7 +35,8 @@ class Call(NamedTuple):
 class Tokenize(NamedTuple):
     """Asks for the tokens that a chat would have."""
 
-    chat: RequestSpec
+    prompts: list[RequestSpec]
+    """The one chat."""
     output: dict[str, Any]
 
 
@@ -68,7 +69,7 @@ class GivenPrompt(NamedTuple):
 
 
 class Accepted(NamedTuple):
-    """Every Call gets this or a Refused, in the order of the calls and before any of its tokens."""
+    """Every Call is answered with this or a Refused, before any of its tokens."""
 
     prompt_lengths: dict[int, int]
     """By request, in the order of the choices."""
@@ -80,7 +81,7 @@ class Accepted(NamedTuple):
 
 
 class Tokenized(NamedTuple):
-    """Every Tokenize gets this or a Refused, in the same order."""
+    """Every Tokenize is answered with this or a Refused."""
 
     tokens: list[int]
 
@@ -107,8 +108,20 @@ class Stepped(NamedTuple):
     scored_prompts: Sequence[ScoredPrompt] = ()
 
 
-ToEngine = Call | Tokenize | ResetCache | Withdrawal
-ToApi = Ready | Accepted | Tokenized | Refused | CacheState | Stepped | RequestEnd
+class Question(NamedTuple):
+    number: int
+    asked: Call | Tokenize
+
+
+class Answer(NamedTuple):
+    """Answers may overtake each other."""
+
+    number: int
+    given: Accepted | Tokenized | Refused
+
+
+ToEngine = Question | ResetCache | Withdrawal
+ToApi = Ready | Answer | CacheState | Stepped | RequestEnd
 
 
 class LinkToApi:

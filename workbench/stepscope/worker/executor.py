@@ -158,8 +158,18 @@ class Executor:
             loaded = time.perf_counter()
             report("Warming up", 0.0)
             path, checkpoint = path.for_model(model.model_config), model.checkpoint
-            parts = checkpoint, decoder, other_ranks, cache, drafter
-            engine = Engine(config, device, path, *parts, requests, keep_logits)
+            engine = Engine(
+                config,
+                device,
+                path,
+                checkpoint,
+                decoder,
+                other_ranks,
+                cache,
+                drafter,
+                requests,
+                keep_logits,
+            )
             engine.warm_up(partial(report, "Warming up"), warm_prefix)
             del warm_prefix
             times = loaded - began, time.perf_counter() - loaded

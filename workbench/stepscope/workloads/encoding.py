@@ -3,6 +3,7 @@
 import json
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
+from hashlib import blake2b
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
@@ -115,6 +116,9 @@ class PromptEncoder:
         self._image_reader = image_reader
         self._images = list(map(image_reader.read, images)) if image_reader else []
         self._known = known or {}
+        self._max_length = max_length
+        self._read_images: dict[bytes, Image] = {}
+        """The last chat's, by their URLs' hashes: its next turn sends them all again."""
 
     def encode(self, spec: RequestSpec, settings: ChatSettings = PLAIN_CHAT) -> Prompt:
         """The prompt of a request that has text or token ids."""
@@ -236,7 +240,18 @@ class PromptEncoder:
             raise InputError("A chat has images of its own, and image is set. Keep one of the two.")
         if len(urls) > MAX_IMAGES:
             raise InputError(f"The chat has {len(urls):,} images, and the limit is {MAX_IMAGES}.")
-        return [reader.read(from_data_url(f"image {n}", url)) for n, url in enumerate(urls, 1)]
+        images: dict[bytes, Image] = {}
+        keys, tokens = [blake2b(url.encode()).digest() for url in urls], 0
+        for number, (key, url) in enumerate(zip(keys, urls, strict=True), 1):
+            known = images.get(key) or self._read_images.get(key)
+            images[key] = known or reader.read(from_data_url(f"image {number}", url))
+            if config.served and (tokens := tokens + images[key].tokens) > self._max_length:
+                raise InputError(
+                    f"The first {number} of the images take {tokens:,} tokens, and a request may "
+                    f"have {self._max_length:,}. Send fewer, or scale them down."
+                )
+        self._read_images = images
+        return [images[key] for key in keys]
 
     def _with_images(self, prompt: Prompt, own: Sequence[Image] = ()) -> Prompt:
         """Images that the prompt has no placeholder for come first, after any BOS."""

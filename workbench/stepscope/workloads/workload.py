@@ -231,7 +231,8 @@ class Workload:
         if spec.recorded_answer:
             length = self._encoder.count(spec.recorded_answer)
         default = settings.min_tokens if settings.min_tokens > DEFAULT_MAX_TOKENS else None
-        return min(filter(None, (length, settings.max_tokens)), default=default)
+        max_tokens = settings.max_tokens and max(settings.max_tokens, settings.min_tokens)
+        return min(filter(None, (length, max_tokens)), default=default)
 
     def _may_clip(self, index: int) -> bool:
         """Clipping could cut an image in two."""

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="The model's name in the API (default: --model).",
     )
-    add_settings(parser, [ServingSettings], without={"served"})
+    add_settings(parser, [ServingSettings], without={"served", "model_defaults"})
     add_settings(parser, without={"warm_prefix", *RemoteSettings.model_fields, *LEFT_TO_CLIENTS})
 
 

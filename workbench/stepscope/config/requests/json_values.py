@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationInfo
 
-FILE_SETTINGS = ("json_schema", "tools")
-JSON_SETTINGS = (*FILE_SETTINGS, "chat_template_kwargs", "logit_bias", "stop_token_ids")
+JSON_FILE_SETTINGS = ("json_schema", "tools")
+JSON_SETTINGS = (*JSON_FILE_SETTINGS, "chat_template_kwargs", "logit_bias", "stop_token_ids")
 MAX_FILE_BYTES = 4 * 2**20
 
 
@@ -25,7 +25,7 @@ def unset_if_empty(value: Any) -> Any:
 
 def with_files_read(settings: Mapping[str, Any]) -> dict[str, Any]:
     """For a run's own settings, which then hold the contents. No request can name a file."""
-    files = {name: settings[name] for name in FILE_SETTINGS if _is_path(settings.get(name))}
+    files = {name: settings[name] for name in JSON_FILE_SETTINGS if _is_path(settings.get(name))}
     return {**settings, **{name: _read(name, Path(path)) for name, path in files.items()}}
 
 

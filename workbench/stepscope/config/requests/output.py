@@ -64,7 +64,8 @@ def _lookahead_text(value: Any) -> str:
 
 def _listed_ids(value: Any) -> Any:
     if isinstance(value, str):
-        return None if value == "none" else re.findall(r"[^\s,\[\]]+", value)
+        listed = re.sub(r"^\s*[\[(](.*)[\])]\s*$", r"\1", value, flags=re.DOTALL)
+        return None if value == "none" else re.findall(r"[^\s,]+", listed)
     return [value] if isinstance(value, int | float) else value
 
 

@@ -76,3 +76,10 @@ class DeviceState:
     def blocks(self) -> list[Tensor]:
         """The cache's entries and any scales, as [planes, blocks, block_size, width]."""
         return [torch.unflatten(pool, 1, (-1, self.block_size)) for pool in self.memory.kv]
+
+
+class RowSet(set[int]):
+    """The rows whose requests want something, so that a step need look at no request's settings."""
+
+    def mark(self, sequence: Sequence, wanted: object) -> None:
+        (self.add if wanted else self.discard)(sequence.row)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepscope.engine.devices import Device
+from stepscope.engine.runner.device_state import RowSet
 from stepscope.models.loading.checkpoint import Checkpoint
 from stepscope.scheduler.sequence import Sequence
 from stepscope_kernels.inputs import OFFSET, PENALTY_FIELDS, ROW, SPAN_FIELDS, START, Processors
@@ -51,22 +52,16 @@ class ProcessorInputs:
         self._penalties = _Staged(device, rows, len(PENALTY_FIELDS), torch.float32)
         self._penalties.values[:] = 1, 0, 0, 0  # padding must not divide by 0
         self._first_mask = self._masks.values.ctypes.data
-        # By row, so that a step looks at no request's settings.
         self._penalties_of = np.zeros((max_batch, len(PENALTY_FIELDS)), np.float32)
-        self._penalized: set[int] = set()
-        self._filtered: set[int] = set()
-        self._biased: set[int] = set()
+        self._penalized, self._filtered, self._biased = RowSet(), RowSet(), RowSet()
 
     def admit(self, sequence: Sequence) -> None:
-        own, row = sequence.settings, sequence.row
+        own = sequence.settings
         penalties = own.repetition_penalty, own.presence_penalty, own.frequency_penalty
-        self._penalties_of[row] = *penalties, sequence.prompt_length
-        for rows, wanted in (
-            (self._penalized, own.penalizes),
-            (self._filtered, own.filters_logits),
-            (self._biased, own.logit_bias or own.min_tokens),
-        ):
-            (rows.add if wanted else rows.discard)(row)
+        self._penalties_of[sequence.row] = *penalties, sequence.prompt_length
+        self._penalized.mark(sequence, own.penalizes)
+        self._filtered.mark(sequence, own.filters_logits)
+        self._biased.mark(sequence, own.logit_bias or own.min_tokens)
 
     def build_masks(self, guided: list[Sequence]) -> None:
         """Call it once for each token, when the one before it is known.

@@ -15,6 +15,7 @@ from torch import Tensor
 from stepscope.config.requests.output import OutputSettings
 from stepscope.engine.devices import SplitStopwatch
 from stepscope.engine.profiling import label
+from stepscope.engine.runner.device_state import RowSet
 from stepscope.engine.runner.forward import Forward
 from stepscope.engine.runner.processors import ProcessorInputs, StagedShape
 from stepscope.engine.step import SAMPLE_FIELDS, LaunchedStep, Resampled
@@ -36,18 +37,14 @@ class Resampler:
         )
         self._results = torch.zeros(self._max_rows, SAMPLE_FIELDS, pin_memory=device.is_gpu)
         self._captured: dict[StagedShape, Callable[[], None]] = {}
-        self._rows: set[int] = set()
-        self._lasting_rows: set[int] = set()
+        self._rows = RowSet()
+        self._lasting_rows = RowSet()
         """Those that need it for every token, and not only up to their min_tokens."""
 
     def admit(self, sequence: Sequence) -> None:
         own = sequence.settings
-        is_lasting = sequence.matcher or own.logit_bias or own.penalizes
-        for rows, wanted in (
-            (self._rows, sequence.processes_logits),
-            (self._lasting_rows, is_lasting),
-        ):
-            (rows.add if wanted else rows.discard)(sequence.row)
+        self._rows.mark(sequence, sequence.processes_logits)
+        self._lasting_rows.mark(sequence, sequence.matcher or own.logit_bias or own.penalizes)
         if sequence.processes_logits:
             self._inputs.admit(sequence)
 

@@ -9,6 +9,7 @@ import torch
 from stepscope.config.requests.output import MAX_LOGPROBS, OutputSettings
 from stepscope.engine.profiling import label
 from stepscope.engine.runner import logprobs
+from stepscope.engine.runner.device_state import RowSet
 from stepscope.engine.runner.forward import Forward, TreeInputs
 from stepscope.engine.runner.resampler import Resampler
 from stepscope.engine.runner.staging import to_host
@@ -36,10 +37,11 @@ class Runner:
         self._verified = torch.zeros(
             STEPS_IN_FLIGHT, *forward.verified.shape, pin_memory=device.is_gpu
         )
-        # Rows that need more than a plain sample, as sets so that a plain step checks nothing.
-        self._filtered_rows: set[int] = set()
-        self._top_logprob_rows: set[int] = set()
-        self._scored_rows: set[int] = set()
+        self._filtered_rows, self._top_logprob_rows, self._scored_rows = (
+            RowSet(),
+            RowSet(),
+            RowSet(),
+        )
 
     def warm_up(self, progress: Progress) -> None:
         self.forward.warm_up(progress)
@@ -111,12 +113,9 @@ class Runner:
         self._state.admit(sequences)
         for sequence in sequences:
             settings = sequence.settings
-            for rows, wanted in (
-                (self._filtered_rows, settings.filters_logits),
-                (self._top_logprob_rows, settings.logprobs),
-                (self._scored_rows, settings.scores_prompt),
-            ):
-                (rows.add if wanted else rows.discard)(sequence.row)
+            self._filtered_rows.mark(sequence, settings.filters_logits)
+            self._top_logprob_rows.mark(sequence, settings.logprobs)
+            self._scored_rows.mark(sequence, settings.scores_prompt)
             if self._resampler:
                 self._resampler.admit(sequence)
 

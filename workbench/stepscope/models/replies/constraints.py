@@ -25,6 +25,8 @@ _SLICES = [
     f"{_IN_STRING}+",
 ]
 _FAULT = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*)")
+_ADVICE = re.compile(r"\. Enable .*|; consider .*|<non-verbose/>")
+DEAD_END = "The answer cannot go on under its schema"
 
 
 def check_token_ids(settings: OutputSettings, vocab_size: int) -> None:
@@ -78,7 +80,28 @@ class Grammars:
             raise InputError(f"The schema is over {MAX_GRAMMAR_BYTES >> 10} KiB. Shorten it.")
         matcher = LLMatcher(self.vocabulary, grammar.lark, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the first takes longest, and shows some faults
-        if matcher.is_error() and (fault := _FAULT.match(matcher.get_error())):
-            subject = grammar.subjects[int(fault[1]) - 1] if fault[1] else "The schema"
-            raise InputError(f"{subject} cannot be enforced: {one_line(fault[2], 200)}.")
+        if matcher.is_error():
+            line, reason = _fault(matcher)
+            subject = grammar.subjects[int(line) - 1] if line else "The schema"
+            raise InputError(f"{subject} cannot be enforced: {reason}.")
         return matcher
+
+
+class AnyModelsGrammars(Grammars):
+    """For a preview: it finds a schema's faults at once, with bytes for tokens."""
+
+    def __init__(self) -> None:
+        super().__init__(None, 0, frozenset())
+        self.vocabulary = LLTokenizer("byte")
+
+
+def dead_end(matcher: LLMatcher) -> str:
+    return f"{DEAD_END}: {_fault(matcher)[1]}. Simplify it."
+
+
+def _fault(matcher: LLMatcher) -> tuple[str | None, str]:
+    """The grammar's line, and the cause without its advice, which is for llguidance's own users."""
+    found = _FAULT.match(matcher.get_error())
+    assert found, "it matches any text"
+    reason = _ADVICE.sub("", found[2]).replace("NoExtensionBias", "no text fits it")
+    return found[1], one_line(reason, 200)

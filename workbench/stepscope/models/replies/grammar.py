@@ -8,6 +8,7 @@ from stepscope.config.requests.output import OutputSettings
 from stepscope.errors import InputError
 from stepscope.models.replies import formats
 from stepscope.models.replies.formats import ReplyFormat
+from stepscope.models.replies.schemas import compilable
 from stepscope.models.replies.xml_arguments import is_free_text, listed_texts, properties_of
 
 # Forced text would be tokenized, and a schema's "</s>" would then end the answer.
@@ -155,7 +156,8 @@ class _Builder:
         return f"{opening} {_literal(channel)} {kind} {closing}"
 
     def _json(self, schema: dict[str, Any], options: dict[str, Any], subject: str) -> str:
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}", subject=subject)
+        text = json.dumps(compilable(schema) | {"x-guidance": options})
+        return self._rule(f"%json {text}", subject=subject)
 
     def _text_until(self, marker: str) -> str:
         if self._special_id(marker) is None:

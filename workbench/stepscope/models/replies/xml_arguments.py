@@ -1,6 +1,9 @@
 """The arguments of Qwen's XML calls, which are bare text. Only the tool's schema gives a type."""
 
 import json
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 _ANNOTATIONS = {"type", "title", "description", "default", "examples"}
@@ -16,9 +19,17 @@ _JSON_TYPES: dict[type, set[str]] = {
 
 
 def properties_of(function: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    listed = (function.get("parameters") or {}).get("properties")
-    pairs = listed.items() if isinstance(listed, dict) else ()
-    return {name: schema if isinstance(schema, dict) else {} for name, schema in pairs}
+    """Each parameter's schema, or the definition that it refers to."""
+    whole = function.get("parameters") or {}
+
+    def resolved(schema: Any) -> dict[str, Any]:
+        if isinstance(schema, dict) and "$ref" in schema:
+            with suppress(LookupError, TypeError, ValueError):
+                return dict(reduce(getitem, str(schema["$ref"]).split("/")[1:], whole))
+        return schema if isinstance(schema, dict) else {}
+
+    listed = whole.get("properties")
+    return {n: resolved(s) for n, s in listed.items()} if isinstance(listed, dict) else {}
 
 
 def is_free_text(schema: dict[str, Any]) -> bool:
@@ -27,7 +38,7 @@ def is_free_text(schema: dict[str, Any]) -> bool:
 
 def listed_texts(schema: dict[str, Any]) -> list[str]:
     """The choices of an enum that holds only text."""
-    choices = schema.get("enum")
+    choices = [schema["const"]] if "const" in schema else schema.get("enum")
     return choices if isinstance(choices, list) and all(type(c) is str for c in choices) else []
 
 
@@ -36,7 +47,8 @@ def typed(text: str, schema: dict[str, Any]) -> Any:
     if is_free_text(schema) or text in listed_texts(schema):
         return text
     try:
-        value = json.loads(_PYTHON_WORDS.get(text, text), parse_constant=lambda _: text)
+        value = json.loads(_PYTHON_WORDS.get(text, text))
+        json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return text
     types = _types(schema)

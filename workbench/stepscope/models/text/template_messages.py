@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -24,7 +25,7 @@ To call one, write
 
 
 def template_messages(chat: Chat, settings: ChatSettings, template: str) -> Chat:
-    if not settings.tools and all(len(message) == 2 for message in chat):
+    if not settings.tools and all(message.keys() <= {"role", "content"} for message in chat):
         return chat
     calls = call_format(template) or ""
     if calls in ("harmony", "llama3"):
@@ -65,11 +66,12 @@ def _as_transformers_has_it(message: Message, has_short_ids: bool) -> Message:
     return written
 
 
-def _parsed(arguments: str) -> Any:
-    try:
-        return json.loads(arguments)
-    except (ValueError, RecursionError):  # the model's own mistake, which it may be told of
-        return arguments
+def _parsed(arguments: str) -> dict[str, Any]:
+    """Many templates take only an object, and a model's mistake must not end its chat."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(arguments), dict):
+            return parsed
+    return {"invalid_json": arguments}
 
 
 def _one_call_each(chat: Chat) -> Iterator[Message]:

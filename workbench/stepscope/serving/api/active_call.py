@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import NamedTuple
 
+from stepscope.models.replies.constraints import DEAD_END
 from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.link import Accepted, Call
 from stepscope_storage.run_file.rows import (
@@ -74,8 +75,9 @@ class ActiveCall:
     def end(self, end: RequestEnd) -> None:
         request, reason = end.request, end.finish_reason
         if reason not in FINISH_REASONS:
-            failed = end.error and ApiError(end.error, HTTPStatus.INTERNAL_SERVER_ERROR)
-            self.fail(failed or stopping())
+            is_clients = end.error and end.error.startswith(DEAD_END)
+            status = HTTPStatus.BAD_REQUEST if is_clients else HTTPStatus.INTERNAL_SERVER_ERROR
+            self.fail(ApiError(end.error, status) if end.error else stopping())
             return
         self.unfinished.remove(request)
         self._tokens.setdefault(request, [])

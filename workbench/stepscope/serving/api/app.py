@@ -67,9 +67,11 @@ def make_app(engine: EngineClient) -> Starlette:
     async def tokenize(request: Request) -> Response:
         body = _parsed(await _read_body(request, ready))
         if "messages" in body:
+            if body.get("add_special_tokens") is False:  # as for any chat
+                del body["add_special_tokens"]
             call, options = read_chat(body)
             _check_model(options.model, ready)
-            tokens = await engine.tokenize(Tokenize(call.prompts[0], call.output))
+            tokens = await engine.tokenize(Tokenize(call.prompts, call.output))
         else:
             asked = read_as(TokenizeText, body)
             encode, special = _tokenizer(asked.model, ready).encode, asked.add_special_tokens

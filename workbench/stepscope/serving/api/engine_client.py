@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
+from itertools import count
 from typing import Generic, TypeVar
 
 from stepscope.serving.api.active_call import ActiveCall
@@ -12,9 +13,11 @@ from stepscope.serving.api.errors import ApiError, stopping
 from stepscope.serving.api.metrics import Metrics
 from stepscope.serving.link import (
     Accepted,
+    Answer,
     CacheState,
     Call,
     LinkToEngine,
+    Question,
     Ready,
     Refused,
     ResetCache,
@@ -25,14 +28,14 @@ from stepscope.serving.link import (
 )
 from stepscope_storage.run_file.rows import RequestEnd, TokenRow
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
-class _Question(Generic[Answer]):
+class _Awaited(Generic[Result]):
     def __init__(self) -> None:
-        self.future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self.future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
 
-    def answer(self, value: Answer) -> None:
+    def give(self, value: Result) -> None:
         if not self.future.done():
             self.future.set_result(value)
 
@@ -48,8 +51,9 @@ class EngineClient:
         self.connected = True
         self._link = link
         self._free_slots = ready.max_requests
-        self._pending: deque[ActiveCall | _Question[list[int]]] = deque()
-        self._resets: deque[_Question[None]] = deque()
+        self._pending: dict[int, ActiveCall | _Awaited[list[int]]] = {}
+        self._numbers = count()
+        self._resets: deque[_Awaited[None]] = deque()
         self._by_request: dict[int, ActiveCall] = {}
 
     @asynccontextmanager
@@ -59,8 +63,7 @@ class EngineClient:
         self._check_capacity(slots)
         active = ActiveCall(call, streams)
         self._free_slots -= slots
-        self._pending.append(active)
-        self._link.send(call)
+        self._ask(call, active)
         try:
             await active.accepted()
             yield active
@@ -73,15 +76,14 @@ class EngineClient:
 
     async def tokenize(self, asked: Tokenize) -> list[int]:
         self._check_capacity(0)
-        self._pending.append(question := _Question[list[int]]())
-        self._link.send(asked)
-        return await question.future
+        self._ask(asked, tokens := _Awaited[list[int]]())
+        return await tokens.future
 
     async def reset_prefix_cache(self) -> None:
         self._check_capacity(0)
-        self._resets.append(question := _Question[None]())
+        self._resets.append(done := _Awaited[None]())
         self._link.send(ResetCache())
-        await question.future
+        await done.future
 
     async def listen(self) -> None:
         """Dispatch the engine's messages until it has gone."""
@@ -89,8 +91,12 @@ class EngineClient:
             self._dispatch(message)
         self.connected = False
         unfinished = (active for active in self._by_request.values() if active.unfinished)
-        for waiting in (*self._pending, *self._resets, *unfinished):
+        for waiting in (*self._pending.values(), *self._resets, *unfinished):
             waiting.fail(stopping())
+
+    def _ask(self, asked: Call | Tokenize, asker: ActiveCall | _Awaited[list[int]]) -> None:
+        self._pending[number := next(self._numbers)] = asker
+        self._link.send(Question(number, asked))
 
     def _check_capacity(self, slots: int) -> None:
         limit = self.ready.max_requests
@@ -121,22 +127,23 @@ class EngineClient:
                 self.metrics.ended(message)
                 if active := self._by_request.get(message.request):
                     active.end(message)
-            case Accepted(prompt_lengths):
-                self.metrics.accepted(prompt_lengths)
-                caller = self._pending.popleft()
-                assert isinstance(caller, ActiveCall)
-                caller.accept(message)
-                self._by_request |= dict.fromkeys(prompt_lengths, caller)
-            case Tokenized(token_ids):
-                question = self._pending.popleft()
-                assert isinstance(question, _Question)
-                question.answer(token_ids)
-            case Refused(reason, code):
-                self._pending.popleft().fail(ApiError(reason, code=code))
+            case Answer(number, given):
+                self._take_answer(self._pending.pop(number), given)
             case CacheState(cached_blocks, was_reset):
                 self.metrics.cached_blocks = cached_blocks
                 if was_reset:
-                    self._resets.popleft().answer(None)
+                    self._resets.popleft().give(None)
+
+    def _take_answer(self, asker: ActiveCall | _Awaited[list[int]], given: object) -> None:
+        match asker, given:
+            case _, Refused(reason, code):
+                asker.fail(ApiError(reason, code=code))
+            case ActiveCall() as active, Accepted(prompt_lengths) as acceptance:
+                self.metrics.accepted(prompt_lengths)
+                active.accept(acceptance)
+                self._by_request |= dict.fromkeys(prompt_lengths, active)
+            case _Awaited() as awaited, Tokenized(tokens):
+                awaited.give(tokens)
 
     def _tell_of_prompts(self, step: Stepped) -> None:
         for event in step.events:

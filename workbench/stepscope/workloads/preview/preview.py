@@ -16,6 +16,7 @@ from stepscope.errors import InputError
 from stepscope.models.loading import hub
 from stepscope.models.loading.configs import built_in_config
 from stepscope.models.loading.verdict import inspect_model
+from stepscope.models.replies.constraints import AnyModelsGrammars
 from stepscope.models.text.tokenizer import ModelTokenizer, vocabulary_of
 from stepscope.models.vision.image_files import open_image
 from stepscope.workloads.encoding import Tokenizer
@@ -101,7 +102,13 @@ def preview(
     image_reader = _image_reader(config, dataset, takes_images)
     if has_images and model_config is None:  # whether it takes them is not yet known
         dataset = _without_message_images(dataset)
-    workload = Workload(config, dataset, tokenizer, vocab_size, image_reader, positions)
+    grammars = None if config.url else AnyModelsGrammars()
+    workload = Workload(
+        config, dataset, tokenizer, vocab_size, image_reader, positions, None, grammars
+    )
+    faults = [error for index in workload.times if (error := workload.turns[index].error)]
+    if len(faults) == len(workload.times):
+        raise InputError(faults[0])
     counted = not ((characters and isinstance(tokenizer, EstimatingTokenizer)) or has_images)
     abridged = sum(turn.prompt.abridged for turn in workload.turns)
     fit = predict_fit(config, verdict, workload, free_bytes, on_gpu, gpus) if verdict else None
@@ -122,7 +129,7 @@ def preview(
         first=[_request_preview(workload, index) for index in shown],
         exact=counted and not abridged,
         clip=config.clip,
-        notes=list(_notes(config, dataset, counted, abridged)),
+        notes=list(_notes(config, dataset, counted, abridged, faults)),
         fit=fit,
     )
 
@@ -191,7 +198,9 @@ def _request_preview(workload: Workload, index: int) -> RequestPreview:
     )
 
 
-def _notes(config: RunConfig, dataset: Dataset, counted: bool, abridged: int) -> Iterator[str]:
+def _notes(
+    config: RunConfig, dataset: Dataset, counted: bool, abridged: int, faults: list[str]
+) -> Iterator[str]:
     specs = [entry.spec for entry in dataset.entries]
     if dataset.file_info:
         yield dataset.file_info.sentence
@@ -206,6 +215,12 @@ def _notes(config: RunConfig, dataset: Dataset, counted: bool, abridged: int) ->
         yield "The trace records shared prefixes. Turn on prefix_cache to reuse them."
     if config.rate and any(entry.arrival_s for entry in dataset.entries):
         yield "rate replaces the workload's own arrival times."
+    if faults:
+        yield f"{len(faults):,} of the requests would be rejected. The first: {faults[0]}"
+    if config.simulate and any(
+        spec.output.get("json_schema", config.json_schema) for spec in specs
+    ):
+        yield "A simulation follows no schema, so it neither ends an answer nor prices its masks."
     if abridged:
         yield f"{abridged:,} of the prompts are far too long, and were counted only in part."
     if not counted:

@@ -93,7 +93,8 @@ class RequestReader:
         if any(message["content"] == fields.get("prompt") for message in chat):
             del fields["prompt"]  # many sets repeat the question beside the chat
         continues = fields.get("continue_final_message", self._continues)
-        if len(chat) > 1 and chat[-1]["role"].strip().lower() == "assistant" and not continues:
+        is_meant = continues or fields.get("add_generation_prompt")
+        if len(chat) > 1 and chat[-1]["role"].strip().lower() == "assistant" and not is_meant:
             self.reference_answers += 1
             chat.pop()
         return chat

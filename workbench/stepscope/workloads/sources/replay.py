@@ -32,7 +32,7 @@ OTHER_SETTINGS = (
 
 def replay_config(store: Store, run: RunInfo, config: RunConfig) -> RunConfig:
     """The settings that send a served run's requests again."""
-    config = config.changed(**SPENT_SETTINGS, temperature=config.temperature or 0.0)
+    config = config.changed(**SPENT_SETTINGS, **(run.environment or {}).get("default_sampling", {}))
     lines = "".join(f"{json.dumps(line)}\n" for line in _lines(store.reader(run.id), config))
     if not (lines and run.setup):
         raise InputError(f"Server {run.id} has answered no request, so there is nothing to replay.")
@@ -96,7 +96,8 @@ def _lines(reader: RunReader, config: RunConfig) -> Iterator[dict[str, Any]]:
 
 
 def _sampling(settings: dict[str, Any], config: RunConfig) -> dict[str, Any]:
-    names = SAMPLING_SETTINGS if settings["temperature"] else ("temperature",)
+    names: tuple[str, ...] = SAMPLING_SETTINGS if settings["temperature"] else ("temperature",)
+    names += ("stop_token_ids",) if settings.get("min_tokens") else ()  # which bans them
     own = _departures(settings, (*names, *OTHER_SETTINGS), config)
     return own | {"seed": settings["seed"]} if settings["temperature"] else own
 
@@ -112,12 +113,15 @@ def _prompt(request: RequestRow, config: RunConfig) -> dict[str, Any]:
     chat, settings = request.messages or [], request.settings
     if config.private or any("images" in message for message in chat):
         return {"prompt_length": len(request.prompt_token_ids)}
-    # In a file, a chat's last answer would be taken for a reference, and left out.
-    ends_in_answer = chat and chat[-1]["role"] == "assistant"
-    is_dropped = ends_in_answer and not settings.get("continue_final_message")
-    if request.prompt is None or settings["clipped"] or is_dropped:
+    cut = settings.get("cut")
+    if request.prompt is None or (cut and not (chat and cut["kept"])):
         return {"prompt_token_ids": request.prompt_token_ids}
-    if chat:
-        own = _departures(settings, ChatSettings.model_fields, config)
-        return {"messages": list(map(openai_message, chat)), **own}
-    return {"prompt": request.prompt, "raw": True}
+    if not chat:
+        return {"prompt": request.prompt, "raw": True}
+    if cut:
+        spans = zip(chat, cut["kept"], strict=True)
+        chat = [m | {"content": m["content"][slice(*span)]} for m, span in spans if span]
+    own = _departures(settings, ChatSettings.model_fields, config)
+    if chat[-1]["role"] == "assistant":  # or it would be taken for a reference, and left out
+        own["add_generation_prompt"] = True
+    return {"messages": list(map(openai_message, chat)), **own}

@@ -18,7 +18,7 @@ from stepscope_storage.run_file.rows import TokenRow
 Document = dict[str, Any]
 MIN_LOGPROB = -9999.0  # JSON has no infinity
 # In ASCII, because clients that read events by the line take U+2028 and others for a line's end.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 class Reply(ABC):
@@ -56,15 +56,17 @@ class Reply(ABC):
                 else:
                     yield self._events(delta)
         except ApiError as error:
-            yield _event(error.document)
+            yield self._event(error.document)
             return
         if self._options.stream_options.include_usage:
-            yield _event({**self._head, "choices": [], "usage": self._usage()})
+            yield self._event({**self._head, "choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
     def _whole(self, deltas: list[Delta]) -> str:
         choices = list(map(self._choice, deltas))
-        return _encode({**self._head, "choices": choices, "usage": self._usage(), **self._extras()})
+        return self._encode(
+            {**self._head, "choices": choices, "usage": self._usage(), **self._extras()}
+        )
 
     def _events(self, delta: Delta) -> str:
         """An opening waits for the first token, so that no load generator takes it for one."""
@@ -75,7 +77,16 @@ class Reply(ABC):
         chunk, wanted = {**self._head, "choices": [choice], **extras}, self._options.stream_options
         if wanted.include_usage:
             chunk["usage"] = self._usage() if wanted.continuous_usage_stats else None
-        return _event(chunk)
+        return self._event(chunk)
+
+    def _event(self, document: Document) -> str:
+        return f"data: {self._encode(document)}\n\n"
+
+    def _encode(self, document: Document) -> str:
+        """Scores go through the slower encoder, which lets other threads have the GIL."""
+        if self._active.call.wants_prompts:
+            return "".join(_JSON.iterencode(document))
+        return _JSON.encode(document)
 
     def _choice(self, delta: Delta) -> Document:
         fields = self._fields(delta, "".join(map(self._text, delta.tokens)))
@@ -123,7 +134,3 @@ class Reply(ABC):
 
     @abstractmethod
     def _fields(self, delta: Delta, text: str) -> Document: ...
-
-
-def _event(document: Document) -> str:
-    return f"data: {_encode(document)}\n\n"

@@ -9,7 +9,7 @@ from stepscope.config import RunConfig
 from stepscope.config.groups import LabelSettings, ModelSettings
 from stepscope.errors import InputError
 from stepscope.experiments.control import start, static_against_dynamic
-from stepscope.experiments.plan import DEFAULT, VARIABLE_SETTINGS, Plan, split_values
+from stepscope.experiments.plan import DEFAULT, VARIABLE_SETTINGS, Plan, setting_values
 from stepscope.formatting import format_count
 from stepscope.store import open_store
 from stepscope.ui.widgets.address import start_and_open
@@ -72,7 +72,7 @@ def experiment_form() -> dict[str, Any]:
         submit_button(draft, "Start")
         size = st.empty()
     with draft.submission() as submitted:
-        vary = {name: split_values(text) for name, text in texts.items()}
+        vary = {name: setting_values(name, text) for name, text in texts.items()}
         plan = Plan.parse({"base": base, "vary": vary, "repeats": repeats, "warmup": warmup})
         size.caption(format_count(_valid_runs(plan), "run"))
         if submitted:

@@ -13,12 +13,12 @@ import streamlit as st
 from stepscope.config import RunConfig
 from stepscope.config.groups import OFF_BY_DEFAULT
 from stepscope.config.plugins import allowed
-from stepscope.config.requests.json_values import FILE_SETTINGS, JSON_SETTINGS
+from stepscope.config.requests.json_values import JSON_FILE_SETTINGS, JSON_SETTINGS
 from stepscope.ui.widgets.form.draft import Draft
 from stepscope.ui.widgets.text import literal
 
 Option = TypeVar("Option")
-_LONG = ("system", *FILE_SETTINGS)
+_LONG = ("system", *JSON_FILE_SETTINGS)
 
 
 def text_field(draft: Draft, name: str, label: str, suggested: str = "", **options: Any) -> str:
