@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from browser import choose_model, settled
 from stepscope.store import open_store
-from tiny_vision import save_picture, save_vision_model
+from tiny_vision import IMAGE, save_picture, save_vision_model
 from waiting import eventually
 
 pytestmark = pytest.mark.browser
@@ -19,13 +19,14 @@ def test_an_image_is_checked_at_once_and_stays_through_a_follow_up_and_a_repeat(
     model = save_vision_model(tmp_path / "llava", "llava")
     store = open_store()
 
-    def finished(count):
+    def finished(count, encoded=9):
         def runs():
             own = [run for run in store.runs() if run.config["model"] == str(model)]
             return len(own) == count and own[0].ended and own[0]
 
         run = eventually(runs)
-        assert (run.status, run.summary["image_tokens"]) == ("finished", 9), run.error
+        assert (run.status, run.summary["image_tokens"]) == ("finished", encoded), run.error
+        assert store.reader(run.id).requests()[0].prompt_token_ids.count(IMAGE) == 9
         assert [Path(each).read_bytes() for each in run.config["image"]] == [picture.read_bytes()]
         expect(page.locator(".st-key-run-status")).to_contain_text("Finished")
         expect(page.locator(".st-key-run-status")).to_contain_text(run.id)
@@ -46,10 +47,10 @@ def test_an_image_is_checked_at_once_and_stays_through_a_follow_up_and_a_repeat(
 
     page.get_by_placeholder("Ask a follow-up").fill("And its colour?")
     page.keyboard.press("Enter")
-    finished(2)
+    finished(2, encoded=None)  # it is in the prefix cache
 
     page.get_by_role("button", name="Run again").click()
     expect(page.get_by_role("button", name="Remove")).to_be_visible()
     settled(page)
     page.get_by_role("button", name="Generate").click()
-    finished(3)
+    finished(3, encoded=None)

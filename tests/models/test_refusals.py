@@ -169,7 +169,7 @@ def test_new_weights_in_the_same_folder_are_loaded(folder):
     [
         ({"model": "/no/such/folder"}, "neither a folder nor a hub id"),
         ({"model": "~nobody-at-all/" + "m" * 300}, "neither a folder nor a hub id"),
-        ({"top_p": 1e-50}, "top_p"),
+        ({"top_p": -1e-50}, "top_p"),
         ({"model": "llama-3.2-1b"}, "built-in shape"),
         ({"device": "cuda:99"}, "Use cpu or auto"),
         ({"attention": "triton"}, "needs an NVIDIA GPU"),

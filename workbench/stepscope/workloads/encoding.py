@@ -3,19 +3,17 @@
 import json
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from hashlib import blake2b
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from stepscope.config import RunConfig
-from stepscope.config.combinations import IMAGE_MODELS
 from stepscope.config.groups import ClipSide
-from stepscope.config.requests.chat import MAX_IMAGES, PLAIN_CHAT, Chat, ChatSettings
+from stepscope.config.requests.chat import PLAIN_CHAT, Chat, ChatSettings
 from stepscope.config.requests.spec import MAX_REQUEST_LENGTH, RequestSpec
 from stepscope.errors import InputError
 from stepscope.models.replies.formats import ReplyFormat, reply_format
 from stepscope.models.text.template_messages import template_messages
-from stepscope.models.vision.image_files import ImageFile, from_data_url
+from stepscope.models.vision.image_files import ImageFile
 from stepscope.models.vision.images import (
     Image,
     ImageReader,
@@ -24,6 +22,7 @@ from stepscope.models.vision.images import (
     with_image_marks,
 )
 from stepscope.workloads.prepared import Cut
+from stepscope.workloads.prompt_images import PromptImages
 
 # A text that seems too long is first measured in chunks, which take little memory.
 CHARACTERS_PER_TOKEN = 6  # more than prose or code has, so that a prompt that fits is read once
@@ -114,11 +113,8 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._max_tokens_read = max_length + MARGIN_TOKENS
         self._image_reader = image_reader
-        self._images = list(map(image_reader.read, images)) if image_reader else []
+        self._images = PromptImages(config, image_reader, images, max_length)
         self._known = known or {}
-        self._max_length = max_length
-        self._read_images: dict[bytes, Image] = {}
-        """The last chat's, by their URLs' hashes: its next turn sends them all again."""
 
     def encode(self, spec: RequestSpec, settings: ChatSettings = PLAIN_CHAT) -> Prompt:
         """The prompt of a request that has text or token ids."""
@@ -153,9 +149,9 @@ class PromptEncoder:
                 "need. Give plain prompts, or use an instruction-tuned model."
             )
         messages = template_messages(chat, settings, template)
-        images = self._own_images(messages)
+        images = self._images.of(messages)
         if reader := self._image_reader:
-            messages = with_image_marks(messages, len(self._images), reader, template)
+            messages = with_image_marks(messages, len(self._images.shared), reader, template)
         text = tokenizer.render(messages, settings)
         reply = reply_format(template, tokenizer.response_template, settings, chat, text)
         prompt = Prompt((), chat[-1]["content"], chat, settings=settings, reply_format=reply)
@@ -227,35 +223,9 @@ class PromptEncoder:
             )
         return self._given_tokenizer
 
-    def _own_images(self, chat: Chat) -> list[Image]:
-        """Those of the messages. A remote run's server reads them itself."""
-        urls = [image["url"] for message in chat for image in message.get("images", ())]
-        config, reader = self._config, self._image_reader
-        if not urls or config.url:
-            return []
-        if reader is None or config.ranks > 1:
-            cause = "A sharded model" if reader else config.model
-            raise InputError(f"{cause} takes no images here. Send text, or use {IMAGE_MODELS}.")
-        if config.image:
-            raise InputError("A chat has images of its own, and image is set. Keep one of the two.")
-        if len(urls) > MAX_IMAGES:
-            raise InputError(f"The chat has {len(urls):,} images, and the limit is {MAX_IMAGES}.")
-        images: dict[bytes, Image] = {}
-        keys, tokens = [blake2b(url.encode()).digest() for url in urls], 0
-        for number, (key, url) in enumerate(zip(keys, urls, strict=True), 1):
-            known = images.get(key) or self._read_images.get(key)
-            images[key] = known or reader.read(from_data_url(f"image {number}", url))
-            if config.served and (tokens := tokens + images[key].tokens) > self._max_length:
-                raise InputError(
-                    f"The first {number} of the images take {tokens:,} tokens, and a request may "
-                    f"have {self._max_length:,}. Send fewer, or scale them down."
-                )
-        self._read_images = images
-        return [images[key] for key in keys]
-
     def _with_images(self, prompt: Prompt, own: Sequence[Image] = ()) -> Prompt:
         """Images that the prompt has no placeholder for come first, after any BOS."""
-        if not (self._image_reader and (shown := own or self._images)):
+        if not (self._image_reader and (shown := own or self._images.shared)):
             return prompt
         token, token_ids = self._image_reader.token, list(prompt.token_ids)
         if token not in token_ids:

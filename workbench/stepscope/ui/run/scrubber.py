@@ -1,8 +1,10 @@
 """The controls that choose the step, and the request, which the panels show."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
+import pandas as pd
 import streamlit as st
 
 from stepscope.ui.run.view import RunView
@@ -80,3 +82,21 @@ def request_field(name: str, newest: int | None = None) -> int:
     options = bind(f"{name}-request", request, partial(choose, "request")).options
     st.number_input("Request", 0, value=request, placeholder="Newest", width=140, **options)
     return (newest or 0) if request is None else request
+
+
+def request_table(frame: pd.DataFrame, columns: Mapping[str, Any], key: str) -> None:
+    """A row for each request. Ticking one puts its `request` in the address."""
+
+    def show_chosen() -> None:
+        for row in st.session_state[key].selection.rows:
+            choose("request", int(frame["request"].iloc[row]))
+
+    st.dataframe(
+        frame,
+        column_config=columns,
+        hide_index=True,
+        placeholder="",
+        key=key,
+        on_select=show_chosen,
+        selection_mode="single-row",
+    )

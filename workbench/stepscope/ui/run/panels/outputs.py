@@ -5,9 +5,8 @@ from sqlalchemy import func, select
 
 from stepscope.analysis.latency.metrics import request_latencies
 from stepscope.ui.run.conversation import conversation
-from stepscope.ui.run.scrubber import request_field
+from stepscope.ui.run.scrubber import request_field, request_table
 from stepscope.ui.run.view import RequestsView
-from stepscope.ui.widgets.address import choose
 from stepscope_storage import schema
 
 MAX_EXCERPT_CHARS = 120
@@ -54,18 +53,4 @@ def _table(view: RequestsView) -> None:
     for name in ("prompt", "answer"):
         if table[name].fillna("").eq("").all():
             del columns[name]
-    key = f"outputs-{view.run.id}"
-
-    def show_chosen() -> None:
-        for row in st.session_state[key].selection.rows:
-            choose("request", int(table.index[row]))
-
-    st.dataframe(
-        table.reset_index()[list(columns)],
-        column_config=columns,
-        hide_index=True,
-        placeholder="",
-        key=key,
-        on_select=show_chosen,
-        selection_mode="single-row",
-    )
+    request_table(table.reset_index()[list(columns)], columns, f"outputs-{view.run.id}")

@@ -8,9 +8,8 @@ import streamlit as st
 from stepscope.analysis.memory.prefix_misses import PrefixMiss, prefix_misses
 from stepscope.formatting import format_percent
 from stepscope.scheduler.prefix_history import SHOWN_TOKENS
-from stepscope.ui.run.scrubber import request_field
+from stepscope.ui.run.scrubber import request_field, request_table
 from stepscope.ui.run.view import RunView
-from stepscope.ui.widgets.address import choose
 from stepscope.ui.widgets.readouts import Readout, note, readout_row
 
 ABOUT_REASONS = (
@@ -73,21 +72,8 @@ def _table(view: RunView, misses: list[PrefixMiss]) -> None:
     ]
     frame = pd.DataFrame(rows, columns=list(columns)).astype({"earlier": "Int64", "text": str})
     frame["text"] = frame["text"].str.translate(_VISIBLE)
-    key = f"prefixes-{view.run.id}"
-
-    def show_chosen() -> None:
-        for row in st.session_state[key].selection.rows:
-            choose("request", misses[row].match.request)
-
-    st.dataframe(
-        frame.drop(columns="text") if view.config.private else frame,
-        column_config=columns,
-        hide_index=True,
-        placeholder="",
-        key=key,
-        on_select=show_chosen,
-        selection_mode="single-row",
-    )
+    shown = frame.drop(columns="text") if view.config.private else frame
+    request_table(shown, columns, f"prefixes-{view.run.id}")
 
 
 def _details(miss: PrefixMiss) -> str:
