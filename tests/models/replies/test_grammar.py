@@ -1,7 +1,9 @@
 """What each family's grammar allows, and what a model with random weights makes of it."""
 
 import json
+from calendar import monthrange
 from functools import cache
+from itertools import product
 
 import jsonschema
 import pytest
@@ -12,7 +14,7 @@ from stepscope.analysis.replies import reply_of
 from stepscope.config import RunConfig
 from stepscope.config.requests.output import OutputSettings
 from stepscope.errors import InputError
-from stepscope.models.replies.constraints import Grammars
+from stepscope.models.replies.constraints import AnyModelsGrammars, Grammars
 from stepscope.models.text.tokenizer import ModelTokenizer
 from stepscope.workloads.encoding import PromptEncoder
 from tiny_models import EOS
@@ -89,3 +91,15 @@ def test_white_space_is_bounded_and_a_schema_cannot_relax_the_rules(model_of):
     relaxed = schema | {"uniqueItems": True, "x-guidance": {"lenient": True}}
     with pytest.raises(InputError, match="json_schema cannot be enforced"):
         allows(model, "[]", json_schema=relaxed)
+
+
+@pytest.mark.parametrize(("kind", "time"), [("date", ""), ("date-time", "T23:59:01.5+02:00")])
+def test_a_date_is_one_that_exists(kind, time):
+    settings = OutputSettings(json_schema={"type": "string", "format": kind})
+    start = AnyModelsGrammars().matcher(settings, None)
+    for year, month, day in product(
+        (0, 4, 1900, 2000, 2023, 2024), range(14), (0, 1, *range(28, 33))
+    ):
+        exists = year > 0 and 0 < month < 13 and 0 < day <= monthrange(year, month)[1]
+        text = f'"{year:04}-{month:02}-{day:02}{time}"'.encode()
+        assert start.deep_copy().consume_tokens(list(text)) == exists, text

@@ -7,10 +7,15 @@ from stepscope.errors import InputError
 
 # It compiles by recursion, and from about 1,200 levels overflows the stack, which ends the process.
 MAX_NESTING = 800
-KNOWN_FORMATS = {
-    *("date-time", "date", "time", "duration", "uuid"),
-    *("email", "uri", "hostname", "ipv4", "ipv6"),
-}
+KNOWN_FORMATS = ("duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
+# llguidance's own have a year 0, a February 29 in every year, and a 60th second in any minute.
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_DATE = f"({_YEAR}-({_DAY})|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+_HOUR = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_HOUR}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOUR})"
+_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
 _VALUES = ("const", "enum", "default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 
@@ -50,8 +55,10 @@ def _all_adapted(value: Any) -> Any:
 def _adapted(schema: dict[str, Any]) -> dict[str, Any]:
     """An unknown format is only a note. A union's tag, once required, tells its cases apart."""
     own, union = dict(schema), schema.get("discriminator")
-    if isinstance(own.get("format"), str) and own["format"] not in KNOWN_FORMATS:
+    if isinstance(kind := own.get("format"), str) and kind not in KNOWN_FORMATS:
         del own["format"]
+        if kind in _PATTERNS and isinstance(others := own.get("allOf", []), list):
+            own["allOf"] = [*others, {"pattern": _PATTERNS[kind]}]
     if isinstance(union, dict) and "propertyName" in union and "required" not in own:
         own |= {"type": "object", "required": [union["propertyName"]]}
         if "oneOf" in own and "anyOf" not in own:
