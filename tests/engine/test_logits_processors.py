@@ -1,6 +1,7 @@
 """Penalties, biases and grammars, against transformers' processors and in every circumstance."""
 
 import json
+import weakref
 from collections import Counter
 
 import jsonschema
@@ -16,8 +17,10 @@ from engine_runs import (
     run_engine,
 )
 from schemas import SCHEMAS
+from stepscope.engine.devices import Device
 from stepscope.engine.runner.resampler import Resampler
 from stepscope.errors import InputError
+from stepscope_storage.gc_pause import gc_paused
 from tiny_models import EOS
 
 pytestmark = pytest.mark.slow
@@ -98,6 +101,24 @@ def test_a_grammar_gives_the_same_answers_under_preemption_and_overlap(tiny_mode
     masks = [record.masks for record in facts.records if record.tokens]
     assert all(0 <= each.waited_ms <= each.mask_ms and each.requests for each in masks)
     assert not any(step.compiled for step in facts.steps)
+
+
+def test_a_gpus_warm_up_leaves_the_answers_alone_and_nothing_for_the_collector(
+    tiny_model, monkeypatch
+):
+    warm_up, warmed = Resampler.warm_up, []
+
+    def as_on_a_gpu(resampler):
+        with monkeypatch.context() as patch:
+            patch.setattr(resampler._forward.device, "is_gpu", True)
+            patch.setattr(resampler._inputs, "_device", Device("cpu"))  # which pins no memory
+            warm_up(resampler)
+        warmed.append(weakref.ref(resampler))
+
+    monkeypatch.setattr(Resampler, "warm_up", as_on_a_gpu)
+    with gc_paused():
+        assert_processed(tiny_model, run_engine(tiny_model, requests=REQUESTS, max_tokens=4))
+        assert [each() for each in warmed] == [None]
 
 
 def test_plain_requests_are_sampled_once(tiny_model, monkeypatch):

@@ -105,3 +105,14 @@ def test_on_a_gpu_our_triton_kernels_are_under_the_steps_that_launched_them(grap
         attention = rows["decode_attention"]
         assert (attention.calls, attention.kind) == (layers, Kind.ATTENTION)
         assert attention.launched_by == ("CUDA graph" if graphs else "direct launch")
+
+
+def test_a_second_sampling_is_traced_in_its_own_step_though_it_follows_an_overlap(
+    tiny_model, tmp_path
+):
+    settings = {"max_tokens": 8, "ignore_eos": True, "presence_penalty": 1, "profile": "2:6"}
+    run_engine(tiny_model, ["Hi"], facts=Facts(tmp_path), run_ahead=True, **settings)
+    (path,) = traces_in(tmp_path)
+    steps = trace_summary(path).steps
+    assert [step.number for step in steps] == [2, 3, 4, 5]
+    assert all(step.kinds_us[Kind.SAMPLING] > 0 for step in steps)

@@ -63,9 +63,11 @@ class Resampler:
                 StagedShape(1, masks, penalties, filtered), self._inputs.biases([biased], 1)
             )
             for rows in sizes if masks or penalties else ():
-                shape = StagedShape(rows, masks, penalties, filtered)
-                self._captured[shape] = self._forward.captured(partial(self._launch, shape))
-                self._captured[shape]()
+                work = partial(self._launch, shape := StagedShape(rows, masks, penalties, filtered))
+                replay = self._forward.captured(work)
+                replay()
+                if replay is not work:  # whose cycle through self would keep the KV cache alive
+                    self._captured[shape] = replay
 
     def resample(self, step: LaunchedStep) -> None:
         """Every sampling request's earlier tokens must have reached the host."""
