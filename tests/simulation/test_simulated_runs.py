@@ -68,6 +68,20 @@ def test_it_is_labelled_with_how_far_it_can_be_trusted(tmp_path):
     assert "9,002 tokens" in notes[1]["note"] and LLAMA in notes[2]["note"]
 
 
+@pytest.mark.parametrize("settings", [{"presence_penalty": 1}, {"logit_bias": {7: 1}}], ids=str)
+def test_it_claims_no_accuracy_for_processed_logits(tmp_path, settings):
+    record = simulated(save_profile(tmp_path), (8, 2, 0), **settings).environment["simulation"]
+    assert (record["basis"], record["step_error"]) == ("extrapolated", None)
+
+
+def test_it_says_that_even_one_requests_schema_is_not_priced(tiny_model, tmp_path):
+    requests = [{"prompt": "Hi"}, {"prompt": "So", "output": {"json_schema": {"type": "object"}}}]
+    config = RunConfig(
+        model=tiny_model, simulate=save_profile(tmp_path, is_gpu=False), requests=requests
+    )
+    assert "leave out what schemas" in simulation_note(stepscope.run(config).environment)
+
+
 @pytest.mark.parametrize(
     ("model", "requests"), [(LLAMA, 4), ("gemma-4-e2b", 4), (MOE, 1), (MOE, 4)]
 )

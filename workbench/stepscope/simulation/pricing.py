@@ -73,9 +73,11 @@ class Prices:
         load.add(start_s, price, work.tflop(self._model))
         return price
 
-    def describe(self) -> dict[str, str | float | None]:
+    def describe(self, processes_logits: bool = False) -> dict[str, str | float | None]:
         """For the record: the prices' basis, and the error that was measured for it, if any."""
         known, beyond = self.calibration, list(self._beyond_calibration())
+        if processes_logits:
+            beyond.append("they leave out what schemas, penalties and biases cost")
         error, trial = None if beyond else known.error, "In calibration they were"
         if known.model != self._model:
             is_other_shape = known.model.parameters != self._model.parameters

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from typing import Any
 
 from stepscope.config import RunConfig
 from stepscope.config.combinations import refuse_combinations
@@ -52,7 +51,11 @@ def simulate(config: RunConfig, hooks: RunHooks, read_requests: ReadRequests) ->
         record_rejections(arrivals, hooks.sink)
         raise InputError(arrivals.all_rejected)
     assert isinstance(arrivals, Arrivals)
-    begin = partial(hooks.begin, *_describe(config, profile, checkpoint, engine))
+    environment = describe_environment(open_device("cpu")) | {
+        "device_name": f"Simulated {profile.device_name}",
+        "simulation": engine.prices.describe(requests.processes_logits),
+    }
+    begin = partial(hooks.begin, _setup(config, profile, checkpoint, engine), environment)
 
     if config.replicas == 1:
         clock = SimulatedClock()
@@ -81,12 +84,11 @@ def _route(
     )
 
 
-def _describe(
+def _setup(
     config: RunConfig, profile: Profile, checkpoint: Checkpoint, engine: SimulatedEngine
-) -> tuple[RunSetup, dict[str, Any]]:
-    """The setup and the environment."""
+) -> RunSetup:
     device = f"simulated {'cuda' if profile.is_gpu else 'cpu'}"
-    setup = sized_setup(
+    return sized_setup(
         config,
         checkpoint.model_config,
         engine.cache,
@@ -101,10 +103,6 @@ def _describe(
         warmup_s=0.0,
         revision=checkpoint.revision,
     )
-    return setup, describe_environment(open_device("cpu")) | {
-        "device_name": f"Simulated {profile.device_name}",
-        "simulation": engine.prices.describe(),
-    }
 
 
 def _refuse_requests(requests: ExpectedRequests) -> None:

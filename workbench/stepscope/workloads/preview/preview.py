@@ -217,10 +217,6 @@ def _notes(
         yield "rate replaces the workload's own arrival times."
     if faults:
         yield f"{len(faults):,} of the requests would be rejected. The first: {faults[0]}"
-    if config.simulate and any(
-        spec.output.get("json_schema", config.json_schema) for spec in specs
-    ):
-        yield "A simulation follows no schema, so it neither ends an answer nor prices its masks."
     if abridged:
         yield f"{abridged:,} of the prompts are far too long, and were counted only in part."
     if not counted:
