@@ -31,7 +31,15 @@ from stepscope.models.vision.image_files import open_image, read_image_file
 from stepscope.scheduler.sizing import FIXED_WORKSPACE_BYTES
 from stepscope.worker.executor import read_workload
 from tiny_models import TINY, save_tiny_model
-from tiny_vision import CLIP, FAMILIES, IMAGE, save_picture, save_vision_model, seen_logits
+from tiny_vision import (
+    CLIP,
+    FAMILIES,
+    IMAGE,
+    image_part,
+    save_picture,
+    save_vision_model,
+    seen_logits,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -325,3 +333,14 @@ def test_spoiled_bytes_give_a_picture_or_a_message(tmp_path, suffix):
         except InputError as error:
             refusals.append(str(error))
     assert refusals and all(path.name in refusal for refusal in refusals)
+
+
+@pytest.mark.parametrize("characters", [500, 400_000], ids=["read whole", "abridged"])
+def test_a_chat_with_its_own_image_is_never_clipped(saved, tmp_path, characters):
+    parts = [image_part(save_picture(tmp_path / "a.png", 84, 56))]
+    parts.append({"type": "text", "text": "a" * characters})
+    requests = [{"prompt": "Hi"}, {"messages": [{"role": "user", "content": parts}]}]
+    facts = run_engine(
+        saved("qwen2_5_vl"), requests=requests, clip=True, max_length=128, max_tokens=2
+    )
+    assert [facts.ends[index].finish_reason for index in (0, 1)] == ["length", "rejected"]

@@ -1,6 +1,5 @@
 """The prefix cache as clients see it, and what the record says of each miss."""
 
-import base64
 import json
 from functools import partial
 
@@ -15,7 +14,7 @@ from stepscope.analysis.memory.block_map import block_map_at
 from stepscope.analysis.memory.prefix_misses import prefix_misses
 from stepscope.config.stored import config_of
 from stepscope.workloads.sources.replay import replay_config
-from tiny_vision import save_picture, save_vision_model, seen_logits
+from tiny_vision import image_part, save_picture, save_vision_model, seen_logits
 from waiting import eventually
 
 pytestmark = [pytest.mark.slow, OLD_ENDPOINT]
@@ -164,11 +163,6 @@ def test_a_replay_sends_an_agents_requests_as_they_were(tiny_model, tmp_path, mo
             first.prompt_token_ids,
             first.token_ids,
         )
-
-
-def image_part(path):
-    url = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def test_images_come_as_data_urls_and_each_has_its_own_prefix(tmp_path):

@@ -1,5 +1,6 @@
 """Tiny random vision models, pictures for them, and what transformers makes of both."""
 
+import base64
 from copy import deepcopy
 from functools import cache, lru_cache
 from io import BytesIO
@@ -143,3 +144,8 @@ def _logits(pictures, model, tokens):
         inputs["mm_token_type_ids"] = (ids == IMAGE).int()
     modules.model.rope_deltas = None
     return modules(ids, use_cache=False, **inputs).logits[0]
+
+
+def image_part(path):
+    url = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}

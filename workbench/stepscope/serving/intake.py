@@ -93,9 +93,7 @@ class Intake:
         return Tokenized(list(prompt.token_ids))
 
     def _fit(self, prompt: Prompt, size: RequestSize) -> Fit | None:
-        """Clipping could cut an image in two."""
-        has_images = any("images" in message for message in prompt.chat or ())
-        return fit(size, self._plan.max_length, self._config.clip and not has_images)
+        return fit(size, self._plan.max_length, self._config.clip and prompt.may_be_clipped)
 
     def _size(self, call: Call, prompt: Prompt) -> RequestSize:
         """The client's max_tokens must fit. A default shrinks to the space that is left."""

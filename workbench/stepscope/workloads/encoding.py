@@ -78,6 +78,12 @@ class Prompt(NamedTuple):
     settings: ChatSettings = PLAIN_CHAT
     reply_format: ReplyFormat | None = None
 
+    @property
+    def may_be_clipped(self) -> bool:
+        """Not with images, which it could cut in two. An abridged chat's were never placed."""
+        unplaced = self.abridged and any("images" in message for message in self.chat or ())
+        return not (self.images or unplaced)
+
 
 class KnownPrompt(NamedTuple):
     token_ids: list[int]

@@ -174,7 +174,7 @@ class Workload:
         prompt = self._encoder.encode_chat(chat, before.settings)
         planned = self.sizes[index]
         # Read back as text, an answer can take more tokens than were generated and planned for.
-        clip = (self._config.clip or fits(planned, plan.max_length)) and not prompt.images
+        clip = (self._config.clip or fits(planned, plan.max_length)) and prompt.may_be_clipped
         size = RequestSize(len(prompt.token_ids), planned.max_tokens)
         return self._fitted(index, prompt, size, plan, clip, arrival_s)
 
@@ -235,8 +235,7 @@ class Workload:
         return min(filter(None, (length, max_tokens)), default=default)
 
     def _may_clip(self, index: int) -> bool:
-        """Clipping could cut an image in two."""
-        return self._config.clip and not self.turns[index].prompt.images
+        return self._config.clip and self.turns[index].prompt.may_be_clipped
 
     def _fitted(
         self,
