@@ -17,6 +17,7 @@ from stand_in_servers import MODEL, plain_answer, standing_in
 from stepscope import InputError, RunConfig
 from stepscope.config.flags import command_line
 from stepscope.store import open_store
+from tiny_vision import image_part, save_picture
 from waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -253,3 +254,10 @@ def test_a_faulty_url_is_refused_without_being_quoted(url):
     with pytest.raises(InputError, match="url") as refusal:
         RunConfig.parse({"prompts": ["Hi"], "url": url})
     assert "secret" not in str(refusal.value)
+
+
+def test_a_chats_own_images_cannot_go_with_the_runs(tmp_path):
+    picture = save_picture(tmp_path / "a.png", 8, 8)
+    chat = [{"role": "user", "content": [image_part(picture)]}]
+    with standing_in() as server, pytest.raises(InputError, match="images of its own"):
+        run(server, requests=[{"messages": chat}], image=[picture])

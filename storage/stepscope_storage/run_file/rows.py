@@ -322,6 +322,10 @@ class RequestEnd(NamedTuple):
     last_token_s: float | None
     prompt_logprobs: list[float] | None
 
+    @property
+    def only_scored(self) -> bool:
+        return self.prompt_logprobs is not None and not self.output_tokens
+
 
 class Sink(Protocol):
     """Where the engine sends its facts. A request is added before anything else names it."""

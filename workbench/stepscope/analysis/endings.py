@@ -24,7 +24,7 @@ def ending_sentence(request: RequestRow, end: RequestEnd) -> str:
     """For a request that was rejected or failed, it is the error."""
     if end.error:
         return end.error
-    if end.prompt_logprobs is not None and not end.output_tokens:
+    if end.only_scored:
         return "Scored the prompt, and generated nothing."
     limit, length = length_limit(request, end), format_count(end.output_tokens, "token")
     asked = request.settings.get("max_tokens") or 0

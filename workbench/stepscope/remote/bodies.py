@@ -9,7 +9,7 @@ from typing import Any
 from stepscope.config.requests.chat import TOOL_CHOICES, Chat, ChatSettings
 from stepscope.config.requests.openai_bodies import Body
 from stepscope.config.requests.openai_messages import openai_message
-from stepscope.config.requests.output import OutputSettings
+from stepscope.config.requests.output import PENALTIES, OutputSettings
 from stepscope.models.vision.image_files import ImageFile, open_image
 from stepscope.remote.server import LLAMA_CPP, Server
 from stepscope.workloads.prepared import PreparedRequest
@@ -17,7 +17,8 @@ from stepscope.workloads.prepared import PreparedRequest
 # Sent only where they are set: OpenAI's own API refuses most of them.
 _OPTIONAL = (
     *("top_p", "top_k", "min_p", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "priority"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *PENALTIES,
+    "logit_bias",
 )
 _DEFAULTS = OutputSettings()
 OPENING_TOKENS, OPENING_CHARACTERS = 16, 64

@@ -42,8 +42,6 @@ class RemoteWorkload(Workload):
             raise InputError("A request is prefill_only, which needs our own engine. Drop url.")
         if any(count is not None for count in self.values_of("prompt_logprobs")):
             raise InputError("A request has prompt_logprobs, which needs our own engine. Drop url.")
-        if config.image and any(turn.spec.has_images for turn in self.turns):
-            raise InputError("A chat has images of its own, and image is set. Keep one of the two.")
         if config.image and not all(turn.prompt.chat or turn.is_later for turn in self.turns):
             raise InputError("A server takes images only in a chat. Drop raw, or image.")
 

@@ -27,6 +27,8 @@ class PromptImages:
     def of(self, chat: Chat) -> list[Image]:
         """Those of its messages. A remote run's server reads them itself."""
         urls = [image["url"] for message in chat for image in message.get("images", ())]
+        if urls and self._config.image:
+            raise InputError("A chat has images of its own, and image is set. Keep one of the two.")
         if not urls or self._config.url:
             return []
         reader, images, tokens = self._checked_reader(len(urls)), dict[bytes, Image](), 0
@@ -49,8 +51,6 @@ class PromptImages:
             raise InputError(f"{config.model} takes no images here. Use {IMAGE_MODELS}.")
         if config.ranks > 1:
             raise InputError("A sharded model takes no images. Send only text.")
-        if config.image:
-            raise InputError("A chat has images of its own, and image is set. Keep one of the two.")
         if count > MAX_IMAGES:
             raise InputError(f"The chat has {count:,} images, and the limit is {MAX_IMAGES}.")
         return reader

@@ -73,7 +73,7 @@ class Workload:
         self._random_prompts = RandomPrompts(config.seed, vocab_size)
         self._segments: dict[int, tuple[Segment, ...]] = {}
         self._clipped: dict[int, tuple[list[int], Cut | None]] = {}
-        self.has_images = bool(dataset.images) or any(e.spec.has_images for e in dataset.entries)
+        self.has_images = dataset.has_images
         self.turns: list[Turn] = []
         self.sizes: list[RequestSize] = []
         """The size of every request, in input order. `max_tokens` is 0 for a prefill-only one."""

@@ -24,6 +24,7 @@ MAX_LOGPROBS = 20
 MAX_TREE_NODES = 256
 MAX_LISTED_TOKENS = 1024
 SEEDS = 2**63
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 def listed(value: Any) -> Any:

@@ -8,6 +8,7 @@ from hashlib import sha256
 from typing import Any
 
 from stepscope.config.requests.chat import Chat, ChatSettings
+from stepscope.config.requests.openai_messages import openai_call
 from stepscope.models.replies.formats import CALL_CLOSE, CALL_OPEN, call_format
 from stepscope.models.text.chat_template import takes_tools
 
@@ -54,11 +55,7 @@ def _as_transformers_has_it(message: Message, has_short_ids: bool) -> Message:
             written["thinking"] = reasoning
     if "tool_calls" in message:
         written["tool_calls"] = [
-            {
-                "id": call_id(call["id"]),
-                "type": "function",
-                "function": {"name": call["name"], "arguments": _parsed(call["arguments"])},
-            }
+            openai_call(call | {"id": call_id(call["id"]), "arguments": _parsed(call["arguments"])})
             for call in message["tool_calls"]
         ]
     if message["role"] == "tool" and (has_short_ids or "tool_call_id" in message):

@@ -107,7 +107,7 @@ def _prompt(view: RequestsView, request: RequestRow) -> Iterator[str]:
 def _answer(view: RequestsView, request: RequestRow) -> Iterator[str]:
     index = request.request
     end = view.reader.request_ends(index, index + 1).get(index)
-    if end and end.prompt_logprobs is not None and not end.output_tokens:
+    if end and end.only_scored:
         yield note("The prompt was scored; “stepscope show --json” has its log-probabilities.")
         return
     # A model without a tokenizer makes tokens but no text.

@@ -92,8 +92,8 @@ def preview(
         refuse_combinations(config, model_config)
     characters = sum(len(text) for entry in dataset.entries for text in _texts(entry.spec))
     takes_images = model_config is not None and model_config.takes_images
+    has_images = dataset.has_images
     # A run reports a refused model first, whatever becomes of its tokenizer.
-    has_images = bool(config.image) or any(entry.spec.has_images for entry in dataset.entries)
     estimated = has_images or (verdict and verdict.problem)
     tokenizer = EstimatingTokenizer() if estimated else _tokenizer(config, characters)
     vocab_size, positions = (

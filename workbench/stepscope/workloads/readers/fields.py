@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stepscope.config.requests.chat import ChatSettings
+from stepscope.config.requests.output import PENALTIES
 from stepscope.errors import InputError
 from stepscope.workloads.readers.cells import Cells, is_date
 from stepscope.workloads.readers.layouts import (
@@ -52,8 +53,7 @@ READERS = (
     _of(_prompt, "prompt")
     | _of(Cells.text, "context", "system", "recorded_answer", "url")
     | _of(_as_stored, "stop", "lookahead", "time", "raw", "ignore_eos", "prefill_only")
-    | _of(Cells.decimal, "arrival_s", "temperature", "top_p", "min_p")
-    | _of(Cells.decimal, "repetition_penalty", "presence_penalty", "frequency_penalty")
+    | _of(Cells.decimal, "arrival_s", "temperature", "top_p", "min_p", *PENALTIES)
     | _of(_switch, "continue_final_message")
     | _of(_as_stored, "stop_token_ids", "json_schema", "tools", "logit_bias")
     | _of(Cells.integer, "seed", "top_k", "min_tokens", "prompt_logprobs")

@@ -53,6 +53,10 @@ class Dataset:
     images: Sequence[ImageFile] = ()
     file_info: FileInfo | None = None
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self.images) or any(entry.spec.has_images for entry in self.entries)
+
     def log_omissions(self) -> None:
         for omission in self.omissions():
             logging.getLogger(__name__).warning("%s: %s", self.name, omission)

@@ -8,6 +8,7 @@ from stepscope.config import RunConfig
 from stepscope.config.groups import ServingSettings
 from stepscope.config.requests.chat import ChatSettings
 from stepscope.config.requests.openai_messages import openai_message
+from stepscope.config.requests.output import PENALTIES
 from stepscope.errors import InputError
 from stepscope.workloads.sources.uploads import replay_name, store_upload
 from stepscope_storage.catalog.records import RunInfo
@@ -26,7 +27,8 @@ SPENT_SETTINGS: dict[str, Any] = {
 }
 OTHER_SETTINGS = (
     *("logprobs", "prompt_logprobs", "prefill_only", "priority", "min_tokens", "json_schema"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *PENALTIES,
+    "logit_bias",
 )
 
 

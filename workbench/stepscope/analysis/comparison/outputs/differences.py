@@ -13,6 +13,7 @@ import pandas as pd
 from stepscope.analysis.comparison.settings import SETTING_DEFAULTS
 from stepscope.analysis.comparison.sides import Side, any_over_http
 from stepscope.config.requests.chat import ChatSettings
+from stepscope.config.requests.output import PENALTIES
 from stepscope_storage.catalog.records import RunInfo
 from stepscope_storage.store import Store
 
@@ -86,10 +87,7 @@ def compare_outputs(store: Store, sides: Sequence[Side]) -> tuple[list[Differenc
 
 
 _SAMPLED_BY = ("temperature", "top_k", "top_p", "min_p", "seed")
-_SHAPED_BY = (
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "min_tokens"),
-    *("json_schema", *ChatSettings.model_fields),
-)
+_SHAPED_BY = (*PENALTIES, "logit_bias", "min_tokens", "json_schema", *ChatSettings.model_fields)
 
 
 class _RunOutputs:
@@ -101,7 +99,7 @@ class _RunOutputs:
         with self._reader.connected() as reader:
             self.tokens = reader.token_table(("request", "position", "token_id", "gap", "text"))
             ends = reader.request_ends().values()
-        scored = (end for end in ends if not end.output_tokens)
+        scored = (end for end in ends if end.only_scored)
         self.scores = {end.request: end.prompt_logprobs for end in scored if end.prompt_logprobs}
         self.texts = {end.request: end.text for end in ends}
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepscope.config.requests.chat import PLAIN_CHAT, ChatSettings
+from stepscope.config.requests.openai_messages import openai_call
 from stepscope.models.replies.parser import parser_for
 from stepscope.models.replies.parts import Call, ParsedReply, Parser
 from stepscope.serving.api.active_call import Delta
@@ -57,12 +58,7 @@ class ChatReply(Reply):
         written: Document = {"function": {"arguments": call.arguments}}
         if call.name:  # or else it goes on with the last
             self._calls[choice] += 1
-            function = {"name": call.name, "arguments": call.arguments}
-            written = {
-                "id": f"call_{secrets.token_hex(12)}",
-                "type": "function",
-                "function": function,
-            }
+            written = openai_call({"id": f"call_{secrets.token_hex(12)}", **vars(call)})
         return {"index": self._calls[choice] - 1, **written} if self._options.stream else written
 
     def _logprobs(self, delta: Delta) -> Document | None:
