@@ -64,10 +64,10 @@ class RequestState:
             return None
         scored = self._scored
         scored.logprobs[start:] = scores.logprobs.tolist()
-        if self.request.settings.prompt_logprobs is None:
+        if not scores.ranking:
             return None
-        tops = zip(scores.top_tokens.tolist(), scores.top_logprobs.tolist(), strict=True)
-        scored.ranks[start:] = scores.ranks.tolist()
+        ranks, top_tokens, top_logprobs = (each.tolist() for each in scores.ranking)
+        scored.ranks[start:], tops = ranks, zip(top_tokens, top_logprobs, strict=True)
         scored.top_logprobs[start:] = [list(zip(*top, strict=True)) for top in tops]
         return scored if is_last else None
 

@@ -22,9 +22,8 @@ class Scores(NamedTuple):
     """Of consecutive tokens of a prompt."""
 
     logprobs: Tensor
-    ranks: Tensor
-    top_tokens: Tensor
-    top_logprobs: Tensor
+    ranking: list[Tensor]
+    """Their ranks, the top tokens and the top logprobs. Empty without `prompt_logprobs`."""
 
 
 class PromptScores(NamedTuple):

@@ -19,11 +19,12 @@ def top_logprobs(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def score_prompt(
-    decoder: Decoder, hidden: Tensor, following: Tensor, count: int, keep_logits: bool
+    decoder: Decoder, hidden: Tensor, following: Tensor, count: int | None, keep_logits: bool
 ) -> tuple[Scores, Tensor | None]:
     """The scores of the token `following` each hidden state, and perhaps all logits.
 
-    A prompt's last position has no following token, so `following` may be one short.
+    A prompt's last position has no following token, so `following` may be one short. Without a
+    `count` of top logprobs nothing is ranked, which spares two passes over the logits.
     """
     chunks, kept = [], []
     for start in range(0, len(hidden), SCORING_CHUNK_TOKENS):
@@ -32,9 +33,12 @@ def score_prompt(
         decoder.logits(torch_operations(), part, logits)
         targets = following[start : start + SCORING_CHUNK_TOKENS, None].long()
         logprobs = logits[: len(targets)].float().log_softmax(-1)
-        own, top = logprobs.gather(1, targets), logprobs.topk(min(count, logits.shape[1]))
-        chunks.append((own.flatten(), 1 + (logprobs > own).sum(1), top.indices, top.values))
+        own = logprobs.gather(1, targets)
+        chunks.append([own.flatten()])
+        if count is not None:
+            top = logprobs.topk(min(count, logits.shape[1]))
+            chunks[-1] += 1 + (logprobs > own).sum(1), top.indices, top.values
         if keep_logits:
             kept.append(logits.float().cpu())
-    scores = Scores._make(to_host(torch.cat(each)) for each in zip(*chunks, strict=True))
-    return scores, torch.cat(kept) if keep_logits else None
+    scores, *ranking = (to_host(torch.cat(each)) for each in zip(*chunks, strict=True))
+    return Scores(scores, ranking), torch.cat(kept) if keep_logits else None

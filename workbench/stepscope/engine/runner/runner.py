@@ -126,7 +126,7 @@ class Runner:
             if sequence.awaits_scores and (count := min(count, sequence.prompt_length - start)) > 0:
                 hidden = self.forward.hidden[offset : offset + count]
                 following = self._state.tokens[row, : sequence.prompt_length][start + 1 :][:count]
-                top = sequence.settings.prompt_logprobs or 0
+                top = sequence.settings.prompt_logprobs
                 scored = logprobs.score_prompt(decoder, hidden, following, top, self._keep_logits)
                 is_last = start + count == sequence.prompt_length
                 scores.append(PromptScores(sequence, start, *scored, is_last))
