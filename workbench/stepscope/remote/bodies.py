@@ -7,19 +7,15 @@ from io import BytesIO
 from typing import Any
 
 from stepscope.config.requests.chat import TOOL_CHOICES, Chat, ChatSettings
-from stepscope.config.requests.openai_bodies import Body
+from stepscope.config.requests.openai_bodies import OUTPUT_SETTINGS, Body
 from stepscope.config.requests.openai_messages import openai_message
-from stepscope.config.requests.output import PENALTIES, OutputSettings
+from stepscope.config.requests.output import OutputSettings
 from stepscope.models.vision.image_files import ImageFile, open_image
 from stepscope.remote.server import LLAMA_CPP, Server
 from stepscope.workloads.prepared import PreparedRequest
 
 # Sent only where they are set: OpenAI's own API refuses most of them.
-_OPTIONAL = (
-    *("top_p", "top_k", "min_p", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "priority"),
-    *PENALTIES,
-    "logit_bias",
-)
+_OPTIONAL = [name for name in OUTPUT_SETTINGS if name not in ("temperature", "json_schema")]
 _DEFAULTS = OutputSettings()
 OPENING_TOKENS, OPENING_CHARACTERS = 16, 64
 
@@ -63,8 +59,9 @@ class Bodies:
 def _output(settings: OutputSettings, is_chat: bool) -> Body:
     """The temperature is always sent, since a server's default is not ours."""
     body: Body = {"max_tokens": settings.max_tokens, "temperature": settings.temperature}
-    for name in (*_OPTIONAL, *(ChatSettings.model_fields if is_chat else ())):
-        if (value := getattr(settings, name)) != getattr(_DEFAULTS, name):
+    for name in _OPTIONAL:
+        applies = is_chat or name not in ChatSettings.model_fields
+        if applies and (value := getattr(settings, name)) != getattr(_DEFAULTS, name):
             body[name] = value
     if settings.tool_choice not in TOOL_CHOICES:
         body["tool_choice"] = {"type": "function", "function": {"name": settings.tool_choice}}
