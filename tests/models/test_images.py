@@ -344,3 +344,4 @@ def test_a_chat_with_its_own_image_is_never_clipped(saved, tmp_path, characters)
         saved("qwen2_5_vl"), requests=requests, clip=True, max_length=128, max_tokens=2
     )
     assert [facts.ends[index].finish_reason for index in (0, 1)] == ["length", "rejected"]
+    assert facts.ends[1].error.endswith("Shorten the prompt, or allow more tokens.")

@@ -127,7 +127,7 @@ class Intake:
         matcher: LLMatcher | None = None,
     ) -> PreparedRequest:
         lengths = self._fit(prompt, size)
-        error = None if lengths else rejection(size, self._plan, prompt.abridged, to_a_client=True)
+        error = None if lengths else rejection(size, self._plan, prompt, to_a_client=True)
         is_huge = size.prompt_tokens >= self._plan.max_length + MARGIN_TOKENS
         token_ids = [] if is_huge else list(prompt.token_ids)
         cut, max_tokens, max_length = None, wanted_output(size), self._plan.max_length

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from stepscope.config.requests.output import DEFAULT_MAX_TOKENS
 from stepscope.scheduler.sizing import RequestSize
+from stepscope.workloads.encoding import Prompt
 from stepscope_storage.run_file.rows import LengthLimit
 
 # Clipping shortens the answer first, but leaves it this fraction of max_length.
@@ -54,18 +55,20 @@ def answer_room(size: RequestSize, prompt_tokens: int, max_length: int) -> int:
     return min(wanted_output(size), max_length - prompt_tokens)
 
 
-def rejection(size: RequestSize, plan: Room, abridged: bool, *, to_a_client: bool = False) -> str:
+def rejection(size: RequestSize, plan: Room, prompt: Prompt, *, to_a_client: bool = False) -> str:
     """The error message. A server's client can change its request, but not the run's settings."""
-    prompt, shorten = size.prompt_tokens, "Shorten the prompt"
-    if prompt > plan.max_length:
-        need = f"The prompt has {'over ' * abridged}{prompt:,} tokens"
+    tokens, shorten = size.prompt_tokens, "Shorten the prompt"
+    if tokens > plan.max_length:
+        need = f"The prompt has {'over ' * prompt.abridged}{tokens:,} tokens"
     elif size.max_tokens is None:
-        need = f"The prompt has {prompt:,} tokens and its answer needs at least one more"
+        need = f"The prompt has {tokens:,} tokens and its answer needs at least one more"
     else:
         need = (
-            f"The prompt's {prompt:,} tokens and the answer's {size.max_tokens:,} "
-            f"come to {prompt + size.max_tokens:,}"
+            f"The prompt's {tokens:,} tokens and the answer's {size.max_tokens:,} "
+            f"come to {tokens + size.max_tokens:,}"
         )
         shorten = "Lower max_tokens"
-    settings = "" if to_a_client else ", allow more tokens, or turn on clip"
-    return f"{need}, but {plan.limit}. {shorten}{settings}."
+    if to_a_client:
+        return f"{need}, but {plan.limit}. {shorten}."
+    more = "allow more tokens, or turn on clip" if prompt.may_be_clipped else "or allow more tokens"
+    return f"{need}, but {plan.limit}. {shorten}, {more}."

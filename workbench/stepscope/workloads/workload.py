@@ -124,7 +124,7 @@ class Workload:
         if any(fit(sizes[index], plan.max_length, self._may_clip(index)) for index in sound):
             return None
         shortest = min(sound, key=lambda index: sizes[index].tokens)
-        reason = rejection(sizes[shortest], plan, self.turns[shortest].prompt.abridged)
+        reason = rejection(sizes[shortest], plan, self.turns[shortest].prompt)
         return reason if count == 1 else f"None of the {count:,} requests fits. Shortest: {reason}"
 
     def shortened_answers(self, plan: Room) -> list[int]:
@@ -248,7 +248,7 @@ class Workload:
     ) -> PreparedRequest:
         lengths = fit(size, plan.max_length, clip)
         if lengths is None:
-            error = rejection(size, plan, prompt.abridged)
+            error = rejection(size, plan, prompt)
             return self._not_running(index, prompt, arrival_s, error)
         is_cut = lengths.prompt_tokens < size.prompt_tokens
         if segments := self._segments.get(index):
