@@ -103,6 +103,14 @@ def test_a_grammar_gives_the_same_answers_under_preemption_and_overlap(tiny_mode
     assert not any(step.compiled for step in facts.steps)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("without", ["graphs", "overlap"])
+def test_processors_give_a_cpus_answers_on_a_gpus_slower_paths(tiny_model, without):
+    settings = {"requests": REQUESTS + UNDER_SCHEMAS, "temperature": 1, "max_tokens": 40}
+    facts = run_engine(tiny_model, **settings, **{without: False}, device="cuda", dtype="float32")
+    assert facts.outputs == run_engine(tiny_model, **settings).outputs
+
+
 def test_a_gpus_warm_up_leaves_the_answers_alone_and_nothing_for_the_collector(
     tiny_model, monkeypatch
 ):
